@@ -1,0 +1,147 @@
+"""Settings as YAML or JSON gives them, turned into the keywords of `EMA`."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+from . import arguments, schedules
+from .clock import Clock
+from .errors import nearest
+
+_SCHEDULES = {
+    re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): kind
+    for name in schedules.__all__
+    if is_dataclass(kind := getattr(schedules, name))
+}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def _absent(value: Any) -> bool:
+    return value is None or (
+        isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~")
+    )
+
+
+def _boolean(name: str, value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS:
+        raise ValueError(f"{name} must be true or false, not {value!r}.")
+    return _BOOLEANS[word]
+
+
+def _number(name: str, value: Any) -> Any:
+    """YAML 1.1 reads 1e-3 as text, and people write 1e4 for a count."""
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            raise ValueError(f"{name} must be a number, not {value!r}.") from None
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _word(name: str, value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_is(name: str, value: Any) -> Any:
+    return value
+
+
+def _decay(name: str, value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z_ -]+", value):
+        value = {"type": value}
+    if not isinstance(value, Mapping):
+        return _number(name, value)
+    given = {key: item for key, item in value.items() if not _absent(item)}
+    if "type" not in given:
+        raise ValueError(f"{name} needs a 'type', one of: {', '.join(_SCHEDULES)}.")
+    written = given.pop("type")
+    letters = re.sub(r"[^a-z]", "", str(written).lower())
+    kind = next((key for key in _SCHEDULES if key.replace("_", "") == letters), None)
+    if kind is None:
+        raise ValueError(f"{name} has the unknown type {written!r}. {nearest(written, _SCHEDULES)}")
+    make: Any = _SCHEDULES[kind]
+    if kind == "half_life" and "samples" in given:
+        make = schedules.HalfLife.from_samples
+    parameters = inspect.signature(make).parameters
+    for key in given:
+        if key not in parameters:
+            raise ValueError(f"The {kind} schedule has no {key!r}. {nearest(key, parameters)}")
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in given:
+            raise ValueError(f"The {kind} schedule needs {key!r}. Add it to {name}.")
+    return make(
+        **{
+            key: (_decay if key == "schedule" else _number)(f"{name}.{key}", item)
+            for key, item in given.items()
+        }
+    )
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "enabled": _boolean,
+    "decay": _decay,
+    "device": _word,
+    "mode": _word,
+    "dtype": lambda name, value: arguments.float_dtype(value),
+    "start_step": _number,
+    "update_after_step": _number,
+    "update_every": _number,
+    "include": _as_is,
+    "exclude": _as_is,
+    "buffers": _as_is,
+    "target": _as_is,
+    "target_buffers": _word,
+    "fused": _boolean,
+}
+_ADVICE = {
+    "validation": "When to evaluate the average is up to your loop: take the key out, as in "
+    "config.pop('validation'), and use `with ema.apply_to_model():` there.",
+    "update_interval": "Use update_every=k. Its decay is for each step, not each update, so the "
+    "same average takes decay ** (1 / k).",
+}
+
+
+def _unaliased(config: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(config)
+    if not _absent(alias := settings.pop("update_after_step", None)):
+        start_step = settings.get("start_step")
+        if not _absent(start_step) and (
+            _number("start_step", start_step) != _number("update_after_step", alias)
+        ):
+            raise ValueError("update_after_step stands for start_step, and they differ. Give one.")
+        settings["start_step"] = alias
+    return settings
+
+
+def parse(config: Mapping[str, Any] | bool | None, **overrides: Any) -> dict[str, Any] | None:
+    """The keywords that `config` stands for, or None if it turns the average off."""
+    if _absent(config):
+        return None
+    if not isinstance(config, Mapping):
+        if str(config).strip().lower() not in _BOOLEANS:
+            raise ValueError(
+                f"An EMA config is a mapping such as {{'decay': 0.999}}, a boolean or None, "
+                f"not {config!r}."
+            )
+        config = {"enabled": config}
+    settings = _unaliased(config) | _unaliased(overrides)
+    enabled = settings.pop("enabled", None)
+    if not _absent(enabled) and not _boolean("enabled", enabled):
+        return None
+    for key in settings:
+        if key not in _READERS:
+            advice = _ADVICE.get(key) or nearest(key, _READERS)
+            raise ValueError(f"The EMA config has the unknown key {key!r}. {advice}")
+    options = {
+        key: _READERS[key](key, value) for key, value in settings.items() if not _absent(value)
+    }
+    # A trainer parses its config long before it has a sharded model to build the EMA on.
+    Clock.checked(
+        options.get("decay", 0), options.get("start_step", 0), options.get("update_every", 1)
+    )
+    return options

@@ -1,0 +1,255 @@
+"""Decay as a pure function of `n = 1, 2, ...`, the count of steps since the average began."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .arguments import fraction, integer, positive
+
+Schedule = Callable[[int], float]
+
+__all__ = [
+    "Constant",
+    "Cosine",
+    "Debiased",
+    "HalfLife",
+    "LinearRamp",
+    "Power",
+    "Rational",
+    "Schedule",
+    "Shifted",
+    "Uniform",
+    "Warmup",
+]
+
+
+@dataclass(frozen=True)
+class Constant:
+    """The same decay at every step.
+
+    >>> Constant(0.999)(7)
+    0.999
+    """
+
+    decay: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "decay", fraction("decay", self.decay))
+
+    def __call__(self, n: int) -> float:
+        return self.decay
+
+
+@dataclass(frozen=True)
+class Warmup:
+    """0 at the first step, then `1 - (1 + (n-1)/inv_gamma)^-power`, clamped.
+
+    >>> [round(Warmup()(n), 3) for n in (1, 2, 3)]
+    [0.0, 0.37, 0.519]
+    """
+
+    max_decay: float = 0.9999
+    inv_gamma: float = 1
+    power: float = 2 / 3
+    min_decay: float = 0
+
+    def __post_init__(self) -> None:
+        positive("inv_gamma", self.inv_gamma)
+        positive("power", self.power)
+        if fraction("min_decay", self.min_decay) > fraction("max_decay", self.max_decay):
+            raise ValueError(
+                f"min_decay ({self.min_decay}) must not be above max_decay ({self.max_decay})."
+            )
+
+    def __call__(self, n: int) -> float:
+        if n == 1:
+            return 0.0
+        decay = 1 - (1 + (n - 1) / self.inv_gamma) ** -self.power
+        return min(max(decay, self.min_decay), self.max_decay)
+
+
+@dataclass(frozen=True)
+class Rational:
+    """`min(max_decay, (1+n) / (10+n))`.
+
+    >>> Rational()(2)
+    0.25
+    """
+
+    max_decay: float = 0.9999
+
+    def __post_init__(self) -> None:
+        fraction("max_decay", self.max_decay)
+
+    def __call__(self, n: int) -> float:
+        return min(self.max_decay, (1 + n) / (10 + n))
+
+
+def _relative_width(gamma: float) -> float:
+    return math.sqrt((gamma + 1) / (gamma + 3)) / (gamma + 2)
+
+
+@dataclass(frozen=True)
+class Power:
+    """`(1 - 1/n)^(gamma+1)`: an average whose width is a fixed share of the run so far.
+
+    Give that share as `sigma_rel`, or give `gamma`. The other is filled in, by
+    `sigma_rel^2 = (gamma+1) / ((gamma+2)^2 (gamma+3))` (Karras et al. 2024).
+
+    >>> round(Power(sigma_rel=0.1).gamma, 3)
+    6.937
+    """
+
+    sigma_rel: float | None = None
+    gamma: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.sigma_rel is None) == (self.gamma is None):
+            raise ValueError("Power takes one of sigma_rel and gamma, as in Power(sigma_rel=0.1).")
+        if self.gamma is not None:
+            gamma = positive("gamma", self.gamma, or_zero=True)
+            object.__setattr__(self, "sigma_rel", _relative_width(gamma))
+            return
+        sigma_rel = positive("sigma_rel", self.sigma_rel)
+        if sigma_rel > _relative_width(0):
+            raise ValueError(
+                f"sigma_rel must be at most 0.2886, the width of a plain mean, not {sigma_rel}."
+            )
+        # Bisection has the same bits on every machine, which a polynomial solver would not.
+        low, high = 0.0, 1 / sigma_rel
+        for _ in range(100):
+            middle = (low + high) / 2
+            low, high = (middle, high) if _relative_width(middle) > sigma_rel else (low, middle)
+        object.__setattr__(self, "gamma", low)
+
+    @property
+    def exponent(self) -> float:
+        """`gamma + 1`."""
+        assert self.gamma is not None
+        return self.gamma + 1
+
+    def __call__(self, n: int) -> float:
+        return (1 - 1 / n) ** self.exponent
+
+    def __repr__(self) -> str:
+        return f"Power(sigma_rel={self.sigma_rel:.10g})"
+
+
+@dataclass(frozen=True)
+class HalfLife:
+    """`0.5^(1 / min(steps, n * rampup))`: a weight's share halves every `steps` steps.
+
+    >>> HalfLife(steps=1)(5)
+    0.5
+    """
+
+    steps: float
+    rampup: float | None = None
+
+    def __post_init__(self) -> None:
+        positive("steps", self.steps)
+        if self.rampup is not None:
+            positive("rampup", self.rampup)
+
+    @classmethod
+    def from_samples(
+        cls, samples: float, batch_size: float, rampup: float | None = None
+    ) -> "HalfLife":
+        """A half-life of `samples` training samples, at a global batch of `batch_size`."""
+        return cls(positive("samples", samples) / positive("batch_size", batch_size), rampup)
+
+    def __call__(self, n: int) -> float:
+        return 0.5 ** (1 / min(self.steps, n * (self.rampup or math.inf)))
+
+
+@dataclass(frozen=True)
+class LinearRamp:
+    """`min(max(n - flat, 0) * rate, max_decay)`.
+
+    >>> LinearRamp(rate=0.25, max_decay=0.9, flat=1)(3)
+    0.5
+    """
+
+    rate: float
+    max_decay: float
+    flat: int = 0
+
+    def __post_init__(self) -> None:
+        positive("rate", self.rate, or_zero=True)
+        fraction("max_decay", self.max_decay)
+        integer("flat", self.flat)
+
+    def __call__(self, n: int) -> float:
+        return min(max(n - self.flat, 0) * self.rate, self.max_decay)
+
+
+@dataclass(frozen=True)
+class Cosine:
+    """Half a cosine wave from `start` at the first step to `end`, `steps` steps later.
+
+    >>> [round(Cosine(0.5, 1.0, steps=2)(n), 3) for n in (1, 2, 3, 4)]
+    [0.5, 0.75, 1.0, 1.0]
+    """
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        fraction("start", self.start)
+        fraction("end", self.end)
+        integer("steps", self.steps, 1)
+
+    def __call__(self, n: int) -> float:
+        remaining = (1 + math.cos(math.pi * min(n - 1, self.steps) / self.steps)) / 2
+        return self.end - (self.end - self.start) * remaining
+
+
+@dataclass(frozen=True)
+class Debiased:
+    """`b (1 - b^(n-1)) / (1 - b^n)`: constant decay `b` with no share left to the first weights.
+
+    >>> round(Debiased(0.999)(2), 5)
+    0.49975
+    """
+
+    decay: float
+
+    def __post_init__(self) -> None:
+        if fraction("decay", self.decay) == 1:
+            raise ValueError("Debiased needs a decay below 1. Its limit at 1 is Uniform().")
+
+    def __call__(self, n: int) -> float:
+        return self.decay * (1 - self.decay ** (n - 1)) / (1 - self.decay**n)
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """`1 - 1/n`: the plain mean of all steps, as in stochastic weight averaging.
+
+    >>> Uniform()(4)
+    0.75
+    """
+
+    def __call__(self, n: int) -> float:
+        return 1 - 1 / n
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """`schedule(n + steps)`. With `steps=start_step`, it counts from the start of training.
+
+    >>> Shifted(Uniform(), steps=3)(1)
+    0.75
+    """
+
+    schedule: Schedule
+    steps: int
+
+    def __post_init__(self) -> None:
+        if not callable(self.schedule) or isinstance(self.schedule, type):
+            raise ValueError(f"Shifted needs a schedule such as Uniform(), not {self.schedule!r}.")
+        integer("steps", self.steps)
+
+    def __call__(self, n: int) -> float:
+        return self.schedule(n + self.steps)
