@@ -1,0 +1,141 @@
+"""A small model whose shards are uneven or empty, and ways to shard, train and read it."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from fsdp_ema import checkpoint
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(8, 10)
+        self.down = nn.Linear(10, 8)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+class Net(nn.Module):
+    """Has a tie, a tensor of 5 rows and one of 1 row, blocks of one shape, and BatchNorm."""
+
+    def __init__(self, seed=0, blocks=3):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(5, 8)
+        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.norm = nn.BatchNorm1d(8)
+        self.gate = nn.Linear(8, 1)
+        self.head = nn.Linear(8, 5, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        x = self.norm(x.to(self.norm.running_mean.dtype)).to(x.dtype)
+        return self.head(x) * self.gate(x).sigmoid()
+
+
+def mesh(device="cpu"):
+    return init_device_mesh(device, (dist.get_world_size(),))
+
+
+def shard(model, **options):
+    """`fully_shard` on each block and on the root. With no process group, the model as it is."""
+    if dist.is_initialized():
+        options = {"mesh": options.get("mesh") or mesh(), **options}
+        for block in getattr(model, "blocks", ()):
+            fully_shard(block, **options)
+        fully_shard(model, **options)
+    return model
+
+
+def sharded_net(seed=0, **options):
+    return shard(Net(seed), **options)
+
+
+def adam(model, **options):
+    return torch.optim.AdamW(model.parameters(), lr=0.05, **options)
+
+
+def batch(step):
+    generator = torch.Generator().manual_seed(step)
+    return torch.randint(5, (12,), generator=generator), torch.randn(12, 5, generator=generator)
+
+
+def loss(model, step):
+    tokens, target = batch(step)
+    output = model(tokens)
+    return (output.float() - target.to(output.device)).square().mean()
+
+
+def train(model, optimizer, steps, *after_each):
+    for step in steps:
+        loss(model, step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for call in after_each:
+            call()
+
+
+def outputs(model):
+    """A forward pass with no backward, which leaves FSDP's root unsharded."""
+    model.eval()
+    with torch.no_grad():
+        result = model(torch.arange(5))
+    model.train()
+    return result
+
+
+def plain_outputs(state):
+    model = Net(seed=99)
+    model.load_state_dict(state)
+    return outputs(model)
+
+
+def whole(source):
+    """Whole copies of a module's state, or of a mapping's tensors, by torch's own means."""
+    if isinstance(source, nn.Module):
+        for module in source.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        source = source.state_dict()
+    return {
+        name: (value.full_tensor() if isinstance(value, DTensor) else value).detach().cpu().clone()
+        for name, value in source.items()
+    }
+
+
+@torch.no_grad()
+def drift(model, step):
+    """Sets the trainable weights to values that depend on `step`, and not on the layout."""
+    generator = torch.Generator().manual_seed(1000 + step)
+    for parameter in model.parameters():
+        value = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
+        if not parameter.requires_grad:
+            continue
+        if isinstance(parameter, DTensor):
+            layout = parameter.device_mesh, parameter.placements
+            value = distribute_tensor(value, *layout, src_data_rank=None).to_local()
+            parameter = parameter.to_local()
+        parameter.copy_(value)
+
+
+def follow(model, steps, *averages):
+    for step in steps:
+        drift(model, step)
+        for average in averages:
+            average.update()
+
+
+def full_state(model, optimizer, ema):
+    return {
+        "model": checkpoint.ModelState(model),
+        "optimizer": checkpoint.OptimizerState(model, optimizer),
+        "ema": ema,
+    }
