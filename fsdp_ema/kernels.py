@@ -80,6 +80,10 @@ class Scratch:
         self.device = device
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._bytes)
+
     def limit(self, dtype: torch.dtype, rows: int) -> int:
         """The most values in a batch that needs `rows` buffers of `dtype`."""
         on_device = DEVICE_SCRATCH_BYTES // (dtype.itemsize * rows)
@@ -120,7 +124,9 @@ def _noise(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Each fraction of a `dtype` step that float32 can tell apart, once, in a fixed shuffle."""
     levels = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
     order = torch.randperm(levels, generator=torch.Generator().manual_seed(0), device="cpu")
-    return (order.float() / levels).to(device)
+    # Subnormals have finer fractions than these, and would drift down if the draws were not
+    # centred. Just under a half, so that elsewhere float32 rounds it away.
+    return ((order.float() + 0.49) / levels).to(device)
 
 
 def _round_stochastically(

@@ -5,6 +5,7 @@ staging buffer in batches, on a side stream, so the host only queues work.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,16 @@ from . import kernels
 STAGING_BYTES = 128 << 20
 
 
-def accelerator_for(live: torch.device, shadow: torch.device) -> torch.device | None:
-    """Where a staged update runs, or None if the two are on one device and need no staging."""
+class Route(NamedTuple):
+    device: torch.device  # where the arithmetic runs
+    shadow_is_remote: bool  # else the weights are
+
+
+def route(live: torch.device, shadow: torch.device) -> Route | None:
+    """How an update is staged, or None if the two are on one device."""
     if live == shadow:
         return None
-    return live if shadow.type == "cpu" else shadow
+    return Route(live, True) if shadow.type == "cpu" else Route(shadow, False)
 
 
 class SideStream:

@@ -186,16 +186,16 @@ class Shadow:
         shadows = [sharding.local(self.tensors[entry.name]) for entry in entries]
         live, buffers = sharding.local(entries[0].tensor), entries[0].is_buffer
         make = partial(kernels.make, live_dtype=live.dtype, buffers=buffers, fused=fused)
-        device = offload.accelerator_for(live.device, shadows[0].device)
-        link, shadow_is_remote = None, shadows[0].is_cpu
-        if device is None:
+        indices = [watch.index[entry.name] for entry in entries]
+        route = offload.route(live.device, shadows[0].device)
+        if route is None:
             scratch = scratches.setdefault(live.device, kernels.Scratch(live.device))
             kernel = make(shadows, scratch=scratch)
-        else:
-            link = self._links[device] = self._links.get(device) or offload.Link(device)
-            staged = partial(make, scratch=link.scratch)
-            kernel = offload.Staged(shadows, live.dtype, link.staging, staged, shadow_is_remote)
-        indices = [watch.index[entry.name] for entry in entries]
+            return _Group(entries[0].name, indices, kernel, None, False, buffers)
+        device, shadow_is_remote = route
+        link = self._links[device] = self._links.get(device) or offload.Link(device)
+        staged = partial(make, scratch=link.scratch)
+        kernel = offload.Staged(shadows, live.dtype, link.staging, staged, shadow_is_remote)
         on_host = live.is_cpu and not shadow_is_remote
         return _Group(entries[0].name, indices, kernel, link, on_host, buffers)
 

@@ -98,6 +98,13 @@ def plain_outputs(state):
     return outputs(model)
 
 
+def _gathered(value):
+    if not isinstance(value, DTensor):
+        return value
+    # NCCL cannot gather a host shard, but one rank has all of it.
+    return value.full_tensor() if value.device_mesh.size() > 1 else value.to_local()
+
+
 def whole(source):
     """Whole copies of a module's state, or of a mapping's tensors, by torch's own means."""
     if isinstance(source, nn.Module):
@@ -105,10 +112,7 @@ def whole(source):
             if isinstance(module, FSDPModule):
                 module.reshard()
         source = source.state_dict()
-    return {
-        name: (value.full_tensor() if isinstance(value, DTensor) else value).detach().cpu().clone()
-        for name, value in source.items()
-    }
+    return {name: _gathered(value).detach().cpu().clone() for name, value in source.items()}
 
 
 @torch.no_grad()

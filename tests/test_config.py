@@ -32,7 +32,8 @@ def same_average(config, **keywords):
         ("decay: uniform", {"decay": schedules.Uniform()}),
         ("decay: {type: half_life, samples: 8, batch_size: 2}", {"decay": schedules.HalfLife(4.0)}),
         (
-            "decay: {type: shifted, steps: 2, schedule: {type: linear-ramp, rate: .1, max_decay: 1}}",
+            "decay: {type: shifted, steps: 2, "
+            "schedule: {type: linear-ramp, rate: .1, max_decay: 1}}",
             {"decay": schedules.Shifted(schedules.LinearRamp(0.1, 1), 2)},
         ),
         (

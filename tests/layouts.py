@@ -1,0 +1,79 @@
+"""The ways to lay out `Net` on 4 ranks."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from models import mesh, shard
+
+
+def grid():
+    shape = dist.get_world_size() // 2, 2
+    return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner"))
+
+
+def split_blocks(model, across):
+    for block in model.blocks:
+        parallelize_module(block, across, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return model
+
+
+def tensor_parallel(model):
+    both = grid()
+    return shard(split_blocks(model, both["inner"]), mesh=both["outer"])
+
+
+def columns(model):
+    def place(parameter):
+        return Shard(1 if parameter.shape[1:] == (8,) else 0)
+
+    return shard(model, shard_placement_fn=place)
+
+
+def experts(model):
+    fully_shard(model.blocks[1], mesh=grid()["inner"])
+    return fully_shard(model, mesh=mesh())
+
+
+def some_plain(model):
+    return shard(model, ignored_params=set(model.gate.parameters()))
+
+
+def mixed_precision(model):
+    fully_shard(model.norm, mesh=mesh())  # BatchNorm needs its weights as wide as its statistics
+    return shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+
+def activation_checkpointing(model):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block)
+    return shard(model)
+
+
+def compiled(model):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, backend="aot_eager")
+    return torch.compile(shard(model), backend="aot_eager")
+
+
+LAYOUTS = {
+    "fsdp": shard,
+    "hsdp": lambda model: shard(model, mesh=grid()),
+    "fsdp_tp": tensor_parallel,
+    "tp": lambda model: split_blocks(model, grid()["inner"]),
+    "shard_1": columns,
+    "experts": experts,
+    "some_plain": some_plain,
+    "mixed_precision": mixed_precision,
+    "stay_unsharded": lambda model: shard(model, reshard_after_forward=False),
+    "reshard_to_2": lambda model: shard(model, reshard_after_forward=2),
+    "cpu_offload": lambda model: shard(model, offload_policy=CPUOffloadPolicy(pin_memory=False)),
+    "activation_checkpointing": activation_checkpointing,
+    "compiled": compiled,
+    "ddp": DistributedDataParallel,
+}

@@ -1,0 +1,97 @@
+"""Each layout goes through the whole loop: update, swap, save, resume and export."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fsdp_ema import EMA, checkpoint, cli, schedules
+from layouts import LAYOUTS
+from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
+from ranks import barrier, on_ranks, rank
+from reference import Reference, assert_close, assert_same
+from spies import Operations
+
+SCHEDULE = schedules.Rational()
+
+
+def bare(model):
+    state = whole(getattr(model, "module", model))
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+def start(layout, seed):
+    model = LAYOUTS[layout](Net(seed))
+    return model, adam(model), EMA(model, SCHEDULE)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@on_ranks(4)
+def test_the_whole_loop(layout, tmp_path):
+    model, optimizer, ema = start(layout, seed=0)
+    reference = Reference(model, SCHEDULE, bare)
+
+    def update():
+        with Operations() as operations:
+            ema.update()
+        operations.assert_local()
+
+    train(model, optimizer, range(3), update, reference.update)
+    assert_close(ema.weights(), reference.average)
+
+    averaged, live = plain_outputs(reference.state()), outputs(model)
+    tolerance = 0.1 if layout == "mixed_precision" else 1e-5
+    assert not torch.allclose(live.float(), averaged, rtol=0, atol=tolerance)
+    with ema.apply_to_model():
+        torch.testing.assert_close(outputs(model).float(), averaged, rtol=0, atol=tolerance)
+    assert torch.equal(outputs(model), live)
+
+    path = checkpoint.save(full_state(model, optimizer, ema), tmp_path, step=3)
+    exported = load_file(ema.export(tmp_path / "ema.safetensors"))
+    assert_close(exported, reference.state())
+    if rank() == 0:
+        assert cli.main(["export", str(path), str(tmp_path / "offline.safetensors")]) == 0
+    barrier()
+    assert_same(load_file(tmp_path / "offline.safetensors"), exported)
+
+    resumed = start(layout, seed=1)
+    checkpoint.load(full_state(*resumed), path)
+    for each_model, each_optimizer, each_ema in ((model, optimizer, ema), resumed):
+        train(each_model, each_optimizer, [3], each_ema.update)
+    assert_same(bare(resumed[0]), bare(model))
+    assert_same(resumed[2].weights(), ema.weights())
+
+    resumed[2].load_weights(exported, step=3)
+    assert_same(resumed[2].weights(), {name: exported[name] for name in ema.weights()})
+
+
+@on_ranks(4)
+def test_a_checkpoint_of_any_layout_opens_in_any_other_and_the_average_keeps_its_bits(tmp_path):
+    plain = Net()
+    expected = EMA(plain, SCHEDULE)
+    follow(plain, range(3), expected)
+    runs = {}
+    for layout in LAYOUTS:
+        model, _, ema = start(layout, seed=0)
+        follow(model, range(3), ema)
+        assert_same(ema.weights(), expected.weights())
+        runs[layout] = {"model": model, "ema": ema}
+        checkpoint.save(runs[layout], tmp_path / layout, step=3)
+    # The rest shard their tensors as one of these does.
+    different = ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "ddp"]
+    pairs = [(a, b) for a in different for b in different if a != b]
+    pairs += [pair for a in LAYOUTS if a not in different for pair in ((a, "fsdp_tp"), ("hsdp", a))]
+    for saved, loading in pairs:
+        state = runs[loading]
+        follow(state["model"], [7], state["ema"])
+        checkpoint.load(state, tmp_path / saved / "step-3")
+        assert_same(state["ema"].weights(), expected.weights())
+        assert_same(bare(state["model"]), plain)
+
+
+@on_ranks(4)
+def test_replicas_of_a_16_bit_shadow_draw_the_same_noise(tmp_path):
+    model = LAYOUTS["experts"](Net())
+    ema = EMA(model, 0.9, dtype=torch.bfloat16)
+    follow(model, range(5), ema)
+    exported = load_file(ema.export(tmp_path / "ema.safetensors", dtype=torch.bfloat16))
+    assert_same(ema.weights(), {name: exported[name] for name in ema.weights()})

@@ -1,0 +1,97 @@
+"""`copy_to` and `target=`."""
+
+import pytest
+import torch
+from torch import nn
+
+from fsdp_ema import EMA, EMAError, checkpoint, schedules
+from models import Net, adam, follow, outputs, plain_outputs, shard, sharded_net, train, whole
+from ranks import on_ranks, rank
+from reference import Reference, assert_close, assert_same, pick
+from spies import Operations
+
+
+@on_ranks(3)
+def test_copy_to_fills_a_sharded_module_a_plain_one_and_the_model_itself():
+    model = sharded_net()
+    model.gate.requires_grad_(False)
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    train(model, adam(model), range(3), ema.update, reference.update)
+    expected = plain_outputs(reference.state())
+    for other in (sharded_net(1), Net(2), model):
+        outputs(other)
+        with Operations() as operations:
+            ema.copy_to(other)
+        assert any("c10d" in name for name in operations.names) == (type(other) is Net)
+        torch.testing.assert_close(outputs(other), expected)
+
+
+@on_ranks(2)
+def test_copy_to_a_module_that_does_not_fit_on_one_rank_raises_on_all():
+    ema, other = EMA(sharded_net()), Net(1, blocks=3 - rank())
+    before = whole(other)
+    with pytest.raises(EMAError, match=r"lacks blocks\.2"):
+        ema.copy_to(other)
+    assert_same(other, before)
+
+
+@pytest.mark.parametrize("options", [{}, {"start_step": 2, "update_every": 2}], ids=str)
+@on_ranks(0, 3)
+def test_a_teacher_equals_the_average_after_every_update(options):
+    model, teacher = sharded_net(), sharded_net(1)
+    optimizer = adam(model)
+    ema = EMA(model, schedules.Cosine(0.5, 1, 10), target=teacher, **options)
+    assert teacher.training and not any(p.requires_grad for p in teacher.parameters())
+    for step in range(6):
+        expected = plain_outputs(whole(model) | whole(ema.weights()))
+        assert torch.equal(outputs(teacher), expected)
+        train(model, optimizer, [step])
+        with Operations() as operations:
+            ema.update()
+        operations.assert_local()
+
+
+@on_ranks(2)
+def test_a_target_may_be_narrower_lack_parts_and_own_its_buffers(tmp_path):
+    def start(seed):
+        model, teacher = sharded_net(seed), Net(seed + 1, blocks=2).bfloat16()
+        return model, teacher, EMA(model, 0.999, target=shard(teacher), target_buffers="own")
+
+    model, teacher, ema = start(0)
+    reference = Reference(model, 0.999)
+    train(model, adam(model), range(3), ema.update, reference.update)
+    assert_close(ema.weights(), reference.average)
+    parameters = dict(teacher.named_parameters())
+    narrow = {name: value.bfloat16() for name, value in whole(ema.weights()).items()}
+    assert_same(parameters, pick(narrow, parameters))
+    assert teacher.norm.num_batches_tracked == 0
+
+    other, loaded, ema_loaded = start(5)
+    path = checkpoint.save({"model": model, "ema": ema}, tmp_path, step=3)
+    checkpoint.load({"ema": ema_loaded, "model": other}, path)
+    assert_same(loaded, teacher)
+
+
+def test_a_reset_reaches_the_target():
+    model, teacher = Net(), Net(1)
+    ema = EMA(model, 0.9, target=teacher)
+    follow(model, range(2), ema)
+    ema.reset()
+    assert_same(teacher, model)
+
+
+@on_ranks(2)
+def test_a_target_that_does_not_fit_is_refused_and_left_as_it_was():
+    model, wider = sharded_net(), Net()
+    wider.gate = nn.Linear(8, 2)
+    for target, words in [
+        (Net(1), "Shard the target"),
+        (shard(Net(1, blocks=4)), r"blocks\.3.*model lacks"),
+        (shard(wider), r"gate\.weight with shape"),
+        (model, "shares"),
+    ]:
+        before = whole(target)
+        with pytest.raises(EMAError, match=words):
+            EMA(model, target=target)
+        assert_same(target, before)
+        assert all(parameter.requires_grad for parameter in target.parameters())
