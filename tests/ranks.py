@@ -4,6 +4,7 @@ Ranks are forked from a server that has done the imports, so each test gets fres
 """
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -43,6 +44,7 @@ def barrier():
 
 
 def _main(index, world, backend, store, pipe, module, name, args, kwargs):
+    gc.freeze()  # a collection would copy all the pages that the fork shares
     try:
         torch.set_num_threads(1)
         if backend == "nccl":

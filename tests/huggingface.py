@@ -1,0 +1,40 @@
+"""A tiny language model, and accelerate's FSDP path on CPU ranks."""
+
+import os
+
+import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from ranks import rank, world_size
+
+TOKENS = torch.randint(11, (24, 6), generator=torch.Generator().manual_seed(0))
+
+
+def llama(seed=0):
+    """Its output layer is tied to its embedding."""
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 9, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True))
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=TOKENS).logits
+
+
+def as_launched(fsdp):
+    """Sets what `accelerate launch` would. On CPU, accelerate runs DDP though asked for FSDP."""
+    os.environ.update(RANK=str(rank()), LOCAL_RANK=str(rank()), MASTER_ADDR="localhost")
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size())))
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    original = AcceleratorState.__init__
+
+    def take_the_fsdp_path(state, *args, fsdp_plugin=None, **kwargs):
+        original(state, *args, **kwargs)
+        fsdp_plugin = fsdp_plugin or vars(state).get("fsdp_plugin")
+        if fsdp and fsdp_plugin:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = take_the_fsdp_path

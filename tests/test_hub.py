@@ -1,0 +1,128 @@
+"""Exported folders open in the model's own library, and give the outputs seen in the swap."""
+
+import json
+import os
+
+import pytest
+import torch
+from diffusers import UNet2DModel
+from diffusers.loaders import PeftAdapterMixin
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from fsdp_ema import EMA
+from huggingface import llama, logits
+from manual import run_example
+from models import follow, mesh
+from ranks import barrier, on_ranks, rank
+from spies import no_warnings
+
+
+class Adaptable(UNet2DModel, PeftAdapterMixin):
+    pass
+
+
+def unet(kind=UNet2DModel):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [4], "norm_num_groups": 2, "attention_head_dim": 2}
+    return kind(4, layers_per_block=1, **blocks, **sizes)
+
+
+@torch.no_grad()
+def denoised(model):
+    return model(torch.linspace(-1, 1, 48).view(1, 3, 4, 4), 3).sample
+
+
+def export_and_look(model, look, folder, **options):
+    """The outputs of the average, which differ from those of the live weights."""
+    ema = EMA(fully_shard(model, mesh=mesh()), 0.5)
+    follow(model, range(2), ema)
+    assert all(isinstance(value, DTensor) for value in ema.weights().values())
+    with ema.apply_to_model():
+        seen = look(model)
+    assert not torch.allclose(look(model), seen, atol=1e-4)
+    with no_warnings():
+        ema.export(folder, **options)
+    return seen
+
+
+@pytest.mark.parametrize("max_shard_size", ["5GB", 700])
+@on_ranks(2)
+def test_transformers(max_shard_size, tmp_path):
+    seen = export_and_look(llama(), logits, tmp_path, max_shard_size=max_shard_size)
+    opened, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert opened.config.architectures == ["LlamaForCausalLM"]
+    assert opened.lm_head.weight is opened.model.embed_tokens.weight
+    assert (tmp_path / "model.safetensors.index.json").exists() == (max_shard_size == 700)
+    torch.testing.assert_close(logits(opened), seen)
+
+
+@on_ranks(0)
+def test_a_cast_export_opens_in_its_own_dtype(tmp_path):
+    EMA(llama()).export(tmp_path, dtype=torch.bfloat16)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("max_shard_size", ["5GB", 4000])
+@on_ranks(2)
+def test_diffusers(max_shard_size, tmp_path):
+    seen = export_and_look(unet(), denoised, tmp_path, max_shard_size=max_shard_size)
+    opened, report = UNet2DModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert json.loads((tmp_path / "config.json").read_text())["_class_name"] == "UNet2DModel"
+    torch.testing.assert_close(denoised(opened), seen)
+
+
+@on_ranks(2)
+def test_a_diffusers_adapter(tmp_path):
+    model, opened = unet(Adaptable), unet(Adaptable)
+    model.add_adapter(LoraConfig(r=3, lora_alpha=6, target_modules=["to_q", "to_v"]))
+    seen = export_and_look(model, denoised, tmp_path)
+    opened.load_lora_adapter(tmp_path, prefix=None, use_safetensors=True)
+    torch.testing.assert_close(denoised(opened), seen)
+
+
+@pytest.mark.parametrize(
+    ("way", "options"),
+    [
+        ("get_peft_model", {}),
+        ("get_peft_model", {"use_dora": True, "modules_to_save": ["norm"]}),
+        ("add_adapter", {}),
+    ],
+)
+@on_ranks(2)
+def test_peft(way, options, tmp_path):
+    def adapted():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        config = LoraConfig(r=3, target_modules=["q_proj"], task_type="CAUSAL_LM", **options)
+        if way == "get_peft_model":
+            return get_peft_model(model, config, adapter_name="mine")
+        model.add_adapter(config, "mine")
+        return model
+
+    llama().save_pretrained(tmp_path / "base")
+    barrier()
+    seen = export_and_look(adapted(), logits, tmp_path / "adapter")
+    with no_warnings():  # peft warns of missing keys
+        opened = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(logits(opened), seen)
+    if rank() == 0:
+        opened.save_pretrained(tmp_path / "theirs")
+        ours, theirs = (tmp_path / name / "adapter_model.safetensors" for name in ("adapter", "theirs"))
+        assert load_file(ours).keys() == load_file(theirs).keys()
+
+
+@on_ranks(2)
+def test_the_lora_example_in_the_docs(tmp_path):
+    os.chdir(tmp_path)
+    given = {"base": llama(), "train": lambda model, ema: follow(model, range(2), ema)}
+    names = run_example("docs/integrations.md", "Folders for `from_pretrained`", **given)
+    assert all("lora_" in name for name in names["ema"].weights())
+    with names["ema"].apply_to_model() as model:
+        seen = logits(model)
+    torch.testing.assert_close(logits(PeftModel.from_pretrained(llama(), "adapter")), seen)

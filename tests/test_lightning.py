@@ -1,0 +1,234 @@
+"""`EMACallback` in real Lightning trainers."""
+
+import os
+
+import lightning.pytorch
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+from fsdp_ema import cli, schedules
+from fsdp_ema.integrations.lightning import EMACallback
+from manual import run_example
+from models import Net, adam, loss, outputs, plain_outputs, shard, whole
+from ranks import barrier, on_ranks, rank, run, world_size
+from reference import Reference, assert_close, assert_same
+
+SCHEDULE = schedules.Rational()
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+def make_module(package=lightning.pytorch, seed=0, manual=False):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen, self.reference = Net(seed), [], None
+            self.automatic_optimization = not manual
+
+        def configure_model(self):
+            if self.device_mesh and not isinstance(self.net.gate.weight, DTensor):
+                shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+        def configure_optimizers(self):
+            return adam(self.net)
+
+        def on_train_start(self):
+            self.reference = Reference(self.net, SCHEDULE)
+            self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.reference.update())
+
+        def training_step(self, _, index):
+            value = loss(self.net, self.current_epoch * 100 + index)
+            if not manual:
+                return value
+            self.manual_backward(value)
+            if index % 4 == 3:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+        def validation_step(self, *_):
+            self.seen.append(outputs(self.net))
+
+        test_step = predict_step = validation_step
+
+    return Module()
+
+
+class AlreadyLaunched(LightningEnvironment):
+    creates_processes_externally = True
+
+
+def make_trainer(folder, *callbacks, strategy="auto", package=lightning.pytorch, **options):
+    if strategy != "auto":
+        os.environ.update(LOCAL_RANK=str(rank()), MASTER_PORT="1")  # the group exists already
+        options["plugins"] = [AlreadyLaunched()]
+    if strategy.startswith("fsdp"):
+        strategy = package.strategies.ModelParallelStrategy(
+            world_size(), 1, save_distributed_checkpoint=strategy == "fsdp_sharded"
+        )
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    return package.Trainer(
+        **{**dict.fromkeys(quiet, False), "max_epochs": 1, **options},
+        accelerator="cpu",
+        devices=world_size(),
+        strategy=strategy,
+        callbacks=list(callbacks),
+        default_root_dir=folder,
+        use_distributed_sampler=False,
+    )
+
+
+def batches(count):
+    return DataLoader(range(count))
+
+
+def average_of(callback):
+    return {name.removeprefix("net."): value for name, value in callback.ema.weights().items()}
+
+
+def whole_loop(folder, strategy):
+    def start(seed, *callbacks, **options):
+        callback = EMACallback(SCHEDULE)
+        trainer = make_trainer(folder, callback, *callbacks, strategy=strategy, **options)
+        return make_module(seed=seed), callback, trainer
+
+    class SaveInValidation(lightning.pytorch.Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            if trainer.global_step == 3:
+                trainer.save_checkpoint(folder / "inside.ckpt")
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+    options = {"max_epochs": 2, "accumulate_grad_batches": 4}
+    module, callback, trainer = start(
+        0, SaveInValidation(), saver, enable_checkpointing=True, **options
+    )
+    trainer.fit(module, batches(12), batches(1))
+    assert isinstance(module.net.gate.weight, DTensor) == strategy.startswith("fsdp")
+    assert callback.ema.step == callback.ema.num_updates == 6
+    assert trainer.callback_metrics["ema/update_count"] == 6
+    assert_close(average_of(callback), module.reference.average)
+    averaged = plain_outputs(module.reference.state())
+    torch.testing.assert_close(module.seen[-1], averaged)
+    assert not torch.allclose(outputs(module.net), averaged, atol=1e-3)
+
+    for name in ("inside.ckpt", "step=3.ckpt"):
+        resumed, its_callback, its_trainer = start(1, **options)
+        its_trainer.fit(resumed, batches(12), batches(1), ckpt_path=folder / name)
+        assert_same(resumed, module)
+        assert_same(its_callback.ema.weights(), callback.ema.weights())
+        assert its_callback.ema.metrics() == callback.ema.metrics()
+
+    last = folder / "step=6.ckpt"
+    for stage in ("validate", "test", "predict"):
+        alone, _, its_trainer = start(2)
+        getattr(its_trainer, stage)(alone, batches(1), ckpt_path=last)
+        torch.testing.assert_close(alone.seen, [averaged])
+        assert_same(alone, module)
+
+    exported = load_file(callback.ema.export(folder / "ema.safetensors"))
+    assert_close(exported, {f"net.{k}": v for k, v in module.reference.state().items()})
+    if strategy == "fsdp_sharded" and rank() == 0:
+        keys = "--key", "state_dict.fsdp_ema", "--model-key", "state_dict"
+        assert cli.main(["export", str(last), str(folder / "offline.safetensors"), *keys]) == 0
+        assert_same(load_file(folder / "offline.safetensors"), exported)
+
+
+@pytest.mark.parametrize(
+    ("world", "strategy"), [(0, "auto"), (2, "ddp"), (2, "fsdp_sharded"), (2, "fsdp_one_file")]
+)
+def test_fit_validate_resume_and_export(world, strategy, tmp_path):
+    run(world, whole_loop, tmp_path, strategy)
+
+
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+@pytest.mark.parametrize("manual", [False, True])
+def test_4_batches_to_a_step_make_3_updates_of_12(package, manual, tmp_path):
+    module, callback = make_module(package, manual=manual), EMACallback(SCHEDULE)
+    options = {} if manual else {"accumulate_grad_batches": 4}
+    make_trainer(tmp_path, callback, package=package, **options).fit(module, batches(12))
+    assert callback.ema.num_updates == 3
+    assert_close(average_of(callback), module.reference.average)
+
+
+def test_only_the_callback_that_validates_is_seen_and_each_is_stored(tmp_path):
+    def callbacks():
+        return EMACallback(0.9, validate=False), EMACallback(SCHEDULE, validate=False)
+
+    module, saved, loaded = make_module(), callbacks(), callbacks()
+    trainer = make_trainer(tmp_path, *saved)
+    trainer.fit(module, batches(3), batches(1))
+    assert torch.equal(module.seen[-1], outputs(module.net))
+    trainer.save_checkpoint(tmp_path / "two.ckpt")
+    make_trainer(tmp_path, *loaded).validate(make_module(), batches(1), tmp_path / "two.ckpt")
+    for before, after in zip(saved, loaded, strict=True):
+        assert_same(after.ema.weights(), before.ema.weights())
+    with pytest.raises(ValueError, match="one average only"):
+        make_trainer(tmp_path, EMACallback(), EMACallback()).fit(make_module(), batches(1))
+
+
+def from_an_older_checkpoint(folder, place):
+    older = {f"net.{name}": value.detach() for name, value in Net(seed=7).named_parameters()}
+
+    class Older(lightning.pytorch.Callback):
+        def state_dict(self):
+            return {"ema_shadow_params": older} if place == "callback" else {}
+
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            if place == "top":
+                checkpoint["ema_shadow_params"] = older
+
+    first = make_module()
+    trainer = make_trainer(folder, Older(), strategy="fsdp_one_file")
+    trainer.fit(first, batches(3))
+    trainer.save_checkpoint(folder / "older.ckpt")
+    barrier()
+    module, callback = make_module(seed=1), EMACallback(0.5)
+    trainer = make_trainer(folder, callback, strategy="fsdp_one_file", max_epochs=2)
+    if place == "nowhere":
+        older = whole(dict(first.named_parameters()))
+        with pytest.warns(UserWarning, match="holds no average"):
+            trainer.fit(module, batches(1), ckpt_path=folder / "older.ckpt")
+    else:
+        trainer.fit(module, batches(1), ckpt_path=folder / "older.ckpt")
+    live, ours = whole(module), callback.ema.weights()
+    assert callback.ema.step == 4
+    assert_close({k: ours[k] for k in older}, {k: (v + live[k]) / 2 for k, v in older.items()})
+
+
+@pytest.mark.parametrize("place", ["top", "callback", "nowhere"])
+def test_resume_from_a_checkpoint_of_an_older_callback_or_of_none(place, tmp_path):
+    run(2, from_an_older_checkpoint, tmp_path, place)
+
+
+def test_an_exception_in_validation_gives_the_live_weights_back(tmp_path):
+    class Fail(lightning.pytorch.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            self.live = whole(module)
+
+        def on_validation_batch_end(self, *_):
+            raise KeyError("in validation")
+
+    module, fail = make_module(), Fail()
+    trainer = make_trainer(tmp_path, EMACallback(0.5), fail, num_sanity_val_steps=0)
+    with pytest.raises(KeyError, match="in validation"):
+        trainer.fit(module, batches(2), batches(1))
+    assert_same(module, fail.live)
+
+
+@on_ranks(2)
+def test_the_example_in_the_docs(tmp_path):
+    os.chdir(tmp_path)
+    module = make_module()
+    run_example(
+        "docs/integrations.md",
+        "Lightning",
+        Trainer=lambda callbacks: make_trainer(tmp_path, *callbacks, strategy="fsdp_sharded"),
+        module=module,
+        train_loader=batches(3),
+        val_loader=batches(1),
+    )
+    exported = {k.removeprefix("net."): v for k, v in load_file("ema.safetensors").items()}
+    torch.testing.assert_close(plain_outputs(exported), module.seen[-1])

@@ -1,0 +1,122 @@
+"""`EMATrainer` in the real `Trainer` of transformers."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, Seq2SeqTrainingArguments, TrainerCallback
+from transformers import Seq2SeqTrainer as OtherTrainer
+
+from fsdp_ema import schedules
+from fsdp_ema.integrations.transformers import EMATrainer, EMATrainerMixin
+from huggingface import TOKENS, as_launched, llama, logits
+from manual import run_example
+from models import whole
+from ranks import on_ranks, world_size
+from reference import Reference, assert_close, assert_same
+
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+SCHEDULE = schedules.Rational()
+
+
+def arguments(folder, fsdp=None, **options):
+    """12 batches an epoch on each rank, and 4 to a step."""
+    if fsdp:
+        options |= {"fsdp": True, "fsdp_config": {"state_dict_type": fsdp}}
+    return Seq2SeqTrainingArguments(
+        folder,
+        use_cpu=True,
+        per_device_train_batch_size=2 // world_size(),
+        gradient_accumulation_steps=4,
+        learning_rate=0.05,
+        disable_tqdm=True,
+        **{"num_train_epochs": 2, "save_steps": 2, "logging_steps": 3, **options},
+    )
+
+
+class Follow(TrainerCallback):
+    def on_train_begin(self, *_, model, **__):
+        self.reference = Reference(model, SCHEDULE)
+
+    def on_step_end(self, *_, **__):
+        self.reference.update()
+
+
+def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, **options):
+    ema = {"decay": {"type": "rational"}} if ema is None else ema
+    data = {"train_dataset": DATA, "eval_dataset": DATA}
+    return kind(llama(seed), arguments(folder, **options), callbacks=[*callbacks], ema=ema, **data)
+
+
+def plain(state):
+    model = llama(seed=9)
+    model.load_state_dict(state)
+    return model
+
+
+@pytest.mark.parametrize("fsdp", [None, "FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@on_ranks(2)
+def test_train_evaluate_resume_and_export(fsdp, tmp_path):
+    as_launched(fsdp)
+    follow, options = Follow(), {"fsdp": fsdp, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = start(tmp_path / "run", 0, follow, **options)
+    trainer.train()
+    assert isinstance(trainer.model.lm_head.weight, DTensor) == bool(fsdp)
+    assert trainer.ema.num_updates == 6
+    assert_close(trainer.ema.weights(), follow.reference.average)
+    history = trainer.state.log_history
+    assert [log["ema/step"] for log in history if "ema/step" in log] == [3, 6]
+
+    averaged, live = plain(follow.reference.state()), whole(trainer.model)
+    losses = [log["eval_loss"] for log in history if "eval_loss" in log]
+    assert losses[-1] == pytest.approx(averaged(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
+    assert losses[-1] != pytest.approx(plain(live)(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
+    torch.testing.assert_close(torch.tensor(trainer.predict(DATA).predictions), logits(averaged))
+    assert_same(trainer.model, live)
+
+    resumed = start(tmp_path / "resumed", 1, **options)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-4"))
+    assert_same(resumed.model, live)
+    assert_same(resumed.ema.weights(), trainer.ema.weights())
+    assert resumed.ema.metrics() == trainer.ema.metrics()
+
+
+@on_ranks(2)
+def test_the_example_in_the_docs(tmp_path):
+    as_launched(fsdp=True)
+    os.chdir(tmp_path)
+    args = arguments("run", "FULL_STATE_DICT", max_steps=2, save_strategy="no")
+    given = {"model": llama(), "args": args, "train": DATA, "held_out": DATA}
+    trainer = run_example("docs/integrations.md", "transformers", **given)["trainer"]
+    assert isinstance(trainer.model.lm_head.weight, DTensor)
+    seen = torch.tensor(trainer.predict(DATA).predictions)
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("final")), seen)
+
+
+@on_ranks(0)
+def test_the_mixin_on_another_trainer_ends_with_the_best_checkpoints_average(tmp_path):
+    class Mine(EMATrainerMixin, OtherTrainer):
+        pass
+
+    best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps"}
+    trainer = start(tmp_path, 0, kind=Mine, eval_steps=2, **best)
+    trainer.train()
+    assert trainer.ema.step == trainer.state.best_global_step < 6
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
+@on_ranks(0)
+def test_a_run_that_had_no_average_can_turn_it_on(tmp_path):
+    without = start(tmp_path, 0, ema=False)
+    without.train()
+    assert without.ema is None
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    follow = Follow()
+    trainer = start(tmp_path, 1, follow)
+    with pytest.warns(UserWarning, match="holds no average"):
+        trainer.train(resume_from_checkpoint=True)
+    assert (trainer.ema.step, trainer.ema.num_updates) == (6, 2)
+    assert_close(trainer.ema.weights(), follow.reference.average)
+    assert_same(trainer.model, without.model)
