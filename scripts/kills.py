@@ -75,7 +75,9 @@ class Job:
             self.ema.export(self.export, max_shard_size="1GB" if version % 3 == 0 else "20KB")
         else:
             step = 1 if self.work == "overwrite" else version
-            checkpoint.save(self.state, self.folder, step=step, keep=1 if self.work == "prune" else None)
+            checkpoint.save(
+                self.state, self.folder, step=step, keep=1 if self.work == "prune" else None
+            )
 
     @torch.no_grad()
     def _fill(self, value: int) -> None:
@@ -100,7 +102,9 @@ class Job:
     def _read_export(self) -> dict[str, Tensor]:
         index = self.export / "model.safetensors.index.json"
         if not index.exists():
-            return load_file(self.export / "model.safetensors" if self.export.is_dir() else self.export)
+            return load_file(
+                self.export / "model.safetensors" if self.export.is_dir() else self.export
+            )
         places = json.loads(index.read_text())["weight_map"]
         return {key: load_file(self.export / name)[key] for key, name in places.items()}
 
@@ -175,7 +179,9 @@ def check(job: Job, returned: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--folder", help="test this folder's file system, and not the temporary one")
+    parser.add_argument(
+        "--folder", help="test this folder's file system, and not the temporary one"
+    )
     args = parser.parse_args()
     CONTEXT.set_forkserver_preload(["fsdp_ema.checkpoint"])
     unfinished: Counter[str] = Counter()

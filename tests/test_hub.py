@@ -113,7 +113,9 @@ def test_peft(way, options, tmp_path):
     torch.testing.assert_close(logits(opened), seen)
     if rank() == 0:
         opened.save_pretrained(tmp_path / "theirs")
-        ours, theirs = (tmp_path / name / "adapter_model.safetensors" for name in ("adapter", "theirs"))
+        ours, theirs = (
+            tmp_path / name / "adapter_model.safetensors" for name in ("adapter", "theirs")
+        )
         assert load_file(ours).keys() == load_file(theirs).keys()
 
 

@@ -18,7 +18,12 @@ def test_a_seeded_kill_of_one_rank_or_all(seed, tmp_path):
 
 @pytest.mark.parametrize(
     ("work", "version"),
-    [("overwrite", 2), ("prune", 2), ("export_file", 2), *(("export_folder", v) for v in (2, 3, 4))],
+    [
+        ("overwrite", 2),
+        ("prune", 2),
+        ("export_file", 2),
+        *(("export_folder", v) for v in (2, 3, 4)),
+    ],
 )
 @on_ranks(0)
 def test_a_kill_before_each_file_operation(work, version, tmp_path):

@@ -53,7 +53,10 @@ def test_an_update_interval():
 @on_ranks(2)
 def test_a_callers_step_and_decay_and_a_counter_that_restarts():
     model = sharded_net()
-    optimizer, old = adam(model), Reference(model, lambda i: min(1 - (1 + (i - 1) / 2) ** -0.75, 0.7))
+    optimizer, old = (
+        adam(model),
+        Reference(model, lambda i: min(1 - (1 + (i - 1) / 2) ** -0.75, 0.7)),
+    )
     names = run_example(PAGE, "`update(model, step, decay)`", model=model)
     for step in range(1, 18):
         decay = 0.25 if step == 3 else None

@@ -58,7 +58,9 @@ def test_32_snapshots_give_the_average_between_two_others(tmp_path):
     with no_warnings():
         result = posthoc.synthesize(0.075)
     assert len(list(tmp_path.iterdir())) == 32 and result.step == 1024
-    assert distance(result.weights(), wanted.average) < 0.002 * distance(wanted.average, near.average)
+    assert distance(result.weights(), wanted.average) < 0.002 * distance(
+        wanted.average, near.average
+    )
     assert_close(posthoc.synthesize(0.05).weights(), near.average, 1e-5)
 
 
@@ -139,7 +141,9 @@ def test_an_attached_one_communicates_only_for_snapshots_and_its_result_swaps_in
         torch.testing.assert_close(outputs(model), plain_outputs(exported))
     if rank() == 0:
         out = tmp_path / "offline.safetensors"
-        assert cli.main(["posthoc", f"{tmp_path}/snapshots", "--sigma-rel=.08", f"--out={out}"]) == 0
+        assert (
+            cli.main(["posthoc", f"{tmp_path}/snapshots", "--sigma-rel=.08", f"--out={out}"]) == 0
+        )
         assert_same(load_file(out), exported)
 
 
@@ -160,7 +164,9 @@ def test_a_poor_fit_and_a_lost_snapshot_warn(tmp_path):
     model = small()
     posthoc = PostHocEMA(model, tmp_path, snapshot_every=10)
     walk(model, range(40), posthoc)
-    with pytest.warns(UserWarning, match=r"sigma_rel=0.01 is poor.*error is 0\.\d+.*snapshot_every"):
+    with pytest.warns(
+        UserWarning, match=r"sigma_rel=0.01 is poor.*error is 0\.\d+.*snapshot_every"
+    ):
         posthoc.synthesize(0.01)
     shutil.rmtree(next(tmp_path.glob("step-10-*")))
     with pytest.warns(UserWarning, match="step-10-.* no longer"):
@@ -176,11 +182,17 @@ def test_refusals_reach_every_rank_and_change_nothing(tmp_path):
     follow(model, range(4), posthoc)
     path = checkpoint.save({"posthoc": posthoc}, tmp_path, step=4)
     before = files(tmp_path)
-    for arguments, message in [((0.5,), "sigma_rel"), ((0.1, 9), "past"), ((0.1 + rank() / 9,), "rank")]:
+    for arguments, message in [
+        ((0.5,), "sigma_rel"),
+        ((0.1, 9), "past"),
+        ((0.1 + rank() / 9,), "rank"),
+    ]:
         with pytest.raises(ValueError, match=message):
             posthoc.synthesize(*arguments)
     with pytest.raises(EMAError, match="sigma_rels of the saved run"):
-        checkpoint.load({"posthoc": PostHocEMA(model, tmp_path, snapshot_every=2, sigma_rels=[0.1])}, path)
+        checkpoint.load(
+            {"posthoc": PostHocEMA(model, tmp_path, snapshot_every=2, sigma_rels=[0.1])}, path
+        )
     with pytest.raises(ValueError, match="too coarse"):
         PostHocEMA(model, tmp_path, snapshot_every=2, dtype=torch.bfloat16)
     assert files(tmp_path) == before
