@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -185,7 +185,10 @@ def _compiled_lerp() -> Callable[[Tensor, Tensor, Tensor], None]:
     def lerp(shadow: Tensor, live: Tensor, weight: Tensor) -> None:
         shadow.add_((live.to(shadow.dtype) - shadow) * weight)
 
-    return torch.compile(lerp, dynamic=True, fullgraph=True)
+    # With AVX-512, Inductor reads 16-bit values by masked loads, and 256-bit vectors are faster.
+    narrower = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    options: dict[str, Any] = {"cpp.simdlen": 256} if narrower else {}
+    return torch.compile(lerp, dynamic=True, fullgraph=True, options=options)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ class Shadow:
             return None
         with torch.no_grad():
             for group in self._groups:
-                lives = list(map(shards.__getitem__, group.indices))
+                lives = [shards[index] for index in group.indices]
                 seed = f"{step}/{group.name}"
                 if group.link is None:
                     group.kernel(lives, 1 - decay, seed)

@@ -16,7 +16,6 @@ from .errors import EMAError, listing
 Model = nn.Module | Sequence[nn.Module]
 Filter = str | Sequence[str] | Callable[[str, Tensor], bool]
 
-_dtype = attrgetter("dtype")
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -183,8 +182,8 @@ def _memory(value: Any) -> Any:
 class Watch:
     """Hands out the local shards of some entries, for as long as the model is as scanned.
 
-    This runs at every update, so each loop is a `map` or a comparison inside the interpreter's C
-    code. Python loops would cost more than the arithmetic on small tensors.
+    This runs at every update, so each loop over all tensors is a `map` or a comparison inside the
+    interpreter's C code. Python loops would cost more than the arithmetic on small tensors.
     """
 
     def __init__(self, scan: Scan, entries: Sequence[Entry], frozen: Sequence[Entry] = ()) -> None:
@@ -208,7 +207,8 @@ class Watch:
     def _signature(self, shards: list[Tensor]) -> tuple[Any, ...]:
         return (
             list(map(Tensor.data_ptr, shards)),
-            list(map(_dtype, shards)),
+            # A cast gives new addresses. Only two casts in a row could bring the old ones back.
+            [shard.dtype for shard in shards[:1]],
             sum(map(len, self._parameters)),
         )
 
