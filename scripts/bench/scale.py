@@ -1,0 +1,67 @@
+"""How time grows with the model, and falls with the world size."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fsdp_ema import EMA, checkpoint
+
+from . import contenders, shapes
+from .measure import Row, Setup, interleave, peak_mib, ratio
+
+ABOUT_TEN = 12
+
+
+def _calls(model: nn.Module, folder: Path) -> dict[str, Callable[[], object]]:
+    ema = EMA(model)
+    ema.update()
+
+    def swap() -> None:
+        with ema.apply_to_model():
+            pass
+
+    return {
+        "construction": partial(EMA, model),
+        "update": ema.update,
+        "swap": swap,
+        "save": partial(checkpoint.save, {"ema": ema}, folder, step=1),
+        "export": partial(ema.export, folder / "ema.safetensors"),
+    }
+
+
+def _tenfold(case: str, models: list[nn.Module], setup: Setup) -> Iterator[Row]:
+    small, large = (_calls(model, setup.folder / str(i)) for i, model in enumerate(models))
+    for name in small:
+        times = interleave({"small": small[name], "large": large[name]}, 1 + setup.rounds // 5)
+        yield ratio(case, name, times["large"], times["small"], "x the time", at_most=ABOUT_TEN)
+
+
+def tensors(setup: Setup) -> Iterator[Row]:
+    counts = [n * max(200 // setup.shrink, 2) for n in (1, 10)]
+    yield from _tenfold(
+        "200 to 2,000 tensors", [shapes.linears(n, 16, setup.mesh) for n in counts], setup
+    )
+
+
+def values(setup: Setup) -> Iterator[Row]:
+    models = [shapes.transformer(n // setup.shrink, setup.mesh) for n in (10**7, 10**8)]
+    yield from _tenfold("10M to 100M values", models, setup)
+
+
+def simulated(setup: Setup) -> Iterator[Row]:
+    """One rank of a large world, on the fake process group. The update needs no other."""
+    case = f"7B shapes, one rank of {setup.mesh.size()} (simulation)"
+    model = shapes.seven_b(max(32 // setup.shrink, 1), setup.mesh)
+    entrants = {"limit": contenders.flat(model)}
+
+    def create() -> None:
+        entrants["ours"] = contenders.ours(model)
+        entrants["ours"].update()
+
+    shard = shapes.count(model) * torch.float32.itemsize / 2**20
+    yield Row(case, f"memory for a shard of {shard:.0f} MiB", peak_mib(create, setup.device), "MiB")
+    times = contenders.race(model, entrants, setup.rounds)
+    yield ratio(case, "update", times["ours"], times["limit"], "x flat lerp_")
