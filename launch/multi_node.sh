@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Run this same command on every machine. All of them must see the same output folder.
+#   NODES=2 RANKS=8 HEAD=node0:29400 bash launch/multi_node.sh scripts/train_digits.py --out runs/a
+set -euo pipefail
+exec torchrun \
+    --nnodes "${NODES:?Set NODES to the number of machines}" \
+    --nproc-per-node "${RANKS:?Set RANKS to the number of ranks on each machine}" \
+    --rdzv-backend c10d \
+    --rdzv-endpoint "${HEAD:?Set HEAD to host:port of one of the machines}" \
+    --rdzv-id "${JOB:-fsdp-ema}" \
+    --max-restarts "${RESTARTS:-3}" \
+    "$@"

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# One machine. Workers that die are restarted, and resume from the last checkpoint.
+#   RANKS=8 bash launch/one_node.sh scripts/train_digits.py --out runs/a
+set -euo pipefail
+exec torchrun --standalone --nproc-per-node "${RANKS:-2}" --max-restarts "${RESTARTS:-3}" "$@"
