@@ -136,12 +136,13 @@ def _collect(item: _Held | None, spec: Spec, owner: int) -> Any:
     if spec.dtype is None:
         values = collective.exchange(lambda: item and rank == owner and item.value, "send state")
         return values[owner]
-    whole = None
+    if rank == 0 and owner != 0:
+        return collective.receive(owner, spec.shape, spec.dtype).cpu()
+    whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu") if rank == owner else None
     if item and (rank == owner or sharding.is_sharded(item.value)):
-        whole = sharding.gather(item.value, spec.dtype)
+        sharding.gather_into(whole, item.value, spec.dtype)
     if rank == 0:
-        whole = collective.receive(owner, spec.shape, spec.dtype) if whole is None else whole
-        return whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    if rank == owner and whole is not None:
+        return whole
+    if whole is not None:
         collective.send_to_rank_zero(whole)
     return None

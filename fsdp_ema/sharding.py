@@ -1,6 +1,6 @@
 """All that knows FSDP2 or DTensor: local shards, resharding and gathering."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from math import prod
 from operator import attrgetter
@@ -16,6 +16,11 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from .errors import EMAError
+
+# Bytes in one gather of an export. A gather makes several temporaries, and when those are large,
+# the host's allocator holds on to ten times their size.
+HOST_SLAB = 2 << 20
+DEVICE_SLAB = 256 << 20
 
 # For `map` over many DTensors. It raises AttributeError on a plain tensor.
 local_of_dtensor = attrgetter("_local_tensor")
@@ -107,6 +112,32 @@ def gather(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     # NCCL cannot gather host tensors.
     staged = local(tensor).detach().to(tensor.device_mesh.device_type, dtype).contiguous()
     return wrap(staged, tensor).full_tensor()  # type: ignore[attr-defined]
+
+
+def gather_into(whole: Tensor | None, tensor: Tensor, dtype: torch.dtype) -> None:
+    """Collective on the tensor's mesh. Fill `whole` on the ranks that give one, slab by slab."""
+    for where, slab in _slabs(tensor, tensor.numel() * dtype.itemsize):
+        gathered = gather(slab, dtype)
+        if whole is not None:
+            whole[where].copy_(gathered)
+
+
+def _slabs(tensor: Tensor, size: int) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+    """Parts of a large DTensor, cut along a dimension that is not sharded, with their places."""
+    sharded = {getattr(placement, "dim", None) for placement in layout(tensor).placements}
+    dim = max((d for d in range(tensor.ndim) if d not in sharded), key=tensor.size, default=None)
+    if not isinstance(tensor, DTensor) or dim is None or size <= HOST_SLAB:
+        yield (), tensor
+        return
+    limit = HOST_SLAB if tensor.device_mesh.device_type == "cpu" else DEVICE_SLAB
+    width = max(tensor.size(dim) * limit // size, 1)
+    for start in range(0, tensor.size(dim), width):
+        where = (*dim * [slice(None)], slice(start, start + width))
+        shard = local(tensor).detach()[where]
+        shape = (*tensor.shape[:dim], shard.size(dim), *tensor.shape[dim + 1 :])
+        like = torch.empty(shape, device="meta")
+        spec = replace(tensor._spec, tensor_meta=TensorMeta(like.shape, like.stride(), shard.dtype))
+        yield where, DTensor(shard, spec, requires_grad=False)
 
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """Each layout goes through the whole loop: update, swap, save, resume and export."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from fsdp_ema import EMA, checkpoint, cli, schedules
+from fsdp_ema import EMA, checkpoint, cli, schedules, sharding
 from layouts import LAYOUTS
 from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import barrier, on_ranks, rank
@@ -86,6 +88,19 @@ def test_a_checkpoint_of_any_layout_opens_in_any_other_and_the_average_keeps_its
         checkpoint.load(state, tmp_path / saved / "step-3")
         assert_same(state["ema"].weights(), expected.weights())
         assert_same(bare(state["model"]), plain)
+
+
+@on_ranks(4)
+def test_large_tensors_are_exported_in_slabs_with_the_same_result(tmp_path):
+    plain = Net()
+    expected = EMA(plain, SCHEDULE)
+    follow(plain, range(2), expected)
+    for layout in ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "some_plain"]:
+        model, _, ema = start(layout, seed=0)
+        follow(model, range(2), ema)
+        with patch.object(sharding, "HOST_SLAB", 100):
+            exported = load_file(ema.export(tmp_path / "ema.safetensors"))
+        assert_same({name: exported[name] for name in ema.weights()}, expected.weights())
 
 
 @on_ranks(4)
