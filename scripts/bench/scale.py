@@ -32,11 +32,19 @@ def _calls(model: nn.Module, folder: Path) -> dict[str, Callable[[], object]]:
     }
 
 
+def _ten_times(call: Callable[[], object]) -> None:
+    for _ in range(10):
+        call()
+
+
 def _tenfold(case: str, models: list[nn.Module], setup: Setup) -> Iterator[Row]:
     small, large = (_calls(model, setup.folder / str(i)) for i, model in enumerate(models))
     for name in small:
-        times = interleave({"small": small[name], "large": large[name]}, 1 + setup.rounds // 5)
-        yield ratio(case, name, times["large"], times["small"], "x the time", at_most=ABOUT_TEN)
+        # Equal work on both sides, so that both pay their share of Python's garbage collections.
+        works = {"small": partial(_ten_times, small[name]), "large": large[name]}
+        times = interleave(works, 1 + setup.rounds // 5)
+        base = times["small"] / 10
+        yield ratio(case, name, times["large"], base, "x the time", at_most=ABOUT_TEN)
 
 
 def tensors(setup: Setup) -> Iterator[Row]:
