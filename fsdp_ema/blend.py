@@ -1,7 +1,17 @@
 """A weighted mean of tensors that arrive one at a time."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
+
+from . import kernels
+
+PIECE = 1 << 17  # values that are widened at a time
+
+
+def _in_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(kernels.pieces(tensor, PIECE) for tensor in tensors), strict=True)
 
 
 class Blend:
@@ -9,13 +19,17 @@ class Blend:
 
     def __init__(self, anchor: Tensor) -> None:
         self._anchor = anchor
-        self._sum = torch.zeros_like(anchor, dtype=torch.promote_types(anchor.dtype, torch.float64))
+        wide = torch.complex128 if anchor.is_complex() else torch.float64
+        self._sum = kernels.host_buffer(anchor.shape, wide).zero_()
 
     def add(self, tensor: Tensor, weight: float) -> None:
         """The anchor's own weight is what the others leave of 1."""
         if weight:
-            self._sum += tensor.to(self._sum.dtype, copy=True).sub_(self._anchor).mul_(weight)
+            for total, piece, anchor in _in_pieces(self._sum, tensor, self._anchor):
+                total.add_(piece.to(total.dtype, copy=True).sub_(anchor).mul_(weight))
 
     def result(self) -> Tensor:
         """The mean. A mask's infinities have no distances, and stay as the anchor has them."""
-        return self._sum.masked_fill_(self._anchor.isinf(), 0).add_(self._anchor)
+        for total, anchor in _in_pieces(self._sum, self._anchor):
+            total.masked_fill_(anchor.isinf(), 0).add_(anchor)
+        return self._sum

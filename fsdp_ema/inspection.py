@@ -27,7 +27,7 @@ def _sizes(reader: Reader, keys: Iterable[str]) -> dict[str, Any]:
 
 def _wide_pieces(tensor: Tensor) -> Iterator[Tensor]:
     dtype = torch.complex128 if tensor.is_complex() else torch.float64
-    return (piece.to(dtype) for piece in kernels.pieces(tensor, 1 << 20))
+    return (piece.to(dtype) for piece in kernels.pieces(tensor, 1 << 17))
 
 
 def _live_weights(reader: Reader, names: set[str]) -> tuple[str | None, views.View]:

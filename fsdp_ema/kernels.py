@@ -1,10 +1,12 @@
 """Arithmetic on lists of plain tensors that share a device."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +35,16 @@ def pieces(tensor: Tensor, limit: int) -> Sequence[Tensor]:
     if rows := limit // (tensor.numel() // len(tensor)):
         return tensor.split(rows)
     return [piece for row in tensor.unbind() for piece in pieces(row, limit)]
+
+
+def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor, for loops that make one after another.
+
+    glibc reuses the aligned blocks of `torch.empty` so badly that it would hold on to about ten.
+    """
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
 class Batches:

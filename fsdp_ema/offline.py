@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from . import arguments, profiles, snapshots, views, weightfiles
+from . import arguments, kernels, profiles, snapshots, views, weightfiles
 from .blend import Blend
 from .errors import EMAError, listing
 from .views import Lazy, View
@@ -88,7 +88,9 @@ def merged(inputs: Sequence[tuple[Path, View]], weights: Sequence[float]) -> Vie
             blend.add(view[key].read(), weight)
         result = blend.result()
         # An infinity that the last input lacks is no mask.
-        return result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
+        if kernels.flaw(result, result.dtype):
+            result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
+        return result
 
     return {
         key: Lazy(lazy.spec, partial(mean, key), True, True) if _averages(lazy.spec) else lazy

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from .. import sharding
+from .. import kernels, sharding
 from ..errors import EMAError, cause, listing
 from . import manifest
 from .tree import Key, flat
@@ -126,7 +126,7 @@ class Reader:
             self.require_shape(key, like)
             into[key] = sharding.empty_like(like, spec[1], "cpu")
         elif spec:
-            into[key] = torch.empty(spec[0], dtype=spec[1], device="cpu")
+            into[key] = kernels.host_buffer(*spec)
         self.verify(into)
         self.read_into(into)
         return into[key]
