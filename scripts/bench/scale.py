@@ -32,31 +32,30 @@ def _calls(model: nn.Module, folder: Path) -> dict[str, Callable[[], object]]:
     }
 
 
-def _ten_times(call: Callable[[], object]) -> None:
-    for _ in range(10):
-        call()
+def _all(calls: list[Callable[[], object]]) -> list[object]:
+    return [call() for call in calls]
 
 
-def _tenfold(case: str, models: list[nn.Module], setup: Setup) -> Iterator[Row]:
-    small, large = (_calls(model, setup.folder / str(i)) for i, model in enumerate(models))
-    for name in small:
-        # Equal work on both sides, so that both pay their share of Python's garbage collections.
-        works = {"small": partial(_ten_times, small[name]), "large": large[name]}
+def _tenfold(case: str, make: Callable[[int], nn.Module], size: int, setup: Setup) -> Iterator[Row]:
+    """One large model against ten small ones, so that both sides have as much to keep in the
+    processor's cache, and give Python's garbage collector as much to do."""
+    large = _calls(make(10 * size), setup.folder / "large")
+    small = [_calls(make(size), setup.folder / str(index)) for index in range(10)]
+    for name in large:
+        works = {"small": partial(_all, [calls[name] for calls in small]), "large": large[name]}
         times = interleave(works, 1 + setup.rounds // 5)
         base = times["small"] / 10
         yield ratio(case, name, times["large"], base, "x the time", at_most=ABOUT_TEN)
 
 
 def tensors(setup: Setup) -> Iterator[Row]:
-    counts = [n * max(200 // setup.shrink, 2) for n in (1, 10)]
-    yield from _tenfold(
-        "200 to 2,000 tensors", [shapes.linears(n, 16, setup.mesh) for n in counts], setup
-    )
+    make = partial(shapes.linears, width=16, mesh=setup.mesh)
+    yield from _tenfold("200 to 2,000 tensors", make, max(200 // setup.shrink, 2), setup)
 
 
 def values(setup: Setup) -> Iterator[Row]:
-    models = [shapes.transformer(n // setup.shrink, setup.mesh) for n in (10**7, 10**8)]
-    yield from _tenfold("10M to 100M values", models, setup)
+    make = partial(shapes.transformer, mesh=setup.mesh)
+    yield from _tenfold("10M to 100M values", make, 10**7 // setup.shrink, setup)
 
 
 def simulated(setup: Setup) -> Iterator[Row]:
