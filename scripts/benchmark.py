@@ -87,7 +87,6 @@ def main() -> None:
     if {"float32", "tiny"} & set(names):
         about |= {peer: version(peer) for peer in ("ema-pytorch", "diffusers")}
 
-    torch.multiprocessing.set_forkserver_preload(["fsdp_ema"])
     rows: list[Row] = []
     for name in (bar := tqdm(names, unit="case")):
         bar.set_description(name)
@@ -97,4 +96,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch.multiprocessing.set_forkserver_preload(["fsdp_ema"])
     main()
