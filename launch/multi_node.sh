@@ -2,6 +2,8 @@
 # Run this same command on every machine. All of them must see the same output folder.
 #   NODES=2 RANKS=8 HEAD=node0:29400 bash launch/multi_node.sh scripts/train_digits.py --out runs/a
 set -euo pipefail
+# In torchrun's own store, restarted workers find the dead ones' addresses and can hang on them.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 exec torchrun \
     --nnodes "${NODES:?Set NODES to the number of machines}" \
     --nproc-per-node "${RANKS:?Set RANKS to the number of ranks on each machine}" \
