@@ -1,4 +1,4 @@
-"""The private parts of `nn.Module` and `Optimizer` that the package relies on.
+"""The private parts of `nn.Module`, `Optimizer` and the compiler that the package relies on.
 
 Those of FSDP2 and DTensor are in `sharding`. No other file uses a private name of torch.
 """
@@ -6,12 +6,14 @@ Those of FSDP2 and DTensor are in `sharding`. No other file uses a private name 
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -82,3 +84,8 @@ def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
     twin._optimizer_step_pre_hooks = OrderedDict()
     twin._optimizer_step_post_hooks = OrderedDict()
     return twin
+
+
+def independent_sizes() -> AbstractContextManager[None]:
+    """Inside, `torch.compile` does not take sizes that happen to be equal to be equal always."""
+    return shape_config.patch(use_duck_shape=False)

@@ -10,12 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import internals
+
 # Values in one batch. On the host a batch should stay in cache between its passes; on an
 # accelerator it should outlast a kernel launch.
 HOST_BATCH = 1 << 19
 DEVICE_SCRATCH_BYTES = 64 << 20
 # Below this many values, calling a compiled kernel costs more than it saves.
 FUSED_FROM = 1 << 18
+# Tensors in one compiled call, which costs tens of microseconds however much it does.
+FUSED_AT_ONCE = 16
 
 
 class Kernel(Protocol):
@@ -193,9 +197,10 @@ class _Widening:
 
 
 @cache
-def _compiled_lerp() -> Callable[[Tensor, Tensor, Tensor], None]:
-    def lerp(shadow: Tensor, live: Tensor, weight: Tensor) -> None:
-        shadow.add_((live.to(shadow.dtype) - shadow) * weight)
+def _compiled_lerp() -> Callable[[list[Tensor], list[Tensor], Tensor], None]:
+    def lerp(shadows: list[Tensor], lives: list[Tensor], weight: Tensor) -> None:
+        for shadow, live in zip(shadows, lives, strict=True):
+            shadow.add_((live.to(shadow.dtype) - shadow) * weight)
 
     # With AVX-512, Inductor reads 16-bit values by masked loads, and 256-bit vectors are faster.
     narrower = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -211,15 +216,20 @@ def _flat(tensor: Tensor) -> Tensor:
 class _Fused:
     """One compiled kernel serves all sizes. The weight is a tensor, so it never recompiles."""
 
-    def __init__(self, shadows: Sequence[Tensor]) -> None:
-        self._shadows = [_flat(shadow) for shadow in shadows]
+    def __init__(self, shadows: Sequence[Tensor], live_dtype: torch.dtype) -> None:
+        # Spares fill up the last call. The compiler would specialise on a size of 0 or 1.
+        spares = [shadows[0].new_zeros(2) for _ in range(-len(shadows) % FUSED_AT_ONCE)]
+        self._shadows = [*map(_flat, shadows), *spares]
+        self._spare_lives = [spare.to(live_dtype) for spare in spares]
         self._weight = shadows[0].new_empty(())
 
     def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
-        lerp = _compiled_lerp()
+        lerp, flat = _compiled_lerp(), [*map(_flat, lives), *self._spare_lives]
         self._weight.fill_(weight)
-        for shadow, live in zip(self._shadows, lives, strict=True):
-            lerp(shadow, _flat(live), self._weight)
+        with internals.independent_sizes():
+            for start in range(0, len(flat), FUSED_AT_ONCE):
+                span = slice(start, start + FUSED_AT_ONCE)
+                lerp(self._shadows[span], flat[span], self._weight)
 
 
 def can_fuse(shadow: Tensor, live: Tensor) -> bool:
@@ -240,7 +250,7 @@ def make(
     if live_dtype == shadows[0].dtype:
         return _Direct(shadows)
     if fused and all(shadow.numel() > 1 and shadow.is_contiguous() for shadow in shadows):
-        return _Fused(shadows)
+        return _Fused(shadows, live_dtype)
     return _Casting(shadows, scratch)
 
 

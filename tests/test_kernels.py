@@ -57,7 +57,7 @@ def test_stochastic_rounding_leaves_a_value_that_is_at_rest(dtype):
 
 def test_the_fused_kernel_is_right_and_compiles_once_for_all_decays_and_sizes():
     size = kernels.FUSED_FROM
-    model = tensors((size, 2), size + 3, 5)
+    model = tensors((size, 2), size + 3, 5, *kernels.FUSED_AT_ONCE * [size])
 
     def schedule(n):
         return 1 - 1 / (n + 1)
@@ -66,6 +66,6 @@ def test_the_fused_kernel_is_right_and_compiles_once_for_all_decays_and_sizes():
     follow(model, [0], ema, reference)
     with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
         follow(model, range(1, 4), ema, reference)
-        EMA(tensors((3, size)), fused=True).update()
+        EMA(tensors(*((rows, size) for rows in range(1, 6))), fused=True).update()
     assert_close(ema.weights(), reference.average)
     assert any("Torch-Compiled" in event.name for event in profile.events())

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fsdp_ema import EMA, checkpoint, offload
+from fsdp_ema import EMA, checkpoint, kernels, offload
 from models import Net, adam, drift, follow, loss, outputs, plain_outputs, shard, train, whole
 from ranks import on_ranks
 from reference import Reference, assert_close, assert_same
@@ -110,3 +110,13 @@ def test_averaged_buffers_are_read_before_the_next_forward_writes_them():
 def test_the_arithmetic_runs_on_the_accelerator_and_the_host_side_is_staged(live, shadow, expected):
     route = offload.route(torch.device(live), torch.device(shadow))
     assert (route and (str(route.device), route.shadow_is_remote)) == expected
+
+
+@on_ranks(0)
+def test_the_fused_kernel_takes_shadows_that_share_the_staging_buffer():
+    stage_everything()
+    offload.STAGING_BYTES, kernels.FUSED_FROM = 700, 2
+    model = Net().bfloat16()
+    ema, reference = EMA(model, 0.5, fused=True), Reference(model, 0.5)
+    follow(model, range(3), ema, reference)
+    assert_close(ema.weights(), reference.average)
