@@ -1,0 +1,181 @@
+"""The examples of the README and the manual. Migration and trainers have files of their own."""
+
+import os
+import re
+import sys
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import plot_schedules
+from fsdp_ema import EMA, checkpoint, schedules
+from manual import ROOT, run_example
+from models import (
+    Net,
+    adam,
+    batch,
+    drift,
+    follow,
+    outputs,
+    plain_outputs,
+    sharded_net,
+    train,
+    whole,
+)
+from ranks import on_ranks, rank, run
+from reference import Reference, assert_close, assert_same, read_export
+
+GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def readme_run(folder, steps):
+    os.chdir(folder)
+    model, seen = sharded_net(), []
+    optimizer = adam(model)
+
+    def train_step(step):
+        drift(model, step)  # unlike gradients, the same at every world size
+        optimizer.step()
+
+    given = {"model": model, "optimizer": optimizer, "steps": steps, "train_step": train_step}
+    run_example("README.md", "fsdp_ema", evaluate=lambda m: seen.append(outputs(m)), **given)
+    return seen
+
+
+def test_the_readme_example_stops_and_resumes_on_other_ranks(tmp_path):
+    run(2, readme_run, tmp_path, 130)
+    (seen,) = run(3, readme_run, tmp_path, 200)[0]
+    plain = Net()
+    reference = Reference(plain, schedules.Power(sigma_rel=0.1))
+    follow(plain, range(1, 201), reference)
+    assert_close(load_file(tmp_path / "runs/a/ema.safetensors"), reference.state())
+    torch.testing.assert_close(seen, plain_outputs(reference.state()))
+
+
+@on_ranks(2)
+def test_making_evaluating_and_recalibrating(tmp_path):
+    os.chdir(tmp_path)
+    model = sharded_net()
+    optimizer, reference = adam(model), Reference(model, 0.999)
+    names = run_example(GUIDE, "Make an average", model=model, optimizer=optimizer)
+    train(model, optimizer, range(3), reference.update)
+    before, batches = whole(model), [batch(step)[0] for step in (7, 8)]
+    given = {"torch": torch, "evaluate": outputs, "batches": batches}
+    result = run_example(GUIDE, "Evaluate", **names, **given)["result"]
+    assert_same(model, before)
+    plain = Net()
+    plain.load_state_dict(reference.state())
+    torch.testing.assert_close(result, outputs(plain))
+    for tokens in batches:
+        plain(tokens)
+    assert_close(load_file("recalibrated.safetensors"), plain)
+
+
+@on_ranks(2)
+def test_filters_and_the_config():
+    model = sharded_net()
+    weights = {name for name in model.state_dict() if name.endswith(".weight")}
+    filtered = run_example(GUIDE, "What is tracked", model=model)["ema"]
+    assert filtered.weights().keys() == weights | {"norm.running_mean", "norm.running_var"}
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / GUIDE).read_text(), re.S)[1])
+    ema = run_example(GUIDE, "From a config file", model=model, config=config)["ema"]
+    assert ema.weights().keys() == weights
+    ema.update(step=1000)
+    ema.update(step=1002)
+    assert ema.last_decay == pytest.approx(0.00408, abs=1e-5)
+
+
+@on_ranks(2)
+def test_a_teacher_and_a_copy():
+    student, teacher, unsharded = sharded_net(), sharded_net(seed=1), Net(seed=2)
+    optimizer, reference = adam(student), Reference(student, 0.996)
+    given = {"student": student, "teacher": teacher, "unsharded": unsharded}
+    run_example(
+        GUIDE,
+        "Teachers and copies",
+        optimizer=optimizer,
+        train=lambda: train(student, optimizer, range(3), reference.update),
+        **given,
+    )
+    assert_close(teacher, reference.state())
+    assert_close(unsharded, reference.state())
+
+
+def test_a_shifted_schedule():
+    model = Net()
+    ema = run_example("docs/schedules.md", "How to choose", model=model)["ema"]
+    follow(model, range(5), ema)
+    assert ema.last_decay == 1 - 1 / 5
+
+
+def test_the_schedules_are_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["plot", str(tmp_path / "a.png")])
+    plot_schedules.main()
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@on_ranks(2)
+def test_saving_and_exporting(tmp_path):
+    os.chdir(tmp_path)
+    model = sharded_net()
+    optimizer, ema, reference = adam(model), EMA(model, 0.5), Reference(model, 0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    train(model, optimizer, range(3), ema.update, reference.update, scheduler.step)
+    given = {"model": model, "optimizer": optimizer, "ema": ema, "scheduler": scheduler}
+    names = run_example(CHECKPOINTS, "Save and resume", torch=torch, **given)
+    assert names["step"] == 3
+
+    state, own = names["state"], f"random_{rank()}"
+    state[own] = torch.tensor(rank())
+    names["train"] = lambda: train(model, optimizer, [3], ema.update, scheduler.step)
+    path = run_example(CHECKPOINTS, "Save in the background", **names)["path"]
+    state[own] += 5
+    checkpoint.load(state, path)
+    assert (ema.step, scheduler.last_epoch, state[own]) == (3, 3, rank())
+
+    run_example(CHECKPOINTS, "With your own DCP code", **names)
+    run_example(CHECKPOINTS, "Export", **names)
+    assert_close(load_file("ema.safetensors"), reference.state())
+    assert read_export(tmp_path / "ema")["gate.weight"].dtype == torch.bfloat16
+
+
+@on_ranks(2)
+def test_full_mode(tmp_path):
+    os.chdir(tmp_path)
+    model = sharded_net()
+    reference = Reference(model, 0.999)
+    given = {"train": lambda update: train(model, adam(model), range(3), update, reference.update)}
+    ema = run_example("docs/layouts.md", "Modes", model=model, torch=torch, **given)["ema"]
+    assert_close(ema.weights(), reference.average)
+    assert_close(torch.load("ema.pt")["shadow"], reference.average)
+
+
+@on_ranks(2)
+def test_choosing_the_length_after_training(tmp_path):
+    os.chdir(tmp_path)
+    model = sharded_net()
+    optimizer, reference = adam(model), Reference(model, schedules.Power(sigma_rel=0.075))
+    run_example(
+        "docs/posthoc.md",
+        "Choosing the length after training",
+        model=model,
+        optimizer=optimizer,
+        steps=32,
+        train=lambda: train(model, optimizer, range(32), reference.update),
+    )
+    exported = load_file("ema.safetensors")
+    for name, average in reference.average.items():
+        torch.testing.assert_close(exported[name].double(), average, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
