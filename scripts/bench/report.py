@@ -49,7 +49,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
         axes.axvline(1, color="black", lw=0.8)
         axes.invert_yaxis()
         axes.set_title(f"{group[0].case} ({group[0].unit})", loc="left", fontsize=10)
-    panels[-1].set_xlim(0.5, 1.6 * max(row.value for row in raced))
+    panels[-1].set_xlim(0.5, 2.2 * max(row.value for row in raced))
     panels[-1].set_xlabel("time of one update over its limit; fsdp_ema in blue")
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=100)
