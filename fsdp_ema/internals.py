@@ -88,4 +88,4 @@ def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
 
 def independent_sizes() -> AbstractContextManager[None]:
     """Inside, `torch.compile` does not take sizes that happen to be equal to be equal always."""
-    return shape_config.patch(use_duck_shape=False)
+    return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
