@@ -218,9 +218,10 @@ def test_async_saves_store_the_state_at_the_call_and_keep_their_order(tmp_path):
 
 @on_ranks(2)
 def test_a_save_waits_for_those_in_the_background(tmp_path):
-    checkpoint.async_save({"gate": Gate()}, tmp_path, step=2)
+    future = checkpoint.async_save({"gate": Gate()}, tmp_path, step=2)
     threading.Timer(0.3, Gate.opened.set).start()
     checkpoint.save({"a": 1}, tmp_path, step=1, keep=1)
+    assert future.done() and future.result() == tmp_path / "step-2"
     assert os.listdir(tmp_path) == ["step-1"]
 
 

@@ -52,6 +52,15 @@ def test_a_teacher_equals_the_average_after_every_update(options):
 
 
 @on_ranks(2)
+def test_a_gather_that_the_teacher_began_before_an_update_does_not_bring_back_old_weights():
+    model, teacher = sharded_net(), sharded_net(1)
+    ema, reference = EMA(model, 0.5, target=teacher), Reference(model, 0.5)
+    teacher.unshard(async_op=True)
+    follow(model, [0], ema, reference)
+    torch.testing.assert_close(outputs(teacher), plain_outputs(reference.state()))
+
+
+@on_ranks(2)
 def test_a_target_may_be_narrower_lack_parts_and_own_its_buffers(tmp_path):
     def start(seed):
         model, teacher = sharded_net(seed), Net(seed + 1, blocks=2).bfloat16()
