@@ -73,12 +73,16 @@ def position(tensor: Tensor) -> Hashable:
     )
 
 
-def wrap(shard: Tensor, like: Tensor) -> Tensor:
-    """`shard` as this rank's part of a tensor laid out as `like`, on the device it is on."""
+def wrap(shard: Tensor, like: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """`shard` as this rank's part of a tensor laid out as `like`, on the device it is on.
+
+    `shape` is that of the whole tensor, where it differs from `like`'s.
+    """
     if not isinstance(like, DTensor):
         return shard
+    whole = like if shape is None else torch.empty(shape, device="meta")
     # DTensor.from_local would move a host shard to the mesh's device.
-    spec = replace(like._spec, tensor_meta=TensorMeta(like.shape, like.stride(), shard.dtype))
+    spec = replace(like._spec, tensor_meta=TensorMeta(whole.shape, whole.stride(), shard.dtype))
     return DTensor(shard, spec, requires_grad=False)
 
 
@@ -135,9 +139,7 @@ def _slabs(tensor: Tensor, size: int) -> Iterator[tuple[tuple[slice, ...], Tenso
         where = (*dim * [slice(None)], slice(start, start + width))
         shard = local(tensor).detach()[where]
         shape = (*tensor.shape[:dim], shard.size(dim), *tensor.shape[dim + 1 :])
-        like = torch.empty(shape, device="meta")
-        spec = replace(tensor._spec, tensor_meta=TensorMeta(like.shape, like.stride(), shard.dtype))
-        yield where, DTensor(shard, spec, requires_grad=False)
+        yield where, wrap(shard, tensor, shape)
 
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
