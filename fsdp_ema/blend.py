@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from . import kernels
 
-PIECE = 1 << 17  # values that are widened at a time
-
 
 def _in_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(kernels.pieces(tensor, PIECE) for tensor in tensors), strict=True)
+    return zip(*(kernels.pieces(tensor, kernels.WIDE_PIECE) for tensor in tensors), strict=True)
 
 
 class Blend:
@@ -19,8 +16,7 @@ class Blend:
 
     def __init__(self, anchor: Tensor) -> None:
         self._anchor = anchor
-        wide = torch.complex128 if anchor.is_complex() else torch.float64
-        self._sum = kernels.host_buffer(anchor.shape, wide).zero_()
+        self._sum = kernels.host_buffer(anchor.shape, kernels.widest(anchor)).zero_()
 
     def add(self, tensor: Tensor, weight: float) -> None:
         """The anchor's own weight is what the others leave of 1."""

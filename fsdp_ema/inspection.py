@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -26,8 +25,8 @@ def _sizes(reader: Reader, keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _wide_pieces(tensor: Tensor) -> Iterator[Tensor]:
-    dtype = torch.complex128 if tensor.is_complex() else torch.float64
-    return (piece.to(dtype) for piece in kernels.pieces(tensor, 1 << 17))
+    dtype = kernels.widest(tensor)
+    return (piece.to(dtype) for piece in kernels.pieces(tensor, kernels.WIDE_PIECE))
 
 
 def _live_weights(reader: Reader, names: set[str]) -> tuple[str | None, views.View]:

@@ -20,6 +20,8 @@ DEVICE_SCRATCH_BYTES = 64 << 20
 FUSED_FROM = 1 << 18
 # Tensors in one compiled call, which costs tens of microseconds however much it does.
 FUSED_AT_ONCE = 16
+# Values that are cast to `widest` at a time.
+WIDE_PIECE = 1 << 17
 
 
 class Kernel(Protocol):
@@ -39,6 +41,10 @@ def pieces(tensor: Tensor, limit: int) -> Sequence[Tensor]:
     if rows := limit // (tensor.numel() // len(tensor)):
         return tensor.split(rows)
     return [piece for row in tensor.unbind() for piece in pieces(row, limit)]
+
+
+def widest(tensor: Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
