@@ -1,9 +1,11 @@
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.11` runs on that version of torch, in an environment of its own.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu test-trainers lint bench
 
 demo: $(VENV)/.demo
 	PATH="$(abspath $(BIN)):$$PATH" bash scripts/demo.sh runs/demo
@@ -12,11 +14,15 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/test_gpu.py
+	$(BIN)/python -m pytest -m gpu
+
+test-trainers: $(VENV)/.trainers
+	PYTHONPATH="$(abspath $(VENV)/trainers)" $(BIN)/python -m pytest tests/trainers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 bench: $(VENV)/.bench
@@ -25,12 +31,20 @@ bench: $(VENV)/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/constraints.txt: constraints.txt | $(BIN)/python
+	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' $< > $@
+
+$(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/constraints.txt
 	$(PIP) --editable '.[$*]'
 	touch $@
 
 # The tests need one file of timm, and not the torchvision build that it would bring along.
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml $(VENV)/constraints.txt
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps timm
+	touch $@
+
+# Their pins clash with each other's and with those of `make test`, so they get a folder apart.
+$(VENV)/.trainers: tests/trainers/requirements.txt $(VENV)/.dev
+	$(PIP) --no-deps --upgrade --target $(VENV)/trainers --requirement $<
 	touch $@

@@ -1,10 +1,10 @@
 """The exponential moving average of model weights, for FSDP2 and DTensor training."""
 
 from . import checkpoint, posthoc, schedules
-from .attachment import Handle
+from ._average.optimizer_hooks import Handle
+from ._model.filters import Filter
 from .ema import EMA
 from .errors import EMAError
 from .schedules import Schedule
-from .tracking import Filter
 
 __all__ = ["EMA", "EMAError", "Filter", "Handle", "Schedule", "checkpoint", "posthoc", "schedules"]

@@ -2,13 +2,16 @@
 
 import inspect
 import re
+from argparse import Namespace
 from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from . import arguments, schedules
-from .clock import Clock
-from .errors import nearest
+from . import schedules
+from ._average.step_rule import StepRule
+from ._base import arguments
+from .errors import guess, listing, nearest
 
 _SCHEDULES = {
     re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): kind
@@ -24,6 +27,15 @@ def _absent(value: Any) -> bool:
     return value is None or (
         isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~")
     )
+
+
+def _as_mapping(value: Any) -> Any:
+    """A dataclass, namespace or named tuple of settings as a dict. A schedule stays one."""
+    if is_dataclass(value) and not callable(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return value._asdict()  # type: ignore[attr-defined]
+    return dict(vars(value)) if isinstance(value, Namespace | SimpleNamespace) else value
 
 
 def _boolean(name: str, value: Any) -> bool:
@@ -52,6 +64,7 @@ def _as_is(name: str, value: Any) -> Any:
 
 
 def _decay(name: str, value: Any) -> Any:
+    value = _as_mapping(value)
     if isinstance(value, str) and re.fullmatch(r"[A-Za-z_ -]+", value):
         value = {"type": value}
     if not isinstance(value, Mapping):
@@ -68,9 +81,9 @@ def _decay(name: str, value: Any) -> Any:
     if kind == "half_life" and "samples" in given:
         make = schedules.HalfLife.from_samples
     parameters = inspect.signature(make).parameters
-    for key in given:
-        if key not in parameters:
-            raise ValueError(f"The {kind} schedule has no {key!r}. {nearest(key, parameters)}")
+    if unknown := [f"{k!r}. {guess(k, parameters)}" for k in given if k not in parameters]:
+        known = listing(parameters, len(parameters))
+        raise ValueError(f"The {kind} schedule has no {'Nor has it '.join(unknown)}Known: {known}.")
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in given:
             raise ValueError(f"The {kind} schedule needs {key!r}. Add it to {name}.")
@@ -84,6 +97,7 @@ def _decay(name: str, value: Any) -> Any:
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "enabled": _boolean,
+    "validation": _boolean,
     "decay": _decay,
     "device": _word,
     "mode": _word,
@@ -98,12 +112,49 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "target_buffers": _word,
     "fused": _boolean,
 }
-_ADVICE = {
-    "validation": "When to evaluate the average is up to your loop: take the key out, as in "
-    "config.pop('validation'), and use `with ema.apply_to_model():` there.",
-    "update_interval": "Use update_every=k. Its decay is for each step, not each update, so the "
-    "same average takes decay ** (1 / k).",
+_WARMUP = "decay: {type: warmup, max_decay: ..., inv_gamma: ..., power: ..., min_decay: ...}"
+# Other libraries' keys, and what stands for them here.
+_EQUIVALENTS = {
+    "update_interval every_n_steps update_every_n_steps update_freq update_frequency frequency "
+    "interval apply_ema_every_n_steps ema_update_freq": "Use update_every=k. Here the decay is for "
+    "each step, and not each update, so the same average takes decay ** (1 / k).",
+    "beta": "Use decay. ema-pytorch's beta is for each update, so with update_every=k the same "
+    "average takes beta ** (1 / k).",
+    "ema_decay rate ema_rate smoothing max_decay": "Use decay.",
+    "momentum": "Use decay. For a momentum near 0, as mmengine's is, that is 1 - momentum.",
+    "half_life halflife ema_halflife_kimg": "Use decay: {type: half_life, steps: ...}, or give "
+    "that samples and batch_size.",
+    "min_decay min_value inv_gamma power use_ema_warmup use_warmup warmup_gamma warmup_power": (
+        f"That belongs to the warm-up schedule: use {_WARMUP}."
+    ),
+    "use_num_updates": "For that warm-up, use decay: {type: rational, max_decay: ...}.",
+    "sigma_rel s": "Use decay: {type: power, sigma_rel: ...}.",
+    "start_iter begin_iter ema_start update_starting_at_step ema_start_update start": (
+        "Use start_step, counted in optimizer steps."
+    ),
+    "cpu_offload offload offload_ema": 'To keep the average in host memory, use device: "cpu".',
+    "use_buffers": 'To average the buffers too, use buffers: "*".',
+    "exclude_buffers": 'Buffers are left out, unless you give buffers: "*".',
+    "ignore_names ignore_startswith_names param_or_buffer_names_no_ema": (
+        'Use exclude, with globs such as "head.*".'
+    ),
+    "foreach use_foreach": "Take it out: the update always uses multi-tensor kernels.",
+    "enable use_ema": "Use enabled.",
+    "evaluate_ema_weights_instead validate": "Use validation.",
+    "validate_original_weights": "Use validation, with the opposite value.",
+    "_target_ _partial_ _recursive_ _convert_": "That is Hydra's. Take it out, or build the EMA "
+    "with hydra.utils.instantiate(config, model) in place of from_config.",
 }
+_ADVICE = {key: advice for keys, advice in _EQUIVALENTS.items() for key in keys.split()}
+
+
+def _refuse_unknown(settings: Mapping[str, Any]) -> None:
+    if unknown := [key for key in settings if key not in _READERS]:
+        notes = (f"{key!r}. {_ADVICE.get(key) or guess(key, _READERS)}".strip() for key in unknown)
+        raise ValueError(
+            f"The EMA config has the unknown key {' It also has '.join(notes)} "
+            f"Known: {listing(_READERS, len(_READERS))}."
+        )
 
 
 def _unaliased(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,10 +169,11 @@ def _unaliased(config: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def parse(config: Mapping[str, Any] | bool | None, **overrides: Any) -> dict[str, Any] | None:
-    """The keywords that `config` stands for, or None if it turns the average off."""
+def parse(config: Any, **overrides: Any) -> dict[str, Any] | None:
+    """The keywords that `config` stands for, and `validation`; None if it turns the average off."""
     if _absent(config):
         return None
+    config = _as_mapping(config)
     if not isinstance(config, Mapping):
         if str(config).strip().lower() not in _BOOLEANS:
             raise ValueError(
@@ -133,15 +185,12 @@ def parse(config: Mapping[str, Any] | bool | None, **overrides: Any) -> dict[str
     enabled = settings.pop("enabled", None)
     if not _absent(enabled) and not _boolean("enabled", enabled):
         return None
-    for key in settings:
-        if key not in _READERS:
-            advice = _ADVICE.get(key) or nearest(key, _READERS)
-            raise ValueError(f"The EMA config has the unknown key {key!r}. {advice}")
+    _refuse_unknown(settings)
     options = {
         key: _READERS[key](key, value) for key, value in settings.items() if not _absent(value)
     }
     # A trainer parses its config long before it has a sharded model to build the EMA on.
-    Clock.checked(
+    StepRule.checked(
         options.get("decay", 0), options.get("start_step", 0), options.get("update_every", 1)
     )
     return options

@@ -1,40 +1,30 @@
 """The class that users see."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any, Literal, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from . import arguments, collective, foreign, internals, mirror, sharding, swap
-from . import state as stored
-from .attachment import Handle
-from .clock import Clock
-from .config import parse
-from .errors import EMAError
-from .export import export
+from . import config as configs
+from ._average import across_ranks
+from ._average.engine import Engine, HasEngine
+from ._average.optimizer_hooks import Handle
+from ._average.shadow import Shadow
+from ._average.step_rule import StepRule
+from ._base import arguments, background, collective, sharding
+from ._export.live import Export, Transform
+from ._model import copying, swap
+from ._model.filters import Filter, Selection
+from ._model.scan import Model, Scan, parts_of
 from .schedules import Schedule
-from .shadow import Shadow
-from .tracking import Filter, Model, Scan, Selection, parts_of
 
 
-class TopLevelOnly:
-    """Refuses pickling, which is what DCP does to a `Stateful` that is not at the top level."""
-
-    def __reduce__(self) -> NoReturn:
-        raise EMAError(
-            f"{type(self).__name__} cannot be pickled or copied: only one rank's shards would be "
-            'kept. Make it a top-level value of the state, as in {"ema": ema}, or save its '
-            "state_dict()."
-        )
-
-
-class EMA(TopLevelOnly, Stateful):
+class EMA(HasEngine, Stateful):
     """An exponential moving average of a model's weights, sharded as the model is.
 
     Args:
@@ -51,6 +41,15 @@ class EMA(TopLevelOnly, Stateful):
         target: A second module, sharded alike, to keep equal to the average.
         target_buffers: Whether the target's buffers follow the model's or are its own.
         fused: Cast and average 16-bit weights in one `torch.compile` kernel.
+
+    Attributes:
+        validation: Whether a trainer should evaluate the average, and not the live weights. It is
+            True unless a config says otherwise.
+
+    Raises:
+        ValueError: An argument is bad, or a glob matches nothing.
+        EMAError: The model has no values yet, is sharded by FSDP1 or ZeRO-3, has a quantized
+            tensor among those to average, or does not fit `target`.
     """
 
     def __init__(
@@ -73,73 +72,93 @@ class EMA(TopLevelOnly, Stateful):
         self._model = model if isinstance(model, nn.Module) else nn.ModuleList(parts_of(model))
         self._mode = arguments.choice("mode", mode, "local_shard", "full")
         follow = arguments.choice("target_buffers", target_buffers, "follow", "own") == "follow"
-        self._clock = Clock.checked(decay, start_step, update_every)
-        self._shadow = Shadow(
+        rule = StepRule.checked(decay, start_step, update_every)
+        shadow = Shadow(
             model,
             Selection(include, exclude, buffers),
             arguments.device(device),
             arguments.float_dtype(dtype),
             arguments.choice("fused", fused, False, True),
         )
-        self._handle: Handle | None = None
+        self._engine = Engine(rule, shadow, target, follow)
         self._applied: swap.Swap | None = None
-        scan = self._scan_to("create an EMA")
-        if not self._shadow.is_pipeline:
-            self._shadow.selection.require_matches(scan)
-        self._shadow.join(scan)
-        self._target = None if target is None else mirror.Target(target, self._shadow, follow)
-        self._refresh_target()
-        if any(map(internals.has_spectral_norm, scan.modules)):
-            warnings.warn(
-                "The model uses spectral norm, whose vectors do not fit averaged weights. To "
-                "recalibrate them, run some batches in train mode inside apply_to_model(), and "
-                "evaluate or export there.",
-                stacklevel=2,
-            )
+        self.validation = True
 
     @classmethod
-    def from_config(
-        cls, model: Model, config: Mapping[str, Any] | bool | None, **overrides: Any
-    ) -> "EMA | None":
-        """Build from the constructor's keywords as YAML or JSON gives them, plus `enabled`.
+    def from_config(cls, model: Model, config: Any, **overrides: Any) -> "EMA | None":
+        """Build from settings as YAML, JSON or a command line gives them.
 
-        None, False and `enabled: false` give None.
+        Args:
+            model: As for the constructor.
+            config: A mapping, dataclass or namespace with the constructor's keywords, `enabled`
+                and `validation`; or a boolean, or None.
+            **overrides: Keywords that replace those of `config`.
+
+        Returns:
+            The average, or None for None, False and `enabled: false`.
+
+        Raises:
+            ValueError: A key is unknown or a value is bad. All unknown keys are listed.
+            EMAError: As for the constructor.
         """
-        options = parse(config, **overrides)
-        return None if options is None else cls(model, **options)
+        if (options := configs.parse(config, **overrides)) is None:
+            return None
+        validation = options.pop("validation", True)
+        ema = cls(model, **options)
+        ema.validation = validation
+        return ema
 
     @property
     def step(self) -> int:
         """Optimizer steps seen."""
-        return self._clock.step
+        return self._engine.rule.step
 
     @property
     def num_updates(self) -> int:
         """Times the shadow was averaged since the start or the last reset."""
-        return self._clock.num_updates
+        return self._engine.rule.num_updates
 
     @property
     def last_decay(self) -> float | None:
         """The decay of the latest of those."""
-        return self._clock.last_decay
+        return self._engine.rule.last_decay
 
     def metrics(self) -> dict[str, float]:
-        """The counters, for a logger. The decay is 0 until there has been one."""
+        """The counters, for a logger. It touches no tensor.
+
+        Returns:
+            "ema/step", "ema/update_count" and "ema/decay", which is 0 until there has been one.
+        """
         return {
             "ema/step": float(self.step),
             "ema/update_count": float(self.num_updates),
             "ema/decay": float(self.last_decay or 0),
         }
 
+    def health(self, *, process_group: collective.Group = None) -> dict[str, float]:
+        """Collective. Measure the average against the live weights, also from inside a swap.
+
+        Args:
+            process_group: The ranks that make the call. None is all.
+
+        Returns:
+            "ema/distance", the norm of `average - live` over that of `live`, for all tracked
+            values; and "ema/finite", 1.0 unless the average holds NaN or infinity.
+
+        Raises:
+            EMAError: The ranks do not hold one average.
+        """
+        with collective.call("EMA.health", process_group) as ranks:
+            return across_ranks.health(ranks, self._engine)
+
     def __repr__(self) -> str:
-        shards = [
-            sharding.local(t) for t in {id(t): t for t in self._shadow.tensors.values()}.values()
-        ]
+        held = {id(tensor): tensor for tensor in self._engine.shadow.tensors.values()}
+        shards = [sharding.local(tensor) for tensor in held.values()]
         devices = ", ".join(sorted({str(shard.device) for shard in shards})) or "no device"
         return (
-            f"EMA({self._clock.settings()['schedule']}, mode={self._mode!r}, step={self.step}, "
-            f"{len(shards)} tensors, {sum(s.nbytes for s in shards):,} bytes on this rank, "
-            f"on {devices})"
+            f"EMA({self._engine.rule.settings()['schedule']}, mode={self._mode!r}, "
+            f"step={self.step}, {len(shards)} tensors, {sum(s.nbytes for s in shards):,} bytes on "
+            f"this rank, on {devices})"
         )
 
     # Updating
@@ -149,149 +168,138 @@ class EMA(TopLevelOnly, Stateful):
     ) -> None:
         """Take in one optimizer step. It never communicates.
 
-        `step` is the caller's own count, and `decay` replaces the schedule's for this call.
-        """
-        self._require_own(model)
-        if self._handle:
-            raise EMAError(
-                "This EMA is attached to an optimizer, so update() would count the step twice. "
-                "Drop the call, or detach with remove() on the handle that attach() returned."
-            )
-        self._advance(step, None if decay is None else arguments.fraction("decay", decay))
+        Args:
+            model: If given, it must be the model of this average.
+            step: The caller's own count. The same step again does nothing.
+            decay: Replaces the schedule's for this call.
 
-    def attach(self, *optimizers: Optimizer, overlap: bool = False) -> Handle:
+        Raises:
+            ValueError: `step` goes back, `decay` is not between 0 and 1, or `model` is another.
+            EMAError: The average is attached or applied, the model was resharded, or a CUDA graph
+                is being captured.
+        """
+        self._engine.require_manual_update(model)
+        self._engine.advance(step, None if decay is None else arguments.fraction("decay", decay))
+
+    def attach(self, *optimizers: Optimizer | Sequence[Optimizer], overlap: bool = False) -> Handle:
         """Update after each real step of the last of `optimizers`.
 
-        With `overlap`, an offloaded update runs beside the next forward and backward pass. Only
-        these optimizers may then write the weights.
+        If they step during a backward pass, the update comes at the end of that pass.
+
+        Args:
+            *optimizers: Optimizers, lists of them, or containers with a list `optimizers`.
+            overlap: Run an offloaded update beside the next forward and backward pass. Only these
+                optimizers may then write the weights.
+
+        Returns:
+            A handle whose `remove()` detaches.
+
+        Raises:
+            ValueError: There is no optimizer, or one is listed twice.
+            EMAError: The average is attached already.
         """
-        return Handle([self], optimizers, overlap)
+        return Handle([self._engine], optimizers, overlap)
 
     def reset(self, step: int | None = None) -> None:
-        """Start the average and its schedule again from the live weights."""
-        step = self.step if step is None else arguments.integer("step", step)
-        self._scan_to("reset the average")
-        self._shadow.restart()
-        self._clock.set(step, reset_step=step)
-        self._refresh_target()
+        """Start the average and its schedule again from the live weights.
 
-    def _advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
-        swap.refuse_if_applied(self._shadow.parts, "update the average")
-        step = self._clock.next_step(step)
-        if step == self.step:
-            return
-        decay = self._clock.decay_for(step, decay)
-        busy = decay is not None or self._target
-        with torch.profiler.record_function("fsdp_ema.update") if busy else nullcontext():
-            if self._target:
-                self._target.check()
-            if decay is not None:
-                self._shadow.average(decay, step, overlap)
-            moved = decay is not None or self._clock.follows_live
-            self._clock.move(step, decay)
-            self._refresh_target(moved)
+        Args:
+            step: The count to go on from. None keeps the present one.
 
-    def _refresh_target(self, shadow_moved: bool = True) -> None:
-        if self._target:
-            self._target.refresh(self._clock.follows_live, shadow_moved)
+        Raises:
+            ValueError: `step` is no count.
+            EMAError: An average is applied to the model.
+        """
+        self._engine.reset(self.step if step is None else arguments.integer("step", step))
 
-    def _require_own(self, model: Model | None) -> None:
-        if model is None or model is self._model:
-            return
-        if list(map(id, parts_of(model))) != list(map(id, self._shadow.parts)):
-            raise ValueError(
-                f"This {type(model).__name__} is not the model that the EMA was made for. Leave "
-                "the argument out; to fill another module, use copy_to()."
-            )
-
-    def _scan_to(self, action: str) -> Scan:
-        """Scan the model for an action that needs its training weights in place."""
-        swap.refuse_if_applied(self._shadow.parts, action)
-        return self._shadow.scan()
-
-    # Readers
-
-    def _values(self, scan: Scan) -> dict[str, Tensor]:
-        """Every tensor of the averaged model, under its first name."""
-        values = swap.unswapped(scan, self)
-        if not self._clock.follows_live:
-            applied = swap.applied_by(scan) is self
-            for entry in self._shadow.tracked(scan):
-                if not (applied and entry.is_buffer):
-                    values[entry.name] = self._shadow.tensors[entry.name]
-        return values
-
-    def _swap_in(self) -> swap.Swap:
-        scan = self._shadow.scan()
-        return swap.Swap(self, scan, self._values(scan), self._shadow.tensors, self._shadow.device)
+    # Reading
 
     @contextmanager
     def apply_to_model(self, model: Model | None = None) -> Iterator[nn.Module]:
         """Put the average into the model; on exit, restore its weights and buffers bit for bit.
 
         It does not communicate, but a sharded forward pass does, so enter it on every rank.
+
+        Args:
+            model: If given, it must be the model of this average.
+
+        Yields:
+            The model.
+
+        Raises:
+            ValueError: `model` is another.
+            EMAError: The model is in a forward pass, or was resharded.
         """
-        self._require_own(model)
-        applied = self._swap_in()
+        self._engine.require_own(model)
+        applied = self._engine.swap_in()
         try:
             yield model if isinstance(model, nn.Module) else self._model
         finally:
-            if applied.is_open:
-                applied.restore()
+            applied.restore()
 
     def apply_shadow(self) -> None:
-        """Enter `apply_to_model()` until `restore()`. A second call does nothing."""
-        if not (self._applied and self._applied.is_open):
-            self._applied = self._swap_in()
+        """Enter `apply_to_model()` until `restore()`. A second call does nothing.
+
+        Raises:
+            EMAError: As for `apply_to_model`.
+        """
+        if not (self._applied and self._applied.is_open and not self._applied.is_ending):
+            self.restore()
+            self._applied = self._engine.swap_in()
 
     def restore(self) -> None:
-        """Undo `apply_shadow()`. With nothing applied it does nothing."""
+        """Undo `apply_shadow()`, and finish any undoing that was interrupted. Else do nothing.
+
+        Raises:
+            EMAError: A later swap is still open.
+        """
+        self._engine.finish_interrupted_swaps()
         if self._applied and self._applied.is_open:
             self._applied.require_innermost()
             self._applied.restore()
         self._applied = None
 
-    def weights(self) -> dict[str, Tensor]:
-        """The average of each tracked tensor, under all its names. Collective in mode "full".
+    def weights(self, *, process_group: collective.Group = None) -> dict[str, Tensor]:
+        """Give the average, without touching the model. Collective in mode "full".
 
-        In mode "local_shard" these are the shadow's own tensors, and later updates change them.
+        Args:
+            process_group: In mode "full", the ranks that make the call. None is all.
+
+        Returns:
+            The average of each tracked tensor, under all its names. In mode "local_shard" these
+            are the shadow's own tensors, and later updates change them.
+
+        Raises:
+            EMAError: The model was resharded, or the ranks do not hold one average.
         """
-        return self._hand_out(self._begin_reading(self._shadow.scan))
+        return self._read("weights", process_group, live=False)[1]
 
-    def _begin_reading(self, scan: Callable[[], Scan]) -> Scan:
-        return collective.together(scan, "read the average") if self._mode == "full" else scan()
-
-    def _hand_out(self, scan: Scan) -> dict[str, Tensor]:
-        shards = self._shards(scan)
+    def _read(self, call: str, group: collective.Group, live: bool) -> tuple[Scan, dict[str, Any]]:
+        engine, action = self._engine, f"take the EMA's {call}()"
         if self._mode == "local_shard":
-            return shards
-        whole = {}
-        for entry in self._shadow.tracked(scan):
-            tensor = sharding.gather(shards[entry.name]).to("cpu", copy=True)
-            whole.update(dict.fromkeys(entry.names, tensor))
-        return whole
+            scan = engine.scan_live(action) if live else engine.shadow.rescan()
+            return scan, engine.shards(scan)
+        with collective.call(f"EMA.{call}", group) as ranks:
+            scan = across_ranks.scan_together(ranks, engine, action, live)
+            return scan, engine.whole(scan)
 
-    def _shards(self, scan: Scan) -> dict[str, Tensor]:
-        shards = dict(self._shadow.tensors)
-        if not self._clock.follows_live:
-            return shards
-        values = swap.unswapped(scan, None)
-        for entry in self._shadow.tracked(scan):
-            held = sharding.local(shards[entry.name])
-            live = sharding.local(values[entry.name]).detach()
-            if self._clock.waiting:
-                held.copy_(live)
-            elif not torch.equal(held, live := live.to(held)):
-                # The first update starts from the copy made at construction. Reading must not
-                # change that, or an evaluation would change the run.
-                fresh = sharding.clone(values[entry.name], held.dtype, held.device)
-                shards.update(dict.fromkeys(entry.names, fresh))
-        return shards
+    def copy_to(self, module: nn.Module, *, process_group: collective.Group = None) -> None:
+        """Write the averaged model into `module`. Collective unless that is sharded alike.
 
-    def copy_to(self, module: nn.Module) -> None:
-        """Write the averaged model into `module`. Collective unless that is sharded alike."""
-        scan = self._shadow.scan()
-        mirror.copy_into(module, scan, self._values(scan))
+        Args:
+            module: Any module with the model's names, also the model itself.
+            process_group: If it is collective, the ranks that make the call. None is all.
+
+        Raises:
+            EMAError: `module` does not fit, or the ranks do not hold one average.
+        """
+        scan, other = self._engine.shadow.rescan(), Scan(module)
+        if not copying.must_gather(scan, other):
+            return copying.copy(copying.plan_copy(scan, other), self._engine.model_values(scan))
+        with collective.call("EMA.copy_to", process_group) as ranks:
+            pairs = ranks.together(lambda: copying.plan_copy(scan, other), "copy the average")
+            across_ranks.require_one_average(ranks, {"ema": (self._engine, scan)})
+            return copying.copy(pairs, self._engine.model_values(scan))
 
     def export(
         self,
@@ -300,95 +308,110 @@ class EMA(TopLevelOnly, Stateful):
         dtype: torch.dtype | None = None,
         max_shard_size: int | str = "5GB",
         tracked_only: bool = False,
-    ) -> Path:
+        transform: Transform | None = None,
+        process_group: collective.Group = None,
+    ) -> Any:
         """Collective. Write the averaged model as whole tensors, from rank 0, whole or not at all.
 
-        `path` is a `.safetensors`, `.pt`, `.pth` or `.bin` file, or else a folder for
-        `from_pretrained`. `dtype` casts floating-point tensors. `tracked_only` leaves out what is
-        not averaged.
+        Args:
+            path: A `.safetensors`, `.pt`, `.pth` or `.bin` file, or else a folder for
+                `from_pretrained`. It may be a URL.
+            dtype: Casts the floating-point tensors. None is the model's own dtypes.
+            max_shard_size: The most bytes in one file of a folder, such as "5GB".
+            tracked_only: Leave out what is not averaged.
+            transform: Gets a copy of the averaged state dict, still sharded and in the dtypes to
+                write, and returns the one to write. It runs on every rank.
+            process_group: The ranks that make the call. None is all.
+
+        Returns:
+            `path`, as a `Path` or a URL.
+
+        Raises:
+            ValueError: An argument is bad, or differs between ranks.
+            EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
+                average, or the write failed. An earlier export stays whole.
         """
-        scan = collective.together(self._shadow.scan, "export the average")
-        tracked = self._shadow.tracked(scan)
-        return export(scan, self._values(scan), tracked, path, dtype, max_shard_size, tracked_only)
+        background.wait()
+        with collective.call("EMA.export", process_group) as ranks:
+            job = Export(ranks, self._engine, path, dtype, max_shard_size, tracked_only, transform)
+            job.write(ranks)
+        return job.path
+
+    def async_export(
+        self,
+        path: arguments.StrPath,
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "5GB",
+        tracked_only: bool = False,
+        transform: Transform | None = None,
+        process_group: collective.Group = None,
+    ) -> Future[Any]:
+        """Collective. As `export`, but return once this rank's shards are copied to host memory.
+
+        Args:
+            path: As for `export`.
+            dtype: As for `export`.
+            max_shard_size: As for `export`.
+            tracked_only: As for `export`.
+            transform: As for `export`. It runs before this call returns.
+            process_group: As for `export`.
+
+        Returns:
+            A future of the path, which will have the average as it is at this call. If the write
+            fails, its `result()` raises on every rank.
+
+        Raises:
+            ValueError: As for `export`.
+            EMAError: As for `export`, but for the write; or gloo cannot connect the ranks.
+        """
+        background.wait_for_room()
+        with collective.call("EMA.async_export", process_group) as ranks:
+            job = Export(ranks, self._engine, path, dtype, max_shard_size, tracked_only, transform)
+            ranks.together(job.copy_to_host, "copy the average")
+            return background.submit(ranks, job.write, job.path)
 
     # State
 
-    def state_dict(self) -> dict[str, Any]:
-        """The average and its counters. Collective in mode "full"."""
-        scan = self._begin_reading(lambda: self._scan_to("take the EMA's state_dict()"))
-        return stored.pack(self._hand_out(scan), self._clock, self._shadow, scan)
+    def state_dict(self, *, process_group: collective.Group = None) -> dict[str, Any]:
+        """Give the average and its counters. Collective in mode "full".
+
+        Args:
+            process_group: In mode "full", the ranks that make the call. None is all.
+
+        Returns:
+            "shadow" as `weights()` gives it, "step", "num_updates" and "meta".
+
+        Raises:
+            EMAError: An average is applied to the model; or as for `weights`.
+        """
+        state = self._engine.state(*self._read("state_dict", process_group, live=True))
+        if self._mode == "local_shard":
+            self._engine.lend()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load what `state_dict()` gave, in either mode. Settings stay those of the code."""
-        self._load_state(state, lenient=False)
+        """Load an average. The settings stay those of the code, with a warning if they differ.
 
-    def _load_state(self, state: Mapping[str, Any], lenient: bool) -> None:
-        """`lenient` allows for layers that were frozen or unfrozen since the state was saved."""
-        scan = self._scan_to("load an average")
-        meta, given = stored.meta_of(state), state["shadow"]
-        wanted = self._shadow.selection.allows if lenient else self._shadow.selection.picks
-        tracked = set() if lenient else self._shadow.tensors.keys()
-        entries = [
-            entry
-            for entry in scan.entries
-            if entry.name in tracked
-            or (entry.name in given and (entry.name in self._shadow.tensors or wanted(entry)))
-        ]
-        names = {name for entry in entries for name in entry.names}
-        # DCP drops what it was not asked for, so only the meta knows all the saved names.
-        saved = {*given, *(name for item in meta["tensors"] for name in item["names"])}
-        extra = saved & scan.by_name.keys() if self._shadow.is_pipeline else saved
-        stored.refuse_names(names - given.keys(), extra - names)
-        stored.check_ties(meta, scan)
-        counts = [arguments.integer(key, state[key]) for key in ("step", "num_updates")]
-        shards = self._cut(scan, {entry.name: given[entry.name] for entry in entries})
-        stored.warn_of_settings(meta, self._clock, self._shadow)
-        self._store(scan, shards)
-        self._resume(meta, *counts)
+        Args:
+            state: What `state_dict()` gave, in either mode.
+
+        Raises:
+            EMAError: `state` does not fit, or an average is applied. Nothing has changed.
+        """
+        self._engine.plan_state(state).run()
 
     def load_weights(self, weights: Mapping[str, Any] | Sequence[Tensor], *, step: int) -> None:
-        """Continue from an average kept elsewhere, which has seen `step` optimizer steps.
+        """Continue from an average that was kept elsewhere.
 
-        `weights` maps names to tensors, lists them in the order of `parameters()`, or is the
-        `state_dict()` of swa_utils, timm, ema-pytorch, diffusers or torch_ema.
+        Args:
+            weights: Names with tensors; tensors in the order of `parameters()`; or what another
+                library or trainer saved, in which one set of weights is marked as the average.
+            step: How many optimizer steps that average has seen.
+
+        Raises:
+            ValueError: `step` is before `start_step`, or `weights` is none of these.
+            EMAError: No set of weights fits, several do, or the one that fits may be the live
+                model. Nothing has changed.
         """
-        step = arguments.integer("step", step)
-        if step < self._clock.start_step:
-            raise ValueError(
-                f"step={step} is before start_step={self._clock.start_step}, where the loaded "
-                "average would be replaced by the live weights. Lower start_step."
-            )
-        scan = self._scan_to("load an average")
-        entries = [
-            entry
-            for entry in scan.entries
-            if entry.name in self._shadow.tensors or self._shadow.selection.picks(entry)
-        ]
-        shards = self._cut(scan, foreign.match(weights, scan, entries, self._shadow.is_pipeline))
-        self._store(scan, shards)
-        self._clock.set(step, 0, (step - self._clock.start_step) // self._clock.update_every)
-        self._refresh_target()
-
-    def _cut(self, scan: Scan, given: Mapping[str, Any]) -> dict[str, Tensor]:
-        """This rank's part of each given tensor. All refusals come before anything is stored."""
-        if self._target:
-            self._target.check()
-        for name, tensor in given.items():
-            if not isinstance(tensor, Tensor) or tensor.is_meta:
-                raise EMAError(f"The given {name} is not a tensor with values. Load it first.")
-        return {
-            name: sharding.shard_of(name, tensor, scan.by_name[name].tensor)
-            for name, tensor in given.items()
-        }
-
-    def _store(self, scan: Scan, shards: Mapping[str, Tensor]) -> None:
-        """Take these shards as the average. What they leave out starts from the live weights."""
-        self._shadow.copy_live(scan, self._shadow.tensors.keys() - shards.keys())
-        for name, shard in shards.items():
-            if name not in self._shadow.tensors:
-                self._shadow.add(scan.by_name[name], self._shadow.new_tensor(scan.by_name[name]))
-            sharding.local(self._shadow.tensors[name]).copy_(shard)
-
-    def _resume(self, meta: Mapping[str, Any], step: int, num_updates: int) -> None:
-        self._clock.set(step, meta["reset_step"], num_updates, meta["last_decay"])
-        self._refresh_target()
+        self._engine.plan_weights(weights, arguments.integer("step", step)).run()

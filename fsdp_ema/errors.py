@@ -1,4 +1,4 @@
-"""The exception that the package raises, and the wording that its messages share."""
+"""The exceptions that the package raises, and the wording that their messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -8,6 +8,14 @@ class EMAError(RuntimeError):
     """A call that cannot be done right. The message gives the cause and the fix."""
 
 
+class Damaged(EMAError):
+    """What is stored is not what was written. `resume` goes on to an earlier checkpoint."""
+
+
+class NotFinite(EMAError):
+    """A stored model or average holds NaN or infinity. `resume` goes on to an earlier one."""
+
+
 class NewerFormat(EMAError):
     """Stored by a later release. Unlike damage, this is never passed over."""
 
@@ -15,15 +23,24 @@ class NewerFormat(EMAError):
 def listing(names: Iterable[object], most: int = 5) -> str:
     """The first few of `names`, and how many more there are."""
     names = list(names)
-    shown = ", ".join(map(str, names[:most])) or "none"
+    shown = ", ".join(map(format, names[:most])) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def guess(word: object, known: Iterable[str]) -> str:
+    """A question that offers the `known` word of which `word` is a misspelling, or else ''."""
+    word, known = str(word).lower(), list(known)
+    # A longer word that contains a known one, such as min_decay, has a meaning of its own.
+    alike = [each for each in known if abs(len(each) - len(word)) <= 2]
+    found = get_close_matches(word, alike, cutoff=0.8)
+    found = found[:1] or [each for each in known if len(word) > 3 and each.startswith(word)]
+    return f"Did you mean {found[0]!r}? " if len(found) == 1 else ""
+
+
 def nearest(word: object, known: Iterable[str]) -> str:
-    """A sentence that offers the closest of the `known` words, and lists them all."""
+    """`guess`, and a list of all the `known` words."""
     known = list(known)
-    (best,) = get_close_matches(str(word), known, n=1, cutoff=0) or ["nothing"]
-    return f"Did you mean {best!r}? Known: {listing(known, len(known))}."
+    return f"{guess(word, known)}Known: {listing(known, len(known))}."
 
 
 def cause(error: BaseException) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .arguments import fraction, integer, positive
+from ._base.arguments import fraction, integer, positive
 
 Schedule = Callable[[int], float]
 

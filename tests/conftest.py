@@ -1,9 +1,14 @@
+import itertools
+
+import fsspec
 import pytest
 import torch
 
 import ranks
+import s3_server
 
 torch.set_num_threads(1)
+_buckets = itertools.count()
 
 
 def pytest_collection_finish(session):
@@ -13,3 +18,18 @@ def pytest_collection_finish(session):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and this machine has none")
+
+
+@pytest.fixture(scope="session")
+def server():
+    with s3_server.running() as started:
+        yield started
+
+
+@pytest.fixture
+def bucket(server):
+    """The URL of a new bucket on loopback. On a forked rank, call `server.configure()` first."""
+    server.configure()
+    name = f"bucket-{next(_buckets)}"
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"

@@ -1,4 +1,8 @@
 import json
+import re
+from argparse import Namespace
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,7 +76,7 @@ def test_overrides_win():
         ({"enabled": "maybe"}, "true or false"),
         ({"update_every": 1.5}, "integer"),
         ({"start_step": 1, "update_after_step": 2}, "differ"),
-        ({"validation": True}, "apply_to_model"),
+        ({"validation": "often"}, "true or false"),
         ({"update_interval": 4}, "update_every"),
         (0.999, "mapping"),
     ],
@@ -80,3 +84,50 @@ def test_overrides_win():
 def test_a_bad_config_says_what_is_wrong(config, words):
     with pytest.raises(ValueError, match=words):
         EMA.from_config(Net(), config)
+
+
+@dataclass
+class Decay:
+    type: str = "power"
+    sigma_rel: float = 0.1
+
+
+@dataclass
+class Settings:
+    decay: object
+    validation: bool = False
+    device: str | None = None
+
+
+@pytest.mark.parametrize("kind", [Settings, Namespace, SimpleNamespace])
+@pytest.mark.parametrize("decay", [Decay(), schedules.Power(0.1)])
+def test_dataclasses_and_namespaces_are_configs_and_validation_is_kept(kind, decay):
+    config = kind(decay=decay, validation=False)
+    same_average(config, decay=schedules.Power(0.1))
+    assert EMA.from_config(Net(), config).validation is False
+    assert EMA.from_config(Net(), {"validation": "yes"}).validation is EMA(Net()).validation is True
+
+
+def test_all_unknown_keys_are_reported_at_once_each_with_advice_that_keeps_its_meaning():
+    advice = {
+        "every_n_steps": r"update_every=k.*\*\* \(1 / k\)",
+        "beta": "for each update",
+        "min_decay": "type: warmup",
+        "inv_gamma": "type: warmup",
+        "cpu_offload": 'device: "cpu"',
+        "momentum": "1 - momentum",
+        "_target_": "Hydra",
+        "exlude": "Did you mean 'exclude'",
+    }
+    with pytest.raises(ValueError) as caught:
+        EMA.from_config(Net(), dict.fromkeys(advice, 1))
+    notes = str(caught.value).split("It also has")
+    for (key, words), note in zip(advice.items(), notes, strict=True):
+        assert re.search(f"'{key}'.*{words}", note)
+    assert str(caught.value).count("Did you mean") == 1
+
+
+@pytest.mark.parametrize("key", ["end_step", "update_until_step", "final_decay", "update", "lr"])
+def test_no_guess_is_offered_for_a_word_with_a_meaning_of_its_own(key):
+    with pytest.raises(ValueError, match=f"'{key}'. Known: enabled"):
+        EMA.from_config(Net(), {key: 1})

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fsdp_ema import EMA, checkpoint, cli, schedules, sharding
+from fsdp_ema import EMA, checkpoint, cli, schedules
+from fsdp_ema._export import gather
 from layouts import LAYOUTS
 from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import barrier, on_ranks, rank
@@ -98,7 +99,7 @@ def test_large_tensors_are_exported_in_slabs_with_the_same_result(tmp_path):
     for layout in ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "some_plain"]:
         model, _, ema = start(layout, seed=0)
         follow(model, range(2), ema)
-        with patch.object(sharding, "HOST_SLAB", 100):
+        with patch.object(gather, "BATCH_BYTES", 100):
             exported = load_file(ema.export(tmp_path / "ema.safetensors"))
         assert_same({name: exported[name] for name in ema.weights()}, expected.weights())
 

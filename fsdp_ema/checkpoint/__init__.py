@@ -1,12 +1,24 @@
 """Checkpoints that appear whole or not at all, and open at any world size.
 
-They are ordinary folders of `torch.distributed.checkpoint` (DCP).
+They are ordinary folders of `torch.distributed.checkpoint` (DCP), on a disk or in an object store.
 """
 
 from .catalog import latest
-from .loading import load
+from .loading import load, resume
 from .model import ModelState
 from .optimizer import OptimizerState
+from .per_rank import PerRank
 from .saving import async_save, save
+from .stop_signal import StopSignal
 
-__all__ = ["ModelState", "OptimizerState", "async_save", "latest", "load", "save"]
+__all__ = [
+    "ModelState",
+    "OptimizerState",
+    "PerRank",
+    "StopSignal",
+    "async_save",
+    "latest",
+    "load",
+    "resume",
+    "save",
+]

@@ -1,148 +1,170 @@
-"""The checkpoints in one root folder: which is latest, replacing one, and pruning."""
+"""The checkpoints in one root folder, in the order of their saving.
 
+In a store, reading every manifest would be slow, so a root has a summary of them. It is only ever a
+shortcut: what it lacks is read from the manifests, and a checkpoint is checked before it is used.
+"""
+
+import json
 import re
-import shutil
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NamedTuple
-from uuid import uuid4
 
-from .. import arguments, disk
-from ..errors import EMAError, NewerFormat, cause
+from .._base import arguments, storage
+from .._base.url import Location, Url
+from ..errors import Damaged, EMAError, cause, listing
 from . import manifest
 
-# A folder cannot replace another in one step. The old one waits under this suffix, complete.
-_REPLACED = ".replaced"
-_CHECKPOINT = r"step-(\d+)(?:\.replaced)?"
+CHECKPOINT = r"step-(\d+)(?:\.replaced)?"
+SNAPSHOT = r"step-(\d+)-[0-9a-f]{8}"
+FROZEN = r"frozen-[0-9a-f]{8}"
+# In a store, an empty object that says: the folder of this name may hold unfinished work.
+UNFINISHED = ".unfinished-"
+_SUMMARY = ".catalog.json"
 
 
 class Saved(NamedTuple):
     order: int
-    path: Path
-    record: dict[str, Any]
+    path: Location
+    step: int
+    finite: bool | None  # format 1 does not say
+    tags: list[str]
 
-
-def _ours(root: Path, pattern: str) -> Iterator[tuple[Path, dict[str, Any] | EMAError]]:
-    """Each folder that was saved under its present name, with its manifest or what ails it."""
-    for path in root.iterdir() if root.exists() else ():
-        if (match := re.fullmatch(pattern, path.name)) and manifest.exists(path):
-            try:
-                record = manifest.read(path)
-            except NewerFormat:
-                raise
-            except EMAError as error:
-                yield path, error
-            except FileNotFoundError:
-                continue  # pruned by a save in the background
-            else:
-                if record["step"] == int(match[1]):
-                    yield path, record
-
-
-def saved(root: Path, pattern: str = _CHECKPOINT) -> list[Saved]:
-    """The folders with a readable manifest, in the order of their saving."""
-    found = _ours(root, pattern)
-    return sorted(Saved(r["order"], path, r) for path, r in found if isinstance(r, dict))
-
-
-def next_order(root: Path, pattern: str = _CHECKPOINT) -> int:
-    return 1 + max((each.order for each in saved(root, pattern)), default=0)
-
-
-def _damage(each: Saved) -> EMAError | None:
-    try:
-        manifest.require_files(each.path, each.record)
-    except EMAError as error:
-        return error
-    return None
-
-
-def latest(root: arguments.StrPath) -> Path | None:
-    """The complete checkpoint in `root` that was saved last, or None if there is none yet.
-
-    A checkpoint that has lost a file since is passed over with a warning. If no other is left,
-    that is an error, so that a run never starts from nothing by accident.
-    """
-    root = arguments.path("root", root)
-    if (root / manifest.INDEX).exists():
-        raise ValueError(
-            f"{root} is one checkpoint. Give latest() the folder above it, or give it to load()."
+    @classmethod
+    def of(cls, path: Location, record: dict[str, Any]) -> "Saved":
+        return cls(
+            record["order"], path, record["step"], record.get("finite"), record.get("tags", [])
         )
+
+    def damage(self) -> Damaged | None:
+        """What the manifest and the sizes of the files give away."""
+        try:
+            if (record := manifest.read(self.path)) is None:
+                return Damaged(f"{self.path / manifest.NAME} is missing.")
+            manifest.require_sizes(self.path, record["files"], storage.children(self.path))
+        except Damaged as error:
+            return error
+        return None
+
+
+class Catalog:
+    """The folders in `root` that were saved under a name like `pattern`, and what else is there."""
+
+    def __init__(self, root: Location, pattern: str = CHECKPOINT) -> None:
+        self.root, self._present = root, storage.children(root)
+        self.is_one_checkpoint = manifest.INDEX in self._present
+        self.saved: list[Saved] = []  # oldest first
+        self.unreadable: list[Damaged] = []
+        self._others: list[str] = []
+        known, unread = self._summary() if pattern == CHECKPOINT else {}, []
+        for name in sorted(name for name, size in self._present.items() if size is None):
+            if not re.fullmatch(pattern, name):
+                self._others += [] if re.match(rf"\.|({SNAPSHOT}|{FROZEN})$", name) else [name]
+            elif name in known and UNFINISHED + name not in self._present:
+                self.saved.append(known[name])
+            else:
+                unread.append(name)
+        found = storage.read_each([root / name / manifest.NAME for name in unread])
+        for name, data in zip(unread, found, strict=True):
+            self._add(name, int(re.split(r"\D+", name)[1]), data)
+        self.saved.sort()
+
+    def _add(self, name: str, step: int, data: bytes | None) -> None:
+        if data is None or manifest.stated_step(data) not in (step, None):
+            # Another tool's, a renamed copy, or one that has lost its manifest.
+            self._others += [] if UNFINISHED + name in self._present else [name]
+            return
+        try:
+            self.saved.append(Saved.of(self.root / name, manifest.decode(data, self.root / name)))
+        except Damaged as error:
+            self.unreadable.append(error)
+
+    def _summary(self) -> dict[str, Saved]:
+        with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
+            if _SUMMARY in self._present:
+                rows = json.loads(storage.read(self.root / _SUMMARY)).items()
+                return {name: Saved(row[0], self.root / name, *row[1:]) for name, row in rows}
+        return {}
+
+    def write_summary(self) -> None:
+        if isinstance(self.root, Url):
+            rows = {each.path.name: [each.order, *each[2:]] for each in self.saved}
+            storage.write(self.root / _SUMMARY, json.dumps(rows).encode())
+
+    @property
+    def next_order(self) -> int:
+        return 1 + max((each.order for each in self.saved), default=0)
+
+    def strangers(self, after: int | None = None) -> list[str]:
+        """Folders with a checkpoint that `save` did not leave so. With `after`, only those whose
+        name has a higher step."""
+        numbers = {name: re.findall(r"\d+", name) or [-1] for name in self._others}
+        later = (name for name in self._others if after is None or int(numbers[name][0]) > after)
+        return [
+            name for name in later if any(map(manifest.is_ours, storage.children(self.root / name)))
+        ]
+
+    def stranger_note(self, names: list[str]) -> str:
+        return (
+            f"{self.root} has {listing(names)}, which checkpoint.save did not write under that "
+            f"name, or whose {manifest.NAME} was lost or changed since. To go on from one, give "
+            "it to checkpoint.load()."
+        )
+
+
+def open_root(root: Location) -> Catalog:
     try:
-        damages = [error for _, error in _ours(root, _CHECKPOINT) if isinstance(error, EMAError)]
-        for each in reversed(saved(root)):
-            if damage := _damage(each):
-                damages.append(damage)
-                continue
-            for damage in damages:
-                warnings.warn(f"Using {each.path}, and not a damaged one: {damage}", stacklevel=2)
-            return each.path
+        catalog = Catalog(root)
     except OSError as error:
         raise EMAError(f"Could not list the checkpoints in {root}: {cause(error)}") from error
-    if damages:
-        raise EMAError(
-            f"Every checkpoint in {root} is damaged; to start afresh, move them away. {damages[0]}"
+    if catalog.is_one_checkpoint:
+        raise ValueError(
+            f"{root} is one checkpoint. Give this call the folder above it, or give it to load()."
         )
-    return None
+    return catalog
 
 
-def _delete(path: Path) -> None:
-    """Take the name away first, so that no half-deleted checkpoint is ever found."""
-    shutil.rmtree(path.rename(path.with_name(f".deleting-{uuid4().hex}")))
+def latest(root: arguments.StrPath, *, tag: str | None = None) -> Any:
+    """Find the complete checkpoint that was saved last. It does not communicate.
 
+    It checks that the files are there, and warns of each later checkpoint that it passes over.
+    `resume` also checks their bytes, and passes over values that are not finite.
 
-def begin(path: Path) -> Path:
-    """Clear what killed saves left, and make a hidden folder in which to write `path`."""
-    root = path.parent
-    disk.make_folder(root)
-    for other in list(root.iterdir()):
-        if re.fullmatch(r"\.(saving|deleting)-[0-9a-f]{32}", other.name):
-            shutil.rmtree(other, ignore_errors=True)
-        elif re.fullmatch(r"step-\d+\.replaced", other.name) and manifest.exists(other):
-            if other.with_suffix("").exists():
-                _delete(other)
-            else:
-                disk.publish(other, other.with_suffix(""))
-    foreign = (
-        path.exists() and not manifest.exists(path) and (path.is_file() or any(path.iterdir()))
-    )
-    if foreign or path.is_symlink():
-        raise EMAError(
-            f"{path} exists and was not written by checkpoint.save, so it will not be replaced. "
-            "Move it away, or save under another root."
-        )
-    # A new name each time: a rank of a killed run may still be writing into the last one.
-    stage = root / f".saving-{uuid4().hex}"
-    stage.mkdir()
-    return stage
+    Args:
+        root: The folder or URL that `save` was given.
+        tag: Look only at checkpoints that were saved with this tag.
 
+    Returns:
+        Its `Path` or URL, or None if there is none yet.
 
-def commit(stage: Path, path: Path) -> None:
-    if not manifest.exists(path):
-        disk.publish(stage, path)
-        return
-    old = path.rename(path.with_name(path.name + _REPLACED))
+    Raises:
+        ValueError: `root` is itself a checkpoint.
+        EMAError: `root` cannot be listed, or has only damaged checkpoints or a newer format.
+    """
+    if tag is not None and not isinstance(tag, str):
+        raise ValueError(f"tag must be one string, not {tag!r}.")
+    catalog = open_root(arguments.path("root", root))
+    damages, found = list(catalog.unreadable), None
     try:
-        disk.publish(stage, path)
-    except OSError:
-        if not path.exists():
-            old.rename(path)
-        raise
-    _delete_or_warn(old)
-
-
-def prune(root: Path, keep: int) -> None:
-    found = saved(root)
-    oldest_kept = [each for each in found if not _damage(each)][-keep:][0]
-    for each in found[: found.index(oldest_kept)]:
-        if not each.path.is_symlink():
-            _delete_or_warn(each.path)
-
-
-def _delete_or_warn(path: Path) -> None:
-    """The new checkpoint is safe by now, so this is no reason to stop a run."""
-    try:
-        _delete(path)
+        for each in reversed([each for each in catalog.saved if tag is None or tag in each.tags]):
+            if not (damage := each.damage()):
+                found = each
+                break
+            damages.append(damage)
+        strangers = [] if tag else catalog.strangers(found and found.step)
     except OSError as error:
-        warnings.warn(f"Could not delete the old checkpoint {path}: {cause(error)}", stacklevel=2)
+        raise EMAError(
+            f"Could not read the checkpoints in {catalog.root}: {cause(error)}"
+        ) from error
+    if damages and not found:
+        raise EMAError(
+            f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "
+            f"{damages[0]}"
+        )
+    for damage in damages:
+        warnings.warn(
+            f"Using {found and found.path}, and not a damaged one: {damage}", stacklevel=2
+        )
+    if strangers:
+        warnings.warn(catalog.stranger_note(strangers), stacklevel=2)
+    return found.path if found else None

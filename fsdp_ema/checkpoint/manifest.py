@@ -1,50 +1,100 @@
-"""The file that marks a DCP folder as complete and as ours, and says when it was saved."""
+"""The file that marks a DCP folder as complete and as ours, and says what is in it.
+
+From format 2 on, its last field is a checksum of all the bytes before it.
+"""
 
 import json
 import zlib
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from .. import disk
-from ..errors import EMAError
-from ..state import parse_json
+from .._average.stored_form import parse_json
+from .._base import storage
+from .._base.url import Location
+from ..errors import Damaged
 
 NAME = "fsdp_ema.json"
 INDEX = ".metadata"
-FORMAT = 1
+FORMAT = 2
+
+_START = b'{\n "format": 2,'
+_END = b',\n "crc32": "%08x"\n}\n'
+_NONE = type(None)
+_REQUIRED = {"step": int, "order": int, "files": dict, "index_crc32": int, "sources": dict}
+_OPTIONAL: dict[str, Any] = {
+    "index": str,
+    "finite": bool,
+    "tags": list,
+    "libraries": dict,
+    "origin": int,
+    "update_every": int,
+    "gammas": dict,
+    "earlier": list,
+    "stretches": list,
+    "frozen": (str, _NONE),
+}
 
 
-def exists(folder: Path) -> bool:
-    return (folder / NAME).is_file()
+def encode(fields: dict[str, Any]) -> bytes:
+    body = json.dumps({"format": FORMAT, **fields}, indent=1).encode().removesuffix(b"\n}")
+    return body + _END % zlib.crc32(body)
 
 
-def read(folder: Path) -> dict[str, Any]:
-    keys = "step", "order", "files", "index_crc32", "sources"
-    return parse_json((folder / NAME).read_bytes(), str(folder / NAME), FORMAT, keys)
+def _checksum_fits(data: bytes) -> bool:
+    """Whether `data` is a manifest of format 2, whatever has become of its first bytes."""
+    body = _START + data[len(_START) : -len(_END % 0)]
+    return data.endswith(_END % zlib.crc32(body))
 
 
-def write(folder: Path, **fields: Any) -> None:
-    files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-    checksum = zlib.crc32((folder / INDEX).read_bytes())
-    record = {"format": FORMAT, **fields, "files": files, "index_crc32": checksum}
-    (folder / NAME).write_text(json.dumps(record, indent=1) + "\n")
-    disk.flush(folder / NAME)
+def decode(data: bytes, folder: Location) -> dict[str, Any]:
+    def damaged(how: str) -> Damaged:
+        return Damaged(f"{folder / NAME} is damaged ({how}). Use another copy or checkpoint.")
+
+    fits = _checksum_fits(data)
+    if fits and not data.startswith(_START):
+        raise damaged("its checksum is wrong")
+    record = parse_json(data, f"{folder / NAME}", FORMAT, _REQUIRED)
+    if not fits and (record["format"] != 1 or "crc32" in record):
+        raise damaged("its checksum is wrong")
+    for name, kind in (_REQUIRED | _OPTIONAL).items():
+        if name in record and not isinstance(record[name], kind):
+            raise damaged(f"its {name!r} is a {type(record[name]).__name__}")
+    if not all(isinstance(size, int) for size in record["files"].values()):
+        raise damaged("its 'files' are no sizes")
+    if not all(isinstance(names, dict) for names in record["sources"].values()):
+        raise damaged("its 'sources' are no names")
+    return record
 
 
-def require_size(file: Path, size: int) -> None:
-    """Refuse a file that is missing or has fewer than `size` bytes."""
-    if not file.is_file():
-        raise EMAError(
-            f"{file} is missing. Restore it, or use another checkpoint. Every rank must see the "
-            "same file system."
-        )
-    if (found := file.stat().st_size) < size:
-        raise EMAError(
-            f"{file} is truncated: it has {found:,} of {size:,} bytes. Copy it again, or use "
-            "another checkpoint."
-        )
+def stated_step(data: bytes) -> int | None:
+    """The step in a manifest, sound or not."""
+    with suppress(ValueError, TypeError, KeyError):
+        step = json.loads(data)["step"]
+        return step if isinstance(step, int) else None
+    return None
 
 
-def require_files(folder: Path, record: dict[str, Any]) -> None:
-    for name, size in record["files"].items():
-        require_size(folder / name, size)
+def read(folder: Location) -> dict[str, Any] | None:
+    """None if the folder has no manifest."""
+    (data,) = storage.read_each([folder / NAME])
+    return None if data is None else decode(data, folder)
+
+
+def is_ours(name: str) -> bool:
+    """Whether a file in a checkpoint's folder is part of it, and not one that a user put there."""
+    return name == NAME or name.startswith(INDEX) or name.endswith(".distcp")
+
+
+def require_sizes(folder: Location, wanted: dict[str, int], found: dict[str, int | None]) -> None:
+    """Refuse a file that is missing or too short."""
+    for name, size in wanted.items():
+        if (present := found.get(name)) is None:
+            raise Damaged(
+                f"{folder / name} is missing. Restore it, or use another checkpoint. Every rank "
+                "must see the same file system."
+            )
+        if present < size:
+            raise Damaged(
+                f"{folder / name} is truncated: it has {present:,} of {size:,} bytes. Copy it "
+                "again, or use another checkpoint."
+            )

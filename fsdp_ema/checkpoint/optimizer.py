@@ -6,83 +6,79 @@ Nothing goes by position, so pipeline stages do not collide and layers may be fr
 between runs.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from .. import internals, sharding
-from ..attachment import unwrap_optimizer
-from ..ema import TopLevelOnly
-from ..errors import EMAError
-from ..tracking import Model, Scan, parts_of
+from .._average.optimizer_hooks import each_optimizer, parameters_of
+from .._base import sharding
+from .._model.scan import Model, Scan, parts_of
+from ..errors import EMAError, listing
+from . import optimizer_fit, tree
+from .capture import Capture, Role
+from .item import Item
+from .optimizer_fit import blank_state, group_options
+from .plan import Plan
 
 # Whether the parameter has been stepped, its group's options, and the state that belongs to no
 # parameter. DCP stores a tuple in one piece, so its keys need not be known before it is read.
 Settings = tuple[bool, dict[str, Any], dict[Any, Any]]
 
-_MEMBERS = ("params", "param_names")
+
+class _Member(NamedTuple):
+    """One optimized parameter."""
+
+    name: str
+    parameter: Tensor
+    group: dict[str, Any]
+    optimizer: Optimizer
+    state: dict[Any, Any]
+    settings: Settings
 
 
-def group_options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value.cpu() if isinstance(value, Tensor) else value
-        for key, value in group.items()
-        if key not in _MEMBERS
-    }
+class OptimizerState(Item, Stateful):
+    """The state of one optimizer or several. Saving leaves a fresh optimizer fresh.
 
+    Args:
+        model: The model that has all the optimized parameters, or a list of pipeline parts.
+        optimizer: An optimizer, a list of them, or a container with a list `optimizers`.
+        *more: Further optimizers.
 
-def blank_state(optimizer: Optimizer, group: Mapping[str, Any], parameter: Tensor) -> Any:
-    """State with the shapes and placements that a first step gives, for DCP to load into.
-
-    Torch steps the optimizer itself to get them, which fires hooks and moves Adam's count. This
-    steps a twin on a copy.
+    Raises:
+        ValueError: An argument is none of these.
     """
-    with torch.inference_mode(False):
-        stand_in = nn.Parameter(sharding.clone(parameter))
-        stand_in.grad = torch.zeros_like(stand_in)
-        twin = internals.blank_twin(optimizer, {**group, "params": [stand_in]})
-        device = sharding.local(parameter).device
-        with torch.random.fork_rng([] if device.type == "cpu" else [device]):
-            twin.step()
-    return twin.state_dict()["state"].get(0, {})
-
-
-class OptimizerState(TopLevelOnly, Stateful):
-    """The state of one optimizer or several. Saving leaves a fresh optimizer fresh."""
 
     def __init__(
         self, model: Model, optimizer: Optimizer | Sequence[Optimizer], *more: Optimizer
     ) -> None:
         self._parts = parts_of(model)
-        given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        self._optimizers = [unwrap_optimizer(each) for each in (*given, *more)]
+        self._optimizers = list(each_optimizer([optimizer, *more]))
 
     def _names(self) -> dict[int, str]:
         """The name of each optimized parameter, by its identity."""
         known = {id(entry.tensor): entry.name for entry in Scan(self._parts).entries}
         names: dict[int, str] = {}
-        for optimizer in self._optimizers:
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                if id(parameter) not in known:
-                    raise EMAError(
-                        f"The optimizer has a parameter of shape {tuple(parameter.shape)} that is "
-                        "not in the model. Create the optimizer after fully_shard(); if it trains "
-                        "several networks, pass them in one nn.ModuleDict."
-                    )
-                if id(parameter) in names:
-                    raise EMAError(
-                        f"{names[id(parameter)]} is optimized twice. Give each of its optimizers "
-                        "an OptimizerState of its own."
-                    )
-                names[id(parameter)] = known[id(parameter)]
+        for parameter in (p for optimizer in self._optimizers for p in parameters_of(optimizer)):
+            if id(parameter) not in known:
+                raise EMAError(
+                    f"The optimizer has a parameter of shape {tuple(parameter.shape)} that is "
+                    "not in the model. Create the optimizer after fully_shard(); if it trains "
+                    "several networks, pass them in one nn.ModuleDict."
+                )
+            if id(parameter) in names:
+                raise EMAError(
+                    f"{names[id(parameter)]} is optimized twice. Give each of its optimizers "
+                    "an OptimizerState of its own."
+                )
+            names[id(parameter)] = known[id(parameter)]
         return names
 
-    def _members(self) -> Iterator[tuple[str, Tensor, dict[str, Any], Optimizer, Any, Settings]]:
-        """Each parameter's name, itself, its group, its optimizer, its state and its settings."""
+    def _members(self) -> Iterator[_Member]:
         names = self._names()
         for optimizer in self._optimizers:
             packed = optimizer.state_dict()
@@ -92,23 +88,57 @@ class OptimizerState(TopLevelOnly, Stateful):
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
                     own = dict(packed["state"].get(number, {}))
                     settings = bool(own), options, shared
-                    yield names[id(parameter)], parameter, group, optimizer, own, settings
+                    yield _Member(names[id(parameter)], parameter, group, optimizer, own, settings)
                     shared = {}
 
+    @staticmethod
+    def _state_or_blank(member: _Member) -> dict[Any, Any]:
+        if member.state or not member.parameter.requires_grad:
+            return member.state
+        return blank_state(member.optimizer, member.group, member.parameter)
+
     def state_dict(self) -> dict[str, Any]:
-        """Parameters that were never stepped get placeholders, which loading ignores."""
-        state: dict[str, Any] = {"state": {}, "settings": {}}
-        for name, parameter, group, optimizer, own, settings in self._members():
-            if not own and parameter.requires_grad:
-                own = blank_state(optimizer, group, parameter)
-            state["state"][name], state["settings"][name] = own, settings
-        return state
+        """Give the state, for plain DCP.
+
+        Returns:
+            The state by parameter name. Parameters that were never stepped get placeholders, which
+            loading ignores.
+
+        Raises:
+            EMAError: An optimized parameter is not in the model, or is optimized twice.
+        """
+        members = list(self._members())
+        return {
+            "state": {member.name: self._state_or_blank(member) for member in members},
+            "settings": {member.name: member.settings for member in members},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Parameters that `state` lacks start fresh. A group of only those keeps its options."""
+        """Load a state into the optimizers.
+
+        Args:
+            state: What `state_dict()` gave. Parameters that it lacks start fresh, and a group of
+                only those keeps its options.
+
+        Raises:
+            EMAError: It is the state of another kind of optimizer.
+        """
+        self._check_options(list(self._members()), state["settings"])
+        self._load(state)
+
+    def _check_options(self, members: list[_Member], settings: Mapping[str, Settings]) -> None:
+        for optimizer in self._optimizers:
+            saved: dict[int, dict[str, Any]] = {id(group): {} for group in optimizer.param_groups}
+            for member in members:
+                if member.optimizer is optimizer and member.name in settings:
+                    saved[id(member.group)][member.name] = settings[member.name][1]
+            groups = [(group_options(group), saved[id(group)]) for group in optimizer.param_groups]
+            optimizer_fit.check_options(optimizer, groups)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
         names = self._names()
         for optimizer in self._optimizers:
-            packed = {**optimizer.state_dict(), "state": {}}
+            packed, loaded = {**optimizer.state_dict(), "state": {}}, {}
             for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
                 saved_options: dict[str, Any] = {}
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
@@ -117,8 +147,103 @@ class OptimizerState(TopLevelOnly, Stateful):
                     saved_options = saved_options or options
                     packed["state"].update(shared)
                     if stepped:
-                        packed["state"][number] = state["state"][name]
+                        packed["state"][number] = loaded[parameter] = state["state"][name]
                 for key, value in saved_options.items():
-                    on_device = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
-                    numbered[key] = value.to(group[key].device) if on_device else value
+                    numbered[key] = optimizer_fit.placed_like(value, group.get(key))
             optimizer.load_state_dict(packed)
+            # torch casts all state to the parameter's dtype, float32 master weights too.
+            for parameter, own in loaded.items():
+                for key, cast in optimizer.state[parameter].items():
+                    kept = own.get(key)
+                    if isinstance(kept, Tensor) and key != "step" and kept.dtype != cast.dtype:
+                        optimizer.state[parameter][key] = kept.to(cast.device)
+
+    def capture(self, key: str, capture: Capture) -> None:
+        """Store this rank's part of the state. For `save` to call."""
+        for member in self._members():
+            state = self._state_or_blank(member)
+            role = Role.SHARD_STATE if sharding.is_sharded(member.parameter) else Role.UNCHECKED
+            nested = any(isinstance(value, Mapping | list) for value in state.values())
+            capture.add_nested((key, "state", member.name), state, role, outline=nested)
+            capture.add((key, "settings", member.name), member.settings, Role.UNCHECKED)
+        capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
+
+    def _kinds(self) -> list[str]:
+        return sorted({type(optimizer).__name__ for optimizer in self._optimizers})
+
+    def plan_load(self, key: str, plan: Plan) -> None:
+        """Check that the stored state fits. For `load` to call."""
+        reader, members = plan.reader, list(self._members())
+        ours, torchs = reader.under(f"{key}.settings"), reader.under(f"{key}.param_groups")
+        if not ours and not torchs:
+            raise plan.lacks(f"the optimizer {key!r}", "Check the key, or name it in optional=.")
+        reader.prefetch(key)
+        settings: dict[str, Settings] = {}
+        # As torch's get_optimizer_state_dict() has it, for a run that adopts this package.
+        for group in reader.subtree(f"{key}.param_groups"):
+            for name in group["params"]:
+                settings[name] = bool(reader.under(f"{key}.state.{name}")), group_options(group), {}
+        settings |= {each.name: plan.read(ours[each.name]) for each in members if each.name in ours}
+        self._check_options(members, settings)
+        kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
+        if set(kinds).isdisjoint(self._kinds()):
+            warnings.warn(
+                f"The state of {listing(kinds)} is loaded into {listing(self._kinds())}. To start "
+                "that fresh, leave it out of the state.",
+                stacklevel=2,
+            )
+        state = {}
+        # A parameter with no settings was frozen then, and starts fresh.
+        for member in (member for member in members if member.name in settings):
+            prefix = f"{key}.state.{member.name}"
+            if settings[member.name][0]:
+                state[member.name] = _plan_state(member, settings[member.name][1], prefix, plan)
+            else:
+                plan.claim(reader.under(prefix).values())
+        plan.watch(f"{key}.state")
+        plan.steps.append(lambda: self._load({"state": state, "settings": settings}))
+
+
+def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Plan) -> Any:
+    """One parameter's state, with tensors that the plan is going to fill."""
+    reader, parameter = plan.reader, member.parameter
+    specs = [spec for key in reader.under(prefix).values() if (spec := reader.spec(key))]
+    # torch's own optimizers have plain state, so where all of it goes as the parameter does, there
+    # is nothing that a trial step could tell.
+    simple = type(member.optimizer).__module__.startswith("torch.optim") and all(
+        spec in ((parameter.shape, parameter.dtype), ((), torch.float32)) for spec in specs
+    )
+    like = member.state
+    if not like and not simple:
+        placed = {k: optimizer_fit.placed_like(v, member.group.get(k)) for k, v in options.items()}
+        like = blank_state(member.optimizer, member.group | placed, parameter)
+    saved = reader.children(prefix)
+    if lacking := [key for key in like if str(key) not in saved and isinstance(like[key], Tensor)]:
+        raise EMAError(
+            f"The saved state of {member.name} has {listing(saved)}, but this "
+            f"{type(member.optimizer).__name__} also needs {listing(lacking)}. Use the optimizer "
+            "and options of the saved run, or leave it out of the state to start it fresh."
+        )
+
+    def place(key: str) -> Any:
+        if not (spec := reader.spec(key)):
+            return plan.read(key)
+        tensor: Any = like.get(key[len(prefix) + 1 :])
+        if not isinstance(tensor, Tensor):
+            tensor = _new_state(key, spec, member)
+        plan.read_later(key, tensor)
+        return tensor
+
+    return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), place)
+
+
+def _new_state(key: str, spec: tuple[tuple[int, ...], torch.dtype], member: _Member) -> Tensor:
+    (shape, dtype), parameter = spec, member.parameter
+    if shape == parameter.shape and not key.endswith(".step"):
+        return sharding.empty_like(parameter, dtype)
+    if shape and sharding.is_sharded(parameter):
+        raise EMAError(
+            f"{key} has shape {shape}, and {member.name} has {tuple(parameter.shape)}, so it is "
+            "not known how to shard it. Use the optimizer and model of the saved run."
+        )
+    return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")

@@ -1,156 +1,139 @@
 """Reading any part of a DCP folder, on one rank, with no communication."""
 
-import io
+import copy
 import math
-import zipfile
+import pickle
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
-from .. import kernels, sharding
-from ..errors import EMAError, cause, listing
-from . import manifest
-from .tree import Key, flat
+from .._base import sharding, storage, tensors
+from .._base.sharding import Block
+from .._base.url import Location, Url
+from ..errors import Damaged, EMAError, NotFinite, cause, listing
+from . import archives, index, manifest, tree
+
+# Neighbouring items are read at once, up to this size.
+SPAN_BYTES = 16 << 20
+# What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
+KEPT_BYTES = 4 << 30
+
+
+class Chunk(NamedTuple):
+    """One stored item: a block of a tensor, or with no block any other value."""
+
+    key: str
+    block: Block | None
 
 
 class Reader:
-    """A DCP folder whose index is sound and whose files are all there."""
+    """A DCP folder whose index is sound and whose files are all there.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._require_folder()
-        self.record = manifest.read(path) if manifest.exists(path) else {}
-        if self.record:
-            manifest.require_files(path, self.record)
-            if zlib.crc32((path / manifest.INDEX).read_bytes()) != self.record["index_crc32"]:
-                raise self._damaged(manifest.INDEX, "its checksum is wrong")
-        self._storage = FileSystemReader(path)
+    Unless it is `trusted`, no value is read that would run code.
+    """
+
+    def __init__(self, path: Location, trusted: bool = True) -> None:
+        self.path, self._trusted = path, trusted
+        files = storage.children(path)
+        self._require_folder(files)
+        self.record = (manifest.read(path) if manifest.NAME in files else None) or {}
+        manifest.require_sizes(path, self.record.get("files", {}), files)
+        name = self.record.get("index", manifest.INDEX)
+        data = storage.read(path / name)
+        if self.record and zlib.crc32(data) != self.record["index_crc32"]:
+            raise self._damaged(name, "its checksum is wrong")
         try:
-            self._index = self._storage.read_metadata()
-            self._storage.set_up_storage_reader(self._index, False)
+            self._index = index.parse(data)
+            self._items, self._places = self._index.state_dict_metadata, self._index.storage_data
+            ends: dict[str, int] = {}
+            for place in self._places.values():
+                file = place.relative_path
+                ends[file] = max(ends.get(file, 0), place.offset + place.length)
         except Exception as error:  # a pickle can raise anything
-            raise self._damaged(manifest.INDEX, cause(error)) from error
-        self._items = self._index.state_dict_metadata
-        self._places = self._index.storage_data
-        ends: dict[str, int] = {}
-        for place in self._places.values():
-            name = place.relative_path
-            ends[name] = max(ends.get(name, 0), place.offset + place.length)
-        for name, end in ends.items():
-            manifest.require_size(path / name, end)
+            raise self._damaged(name, cause(error)) from error
+        manifest.require_sizes(path, ends, files)
+        self.nbytes = sum(ends.values())
+        self._fetched: dict[str, bytes] = {}
 
-    def _require_folder(self) -> None:
-        if not self.path.exists():
+    def _require_folder(self, files: Mapping[str, int | None]) -> None:
+        if manifest.INDEX in files or manifest.NAME in files:
+            return
+        exists = storage.is_file(self.path) if isinstance(self.path, Url) else self.path.exists()
+        if not files and not exists:
             raise EMAError(f"{self.path} does not exist. Check the path.")
-        if not (self.path / manifest.INDEX).is_file() and not manifest.exists(self.path):
-            inside = sorted(file.parent.name for file in self.path.glob(f"[!.]*/{manifest.INDEX}"))
-            raise EMAError(
-                f"{self.path} is not a checkpoint: that is a folder with a {manifest.INDEX} file. "
-                + (f"Give one of those in it: {listing(inside)}." if inside else "Check the path.")
-            )
+        folders = sorted(name for name, size in files.items() if size is None and name[0] != ".")
+        inside = [
+            name for name in folders[:20] if storage.is_file(self.path / name / manifest.INDEX)
+        ]
+        raise EMAError(
+            f"{self.path} is not a checkpoint: that is a folder with a {manifest.INDEX} file. "
+            + (f"Give one of those in it: {listing(inside)}." if inside else "Check the path.")
+        )
 
-    def _damaged(self, name: str, how: str) -> EMAError:
-        return EMAError(f"{self.path / name} is damaged ({how}). Use another copy or checkpoint.")
+    def _damaged(self, name: str, how: str) -> Damaged:
+        return Damaged(f"{self.path / name} is damaged ({how}). Use another copy or checkpoint.")
+
+    # What is there
 
     @property
     def step(self) -> int | None:
         return self.record.get("step")
 
     @cached_property
-    def keys(self) -> dict[str, Key]:
-        """Each stored item's flat key, with the keys that led to it in the saved state."""
+    def keys(self) -> dict[str, tree.Path]:
+        """Each item's flat key, with the keys that led to it in the saved state."""
         nested = self._index.planner_data or {}
-        return {key: tuple(nested.get(key, (key,))) for key in self._items}
+        found = (key for key in self._items if not key.startswith(tree.OUTLINES))
+        return {key: tuple(nested.get(key, (key,))) for key in found}
 
     @cached_property
     def _by_prefix(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for key, nested in self.keys.items():
             for depth in range(1, len(nested)):
-                found.setdefault(flat(nested[:depth]), []).append(key)
+                found.setdefault(tree.flat(nested[:depth]), []).append(key)
         return found
 
     def __contains__(self, key: str) -> bool:
         return key in self._items
 
+    def has(self, prefix: str) -> bool:
+        """Whether a value or a container, even an empty one, was saved at `prefix`."""
+        return prefix in self or prefix in self._by_prefix or tree.OUTLINES + prefix in self
+
     def under(self, prefix: str) -> dict[str, str]:
         """The flat keys inside the mapping or list at `prefix`, by what follows the prefix."""
         return {key[len(prefix) + 1 :]: key for key in self._by_prefix.get(prefix, ())}
 
+    def prefixes(self) -> list[str]:
+        return list(self._by_prefix)
+
     def top_keys(self) -> list[str]:
-        return list(dict.fromkeys(str(nested[0]) for nested in self.keys.values()))
-
-    def spec(self, key: str) -> tuple[tuple[int, ...], torch.dtype] | None:
-        """A stored tensor's shape and dtype, or None for any other value."""
-        item = self._items[key]
-        if not isinstance(item, TensorStorageMetadata):
-            return None
-        if sum(math.prod(chunk.sizes) for chunk in item.chunks) < math.prod(item.size):
-            raise self._damaged(manifest.INDEX, f"it lists only some of the shards of {key}")
-        return tuple(item.size), item.properties.dtype
-
-    def _plan(self, into: dict[str, Any]) -> tuple[LoadPlan, DefaultLoadPlanner]:
-        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        planner.set_up_planner(into, self._index)
-        return planner.create_local_plan(), planner
-
-    def verify(self, into: Mapping[str, Any]) -> None:
-        """Check the checksums of all that `read_into` would read. DCP itself never does."""
-        plan, _ = self._plan(dict(into))
-        for index in dict.fromkeys(item.storage_index for item in plan.items):
-            place = self._places[index]
-            if place.transform_descriptors:
-                continue  # compressed by another tool
-            with (self.path / place.relative_path).open("rb") as file:
-                file.seek(place.offset)
-                data = file.read(place.length)
-            if not _is_sound(data):
-                raise self._damaged(place.relative_path, f"the checksum of {index.fqn} is wrong")
-
-    def read_into(self, into: dict[str, Any]) -> None:
-        """Fill tensors in place, whole or sharded in any way, and replace other values."""
-        with torch.no_grad():
-            self._storage.read_data(*self._plan(into)).wait()
-
-    def value(self, key: str, like: Tensor | None = None) -> Any:
-        """One verified value. A tensor comes to the host, whole or else sharded as `like`."""
-        into: dict[str, Any] = {key: None}
-        if (spec := self.spec(key)) and like is not None:
-            self.require_shape(key, like)
-            into[key] = sharding.empty_like(like, spec[1], "cpu")
-        elif spec:
-            into[key] = kernels.host_buffer(*spec)
-        self.verify(into)
-        self.read_into(into)
-        return into[key]
+        return sorted({str(nested[0]) for nested in self.keys.values()})
 
     def children(self, prefix: str) -> dict[Any, str]:
         """Each slot of the mapping or list at `prefix`, with the flat key of its value."""
         found = {}
         for key in self._by_prefix.get(prefix, ()):
-            nested = self.keys[key]
-            slot = next(nested[at] for at in range(1, len(nested)) if flat(nested[:at]) == prefix)
+            path = self.keys[key]
+            slot = next(path[at] for at in range(1, len(path)) if tree.flat(path[:at]) == prefix)
             found[slot] = f"{prefix}.{slot}"
         return found
 
-    def subtree(self, prefix: str) -> Any:
-        """Whatever was saved at `prefix`, with its tensors whole."""
-        if prefix in self:
-            return self.value(prefix)
-        values = {slot: self.subtree(inner) for slot, inner in self.children(prefix).items()}
-        if values and all(isinstance(slot, int) for slot in values):
-            return [values.get(slot, {}) for slot in range(max(values) + 1)]
-        return values
-
-    def prefixes(self) -> list[str]:
-        return list(self._by_prefix)
+    def spec(self, key: str) -> tuple[tuple[int, ...], torch.dtype] | None:
+        """A stored tensor's shape and dtype, or None for any other value."""
+        item = self._items.get(key)
+        if not isinstance(item, TensorStorageMetadata):
+            return None
+        return tuple(item.size), item.properties.dtype
 
     def require_shape(self, key: str, tensor: Tensor) -> None:
         spec = self.spec(key)
@@ -161,12 +144,189 @@ class Reader:
                 "Load a checkpoint of the same model."
             )
 
+    def outline(self, prefix: str) -> tree.Node | None:
+        """The containers at `prefix` as they were saved, if the checkpoint says."""
+        return self.value(tree.OUTLINES + prefix) if tree.OUTLINES + prefix in self else None
 
-def _is_sound(data: bytes) -> bool:
-    """Each item of a DCP file is a `torch.save` archive, which is a zip file with checksums."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            switched_off = not any(member.CRC for member in archive.infolist())
-            return switched_off or archive.testzip() is None
-    except Exception:  # a damaged header can raise anything
-        return False
+    def guessed_outline(self, prefix: str) -> tree.Node:
+        """The containers as far as the index tells: dicts with text keys, and lists."""
+        if prefix in self:
+            return tree.LEAF, prefix, None
+        nodes = {slot: self.guessed_outline(inner) for slot, inner in self.children(prefix).items()}
+        if nodes and all(isinstance(slot, int) for slot in nodes):
+            return tree.LIST, [
+                nodes.get(slot, (tree.MAP, {}, [])) for slot in range(max(nodes) + 1)
+            ]
+        return tree.MAP, {}, list(nodes.items())
+
+    # Bytes
+
+    def chunks(self, key: str) -> list[Chunk]:
+        item = self._items[key]
+        if not isinstance(item, TensorStorageMetadata):
+            return [Chunk(key, None)]
+        found = [Block(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks]
+        if sum(block.numel for block in found) < math.prod(item.size):
+            raise self._damaged(manifest.INDEX, f"it lists only some of the shards of {key}")
+        return [Chunk(key, block) for block in found]
+
+    def all_chunks(self) -> list[Chunk]:
+        return [chunk for key in self._items for chunk in self.chunks(key)]
+
+    def _place(self, chunk: Chunk) -> Any:
+        return self._places[MetadataIndex(chunk.key, chunk.block and chunk.block.offsets)]
+
+    def fetch(
+        self, chunks: Iterable[Chunk], check: bool = True
+    ) -> Iterator[tuple[Chunk, memoryview]]:
+        """The bytes of each chunk, valid until the next is taken. DCP itself never checks them."""
+        spans: list[list[tuple[Any, Chunk]]] = []
+        places = [(self._place(chunk), chunk) for chunk in chunks]
+        for place, chunk in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
+            first, last = (spans[-1][0][0], spans[-1][-1][0]) if spans else (place, place)
+            follows = (last.relative_path, last.offset + last.length) == (
+                place.relative_path,
+                place.offset,
+            )
+            if not (follows and place.offset + place.length - first.offset <= SPAN_BYTES):
+                spans.append([])
+            spans[-1].append((place, chunk))
+        sizes = [sum(place.length for place, _ in span) for span in spans]
+        buffer = np.empty(max(sizes, default=0), np.uint8).data
+        for span, size in zip(spans, sizes, strict=True):
+            file, start = span[0][0].relative_path, span[0][0].offset
+            storage.read_into(buffer[:size], self.path / file, start)
+            for place, chunk in span:
+                data = buffer[place.offset - start :][: place.length]
+                data = archives.decompressed(data, place)
+                if check and not archives.is_sound(data, place, chunk.block is not None):
+                    raise self._damaged(file, f"the checksum of {chunk.key} is wrong")
+                yield chunk, data
+
+    def tensor(self, chunk: Chunk, data: memoryview) -> Tensor:
+        assert chunk.block
+        dtype = self._items[chunk.key].properties.dtype  # type: ignore[union-attr]
+        try:
+            return archives.tensor(data, self._place(chunk), dtype, chunk.block.sizes)
+        except pickle.UnpicklingError:
+            raise EMAError(
+                f"{chunk.key} in {self.path} is a tensor of a class that is not known here. Load "
+                "the checkpoint in a program that has imported that class, and export there."
+            ) from None
+
+    def is_unusual(self, chunk: Chunk) -> bool:
+        """Whether a chunk may hold anything but a plain tensor."""
+        return not archives.is_plain(self._place(chunk))
+
+    def plain_tensor(self, chunk: Chunk, data: memoryview) -> Tensor | None:
+        """None for what is no tensor, or one whose values only its own class can tell."""
+        with suppress(EMAError):
+            if chunk.block and not sharding.is_encoded(found := self.tensor(chunk, data)):
+                return found
+        return None
+
+    def verify(self) -> None:
+        """Check every checksum."""
+        for _ in self.fetch(self.all_chunks()):
+            continue
+
+    # Values
+
+    def prefetch(self, prefix: str) -> None:
+        """Read what is no tensor at `prefix` in one go, for `value` to hand out."""
+        starts = f"{prefix}.", f"{tree.OUTLINES}{prefix}."
+        inside = (key for key in self._items if f"{key}.".startswith(starts))
+        chunks = [Chunk(key, None) for key in inside if not self.spec(key)]
+        self._fetched = {chunk.key: bytes(data) for chunk, data in self.fetch(chunks)}
+
+    def value(self, key: str, like: Tensor | None = None, trusted: bool = False) -> Any:
+        """One checked value. A tensor comes to the host, whole or else sharded as `like`."""
+        if spec := self.spec(key):
+            if like is None:
+                into = tensors.host_buffer(*spec)
+            else:
+                self.require_shape(key, like)
+                into = sharding.empty_like(like, spec[1], "cpu")
+            Filling(self, {key: into}).run(check=True)
+            return into
+        data = self._fetched.get(key) or bytes(next(self.fetch([Chunk(key, None)]))[1])
+        try:
+            return archives.load(memoryview(data), trusted or self._trusted)
+        except pickle.UnpicklingError:
+            if trusted or self._trusted:
+                raise
+            raise EMAError(
+                f"Reading {key} in {self.path} would run code, which the command never does. Load "
+                "the checkpoint in Python, if you trust it."
+            ) from None
+
+    def subtree(self, prefix: str, trusted: bool = False) -> Any:
+        """Whatever was saved at `prefix`, with its tensors whole."""
+        outline = self.outline(prefix) if self._trusted else None
+        return tree.build(
+            outline or self.guessed_outline(prefix), lambda key: self.value(key, trusted=trusted)
+        )
+
+
+class Filling:
+    """Reads stored tensors into others, whole or sharded in any way."""
+
+    def __init__(self, reader: Reader, into: Mapping[str, Tensor]) -> None:
+        self._reader = reader
+        self._targets: dict[Chunk, list[tuple[Block, Tensor]]] = {}
+        self._kept: dict[Chunk, memoryview] = {}
+        for key, tensor in into.items():
+            own = sharding.blocks(key, tensor) if sharding.is_held(tensor) else []
+            for chunk in reader.chunks(key):
+                if found := [each for each in own if chunk.block and chunk.block.overlap(each[0])]:
+                    self._targets[chunk] = found
+
+    def _pairs(self, chunk: Chunk, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        assert chunk.block
+        for block, values in self._targets[chunk]:
+            both = block.overlap(chunk.block)
+            assert both
+            yield both.cut(values, block), both.cut(stored, chunk.block)
+
+    def check(self, must_be_finite: Mapping[str, bool]) -> None:
+        """Find all that could stop `run`. `must_be_finite` says which of its keys are buffers."""
+        reader = self._reader
+        room = KEPT_BYTES if isinstance(reader.path, Url) else 0
+        for chunk, data in reader.fetch(self._targets):
+            if len(data) <= room:
+                self._kept[chunk], room = memoryview(bytearray(data)), room - len(data)
+            encoded = sharding.is_encoded(self._targets[chunk][0][1])
+            if not (encoded or chunk.key in must_be_finite or reader.is_unusual(chunk)):
+                continue
+            stored = reader.tensor(chunk, data)
+            if encoded or sharding.is_encoded(stored):
+                self._rehearse(chunk, stored)
+            elif chunk.key in must_be_finite and tensors.shows_divergence(
+                tensors.flaw(stored), must_be_finite[chunk.key]
+            ):
+                raise NotFinite(f"{chunk.key} in {reader.path} is not finite.")
+
+    def _rehearse(self, chunk: Chunk, stored: Tensor) -> None:
+        """Only a subclass itself knows how it can be cut and copied."""
+        try:
+            for into, values in self._pairs(chunk, stored):
+                copy.deepcopy(into).copy_(values)
+        except Exception as error:
+            kinds = {type(stored).__name__, type(self._targets[chunk][0][1]).__name__}
+            raise EMAError(
+                f"{chunk.key} is quantized ({listing(sorted(kinds))}), and cannot be loaded in "
+                f"this form or layout ({cause(error)[:200]}). Resume with the classes, world size "
+                "and layout of the saved run."
+            ) from error
+
+    def run(self, check: bool = False) -> None:
+        # What comes over a network again is checked again.
+        check = check or isinstance(self._reader.path, Url)
+        rest = self._reader.fetch((c for c in self._targets if c not in self._kept), check)
+        for chunk, data in chain(self._kept.items(), rest):
+            stored = self._reader.tensor(chunk, data)
+            if check and sharding.is_encoded(stored):
+                self._rehearse(chunk, stored)
+            for into, values in self._pairs(chunk, stored):
+                tensors.overwrite(into, values)
+        self._kept = {}

@@ -1,133 +1,136 @@
 """`save` and `async_save`: taking the state, and storing it as a root's next checkpoint."""
 
-from collections.abc import Mapping
+import time
+import warnings
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.distributed.checkpoint.stateful import Stateful
-
-from .. import arguments, collective, replicas
-from .. import state as stored
-from ..ema import EMA
-from . import background, catalog, tree, writer
-from .bundle import RECORD, Bundle
-from .model import ModelState, detached
+from .._base import arguments, background, collective, report
+from .._base.collective import Ranks
+from ..errors import listing
+from . import retention, writer
+from .capture import Capture
+from .catalog import Catalog
+from .state import items_of
 
 
-@dataclass
-class Capture:
-    """A state as DCP takes it. Its tensors are still those of the model and the averages."""
+class _Save:
+    """Making one is collective, and checks all that can be checked before a file is touched."""
 
-    state: dict[str, Any] = field(default_factory=dict)
-    # For each model, the tensor behind each of its keys: export needs it when it has no model.
-    sources: dict[str, dict[str, str | None]] = field(default_factory=dict)
-    parameters: dict[str, Tensor] = field(default_factory=dict)
-    _averages: dict[str, dict[str, Any]] = field(default_factory=dict)
+    def __init__(self, ranks: Ranks, state: Any, root: Any, step: Any, keep: Any, tag: Any) -> None:
+        self._began, items = time.perf_counter(), {}
 
-    def add(self, key: str, value: Any) -> None:
-        if isinstance(value, EMA):
-            self.state[key] = self._average(key, value)
-        elif isinstance(value, Bundle):
-            members = value._members.items()
-            self.state[key] = {label: self._average(f"{key}.{label}", e) for label, e in members}
-            self.state[key][RECORD] = value._record()
-        elif isinstance(value, ModelState):
-            scan = value._scan()
-            own = scan.state_dict()
-            self.state[key], self.sources[key] = detached(own), scan.sources(own)
-            self.parameters |= {
-                f"{key}.{e.name}": e.tensor for e in scan.entries if not e.is_buffer
+        def read() -> dict[str, Any]:
+            items.update(items_of(state))
+            return {
+                "root": arguments.path("root", root),
+                "step": arguments.integer("step", step),
+                "keep": None if keep is None else arguments.integer("keep", keep, 1),
+                "tag": arguments.words("tag", tag),
             }
-        else:
-            self.state[key] = value.state_dict() if isinstance(value, Stateful) else value
 
-    def _average(self, key: str, ema: EMA) -> dict[str, Any]:
-        scan = ema._scan_to("save the average")
-        shards = ema._shards(scan)
-        for entry in ema._shadow.tracked(scan):
-            if not entry.is_buffer:
-                self.parameters[f"{key}.shadow.{entry.name}"] = shards[entry.name]
-        self._averages[key] = stored.pack(shards, ema._clock, ema._shadow, scan)
-        return self._averages[key]
+        def take() -> None:
+            for key, item in items.items():
+                item.capture(key, self.capture)
 
-    def agree(self) -> None:
-        """Collective. Check what one rank will store for all, and join pipeline stages' names."""
-        replicas.require_equal(self.parameters)
-        metas = {key: average["meta"] for key, average in self._averages.items()}
-        steps = {key: int(average["step"]) for key, average in self._averages.items()}
-        found = [value for _, value in collective.distinct((metas, steps, self.sources))]
-        self.sources = {}
-        for _, steps, sources in found:
-            stored.require_same_steps(found[0][1], steps)
-            for key, names in sources.items():
-                self.sources.setdefault(key, {}).update(names)
-        for key, average in self._averages.items():
-            average["meta"] = stored.merge_metas(each[key] for each, _, _ in found if key in each)
+        given_root, self._step, self._keep, self._tags = ranks.agree_on(read)
+        self.path = given_root / f"step-{self._step}"
+        self._where, self.capture = self.path.absolute(), Capture(ranks)
+        ranks.together(take, "take the state to save")
+        self.capture.settle()
 
+    def _fields(self, finite: bool) -> dict[str, Any]:
+        catalog = Catalog(self._where.parent)
+        tags = retention.inherited_tags(catalog, self._where, finite).union(self._tags)
+        return {"step": self._step, "order": catalog.next_order, "tags": sorted(tags)}
 
-def _take(state: Any, root: Any, step: Any, keep: Any) -> tuple[Capture, Path, int, int | None]:
-    values, root, step, keep = collective.together(
-        lambda: (
-            tree.top_level(state),
-            arguments.path("root", root),
-            arguments.integer("step", step),
-            None if keep is None else arguments.integer("keep", keep, 1),
-        ),
-        "read the arguments",
-    )
-    collective.require_same(root=root, step=step, keep=keep)
-    capture = Capture()
-
-    def take() -> None:
-        for key in sorted(values):  # a state_dict() may be collective
-            capture.add(key, values[key])
-
-    collective.together(take, "take the state to save")
-    capture.agree()
-    return capture, root, step, keep
-
-
-def _store(
-    capture: Capture, root: Path, step: int, keep: int | None, group: collective.Group = None
-) -> Path:
-    def fields() -> dict[str, Any]:
-        return {"step": step, "order": catalog.next_order(root), "sources": capture.sources}
-
-    path = root / f"step-{step}"
-    try:
-        writer.write(capture.state, path, fields, group)
-    finally:
-        capture.state.clear()  # a failed future's traceback would keep the host copy
-    if keep:
-        collective.on_rank_zero(partial(catalog.prune, root, keep), f"prune {root}", group)
-    return path
+    def store(self, ranks: Ranks) -> None:
+        """Collective."""
+        root = self._where.parent
+        try:
+            written = writer.write(ranks, self.capture, self._where, self._fields)
+        finally:
+            self.capture.pieces = []  # a failed future's traceback would keep the host copy
+        if self._keep:
+            ranks.on_rank_zero(lambda: retention.prune(root, self._keep), f"prune {root}")
+        if ranks.rank == 0:
+            report.done("Saved", self.path, self._step, written.nbytes, self._began)
+        if written.not_finite:
+            warnings.warn(
+                f"{self.path} was saved with values that are not finite, in "
+                f"{listing(written.not_finite)}. Training has diverged: resume() passes over this "
+                "checkpoint, and the last finite one is kept.",
+                stacklevel=3,
+            )
 
 
 def save(
-    state: Mapping[str, Any], root: arguments.StrPath, *, step: int, keep: int | None = None
-) -> Path:
-    """Collective. Write `state` to `root/step-<step>`, whole or not at all, and return that path.
+    state: Mapping[str, Any],
+    root: arguments.StrPath,
+    *,
+    step: int,
+    keep: int | None = None,
+    tag: str | Sequence[str] | None = None,
+    process_group: collective.Group = None,
+) -> Any:
+    """Collective. Write `state` to `root/step-<step>`, whole or not at all.
 
-    The values of `state` are averages, `ModelState`, `OptimizerState`, other objects with a
-    `state_dict()`, and plain data. Once the checkpoint is on the disk, `keep` deletes all but
-    that many of those saved last.
+    Args:
+        state: Text keys, with averages, `ModelState`, `OptimizerState`, `PerRank`, other objects
+            with a `state_dict()`, and plain data as the values.
+        root: A folder that all ranks share, or a URL such as `s3://bucket/run`.
+        step: The checkpoint's number. An existing one is replaced.
+        keep: Once this checkpoint is stored, delete all but so many of those saved last. The
+            newest holder of each tag and the newest finite checkpoint stay too.
+        tag: One or more names for it, such as "best".
+        process_group: The ranks that make the call. None is all.
+
+    Returns:
+        The checkpoint's `Path` or URL.
+
+    Raises:
+        ValueError: An argument is bad, or differs between ranks.
+        EMAError: The ranks' values do not belong together, an average is applied to the model, or
+            the write failed. Earlier checkpoints are untouched.
     """
     background.wait()
-    return _store(*_take(state, root, step, keep))
+    with collective.call("checkpoint.save", process_group) as ranks:
+        job = _Save(ranks, state, root, step, keep, tag)
+        job.store(ranks)
+    return job.path
 
 
 def async_save(
-    state: Mapping[str, Any], root: arguments.StrPath, *, step: int, keep: int | None = None
-) -> Future[Path]:
-    """Collective. As `save`, but return once `state` is copied to host memory.
+    state: Mapping[str, Any],
+    root: arguments.StrPath,
+    *,
+    step: int,
+    keep: int | None = None,
+    tag: str | Sequence[str] | None = None,
+    process_group: collective.Group = None,
+) -> Future[Any]:
+    """Collective. As `save`, but return once this rank's part is copied to host memory.
 
-    A failed write is raised by the future's `result()`. Call that before the process group ends.
+    The write goes on after `destroy_process_group()`, and the process waits for it at its end.
+
+    Args:
+        state: As for `save`.
+        root: As for `save`.
+        step: As for `save`.
+        keep: As for `save`.
+        tag: As for `save`.
+        process_group: As for `save`.
+
+    Returns:
+        A future of the checkpoint's path. If the write fails, its `result()` raises on every rank.
+
+    Raises:
+        ValueError: As for `save`.
+        EMAError: As for `save`, but for the write; or gloo cannot connect the ranks.
     """
-    background.wait(leaving=background.MOST_PENDING - 1)
-    capture, root, step, keep = _take(state, root, step, keep)
-    copy = collective.together(lambda: tree.host_copy(capture.state, {}), "copy the state")
-    return background.submit(partial(_store, Capture(copy, capture.sources), root, step, keep))
+    background.wait_for_room()
+    with collective.call("checkpoint.async_save", process_group) as ranks:
+        job = _Save(ranks, state, root, step, keep, tag)
+        ranks.together(job.capture.copy_to_host, "copy the state")
+        return background.submit(ranks, job.store, job.path)

@@ -1,79 +1,84 @@
-"""A nested state, walked as DCP walks it."""
+"""A nested value, cut into the items that DCP would store, and put together again.
+
+DCP forgets the types of containers and keys, and drops empty mappings. So beside the items goes an
+*outline*: nested tuples that are `(MAP, an empty mapping of the same type, [(key, node)])`,
+`(LIST, [node])` or `(LEAF, flat key, how a DTensor was placed or None)`.
+"""
 
 import copy
-from collections.abc import Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
-from torch.distributed.checkpoint.stateful import Stateful
-from torch.optim import Optimizer
+from torch import Tensor
 
-from .. import sharding
-from ..errors import EMAError
-from .model import ModelState
-
-Key = tuple[str | int, ...]
+Path = tuple[str | int, ...]
+Node = tuple[Any, ...]
+MAP, LIST, LEAF = "map", "list", "leaf"
+OUTLINES = "__fsdp_ema__."  # the start of an outline's flat key
 
 
-def flat(key: Key) -> str:
-    return ".".join(map(str, key))
+def flat(path: Path) -> str:
+    return ".".join(map(str, path))
 
 
-def _holds_tensors(value: Any) -> bool:
+def _is_cut_up(value: Any) -> bool:
+    """Whether DCP stores a list item by item."""
     return isinstance(value, list) and any(
-        isinstance(item, Mapping | Tensor) or _holds_tensors(item) for item in value
+        isinstance(item, Mapping | Tensor) or _is_cut_up(item) for item in value
     )
 
 
-def leaves(holder: Any, slot: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:
-    """Each value that DCP stores of `holder[slot]`, as its key, its container and its slot.
+def leaves(holder: Any, slot: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
+    """Each value that DCP stores of `holder[slot]`, as its path, its container and its slot.
 
     An empty mapping is listed too, though DCP stores nothing of it.
     """
     value = holder[slot]
     if isinstance(value, Mapping) and value:
         for inner in value:
-            yield from leaves(value, inner, (*key, str(inner)))
-    elif _holds_tensors(value):
+            yield from leaves(value, inner, (*path, str(inner)))
+    elif _is_cut_up(value):
         for index in range(len(value)):
-            yield from leaves(value, index, (*key, index))
+            yield from leaves(value, index, (*path, index))
     else:
-        yield key, holder, slot
+        yield path, holder, slot
 
 
-def host_copy(value: Any, copies: dict[int, Tensor]) -> Any:
-    """A copy that later training cannot change. `copies` keeps a tied tensor to one."""
-    if isinstance(value, Tensor):
-        if id(value) not in copies:
-            copies[id(value)] = sharding.clone(value, device="cpu")
-        return copies[id(value)]
+def empty_twin(mapping: Any) -> Any:
+    """An empty mapping of the same type, with a `defaultdict`'s factory. None if there is none."""
+    try:
+        twin = copy.copy(mapping) if isinstance(mapping, dict) else type(mapping)()
+        twin.clear()
+    except Exception:  # a mapping of any class
+        return None
+    return twin
+
+
+def _storable_twin(mapping: Any) -> Any:
+    try:
+        return pickle.loads(pickle.dumps(empty_twin(mapping))) if type(mapping) is not dict else {}
+    except Exception:  # a local class, or a factory that is a lambda
+        return None
+
+
+def cut_up(value: Any, path: Path, store: Callable[[Path, Any], Node]) -> Node:
+    """The outline of `value`. Each item is given to `store`, which returns its leaf."""
     if isinstance(value, Mapping):
-        return {key: host_copy(item, copies) for key, item in value.items()}
-    if _holds_tensors(value):
-        return [host_copy(item, copies) for item in value]
-    return copy.deepcopy(value)
+        slots = [(key, cut_up(item, (*path, str(key)), store)) for key, item in value.items()]
+        return MAP, _storable_twin(value), slots
+    if _is_cut_up(value):
+        return LIST, [cut_up(item, (*path, index), store) for index, item in enumerate(value)]
+    return store(path, value)
 
 
-def top_level(state: Any) -> dict[str, Any]:
-    """The values of a state that `save` or `load` was given, checked."""
-    if not isinstance(state, Mapping) or not state or not all(isinstance(k, str) for k in state):
-        raise ValueError(
-            'state must be a dict with text keys, such as {"model": ModelState(model), '
-            f'"ema": ema}}, not this {type(state).__name__}.'
-        )
-    for key, value in state.items():
-        if isinstance(value, Optimizer):
-            raise ValueError(
-                f"state[{key!r}] is a bare optimizer, whose state DCP would drop on loading. "
-                "Pass checkpoint.OptimizerState(model, optimizer)."
-            )
-        for inner, holder, slot in leaves(state, key, (key,)):
-            items = holder[slot] if isinstance(holder[slot], list | tuple) else [holder[slot]]
-            for item in items:
-                if item is not value and isinstance(item, Stateful):
-                    raise EMAError(
-                        f"The {type(item).__name__} at {flat(inner)} is nested in the state, where "
-                        "DCP would pickle one rank's part of it. Make it a top-level value, as "
-                        'in {"ema": ema}.'
-                    )
-    return {key: ModelState(v) if isinstance(v, nn.Module) else v for key, v in state.items()}
+def build(node: Node, read: Callable[[str], Any]) -> Any:
+    """The value of an outline, with `read(flat key)` for each leaf."""
+    if node[0] == LEAF:
+        return read(node[1])
+    if node[0] == LIST:
+        return [build(child, read) for child in node[1]]
+    mapping = {} if node[1] is None else node[1]
+    for key, child in node[2]:
+        mapping[key] = build(child, read)
+    return mapping

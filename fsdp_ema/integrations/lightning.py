@@ -5,16 +5,22 @@ import warnings
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from .. import arguments, collective, sharding
-from ..attachment import Handle
-from ..checkpoint.loading import Plan
+import torch
+
+from .._average import across_ranks, stored_form
+from .._average.engine import Engine, engine_of
+from .._average.optimizer_hooks import Handle, holding_averaged
+from .._average.step_rule import StepRule
+from .._base import arguments, collective, replicas, sharding, storage
+from .._base.collective import Ranks
+from ..checkpoint import ModelState, manifest
+from ..checkpoint.average import AverageItem
+from ..checkpoint.plan import Plan
 from ..checkpoint.reader import Reader
-from ..checkpoint.saving import Capture
-from ..clock import Clock
 from ..ema import EMA
+from ..errors import EMAError
 from ..schedules import Schedule
 from . import missing_extra
 
@@ -35,13 +41,20 @@ _OLDER_KEY = "ema_shadow_params"
 class EMACallback(*_BASES):  # type: ignore[misc]
     """Keeps an `EMA` of the module, and stores it in the trainer's checkpoints.
 
+    Its methods are Lightning's hooks, for the trainer to call.
+
     Args:
         decay: A number, or a schedule.
         validate: Whether validation, test and predict see the average.
         **ema_options: Keywords of `EMA`.
 
     Attributes:
+        validate: As given.
         ema: The average. It is None until the trainer has set up the module.
+
+    Raises:
+        ValueError: `decay` or `validate` is bad.
+        TypeError: A keyword is none of `EMA`'s.
     """
 
     def __init__(
@@ -50,8 +63,10 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         super().__init__()
         self._options = {"decay": decay, **ema_options}
         inspect.signature(EMA).bind(None, **self._options)
-        Clock.checked(decay, ema_options.get("start_step", 0), ema_options.get("update_every", 1))
-        self._validate = arguments.choice("validate", validate, True, False)
+        StepRule.checked(
+            decay, ema_options.get("start_step", 0), ema_options.get("update_every", 1)
+        )
+        self.validate = arguments.choice("validate", validate, True, False)
         self.ema: EMA | None = None
         self._handle: Handle | None = None
         self._suffix = ""
@@ -60,7 +75,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         siblings = [each for each in trainer.callbacks if isinstance(each, EMACallback)]
-        if sum(each._validate for each in siblings) > 1:
+        if sum(each.validate for each in siblings) > 1:
             raise ValueError(
                 "Validation can see one average only. Pass validate=False to the other "
                 "EMACallbacks."
@@ -76,8 +91,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def _average(self, pl_module: Any) -> EMA:
         """Made on first use, which is after `configure_model` has sharded the module."""
-        if self.ema is None or self.ema._model is not pl_module:
+        if self.ema is None or not engine_of(self.ema).is_for(pl_module):
             self.ema = EMA(pl_module, **self._options)
+            self.ema.validation = self.validate
         return self.ema
 
     def _ready(self, trainer: Any, pl_module: Any) -> EMA:
@@ -98,19 +114,25 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
-        shadow = ema._shadow
-        averaged = {id(e.tensor) for e in shadow.scan().entries if shadow.selection.allows(e)}
         # A discriminator's steps are not those of the generator's average.
-        relevant = [
-            optimizer
-            for optimizer in trainer.optimizers
-            if any(id(p) in averaged for group in optimizer.param_groups for p in group["params"])
-        ]
-        self._handle = ema.attach(*(relevant or trainer.optimizers))
+        relevant = holding_averaged(engine_of(ema), trainer.optimizers)
+        self._handle = ema.attach(relevant or trainer.optimizers)
+
+    def _log(self, pl_module: Any, metrics: Mapping[str, float]) -> None:
+        # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
+        pl_module.log_dict(
+            {
+                name.replace("/", f"{self._suffix}/"): torch.tensor(value, device="cpu")
+                for name, value in metrics.items()
+            }
+        )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        metrics = self._average(pl_module).metrics()
-        pl_module.log_dict({k.replace("/", f"{self._suffix}/"): v for k, v in metrics.items()})
+        self._log(pl_module, self._average(pl_module).metrics())
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._log(pl_module, self._average(pl_module).health())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._handle:
@@ -125,7 +147,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def _swap_in(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
-        if not self._validate:
+        if not ema.validation:
             return
         ema.apply_shadow()
         save = trainer.save_checkpoint
@@ -165,46 +187,69 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         return f"fsdp_ema{self._suffix}"
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        capture = Capture()
-        collective.together(
-            lambda: capture.add(self._key, self._average(pl_module)), "save the average"
-        )
-        capture.agree()
-        state = capture.state[self._key]
-        if getattr(trainer.strategy, "_save_distributed_checkpoint", False):
-            # Only this part goes through DCP. The rest is pickled by rank 0.
-            checkpoint["state_dict"][self._key] = state
-            return
-        whole = {}
-        for identity, shard in {id(shard): shard for shard in state["shadow"].values()}.items():
-            gathered = sharding.gather(shard)
-            whole[identity] = gathered.to("cpu", copy=True) if trainer.is_global_zero else None
-        shadow = {name: whole[id(shard)] for name, shard in state["shadow"].items()}
-        checkpoint[self._key] = {**state, "shadow": shadow}
+        engine, sharded = engine_of(self._average(pl_module)), _saves_shards(trainer.strategy)
+        with collective.call("Trainer.save_checkpoint", None) as ranks:
+            scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
+            shards = engine.shards(scan)
+            claims = {
+                name: replicas.claims(ranks, shard, sharding.blocks(name, shard), compare=True)
+                for name, shard in shards.items()
+                if not scan.by_name[name].is_buffer and sharding.mesh_size(shard) < ranks.size
+            }
+            replicas.refuse_differing(replicas.assign(ranks, claims)[2])
+            state = engine.state(scan, shards if sharded else engine.whole(scan, ranks.rank == 0))
+            metas = (meta for _, meta in ranks.distinct(state["meta"]))
+            state["meta"] = stored_form.merge_metas(metas)
+        # Only the state dict goes through DCP. The rest is pickled by rank 0.
+        (checkpoint["state_dict"] if sharded else checkpoint)[self._key] = state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        ema, doing = self._average(pl_module), f"load the average from {trainer.ckpt_path}"
+        engine, path = (
+            engine_of(self._average(pl_module)),
+            arguments.path("ckpt_path", trainer.ckpt_path),
+        )
+        doing, step = f"load the average from {path}", checkpoint.get("global_step", 0)
         places = [checkpoint, *checkpoint.get("callbacks", {}).values()]
-        older = [p[_OLDER_KEY] for p in places if isinstance(p, Mapping) and p.get(_OLDER_KEY)]
-        if self._key in checkpoint:
-            collective.together(lambda: ema._load_state(checkpoint[self._key], lenient=True), doing)
-        elif older:
-            step = checkpoint["global_step"]
-            if step < ema._clock.start_step:
-                ema.reset(step)
-            else:
-                collective.together(lambda: ema.load_weights(older[0], step=step), doing)
-        elif not self._load_shards(ema, Path(trainer.ckpt_path), doing):
-            return
+        theirs = [p[_OLDER_KEY] for p in places if isinstance(p, Mapping) and p.get(_OLDER_KEY)]
+        # Lightning's WeightAveraging stores the average as the model, and the live weights apart.
+        live = checkpoint.get("current_model_state")
+        theirs += [] if live is None else [checkpoint["state_dict"]]
+        with collective.call("Trainer.fit(ckpt_path=...)", None) as ranks:
+            if self._key in checkpoint:
+                state = checkpoint[self._key]
+                ranks.together(lambda: engine.plan_state(state, reset_missing=True), doing).run()
+            elif theirs:
+                started = step >= engine.rule.start_step
+                load = ranks.together(
+                    lambda: started and engine.plan_weights(theirs[0], step), doing
+                )
+                if live is not None:
+                    ranks.together(lambda: ModelState(pl_module).load_state_dict(live), doing)
+                load.run() if load else engine.reset(step)
+            elif not self._load_shards(ranks, engine, path, doing):
+                return
         self._restored = True
 
-    def _load_shards(self, ema: EMA, path: Path, doing: str) -> bool:
-        if not path.is_dir():
+    def _load_shards(self, ranks: Ranks, engine: Engine, path: Any, doing: str) -> bool:
+        if not ranks.on_rank_zero(lambda: manifest.INDEX in storage.children(path), doing):
             return False
-        reader, key = collective.together(lambda: Reader(path), doing), f"state_dict.{self._key}"
-        if not reader.under(key):
+        reader, key = ranks.together(lambda: Reader(path), doing), f"state_dict.{self._key}"
+        if not reader.has(key):
             return False
-        plan = Plan(reader, reset_missing=True)
-        collective.together(lambda: plan.add_average(key, ema), doing)
+        plan = Plan(ranks, reader, reset_missing=True)
+        ranks.together(lambda: AverageItem(engine).plan_load(key, plan), doing)
         plan.run()
         return True
+
+
+def _saves_shards(strategy: Any) -> bool:
+    """Whether the strategy writes checkpoints with DCP. Only a private flag tells."""
+    if not any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__):
+        return False
+    if (flag := getattr(strategy, "_save_distributed_checkpoint", None)) is None:
+        raise EMAError(
+            "This version of Lightning does not tell whether it saves shards or one file, so the "
+            "average could be stored wrongly. Use a version that the manual names, or upgrade "
+            "fsdp_ema."
+        )
+    return flag

@@ -1,18 +1,19 @@
 """The average inside the `Trainer` of transformers."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from .. import checkpoint
-from ..attachment import Handle
+from .._average.engine import engine_of
+from .._average.optimizer_hooks import Handle
+from .._model.scan import unwrap
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError
-from ..tracking import unwrap
 from . import missing_extra
 
 if not (find_spec("transformers") and find_spec("accelerate")):
@@ -29,38 +30,47 @@ _FOLDER = "ema"
 class _TrainingHooks(TrainerCallback):
     """`on_train_begin` is the first moment at which the model is both sharded and loaded."""
 
-    def __init__(self, trainer: "EMATrainerMixin") -> None:
-        self._trainer = trainer
+    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
+        self._begin, self._end = begin, end
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._trainer._begin_averaging()
+        self._begin()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._trainer._stop_averaging()
+        self._end()
 
 
 class EMATrainerMixin:
     """Goes before any `Trainer` subclass. Evaluation uses the average, and checkpoints carry it.
 
     Args:
-        ema: Settings as `EMA.from_config` takes them. None or False turns the average off.
+        ema: Settings as `EMA.from_config` takes them. None or False turns the average off. With
+            `validation: false`, evaluation uses the live weights.
+        *args: The trainer's own.
+        **kwargs: The trainer's own.
 
     Attributes:
         ema: The average. It is None until training begins.
+
+    Raises:
+        ValueError: `ema` has an unknown key or a bad value.
+        EMAError: The trainer uses DeepSpeed.
     """
 
-    def __init__(self, *args: Any, ema: Mapping[str, Any] | bool | None = True, **kwargs: Any):
+    def __init__(self, *args: Any, ema: Any = True, **kwargs: Any):
         self._ema_options = parse(ema)
         self.ema: EMA | None = None
         self._ema_handle: Handle | None = None
         self._ema_resumes_from: str | None = None
         self._ema_applied = False
+        self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
         if self._ema_options is None:
             return
         if self._trainer.is_deepspeed_enabled:
             raise EMAError("The average does not work under DeepSpeed. Use FSDP2 or DDP.")
-        self._trainer.callback_handler.callbacks.insert(0, _TrainingHooks(self))
+        hooks = _TrainingHooks(self._begin_averaging, self._stop_averaging)
+        self._trainer.callback_handler.callbacks.insert(0, hooks)
 
     @property
     def _trainer(self) -> Any:
@@ -73,8 +83,9 @@ class EMATrainerMixin:
     def _begin_averaging(self) -> None:
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
-        if self.ema is None or self.ema._model is not model:
-            self.ema = EMA(model, **(self._ema_options or {}))
+        if self.ema is None or not engine_of(self.ema).is_for(model):
+            self.ema = EMA.from_config(model, self._ema_options)
+        assert self.ema
         folder, self._ema_resumes_from = self._ema_resumes_from, None
         if folder:
             self._load_average(self.ema, folder)
@@ -117,7 +128,7 @@ class EMATrainerMixin:
     @contextmanager
     def _showing_average(self, wanted: bool) -> Iterator[None]:
         ema = self.ema
-        if ema is None or self._ema_applied == wanted:
+        if ema is None or self._ema_applied == wanted or (wanted and not ema.validation):
             yield
             return
         enter, leave = (
@@ -134,20 +145,29 @@ class EMATrainerMixin:
     # A subclass may evaluate without the loop, or run the loop by itself.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As the trainer's own, on the average. It also logs `ema.health()`."""
+        # Measured here, where all ranks are. A subclass may log on one only.
+        self._ema_health = self.ema.health() if self.ema else {}
         with self._showing_average(True):
             return self._base.evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """As the trainer's own, on the average."""
         with self._showing_average(True):
             return self._base.predict(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """As the trainer's own, on the average."""
         with self._showing_average(True):
             return self._base.evaluation_loop(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """As the trainer's own, with the average's figures added."""
         if self.ema and "loss" in logs:
             logs.update(self.ema.metrics())
+        if self._ema_health and any(key.endswith("_runtime") for key in logs):
+            logs.update(self._ema_health)
+            self._ema_health = {}
         self._base.log(logs, *args, **kwargs)
 
 

@@ -1,0 +1,86 @@
+"""The one set of rules by which a saved average is matched with a model.
+
+`checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all plan their loads here.
+"""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._model.scan import Scan
+from ..errors import EMAError, listing
+from .shadow import Shadow
+
+
+class Counters(NamedTuple):
+    step: int
+    reset_step: int = 0
+    num_updates: int = 0
+    last_decay: float | None = None
+
+
+def refuse_unused(names: Collection[str]) -> None:
+    if names:
+        raise EMAError(
+            f"The saved average has {listing(sorted(names))}, which this EMA does not track. Use "
+            "the model and filters of the saved run."
+        )
+
+
+class Match:
+    """Where each saved tensor goes. Making one changes nothing.
+
+    - A tensor is found under any of its tied names.
+    - One that is frozen now is taken on, unless the filters leave it out.
+    - One that is tracked but was not saved is refused, or with `reset_missing` starts as a copy.
+    - Saved names that are not in `used` would be lost. The caller refuses them, since only it
+      knows what the other pipeline stages use.
+    """
+
+    def __init__(
+        self, shadow: Shadow, scan: Scan, saved: Collection[str], reset_missing: bool
+    ) -> None:
+        self._shadow = shadow
+        self.used: set[str] = set()
+        found = {}
+        for entry in scan.entries:
+            names = [name for name in entry.names if name in saved]
+            if names and (entry.name in shadow.tensors or shadow.selection.allows(entry)):
+                found[names[0]] = entry
+                self.used.update(entry.names)
+        self._lacking = shadow.tensors.keys() - self.used
+        if self._lacking and not reset_missing:
+            raise EMAError(
+                f"The saved average lacks {listing(sorted(self._lacking))}, which this EMA tracks. "
+                'If they were unfrozen or added since, checkpoint.load(..., missing_ema="reset") '
+                "starts them from the loaded weights. Otherwise this is another model's average."
+            )
+        self._fresh = [entry for entry in found.values() if entry.name not in shadow.tensors]
+        self._made = shadow.new_tensors(self._fresh)
+        held = shadow.tensors | {e.name: t for e, t in zip(self._fresh, self._made, strict=True)}
+        self.into: dict[str, Tensor] = {name: held[entry.name] for name, entry in found.items()}
+
+    def finish(self) -> None:
+        """Call this once the tensors of `into` are filled, and the model is loaded."""
+        self._shadow.add(self._fresh, self._made)
+        if self._lacking:
+            self._shadow.copy_live(self._shadow.rescan(), self._lacking)
+
+
+def check_ties(meta: Mapping[str, Any], scan: Scan) -> None:
+    saved = {name: index for index, item in enumerate(meta["tensors"]) for name in item["names"]}
+    for entry in scan.entries:
+        if len({saved[name] for name in entry.names if name in saved}) > 1:
+            raise EMAError(
+                f"{listing(entry.names)} are one tensor in the model, but have separate saved "
+                "averages, so one would be lost. Untie them, as in the saved run."
+            )
+    for item in meta["tensors"]:
+        if len({scan.by_name[name] for name in item["names"] if name in scan.by_name}) > 1:
+            warnings.warn(
+                f"{listing(item['names'])} had one saved average, but are separate tensors in the "
+                "model. Each goes on from a copy of it.",
+                stacklevel=2,
+            )

@@ -1,0 +1,178 @@
+"""Optimizer hooks that update the average once the weights have finished a real step."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._base import internals, sharding
+from .._base.arguments import choice
+from ..errors import EMAError
+from .engine import Engine
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """What really steps, inside the proxies of accelerate and Lightning."""
+    while hasattr(optimizer, "optimizer") and "param_groups" not in vars(optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _members(given: Any) -> Sequence[Any] | None:
+    """The optimizers in a list, or in a container such as torchtitan's. None for anything else."""
+    inside = given if isinstance(given, list | tuple) else getattr(given, "optimizers", None)
+    return inside if isinstance(inside, list | tuple) else None
+
+
+def each_optimizer(given: Any) -> Iterator[Optimizer]:
+    """The optimizers that hold state, out of any lists, containers and proxies."""
+    given = _unwrapped(given)
+    if (members := _members(given)) is not None:
+        for member in members:
+            yield from each_optimizer(member)
+    elif isinstance(given, Optimizer):
+        yield given
+    else:
+        raise ValueError(f"Expected a torch.optim.Optimizer, not a {type(given).__name__}.")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def holding_averaged(engine: Engine, optimizers: Sequence[Any]) -> list[Any]:
+    """Those of `optimizers` that train a parameter which is averaged, or will be once unfrozen."""
+    shadow = engine.shadow
+    averaged = {id(e.tensor) for e in shadow.rescan().entries if shadow.selection.allows(e)}
+    return [
+        optimizer
+        for optimizer in optimizers
+        if any(id(p) in averaged for each in each_optimizer(optimizer) for p in parameters_of(each))
+    ]
+
+
+def _is_dummy(optimizer: Optimizer, closure: object) -> bool:
+    """Whether a step only makes state to load into: no state, zero gradients and `lr=0`.
+
+    The checks that read a tensor come last. The first step of a warm-up is the only real one that
+    gets so far.
+    """
+    if closure is not None or optimizer.state:
+        return False
+    rates = [group.get("lr", 0) for group in optimizer.param_groups]
+    if any(rate for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu):
+        return False
+    grads = [sharding.local(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
+    # FSDP2 cuts real gradients from one buffer. That tells even a rank whose shards are empty.
+    if not grads or any(g.is_sparse or g.untyped_storage().nbytes() > g.nbytes for g in grads):
+        return False
+    return not any(rates) and not any(grad.any() for grad in grads)
+
+
+class Handle:
+    """Ties averages to optimizers. `attach()` returns one."""
+
+    def __init__(
+        self,
+        engines: Sequence[Engine],
+        given: Sequence[Any],
+        overlap: bool,
+        after_update: Callable[[], None] | None = None,
+    ) -> None:
+        if not (optimizers := list(each_optimizer(given))):
+            raise ValueError("attach() needs an optimizer, as in ema.attach(optimizer).")
+        if len(set(map(id, optimizers))) < len(optimizers):
+            raise ValueError("attach() was given the same optimizer twice. List each one once.")
+        if any(engine.is_attached for engine in engines):
+            raise EMAError(
+                "This EMA is already attached, and would be updated twice a step. List all "
+                "optimizers in one attach(), or call remove() on the first handle."
+            )
+        self._overlap = choice("overlap", overlap, False, True)
+        if engines[0].shadow.tensors and not holding_averaged(engines[0], optimizers):
+            warnings.warn(
+                "The optimizer holds none of the averaged parameters, so the average would follow "
+                "the steps of another network. Attach the optimizer that trains this model, made "
+                "after fully_shard(). If this one trains master copies of it, all is well.",
+                stacklevel=3,
+            )
+        self._engines, self._after_update, self._last = engines, after_update, optimizers[-1]
+        self._primed = self._dummy = self._in_container = self._due = False
+        self._hooks: list[Any] = []
+        for optimizer in optimizers:
+            self._hook(optimizer, self._before_step, self._after_step)
+        outermost = given
+        while isinstance(outermost, list | tuple):
+            outermost = _unwrapped(outermost[-1])
+        if outermost is not self._last and internals.takes_step_hooks(outermost):
+            self._hook(outermost, self._enter_container, self._leave_container)
+        for engine in engines:
+            engine.is_attached = True
+
+    def _hook(
+        self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]
+    ) -> None:
+        # A compiled optimizer.step must run the hooks as they are, and not trace them.
+        first = optimizer.register_step_pre_hook(torch.compiler.disable(before))
+        # Ahead of the user's hooks, which may write the weights or make the optimizer's state.
+        first.hooks_dict_ref().move_to_end(first.id, last=False)
+        self._hooks += first, optimizer.register_step_post_hook(torch.compiler.disable(after))
+
+    def remove(self) -> None:
+        """Detach. Calling it again does nothing."""
+        for hook in self._hooks:
+            hook.remove()
+        for engine in self._engines:
+            engine.shadow.release_weights()
+            engine.is_attached = False
+        self._hooks, self._engines = [], []
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for engine in self._engines:
+            engine.shadow.release_weights()
+        if internals.is_nested_step(optimizer):
+            return
+        self._dummy = _is_dummy(optimizer, kwargs.get("closure", [*args, None][1]))
+        if self._dummy:
+            return
+        for engine in self._engines:
+            engine.require_ready("step the optimizer")
+            # A restart reshards, which FSDP2 does not survive in the middle of a backward pass.
+            fresh = not self._primed and not engine.rule.begun
+            if fresh and not (internals.in_backward() and engine.shadow.is_sharded):
+                engine.start_from_live()
+        self._primed = True
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._dummy or internals.is_nested_step(optimizer):
+            return
+        if internals.in_backward():
+            # Layers step from the last to the first, in whatever order they were listed.
+            self._due = True
+            internals.after_backward(self._update_if_due)
+        # A fused optimizer's step and hooks run even when GradScaler skips the step.
+        elif optimizer is self._last and not getattr(optimizer, "found_inf", None):
+            self._due = True
+            if not self._in_container:
+                self._update_if_due()
+
+    def _enter_container(self, *_: Any) -> None:
+        self._in_container = True
+        for engine in self._engines:
+            engine.shadow.release_weights()
+
+    def _leave_container(self, *_: Any) -> None:
+        """A container's own `step` may write the weights after those of its members."""
+        self._in_container = False
+        self._update_if_due()
+
+    def _update_if_due(self) -> None:
+        if self._due:
+            self._due = False
+            for engine in self._engines:
+                engine.advance(None, None, self._overlap)
+            if self._after_update:
+                self._after_update()

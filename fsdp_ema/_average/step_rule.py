@@ -1,0 +1,101 @@
+"""The step rule: what each step asks of the shadow. No tensors here."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from .._base.arguments import fraction, integer
+from ..errors import EMAError
+from ..schedules import Constant, Schedule
+
+
+@dataclass
+class StepRule:
+    """The counters of one average, and the decay that they call for."""
+
+    schedule: Schedule
+    start_step: int
+    update_every: int
+    step: int = 0
+    num_updates: int = 0
+    last_decay: float | None = None
+    reset_step: int = 0
+    begun: bool = False  # whether anything was updated, reset or loaded
+
+    @classmethod
+    def checked(cls, decay: float | Schedule, start_step: int, update_every: int) -> "StepRule":
+        if isinstance(decay, type):
+            raise ValueError(f"decay is the class {decay.__name__}. Pass {decay.__name__}(...).")
+        return cls(
+            decay if callable(decay) else Constant(decay),
+            integer("start_step", start_step),
+            integer("update_every", update_every, 1),
+        )
+
+    @property
+    def origin(self) -> int:
+        """The step at which the average is a copy, and from which its schedule counts."""
+        return max(self.start_step, self.reset_step)
+
+    @property
+    def waiting(self) -> bool:
+        return self.step < self.origin
+
+    @property
+    def follows_live(self) -> bool:
+        """Whether the average is, for now, the live model itself."""
+        return self.waiting or not self.begun
+
+    def averaged_steps(self, step: int) -> int:
+        """How many steps since the origin the shadow has taken in by `step`."""
+        return max(step - self.origin, 0) // self.update_every * self.update_every
+
+    def next_step(self, step: int | None) -> int:
+        if step is None:
+            return self.step + 1
+        step = integer("step", step)
+        if step < self.step:
+            raise ValueError(
+                f"update(step={step}) is behind the average, which is at step {self.step}. "
+                f"To start again from there, call reset(step={step})."
+            )
+        return step
+
+    def decay_for(self, step: int, given: float | None) -> float | None:
+        """The decay to apply on moving to `step`: 0 is a copy, and None is no work."""
+        if self.waiting:
+            return 0.0 if step >= self.origin else None
+        last = self.averaged_steps(step)
+        if last == self.averaged_steps(self.step):
+            return None
+        if given is not None:
+            return given
+        return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
+
+    def _scheduled(self, n: int) -> float:
+        decay = self.schedule(n)
+        try:
+            return fraction("A decay", decay)
+        except ValueError as error:
+            raise EMAError(f"The schedule {self.schedule!r} fails at n={n}. {error}") from None
+
+    def move(self, step: int, decay: float | None) -> None:
+        if decay is not None and not self.waiting:
+            self.num_updates += 1
+            self.last_decay = decay
+        self.step, self.begun = step, True
+
+    def set(
+        self, step: int, reset_step: int, num_updates: int = 0, last_decay: float | None = None
+    ) -> None:
+        self.step, self.reset_step, self.begun = step, reset_step, True
+        self.num_updates, self.last_decay = num_updates, last_decay
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            # A function's address differs in every process.
+            "schedule": re.sub(r" at 0x[0-9a-fA-F]+", "", repr(self.schedule)),
+            "start_step": self.start_step,
+            "update_every": self.update_every,
+        }

@@ -1,0 +1,1 @@
+"""What every other layer stands on: arguments, ranks, shards, storage and torch's internals."""

@@ -1,0 +1,60 @@
+"""One thread that runs saves and exports in the order of their calls, while training goes on."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+from .collective import Ranks
+from .report import log
+from .url import Location
+
+# Each piece of work that waits holds a host copy of the state.
+MOST_PENDING = 2
+
+_thread = futures.ThreadPoolExecutor(1, thread_name_prefix="fsdp_ema")
+_pending: deque[futures.Future[None]] = deque()
+
+
+class _PathFuture(futures.Future[Any]):
+    """Gives the path as the caller wrote it, for as long as that leads to what was written."""
+
+    def __init__(self, given: Location) -> None:
+        super().__init__()
+        self._given = given
+
+    def result(self, timeout: float | None = None) -> Any:
+        written = super().result(timeout)
+        return self._given if self._given.absolute() == written else written
+
+
+def wait(leaving: int = 0) -> None:
+    """Wait until at most `leaving` pieces of work are unfinished. Failures stay in the futures."""
+    while len(_pending) > leaving:
+        _pending[0].result()
+        _pending.popleft()  # only now, so that after Ctrl-C the next call waits again
+
+
+def wait_for_room() -> None:
+    wait(leaving=MOST_PENDING - 1)
+
+
+def submit(ranks: Ranks, work: Callable[[Ranks], object], path: Location) -> futures.Future[Any]:
+    """Collective. Run `work`, which writes `path`."""
+    ranks, future, written = ranks.for_the_background(), _PathFuture(path), path.absolute()
+    # Cancelled on one rank, the work would hang the others.
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            with ranks.in_step():
+                work(ranks)
+        except Exception as error:
+            # Nobody may look at the future until the run is over.
+            log.error(f"Writing {path} in the background failed: {error}")
+            future.set_exception(error)
+        else:
+            future.set_result(written)
+
+    _pending.append(_thread.submit(run))
+    return future

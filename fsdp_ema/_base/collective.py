@@ -1,0 +1,286 @@
+"""Steps that all ranks take together, so that a failure on one is raised on every one."""
+
+import pickle
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from ..errors import EMAError, cause
+from . import connection
+from .connection import LONG_TIMEOUT, Absent, Connection
+
+T = TypeVar("T")
+Group = dist.ProcessGroup | None
+
+
+class LostContact(EMAError):
+    """Another rank ended, or left the call."""
+
+
+def _pack(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+
+
+def _unpack(data: Tensor) -> Any:
+    return pickle.loads(data.numpy().data)
+
+
+def _number(value: int = 0) -> Tensor:
+    return torch.tensor([value], device="cpu")
+
+
+class Ranks:
+    """The ranks of one collective call, fixed when it began. Tensors given to it are on the host.
+
+    With no arguments, it is one process by itself.
+    """
+
+    def __init__(self, line: Connection | None = None, training: Group = None) -> None:
+        self._line, self._training = line, training
+        self.rank, self.size = (line.rank, line.size) if line else (0, 1)
+
+    # Tensors
+
+    def _start(self, begin: Callable[[Any, Tensor], Any], tensor: Tensor) -> Callable[[], None]:
+        """Begin to send or to fill `tensor`. Returns the call that waits for the end of that."""
+        line = self._line
+        assert line
+        # Where gloo cannot connect, the training group may be one that sends from a device only.
+        wire = tensor.to(line.training_device) if line.failure else tensor
+
+        def watched(step: Callable[[], Any]) -> Any:
+            try:
+                return step()
+            except RuntimeError as error:
+                raise LostContact(
+                    "Lost contact with another rank, which ended or was interrupted in the middle "
+                    f"of this call ({cause(error)[:200]}). Its own log has the reason."
+                ) from None
+
+        def start() -> Any:
+            if (group := self._training if line.failure else line.group) is None:
+                raise RuntimeError("the connection is closed")
+            return begin(group, wire)
+
+        started = [watched(start)]
+
+        def finish() -> None:
+            watched(lambda: started.pop().wait(*() if line.failure else [LONG_TIMEOUT]))
+            if wire is not tensor:
+                tensor.copy_(wire)
+
+        return finish
+
+    def _options(self, options: Any, timeout: timedelta = LONG_TIMEOUT) -> Any:
+        if self._line and not self._line.failure:
+            options.timeout = timeout
+        return options
+
+    def send(self, tensor: Tensor, to: int) -> Callable[[], None]:
+        return self._start(lambda group, wire: group.send([wire], to, 0), tensor)
+
+    def receive(self, tensor: Tensor, source: int) -> Callable[[], None]:
+        return self._start(lambda group, wire: group.recv([wire], source, 0), tensor)
+
+    def reduce(self, numbers: Sequence[Any], op: Any, timeout: timedelta = LONG_TIMEOUT) -> Any:
+        """Collective. Each of `numbers`, combined over the ranks by a `dist.ReduceOp`."""
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if self.size > 1:
+            options = self._options(dist.AllreduceOptions(), timeout)  # type: ignore[attr-defined]
+            options.reduceOp = op
+            self._start(lambda group, wire: group.allreduce([wire], options), tensor)()
+        return tensor.tolist()
+
+    def any(self, flag: bool) -> bool:
+        """Collective. Whether `flag` is set on any rank."""
+        return bool(self.reduce([flag], dist.ReduceOp.MAX)[0])
+
+    # Python values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """Collective. The `value` of the rank `source`."""
+        if self.size == 1:
+            return value
+        options = self._options(dist.BroadcastOptions())  # type: ignore[attr-defined]
+        options.rootRank = source
+
+        def spread(tensor: Tensor) -> Tensor:
+            self._start(lambda group, wire: group.broadcast([wire], options), tensor)()
+            return tensor
+
+        if self.rank == source:
+            spread(_number(len(data := _pack(value))))
+            spread(data)
+            return value
+        return _unpack(spread(torch.empty(int(spread(_number())), dtype=torch.uint8, device="cpu")))
+
+    def _send_value(self, value: Any, to: int) -> None:
+        self.send(_number(len(data := _pack(value))), to)()
+        self.send(data, to)()
+
+    def _receive_value(self, source: int) -> Any:
+        self.receive(size := _number(), source)()
+        self.receive(data := torch.empty(int(size), dtype=torch.uint8, device="cpu"), source)()
+        return _unpack(data)
+
+    def gather(self, value: T) -> list[T]:
+        """Collective. Every rank's `value` on rank 0, and an empty list on the others."""
+        if self.rank:
+            self._send_value(value, 0)
+            return []
+        return [value, *map(self._receive_value, range(1, self.size))]
+
+    def scatter(self, values: Sequence[T]) -> T:
+        """Collective. This rank's item of rank 0's `values`."""
+        if self.rank:
+            return self._receive_value(0)
+        for rank in range(1, self.size):
+            self._send_value(values[rank], rank)
+        return values[0]
+
+    def distinct(self, value: T, timeout: timedelta = LONG_TIMEOUT) -> list[tuple[list[int], T]]:
+        """Collective. Each different `value`, with the ranks that have it, lowest rank first.
+
+        Most ranks agree, so they compare digests, and each value travels once.
+        """
+        digest = xxhash.xxh3_64_intdigest(pickle.dumps(value)) >> 12  # exact in a float64
+        low, negated_high = self.reduce([digest, -digest], dist.ReduceOp.MIN, timeout)
+        if low == -negated_high:
+            return [(list(range(self.size)), value)]
+        holders: dict[int, list[int]] = {}
+        for rank, found in enumerate(self.broadcast(self.gather(digest))):
+            holders.setdefault(found, []).append(rank)
+        return [(ranks, self.broadcast(value, ranks[0])) for ranks in holders.values()]
+
+    # Failing together
+
+    def together(self, work: Callable[[], T], doing: str) -> T:
+        """Collective. Run `work` and return its result, or raise on every rank if it fails on any.
+
+        A `ValueError` stays one. Anything else becomes an `EMAError` that says what we were
+        `doing`.
+        """
+        report = failure = None
+        try:
+            result = work()
+        except LostContact:
+            raise
+        except Exception as error:
+            failure = error
+            if type(error) is ValueError or isinstance(error, EMAError):
+                report = type(error), str(error)
+            else:
+                report = EMAError, f"Could not {doing}: {cause(error)}"
+        mine = [self.rank, 1] if report else [self.size, 0]
+        first, all_failed = map(int, self.reduce(mine, dist.ReduceOp.MIN))
+        if first == self.size:
+            return result
+        kind, message = self.broadcast(report, first) or (EMAError, "")
+        raise kind(message + ("" if all_failed else f" (on rank {first})")) from failure
+
+    def on_rank_zero(self, work: Callable[[], T], doing: str) -> T:
+        """Collective. Run `work` on rank 0 alone, and give its result or its failure to all."""
+        result: Any = self.together(lambda: work() if self.rank == 0 else None, doing)
+        return self.broadcast(result)
+
+    def clear_up(self, error: EMAError, work: Callable[[], object]) -> None:
+        """After an `error` that all ranks raised: none goes on until rank 0 has done `work`."""
+        if self.rank == 0:
+            with suppress(OSError, EMAError):  # the first error says more; the next write clears up
+                work()
+        if not isinstance(error, LostContact):
+            self.any(False)
+
+    def agree_on(self, read: Callable[[], dict[str, Any]]) -> Any:
+        """Collective. The values of the arguments that `read` checks, which must not differ."""
+        arguments = self.together(read, "read the arguments")
+        for ranks, other in (found := self.distinct(arguments))[1:]:
+            for name, value in found[0][1].items():
+                if other[name] != value:
+                    raise ValueError(
+                        f"{name} is {value} on rank 0 but {other[name]} on rank {ranks[0]}. "
+                        "This call is collective: make it with the same arguments on every rank."
+                    )
+        return arguments.values()
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """If this rank leaves the block by itself, the others fail and do not wait for it."""
+        try:
+            yield
+        except BaseException as error:
+            shared = isinstance(error, EMAError | ValueError) and not isinstance(error, LostContact)
+            if self._line and not shared:
+                self._line.abandon()
+            raise
+
+    def for_the_background(self) -> "Ranks":
+        """Collective. The same ranks, on a connection that only the background thread uses."""
+        if self._line is None or self._training is None:
+            return self
+        line = connection.beside(self._training, "background")
+        if not self._line.failure and self.any(line.group is None):
+            line.open()
+        if failure := self._line.failure or line.failure:
+            raise EMAError(
+                f"Background work needs a gloo group, and gloo cannot connect the ranks "
+                f"({failure}). Set GLOO_SOCKET_IFNAME, or use the blocking call."
+            )
+        return Ranks(line)
+
+
+def _enter(ranks: Ranks, line: Connection, name: str) -> list[tuple[list[int], str]]:
+    """The calls that the ranks have entered."""
+    while True:
+        if line.group is None and not line.failure:
+            line.open()
+            if line.failure:
+                warnings.warn(
+                    f"gloo cannot connect the ranks ({line.failure}), so fsdp_ema uses the "
+                    "training group, whose timeout a slow write may trip. Set GLOO_SOCKET_IFNAME "
+                    "to an interface that all machines share.",
+                    stacklevel=2,
+                )
+        try:
+            return ranks.distinct(name, line.patience)
+        except LostContact:
+            left_earlier = line.group is not None and line.was_abandoned()
+            line.abandon()
+            if not left_earlier:
+                raise Absent from None
+
+
+@contextmanager
+def call(name: str, process_group: Group) -> Iterator[Ranks]:
+    """Enter the collective call `name`, once every rank of the group has."""
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise ValueError(
+            f"process_group must be None or a group that this rank is in, not {process_group!r}. "
+            f"Only the group's own ranks call {name}()."
+        )
+    training = process_group or (dist.group.WORLD if dist.is_initialized() else None)
+    if training is None or training.size() == 1:
+        yield Ranks()
+        return
+    line = connection.beside(training, "foreground")
+    ranks = Ranks(line, training)
+    advice = "It is collective: every rank must make it, in the same order."
+    with ranks.in_step():
+        try:
+            (_, first), *others = _enter(ranks, line, name)
+        except Absent:
+            raise EMAError(
+                f"{name}() was called on rank {line.rank}, but other ranks have ended or did not "
+                f"call it within {line.patience.total_seconds():g} s. {advice}"
+            ) from None
+        if others:
+            (rank, *_), other = others[0]
+            raise EMAError(f"Rank 0 called {first}(), but rank {rank} called {other}(). {advice}")
+        yield ranks

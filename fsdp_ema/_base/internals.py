@@ -1,0 +1,213 @@
+"""The private parts of torch that the package relies on. Look here after an upgrade of torch.
+
+Those of FSDP2 are in `fsdp`, and those of DTensor and other tensor subclasses in `sharding`.
+None is looked up at import, so a missing one fails only the feature that needs it.
+"""
+
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from importlib import import_module
+from types import FrameType
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
+
+from ..errors import EMAError
+
+# Where torch.compile and activation checkpointing keep the module that they wrap. DDP's "module"
+# is not among them: it is also a name that people give to their own children.
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@contextmanager
+def needed_for(feature: str) -> Iterator[None]:
+    """Around the use of private names, as a block or a decorator: say which one is missing."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise EMAError(
+            f"{feature} needs a private part of torch that torch {torch.__version__} lacks "
+            f"({error}). Use a version of torch that the README lists, or upgrade fsdp_ema."
+        ) from error
+
+
+# Modules
+
+
+def wrapped_child(module: nn.Module | None) -> str | None:
+    """The name under which a wrapper holds its module, or None if `module` is no wrapper."""
+    if isinstance(module, DistributedDataParallel | DataParallel):
+        return "module"
+    inside = () if module is None else module._modules
+    return next((name for name in WRAPPER_NAMES if name in inside), None)
+
+
+def without_wrappers(key: object) -> str:
+    return ".".join(word for word in str(key).split(".") if word not in WRAPPER_NAMES)
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def has_spectral_norm(module: nn.Module) -> bool:
+    found = module, *module._forward_pre_hooks.values()
+    return any(type(each).__name__ in ("_SpectralNorm", "SpectralNorm") for each in found)
+
+
+def is_module_state(mapping: object) -> bool:
+    """Whether a mapping came from a module's `state_dict()`, and so holds its very memory."""
+    return isinstance(mapping, OrderedDict) and hasattr(mapping, "_metadata")
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_being_called(modules: Sequence[nn.Module]) -> bool:
+    """Whether this thread is inside a forward pass of one of `modules`, or its hooks."""
+    with needed_for("Telling whether a forward pass is running"):
+        call = nn.Module._call_impl.__code__
+    running = {id(frame.f_locals.get("self")) for frame in _callers() if frame.f_code is call}
+    return not running.isdisjoint(map(id, modules))
+
+
+# Optimizers and autograd
+
+
+def is_nested_step(optimizer: Optimizer) -> bool:
+    """From a step hook: whether it was fired by a subclass's `super().step()`."""
+    hooked = Optimizer.profile_hook_step(lambda: None).__code__
+    steps = (frame for frame in _callers() if frame.f_code is hooked)
+    return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """False for a container of optimizers that never ran `Optimizer.__init__`."""
+    return isinstance(optimizer, Optimizer) and "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
+    """An optimizer like this one for `group` alone, with no state, hooks or patched `step`."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=[group], state=defaultdict(dict))
+    vars(twin).pop("step", None)
+    twin._optimizer_step_pre_hooks = OrderedDict()
+    twin._optimizer_step_post_hooks = OrderedDict()
+    return twin
+
+
+def in_backward() -> bool:
+    with needed_for("attach()"):
+        return torch._C._current_graph_task_id() != -1
+
+
+@needed_for("An optimizer step during backward")
+def after_backward(call: Callable[[], None]) -> None:
+    """From inside a backward pass: run `call` when the outermost one has ended."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def at_the_end() -> None:
+        if (node := torch._C._current_autograd_node()) is not None:
+            # That was the inner pass of reentrant checkpointing, and `node` is what ran it.
+            node.register_hook(lambda *_: after_backward(call))
+        else:
+            queue(call)  # behind FSDP2's own last callback, which may step more optimizers
+
+    queue(at_the_end)
+
+
+# Kernels
+
+
+def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    if into:
+        torch._foreach_copy_(list(into), list(values))
+
+
+def foreach_lerp(into: list[Tensor], values: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(into, values, weight)
+
+
+def independent_sizes() -> AbstractContextManager[None]:
+    """Inside, `torch.compile` does not take sizes that happen to be equal to be equal always."""
+    with needed_for("fused=True"):
+        return import_module("torch.fx.experimental._config").patch(use_duck_shape=False)
+
+
+def watching_operations(note: Callable[..., None]) -> AbstractContextManager[Any]:
+    """Inside, `note` gets each tensor operation, its arguments and keywords, and its result."""
+    with needed_for("Exporting in the layout of a model's library"):
+        base: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+    class Watching(base):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = op(*args, **(kwargs or {}))
+            note(op, args, kwargs or {}, result)
+            return result
+
+    return Watching()
+
+
+# Process groups
+
+
+@needed_for("A collective call")
+def group_facts(group: Any) -> tuple[dist.Store, torch.device, timedelta]:
+    """A group's store, a device whose tensors it can send, and its timeout."""
+    kinds = [torch.device(device).type for device in group._device_types]
+    device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+    timeout = group._get_backend(device).options._timeout
+    return dist.distributed_c10d._get_process_group_store(group), device, timeout
+
+
+@needed_for("A gloo group beside the training group")
+def unregistered_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """Unlike one from `new_group`, it needs only its members, and outlives the default group."""
+    kind: Any = dist.ProcessGroup
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    group = kind(store, rank, size)
+    group._set_default_backend(kind.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), kind.BackendType.GLOO, backend)
+    return group
+
+
+# torch.distributed.checkpoint
+
+
+def dcp_place_class() -> Any:
+    """The record in a DCP index of where an item's bytes are: (file, offset, length)."""
+    with needed_for("Writing a checkpoint"):
+        return import_module("torch.distributed.checkpoint.filesystem")._StorageInfo
+
+
+@needed_for("Reading a compressed checkpoint")
+def dcp_decompress(stream: IO[bytes], descriptors: Sequence[str]) -> bytes:
+    registry = import_module("torch.distributed.checkpoint._extension").ExtensionRegistry()
+    for extension in registry.from_descriptor_list(descriptors):
+        stream = extension.transform_from(stream)
+    return stream.read()

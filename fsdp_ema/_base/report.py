@@ -1,0 +1,22 @@
+"""What the operator sees: the log and progress bars."""
+
+import logging
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from .url import Location
+
+log = logging.getLogger("fsdp_ema")
+
+
+def done(verb: str, path: Location, step: int | None, size: int, began: float) -> None:
+    """One line on a save, load or export that `began` at that `time.perf_counter()`."""
+    log.info(f"{verb} {path}: step {step}, {size:,} bytes, {time.perf_counter() - began:.2f} s")
+
+
+def progress(total: int, doing: str) -> "tqdm[Any]":
+    """A bar over `total` bytes. Short work never shows it, nor does a log file."""
+    options: dict[str, Any] = {"delay": 1, "leave": False, "disable": None}
+    return tqdm(total=total, desc=doing, unit="B", unit_scale=True, **options)

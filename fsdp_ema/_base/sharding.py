@@ -1,0 +1,320 @@
+"""All that knows DTensor or another tensor subclass: a rank's shard, and its place in the whole."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from ..errors import EMAError
+from . import internals
+
+# For `map` over many DTensors. It raises AttributeError on a plain tensor.
+shard_of_dtensor = attrgetter("_local_tensor")
+
+# torchao's float8 weights keep a scale that was worked out from their values.
+_SCALE = "_precomputed_scale"
+
+
+class Layout(NamedTuple):
+    """Two tensors of equal layout have shards that match element for element."""
+
+    shape: tuple[int, ...]
+    mesh: Any = None
+    placements: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        if self.mesh is None:
+            return f"shape {self.shape}, not sharded"
+        return f"shape {self.shape}, placed as {self.placements} on a {self.mesh.shape} mesh"
+
+
+class Block(NamedTuple):
+    """A box within a whole tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Block":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return prod(self.sizes)
+
+    def overlap(self, other: "Block") -> "Block | None":
+        offsets, sizes = [], []
+        for a, m, b, n in zip(*self, *other, strict=True):
+            start, end = max(a, b), min(a + m, b + n)
+            if end <= start:
+                return None
+            offsets.append(start)
+            sizes.append(end - start)
+        return Block(tuple(offsets), tuple(sizes))
+
+    def cut(self, values: Tensor, outer: "Block") -> Tensor:
+        """This block's view of `values`, which are those of the block `outer` around it."""
+        for dim, (at, size, start, full) in enumerate(zip(*self, *outer, strict=True)):
+            if size != full:
+                values = values.narrow(dim, at - start, size)
+        return values
+
+
+def is_sharded(tensor: object) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    try:
+        return tensor._local_tensor
+    except AttributeError:  # a `with` around every call would cost more than the call
+        with internals.needed_for("Reading a DTensor's shard"):
+            raise
+
+
+def _dispatches(shard: Tensor) -> bool:
+    return type(shard).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The memory of this rank's part of `tensor`, as a plain tensor unless `is_encoded`."""
+    shard: Any = _shard(tensor)
+    if type(shard) is Tensor or type(shard) is nn.Parameter:
+        return shard
+    if not _dispatches(shard):
+        return shard if isinstance(shard, nn.Parameter) else shard.as_subclass(Tensor)
+    if hasattr(shard, "trigger_wait"):  # the result of a collective that may still be running
+        return shard.trigger_wait()
+    if hasattr(shard, _SCALE):  # its __tensor_flatten__ makes the host wait
+        return shard._tensor
+    names = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else ()
+    inner = getattr(shard, names[0]) if len(names) == 1 else None
+    wraps = inner is not None and (inner.shape, inner.dtype) == (shard.shape, shard.dtype)
+    return local(inner) if wraps else shard
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a subclass other than DTensor stands between `tensor` and its memory."""
+    return local(tensor) is not _shard(tensor)
+
+
+def is_encoded(tensor: Tensor) -> bool:
+    """Whether the values are kept in another form, as a quantized tensor's are."""
+    return _dispatches(local(tensor))
+
+
+def memory_of(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold this rank's part of `tensor`, in whatever form."""
+    shard: Any = local(tensor)
+    if not _dispatches(shard):
+        return [shard]
+    return [
+        part for name in shard.__tensor_flatten__()[0] for part in memory_of(getattr(shard, name))
+    ]
+
+
+def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
+    """Call this before writing into the `local` memory of a model's tensors."""
+    uploading = set()
+    for tensor in tensors:
+        shard = _shard(tensor)
+        if getattr(shard, _SCALE, None) is not None:
+            setattr(shard, _SCALE, None)  # torchao then works it out at each gather
+        if isinstance(tensor, DTensor) and shard.is_cpu:
+            uploading.add(tensor.device_mesh.device_type)
+    # Under CPUOffloadPolicy, a queued forward pass is yet to read the host shards.
+    for kind in uploading - {"cpu"}:
+        torch.get_device_module(kind).synchronize()
+
+
+def scale_of(tensor: Tensor) -> Tensor | None:
+    """What `prepare_to_overwrite` drops, for one who will put the old values back."""
+    return getattr(_shard(tensor), _SCALE, None)
+
+
+def set_scale(tensor: Tensor, scale: Tensor | None) -> None:
+    if scale is not None:
+        setattr(_shard(tensor), _SCALE, scale)
+
+
+def layout(tensor: Tensor) -> Layout:
+    if isinstance(tensor, DTensor):
+        return Layout(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
+    return Layout(tuple(tensor.shape))
+
+
+def placed(tensor: Tensor) -> str | None:
+    """A DTensor's placements as text, which is the same at every world size."""
+    return str(tensor.placements) if isinstance(tensor, DTensor) else None
+
+
+def is_held(value: object) -> bool:
+    """False for a DTensor whose mesh leaves this rank out."""
+    return not isinstance(value, DTensor) or value.device_mesh.get_coordinate() is not None
+
+
+def _places(tensor: Tensor) -> list[tuple[Any, int, int]]:
+    """For each dimension of the mesh: the placement, the number of ranks, and this one's index."""
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh = tensor.device_mesh
+    return list(zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=False))
+
+
+def mesh_size(tensor: Tensor) -> int:
+    return tensor.device_mesh.size() if isinstance(tensor, DTensor) else 1
+
+
+def shard_count(tensor: Tensor) -> int:
+    """How many different shards the tensor has."""
+    return prod(count for placement, count, _ in _places(tensor) if not placement.is_replicate())
+
+
+def position(tensor: Tensor) -> Hashable:
+    """Which shard of `tensor` this rank holds. Ranks at the same position hold replicas."""
+    return tuple(at for placement, _, at in _places(tensor) if not placement.is_replicate())
+
+
+def is_first_replica(tensor: Tensor) -> bool:
+    return not any(at for placement, _, at in _places(tensor) if placement.is_replicate())
+
+
+def _chunk(length: int, count: int, index: int) -> tuple[int, int]:
+    """Where `torch.chunk` starts and ends its `index`-th piece."""
+    size = -(-length // count)
+    return min(size * index, length), min(size * (index + 1), length)
+
+
+def _pick(spans: list[range], start: int, end: int) -> list[range]:
+    """Positions `start` to `end` of the indices in `spans`."""
+    picked = []
+    for span in spans:
+        picked += [part] if (part := span[max(start, 0) : max(end, 0)]) else []
+        start, end = start - len(span), end - len(span)
+    return picked
+
+
+def _spans(length: int, cuts: list[tuple[int, int, int]]) -> list[range]:
+    """The indices that this rank holds of one dimension, after each (stride, ranks, index) cut."""
+    if cuts and cuts[0][0] > 1 and cuts[0][0] == prod(count for _, count, _ in cuts[1:]):
+        # FSDP over tensor parallel: the stride only says that FSDP's cut came last.
+        cuts = [*cuts[1:], (1, *cuts[0][1:])]
+        return _spans(length, cuts)
+    spans = [range(length)]
+    for stride, count, index in cuts:
+        groups = (_chunk(sum(map(len, spans)), stride, group) for group in range(stride))
+        own = [(start, _chunk(end - start, count, index)) for start, end in groups]
+        spans = [span for at, (start, end) in own for span in _pick(spans, at + start, at + end)]
+    return spans
+
+
+def blocks(name: str, tensor: Tensor) -> list[tuple[Block, Tensor]]:
+    """Each box of the whole tensor that this rank holds, with a view of its values.
+
+    That is one box, or none for an empty shard, or several for interleaved shards.
+    """
+    shard = local(tensor).detach()
+    if not isinstance(tensor, DTensor) or not tensor.numel():
+        return [(Block.whole(tensor.shape), shard)]
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
+    for placement, count, index in _places(tensor):
+        if not placement.is_replicate() and hasattr(placement, "dim"):
+            cuts[placement.dim].append((int(getattr(placement, "split_factor", 1)), count, index))
+        elif not placement.is_replicate():
+            raise EMAError(f"{name} has {layout(tensor)}. Redistribute it to Shard or Replicate.")
+    spans = [_spans(length, own) for length, own in zip(tensor.shape, cuts, strict=True)]
+    expected = tuple(sum(map(len, own)) for own in spans)
+    if expected != shard.shape and (prod(expected) or shard.numel()):
+        raise EMAError(
+            f"{name} has {layout(tensor)}, which gives this rank {expected}, but its shard is "
+            f"{tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
+        )
+    found = []
+    for picks in product(*map(enumerate, spans)):
+        sizes = tuple(len(span) for _, span in picks)
+        inside = tuple(sum(map(len, own[:n])) for own, (n, _) in zip(spans, picks, strict=True))
+        values = Block(inside, sizes).cut(shard, Block.whole(expected))
+        found.append((Block(tuple(span.start for _, span in picks), sizes), values))
+    return found
+
+
+def reduced(tensor: Tensor) -> Tensor:
+    """`tensor` with no pending sum in its placements. Collective on its mesh if it has one."""
+    if not isinstance(tensor, DTensor) or not any(p.is_partial() for p in tensor.placements):
+        return tensor
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
+def wrap(shard: Tensor, like: Tensor) -> Tensor:
+    """`shard` as this rank's part of a tensor laid out as `like`, on the device it is on."""
+    if not isinstance(like, DTensor):
+        return shard
+    # DTensor.from_local would move a host shard to the mesh's device.
+    with internals.needed_for("Making a sharded average"):
+        spec: Any = like._spec
+        if spec.tensor_meta.dtype != shard.dtype:
+            spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
+        return DTensor(shard, spec, requires_grad=False)
+
+
+def empty_like(
+    tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+) -> Tensor:
+    # Made in a trainer's validation, an inference tensor could never be updated afterwards.
+    with torch.inference_mode(False):
+        return wrap(torch.empty_like(local(tensor), dtype=dtype, device=device), tensor)
+
+
+def clone(
+    tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+) -> Tensor:
+    copy = empty_like(tensor, dtype, device)
+    local(copy).copy_(local(tensor).detach())
+    return copy
+
+
+def gather(tensor: Tensor) -> Tensor:
+    """Collective on the tensor's mesh. The whole tensor; it may share memory with `tensor`."""
+    if not isinstance(tensor, DTensor):
+        return local(tensor).detach()
+    # NCCL cannot gather host tensors.
+    staged = local(tensor).detach().to(tensor.device_mesh.device_type).contiguous()
+    return wrap(staged, tensor).full_tensor()  # type: ignore[attr-defined]
+
+
+def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
+    """The part of `given`, whole or sharded alike, that matches this rank's part of `like`."""
+    if given.shape != like.shape:
+        raise EMAError(
+            f"{name} has shape {tuple(given.shape)} in the given weights, but "
+            f"{tuple(like.shape)} in the model. Load weights of the same model."
+        )
+    values = local(given).detach()
+    if values.shape != given.shape:
+        if layout(given) != layout(like):
+            raise EMAError(
+                f"{name} is given with {layout(given)}, but the model's has {layout(like)}. "
+                "Pass whole tensors, or go through fsdp_ema.checkpoint, which reshards."
+            )
+        if position(given) != position(like):
+            raise EMAError(
+                f"{name} is given as another rank's shard: one rank pickled a sharded state. "
+                'Save through fsdp_ema.checkpoint, or use mode="full" with torch.save.'
+            )
+        return values
+    everything, own = Block.whole(like.shape), blocks(name, like)
+    if len(own) == 1:
+        return own[0][0].cut(values, everything)
+    joined = empty_like(like, values.dtype, values.device)
+    for block, into in blocks(name, joined):
+        into.copy_(block.cut(values, everything))
+    return local(joined)

@@ -1,0 +1,1 @@
+"""Whole weights, from any source, into the files that people ship."""

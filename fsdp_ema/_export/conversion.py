@@ -1,0 +1,168 @@
+"""How a library turns a model's tensors into those of its files, as data.
+
+transformers splits and renames tensors when it saves, and peft picks and renames them. Their code
+is run once on tensors without values, and each operation is noted. The notes are JSON, so a
+checkpoint can keep them, and they are replayed on one gathered tensor at a time.
+
+    {"steps": [a source key, or [operation, args, kwargs, index of the result]],
+     "keys": {key: its step}}
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import internals
+from ..errors import EMAError
+from .weights import Spec
+
+# All that is ever replayed, since the notes may come from a stranger's checkpoint.
+_OPERATIONS = {
+    *("_unsafe_view", "alias", "expand", "permute", "squeeze", "t", "transpose", "unsqueeze"),
+    *("cat", "select", "slice", "split", "split_with_sizes", "stack", "unbind", "view"),
+    *("arange", "flip", "index", "index_select", "repeat"),
+    *("_to_copy", "clone", "detach", "lift_fresh", "add", "div", "mul", "neg", "sub"),
+}
+_CONSTANTS = torch.dtype, torch.memory_format, torch.layout
+
+
+def _refuse(operation: object) -> EMAError:
+    return EMAError(
+        f"The model's library converts its weights with {operation}, which an export cannot do "
+        "piece by piece. Export to a .safetensors file, load that into an unsharded model, and "
+        "call its save_pretrained()."
+    )
+
+
+def record(
+    convert: Callable[[dict[str, Any]], Mapping[str, Any]], specs: Mapping[str, Spec]
+) -> dict[str, Any]:
+    """The notes on what `convert` does to a state dict with these `specs`."""
+    steps: list[Any] = []
+    made: dict[int, Any] = {}  # by the identity of a value, its step or its source key
+    alive: list[Any] = []
+
+    def step_of(value: Any) -> int:
+        if id(value) not in made:  # a small constant, such as an order of rows
+            made[id(value)] = len(steps)
+            steps.append(["tensor", [value.tolist()], {"dtype": encode(value.dtype)}, None])
+            alive.append(value)
+        if isinstance(made[id(value)], str):
+            steps.append(made[id(value)])
+            made[id(value)] = len(steps) - 1
+        return made[id(value)]
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return {"step": step_of(value)}
+        if isinstance(value, list | tuple):
+            return list(map(encode, value))
+        if isinstance(value, _CONSTANTS):
+            return {"torch": str(value).removeprefix("torch.")}
+        return None if isinstance(value, torch.device) else value
+
+    def note(operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+        many = isinstance(result, list | tuple)
+        results = [r for r in (result if many else [result]) if isinstance(r, Tensor)]
+        if not any(each.is_meta for each in results):
+            return
+        name = str(operation).removeprefix("aten.")
+        if name.partition(".")[0] not in _OPERATIONS:
+            raise _refuse(operation)
+        call = name, encode(args), {key: encode(value) for key, value in kwargs.items()}
+        for index, each in enumerate(results):
+            made[id(each)] = len(steps)
+            steps.append([*call, index if many else None])
+        alive.extend(results)
+
+    stand_ins = {
+        key: torch.empty(spec.shape, dtype=spec.dtype, device="meta") if spec.dtype else object()
+        for key, spec in specs.items()
+    }
+    made.update((id(value), key) for key, value in stand_ins.items())
+    with internals.watching_operations(note):
+        converted = convert(dict(stand_ins))
+    return {"keys": {key: step_of(value) for key, value in converted.items()}, "steps": steps}
+
+
+class Conversion:
+    """Replays notes. With none, each key is written as it is."""
+
+    def __init__(self, notes: Mapping[str, Any] | None, given: Mapping[str, Spec]) -> None:
+        notes = notes or {"steps": list(given), "keys": {key: n for n, key in enumerate(given)}}
+        self._steps, self._given = notes["steps"], given
+        self._needs: list[tuple[str, ...]] = []
+        for step in self._steps:
+            inputs = [] if isinstance(step, str) else self._inputs([step[1], [*step[2].values()]])
+            keys = [step] if isinstance(step, str) else (k for n in inputs for k in self._needs[n])
+            self._needs.append(tuple(dict.fromkeys(keys)))
+        # What is made from a tensor that is left out, as by tracked_only, is left out too.
+        self._keys = {
+            key: n for key, n in notes["keys"].items() if all(k in given for k in self._needs[n])
+        }
+        shapes: dict[Any, Any] = {}
+        self.specs = {key: self._spec(key, shapes) for key in self._keys}
+
+    def _inputs(self, value: Any) -> list[int]:
+        if isinstance(value, list):
+            return [step for item in value for step in self._inputs(item)]
+        return [value["step"]] if isinstance(value, dict) and "step" in value else []
+
+    def _spec(self, key: str, shapes: dict[Any, Any]) -> Spec:
+        if source := self.unchanged_from(key):
+            return self._given[source]
+        for name in self.sources(key):
+            if name not in shapes:
+                _, shape, dtype = self._given[name]
+                shapes[name] = torch.empty(shape, dtype=dtype, device="meta")
+        result = self.compute(key, shapes, "meta")
+        return Spec(key, tuple(result.shape), result.dtype)
+
+    def unchanged_from(self, key: str) -> str | None:
+        """The source key, if `key` is at most a new name for it."""
+        step = self._steps[self._keys[key]]
+        return step if isinstance(step, str) else None
+
+    def sources(self, key: str) -> tuple[str, ...]:
+        return self._needs[self._keys[key]]
+
+    def compute(self, key: str, known: dict[Any, Any], device: str = "cpu") -> Tensor:
+        """`known` has the whole `sources`, and keeps the steps that other keys may share."""
+
+        def decode(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(decode, value))
+            if not isinstance(value, dict):
+                return value
+            if "step" in value:
+                return run(value["step"])
+            if not isinstance(constant := vars(torch).get(value["torch"]), _CONSTANTS):
+                raise _refuse(value["torch"])
+            return constant
+
+        def call(name: str, args: Any, kwargs: Any) -> Any:
+            packet, _, overload = name.partition(".")
+            options = {key: decode(value) for key, value in kwargs.items()}
+            if packet in ("tensor", "arange"):
+                options["device"] = device
+            if packet == "tensor":
+                return torch.tensor(*args, **options)
+            if packet not in _OPERATIONS:
+                raise _refuse(name)
+            return getattr(getattr(torch.ops.aten, packet), overload)(*decode(args), **options)
+
+        def run(number: int) -> Any:
+            step = self._steps[number]
+            if isinstance(step, str):
+                return known[step]
+            *what, index = step
+            # The results of one call are steps in a row, and the first stands for the call.
+            if (first := number - (index or 0)) not in known:
+                known[first] = call(*what)
+            return known[first] if index is None else known[first][index]
+
+        result = run(self._keys[key])
+        known.pop(self._keys[key], None)  # it is written now, and would only take up room
+        return result

@@ -1,0 +1,206 @@
+"""The folders that transformers, diffusers and peft open: their keys, file names and configs.
+
+None of these packages is imported unless the model comes from it. This file also holds the
+private names of theirs that we use.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from .._base import fsdp
+from .._base.arguments import dtype_name
+from ..errors import EMAError, listing
+from . import conversion
+from .folder import Folder
+from .weights import Spec
+
+# Whether peft saves a model's embeddings. It asks the hub, so it is asked once.
+_saves_embeddings: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
+
+
+def _is_a(model: object, package: str, name: str) -> bool:
+    kinds = type(model).__mro__
+    return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
+
+
+def _has_adapter(model: object) -> bool:
+    return _is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _written_by(write: Callable[[str], object]) -> dict[str, str]:
+    """The text files that a library's own code writes."""
+    with TemporaryDirectory() as folder:
+        write(folder)
+        found = (file for file in sorted(Path(folder).iterdir()) if file.is_file())
+        return {file.name: file.read_text(encoding="utf-8") for file in found}
+
+
+def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
+    """How `model`'s own library stores a state dict with these `specs`.
+
+    With None, the keys are the caller's affair, and only the config is the library's.
+    """
+    if _has_adapter(model) and specs is not None:
+        return _adapter(model, specs, tracked)
+    if _is_a(model, "peft", "PeftModel"):
+        model = model.get_base_model()
+    if _is_a(model, "transformers", "PreTrainedModel"):
+        return _transformers(model, specs)
+    if _is_a(model, "diffusers", "ModelMixin"):
+        config = json.loads(model.to_json_string())
+        config["_class_name"] = fsdp.own_class(model).__name__
+        files = {model.config_name: json.dumps(config, indent=2) + "\n"}
+        return Folder("diffusion_pytorch_model", files=files)
+    config = getattr(model, "config", None)
+    if hasattr(config, "save_pretrained"):
+        return Folder(files=_written_by(config.save_pretrained))
+    if is_dataclass(config) and not isinstance(config, type):
+        config = asdict(config)
+    if isinstance(config, Mapping):
+        return Folder(files={"config.json": json.dumps(dict(config), indent=2, default=str) + "\n"})
+    return Folder()
+
+
+def _generation_config(model: Any) -> dict[str, str]:
+    # Its save_pretrained() would refuse the whole export over an unused sampling flag.
+    if not model.can_generate():
+        return {}
+    return {"generation_config.json": model.generation_config.to_json_string()}
+
+
+def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:
+    """`from_pretrained` makes again the ties that the model declares."""
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    dropped = {
+        key
+        for key, source in declared
+        if key in specs and source in specs and specs[key].source == specs[source].source
+    }
+    dropped.update(model._keys_to_ignore_on_save or ())
+    return [key for key in specs if key not in dropped]
+
+
+def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.dynamic_module_utils import custom_object_save
+
+    kind, config = fsdp.own_class(model), copy.deepcopy(model.config)
+    config.architectures, config.dtype = [kind.__name__], dtype_name(model.dtype)
+
+    def write(folder: str) -> None:
+        if getattr(kind, "_auto_class", None):
+            # It looks for the code in the file of the object's class, which must not be FSDP's.
+            custom_object_save(object.__new__(kind), folder, config=config)
+        config.save_pretrained(folder)
+
+    folder = Folder(
+        files=_written_by(write) | _generation_config(model),
+        index={"total_parameters": model.num_parameters()},
+        config_has_dtype=True,
+    )
+    if specs is not None:
+        kept = {key: specs[key] for key in _without_ties(model, specs)}
+        folder.conversion = conversion.record(lambda s: revert_weight_conversion(model, s), kept)
+    return folder
+
+
+def from_config(config: Mapping[str, Any]) -> tuple[Any, dict[str, Spec]] | None:
+    """A model of transformers with no values, and its specs, if `config` is that of one.
+
+    Only classes of the installed package are built. Code that a folder brings is never run.
+    """
+    import torch
+    import transformers
+
+    name = next(iter(config.get("architectures") or [""]))
+    kind = getattr(transformers, name, None) if re.fullmatch(r"[A-Z]\w+", name) else None
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        return None
+    # These can name code on the hub, such as an attention kernel.
+    safe = _without_keys(config, re.compile(r"auto_map|_implementation|quantization_config"))
+    with torch.device("meta"):
+        model = kind(kind.config_class.from_dict(safe))
+    first: dict[int, str] = {}
+    state = model.state_dict(keep_vars=True).items()
+    return model, {k: Spec(first.setdefault(id(v), k), tuple(v.shape), v.dtype) for k, v in state}
+
+
+def _without_keys(value: Any, pattern: re.Pattern[str]) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {k: _without_keys(v, pattern) for k, v in value.items() if not pattern.search(k)}
+
+
+def _adapter_name(model: Any, tracked: Collection[str]) -> str:
+    words = {word for name in tracked for word in name.split(".")}
+    names = [name for name in model.peft_config if name in words] or list(model.peft_config)
+    if len(names) > 1:
+        active = model.active_adapters
+        active = active() if callable(active) else active
+        if len(chosen := [name for name in names if name in active]) != 1:
+            raise EMAError(
+                f"The EMA averages the adapters {listing(names)}, and a folder holds one. "
+                "Choose it with set_adapter() before each export."
+            )
+        names = chosen
+    return names[0]
+
+
+def _adapter(model: Any, specs: Mapping[str, Spec], tracked: Collection[str]) -> Folder:
+    from peft import get_peft_model_state_dict
+
+    name = _adapter_name(model, tracked)
+    is_peft, is_diffusers = (
+        _is_a(model, "peft", "PeftModel"),
+        _is_a(model, "diffusers", "ModelMixin"),
+    )
+    prefix = "" if is_peft or is_diffusers else "base_model.model."
+
+    def pick(embeddings: bool | str) -> dict[str, Any]:
+        def convert(state: dict[str, Any]) -> dict[str, Any]:
+            picked = get_peft_model_state_dict(model, state, name, save_embedding_layers=embeddings)
+            return {prefix + key: value for key, value in picked.items()}
+
+        return conversion.record(convert, specs)
+
+    known = _saves_embeddings.setdefault(model, {})
+    if name not in known:
+        known[name] = pick("auto")["keys"].keys() != pick(False)["keys"].keys()
+    notes, config = pick(known[name]), copy.deepcopy(model.peft_config[name])
+    kept = {specs[step].source for step in notes["steps"] if isinstance(step, str)}
+    folder = Folder("adapter_model", can_shard=False, conversion=notes)
+    folder.left_out = [
+        key
+        for key in tracked
+        if key in specs
+        and specs[key].source not in kept
+        and set(key.split(".")).isdisjoint(model.peft_config)
+    ]
+    if is_diffusers:
+        folder.stem = "pytorch_lora_weights"
+        folder.metadata = {"lora_adapter_metadata": json.dumps(config.to_dict(), default=sorted)}
+        return folder
+    base = model.get_base_model() if is_peft else model
+    config.inference_mode = config.inference_mode or is_peft
+    config.base_model_name_or_path = config.base_model_name_or_path or (
+        vars(base).get("name_or_path") or None
+    )
+    kind = fsdp.own_class(base)
+    mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+
+    def write(path: str) -> None:
+        if is_peft:
+            model.create_or_update_model_card(path)
+        config.save_pretrained(path, auto_mapping_dict=None if config.task_type else mapping)
+
+    folder.files = _written_by(write) | ({} if is_peft else _generation_config(model))
+    return folder

@@ -1,0 +1,1 @@
+"""A model as a set of named tensors: finding, watching, filtering and swapping them."""

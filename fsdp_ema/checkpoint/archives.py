@@ -1,0 +1,94 @@
+"""The bytes of one stored item, which are a `torch.save` archive: checking and opening them."""
+
+import io
+import math
+import zipfile
+import zlib
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from .._base import internals, sharding, tensors
+
+
+class _Stream(io.RawIOBase):
+    """A file over memory. Unlike `BytesIO`, it does not copy that."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._at = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, len(self._data))[whence], 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._data[self._at : self._at + len(buffer)]
+        buffer[: len(part)] = part
+        self._at += len(part)
+        return len(part)
+
+
+def _stream(data: memoryview) -> Any:
+    return _Stream(data)
+
+
+def decompressed(data: memoryview, place: Any) -> memoryview:
+    descriptors = getattr(place, "transform_descriptors", None)
+    return memoryview(internals.dcp_decompress(_stream(data), descriptors)) if descriptors else data
+
+
+def is_plain(place: Any) -> bool:
+    """Whether a stored tensor is known to be plain and contiguous, as those of format 2 are."""
+    return hasattr(place, "xxh3") and not getattr(place, "encoded", False)
+
+
+def is_sound(data: memoryview, place: Any, is_tensor: bool) -> bool:
+    if hasattr(place, "xxh3"):
+        return xxhash.xxh3_64_intdigest(data) == place.xxh3
+    # Format 1 and other tools have only the zip's own checksums. Those leave out its headers,
+    # which torch and zipfile read differently, so what torch makes of them is checked too.
+    try:
+        with zipfile.ZipFile(_stream(data)) as archive:
+            members = archive.infolist()
+            if any(member.external_attr & 0x10 for member in members):  # torch skips a folder
+                return False
+            if not any(member.CRC for member in members):
+                return True  # they were switched off
+            if archive.testzip() is not None:
+                return False
+    except Exception:  # a damaged header can raise anything
+        return False
+    try:
+        value = load(data, trusted=False) if is_tensor else None
+    except Exception as error:
+        return "Unsupported" in str(error)  # sound, but of a class that is not known here
+    if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+        return True
+    stored = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
+    return zlib.crc32(stored.numpy().data) in {member.CRC for member in members}
+
+
+def load(data: memoryview, trusted: bool) -> Any:
+    """Unless the data is `trusted`, only tensors and plain values are built."""
+    return torch.load(_stream(data), map_location="cpu", weights_only=not trusted)
+
+
+def tensor(data: memoryview, place: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """A stored block of a tensor. It may be a view of `data`."""
+    if not is_plain(place):
+        return sharding.local(load(data, trusted=False))
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # The archive's one data member is the values as they are.
+    with zipfile.ZipFile(_stream(data)) as archive:
+        (at,) = (m.header_offset for m in archive.infolist() if m.filename.endswith("/data/0"))
+    start = at + 30 + sum(int.from_bytes(data[at + n : at + n + 2], "little") for n in (26, 28))
+    values = torch.frombuffer(data, dtype=torch.uint8, count=size, offset=start)
+    return tensors.from_bytes(values, dtype, shape)

@@ -1,0 +1,48 @@
+"""An average as a value of a checkpoint."""
+
+from functools import partial
+
+from .._average import loading, stored_form
+from .._average.engine import Engine
+from ..errors import EMAError
+from .capture import Capture
+from .item import Item
+from .plan import Plan
+
+RESET_ADVICE = 'To start it from the loaded weights, pass missing_ema="reset".'
+
+
+class AverageItem(Item):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def capture(self, key: str, capture: Capture) -> None:
+        scan = capture.add_average((key,), self._engine)
+        capture.describe_model(key, scan, frozenset(self._engine.shadow.tensors))
+
+    def plan_load(self, key: str, plan: Plan) -> None:
+        reader, engine = plan.reader, self._engine
+        if f"{key}.meta" not in reader:
+            engine.scan_to_load()
+            if reader.has(key):
+                raise EMAError(
+                    f"{key!r} in {reader.path} is not the state of an EMA. Check the key; for "
+                    "another library's average, use load_weights()."
+                )
+            if not plan.reset_missing:
+                raise plan.lacks(f"the average {key!r}", RESET_ADVICE)
+            step = engine.rule.step if reader.step is None else reader.step
+            plan.last_steps.append(partial(engine.reset, step))
+            return
+        meta = stored_form.parse_meta(plan.read(f"{key}.meta"))
+        step, updates = (int(plan.read(f"{key}.{name}")) for name in ("step", "num_updates"))
+        saved = reader.under(f"{key}.shadow")
+        match = engine.plan_load(saved, meta, plan.reset_missing)
+        buffers = {name for item in meta["tensors"] if item["buffer"] for name in item["names"]}
+        for name, tensor in match.into.items():
+            plan.read_later(saved[name], tensor, is_buffer=name in buffers)
+        plan.claim(saved[name] for name in match.used if name in saved)
+        plan.watch(f"{key}.shadow", loading.refuse_unused)
+        counters = loading.Counters(step, meta["reset_step"], updates, meta["last_decay"])
+        plan.steps.insert(0, engine.lend)
+        plan.last_steps += match.finish, partial(engine.set_counters, counters)

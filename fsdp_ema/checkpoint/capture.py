@@ -1,0 +1,217 @@
+"""A state at one moment, as the flat items of a checkpoint, and which rank writes each."""
+
+import io
+import pickle
+import warnings
+from dataclasses import asdict
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from .._average import across_ranks, stored_form
+from .._average.engine import Engine
+from .._base import replicas, sharding, tensors
+from .._base.collective import Ranks
+from .._base.sharding import Block
+from .._export import libraries, live
+from .._export.folder import Folder
+from .._model.scan import Scan
+from ..errors import EMAError, cause, listing
+from . import tree
+
+
+class Role(Enum):
+    """What an item is. That decides what happens if it differs by rank, or is not finite."""
+
+    WEIGHT = "refused if it differs; must be finite"
+    BUFFER = "rank 0's is stored, as BatchNorm's differ; must hold no NaN"
+    SHARD_STATE = "an optimizer's, for a sharded parameter: refused if it differs"
+    PLAIN = "a warning if it differs"
+    UNCHECKED = "the lowest rank's is stored"
+
+
+class Piece(NamedTuple):
+    """What one rank writes of an item: a block of a tensor, or the bytes of an archive."""
+
+    key: str
+    block: Block | None
+    value: Tensor | bytes
+    role: Role
+
+
+class _Model(NamedTuple):
+    scan: Scan
+    state: dict[str, Any]
+    tracked: frozenset[str]
+
+
+def _archive(value: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def _digest(key: str, value: Any) -> int:
+    """A hash that equal values share across ranks. It refuses a DTensor, which would be cut."""
+    digest = xxhash.xxh3_64()
+
+    class Hasher(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if sharding.is_sharded(item):
+                raise EMAError(
+                    f"{key} is a {type(value).__name__} with a DTensor inside, so only one rank's "
+                    "shard would be stored. Keep DTensors in dicts and lists, outside any PerRank."
+                )
+            if _is_dense(item) and not sharding.is_encoded(item) and not item.is_meta:
+                return f"{item.shape}{item.dtype}{tensors.fingerprint(item.detach().cpu())}"
+            # A set's order differs by process, and whether equal strings are one object may too.
+            if isinstance(item, set | frozenset):
+                return repr(sorted(map(repr, item))).encode()
+            return item.encode(errors="surrogatepass") if type(item) is str else None
+
+    Hasher(SimpleNamespace(write=digest.update)).dump(value)
+    return digest.intdigest()
+
+
+class Capture:
+    """Items add their values, and then `settle` leaves this rank's `pieces`.
+
+    Until `copy_to_host`, its tensors are those of the model and the averages.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.paths: dict[str, tree.Path] = {}
+        self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        self.pieces: list[Piece] = []
+        self.fields: dict[str, Any] = {}  # for the manifest
+        self._claims: dict[str, replicas.Claims] = {}
+        self._roles: dict[str, Role] = {}
+        self._averages: dict[str, tuple[Engine, Scan]] = {}
+        self._metas: dict[str, tuple[tree.Path, str]] = {}
+        self._models: dict[str, _Model] = {}
+
+    def add(self, path: tree.Path, value: Any, role: Role) -> tree.Node:
+        """Add one item, and return its leaf."""
+        key = tree.flat(path)
+        while key in self.paths:  # {1: ..., "1": ...}, which DCP would refuse
+            key, path = f"{key}~", (*path[:-1], f"{path[-1]}~")
+        self.paths[key], self._roles[key] = path, role
+        if not _is_dense(value):
+            digest = _digest(key, value)
+            self._claims[key] = replicas.Claims(None, {None: digest})
+            self.pieces.append(Piece(key, None, _archive(value), role))
+            return tree.LEAF, key, None
+        if sharding.local(value).is_meta:
+            raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
+        if role is Role.PLAIN and sharding.is_sharded(value):
+            role = Role.BUFFER  # most likely a weight, in a wrapper of the user's
+        if sharding.is_held(value):
+            value = sharding.reduced(value)
+            blocks = sharding.blocks(key, value)
+            compare = role in (Role.WEIGHT, Role.SHARD_STATE, Role.PLAIN)
+            self.tensors[key] = tuple(value.shape), value.dtype
+            self._claims[key] = replicas.claims(self.ranks, value, blocks, compare)
+            self.pieces += [Piece(key, block, values, role) for block, values in blocks]
+        return tree.LEAF, key, sharding.placed(value)
+
+    def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
+        """Add any value, so that it can be loaded as it is."""
+        node = tree.cut_up(value, path, lambda inner, item: self.add(inner, item, role))
+        if outline and node[0] != tree.LEAF:
+            self.add((tree.OUTLINES + tree.flat(path),), node, Role.UNCHECKED)
+
+    def add_average(self, path: tree.Path, engine: Engine) -> Scan:
+        scan = engine.scan_live("save the average")
+        state = engine.state(scan, engine.shards(scan))
+        for name, shard in state["shadow"].items():
+            role = Role.BUFFER if scan.by_name[name].is_buffer else Role.WEIGHT
+            self.add((*path, "shadow", name), shard, role)
+        for name in ("step", "num_updates"):
+            self.add((*path, name), state[name], Role.UNCHECKED)
+        self._averages[tree.flat(path)] = engine, scan
+        self._metas[tree.flat(path)] = path, state["meta"]
+        return scan
+
+    def describe_model(self, key: str, scan: Scan, tracked: frozenset[str]) -> dict[str, Any]:
+        """Note what an export will need to know when it has no model. Returns the state dict."""
+        same = (model.state for model in self._models.values() if model.scan.parts == scan.parts)
+        self._models[key] = _Model(scan, next(same, None) or scan.state_dict(), tracked)
+        return self._models[key].state
+
+    def settle(self) -> None:
+        """Collective. Check that the ranks' values belong together, and share out the writing."""
+        ranks = self.ranks
+        across_ranks.require_one_average(ranks, self._averages)
+        own = {
+            k: (m.scan.sources(m.state), live.specs_of(m.state)) for k, m in self._models.items()
+        }
+        stages = ranks.distinct((self._metas, own))
+        for key, (path, _) in self._metas.items():
+            metas = (found[key][1] for _, (found, _) in stages if key in found)
+            self.add((*path, "meta"), stored_form.merge_metas(metas), Role.UNCHECKED)
+        if ranks.rank == 0:
+            self._describe([models for _, (_, models) in stages])
+        _, granted, differing = replicas.assign(ranks, self._claims)
+        self._judge(differing)
+        self.pieces = [
+            piece
+            for piece in self.pieces
+            if piece.block in granted.get(piece.key, ())
+            # Pipeline stages have different containers. Without an outline, each loads its own.
+            and not (piece.key.startswith(tree.OUTLINES) and piece.key in differing)
+        ]
+        self._averages, self._models, self._claims = {}, {}, {}
+
+    def _judge(self, differing: dict[str, int]) -> None:
+        own = {key: self._roles[key] for key in differing if key in self._roles}
+        roles = {k: role for _, found in self.ranks.distinct(own) for k, role in found.items()}
+        strict = Role.WEIGHT, Role.SHARD_STATE
+        replicas.refuse_differing({k: differing[k] for k in roles if roles[k] in strict})
+        if plain := [key for key, role in roles.items() if role is Role.PLAIN]:
+            warnings.warn(
+                f"The ranks have different values of {listing(plain)}, and every rank would resume "
+                "with the lowest one's. To give each its own back, make that a top-level value "
+                "of the state, wrapped in checkpoint.PerRank(...).",
+                stacklevel=2,
+            )
+
+    def _describe(self, stages: list[dict[str, Any]]) -> None:
+        self.fields |= {"sources": {}, "libraries": {}}
+        specs: dict[str, Any] = {}
+        for stage in stages:
+            for key, (sources, own) in stage.items():
+                self.fields["sources"].setdefault(key, {}).update(sources)
+                specs[key] = specs.get(key, {}) | own
+        known: dict[Any, Any] = {}
+        for key, (scan, _, tracked) in self._models.items():
+            if (same := (id(scan.parts[0]), tracked)) not in known:
+                try:
+                    known[same] = asdict(libraries.describe(scan.parts[0], specs[key], tracked))
+                except Exception as error:  # a library's own code, and no reason to lose a save
+                    known[same] = {"error": cause(error)}
+            if known[same] != asdict(Folder()):
+                self.fields["libraries"][key] = known[same]
+
+    def copy_to_host(self) -> None:
+        """Afterwards, training may go on."""
+        copies: dict[Any, Tensor | bytes] = {}
+        originals = list(self.pieces)  # keeps their addresses from being reused meanwhile
+        for at, piece in enumerate(originals):
+            if not isinstance(value := piece.value, Tensor):
+                continue
+            if sharding.is_encoded(value):
+                self.pieces[at] = piece._replace(value=_archive(value))
+                continue
+            tie = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+            if tie not in copies:
+                copies[tie] = tensors.host_copy(value)
+            self.pieces[at] = piece._replace(value=copies[tie])

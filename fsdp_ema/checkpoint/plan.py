@@ -1,0 +1,92 @@
+"""What a load will do on this rank. Making a plan reads the checkpoint, and changes nothing."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from .._base import sharding
+from .._base.collective import Ranks
+from ..errors import EMAError, listing
+from .reader import Filling, Reader
+
+
+def warn_of_unclaimed(keys: list[str]) -> None:
+    warnings.warn(
+        f"The checkpoint has {listing(keys)}, which the state has no place for and goes without.",
+        stacklevel=2,
+    )
+
+
+class Plan:
+    """Items say what to read into where, and what to call afterwards."""
+
+    def __init__(
+        self, ranks: Ranks, reader: Reader, reset_missing: bool, finite_only: bool = False
+    ) -> None:
+        self.ranks, self.reader, self.reset_missing = ranks, reader, reset_missing
+        self.into: dict[str, Tensor] = {}
+        self.steps: list[Callable[[], Any]] = []
+        # An average may start from the loaded weights, or hand them to its target.
+        self.last_steps: list[Callable[[], Any]] = []
+        # A manifest says whether the values are finite, unless it is of format 1.
+        self._looks_at_values = finite_only and "finite" not in reader.record
+        self._weights: dict[str, bool] = {}
+        self._claimed: set[str] = set()
+        self._watched: dict[str, Callable[[list[str]], None]] = {}
+
+    def read(self, key: str) -> Any:
+        self._claimed.add(key)
+        return self.reader.value(key)
+
+    def read_later(self, key: str, tensor: Tensor, is_buffer: bool | None = None) -> None:
+        """`is_buffer` is given for the tensors of a model or an average."""
+        self.reader.require_shape(key, tensor)
+        self._claimed.add(key)
+        self.into[key] = tensor
+        if is_buffer is not None and self._looks_at_values:
+            self._weights[key] = is_buffer
+
+    def claim(self, keys: Iterable[str]) -> None:
+        """These have a place, though they are not read."""
+        self._claimed.update(keys)
+
+    def watch(self, prefix: str, complain: Callable[[list[str]], None] = warn_of_unclaimed) -> None:
+        """Call `complain` with the stored keys under `prefix` that no rank has a place for."""
+        self._watched[prefix] = complain
+
+    def lacks(self, what: str, advice: str) -> EMAError:
+        keys = listing(map(repr, self.reader.top_keys()), 20)
+        return EMAError(f"{self.reader.path} lacks {what}; its top-level keys are {keys}. {advice}")
+
+    def run(self) -> None:
+        """Collective. Check everything on every rank, and only then change anything."""
+        reader, doing = self.reader, f"load {self.reader.path}"
+        left = {
+            p: [k for k in reader.under(p).values() if k not in self._claimed]
+            for p in self._watched
+        }
+        stages = [found for _, found in self.ranks.distinct(left)]
+
+        def check() -> Filling:
+            for prefix, complain in self._watched.items():
+                everywhere = set.intersection(*(set(s[prefix]) for s in stages if prefix in s))
+                if everywhere:
+                    complain([key for key in left[prefix] if key in everywhere])
+            filling = Filling(reader, self.into)
+            filling.check(self._weights)
+            return filling
+
+        def change() -> None:
+            sharding.prepare_to_overwrite(self.into.values())
+            filling.run()
+            for step in (*self.steps, *self.last_steps):
+                step()
+
+        filling = self.ranks.together(check, doing)
+        try:
+            self.ranks.together(change, doing)
+        except EMAError as error:
+            # Of the plain class, so that `resume` does not go on as if nothing had changed.
+            raise EMAError(f"{error} The state is now partly loaded.") from error

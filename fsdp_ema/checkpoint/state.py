@@ -1,0 +1,41 @@
+"""The dict that `save` and `load` are given, as items."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from .._average.engine import HasEngine, engine_of
+from .average import AverageItem
+from .item import Item
+from .model import ModelState
+from .values import ValueItem
+
+
+def _item(state: Mapping[str, Any], key: str) -> Item:
+    value = state[key]
+    if isinstance(value, Optimizer):
+        raise ValueError(
+            f"state[{key!r}] is a bare optimizer, whose state DCP would drop on loading. "
+            "Pass checkpoint.OptimizerState(model, optimizer)."
+        )
+    if isinstance(value, HasEngine):
+        return AverageItem(engine_of(value))
+    if isinstance(value, nn.Module):
+        return ModelState(value)
+    return value if isinstance(value, Item) else ValueItem(state, key)
+
+
+def items_of(state: Any) -> dict[str, Item]:
+    """In an order that is the same on every rank, since a `state_dict()` may be collective.
+
+    Other values come last, so that their DTensors can be placed as those of a model are.
+    """
+    if not isinstance(state, Mapping) or not state or not all(isinstance(k, str) for k in state):
+        raise ValueError(
+            'state must be a dict with text keys, such as {"model": ModelState(model), '
+            f'"ema": ema}}, not this {type(state).__name__}.'
+        )
+    items = {key: _item(state, key) for key in sorted(state)}
+    return dict(sorted(items.items(), key=lambda item: isinstance(item[1], ValueItem)))

@@ -1,0 +1,50 @@
+"""Stopping all ranks at one step when any of them is told to end."""
+
+import signal
+from collections.abc import Iterable
+
+from .._base import collective
+
+
+class StopSignal:
+    """Catches the signals with which a scheduler announces the end of a job.
+
+    A caught signal only sets a flag. Ask `requested()` after each step, then save and stop.
+
+    Args:
+        signals: Those to catch, from now until `close()`. Make it in the main thread.
+
+    Raises:
+        ValueError: One of `signals` cannot be caught, or this is not the main thread.
+    """
+
+    def __init__(self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)) -> None:
+        wanted = {signals} if isinstance(signals, int) else set(signals)
+        if refused := wanted - (signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}):
+            raise ValueError(f"signals has {refused}, which cannot be caught. Try signal.SIGTERM.")
+        self._caught = False
+        self._before = {number: signal.signal(number, self._catch) for number in wanted}
+
+    def _catch(self, number: int, frame: object) -> None:
+        self._caught = True
+
+    def requested(self, *, process_group: collective.Group = None) -> bool:
+        """Collective. Whether any rank has caught a signal. It never waits for a device.
+
+        Args:
+            process_group: The ranks that make the call. None is all.
+
+        Returns:
+            The same on every rank. Once True, it stays so.
+
+        Raises:
+            EMAError: Some rank did not make the call.
+        """
+        with collective.call("StopSignal.requested", process_group) as ranks:
+            return ranks.any(self._caught)
+
+    def close(self) -> None:
+        """Give the signals their earlier handlers back."""
+        while self._before:
+            number, handler = self._before.popitem()
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,226 @@
+"""A stored model or average as a source of weights, with no model code.
+
+A *key* says where weights are in any DCP checkpoint: a dotted prefix, "." for the top level, or a
+pattern such as `ema.state.*.value`, whose star stands for the names of the model.
+"""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from .._average import other_libraries, stored_form
+from .._base.internals import without_wrappers
+from .._export.folder import Folder
+from .._export.weights import Lazy, Spec
+from .._model.scan import is_extra_state
+from ..errors import Damaged, EMAError, listing
+from . import tree
+from .reader import Reader
+
+Values = dict[str, Lazy]
+TOP = "."
+
+
+class Average(NamedTuple):
+    """A stored average. For another trainer's, `meta` is empty."""
+
+    keys: dict[str, str]  # the flat key of each name
+    described: dict[str, dict[str, Any]]  # as in 'meta', by all names
+    meta: dict[str, Any]
+
+
+def averages(reader: Reader) -> list[str]:
+    """The keys of all our averages in a checkpoint."""
+    return [
+        prefix
+        for prefix in reader.prefixes()
+        if all(f"{prefix}.{name}" in reader for name in ("meta", "step", "num_updates"))
+    ]
+
+
+def names_at(reader: Reader, key: str) -> dict[str, str]:
+    """The values of the state dict at `key`: the flat key or prefix of each name."""
+    before, star, after = key.partition("*")
+    before = before if star else "" if key == TOP else f"{key}."
+    found = {}
+    for flat, path in reader.keys.items():
+        if not (flat.startswith(before) and flat.endswith(after)):
+            continue
+        name = flat[len(before) : len(flat) - len(after)]
+        if star or len(str(path[-1])) >= len(name):  # else it lies in a container further down
+            if reader.spec(flat) or is_extra_state(name) or (before and not star):
+                found[without_wrappers(name)] = flat
+        elif depth := next((n for n, part in enumerate(path, 1) if is_extra_state(str(part))), 0):
+            name = tree.flat(path[:depth])[len(before) :]
+            if len(str(path[depth - 1])) >= len(name):
+                found[without_wrappers(name)] = before + name
+    return found
+
+
+def models(reader: Reader) -> list[str]:
+    """The keys of all that looks like a model's state dict, but for our averages."""
+    ours = tuple(f"{key}." for key in averages(reader))
+    found: dict[str, int] = {}
+    for flat, path in reader.keys.items():
+        spec = reader.spec(flat)
+        if spec and spec[0] and spec[1].is_floating_point and not flat.startswith(ours):
+            is_part = other_libraries.is_optimizer_state(flat) or is_extra_state(
+                tree.flat(path[:-1])
+            )
+            if not is_part and isinstance(path[-1], str):
+                found.setdefault(tree.flat(path[:-1]) or TOP, 0)
+    known = [key for key in reader.record.get("sources", {}) if key in found]
+    # Where each name has a container of its own, as in an optimizer's state, none is a model.
+    others = (key for key in found if ".state." not in f".{key}")
+    return list(dict.fromkeys([*known, *others]))
+
+
+def live_models(reader: Reader) -> list[str]:
+    return [key for key in models(reader) if not other_libraries.is_marked(key)]
+
+
+def foreign_averages(reader: Reader) -> dict[str, str]:
+    """Other trainers' averages: the key of each, with that of the model whose names it has."""
+    ours, found = tuple(f"{key}." for key in averages(reader)), {}
+    marked = {
+        key
+        for key in reader.keys
+        if reader.spec(key) and other_libraries.is_marked(key) and not key.startswith(ours)
+    }
+    for model_key in live_models(reader):
+        names = names_at(reader, model_key)
+        plain = [name for name, flat in names.items() if flat not in marked and reader.spec(flat)]
+        # Frozen tensors have no average, so some of the names are enough.
+        for name in (plain[0], plain[len(plain) // 2], plain[-1], *plain[1:8]) if plain else ():
+            for pattern in other_libraries.copies(marked, [[name]]):
+                key = str(pattern) if pattern.after else pattern.before.removesuffix(".")
+                fits = pattern.dots and not pattern.outer and other_libraries.is_marked(key)
+                if fits and key not in found and names_at(reader, key).keys() <= names.keys():
+                    found[key] = model_key
+    return found
+
+
+def _choices(reader: Reader) -> str:
+    known = listing([*averages(reader), *foreign_averages(reader)], 20)
+    return f"Its averages: {known}. Its keys: {listing(reader.top_keys(), 20)}."
+
+
+def average(reader: Reader, key: str) -> Average:
+    if key in averages(reader):
+        meta = stored_form.parse_meta(reader.value(f"{key}.meta"))
+        keys = reader.under(f"{key}.shadow")
+        # Plain dcp.save keeps the 'meta' of one pipeline stage only.
+        described = {name: {"names": [name], "buffer": False} for name in keys}
+        described |= {name: item for item in meta["tensors"] for name in item["names"]}
+        return Average(keys, described, meta)
+    inside = [each for each in foreign_averages(reader) if f"{each}.".startswith(f"{key}.")]
+    if len(inside) > 1 and key not in inside:
+        raise EMAError(f"{key!r} in {reader.path} holds several averages. {_choices(reader)}")
+    keys = names_at(reader, inside[0] if len(inside) == 1 else key)
+    keys = {name: flat for name, flat in keys.items() if reader.spec(flat)}
+    if not keys:
+        raise EMAError(f"{reader.path} has no average {key!r}. {_choices(reader)}")
+    return Average(keys, {name: {"names": [name], "buffer": True} for name in keys}, {})
+
+
+def stored_value(reader: Reader, key: str, source: str) -> Lazy:
+    # A module's extra state can be any object. It is the one thing that is read as trusted.
+    read = partial(reader.subtree, key, trusted=is_extra_state(source))
+    return Lazy(Spec(source, *(reader.spec(key) or ())), read)
+
+
+def model(reader: Reader, key: str) -> Values:
+    """The weights at `key`. The `source` of each is its name in the model, where that is known."""
+    sources = reader.record.get("sources", {}).get(key, {})
+    values = {
+        name: stored_value(reader, flat, sources.get(name) or name)
+        for name, flat in names_at(reader, key).items()
+    }
+    if key in averages(reader) or not any(lazy.spec.dtype for lazy in values.values()):
+        raise EMAError(
+            f"{reader.path} has no model {key!r}. Its models: {listing(models(reader), 20)}. "
+            f"Its keys: {listing(reader.top_keys(), 20)}."
+        )
+    return values
+
+
+def default_model(reader: Reader, names: Collection[str] | None = None) -> str | None:
+    """The key of the live model: "model", or else the only one that has any of `names`."""
+    found = live_models(reader)
+    if names is not None:
+        found = [key for key in found if not names_at(reader, key).keys().isdisjoint(names)]
+    if "model" in found or (len(found) != 1 and names_at(reader, "model")):
+        return "model"
+    if len(found) > 1:
+        raise EMAError(f"{reader.path} has several models: {listing(found, 20)}. Name the one.")
+    return found[0] if found else None
+
+
+def refuse_computed(sources: dict[str, str | None]) -> None:
+    if computed := [key for key, source in sources.items() if source is None]:
+        raise EMAError(
+            f"A state-dict hook of the model computes {listing(computed)}, which takes the "
+            "model's code. Load the checkpoint and call export() on the average."
+        )
+
+
+def averaged_model(
+    reader: Reader, key: str, model_key: str | None, tracked_only: bool
+) -> tuple[Values, str | None]:
+    """What `export` gave for the average at `key`, and the key of the model that had the rest."""
+    keys, described, meta = average(reader, key)
+
+    def averaged(name: str) -> Lazy:
+        item = described[name]
+        lazy = stored_value(reader, keys[name], item["names"][0])
+        dtype = getattr(torch, item["dtype"]) if "dtype" in item else lazy.spec.dtype
+        return Lazy(lazy.spec._replace(dtype=dtype), lazy.read, True, item["buffer"])
+
+    model_key = model_key or default_model(reader, described)
+    sources = reader.record.get("sources", {})
+    if model_key is None or (tracked_only and not names_at(reader, model_key)):
+        if not (tracked_only or meta.get("whole_model", True)):
+            raise EMAError(
+                f"{reader.path} has no model 'model', which holds what is not averaged. Its "
+                f"keys: {listing(reader.top_keys(), 20)}. Pass --model-key, or --tracked-only."
+            )
+        own = sources.get(key) or {name: name for name in described}
+        refuse_computed(own)
+        return {name: averaged(source) for name, source in own.items() if source in described}, None
+    refuse_computed(sources.get(model_key, {}))
+    values, used = {}, set()
+    for name, live in model(reader, model_key).items():
+        known = next((each for each in (live.spec.source, name) if each in described), None)
+        if known and not is_extra_state(name):
+            lazy = averaged(known)
+            if lazy.spec.shape == live.spec.shape:
+                used.add(lazy.spec.source)
+            read = live.read if meta.get("follows_live") else lazy.read
+            values[name] = lazy._replace(spec=lazy.spec._replace(dtype=live.spec.dtype), read=read)
+        elif not tracked_only:
+            values[name] = live
+    if unused := {item["names"][0] for item in described.values()} - used:
+        raise EMAError(
+            f"The average {key!r} has {listing(sorted(unused))}, which {model_key!r} lacks or has "
+            "in another shape. If a state-dict hook makes those into other tensors, call export() "
+            f"in the run. Else give its own model as --model-key: {listing(models(reader))}."
+        )
+    return values, model_key
+
+
+def recorded_folder(reader: Reader, *keys: str | None) -> Folder | None:
+    """How the library of the first of these models or averages wants a folder, if it is known."""
+    libraries = reader.record.get("libraries", {})
+    if (found := next((libraries[key] for key in keys if key in libraries), None)) is None:
+        return None
+    if "error" in found:
+        raise EMAError(
+            f"The run could not describe its model's folder: {found['error']} Export to a file, "
+            "or pass --like."
+        )
+    try:
+        return Folder(**found)
+    except TypeError as error:
+        raise Damaged(f"The manifest of {reader.path} is damaged ({error}).") from error

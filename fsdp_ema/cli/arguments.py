@@ -1,0 +1,96 @@
+"""The command's arguments, and one line for each failure."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..errors import cause
+from . import export, inspect, merge, posthoc, verify
+
+_COMMANDS = {
+    each.__name__.rpartition(".")[2]: each for each in (export, inspect, merge, posthoc, verify)
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fsdp-ema", description="Work on checkpoints, with no GPU or model code.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    checkpoint = "a DCP folder, or a root whose latest checkpoint is meant; a path or a URL"
+    out = "a .safetensors, .pt, .pth or .bin file, or else a folder"
+    key = "a dotted prefix, or . for the top level"
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    inspect = command("inspect", "show a checkpoint's models, averages and non-finite values")
+    inspect.add_argument("checkpoint", help=checkpoint)
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    verify = command("verify", "check every checksum, and that the weights are finite")
+    verify.add_argument("checkpoint", help="a DCP folder, or a root for all checkpoints in it")
+
+    export = command("export", "write a checkpoint's average as whole weights")
+    export.add_argument("checkpoint", help=checkpoint)
+    export.add_argument("out", help=out)
+    export.add_argument("--key", default="ema", help=f"the average: {key} (default: ema)")
+
+    merge = command("merge", "average the weights of several checkpoints")
+    text = f"{checkpoint}; or a weight file or model folder"
+    merge.add_argument("checkpoints", nargs="+", metavar="checkpoint", help=text)
+    merge.add_argument("--out", required=True, help=out)
+    merge.add_argument("--key", help=f"a model or an average: {key} (default: the model)")
+    shares = merge.add_mutually_exclusive_group()
+    shares.add_argument("--weights", nargs="+", type=float, metavar="W", help="one for each")
+    shares.add_argument("--decay", type=float, metavar="B", help="an EMA over them, oldest first")
+
+    posthoc = command("posthoc", "make an average of any length from post-hoc snapshots")
+    posthoc.add_argument("directory", help="the directory of a PostHocEMA")
+    posthoc.add_argument("--sigma-rel", required=True, type=float, metavar="S", help="its width")
+    posthoc.add_argument("--out", required=True, help=out)
+    posthoc.add_argument("--step", type=int, metavar="N", help="default: the last snapshot's")
+
+    for each in (export, merge):
+        text = "the model that holds what is not averaged (default: model, or the only one)"
+        each.add_argument("--model-key", help=text)
+    for each in (export, merge, posthoc):
+        each.add_argument("--dtype", metavar="D", help="such as bf16 (default: the model's)")
+        each.add_argument("--max-shard-size", default="5GB", metavar="S", help="default: 5GB")
+        each.add_argument("--tracked-only", action="store_true", help="only what is averaged")
+        text = "a model folder whose config, file names and keys the output folder is to have"
+        each.add_argument("--like", metavar="DIR", help=text)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command.
+
+    Args:
+        argv: The arguments, without the program's name. None is those of the process.
+
+    Returns:
+        The exit status. A failure is printed as one line.
+
+    Raises:
+        SystemExit: The arguments cannot be parsed, or ask for help.
+    """
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            text, status = _COMMANDS[args.command].run(args)
+    except Exception as error:  # a stranger's checkpoint can hold anything
+        line = str(error) if type(error) is ValueError else cause(error)
+        print(f"fsdp-ema {args.command}: {line}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    for warning in caught:
+        print(f"fsdp-ema {args.command}: warning: {warning.message}", file=sys.stderr)
+    print(text)
+    return status

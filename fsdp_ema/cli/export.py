@@ -1,0 +1,17 @@
+"""`fsdp-ema export`: a checkpoint's average as whole weights."""
+
+from argparse import Namespace
+
+from .._base import arguments
+from ..checkpoint import weights
+from . import inputs
+from .outputs import Destination
+
+
+def run(args: Namespace) -> tuple[str, int]:
+    out = Destination(args)
+    reader = inputs.open_checkpoint(arguments.path("checkpoint", args.checkpoint))
+    values, model_key = weights.averaged_model(reader, args.key, args.model_key, args.tracked_only)
+    return out.write(
+        values, reader.step, lambda: weights.recorded_folder(reader, args.key, model_key)
+    )

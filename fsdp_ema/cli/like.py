@@ -1,0 +1,86 @@
+"""`--like DIR`: the config, file names and keys of a model folder, for the output."""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+
+from .._base import storage
+from .._base.url import Location
+from .._export import libraries, safetensors_header
+from .._export.conversion import Conversion
+from .._export.folder import Folder
+from .._export.weights import Spec
+from ..errors import EMAError, listing
+from . import inputs
+
+_CONFIGS = re.compile(r"(adapter_|generation_)?config\.json|\w+\.py")
+
+
+def _as_in_an_adapter_file(key: str) -> str:
+    """peft leaves the adapter's name out of the keys that it writes."""
+    key = re.sub(r"\.modules_to_save\.[^.]+", "", key)
+    key = re.sub(r"(\.lora_magnitude_vector)\.[^.]+\.weight$", r"\1", key)
+    key = re.sub(r"(\.(lora|ia3)_(?!magnitude)\w+)\.[^.]+", r"\1", key)
+    return key.removeprefix("base_model.model.")
+
+
+def _renaming(pairs: Mapping[str, str]) -> dict[str, object]:
+    return {"steps": list(pairs.values()), "keys": {key: n for n, key in enumerate(pairs)}}
+
+
+def folder_like(path: Location, given: Mapping[str, Spec], partial: bool) -> Folder:
+    """With `partial`, `given` may lack keys of that folder."""
+    present = storage.children(path)
+    if not (found := inputs.weight_files(path, present)):
+        raise EMAError(f"--like {path} has no weight files. Give a folder of save_pretrained().")
+    stem, files = found
+    wanted = {key: lazy.spec for key, lazy in inputs.model_folder(path, files).items()}
+    texts = {n: storage.read(path / n).decode() for n in sorted(present) if _CONFIGS.fullmatch(n)}
+    config = json.loads(texts.get("config.json", "{}"))
+    folder = Folder(stem, stem in ("model", "diffusion_pytorch_model"), texts)
+    folder.config_has_dtype = not {"dtype", "torch_dtype"}.isdisjoint(config)
+    if files[0].endswith(".safetensors"):
+        folder.metadata = safetensors_header.read(path / files[0])[1]
+    if not folder.can_shard:
+        ours: dict[str, list[str]] = {}
+        for key in given:
+            ours.setdefault(_as_in_an_adapter_file(key), []).append(key)
+        matches = {key: ours.get(key.removeprefix("base_model.model."), []) for key in wanted}
+        matches |= {key: [key] for key in wanted if key in given}
+        folder.conversion = _renaming(
+            {key: own[0] for key, own in matches.items() if len(own) == 1}
+        )
+    else:
+        folder.conversion = _full_model(config, wanted, given, path)
+    made = Conversion(folder.conversion, given).specs
+    unfit = [
+        key
+        for key in wanted
+        if (made[key].shape != wanted[key].shape if key in made else not partial)
+    ]
+    if unfit or not made:
+        raise EMAError(
+            f"--like {path} has {listing(unfit or wanted)}, which the weights lack or have in "
+            f"another shape; they have {listing(given)}. Give a folder of the same model."
+        )
+    return folder
+
+
+def _full_model(
+    config: dict[str, object], wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
+) -> dict[str, object] | None:
+    """How the keys of a folder are made from those `given`, none of which may get lost."""
+    kept = {given[key].source for key in wanted if key in given}
+    if not (extra := [key for key, spec in given.items() if spec.source not in kept]):
+        return _renaming({key: key for key in wanted if key in given})
+    # Only transformers itself knows which tensors it ties, and how it splits and renames them.
+    built = libraries.from_config(config) if find_spec("transformers") else None
+    if built:
+        model, specs = built
+        if not (extra := [key for key in given if key not in specs]):
+            return libraries.describe(model, specs, ()).conversion
+    raise EMAError(
+        f"The weights have {listing(extra)}, which --like {path} has no place for. Give a folder "
+        "of the same model; for one of transformers, that package has to be installed."
+    )

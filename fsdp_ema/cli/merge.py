@@ -1,0 +1,140 @@
+"""`fsdp-ema merge`: the weighted mean of several checkpoints, one tensor at a time."""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base import arguments, storage, tensors
+from .._base.url import Location
+from .._export.folder import Folder
+from .._export.placing import is_folder
+from .._export.weighted_mean import WeightedMean
+from .._export.weights import Lazy, Spec
+from ..checkpoint import weights as stored
+from ..errors import EMAError, listing
+from . import inputs
+from .like import folder_like
+from .outputs import Destination
+
+
+class _Input(NamedTuple):
+    path: Location
+    values: stored.Values
+    step: int | None
+    folder: Callable[[], Folder | None]
+
+
+def _step_in(path: Location) -> int | None:
+    """The step in a name such as step-800 or checkpoint-800, or in that of the folder above."""
+    found = re.findall(r"(?:step|checkpoint|iter)[-_=]?(\d+)", f"{path.parent.name}/{path.name}")
+    return int(found[-1]) if found else None
+
+
+def _under(values: stored.Values, key: str | None, path: Location) -> stored.Values:
+    if key in (None, stored.TOP):
+        return values
+    start = f"{key}."
+    if not (found := {n[len(start) :]: v for n, v in values.items() if n.startswith(start)}):
+        raise EMAError(f"{path} has nothing under {key!r}. Its keys: {listing(values)}.")
+    return found
+
+
+def _open(path: Location, args: Namespace) -> _Input:
+    present = storage.children(path)
+    if not present and not is_folder(path):
+        return _Input(
+            path, _under(inputs.weight_file(path), args.key, path), _step_in(path), Folder
+        )
+    wants_average = args.key == inputs.TRAINER_FOLDER and inputs.root_in(path) != path
+    files = None if inputs.is_checkpoint(present) else inputs.weight_files(path, present)
+    if files and not wants_average:
+        values = _under(inputs.model_folder(path, files[1]), args.key, path)
+        specs = {key: lazy.spec for key, lazy in values.items()}
+        return _Input(path, values, _step_in(path), partial(folder_like, path, specs, False))
+    reader = inputs.open_checkpoint(path)
+    key, model_key = args.key or stored.default_model(reader) or "model", None
+    known = (*stored.averages(reader), *stored.foreign_averages(reader))
+    if any(f"{each}.".startswith(f"{key}.") for each in known) and key not in stored.live_models(
+        reader
+    ):
+        values, model_key = stored.averaged_model(reader, key, args.model_key, args.tracked_only)
+    else:
+        values = stored.model(reader, key)
+    step = _step_in(reader.path) if reader.step is None else reader.step
+    return _Input(
+        reader.path, values, step, partial(stored.recorded_folder, reader, key, model_key)
+    )
+
+
+def _shares(count: int, weights: Sequence[float] | None, decay: float | None) -> list[float]:
+    """Each checkpoint's share. With `decay`, those of an average that starts as the first."""
+    if decay is not None:
+        decay = arguments.fraction("--decay", decay)
+        return [decay ** (count - 1 - at) * (1 - decay if at else 1) for at in range(count)]
+    weights = [arguments.positive("A weight", w, or_zero=True) for w in weights or [1] * count]
+    if len(weights) != count:
+        raise ValueError(
+            f"There are {count} checkpoints but {len(weights)} weights. Give one each."
+        )
+    if not any(weights):
+        raise ValueError("All the weights are 0. Give at least one checkpoint a share.")
+    return [weight / sum(weights) for weight in weights]
+
+
+def _is_averaged(spec: Spec) -> bool:
+    return spec.dtype is not None and tensors.is_inexact(spec.dtype)
+
+
+def _require_alike(one: _Input, last: _Input) -> None:
+    if differing := sorted(one.values.keys() ^ last.values.keys()):
+        raise EMAError(
+            f"{one.path} and {last.path} do not match: only one has {listing(differing)}. "
+            "Merge checkpoints of one model."
+        )
+    for key, (spec, *_) in one.values.items():
+        other = last.values[key].spec
+        if (spec.shape, _is_averaged(spec)) != (other.shape, _is_averaged(other)):
+            raise EMAError(
+                f"{key} is {spec[1:]} in {one.path} but {other[1:]} in {last.path}. "
+                "Merge checkpoints of one model."
+            )
+
+
+def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> stored.Values:
+    """The weighted mean of floating-point tensors, and the last input's other values."""
+    last = opened[-1].values
+
+    def mean(key: str) -> Tensor:
+        anchor = last[key].read()
+        total = WeightedMean(anchor)
+        for each, share in zip(opened[:-1], shares, strict=False):
+            total.add(each.values[key].read(), share)
+        result = total.result()
+        # An infinity that the last input lacks is no mask.
+        if tensors.flaw(result):
+            result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
+        return result
+
+    # Only of an average is it known which tensors are no buffers, and so cannot be masks.
+    return {
+        key: Lazy(lazy.spec, partial(mean, key), True, lazy.is_buffer or not lazy.is_average)
+        if _is_averaged(lazy.spec)
+        else lazy
+        for key, lazy in last.items()
+    }
+
+
+def run(args: Namespace) -> tuple[str, int]:
+    out, shares = Destination(args), _shares(len(args.checkpoints), args.weights, args.decay)
+    opened = [_open(arguments.path("checkpoint", path), args) for path in args.checkpoints]
+    # A shell puts step-1000 before step-800.
+    if args.decay is not None and all(each.step is not None for each in opened):
+        opened.sort(key=lambda each: each.step or 0)
+    for each in opened:
+        _require_alike(each, opened[-1])
+    return out.write(_merged(opened, shares), opened[-1].step, opened[-1].folder)

@@ -1,0 +1,70 @@
+"""`fsdp-ema verify`: every checksum of a checkpoint, or of all those in a root."""
+
+import re
+from argparse import Namespace
+
+from .._average.other_libraries import is_optimizer_state
+from .._base import arguments, report, storage, tensors
+from .._base.url import Location
+from ..checkpoint import catalog, manifest, weights
+from ..checkpoint.reader import Reader
+from ..errors import EMAError, NotFinite, listing
+from . import inputs
+
+
+def _check(path: Location) -> str:
+    """A note on a sound checkpoint. It raises for any other."""
+    reader = Reader(path, trusted=False)
+    named = re.match(catalog.CHECKPOINT + "$", path.name) or re.match(catalog.SNAPSHOT, path.name)
+    if named and reader.step not in (None, int(named[1])):
+        raise EMAError(f"Its manifest says step {reader.step}.")
+    if reader.record.get("finite") is False:
+        reader.verify()
+        raise NotFinite("Its checksums are right, but its model or average is not finite.")
+    # Plain values such as a best loss may be anything, and a buffer may be a mask of infinities.
+    can_be_mask = {}
+    for key in [] if reader.record.get("finite") else weights.models(reader):
+        can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
+    for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
+        keys, described, _ = weights.average(reader, key)
+        can_be_mask |= {flat: described[name]["buffer"] for name, flat in keys.items()}
+    can_be_mask |= {key: False for key in reader.keys if is_optimizer_state(key)}
+    bad = {}
+    with report.progress(reader.nbytes, path.name) as bar:
+        for chunk, data in reader.fetch(reader.all_chunks()):
+            values = reader.plain_tensor(chunk, data) if chunk.key in can_be_mask else None
+            flaw = None if values is None else tensors.flaw(values)
+            if flaw and tensors.shows_divergence(flaw, can_be_mask[chunk.key]):
+                bad[chunk.key] = None
+            bar.update(len(data))
+    if bad:
+        raise NotFinite(f"Its checksums are right, but {listing(bad)} is not finite.")
+    if not reader.record:
+        return f"ok, as far as can be told with no {manifest.NAME}"
+    return "ok"
+
+
+def run(args: Namespace) -> tuple[str, int]:
+    path = arguments.path("checkpoint", args.checkpoint)
+    found = [path]
+    if not inputs.is_checkpoint(storage.children(path)):
+        present = storage.children(root := inputs.root_in(path))
+        names = [n for n, size in present.items() if size is None and not n.startswith(".")]
+        names.sort(key=lambda name: ([int(n) for n in re.findall(r"\d+", name)[:1]], name))
+        inside = {name: storage.children(root / name) for name in names}
+        found = [
+            root / name
+            for name, files in inside.items()
+            if manifest.NAME in files
+            or (any(map(manifest.is_ours, files)) and catalog.UNFINISHED + name not in present)
+        ]
+        if not found:
+            Reader(path)  # says what `path` is instead
+    lines, status = [], 0
+    for each in found:
+        try:
+            lines.append(f"{each}: {_check(each)}")
+        except EMAError as error:
+            lines.append(f"{each}: FAILED. {error}")
+            status = 1
+    return "\n".join(lines), status

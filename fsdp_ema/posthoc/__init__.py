@@ -1,0 +1,5 @@
+"""Choosing the length of the average after training (post-hoc EMA, Karras et al. 2024)."""
+
+from .averages import PostHocEMA
+
+__all__ = ["PostHocEMA"]

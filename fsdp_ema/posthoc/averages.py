@@ -1,0 +1,276 @@
+"""The class that keeps power averages and takes their snapshots."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
+
+from .._average import across_ranks, stored_form
+from .._average.engine import engine_of
+from .._average.loading import Counters
+from .._average.optimizer_hooks import Handle
+from .._base import arguments, background, collective, sharding
+from .._model.scan import Model
+from ..checkpoint.average import RESET_ADVICE, AverageItem
+from ..checkpoint.capture import Capture, Role
+from ..checkpoint.item import Item
+from ..checkpoint.plan import Plan
+from ..ema import EMA
+from ..errors import EMAError, listing
+from ..schedules import Power
+from .snapshots import History, Point, Snapshot
+from .synthesis import Recipe
+
+# It is stored as {label: an EMA's state, ..., "record": JSON that lists the snapshots}.
+_RECORD = "record"
+_RECORD_FORMAT = 1
+
+
+class PostHocEMA(Item, Stateful):
+    """Keeps `Power` averages and snapshots of them, from which any other one can be made.
+
+    Args:
+        model: As for `EMA`.
+        directory: Where snapshots go: a folder that all ranks share, or a URL.
+        snapshot_every: Steps between snapshots. Aim for 32 or more over the run.
+        sigma_rels: The widths of the averages that are kept.
+        process_group: The ranks that write snapshots and synthesize. None is all.
+        **ema_options: Keywords of `EMA`, for each of those averages.
+
+    Attributes:
+        emas: The averages that are kept, by their `sigma_rel`.
+
+    Raises:
+        ValueError: An argument is bad, or is `decay`, `target` or a 16-bit `dtype`.
+        EMAError: As for `EMA`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        directory: arguments.StrPath,
+        *,
+        snapshot_every: int,
+        sigma_rels: Sequence[float] = (0.05, 0.10),
+        process_group: collective.Group = None,
+        **ema_options: Any,
+    ) -> None:
+        self._directory = arguments.path("directory", directory)
+        self._history = History(self._directory.absolute())
+        self._snapshot_every = arguments.integer("snapshot_every", snapshot_every, 1)
+        if not isinstance(sigma_rels, Sequence) or not 0 < len(set(sigma_rels)) == len(sigma_rels):
+            raise ValueError(
+                f"sigma_rels must be different numbers, such as (0.05, 0.10), not {sigma_rels!r}."
+            )
+        for name in ("decay", "target"):
+            if ema_options.get(name) is not None:
+                raise ValueError(
+                    f"PostHocEMA keeps several averages, set by sigma_rels, and takes no {name}. "
+                    "Use a separate EMA beside it."
+                )
+        if (arguments.float_dtype(ema_options.get("dtype")) or torch.float32).itemsize < 4:
+            raise ValueError("16-bit snapshots are too coarse to combine. Leave dtype out.")
+        self._model, self._options, self._group = model, ema_options, process_group
+        self.emas: Mapping[float, EMA] = MappingProxyType(
+            {width: EMA(model, Power(width), **ema_options) for width in sigma_rels}
+        )
+        self._by_label = {f"sigma_rel_{float(width)}": ema for width, ema in self.emas.items()}
+        self._engines = {label: engine_of(ema) for label, ema in self._by_label.items()}
+        self._first = next(iter(self._engines.values()))
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps seen."""
+        return self._first.rule.step
+
+    def __repr__(self) -> str:
+        return (
+            f"PostHocEMA(sigma_rels={tuple(self.emas)}, step={self.step}, "
+            f"{len(self._history.names)} snapshots in {self._directory})"
+        )
+
+    def update(
+        self, model: Model | None = None, step: int | None = None, decay: float | None = None
+    ) -> None:
+        """Take in one optimizer step. Collective at a step that writes a snapshot.
+
+        Args:
+            model: As for `EMA.update`.
+            step: As for `EMA.update`.
+            decay: It must be None, since the averages have to follow their schedules.
+
+        Raises:
+            ValueError: As for `EMA.update`.
+            EMAError: As for `EMA.update`, for any of the averages; or a snapshot failed.
+        """
+        if decay is not None:
+            raise ValueError("A post-hoc average must follow its Power schedule. Leave decay out.")
+        for engine in self._engines.values():
+            engine.require_manual_update(model)
+            engine.rule.next_step(step)
+        rule, before = self._first.rule, self.step
+        old, new = rule.averaged_steps(before), rule.averaged_steps(rule.next_step(step))
+        # Over a jump, only the product of all the decays in it keeps the profile.
+        jumped = new - old > rule.update_every
+        for width, engine in zip(self.emas, self._engines.values(), strict=True):
+            engine.advance(step, (old / new) ** Power(width).exponent if jumped else None)
+        self._snapshot_if_due(before)
+
+    def attach(self, *optimizers: Optimizer | Sequence[Optimizer], overlap: bool = False) -> Handle:
+        """Update after each real step of the last of `optimizers`.
+
+        Args:
+            *optimizers: As for `EMA.attach`.
+            overlap: As for `EMA.attach`.
+
+        Returns:
+            A handle whose `remove()` detaches.
+
+        Raises:
+            ValueError: As for `EMA.attach`.
+            EMAError: One of the averages is attached already.
+        """
+        engines = list(self._engines.values())
+        return Handle(engines, optimizers, overlap, lambda: self._snapshot_if_due(self.step - 1))
+
+    def _snapshot_if_due(self, before: int) -> None:
+        due = self.step // self._snapshot_every > before // self._snapshot_every
+        if due and self._first.rule.averaged_steps(self.step):
+            background.wait()  # it may be writing into the same folder
+            with collective.call("PostHocEMA.update", self._group) as ranks:
+                ranks.agree_on(lambda: {"directory": self._directory})
+                self._history.write(ranks, self._engines)
+
+    def synthesize(
+        self, sigma_rel: float, step: int | None = None, *, process_group: collective.Group = None
+    ) -> EMA:
+        """Collective. Make the `Power(sigma_rel)` average. It warns if the fit is poor.
+
+        Args:
+            sigma_rel: The width of the wanted average.
+            step: The moment of it. None is now.
+            process_group: The ranks that make the call. None is those of the constructor.
+
+        Returns:
+            A new `EMA` of the model, to swap in or export.
+
+        Raises:
+            ValueError: `sigma_rel` is out of range, or nothing was averaged by `step`.
+            EMAError: A snapshot is damaged, or an average is applied to the model.
+        """
+
+        def read_arguments() -> dict[str, Any]:
+            at = self.step if step is None else arguments.integer("step", step)
+            return {"sigma_rel": sigma_rel, "step": at, "snapshots": self._history.names}
+
+        def find_points() -> list[Point]:
+            earlier = [each for each in self._history.points() if each.step < self.step]
+            return [*earlier, Point.of(self._engines)]
+
+        with collective.call("PostHocEMA.synthesize", process_group or self._group) as ranks:
+            _, at, _ = ranks.agree_on(read_arguments)
+            for engine in self._engines.values():
+                scan = across_ranks.scan_together(ranks, engine, "synthesize an average", live=True)
+            points = ranks.together(find_points, "find the snapshots")
+            # Solved once, so that every shard is mixed with the same bits.
+            recipe = ranks.on_rank_zero(lambda: Recipe.fit(points, sigma_rel, at), "fit")
+            names = [entry.name for entry in self._first.shadow.tracked(scan)]
+            mixed = ranks.together(lambda: recipe.mix(names, self._opener()), "read the snapshots")
+        recipe.warn_if_poor()
+        result = EMA(self._model, Power(sigma_rel), **self._options)
+        engine, last = engine_of(result), recipe.points[-1]
+        reset_step = last.origin if last.origin > engine.rule.start_step else 0
+        counters = Counters(at, reset_step, recipe.wanted.end // last.update_every)
+        shards = {n: sharding.wrap(mixed[n], self._first.shadow.tensors[n]) for n in names}
+        engine.plan_tensors(shards, counters, reset_missing=True).run()
+        return result
+
+    def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
+        """Reads this rank's shards, with one snapshot open at a time."""
+        opened = lru_cache(1)(Snapshot)
+
+        def open_average(point: Point, label: str) -> Callable[[str], Tensor]:
+            if point.folder is None:
+                return lambda name: sharding.local(self._engines[label].shadow.tensors[name]).cpu()
+            snapshot, like = opened(point.folder), self._first.shadow.tensors
+            return lambda name: sharding.local(snapshot.value(name, label, like[name]))
+
+        return open_average
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the state, for plain DCP or `torch.save`.
+
+        Returns:
+            The state of each average, and the list of the snapshots that led to them.
+
+        Raises:
+            EMAError: As for `EMA.state_dict`.
+        """
+        states = {k: ema.state_dict(process_group=self._group) for k, ema in self._by_label.items()}
+        return {**states, _RECORD: self._record()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load the averages, and go on from their snapshots.
+
+        Args:
+            state: What `state_dict()` gave.
+
+        Raises:
+            EMAError: `state` does not fit. Nothing has changed.
+        """
+        if missing := [key for key in (*self._engines, _RECORD) if key not in state]:
+            raise EMAError(
+                f"This is not the state of this PostHocEMA: it lacks {listing(missing)}."
+            )
+        history = self._parse_record(state[_RECORD])
+        for load in [engine.plan_state(state[label]) for label, engine in self._engines.items()]:
+            load.run()
+        self._history = history
+
+    def capture(self, key: str, capture: Capture) -> None:
+        """Store this rank's shards. For `checkpoint.save` to call."""
+        for label, engine in self._engines.items():
+            capture.add_average((key, label), engine)
+        capture.add((key, _RECORD), self._record(), Role.UNCHECKED)
+
+    def plan_load(self, key: str, plan: Plan) -> None:
+        """Check the stored averages. For `checkpoint.load` to call."""
+        history = History(self._history.directory)
+        if f"{key}.{_RECORD}" in plan.reader:
+            history = self._parse_record(plan.read(f"{key}.{_RECORD}"))
+        elif plan.reader.has(key):
+            raise EMAError(
+                f"{key!r} in {plan.reader.path} is not the state of a PostHocEMA. Give that a key "
+                f"of its own. {RESET_ADVICE}"
+            )
+        for label, engine in self._engines.items():
+            AverageItem(engine).plan_load(f"{key}.{label}", plan)
+        plan.last_steps.append(lambda: setattr(self, "_history", history))
+
+    def _record(self) -> str:
+        return json.dumps(
+            {
+                "format": _RECORD_FORMAT,
+                "averages": list(self._engines),
+                "snapshots": self._history.names,
+                "frozen": self._history.frozen,
+            }
+        )
+
+    def _parse_record(self, text: str) -> History:
+        keys = "averages", "snapshots", "frozen"
+        record = stored_form.parse_json(text, "The saved PostHocEMA", _RECORD_FORMAT, keys)
+        if set(record["averages"]) != self._engines.keys():
+            raise EMAError(
+                f"The saved PostHocEMA keeps {listing(record['averages'])}, but this one keeps "
+                f"{listing(self._engines)}. Use the sigma_rels of the saved run."
+            )
+        return History(self._history.directory, record["snapshots"], record["frozen"])

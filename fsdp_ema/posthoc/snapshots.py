@@ -1,0 +1,245 @@
+"""The folder of a post-hoc run: writing its snapshots, and finding those that belong together.
+
+A snapshot is a checkpoint named `step-<step>-<token>`, with the averages and the rest of the model.
+Frozen parameters are in a folder `frozen-<token>` that snapshots share. A run takes a new token
+whenever it resumes or goes back. Each snapshot lists the *stretches* that led to it, as (token,
+first step, last step, count), so those of an abandoned future stay but are never mixed in.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from torch import Tensor
+
+from .._average.engine import Engine
+from .._base import sharding, storage, tensors
+from .._base.collective import Ranks
+from .._base.url import Location
+from .._model.scan import is_extra_state
+from ..checkpoint import catalog, manifest, writer
+from ..checkpoint.capture import Capture, Role
+from ..checkpoint.reader import Reader
+from ..errors import Damaged, EMAError, listing
+from .profiles import Profile
+
+
+class Point(NamedTuple):
+    """The averages of a run at one step: a snapshot, or with no `folder` those in memory."""
+
+    step: int
+    origin: int
+    update_every: int
+    gammas: dict[str, float]  # by label
+    folder: Location | None = None
+
+    @classmethod
+    def of(cls, engines: Mapping[str, Engine]) -> "Point":
+        rules: dict[str, Any] = {label: engine.rule for label, engine in engines.items()}
+        if len({(rule.step, rule.origin) for rule in rules.values()}) > 1:
+            raise EMAError(
+                "The averages of this PostHocEMA are out of step. Update it as a whole, and if "
+                "you reset one of its averages, reset them all."
+            )
+        first, gammas = next(iter(rules.values())), {k: r.schedule.gamma for k, r in rules.items()}
+        return cls(first.step, first.origin, first.update_every, gammas)
+
+    @classmethod
+    def stored(cls, folder: Location, data: bytes | None) -> "Point":
+        record = manifest.decode(data, folder) if data is not None else {}
+        if not record.keys() >= set(cls._fields[:-1]) or record["step"] != _parts(folder.name)[0]:
+            raise Damaged(
+                f"The manifest of the snapshot {folder} is missing or damaged. Restore it, or "
+                "delete that snapshot's folder, which only loosens the fit."
+            )
+        return cls(
+            record["step"], record["origin"], record["update_every"], record["gammas"], folder
+        )
+
+    def end(self, step: int) -> int:
+        """How many steps the averages have taken in by `step`."""
+        return max(step - self.origin, 0) // self.update_every * self.update_every
+
+    def profiles(self) -> list[Profile]:
+        return [Profile(self.end(self.step), gamma) for gamma in self.gammas.values()]
+
+
+def _parts(name: str) -> tuple[int, str]:
+    _, step, token = name.split("-")
+    return int(step), token
+
+
+class Snapshot:
+    """One snapshot, open for reading. It holds nothing that needs to be trusted."""
+
+    def __init__(self, folder: Location) -> None:
+        self.reader = Reader(folder, trusted=False)
+
+    @cached_property
+    def _frozen(self) -> Reader | None:
+        name = self.reader.record.get("frozen")
+        return Reader(self.reader.path.parent / name, trusted=False) if name else None
+
+    def find(self, name: str, label: str) -> tuple[Reader, str]:
+        """Where a tensor is. One that was frozen at the time was its own average."""
+        for key in (f"{label}.shadow.{name}", f"untracked.{name}"):
+            if key in self.reader:
+                return self.reader, key
+        if self._frozen and f"frozen.{name}" in self._frozen:
+            return self._frozen, f"frozen.{name}"
+        raise EMAError(f"The snapshot {self.reader.path} lacks {name}. It is of another model.")
+
+    def value(self, name: str, label: str, like: Tensor | None = None) -> Any:
+        reader, key = self.find(name, label)
+        return reader.value(key, like)
+
+
+@dataclass
+class History:
+    """The snapshots that led to the present state of a run."""
+
+    directory: Location
+    names: list[str] = field(default_factory=list)
+    frozen: str | None = None
+    _token: str | None = None
+    _order: int | None = None
+    _fingerprints: dict[str, int] | None = None
+
+    @classmethod
+    def last_saved(cls, directory: Location) -> "History":
+        """That of the run which wrote last."""
+        present = storage.children(directory)
+        if not (names := _snapshots_among(present)):
+            raise EMAError(f"{directory} holds no snapshots. Give the directory of a PostHocEMA.")
+        found = {}
+        for name, data in zip(names, _manifests(directory, names), strict=True):
+            if data is not None or catalog.UNFINISHED + name not in present:
+                # Any of them may be the last, so none is passed over.
+                Point.stored(directory / name, data)
+                found[name] = manifest.decode(data or b"", directory / name)
+        if not found:
+            raise EMAError(f"{directory} holds no finished snapshots.")
+        last = max(found, key=lambda name: found[name]["order"])
+        earlier = list(found[last].get("earlier", ()))  # format 1 lists them all
+        for token, first, end, count in found[last].get("stretches", ()):
+            own = [n for n in found if _parts(n)[1] == token and first <= _parts(n)[0] <= end]
+            earlier += sorted(own, key=_parts)
+            if len(own) < count:
+                _warn_of_lost(f"{count - len(own)} snapshots of steps {first} to {end}", directory)
+        return cls(directory, [*earlier, last])
+
+    def points(self) -> list[Point]:
+        """The snapshots that are still there. Deleting some only loosens the fit."""
+        present = storage.children(self.directory)
+        if gone := [name for name in self.names if name not in present]:
+            _warn_of_lost(f"The snapshots {listing(gone)}", self.directory)
+        names = [name for name in self.names if name in present]
+        found = zip(names, _manifests(self.directory, names), strict=True)
+        return [Point.stored(self.directory / name, data) for name, data in found]
+
+    def _stretches(self) -> list[tuple[str, int, int, int]]:
+        found = []
+        for token, own in groupby(map(_parts, self.names), lambda parts: parts[1]):
+            steps = [step for step, _ in own]
+            found.append((token, steps[0], steps[-1], len(steps)))
+        return found
+
+    def write(self, ranks: Ranks, engines: Mapping[str, Engine]) -> None:
+        """Collective. Add a snapshot of `engines`, which average one model."""
+        capture = Capture(ranks)
+        frozen: dict[str, Tensor] = {}
+
+        def take() -> Point:
+            for label, engine in engines.items():
+                scan = capture.add_average((label,), engine)
+            tracked = frozenset(engine.shadow.tensors)
+            for key, value in capture.describe_model("model", scan, tracked).items():
+                if is_extra_state(key):
+                    capture.add_nested(("extra", key), value, Role.UNCHECKED)
+            for entry in scan.entries:
+                if not entry.persistent or entry.name in tracked:
+                    continue
+                if entry.is_buffer or entry.tensor.requires_grad:
+                    role = Role.BUFFER if entry.is_buffer else Role.WEIGHT
+                    capture.add(("untracked", entry.name), entry.tensor, role)
+                else:
+                    frozen[entry.name] = entry.tensor
+            return Point.of(engines)
+
+        point = ranks.together(take, "take a snapshot")
+        capture.settle()
+        fresh = ranks.broadcast(uuid4().hex[:8])
+        self._store_frozen(ranks, frozen, f"frozen-{fresh}", point.step)
+        goes_on = self._token and self.names and _parts(self.names[-1])[0] < point.step
+        token = self._token if goes_on else fresh
+
+        def fields(finite: bool) -> dict[str, Any]:
+            if self._order is None:
+                self._order = catalog.Catalog(self.directory, catalog.SNAPSHOT).next_order - 1
+            self._order += 1
+            return {
+                **{key: value for key, value in point._asdict().items() if key != "folder"},
+                "order": self._order,
+                "stretches": self._stretches(),
+                "frozen": self.frozen,
+            }
+
+        name = f"step-{point.step}-{token}"
+        writer.write(ranks, capture, self.directory / name, fields)
+        self.names.append(name)
+        self._token = token
+
+    def _store_frozen(self, ranks: Ranks, frozen: dict[str, Tensor], name: str, step: int) -> None:
+        doing, capture = "store the frozen parameters", Capture(ranks)
+
+        def take() -> None:
+            for key, tensor in frozen.items():
+                capture.add(("frozen", key), tensor, Role.WEIGHT)
+
+        prints = ranks.together(lambda: {k: _fingerprint(t) for k, t in frozen.items()}, doing)
+        if ranks.any(not ranks.together(lambda: self._has_stored(frozen, prints), doing)):
+            ranks.together(take, doing)
+            capture.settle()
+            writer.write(
+                ranks, capture, self.directory / name, lambda _: {"step": step, "order": 0}
+            )
+            self.frozen = name
+        self._fingerprints = prints
+
+    def _has_stored(self, frozen: Mapping[str, Tensor], prints: dict[str, int]) -> bool:
+        if not frozen:
+            return True
+        if not self.frozen or not storage.is_file(self.directory / self.frozen / manifest.NAME):
+            return False
+        if self._fingerprints is not None:
+            return prints.items() <= self._fingerprints.items()
+        # After a resume the shards may be cut differently, so only the values can tell.
+        reader = Reader(self.directory / self.frozen)
+        return all(
+            reader.spec(key := f"frozen.{name}") == (tuple(tensor.shape), tensor.dtype)
+            and not sharding.is_encoded(tensor)
+            and _fingerprint(reader.value(key, tensor))
+            == _fingerprint(sharding.local(tensor).cpu())
+            for name, tensor in frozen.items()
+        )
+
+
+def _fingerprint(tensor: Tensor) -> int:
+    return hash(tuple(map(tensors.fingerprint, sharding.memory_of(tensor))))
+
+
+def _snapshots_among(present: Mapping[str, int | None]) -> list[str]:
+    return sorted(name for name in present if re.fullmatch(catalog.SNAPSHOT, name))
+
+
+def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:
+    return storage.read_each([directory / name / manifest.NAME for name in names])
+
+
+def _warn_of_lost(which: str, directory: Location) -> None:
+    warnings.warn(f"{which} are no longer in {directory}; the fit goes without them.", stacklevel=3)

@@ -1,0 +1,48 @@
+import threading
+import warnings
+from contextlib import contextmanager
+
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fsdp_ema._base import storage
+
+
+class Operations(TorchDispatchMode):
+    """Records every tensor operation, collectives and barriers among them."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+        self.saw_dtensor = False
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not str(function).startswith("profiler."):
+            self.names.append(str(function))
+        if DTensor in types:
+            self.saw_dtensor = True
+            return NotImplemented  # DTensor goes first, and its collectives come back here
+        return function(*args, **(kwargs or {}))
+
+    def assert_local(self):
+        assert not self.saw_dtensor
+        assert not [name for name in self.names if "c10d" in name or "_local_scalar" in name]
+
+
+@contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+def held_writes():
+    """On a forked rank: makes the disk stall until the event that it returns is set."""
+    gate, create = threading.Event(), storage.create
+
+    def stalling(*args):
+        assert gate.wait(30)
+        return create(*args)
+
+    storage.create = stalling
+    return gate

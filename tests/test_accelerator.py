@@ -1,0 +1,237 @@
+"""Values and ordering on a device with streams: simulated in `make test`, and CUDA's."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import fsdp_ema
+from accelerator import (
+    capturing,
+    keep_busy,
+    no_host_waits,
+    on_an_accelerator,
+    on_cuda,
+    on_the_simulation,
+    sharded_on,
+)
+from fsdp_ema import EMA, EMAError, checkpoint
+from fsdp_ema._average import offload
+from fsdp_ema.checkpoint.reader import Reader
+from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
+from reference import Reference, assert_close, assert_same
+from simulated_device import State
+
+
+def large(kind, offloaded=False, dtype=torch.float32):
+    """Three times what the staging buffer holds."""
+    if kind == "sim":
+        offload.STAGING_BYTES = 1 << 12
+    size = offload.STAGING_BYTES * 3 // 16
+    model = nn.ParameterDict({name: torch.zeros(size, dtype=dtype) for name in "abcd"})
+    return sharded_on(kind, model, offloaded)
+
+
+def places(ema):
+    return {tensor.to_local().device.type for tensor in ema.weights().values()}
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+@pytest.mark.parametrize("crosses", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+@on_an_accelerator
+def test_the_whole_loop_in_each_row_of_the_device_table(
+    kind, offloaded, crosses, overlap, tmp_path
+):
+    where = "cpu" if offloaded != crosses else kind
+    device = where if crosses else None
+
+    def start(seed):
+        model = sharded_on(kind, Net(seed), offloaded)
+        optimizer, ema = adam(model), EMA(model, 0.5, device)
+        ema.attach(optimizer, overlap=overlap)
+        return model, optimizer, ema
+
+    model, optimizer, ema = start(0)
+    reference = Reference(model, 0.5)
+    train(model, optimizer, range(3), reference.update)
+    live, expected = whole(model), plain_outputs(reference.state())
+    with ema.apply_to_model():
+        torch.testing.assert_close(outputs(model).cpu(), expected, rtol=1e-4, atol=1e-4)
+    assert_same(model, live)
+    assert_close(load_file(ema.export(tmp_path / "ema.safetensors")), reference.state())
+    assert ema.health()["ema/finite"] == 1
+    resumed = start(1)
+    path = checkpoint.async_save(full_state(model, optimizer, ema), tmp_path, step=3).result()
+    checkpoint.load(full_state(*resumed), path)
+    assert_same(resumed[2].weights(), ema.weights())
+    assert places(ema) == places(resumed[2]) == {where}
+    if device == "cpu":
+        assert all(tensor.to_local().is_pinned() for tensor in ema.weights().values())
+
+
+def overwrite_the_weights_right_after_each_update(kind, offloaded):
+    model = large(kind, offloaded)
+    ema, expected = EMA(model, 0.5, kind if offloaded else "cpu"), 0
+    shards = [parameter.detach().to_local() for parameter in model.parameters()]
+    for step in range(1, 9):
+        keep_busy(kind)
+        for number, part in enumerate(shards):
+            part.fill_(step + number)
+        ema.update()
+        for part in reversed(shards):
+            part.fill_(float("nan"))
+        if step % 2:
+            shards[0].sum().item()  # the main stream gets ahead of the side streams
+        expected = (expected + step) / 2
+    for number, tensor in enumerate(ema.weights().values()):
+        assert (tensor.to_local() == expected + number * (1 - 0.5**8)).all()
+
+
+def read_outputs_only_after_the_swap(kind):
+    """Under CPUOffloadPolicy, a queued forward pass is yet to read the weights on the host."""
+    model = sharded_on(kind, Net(), offloaded=True)
+    ema, reference, tokens = EMA(model, 0.5), Reference(model, 0.5), torch.arange(5).to(kind)
+    follow(model, range(2), ema, reference)
+    expected = plain_outputs(whole(model)), plain_outputs(reference.state())
+    with torch.no_grad():
+        keep_busy(kind)
+        before = model.eval()(tokens)
+        with ema.apply_to_model():
+            keep_busy(kind)
+            inside = model(tokens)
+    torch.testing.assert_close((before.cpu(), inside.cpu()), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+@on_an_accelerator
+def test_overwriting_the_weights_right_after_an_update_is_no_race(kind, offloaded):
+    overwrite_the_weights_right_after_each_update(kind, offloaded)
+
+
+@on_an_accelerator
+def test_a_queued_forward_pass_sees_the_weights_of_the_moment_it_was_queued(kind):
+    read_outputs_only_after_the_swap(kind)
+
+
+WAITS = [
+    pytest.param((str(file), number), id=f"{file.name}: {line.strip()}")
+    for file in sorted(Path(fsdp_ema.__file__).parent.rglob("*.py"))
+    for number, line in enumerate(file.read_text().splitlines(), 1)
+    if re.search(r"\.(wait_stream|wait_event|synchronize)\(", line)
+]
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@on_the_simulation
+def test_taking_out_any_one_wait_of_the_package_fails_the_tests_above(kind, wait):
+    State.ignored_wait = wait
+    with pytest.raises(AssertionError):
+        overwrite_the_weights_right_after_each_update(kind, offloaded=False)
+        overwrite_the_weights_right_after_each_update(kind, offloaded=True)
+        read_outputs_only_after_the_swap(kind)
+
+
+@on_an_accelerator
+def test_a_queued_pass_of_an_offloaded_teacher_sees_the_average_before_the_update(kind):
+    model, teacher = (sharded_on(kind, Net(seed), offloaded=True) for seed in (0, 1))
+    ema, tokens = EMA(model, 0.5, target=teacher), torch.arange(5).to(kind)
+    expected = plain_outputs(whole(model))
+    drift(model, 0)
+    keep_busy(kind)
+    seen = teacher.eval()(tokens)
+    ema.update()
+    torch.testing.assert_close(seen.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+@on_an_accelerator
+def test_a_host_shadow_takes_a_bounded_amount_of_device_memory(kind):
+    model = large(kind, dtype=torch.bfloat16)
+    State.allocated.clear()
+    if kind == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    ema = EMA(model, 0.5, "cpu")
+    ema.update()
+    with ema.apply_to_model():
+        ema.weights()
+    used = sum(State.allocated) if kind == "sim" else torch.cuda.max_memory_allocated() - before
+    assert 0 < used <= 2 * offload.STAGING_BYTES
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"device": "cpu"}], ids=str)
+@on_an_accelerator
+def test_an_update_never_makes_the_host_wait(kind, options):
+    updates_without_a_wait(kind, options)
+
+
+@on_cuda
+def test_a_fused_update_never_makes_the_host_wait(kind):
+    updates_without_a_wait(kind, {"fused": True})
+
+
+def updates_without_a_wait(kind, options):
+    model = large(kind, dtype=torch.bfloat16)
+    ema, reference = EMA(model, 0.5, **options), Reference(model, 0.5)
+    follow(model, [0], ema, reference)
+    with no_host_waits(kind):
+        ema.update()
+    reference.update()
+    assert_close(ema.weights(), reference.average, 0.02 if "dtype" in options else 2e-6)
+
+
+@on_an_accelerator
+def test_an_attached_average_adds_no_wait_to_a_step_even_at_the_start_of_a_warm_up(kind):
+    model = sharded_on(kind, nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    optimizer, ema = torch.optim.SGD(model.parameters(), lr=0), EMA(model, 0.5)
+    ema.attach(optimizer)
+    for _ in range(2):
+        model(torch.ones(4, device=kind)).sum().backward()
+        with no_host_waits(kind):
+            optimizer.step()
+    assert ema.step == 2
+
+
+@on_an_accelerator
+def test_a_step_cannot_be_counted_in_a_captured_graph(kind):
+    model = nn.Linear(2, 2).to(kind)
+    optimizer, attached, by_hand = torch.optim.SGD(model.parameters()), EMA(model), EMA(model)
+    attached.attach(optimizer)
+    with capturing(kind):
+        for call in (optimizer.step, by_hand.update):
+            with pytest.raises(EMAError, match=r"graph is being captured.*after each replay"):
+                call()
+    assert attached.step == by_hand.step == 0
+
+
+@on_an_accelerator
+def test_a_state_loaded_on_the_host_follows_the_model_to_the_device(kind):
+    source, model = Net(), Net(1)
+    saved, ema = EMA(source, 0.5), EMA(model, 0.5)
+    reference = Reference(source, 0.5)
+    follow(source, range(2), saved, reference)
+    ema.load_state_dict(saved.state_dict())
+    follow(model.to(kind), [2], ema)
+    follow(source, [2], reference)
+    assert all(tensor.device.type == kind for tensor in ema.weights().values())
+    assert_close(ema.weights(), reference.average)
+
+
+@on_an_accelerator
+def test_options_that_are_tensors_are_stored_without_their_device(kind, tmp_path):
+    def state(betas):
+        model = nn.Linear(2, 2).to(kind).requires_grad_(False)
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.param_groups[0]["betas"] = tuple(torch.tensor(b).to(kind) for b in betas)
+        return optimizer, {"optimizer": checkpoint.OptimizerState(model, optimizer)}
+
+    path = checkpoint.save(state((0.5, 0.25))[1], tmp_path, step=0)
+    assert not any(kind.encode() + b":0" in file.read_bytes() for file in path.glob("*.distcp"))
+    assert Reader(path).value("optimizer.settings.weight")[1]["betas"] == (0.5, 0.25)
+    optimizer, loaded = state((0.9, 0.9))
+    checkpoint.load(loaded, path)
+    betas = optimizer.param_groups[0]["betas"]
+    assert [(beta.item(), beta.device.type) for beta in betas] == [(0.5, kind), (0.25, kind)]
