@@ -4,4 +4,6 @@
 set -euo pipefail
 # In torchrun's own store, restarted workers find the dead ones' addresses and can hang on them.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# The seconds that workers get to save after a SIGTERM. torch 2.11 always gives 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE:-240}
 exec torchrun --standalone --nproc-per-node "${RANKS:-2}" --max-restarts "${RESTARTS:-3}" "$@"

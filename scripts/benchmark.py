@@ -1,8 +1,8 @@
-"""Measure the update beside its limit and the peers, and memory, scaling and rounding error.
+"""Measure the update, export and checkpoints beside their limits and peers; memory; rounding.
 
     python scripts/benchmark.py --out runs/bench [--cases float32 tiny] [--device cpu]
 
-It needs Linux, the extra `bench`, 12 GiB of memory and 10 GiB of temporary disk space.
+It needs Linux, the extra `bench`, 16 GiB of memory and 12 GiB of temporary disk space.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing import start_processes
 from tqdm import tqdm
 
-from bench import gpu, memory, precision, report, scale, speed
+from bench import gpu, memory, precision, report, scale, speed, writing
 from bench.measure import Row, Setup
 
 # Each case with its world size. Above 2, one rank runs on the fake process group.
@@ -27,7 +27,10 @@ CASES = {
     "bfloat16": (speed.bfloat16, 2),
     "tiny": (speed.tiny, 2),
     "memory": (memory.shadow, 2),
-    "export": (memory.export, 2),
+    "export": (writing.export, 2),
+    "checkpoint": (writing.on_disk, 2),
+    "store": (writing.in_store, 2),
+    "export_memory": (memory.export, 2),
     "cli": (memory.command_line, 2),
     "tensors": (scale.tensors, 2),
     "values": (scale.values, 2),

@@ -2,17 +2,19 @@
 
     torchrun --standalone --nproc-per-node 2 scripts/train_digits.py --out runs/digits
 
-Run it again with the same --out, on any number of ranks, and it goes on where it was.
+Run it again with the same --out, on any number of ranks, and it goes on where it was. On SIGTERM or
+SIGUSR1 it saves and stops. --out may be a URL, such as s3://bucket/digits.
 """
 
 import argparse
-from pathlib import Path
+import logging
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import world
 from digits import Batch, Digits, Flow, losses
@@ -22,7 +24,7 @@ from fsdp_ema.posthoc import PostHocEMA
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, required=True, help="the run's folder")
+    parser.add_argument("--out", required=True, help="the run's folder or URL")
     parser.add_argument("--steps", type=int, default=3200, help="the length of the whole run")
     parser.add_argument("--stop-at", type=int, help="save and stop at this step")
     parser.add_argument("--batch", type=int, default=96, help="images in a step, over all ranks")
@@ -47,6 +49,7 @@ def evaluate(model: Flow, data: Digits, mesh: DeviceMesh) -> float:
 
 
 def main() -> None:
+    stop = checkpoint.StopSignal()  # first, so that an early signal does not kill the process
     args, mesh, data = arguments(), world.start(), Digits()
     torch.manual_seed(0)
     model = Flow()
@@ -64,33 +67,42 @@ def main() -> None:
         "curves": [],
     }
     if args.posthoc:
-        state["posthoc"] = PostHocEMA(model, args.out / "snapshots", snapshot_every=args.every)
+        state["posthoc"] = PostHocEMA(model, f"{args.out}/snapshots", snapshot_every=args.every)
         state["posthoc"].attach(optimizer)
-    if path := checkpoint.latest(args.out):
-        checkpoint.load(state, path, missing_ema="reset")
-        world.say(f"Resumed from {path} on {mesh.size()} ranks")
+    if done := checkpoint.resume(state, args.out, missing_ema="reset"):
+        world.say(f"Resumed from {args.out}/step-{done} on {mesh.size()} ranks")
 
     end = min(args.steps, args.stop_at or args.steps)
-    steps = range(ema.step + 1, end + 1)
-    bar = tqdm(steps, initial=ema.step, total=args.steps, disable=mesh.get_rank() > 0)
+    bar = tqdm(
+        range(done + 1, end + 1), initial=done, total=args.steps, disable=mesh.get_rank() > 0
+    )
     for step in bar:
         mean_loss(model, data.batch(step, args.batch), mesh).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % args.every == 0 or step == end:
+        evaluates, is_best = step % args.every == 0 or step == end, False
+        if evaluates:
+            world.say(f"Evaluating step {step}")
             live = evaluate(model, data, mesh)
             with ema.apply_to_model():
                 averaged = evaluate(model, data, mesh)
-            bar.set_postfix(live=live, averaged=averaged)
+            bar.set_postfix(live=live, averaged=averaged, distance=ema.health()["ema/distance"])
+            is_best = all(averaged < earlier for _, _, earlier, _ in state["curves"])
             state["curves"].append([step, live, averaged, mesh.size()])
-            checkpoint.save(state, args.out, step=step, keep=2)
+        stopping = stop.requested()
+        if evaluates or stopping:
+            checkpoint.save(state, args.out, step=step, keep=2, tag="best" if is_best else None)
+        if stopping:
+            break
 
     if ema.step < args.steps:
         world.say(f"Stopped at step {ema.step}. Run it again to go on.")
     else:
-        world.say(f"Exported {ema.export(args.out / 'ema.safetensors')}")
+        world.say(f"Exported {ema.export(f'{args.out}/ema.safetensors')}")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    logging.getLogger("fsdp_ema").setLevel(logging.INFO)
+    with logging_redirect_tqdm():
+        main()

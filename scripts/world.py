@@ -1,10 +1,12 @@
 """Starts the process group of an example that torchrun has launched."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from tqdm import tqdm
 
 
 def start() -> DeviceMesh:
@@ -24,4 +26,5 @@ def my_rows(batch: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 def say(text: str) -> None:
     if dist.get_rank() == 0:
-        print(text, flush=True)
+        tqdm.write(text)  # above any progress bar
+        sys.stdout.flush()

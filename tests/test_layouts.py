@@ -10,7 +10,7 @@ from fsdp_ema import EMA, checkpoint, cli, schedules
 from fsdp_ema._export import gather
 from layouts import LAYOUTS
 from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
-from ranks import barrier, on_ranks, rank
+from ranks import barrier, on_ranks, rank, run
 from reference import Reference, assert_close, assert_same
 from spies import Operations
 
@@ -67,41 +67,70 @@ def test_the_whole_loop(layout, tmp_path):
     assert_same(resumed[2].weights(), {name: exported[name] for name in ema.weights()})
 
 
-@on_ranks(4)
-def test_a_checkpoint_of_any_layout_opens_in_any_other_and_the_average_keeps_its_bits(tmp_path):
-    plain = Net()
-    expected = EMA(plain, SCHEDULE)
-    follow(plain, range(3), expected)
-    runs = {}
-    for layout in LAYOUTS:
-        model, _, ema = start(layout, seed=0)
-        follow(model, range(3), ema)
-        assert_same(ema.weights(), expected.weights())
-        runs[layout] = {"model": model, "ema": ema}
-        checkpoint.save(runs[layout], tmp_path / layout, step=3)
-    # The rest shard their tensors as one of these does.
-    different = ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "ddp"]
-    pairs = [(a, b) for a in different for b in different if a != b]
-    pairs += [pair for a in LAYOUTS if a not in different for pair in ((a, "fsdp_tp"), ("hsdp", a))]
-    for saved, loading in pairs:
-        state = runs[loading]
+def drifted(layout):
+    model = LAYOUTS[layout](Net()) if layout else Net()
+    follow(model, range(3), ema := EMA(model, SCHEDULE))
+    return {"model": model, "ema": ema}
+
+
+# The other layouts shard their tensors as one of these does.
+DIFFERENT = ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "ddp"]
+THE_REST = [layout for layout in LAYOUTS if layout not in DIFFERENT]
+
+
+def save_in(layouts, folder):
+    expected = drifted(None)["ema"].weights()
+    for layout in layouts:
+        state = drifted(layout)
+        assert_same(state["ema"].weights(), expected)
+        checkpoint.save(state, folder / layout, step=3)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A checkpoint of each layout, whose average has the bits of an unsharded one."""
+    folder = tmp_path_factory.mktemp("layouts")
+    for layouts in (DIFFERENT, THE_REST):
+        run(4, save_in, layouts, folder)
+    return folder
+
+
+def open_in(layout, sources, folder):
+    state, expected = drifted(layout), drifted(None)
+    for source in sources:
         follow(state["model"], [7], state["ema"])
-        checkpoint.load(state, tmp_path / saved / "step-3")
-        assert_same(state["ema"].weights(), expected.weights())
-        assert_same(bare(state["model"]), plain)
+        checkpoint.load(state, folder / source / "step-3")
+        assert_same(state["ema"].weights(), expected["ema"].weights())
+        assert_same(bare(state["model"]), expected["model"])
+
+
+@pytest.mark.parametrize("layout", DIFFERENT)
+@on_ranks(4)
+def test_a_checkpoint_of_any_layout_opens_in_any_other_with_the_same_bits(layout, saved):
+    open_in(layout, [other for other in DIFFERENT if other != layout], saved)
 
 
 @on_ranks(4)
-def test_large_tensors_are_exported_in_slabs_with_the_same_result(tmp_path):
+def test_checkpoints_of_the_layouts_that_shard_as_fsdp_open_in_another(saved):
+    open_in("fsdp_tp", THE_REST, saved)
+
+
+@on_ranks(4)
+def test_the_layouts_that_shard_as_fsdp_open_a_checkpoint_of_another(saved):
+    for layout in THE_REST:
+        open_in(layout, ["hsdp"], saved)
+
+
+@on_ranks(4)
+def test_large_tensors_are_exported_in_batches_with_the_same_result(tmp_path):
     plain = Net()
-    expected = EMA(plain, SCHEDULE)
-    follow(plain, range(2), expected)
+    follow(plain, range(3), expected := EMA(plain, SCHEDULE))
     for layout in ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "some_plain"]:
-        model, _, ema = start(layout, seed=0)
-        follow(model, range(2), ema)
-        with patch.object(gather, "BATCH_BYTES", 100):
-            exported = load_file(ema.export(tmp_path / "ema.safetensors"))
-        assert_same({name: exported[name] for name in ema.weights()}, expected.weights())
+        ema = drifted(layout)["ema"]
+        for size in (100, 24):  # some rows, and part of one
+            with patch.object(gather, "BATCH_BYTES", size):
+                exported = load_file(ema.export(tmp_path / "ema.safetensors"))
+            assert_same({name: exported[name] for name in ema.weights()}, expected.weights())
 
 
 @on_ranks(4)

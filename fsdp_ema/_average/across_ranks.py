@@ -41,7 +41,11 @@ def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Engine, Scan]
     found = ranks.distinct({key: _describe(*each) for key, each in averages.items()})
     for key in dict.fromkeys(key for _, described in found for key in described):
         stages = [(holders[0], described[key]) for holders, described in found if key in described]
-        (first_rank, first), tracked, matches = stages[0], {}, Counter[tuple[str, str]]()
+        (first_rank, first), tracked, matches = (
+            stages[0],
+            dict[str, bool](),
+            Counter[tuple[str, str]](),
+        )
         for rank, stage in stages:
             for part, fix in (("settings", "Make it alike on all."), ("facts", _SAME_CALLS)):
                 for name, value in first[part].items():

@@ -59,9 +59,9 @@ class Engine:
         self._missed_a_load |= self._is_lent
         for entry in [] if self._is_lent else entries:
             held, (table, key) = self.shadow.tensors.get(entry.name), entry.slots[0]
-            live = table.get(key)
-            fits = held is not None and live is not None and not live.is_meta
-            if fits and held is not None and sharding.layout(live) == sharding.layout(held):
+            if held is None or (live := table.get(key)) is None or live.is_meta:
+                continue  # the next scan says what is wrong
+            if sharding.layout(live) == sharding.layout(held):
                 sharding.local(held).copy_(sharding.local(live).detach())
 
     def lend(self) -> None:
@@ -191,7 +191,7 @@ class Engine:
 
     def whole(self, scan: Scan, keep: bool = True) -> dict[str, Any]:
         """Collective on the meshes. `shards` as whole host tensors, or as None without `keep`."""
-        shards, found = self.shards(scan), {}
+        shards, found = self.shards(scan), dict[str, Any]()
         for entry in self.shadow.tracked(scan):
             tensor = sharding.gather(shards[entry.name])
             found.update(dict.fromkeys(entry.names, tensor.to("cpu", copy=True) if keep else None))

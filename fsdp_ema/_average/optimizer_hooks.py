@@ -153,9 +153,9 @@ class Handle:
             # Layers step from the last to the first, in whatever order they were listed.
             self._due = True
             internals.after_backward(self._update_if_due)
-        # A fused optimizer's step and hooks run even when GradScaler skips the step.
-        elif optimizer is self._last and not getattr(optimizer, "found_inf", None):
-            self._due = True
+        elif optimizer is self._last:
+            # A fused optimizer's step and hooks run even when GradScaler skips the step.
+            self._due, self._primed = not getattr(optimizer, "found_inf", None), False
             if not self._in_container:
                 self._update_if_due()
 

@@ -133,7 +133,7 @@ def _by_name(
     if len(marked) + len(lists) > 1:
         raise _several("an average", [*marked, *lists])
     if lists:
-        return _by_position(*lists.values(), scan)
+        return _by_position(lists.popitem()[1], scan)
     if not marked:
         # A model may have names of its own with "ema" in them, as a codebook's are.
         own = {p.key(name) for p in [*fitting, Pattern("")] for name in scan.by_name}

@@ -28,8 +28,9 @@ def _fill(sizes: dict[int, int], room: int) -> list[int]:
 
 def pack(sizes: Sequence[int]) -> list[list[int]]:
     """The indices of the `sizes` in each slab, so that little is lost to rounding."""
-    left, slabs = dict(enumerate(sizes)), []
-    best, least, spent = [], 0, 0
+    slabs: list[list[int]] = []
+    best: list[list[int]] = []
+    left, least, spent = dict(enumerate(sizes)), 0, 0
     while left:
         # Either one slab takes all the rest, or a full one of half its size is split off.
         total = _rounded_up(sum(left.values()))

@@ -93,7 +93,7 @@ class Ranks:
         """Collective. Each of `numbers`, combined over the ranks by a `dist.ReduceOp`."""
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         if self.size > 1:
-            options = self._options(dist.AllreduceOptions(), timeout)  # type: ignore[attr-defined]
+            options = self._options(dist.AllreduceOptions(), timeout)
             options.reduceOp = op
             self._start(lambda group, wire: group.allreduce([wire], options), tensor)()
         return tensor.tolist()
@@ -108,7 +108,7 @@ class Ranks:
         """Collective. The `value` of the rank `source`."""
         if self.size == 1:
             return value
-        options = self._options(dist.BroadcastOptions())  # type: ignore[attr-defined]
+        options = self._options(dist.BroadcastOptions())
         options.rootRank = source
 
         def spread(tensor: Tensor) -> Tensor:

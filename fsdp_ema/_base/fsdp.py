@@ -1,7 +1,8 @@
 """All that knows FSDP2's modules and their private state."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from ..errors import EMAError
 from . import internals
 
+# The prefixes of the subclasses that data parallel makes at run time.
+_WRAPPING = re.compile("FSDP|DDP|Replicate|SimpleFSDP")
 _RESHARDING = "Reaching the shards of an FSDP2 module"
 
 
@@ -31,17 +34,25 @@ def refuse_other_sharding(modules: Iterable[nn.Module]) -> None:
         )
 
 
-def own_class(module: nn.Module) -> type:
-    """The module's class, and not the subclass that `fully_shard` or its like made of it."""
+def _own_class(kind: type) -> type:
+    """The class of which `fully_shard` or its like made this subclass, or else `kind` itself."""
+    for base in kind.__bases__:
+        if re.fullmatch(rf"({_WRAPPING.pattern}){re.escape(base.__name__)}(_\d+)?", kind.__name__):
+            return _own_class(base)
+    return kind
 
-    def is_made(kind: type) -> bool:
-        made = r"(FSDP|DDP|Replicate|SimpleFSDP|Parametrized){}(_\d+)?"
-        names = (made.format(re.escape(base.__name__)) for base in kind.__bases__)
-        return issubclass(kind, FSDPModule) or any(re.fullmatch(n, kind.__name__) for n in names)
 
-    mixins = ("torch.distributed.",)
-    kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith(mixins))
-    return next(kind for kind in kinds if not is_made(kind))
+@contextmanager
+def own_classes(model: nn.Module) -> Iterator[None]:
+    """Inside, each module has its own class, for code that goes by class names. Not for forward."""
+    made = [(m, type(m)) for m in model.modules() if _WRAPPING.match(type(m).__name__)]
+    try:
+        for module, kind in made:
+            module.__class__ = _own_class(kind)
+        yield
+    finally:
+        for module, kind in made:
+            module.__class__ = kind
 
 
 def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:

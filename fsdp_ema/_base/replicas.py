@@ -42,7 +42,7 @@ def assign(
     hashes: dict[tuple[Name, object], int | None] = {}
     differing: dict[Name, int] = {}
     granted: list[dict[Name, list]] = []
-    for rank, found in enumerate(ranks.gather({name: tuple(each) for name, each in held.items()})):
+    for rank, found in enumerate(ranks.gather(held)):
         granted.append({})
         for name, (shape, blocks) in found.items():
             if shapes.setdefault(name, shape) != shape:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from .url import Location
 
 log = logging.getLogger("fsdp_ema")
+DELAY = 1  # seconds before a bar shows
 
 
 def done(verb: str, path: Location, step: int | None, size: int, began: float) -> None:
@@ -18,5 +19,5 @@ def done(verb: str, path: Location, step: int | None, size: int, began: float) -
 
 def progress(total: int, doing: str) -> "tqdm[Any]":
     """A bar over `total` bytes. Short work never shows it, nor does a log file."""
-    options: dict[str, Any] = {"delay": 1, "leave": False, "disable": None}
+    options: dict[str, Any] = {"delay": DELAY, "leave": False, "disable": None}
     return tqdm(total=total, desc=doing, unit="B", unit_scale=True, **options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from math import prod
 from operator import attrgetter
@@ -95,8 +96,8 @@ def local(tensor: Tensor) -> Tensor:
         return shard.trigger_wait()
     if hasattr(shard, _SCALE):  # its __tensor_flatten__ makes the host wait
         return shard._tensor
-    names = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else ()
-    inner = getattr(shard, names[0]) if len(names) == 1 else None
+    names: Any = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else ()
+    inner: Any = getattr(shard, names[0]) if len(names) == 1 else None
     wraps = inner is not None and (inner.shape, inner.dtype) == (shard.shape, shard.dtype)
     return local(inner) if wraps else shard
 
@@ -184,6 +185,8 @@ def position(tensor: Tensor) -> Hashable:
 
 
 def is_first_replica(tensor: Tensor) -> bool:
+    if not isinstance(tensor, DTensor) or not any(p.is_replicate() for p in tensor.placements):
+        return True
     return not any(at for placement, _, at in _places(tensor) if placement.is_replicate())
 
 
@@ -216,34 +219,44 @@ def _spans(length: int, cuts: list[tuple[int, int, int]]) -> list[range]:
     return spans
 
 
+@lru_cache(maxsize=4096)
+def _geometry(
+    shape: tuple[int, ...], cuts: tuple[tuple[int, int, int, int], ...]
+) -> tuple[Block, list[tuple[Block, Block]]]:
+    """The shard that these (dimension, stride, ranks, index) cuts leave, and its boxes.
+
+    Each box is given twice: within the whole tensor, and within the shard.
+    """
+    spans = [_spans(n, [cut[1:] for cut in cuts if cut[0] == dim]) for dim, n in enumerate(shape)]
+    found = []
+    for picks in product(*map(enumerate, spans)):
+        sizes = tuple(len(span) for _, span in picks)
+        inside = tuple(sum(map(len, own[:n])) for own, (n, _) in zip(spans, picks, strict=True))
+        found.append((Block(tuple(span.start for _, span in picks), sizes), Block(inside, sizes)))
+    return Block.whole([sum(map(len, own)) for own in spans]), found
+
+
 def blocks(name: str, tensor: Tensor) -> list[tuple[Block, Tensor]]:
     """Each box of the whole tensor that this rank holds, with a view of its values.
 
     That is one box, or none for an empty shard, or several for interleaved shards.
     """
-    shard = local(tensor).detach()
-    if not isinstance(tensor, DTensor) or not tensor.numel():
-        return [(Block.whole(tensor.shape), shard)]
-    cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
+    shard, shape = local(tensor).detach(), tuple(tensor.shape)
+    if not isinstance(tensor, DTensor) or 0 in shape:
+        return [(Block.whole(shape), shard)]
+    cuts = []
     for placement, count, index in _places(tensor):
-        if not placement.is_replicate() and hasattr(placement, "dim"):
-            cuts[placement.dim].append((int(getattr(placement, "split_factor", 1)), count, index))
+        if hasattr(placement, "dim"):
+            cuts.append((placement.dim, int(getattr(placement, "split_factor", 1)), count, index))
         elif not placement.is_replicate():
             raise EMAError(f"{name} has {layout(tensor)}. Redistribute it to Shard or Replicate.")
-    spans = [_spans(length, own) for length, own in zip(tensor.shape, cuts, strict=True)]
-    expected = tuple(sum(map(len, own)) for own in spans)
-    if expected != shard.shape and (prod(expected) or shard.numel()):
+    expected, found = _geometry(shape, tuple(cuts))
+    if expected.sizes != shard.shape and (expected.numel or shard.numel()):
         raise EMAError(
-            f"{name} has {layout(tensor)}, which gives this rank {expected}, but its shard is "
-            f"{tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
+            f"{name} has {layout(tensor)}, which gives this rank {expected.sizes}, but its shard "
+            f"is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
         )
-    found = []
-    for picks in product(*map(enumerate, spans)):
-        sizes = tuple(len(span) for _, span in picks)
-        inside = tuple(sum(map(len, own[:n])) for own, (n, _) in zip(spans, picks, strict=True))
-        values = Block(inside, sizes).cut(shard, Block.whole(expected))
-        found.append((Block(tuple(span.start for _, span in picks), sizes), values))
-    return found
+    return [(block, inside.cut(shard, expected)) for block, inside in found]
 
 
 def reduced(tensor: Tensor) -> Tensor:

@@ -195,10 +195,16 @@ def abort_uploads(folder: Url, names: Sequence[str] | None = None) -> None:
     with suppress(OSError), _store(folder) as (client, path):
         if hasattr(client, "abort_mpu"):
             bucket, _, prefix = f"{path}/".partition("/")
-            found = client.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
-            for upload in found.get("Uploads", ()):
-                if names is None or upload["Key"][len(prefix) :] in names:
-                    client.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+            page: dict[str, Any] = {"IsTruncated": True}
+            after: dict[str, str] = {}
+            while page.get("IsTruncated"):  # S3 lists 1,000 at a time
+                page = client.call_s3(
+                    "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **after
+                )
+                for upload in page.get("Uploads", ()):
+                    after = {"KeyMarker": upload["Key"], "UploadIdMarker": upload["UploadId"]}
+                    if names is None or upload["Key"][len(prefix) :] in names:
+                        client.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
 
 def flush(path: Path) -> None:

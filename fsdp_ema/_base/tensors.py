@@ -51,7 +51,9 @@ def host_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The bytes of the values in row-major order. They share memory where they can."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    flat = tensor.detach().contiguous()
+    if flat.is_conj() or flat.is_neg():
+        flat = flat.resolve_conj().resolve_neg()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 

@@ -4,7 +4,7 @@ Each shard travels once, from one of its replicas. Rank 0 asks for one batch ahe
 it writes, so no rank holds more than a few batches.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -109,7 +109,7 @@ class GatheredWeights:
         self._batches = _batches(self.specs, keys)
         largest = max((sum(part.nbytes for part in batch) for batch in self._batches), default=0)
         # Each block in a message is padded.
-        ranks = self._held or [self._own]
+        ranks: Sequence[Mapping[str, Sized]] = self._held or [self._own]
         counts = {key: sum(len(held.get(key, ())) for held in ranks) for key in set(keys)}
         blocks = max((sum(counts[part.key] for part in b) for b in self._batches), default=0)
         size, count = largest + _ALIGNMENT * (blocks + 1), 1 if self._ranks.rank else 3

@@ -49,6 +49,11 @@ def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[s
 
     With None, the keys are the caller's affair, and only the config is the library's.
     """
+    with fsdp.own_classes(model):
+        return _describe(model, specs, tracked)
+
+
+def _describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
     if _has_adapter(model) and specs is not None:
         return _adapter(model, specs, tracked)
     if _is_a(model, "peft", "PeftModel"):
@@ -56,11 +61,9 @@ def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[s
     if _is_a(model, "transformers", "PreTrainedModel"):
         return _transformers(model, specs)
     if _is_a(model, "diffusers", "ModelMixin"):
-        config = json.loads(model.to_json_string())
-        config["_class_name"] = fsdp.own_class(model).__name__
-        files = {model.config_name: json.dumps(config, indent=2) + "\n"}
+        files = {model.config_name: model.to_json_string()}
         return Folder("diffusion_pytorch_model", files=files)
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if hasattr(config, "save_pretrained"):
         return Folder(files=_written_by(config.save_pretrained))
     if is_dataclass(config) and not isinstance(config, type):
@@ -93,13 +96,12 @@ def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.dynamic_module_utils import custom_object_save
 
-    kind, config = fsdp.own_class(model), copy.deepcopy(model.config)
+    kind, config = type(model), copy.deepcopy(model.config)
     config.architectures, config.dtype = [kind.__name__], dtype_name(model.dtype)
 
     def write(folder: str) -> None:
         if getattr(kind, "_auto_class", None):
-            # It looks for the code in the file of the object's class, which must not be FSDP's.
-            custom_object_save(object.__new__(kind), folder, config=config)
+            custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
 
     folder = Folder(
@@ -122,13 +124,13 @@ def from_config(config: Mapping[str, Any]) -> tuple[Any, dict[str, Spec]] | None
     import transformers
 
     name = next(iter(config.get("architectures") or [""]))
-    kind = getattr(transformers, name, None) if re.fullmatch(r"[A-Z]\w+", name) else None
+    kind: Any = getattr(transformers, name, None) if re.fullmatch(r"[A-Z]\w+", name) else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return None
     # These can name code on the hub, such as an attention kernel.
     safe = _without_keys(config, re.compile(r"auto_map|_implementation|quantization_config"))
     with torch.device("meta"):
-        model = kind(kind.config_class.from_dict(safe))
+        model = kind(kind.config_class.from_dict(safe))  # type: ignore[attr-defined]
     first: dict[int, str] = {}
     state = model.state_dict(keep_vars=True).items()
     return model, {k: Spec(first.setdefault(id(v), k), tuple(v.shape), v.dtype) for k, v in state}
@@ -189,18 +191,19 @@ def _adapter(model: Any, specs: Mapping[str, Spec], tracked: Collection[str]) ->
         folder.stem = "pytorch_lora_weights"
         folder.metadata = {"lora_adapter_metadata": json.dumps(config.to_dict(), default=sorted)}
         return folder
-    base = model.get_base_model() if is_peft else model
-    config.inference_mode = config.inference_mode or is_peft
+    if not is_peft:
+        folder.files = _written_by(config.save_pretrained) | _generation_config(model)
+        return folder
+    base = model.get_base_model()
+    config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or (
         vars(base).get("name_or_path") or None
     )
-    kind = fsdp.own_class(base)
-    mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
 
     def write(path: str) -> None:
-        if is_peft:
-            model.create_or_update_model_card(path)
+        model.create_or_update_model_card(path)
         config.save_pretrained(path, auto_mapping_dict=None if config.task_type else mapping)
 
-    folder.files = _written_by(write) | ({} if is_peft else _generation_config(model))
+    folder.files = _written_by(write)
     return folder

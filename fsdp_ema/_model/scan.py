@@ -1,5 +1,6 @@
 """Which tensors a model has now, under the names of the bare model, with their ties."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 
 from .._base import fsdp, internals, sharding
 from ..errors import EMAError
+
+_MAY_BE_WRAPPED = re.compile("|".join(["module", *internals.WRAPPER_NAMES])).search
 
 Model = nn.Module | Sequence[nn.Module]
 
@@ -116,7 +119,8 @@ class Scan:
         for part in self.parts:
             with torch.no_grad():
                 state = part.state_dict(keep_vars=True)
-            yield part, state, {key: _bare_key(part, key) for key in state}
+            bare = {key: _bare_key(part, key) if _MAY_BE_WRAPPED(key) else key for key in state}
+            yield part, state, bare
 
     def state_dict(self) -> dict[str, Any]:
         """The bare model's `state_dict()`, hooks honoured, holding the tensors themselves."""

@@ -112,8 +112,6 @@ class Capture:
             return tree.LEAF, key, None
         if sharding.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
-        if role is Role.PLAIN and sharding.is_sharded(value):
-            role = Role.BUFFER  # most likely a weight, in a wrapper of the user's
         if sharding.is_held(value):
             value = sharding.reduced(value)
             blocks = sharding.blocks(key, value)
@@ -125,7 +123,13 @@ class Capture:
 
     def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
         """Add any value, so that it can be loaded as it is."""
-        node = tree.cut_up(value, path, lambda inner, item: self.add(inner, item, role))
+
+        def store(inner: tree.Path, item: Any, among_weights: bool) -> tree.Node:
+            # In a wrapper of the user's, a model's buffers cannot be told from its parameters.
+            of_model = role is Role.PLAIN and (among_weights or sharding.is_sharded(item))
+            return self.add(inner, item, Role.BUFFER if of_model and _is_dense(item) else role)
+
+        node = tree.cut_up(value, path, store)
         if outline and node[0] != tree.LEAF:
             self.add((tree.OUTLINES + tree.flat(path),), node, Role.UNCHECKED)
 
@@ -143,8 +147,8 @@ class Capture:
 
     def describe_model(self, key: str, scan: Scan, tracked: frozenset[str]) -> dict[str, Any]:
         """Note what an export will need to know when it has no model. Returns the state dict."""
-        same = (model.state for model in self._models.values() if model.scan.parts == scan.parts)
-        self._models[key] = _Model(scan, next(same, None) or scan.state_dict(), tracked)
+        same = [model.state for model in self._models.values() if model.scan.parts == scan.parts]
+        self._models[key] = _Model(scan, same[0] if same else scan.state_dict(), tracked)
         return self._models[key].state
 
     def settle(self) -> None:

@@ -15,7 +15,7 @@ from .._base import storage
 from .._base.url import Location, Url
 from ..errors import Damaged, EMAError, cause
 from . import manifest
-from .catalog import CHECKPOINT, UNFINISHED, Catalog
+from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, UNFINISHED, Catalog
 
 # A folder cannot replace another in one step. The old one waits under this suffix, complete.
 _REPLACED = ".replaced"
@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 
     folder: str  # inside the root
     token: str = ""  # in the names of the data files
-    index: str = manifest.INDEX
+    index_file: str = manifest.INDEX
 
     def data_file(self, rank: int) -> str:
         return f"__{rank}_0{self.token}.distcp"
@@ -134,7 +134,7 @@ def _rename(stage: Path, path: Path) -> None:
 def _begin_in_store(path: Url) -> Stage:
     root = path.parent
     for name in storage.children(root):
-        if name.startswith(UNFINISHED):
+        if re.fullmatch(rf"{re.escape(UNFINISHED)}({CHECKPOINT}|{SNAPSHOT}|{FROZEN})", name):
             _tidy(root / name.removeprefix(UNFINISHED))
     present = storage.children(path)
     if present and manifest.NAME not in present:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._base import sharding
+from .._base import sharding, tensors
+from .._base.arguments import dtype_name
 from .._base.collective import Ranks
 from ..errors import EMAError, listing
 from .reader import Filling, Reader
@@ -17,6 +18,20 @@ def warn_of_unclaimed(keys: list[str]) -> None:
         f"The checkpoint has {listing(keys)}, which the state has no place for and goes without.",
         stacklevel=2,
     )
+
+
+def _warn_of_rounding(reader: Reader, into: dict[str, Tensor]) -> None:
+    rounded = [
+        f"{key} ({dtype_name(spec[1])} to {dtype_name(tensor.dtype)})"
+        for key, tensor in into.items()
+        if (spec := reader.spec(key)) and spec[1] != tensor.dtype
+        if spec[1].itemsize >= tensor.itemsize or not tensors.is_inexact(tensor.dtype)
+    ]
+    if rounded:
+        warnings.warn(
+            f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes.",
+            stacklevel=2,
+        )
 
 
 class Plan:
@@ -74,6 +89,7 @@ class Plan:
                 everywhere = set.intersection(*(set(s[prefix]) for s in stages if prefix in s))
                 if everywhere:
                     complain([key for key in left[prefix] if key in everywhere])
+            _warn_of_rounding(reader, self.into)
             filling = Filling(reader, self.into)
             filling.check(self._weights)
             return filling

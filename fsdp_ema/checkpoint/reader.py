@@ -1,6 +1,5 @@
 """Reading any part of a DCP folder, on one rank, with no communication."""
 
-import copy
 import math
 import pickle
 import zlib
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,8 @@ from .._base.url import Location, Url
 from ..errors import Damaged, EMAError, NotFinite, cause, listing
 from . import archives, index, manifest, tree
 
-# Neighbouring items are read at once, up to this size.
-SPAN_BYTES = 16 << 20
+# Neighbouring items are read at once, up to this size. A request to a store costs more.
+SPAN_BYTES = {Url: 16 << 20, Path: 1 << 20}
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30
 
@@ -181,6 +181,7 @@ class Reader:
     ) -> Iterator[tuple[Chunk, memoryview]]:
         """The bytes of each chunk, valid until the next is taken. DCP itself never checks them."""
         spans: list[list[tuple[Any, Chunk]]] = []
+        limit = SPAN_BYTES[Url if isinstance(self.path, Url) else Path]
         places = [(self._place(chunk), chunk) for chunk in chunks]
         for place, chunk in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
             first, last = (spans[-1][0][0], spans[-1][-1][0]) if spans else (place, place)
@@ -188,7 +189,7 @@ class Reader:
                 place.relative_path,
                 place.offset,
             )
-            if not (follows and place.offset + place.length - first.offset <= SPAN_BYTES):
+            if not (follows and place.offset + place.length - first.offset <= limit):
                 spans.append([])
             spans[-1].append((place, chunk))
         sizes = [sum(place.length for place, _ in span) for span in spans]
@@ -310,7 +311,7 @@ class Filling:
         """Only a subclass itself knows how it can be cut and copied."""
         try:
             for into, values in self._pairs(chunk, stored):
-                copy.deepcopy(into).copy_(values)
+                pickle.loads(pickle.dumps(into)).copy_(values)  # not all can be cloned
         except Exception as error:
             kinds = {type(stored).__name__, type(self._targets[chunk][0][1]).__name__}
             raise EMAError(

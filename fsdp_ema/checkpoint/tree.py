@@ -10,7 +10,9 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from .._base import internals, sharding
 
 Path = tuple[str | int, ...]
 Node = tuple[Any, ...]
@@ -20,6 +22,15 @@ OUTLINES = "__fsdp_ema__."  # the start of an outline's flat key
 
 def flat(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def is_weight(value: Any) -> bool:
+    """Whether a model holds this very memory, so that it cannot be replaced."""
+    return sharding.is_sharded(value) or isinstance(value, nn.Parameter)
+
+
+def holds_weights(mapping: Mapping[Any, Any]) -> bool:
+    return internals.is_module_state(mapping) or any(map(is_weight, mapping.values()))
 
 
 def _is_cut_up(value: Any) -> bool:
@@ -62,14 +73,17 @@ def _storable_twin(mapping: Any) -> Any:
         return None
 
 
-def cut_up(value: Any, path: Path, store: Callable[[Path, Any], Node]) -> Node:
-    """The outline of `value`. Each item is given to `store`, which returns its leaf."""
+def cut_up(
+    value: Any, path: Path, store: Callable[[Path, Any, bool], Node], among_weights: bool = False
+) -> Node:
+    """The outline of `value`. `store` gets each item, and whether it is in a model's state dict."""
     if isinstance(value, Mapping):
-        slots = [(key, cut_up(item, (*path, str(key)), store)) for key, item in value.items()]
+        of_model = holds_weights(value)
+        slots = [(k, cut_up(item, (*path, str(k)), store, of_model)) for k, item in value.items()]
         return MAP, _storable_twin(value), slots
     if _is_cut_up(value):
         return LIST, [cut_up(item, (*path, index), store) for index, item in enumerate(value)]
-    return store(path, value)
+    return store(path, value, among_weights)
 
 
 def build(node: Node, read: Callable[[str], Any]) -> Any:

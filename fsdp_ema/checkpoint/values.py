@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from .._base import internals, sharding, tensors
@@ -21,11 +21,6 @@ Later = Callable[[], Any]
 PER_RANK = "__ranks__"  # the slot in which a PerRank has the world size
 
 _SAME_STATE = "Load a checkpoint of the same model and state."
-
-
-def _is_weight(value: Any) -> bool:
-    """Whether a model holds this very memory, so that it cannot be replaced."""
-    return sharding.is_sharded(value) or isinstance(value, nn.Parameter)
 
 
 def refill(container: Any, values: Any) -> Any:
@@ -72,7 +67,7 @@ class Restorer:
     def _mapping(self, twin: Any, saved: dict[Any, tree.Node], current: Any) -> Later:
         present = dict(current) if isinstance(current, Mapping) else {}
         of_module = internals.is_module_state(current)
-        if of_module or any(map(_is_weight, present.values())):
+        if present and tree.holds_weights(current):
             if missing := [
                 k for k, v in present.items() if isinstance(v, Tensor) and k not in saved
             ]:
@@ -96,7 +91,7 @@ class Restorer:
     def _leaf(self, key: str, placed: str | None, current: Any, is_weight: bool) -> Later:
         plan, spec = self._plan, self._reader.spec(key)
         is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
-        if is_tensor and (is_weight or _is_weight(current)):
+        if is_tensor and (is_weight or tree.is_weight(current)):
             plan.read_later(key, current, is_buffer=True)
             return lambda: current
         if spec is None:
@@ -175,8 +170,7 @@ class ValueItem(Item):
         return self._value.state_dict() if self._is_stateful else self._value
 
     def capture(self, key: str, capture: Capture) -> None:
-        role = Role.BUFFER if internals.is_module_state(data := self._data()) else Role.PLAIN
-        capture.add_nested((key,), data, role)
+        capture.add_nested((key,), self._data(), Role.PLAIN)
 
     def plan_load(self, key: str, plan: Plan) -> None:
         if f"{key}.{PER_RANK}" in plan.reader:

@@ -137,8 +137,8 @@ def write(
             )
         not_finite = list(dict.fromkeys(key for _, keys in results for key in keys))
         record = {**fields(not not_finite), "finite": not not_finite, **capture.fields}
-        storage.write(folder / stage.index, index)
-        record |= {"files": {stage.index: len(index), **files}, "index": stage.index}
+        storage.write(folder / stage.index_file, index)
+        record |= {"files": {stage.index_file: len(index), **files}, "index": stage.index_file}
         commit.finish(stage, path, manifest.encode(record | {"index_crc32": zlib.crc32(index)}))
         return Written(sum(files.values()), not_finite)
 

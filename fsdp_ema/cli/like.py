@@ -40,6 +40,8 @@ def folder_like(path: Location, given: Mapping[str, Spec], partial: bool) -> Fol
     config = json.loads(texts.get("config.json", "{}"))
     folder = Folder(stem, stem in ("model", "diffusion_pytorch_model"), texts)
     folder.config_has_dtype = not {"dtype", "torch_dtype"}.isdisjoint(config)
+    if (index := folder.index_name) in present:
+        folder.index = json.loads(storage.read(path / index)).get("metadata", {})
     if files[0].endswith(".safetensors"):
         folder.metadata = safetensors_header.read(path / files[0])[1]
     if not folder.can_shard:
@@ -71,15 +73,15 @@ def _full_model(
     config: dict[str, object], wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
 ) -> dict[str, object] | None:
     """How the keys of a folder are made from those `given`, none of which may get lost."""
+    # Only transformers itself knows which tensors it ties, and how it splits and renames them.
+    built = libraries.from_config(config) if config and find_spec("transformers") else None
+    if built and given.keys() <= built[1].keys():
+        notes = libraries.describe(*built, ()).conversion
+        if notes and notes["keys"].keys() == wanted.keys():
+            return notes
     kept = {given[key].source for key in wanted if key in given}
     if not (extra := [key for key, spec in given.items() if spec.source not in kept]):
-        return _renaming({key: key for key in wanted if key in given})
-    # Only transformers itself knows which tensors it ties, and how it splits and renames them.
-    built = libraries.from_config(config) if find_spec("transformers") else None
-    if built:
-        model, specs = built
-        if not (extra := [key for key in given if key not in specs]):
-            return libraries.describe(model, specs, ()).conversion
+        return _renaming({key: key for key in given if key in wanted})
     raise EMAError(
         f"The weights have {listing(extra)}, which --like {path} has no place for. Give a folder "
         "of the same model; for one of transformers, that package has to be installed."

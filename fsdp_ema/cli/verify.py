@@ -22,14 +22,14 @@ def _check(path: Location) -> str:
         reader.verify()
         raise NotFinite("Its checksums are right, but its model or average is not finite.")
     # Plain values such as a best loss may be anything, and a buffer may be a mask of infinities.
-    can_be_mask = {}
+    can_be_mask: dict[str, bool] = {}
     for key in [] if reader.record.get("finite") else weights.models(reader):
         can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
     for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
         keys, described, _ = weights.average(reader, key)
         can_be_mask |= {flat: described[name]["buffer"] for name, flat in keys.items()}
     can_be_mask |= {key: False for key in reader.keys if is_optimizer_state(key)}
-    bad = {}
+    bad: dict[str, None] = {}
     with report.progress(reader.nbytes, path.name) as bar:
         for chunk, data in reader.fetch(reader.all_chunks()):
             values = reader.plain_tensor(chunk, data) if chunk.key in can_be_mask else None

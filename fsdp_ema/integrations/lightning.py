@@ -118,21 +118,17 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         relevant = holding_averaged(engine_of(ema), trainer.optimizers)
         self._handle = ema.attach(relevant or trainer.optimizers)
 
-    def _log(self, pl_module: Any, metrics: Mapping[str, float]) -> None:
-        # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
-        pl_module.log_dict(
-            {
-                name.replace("/", f"{self._suffix}/"): torch.tensor(value, device="cpu")
-                for name, value in metrics.items()
-            }
-        )
+    def _named(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return {name.replace("/", f"{self._suffix}/"): value for name, value in metrics.items()}
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self._log(pl_module, self._average(pl_module).metrics())
+        metrics = self._named(self._average(pl_module).metrics())
+        # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
+        pl_module.log_dict({k: torch.tensor(value, device="cpu") for k, value in metrics.items()})
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._log(pl_module, self._average(pl_module).health())
+            pl_module.log_dict(self._named(self._average(pl_module).health()), sync_dist=True)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._handle:
@@ -204,16 +200,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         (checkpoint["state_dict"] if sharded else checkpoint)[self._key] = state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        engine, path = (
-            engine_of(self._average(pl_module)),
-            arguments.path("ckpt_path", trainer.ckpt_path),
-        )
-        doing, step = f"load the average from {path}", checkpoint.get("global_step", 0)
+        engine, step = engine_of(self._average(pl_module)), checkpoint.get("global_step", 0)
+        doing = "load the average from ckpt_path"
         places = [checkpoint, *checkpoint.get("callbacks", {}).values()]
         theirs = [p[_OLDER_KEY] for p in places if isinstance(p, Mapping) and p.get(_OLDER_KEY)]
-        # Lightning's WeightAveraging stores the average as the model, and the live weights apart.
+        # Lightning's WeightAveraging stores the average as the model, which is loaded by now.
         live = checkpoint.get("current_model_state")
-        theirs += [] if live is None else [checkpoint["state_dict"]]
+        theirs += [] if live is None else [ModelState(pl_module).state_dict()]
         with collective.call("Trainer.fit(ckpt_path=...)", None) as ranks:
             if self._key in checkpoint:
                 state = checkpoint[self._key]
@@ -223,14 +216,20 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 load = ranks.together(
                     lambda: started and engine.plan_weights(theirs[0], step), doing
                 )
+                if load:
+                    load.run()
                 if live is not None:
                     ranks.together(lambda: ModelState(pl_module).load_state_dict(live), doing)
-                load.run() if load else engine.reset(step)
-            elif not self._load_shards(ranks, engine, path, doing):
+                if not load:
+                    engine.reset(step)
+            elif not self._load_shards(ranks, engine, trainer, doing):
                 return
         self._restored = True
 
-    def _load_shards(self, ranks: Ranks, engine: Engine, path: Any, doing: str) -> bool:
+    def _load_shards(self, ranks: Ranks, engine: Engine, trainer: Any, doing: str) -> bool:
+        if not _is_model_parallel(trainer.strategy):
+            return False
+        path = arguments.path("ckpt_path", trainer.ckpt_path)
         if not ranks.on_rank_zero(lambda: manifest.INDEX in storage.children(path), doing):
             return False
         reader, key = ranks.together(lambda: Reader(path), doing), f"state_dict.{self._key}"
@@ -242,9 +241,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         return True
 
 
+def _is_model_parallel(strategy: Any) -> bool:
+    return any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
+
+
 def _saves_shards(strategy: Any) -> bool:
     """Whether the strategy writes checkpoints with DCP. Only a private flag tells."""
-    if not any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__):
+    if not _is_model_parallel(strategy):
         return False
     if (flag := getattr(strategy, "_save_distributed_checkpoint", None)) is None:
         raise EMAError(

@@ -58,12 +58,15 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
+def interleave(
+    works: Mapping[str, Callable[[], object]], rounds: int, between: Callable[[], object] = bool
+) -> dict[str, np.ndarray]:
     """Seconds of each work in each round. The order is shuffled, alike on all ranks."""
     times: dict[str, list[float]] = {name: [] for name in works}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(works), len(works)):
+            between()
             dist.barrier()
             times[name].append(seconds(works[name]))
     return {name: np.array(found) for name, found in times.items()}

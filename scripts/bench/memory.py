@@ -6,14 +6,15 @@ from functools import partial
 from io import StringIO
 
 import torch
-from safetensors import safe_open
 
 from fsdp_ema import EMA, checkpoint, cli
 
 from . import shapes
 from .measure import MIB, Row, Setup, peak_mib, worst_rank
+from .writing import require_export
 
 SCRATCH_MIB = 64
+EXPORT_MIB = 96
 # Python objects, and pages of torch's own code that run for the first time.
 SLACK_MIB = 8
 
@@ -42,17 +43,29 @@ def shadow(setup: Setup) -> Iterator[Row]:
 
 
 def export(setup: Setup) -> Iterator[Row]:
-    model = shapes.linears(64, 2047 // setup.shrink, setup.mesh)
-    ema, out = EMA(model), setup.folder / "export"
-    ema.update()
-    peak = worst_rank(peak_mib(partial(ema.export, out, max_shard_size=32 * MIB)))
-    whole = {name: tensor.full_tensor().cpu() for name, tensor in ema.weights().items()}
-    for file in out.glob("*.safetensors"):
-        with safe_open(file, "pt") as opened:
-            for name in opened.keys():  # noqa: SIM118
-                torch.testing.assert_close(opened.get_tensor(name), whole.pop(name), rtol=0, atol=0)
-    assert not whole, f"the export lacks {list(whole)}"
-    yield Row("memory, export of 512 MiB", "32 MiB files, worst rank", peak, "MiB", at_most=160)
+    """One file, from the run and from the command."""
+    out, root = setup.folder / "ema.safetensors", setup.folder / "run"
+    for size, tensors in (("512 MiB", 64), ("5 GiB", 640 if setup.shrink == 1 else 64)):
+        case = f"memory, export of {size} to one file"
+        model = shapes.linears(tensors, 2047 // setup.shrink, setup.mesh)
+        ema = EMA(model)
+        ema.update()
+        peak = worst_rank(peak_mib(partial(ema.export, out)))
+        require_export(out, ema)
+        yield Row(case, "in the run, worst rank", peak, "MiB", at_most=EXPORT_MIB)
+        checkpoint.save({"ema": ema}, root, step=1)
+        if setup.mesh.get_rank() == 0:
+            out.unlink()
+        peak = worst_rank(peak_mib(partial(_command, ["export", str(root), str(out)], setup)))
+        require_export(out, ema)
+        yield Row(case, "fsdp-ema export", peak, "MiB", at_most=EXPORT_MIB)
+        del model, ema
+
+
+def _command(arguments: list[str], setup: Setup) -> None:
+    if setup.mesh.get_rank() == 0:
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
+            assert cli.main(arguments) == 0, errors.getvalue()
 
 
 def command_line(setup: Setup) -> Iterator[Row]:
@@ -65,17 +78,11 @@ def command_line(setup: Setup) -> Iterator[Row]:
     out = [str(setup.folder / "out"), "--max-shard-size", str(256 * MIB)]
     commands = {
         "inspect": ["inspect", str(path)],
-        "export": ["export", str(path), *out],
         "merge of 2": ["merge", *2 * [str(path)], "--out", *out],
         "merge of 6": ["merge", *6 * [str(path)], "--out", *out],
     }
 
-    def run(arguments: list[str]) -> None:
-        with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
-            assert cli.main(arguments) == 0, errors.getvalue()
-
     for name, arguments in commands.items():
-        # One output file, and 8 tensors of 16 MiB: a float64 sum alone takes the room of two.
-        limit = 128 if name == "inspect" else 256 + 128
-        peak = peak_mib(partial(run, arguments))
-        yield Row("memory, fsdp-ema on 2 GiB in 256 MiB files", name, peak, "MiB", at_most=limit)
+        # 8 tensors of 16 MiB: a float64 sum alone takes the room of two.
+        peak = peak_mib(partial(_command, arguments, setup))
+        yield Row("memory, fsdp-ema on 2 GiB", name, peak, "MiB", at_most=128)

@@ -1,11 +1,18 @@
 """What a release stored must open in every later one. Never rewrite a folder in fixtures/.
 
-`python tests/test_fixtures.py FOLDER` writes the fixture of a new format, with 2 ranks.
+To write the fixture of a new format, with 2 ranks:
+
+    PYTHONPATH=tests/support python tests/checkpoint/test_fixtures.py FOLDER
 """
 
+import json
+import shutil
 import sys
+import zlib
+from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
@@ -18,7 +25,8 @@ from ranks import on_ranks, rank, run
 from reference import assert_close, assert_same
 from spies import no_warnings
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parents[1] / f"fixtures/format-{n}" for n in (1, 2))
+LOG = {"losses": {100: 0.5}, "seen": Counter(a=2), "empty": {}, "best": torch.tensor(2.75)}
 
 
 def start(snapshots):
@@ -50,7 +58,8 @@ def write(folder):
     state["ema"].reset()
     for _ in range(6):
         step(model, optimizer, state)
-    checkpoint.save(state, folder, step=6)
+    plain = {"log": LOG, "own": checkpoint.PerRank(10 + rank())}
+    checkpoint.save(state | plain, folder, step=6, tag="best")
     full = EMA(model, 0.75, mode="full")
     full.load_state_dict(state["ema"].state_dict())
     gathered = full.state_dict()
@@ -76,11 +85,12 @@ def power(n):
     return (1 - 1 / n) ** 7.937203937601809
 
 
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
 @on_ranks(0, 3)
-def test_format_1_opens_whole_and_training_goes_on():
-    model, optimizer, state = start(FORMAT_1 / "snapshots")
+def test_each_format_opens_whole_and_training_goes_on(stored):
+    model, optimizer, state = start(stored / "snapshots")
     with no_warnings():
-        assert checkpoint.load(state, checkpoint.latest(FORMAT_1)) == 6
+        assert checkpoint.load(state, checkpoint.latest(stored)) == 6
     assert_same(model, expected(6) | rest(6))
     step(model, optimizer, state)
     assert_same(model, expected(7) | rest(7))
@@ -89,19 +99,61 @@ def test_format_1_opens_whole_and_training_goes_on():
     assert_close(state["posthoc"].synthesize(0.1, step=3).weights(), expected(3, power))
 
     by_dcp, by_torch = EMA(model, 0.75), EMA(model, 0.75)
-    dcp.load({"ema": by_dcp}, checkpoint_id=FORMAT_1 / "step-6")
-    by_torch.load_state_dict(torch.load(FORMAT_1 / "full.pt", weights_only=True))
+    dcp.load({"ema": by_dcp}, checkpoint_id=stored / "step-6")
+    by_torch.load_state_dict(torch.load(stored / "full.pt", weights_only=True))
     for ema in (by_dcp, by_torch):
         assert (ema.step, ema.last_decay) == (6, 0.75)
         assert_close(whole(ema.weights()), expected(6, lambda n: 0.75))
 
 
-def test_the_command_line_reads_format_1(tmp_path):
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_the_command_line_reads_each_format(stored, tmp_path):
+    assert cli.main(["verify", str(stored)]) == cli.main(["verify", f"{stored}/snapshots"]) == 0
     out = str(tmp_path / "out.safetensors")
-    assert cli.main(["export", str(FORMAT_1), out]) == 0
+    assert cli.main(["export", str(stored), out]) == 0
     assert_close(load_file(out), expected(6, lambda n: 0.75) | rest(6))
-    assert cli.main(["posthoc", str(FORMAT_1 / "snapshots"), "--sigma-rel=.1", "--out", out]) == 0
+    assert cli.main(["posthoc", str(stored / "snapshots"), "--sigma-rel=.1", "--out", out]) == 0
     assert_close(load_file(out), expected(6, power) | rest(6))
+
+
+@on_ranks(2)
+def test_format_2_has_its_tag_plain_values_and_each_ranks_own():
+    state = {"log": None, "own": checkpoint.PerRank(0)}
+    checkpoint.load(state, checkpoint.latest(FORMAT_2, tag="best"))
+    assert (repr(state["log"]), state["own"].value) == (repr(LOG), 10 + rank())
+
+
+@pytest.mark.filterwarnings("ignore:The fit for")
+def test_a_root_and_its_snapshots_may_hold_both_formats(tmp_path):
+    shutil.copytree(FORMAT_1, root := tmp_path / "run")
+    model, optimizer, state = start(root / "snapshots")
+    assert checkpoint.resume(state, root) == 6
+    for _ in range(3):
+        step(model, optimizer, state)
+    out = str(tmp_path / "out.safetensors")
+    for at in (3, 9):
+        flags = "--sigma-rel=.1", f"--step={at}", "--out", out
+        assert cli.main(["posthoc", str(root / "snapshots"), *flags]) == 0
+        assert_close(load_file(out), expected(at, power) | rest(at))
+
+    model.row.data.fill_(torch.nan)
+    with pytest.warns(UserWarning, match="not finite"):
+        checkpoint.save(state, root, step=9, keep=1)
+        assert checkpoint.resume(state, root) == 6
+    checkpoint.save(state, root, step=7, keep=1)
+    assert [path.name for path in root.glob("step-*")] == ["step-7"]
+
+
+@pytest.mark.filterwarnings("ignore:.*not finite", "ignore:torch.distributed is")
+def test_resume_looks_at_the_values_of_format_1_whose_manifest_does_not_say(tmp_path):
+    shutil.copytree(FORMAT_1 / "step-6", tmp_path / "step-6")
+    model, _, state = start(tmp_path / "snapshots")
+    model.row.data.fill_(torch.inf)
+    dcp.save({"model": state["model"]}, checkpoint_id=(newer := tmp_path / "step-7"))
+    record = {"format": 1, "step": 7, "order": 2, "sources": {}, "files": {}}
+    record["index_crc32"] = zlib.crc32((newer / ".metadata").read_bytes())
+    (newer / "fsdp_ema.json").write_text(json.dumps(record))
+    assert checkpoint.resume({"model": model}, tmp_path) == 6
 
 
 if __name__ == "__main__":

@@ -1,19 +1,27 @@
+import io
 import json
 import math
 import os
 import resource
+import sys
 import time
+from contextlib import redirect_stderr
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import storage
+from fsdp_ema._base import report, storage
+from fsdp_ema._base.collective import Ranks
+from fsdp_ema._export import gather, safetensors_header
+from layouts import LAYOUTS
 from models import Net, adam, follow, outputs, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, rank
 from reference import Reference, assert_close, assert_same, files, pick, read_export
+from spies import held_writes
 
 
 def averaged(model=None, **options):
@@ -179,3 +187,83 @@ def test_bad_arguments_raise_on_every_rank(tmp_path):
         with pytest.raises(kind, match=words):
             ema.export(**options)
     assert list(files(tmp_path)) == ["file"]
+
+
+@on_ranks(0, 2)
+def test_a_background_export_has_the_average_at_the_call(tmp_path):
+    model, ema = averaged()
+    expected, gate = whole(model) | whole(ema.weights()), held_writes()
+    future = ema.async_export(tmp_path / "a.safetensors")
+    train(model, adam(model), range(2), ema.update)
+    assert not future.done()
+    gate.set()
+    assert_same(load_file(future.result()), expected)
+    with pytest.raises(EMAError, match="Not a directory"):
+        ema.async_export(tmp_path / "a.safetensors/b.pt").result()
+
+
+@on_ranks(2)
+def test_a_transform_gets_shards_and_cannot_harm_the_average(tmp_path):
+    _, ema = averaged(Net().bfloat16())
+    before = whole(ema.weights())
+
+    def transform(state):
+        assert isinstance(state["gate.weight"], DTensor) and state["norm.running_var"].shape == (8,)
+        return {
+            "doubled": state["norm.bias"].mul_(2),
+            "turned": state["embed.weight"].T,
+            "summed": state["blocks.0.up.weight"].float().sum(0),
+        }
+
+    narrow = {name: value.bfloat16() for name, value in before.items()}
+    exported = load_file(ema.export(tmp_path / "a.safetensors", transform=transform))
+    expected = {"doubled": 2 * narrow["norm.bias"], "turned": narrow["embed.weight"].T}
+    assert_same(pick(exported, expected), expected)
+    torch.testing.assert_close(exported["summed"], narrow["blocks.0.up.weight"].float().sum(0))
+    assert_same(ema.weights(), before)
+    with pytest.raises(ValueError, match="transform must return"):
+        ema.export(tmp_path / "a.safetensors", transform=lambda state: None)
+
+
+def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_have(tmp_path):
+    model = nn.Linear(1, 1)
+    for name in safetensors_header._CODES:
+        for shape in ((3,), (), (0, 2)):
+            values = torch.ones(shape).to(getattr(torch, name))
+            model.register_buffer(f"{name}_é{len(shape)}", values)
+    exported = load_file(EMA(model).export(tmp_path / "a.safetensors"))
+    assert str(sorted(exported.items())) == str(sorted(model.state_dict().items()))
+    with pytest.raises(EMAError, match=r"complex128, which safetensors lacks.*\.pt"):
+        EMA(nn.Linear(1, 1, dtype=torch.complex128)).export(tmp_path / "a.safetensors")
+
+
+@on_ranks(4)
+def test_each_shard_travels_once_and_a_failure_half_way_stops_the_senders(tmp_path):
+    model = LAYOUTS["hsdp"](nn.Linear(64, 64))
+    ema, sent, send, gather.BATCH_BYTES = EMA(model), [], Ranks.send, 1024
+
+    def counting(ranks, tensor, to):
+        if sys._getframe(1).f_code.co_name == "serve":
+            sent.append(tensor.nbytes)
+        return send(ranks, tensor, to)
+
+    Ranks.send = counting
+    ema.export(tmp_path / "a.safetensors")
+    assert sum(sent) == (65 * 64 * 4 // 2 if rank() == 1 else 0)
+    sent.clear()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+    with pytest.raises(EMAError, match="File too large"):
+        ema.export(tmp_path / "a.safetensors")
+    assert sum(sent) < 65 * 64 * 4 // 2 and ema.health()["ema/finite"]
+
+
+@on_ranks(0)
+def test_a_long_export_shows_a_bar_on_a_terminal_only(tmp_path):
+    class Terminal(io.StringIO):
+        isatty = staticmethod(lambda: True)
+
+    report.DELAY = 0
+    for kind in (Terminal, io.StringIO):
+        with redirect_stderr(kind()) as shown:
+            averaged()[1].export(tmp_path / "a.safetensors")
+        assert ("a.safetensors:   0%" in shown.getvalue()) == (kind is Terminal)

@@ -123,7 +123,7 @@ def test_peft(way, options, tmp_path):
 def test_the_lora_example_in_the_docs(tmp_path):
     os.chdir(tmp_path)
     given = {"base": llama(), "train": lambda model, ema: follow(model, range(2), ema)}
-    names = run_example("docs/integrations.md", "Folders for `from_pretrained`", **given)
+    names = run_example("docs/integrations.md", "LoRA", **given)
     assert all("lora_" in name for name in names["ema"].weights())
     with names["ema"].apply_to_model() as model:
         seen = logits(model)

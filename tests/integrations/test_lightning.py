@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
-from fsdp_ema import cli, schedules
+from accelerator import no_host_waits, on_an_accelerator
+from fsdp_ema import EMAError, cli, schedules
 from fsdp_ema.integrations.lightning import EMACallback
 from manual import run_example
 from models import Net, adam, loss, outputs, plain_outputs, shard, whole
@@ -232,3 +233,72 @@ def test_the_example_in_the_docs(tmp_path):
     )
     exported = {k.removeprefix("net."): v for k, v in load_file("ema.safetensors").items()}
     torch.testing.assert_close(plain_outputs(exported), module.seen[-1])
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp_one_file"])
+def test_resume_from_a_checkpoint_of_lightnings_own_weight_averaging(strategy, tmp_path):
+    theirs = lightning.pytorch.callbacks.WeightAveraging(avg_fn=lambda old, new, _: (old + new) / 2)
+    trainer, first = make_trainer(tmp_path, theirs, max_epochs=2), make_module()
+
+    class SaveAndStop(lightning.pytorch.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.save_checkpoint(tmp_path / "theirs.ckpt")
+            torch.save((whole(module), whole(theirs._average_model.module)), tmp_path / "both.pt")
+            trainer.should_stop = True
+
+    trainer.callbacks.append(SaveAndStop())
+    trainer.fit(first, batches(3))
+    run(2 * (strategy != "auto"), after_weight_averaging, tmp_path, strategy)
+
+
+def after_weight_averaging(folder, strategy):
+    (live, average), module, callback = (
+        torch.load(folder / "both.pt"),
+        make_module(seed=1),
+        EMACallback(0.5),
+    )
+    assert not torch.equal(live["net.gate.weight"], average["net.gate.weight"])
+    trainer = make_trainer(folder, callback, strategy=strategy)
+    trainer.fit(module, batches(3), ckpt_path=folder / "theirs.ckpt")  # its one epoch is over
+    assert_same(module, live)
+    assert_same(callback.ema.weights(), {name: average[name] for name in callback.ema.weights()})
+    assert callback.ema.step == 3
+
+
+def test_a_checkpoint_at_a_url_carries_the_average(bucket, tmp_path):
+    saved, loaded, module = EMACallback(0.5), EMACallback(0.5), make_module()
+    trainer = make_trainer(tmp_path, saved)
+    trainer.fit(module, batches(3), batches(1))
+    assert trainer.callback_metrics["ema/distance"] == pytest.approx(
+        saved.ema.health()["ema/distance"]
+    )
+    trainer.save_checkpoint(f"{bucket}/last.ckpt")
+    make_trainer(tmp_path, loaded).validate(make_module(seed=1), batches(1), f"{bucket}/last.ckpt")
+    assert_same(loaded.ema.weights(), saved.ema.weights())
+
+
+@on_ranks(2)
+def test_without_lightnings_private_flag_a_save_fails(tmp_path):
+    module, callback = make_module(), EMACallback(0.5)
+    trainer = make_trainer(tmp_path, callback, strategy="fsdp_sharded")
+    trainer.fit(module, batches(1))
+    del trainer.strategy._save_distributed_checkpoint
+    with pytest.raises(EMAError, match="saves shards or one file"):
+        callback.on_save_checkpoint(trainer, module, {"state_dict": {}})
+
+
+@on_an_accelerator
+def test_the_callback_adds_no_wait_for_the_device_to_a_batch(kind, tmp_path):
+    module, callback = make_module(), EMACallback(0.5)
+
+    class Measure(lightning.pytorch.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.to(kind)
+            callback.ema.weights()  # the average follows the model there
+            with no_host_waits(kind):
+                callback.on_train_batch_end(trainer, module)
+            self.device = module.device.type
+            module.to("cpu")
+
+    make_trainer(tmp_path, callback, measure := Measure()).fit(module, batches(1))
+    assert measure.device == kind

@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Seq2SeqTrainingArguments, TrainerCallback
 from transformers import Seq2SeqTrainer as OtherTrainer
 
-from fsdp_ema import schedules
+from accelerator import no_host_waits, on_an_accelerator
+from fsdp_ema import cli, schedules
 from fsdp_ema.integrations.transformers import EMATrainer, EMATrainerMixin
 from huggingface import TOKENS, as_launched, llama, logits
 from manual import run_example
@@ -120,3 +121,27 @@ def test_a_run_that_had_no_average_can_turn_it_on(tmp_path):
     assert (trainer.ema.step, trainer.ema.num_updates) == (6, 2)
     assert_close(trainer.ema.weights(), follow.reference.average)
     assert_same(trainer.model, without.model)
+
+
+@on_ranks(0)
+def test_with_validation_off_it_evaluates_the_live_weights_and_still_logs_its_health(tmp_path):
+    trainer = start(tmp_path, 0, ema={"decay": 0.9, "validation": False}, max_steps=2)
+    trainer.train()
+    expected = plain(whole(trainer.model))(TOKENS, labels=TOKENS).loss.item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    assert trainer.state.log_history[-1].items() >= trainer.ema.health().items()
+
+    assert cli.main(["inspect", f"{tmp_path}/checkpoint-2"]) == 0
+    assert cli.main(["export", f"{tmp_path}/checkpoint-2", f"{tmp_path}/shipped"]) == 0
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "shipped"), trainer.ema.weights())
+
+
+@on_an_accelerator
+def test_logging_a_training_step_adds_no_wait_for_the_device(kind, tmp_path):
+    trainer = start(tmp_path, 0, max_steps=1, save_strategy="no")
+    trainer.train()
+    trainer.model.to(kind), trainer.ema.weights()
+    with no_host_waits(kind):
+        trainer.ema.update()
+        trainer.log({"loss": 1.0})
+    assert trainer.state.log_history[-1]["ema/step"] == 2

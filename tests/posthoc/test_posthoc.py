@@ -202,3 +202,26 @@ def test_refusals_reach_every_rank_and_change_nothing(tmp_path):
     barrier()
     with pytest.raises(EMAError, match="truncated"):
         posthoc.synthesize(0.1)
+
+
+def test_an_update_that_one_average_refuses_moves_none(tmp_path):
+    model = small()
+    posthoc = PostHocEMA(model, tmp_path, snapshot_every=10)
+    posthoc.emas[0.10].attach(adam(model))
+    with pytest.raises(EMAError, match="attached"):
+        posthoc.update()
+    assert [ema.step for ema in posthoc.emas.values()] == [0, 0]
+
+
+def test_a_snapshots_cost_does_not_grow_with_their_number_and_any_may_be_deleted(tmp_path, capsys):
+    model, folder = small(), tmp_path / "snapshots"
+    posthoc = PostHocEMA(model, folder, snapshot_every=1)
+    walk(model, range(60), posthoc)
+    early, late = (next(folder.glob(f"step-{n}-*/fsdp_ema.json")).stat().st_size for n in (11, 60))
+    assert late <= early + 2  # a checksum may have fewer digits
+    shutil.rmtree(next(folder.glob("step-59-*")))
+    out = tmp_path / "a.safetensors"
+    assert cli.main(["posthoc", str(folder), "--sigma-rel=.075", f"--out={out}"]) == 0
+    assert "1 snapshots of steps 1 to 59 are no longer" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="no longer"):
+        assert_same(load_file(out), posthoc.synthesize(0.075).weights())

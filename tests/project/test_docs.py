@@ -2,12 +2,14 @@
 
 import os
 import re
+import signal
 import sys
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import plot_schedules
 from fsdp_ema import EMA, checkpoint, schedules
@@ -28,6 +30,7 @@ from ranks import on_ranks, rank, run
 from reference import Reference, assert_close, assert_same, read_export
 
 GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
+GIVEN = {"torch": torch, "checkpoint": checkpoint}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -137,9 +140,30 @@ def test_saving_and_exporting(tmp_path):
     assert (ema.step, scheduler.last_epoch, state[own]) == (3, 3, rank())
 
     run_example(CHECKPOINTS, "With your own DCP code", **names)
-    run_example(CHECKPOINTS, "Export", **names)
+    run_example("docs/export.md", "Export", **names)
+    run_example("docs/export.md", "In the background", **names)
+    run_example("docs/export.md", "Other names or shapes", **names)
+    assert "net.gate.bias" in load_file("renamed.safetensors")
     assert_close(load_file("ema.safetensors"), reference.state())
+    assert_close(load_file("later.safetensors"), reference.state())
     assert read_export(tmp_path / "ema")["gate.weight"].dtype == torch.bfloat16
+
+
+@on_ranks(2)
+def test_values_of_each_rank_tags_and_preemption(tmp_path):
+    os.chdir(tmp_path)
+    loader = StatefulDataLoader(range(9), generator=torch.Generator())
+    state = run_example(CHECKPOINTS, "Data loaders and random states", **GIVEN, loader=loader, state={})["state"]
+
+    def train_step(step):
+        if (step, rank()) == (3, 1):
+            signal.raise_signal(signal.SIGTERM)
+
+    given = {"state": state, "done": 0, "steps": 9, "train_step": train_step}
+    run_example(CHECKPOINTS, "Preemption", **GIVEN, **given)
+    assert checkpoint.resume(state, "runs/a") == 3 and state["loader"].restored
+    names = run_example(CHECKPOINTS, "What is kept", **GIVEN, state=state, step=4, improved=True)
+    assert names["best"].name == "step-4"
 
 
 @on_ranks(2)

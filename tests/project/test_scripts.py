@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -24,7 +24,9 @@ import finetune
 import ranks
 import world
 from digits import Flow
-from fsdp_ema import checkpoint
+from fsdp_ema import checkpoint, cli
+from fsdp_ema._base import storage
+from fsdp_ema._base.url import Url
 from huggingface import llama
 from manual import ROOT
 from models import mesh
@@ -67,29 +69,108 @@ def test_the_digits_run_resumes_on_more_ranks_and_is_sampled_and_swept(tmp_path)
         assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 
 
-def test_after_torchrun_restarts_a_killed_worker_the_export_has_the_bits_of_an_unbroken_run(
-    tmp_path,
-):
-    options = "--steps=20", "--every=5", "--out"
-    run(2, "train_digits", *options, tmp_path / "unbroken")
+OPTIONS = "--steps=20", "--every=5", "--out"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The export of a digits run that nothing has disturbed."""
+    run(2, "train_digits", *OPTIONS, folder := tmp_path_factory.mktemp("unbroken"))
+    return load_file(folder / "ema.safetensors")
+
+
+@contextmanager
+def torchrun(folder):
     search = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     agent = subprocess.Popen(
-        ["bash", "launch/one_node.sh", "scripts/train_digits.py", *options, tmp_path / "killed"],
+        ["bash", "launch/one_node.sh", "scripts/train_digits.py", *OPTIONS, folder],
         cwd=ROOT,
         env=os.environ | {"PATH": search, "CUDA_VISIBLE_DEVICES": ""},
         stdout=subprocess.PIPE,
         text=True,
     )
     try:
-        while agent.poll() is None and not checkpoint.latest(tmp_path / "killed"):
+        yield agent
+    finally:
+        agent.terminate()
+
+
+def test_after_torchrun_restarts_a_killed_worker_the_export_has_the_bits_of_an_unbroken_run(
+    unbroken, tmp_path
+):
+    with torchrun(tmp_path) as agent:
+        while agent.poll() is None and not checkpoint.latest(tmp_path):
             time.sleep(0.02)
         workers = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
         os.kill(int(workers[-1]), signal.SIGKILL)
         assert "Resumed from" in agent.communicate(timeout=2 * ranks.TIMEOUT)[0]
-    finally:
-        agent.terminate()
     assert agent.returncode == 0
-    assert_same(*(load_file(tmp_path / run / "ema.safetensors") for run in ("killed", "unbroken")))
+    assert_same(load_file(tmp_path / "ema.safetensors"), unbroken)
+
+
+def test_a_run_that_is_preempted_in_an_evaluation_and_then_corrupted_ends_as_an_unbroken_one(
+    unbroken, tmp_path
+):
+    with torchrun(tmp_path) as agent:
+        assert any("Evaluating step 10" in line for line in agent.stdout)
+        agent.send_signal(signal.SIGTERM)
+        printed = agent.communicate(timeout=2 * ranks.TIMEOUT)[0]
+    newest = checkpoint.latest(tmp_path)
+    assert f"Stopped at step {newest.name.removeprefix('step-')}." in printed
+    data = bytearray((newest / "__1_0.distcp").read_bytes())
+    data[len(data) // 2] ^= 1
+    (newest / "__1_0.distcp").write_bytes(data)
+
+    assert f"from {newest} " not in (printed := run(2, "train_digits", *OPTIONS, tmp_path))
+    assert "Resumed from" in printed
+    assert_same(load_file(tmp_path / "ema.safetensors"), unbroken)
+    checkpoint.load(state := {"curves": []}, checkpoint.latest(tmp_path))
+    best = min(state["curves"], key=lambda point: point[2])[0]
+    assert checkpoint.latest(tmp_path, tag="best") == tmp_path / f"step-{best}"
+
+
+def digits_in_a_store(server, url, dies):
+    server.configure()
+    if dies:  # in the middle of the second save
+        create = storage.create
+        storage.create = lambda file, size: (
+            os.kill(os.getpid(), signal.SIGKILL) if "step-4" in str(file) else create(file, size)
+        )
+    return main_of("train_digits", "--steps=6", "--every=2", "--out", url)
+
+
+def test_the_digits_run_in_a_store_is_killed_resumes_on_more_ranks_and_is_exported(
+    server, bucket, tmp_path
+):
+    with pytest.raises(EOFError):
+        ranks.run(2, digits_in_a_store, server, bucket, dies=True)
+    printed = ranks.run(3, digits_in_a_store, server, bucket, dies=False)[0]
+    assert f"Resumed from {bucket}/step-2 on 3 ranks" in printed
+    assert cli.main(["export", bucket, str(tmp_path / "a.safetensors")]) == 0
+    assert (tmp_path / "a.safetensors").read_bytes() == storage.read(
+        Url(bucket) / "ema.safetensors"
+    )
+    Flow().load_state_dict(load_file(tmp_path / "a.safetensors"), strict=True)
+
+
+def test_the_slurm_file_lets_the_job_save_before_it_requeues(tmp_path):
+    log = tmp_path / "log"
+    for name, body in {
+        "srun": f"trap 'sleep 0.3; echo saved >> {log}; exit 1' TERM; echo $$ > {tmp_path}/pid; "
+        "echo started; for _ in $(seq 600); do sleep 0.05; done",
+        "scancel": f'kill -"${{1#--signal=}}" "$(cat {tmp_path}/pid)"',
+        "scontrol": f'echo "$@" >> {log}',
+    }.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    names = "SLURM_JOB_ID", "SLURM_JOB_NUM_NODES", "SLURM_GPUS_ON_NODE", "SLURMD_NODENAME"
+    env = dict.fromkeys(names, "7") | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    job = subprocess.Popen(
+        ["bash", "launch/slurm.sbatch"], cwd=ROOT, env=env, stdout=subprocess.PIPE
+    )
+    assert job.stdout.readline() == b"started\n"
+    job.send_signal(signal.SIGUSR1)
+    assert job.wait(60) == 0 and log.read_text() == "saved\nrequeue 7\n"
 
 
 def test_the_teacher_and_the_slow_average_learn():
@@ -119,7 +200,7 @@ def test_a_fine_tuned_export_has_the_perplexity_that_was_reported(lora, tmp_path
 
 
 def test_the_benchmark_runs_and_checks_its_results(tmp_path, monkeypatch):
-    cases = ["float32", "tiny", "memory", "export", "7b_512", "rounding", "offload"]
+    cases = ["float32", "tiny", "memory", "export", "checkpoint", "7b_512", "rounding", "offload"]
     options = ["--out", str(tmp_path), "--device=cpu", "--rounds=2", "--shrink=1000"]
     monkeypatch.setattr(sys, "argv", ["benchmark", *options, "--cases", *cases])
     benchmark.main()

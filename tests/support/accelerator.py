@@ -43,7 +43,7 @@ on_an_accelerator, on_the_simulation, on_cuda = _on(SIMULATED, CUDA), _on(SIMULA
 
 def sharded_on(kind, model, offloaded=False):
     policy = {"offload_policy": CPUOffloadPolicy()} if offloaded else {}
-    return shard(model if offloaded else model.to(kind), mesh=mesh(kind), **policy)
+    return shard(model.to(kind), mesh=mesh(kind), **policy)
 
 
 @contextmanager

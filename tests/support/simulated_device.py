@@ -12,6 +12,7 @@ import sys
 import types
 from collections import deque
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,7 +27,7 @@ class State:
     host_waits = 0
     bus_copies = 0
     capturing = False
-    allocated = []  # the size of each allocation on the device
+    allocated: ClassVar = []  # the size of each allocation on the device
     ignored_wait = None  # (file, line): a wait that is made there has no effect
 
 
@@ -144,6 +145,7 @@ def _resize_storage(storage, nbytes, real=torch.UntypedStorage.resize_):
     if kept := min(nbytes, storage.nbytes()):
         into, values = _backing[new.data_ptr()], _backing[storage.data_ptr()]
         _current[-1].add(lambda: into[:kept].copy_(values[:kept]))
+    storage._swap_data_ptr_(_new_storage(0))  # one side of a swap must be empty
     storage._swap_data_ptr_(new)
     return storage
 
@@ -170,6 +172,10 @@ def _pinning(factory):
         return _pin(tensor) if pin_memory else tensor
 
     return make
+
+
+def _deep_copy(tensor, memo, real=torch.Tensor.__deepcopy__):
+    return tensor.clone() if tensor.device.type == NAME else real(tensor, memo)
 
 
 # Operations
@@ -238,7 +244,7 @@ def _any_other(op, *args, **kwargs):
 
 def _store(results, run, given):
     for into, values in zip(tree_leaves(results), tree_leaves(run(given)), strict=True):
-        if into is not None:
+        if into is not None and values.numel():  # in eval mode, BatchNorm's CPU kernel saves none
             into.copy_(values)
 
 
@@ -285,4 +291,7 @@ def install():
     torch.Tensor.is_pinned = _is_pinned
     torch.Tensor.record_stream = lambda self, stream: None
     torch.UntypedStorage.resize_ = _resize_storage
+    torch.accelerator.empty_cache = lambda: None
+    torch.Tensor.__deepcopy__ = _deep_copy
+    torch.__future__.set_swap_module_params_on_conversion(True)  # or to() would cut ties
     torch.autograd.set_multithreading_enabled(False)

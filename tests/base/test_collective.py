@@ -1,0 +1,230 @@
+"""Talking between ranks: who takes part, who is missing, and ranks that disagree."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fsdp_ema import EMA, EMAError, checkpoint
+from fsdp_ema._base import collective, storage, tensors
+from fsdp_ema.posthoc import PostHocEMA
+from models import Net, adam, follow, shard, sharded_net, train
+from ranks import barrier, on_ranks, rank, run
+from reference import Reference, assert_close, assert_same, files
+from spies import held_writes, no_warnings
+
+
+def averaged(**options):
+    model = sharded_net(**options)
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    follow(model, range(2), ema, reference)
+    return model, ema, reference.state()
+
+
+def impatient():
+    return dist.new_group(timeout=timedelta(seconds=2))
+
+
+@on_ranks(3)
+def test_only_the_ranks_of_a_group_make_the_calls_and_its_first_writes(tmp_path):
+    group = dist.new_group([1, 2])
+    if rank() == 0:
+        with pytest.raises(ValueError, match="a group that this rank is in"):
+            EMA(Net()).export(tmp_path / "no.pt", process_group=group)
+        return
+    model, ema, expected = averaged(mesh=DeviceMesh.from_group(group, "cpu"))
+    among = {"process_group": group}
+    assert_close(load_file(ema.export(tmp_path / "a.safetensors", **among)), expected)
+    checkpoint.async_save({"ema": ema}, tmp_path, step=2, **among).result()
+    loaded, plain = EMA(model, 0.5, mode="full"), Net(1)
+    assert checkpoint.resume({"ema": loaded}, tmp_path, **among) == 2
+    assert_same(loaded.weights(**among), ema.weights())
+    ema.copy_to(plain, **among)
+    assert_close(plain, expected)
+    assert ema.health(**among)["ema/finite"] and not checkpoint.StopSignal().requested(**among)
+    posthoc = PostHocEMA(model, tmp_path / "snapshots", snapshot_every=1, **among)
+    follow(model, range(2), posthoc)
+    assert_close(posthoc.synthesize(0.1).weights(), posthoc.emas[0.1].weights())
+
+
+@pytest.mark.parametrize("connected", [False, True])
+@on_ranks(2)
+def test_a_call_on_one_rank_only_says_so_and_later_calls_work(connected, tmp_path):
+    (_, ema, expected), group = averaged(), impatient()
+    if connected:
+        ema.health(process_group=group)
+    if rank() == 0:
+        with pytest.raises(EMAError, match=r"EMA\.export\(\) was called.*2 s.*every rank must"):
+            ema.export(tmp_path / "a.safetensors", process_group=group)
+    barrier()
+    assert not files(tmp_path)
+    barrier()
+    assert_close(load_file(ema.export(tmp_path / "a.safetensors", process_group=group)), expected)
+
+
+@on_ranks(2)
+def test_ranks_in_different_calls_all_raise(tmp_path):
+    _, ema, _ = averaged()
+    with pytest.raises(
+        EMAError, match=r"called EMA\.export\(\), but rank 1 called checkpoint\.save"
+    ):
+        checkpoint.save({"ema": ema}, tmp_path, step=0) if rank() else ema.export(tmp_path / "a")
+    assert ema.health()["ema/finite"]
+
+
+@on_ranks(2)
+def test_a_write_may_take_longer_than_the_training_groups_timeout(tmp_path):
+    (_, ema, expected), group = averaged(), impatient()
+    publish = storage.publish
+    storage.publish = lambda *args: (time.sleep(3), publish(*args))
+    assert_close(load_file(ema.export(tmp_path / "a.safetensors", process_group=group)), expected)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@on_ranks(2)
+def test_a_rank_that_cannot_allocate_in_an_export_makes_all_raise(failing, tmp_path):
+    _, ema, expected = averaged()
+    allocate = tensors.host_buffer
+    if rank() == failing:
+        tensors.host_buffer = lambda *_: allocate([1 << 60], torch.uint8)
+    with pytest.raises(EMAError, match=f"MemoryError.*rank {failing}"):
+        ema.export(tmp_path / "a.safetensors")
+    assert not files(tmp_path)
+    tensors.host_buffer = allocate
+    assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
+
+
+@on_ranks(2)
+def test_where_gloo_cannot_connect_blocking_calls_warn_once_and_use_the_training_group(tmp_path):
+    _, ema, expected = averaged()
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with pytest.warns(UserWarning, match="gloo cannot connect.*GLOO_SOCKET_IFNAME"):
+        path = checkpoint.save({"ema": ema}, tmp_path, step=0)
+    with no_warnings():
+        checkpoint.load({"ema": ema}, path)
+        assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
+    with pytest.raises(EMAError, match="use the blocking call"):
+        checkpoint.async_save({"ema": ema}, tmp_path, step=1)
+
+
+@on_ranks(2)
+def test_background_work_outlasts_the_process_group(tmp_path):
+    model, ema, expected = averaged()
+    checkpoint.async_save({"ema": ema}, tmp_path, step=1, keep=1).result()
+    gate = held_writes()
+    saved = checkpoint.async_save({"ema": ema, "model": model}, tmp_path, step=2, keep=1)
+    exported = ema.async_export(tmp_path / "a.safetensors")
+    dist.destroy_process_group()
+    gate.set()
+    assert_close(load_file(exported.result()), expected)
+    assert sorted(os.listdir(tmp_path)) == ["a.safetensors", saved.result().name]
+    plain = EMA(Net(1), 0.5)
+    assert checkpoint.resume({"ema": plain}, tmp_path) == 2
+    assert_close(plain.weights(), {name: expected[name] for name in plain.weights()})
+
+
+@on_ranks(0)
+def test_ctrl_c_while_a_save_waits_leaves_the_pending_one_to_finish(tmp_path):
+    gate = held_writes()
+    pending = checkpoint.async_save({"value": 1}, tmp_path, step=1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    main = threading.main_thread().ident
+    threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.save({"value": 2}, tmp_path, step=2)
+    threading.Timer(0.2, gate.set).start()
+    for step, path in ((2, checkpoint.save({"value": 2}, tmp_path, step=2)), (1, pending.result())):
+        checkpoint.load(state := {"value": 0}, path)
+        assert state == {"value": step}
+
+
+@on_ranks(2)
+def test_a_rank_that_is_interrupted_in_a_call_does_not_leave_the_others_waiting(tmp_path):
+    model, ema, expected = averaged()
+
+    def interrupt(state):
+        if rank() == 1:
+            raise KeyboardInterrupt
+        return state
+
+    with pytest.raises(KeyboardInterrupt if rank() else EMAError):
+        ema.export(tmp_path / "a.safetensors", transform=interrupt)
+    assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
+    train(model, adam(model), [0], ema.update)
+
+
+def more_updates(model):
+    ema = EMA(model, 0.5, mode="full")
+    follow(model, range(1 if rank() else 10), ema)
+    return ema
+
+
+def one_reset(model):
+    ema = EMA(model, 0.5, mode="full")
+    follow(model, range(2), ema)
+    if rank():
+        ema.reset()
+    return ema
+
+
+def one_frozen(model):
+    model.gate.requires_grad_(not rank())
+    return EMA(model, mode="full")
+
+
+@on_ranks(2)
+def test_no_reader_takes_shards_of_different_averages(tmp_path):
+    for make, words in [
+        (more_updates, "step of the average .* is 10 on rank 0 but 1 on rank 1"),
+        (one_reset, "last reset"),
+        (lambda model: EMA(model, 0.5 + rank() / 4, mode="full"), r"schedule.*0\.5.*0\.75"),
+        (one_frozen, r"tracks gate\.weight, gate\.bias on only some"),
+    ]:
+        ema, plain = make(sharded_net()), Net(1)
+        for call, *arguments in [
+            (ema.export, tmp_path / "a.pt"),
+            (ema.async_export, tmp_path / "a.pt"),
+            (ema.copy_to, plain),
+            (ema.state_dict,),
+            (ema.weights,),
+            (ema.health,),
+            (lambda state: checkpoint.save(state, tmp_path, step=0), {"ema": ema}),
+        ]:
+            with pytest.raises(EMAError, match=words):
+                call(*arguments)
+        assert_same(plain, Net(1))
+    assert not files(tmp_path)
+
+
+@on_ranks(0, 2)
+def test_a_filter_that_matches_on_no_stage_is_refused_at_the_first_collective_call(tmp_path):
+    ema = EMA([sharded_net()], include="wieght")
+    with pytest.raises(ValueError, match="include='wieght' matches no"):
+        checkpoint.save({"ema": ema}, tmp_path, step=0)
+    with pytest.raises(ValueError, match="include='wieght' matches no"):
+        ema.export(tmp_path / "a.pt")
+
+
+def traffic(tmp_path):
+    """The bytes of Python values that this rank sends and receives in a save, load and export."""
+    model = shard(nn.ParameterList(torch.zeros(8) for _ in range(200)))
+    state, sizes = {"model": model, "ema": EMA(model)}, []
+    pack, unpack = collective._pack, collective._unpack
+    collective._pack = lambda value: (sizes.append(len(data := pack(value))), data)[1]
+    collective._unpack = lambda data: (sizes.append(len(data)), unpack(data))[1]
+    checkpoint.load(state, checkpoint.save(state, tmp_path, step=0))
+    state["ema"].export(tmp_path / "a.safetensors")
+    return sum(sizes)
+
+
+def test_a_ranks_traffic_does_not_grow_with_the_world_size(tmp_path):
+    few, many = (run(world, traffic, tmp_path)[1] for world in (2, 4))
+    assert many < 1.05 * few

@@ -1,0 +1,56 @@
+"""Which blocks of a tensor a rank holds, against what torch itself distributes."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from fsdp_ema import EMA, EMAError, checkpoint
+from fsdp_ema._base import sharding
+from layouts import grid
+from models import mesh
+from ranks import on_ranks, rank
+from reference import assert_same
+
+
+@on_ranks(4)
+def test_blocks_are_where_torch_puts_the_values():
+    strided = _StridedShard(0, split_factor=2)
+    on_grid = [(Shard(0), Shard(1)), (Shard(1), Shard(1)), (Replicate(), Shard(0))]
+    cases = [(grid(), each) for each in (*on_grid, (strided, Shard(0)))] + [(mesh(), [Shard(1)])]
+    for over, placements in cases:
+        for shape in ((8, 8), (5, 3), (1, 9), (12, 1)):
+            values = torch.arange(shape[0] * shape[1]).view(shape)
+            tensor = distribute_tensor(values, over, placements, src_data_rank=None)
+            blocks = sharding.blocks("a", tensor)
+            assert sum(block.numel for block, _ in blocks) == tensor.to_local().numel()
+            for block, own in blocks:
+                assert torch.equal(own, block.cut(values, sharding.Block.whole(shape)))
+
+
+@on_ranks(2)
+def test_interleaved_shards_are_exported_saved_and_loaded(tmp_path):
+    """As a fused gate and up projection has under tensor parallel."""
+
+    def packed(values):
+        own = torch.cat([half.chunk(2)[rank()] for half in values.chunk(2)])
+        placements = [_StridedShard(0, split_factor=2)]
+        return nn.ParameterDict({"fused": DTensor.from_local(own, mesh(), placements)})
+
+    values = torch.arange(24.0).view(8, 3)
+    ema, loaded = EMA(packed(values)), EMA(packed(0 * values))
+    assert_same(load_file(ema.export(tmp_path / "a.safetensors")), {"fused": values})
+    plain = EMA(nn.ParameterDict({"fused": 0 * values}))
+    checkpoint.load({"ema": plain}, checkpoint.save({"ema": ema}, tmp_path, step=0))
+    loaded.load_weights(plain.weights(), step=0)
+    assert torch.equal(loaded.weights()["fused"].to_local(), ema.weights()["fused"].to_local())
+
+
+@on_ranks(2)
+def test_shards_of_sizes_that_torch_would_not_cut_are_refused(tmp_path):
+    own = torch.zeros(1 + 2 * rank())
+    odd = DTensor.from_local(own, mesh(), [Shard(0)], shape=(4,), stride=(1,))
+    with pytest.raises(EMAError, match=r"gives this rank \(2,\)"):
+        checkpoint.save({"odd": odd}, tmp_path, step=0)

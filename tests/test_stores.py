@@ -1,0 +1,253 @@
+"""Checkpoints, snapshots and exports in an object store: s3fs, and moto's server on loopback."""
+
+import json
+import logging
+import math
+import os
+import signal
+import sys
+import tempfile
+import traceback
+
+import fsspec
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load
+from torch import nn
+
+import kills
+import s3_server
+from fsdp_ema import EMA, EMAError, checkpoint, cli
+from fsdp_ema._base import storage
+from fsdp_ema.checkpoint import manifest, reader
+from fsdp_ema.posthoc import PostHocEMA
+from models import Net, adam, follow, full_state, shard, sharded_net, train, whole
+from ranks import barrier, on_ranks, rank, run
+from reference import assert_close, assert_same
+
+
+def client():
+    return fsspec.filesystem("s3", use_listings_cache=False)
+
+
+def names_in(url):
+    return sorted(name.rpartition("/")[2] for name in client().ls(url))
+
+
+def leg(server, root, until):
+    server.configure()
+    tempfile.tempdir = "/nowhere"  # nothing is staged on the local disk
+    model = sharded_net(seed=until)
+    ema, posthoc = EMA(model, 0.5), PostHocEMA(model, f"{root}/snapshots", snapshot_every=2)
+    state = {"model": model, "ema": ema, "posthoc": posthoc}
+    for step in range(checkpoint.resume(state, root) + 1, until + 1):
+        follow(model, [step], ema, posthoc)
+        tag = "first" if step == 1 else None
+        path = checkpoint.async_save(state, root, step=step, keep=1, tag=tag).result()
+    assert str(path) == str(checkpoint.latest(root)) == f"{root}/step-{until}"
+    checkpoint.load(state, path)
+    ema.export(f"{root}/ema.safetensors")
+    posthoc.synthesize(0.1).export(f"{root}/posthoc.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore:The fit for")
+def test_a_run_resumes_on_other_ranks_and_every_command_takes_its_urls(server, bucket, capsys):
+    root, before = f"{bucket}/run", len(server.requests())
+    run(2, leg, server, root, 2)
+    run(3, leg, server, root, 4)
+    assert all(request.endswith(" -") for request in server.requests()[before:])  # no copies
+    expected = ".catalog.json ema.safetensors posthoc.safetensors snapshots step-1 step-4"
+    assert names_in(root) == expected.split()
+    follow(plain := Net(seed=2), range(1, 5), ema := EMA(plain, 0.5))
+    exported = load(client().cat(f"{root}/ema.safetensors"))
+    assert_same(exported, whole(plain) | ema.weights())
+    assert str(checkpoint.latest(root, tag="first")) == f"{root}/step-1"
+
+    for command, out, same in [
+        (f"export {root} {bucket}/out", "out/model", "ema"),
+        (f"merge {root}/ema.safetensors {bucket}/out --out {bucket}/m.safetensors", "m", "ema"),
+        (f"posthoc {root}/snapshots --sigma-rel .1 --out {bucket}/p.safetensors", "p", "posthoc"),
+    ]:
+        assert cli.main(command.split()) == 0, capsys.readouterr()
+        ours, runs = f"{bucket}/{out}.safetensors", f"{root}/{same}.safetensors"
+        assert_same(load(client().cat(ours)), load(client().cat(runs)))
+    assert cli.main(["inspect", root]) == cli.main(["verify", root]) == 0
+
+
+def test_a_step_is_replaced_whole_keeps_the_users_files_and_opens_with_dcp(bucket):
+    first = checkpoint.save({"value": torch.ones(2)}, bucket, step=1)
+    EMA(Net()).export(first / "a.pt")
+    for value in (2, 3):
+        checkpoint.save({"value": torch.full((2,), value * 1.0)}, bucket, step=1)
+    dcp.load(state := {"value": torch.zeros(2)}, checkpoint_id=str(first))
+    assert state["value"].tolist() == [3, 3]
+    kinds = [name.rpartition(".")[2] for name in names_in(str(first))]
+    assert len(kinds) == 5 and {"pt", "distcp", "json", "metadata"} < set(kinds)
+    client().pipe(f"{bucket}/step-2/mine.txt", b"mine")
+    with pytest.raises(EMAError, match="not written by"):
+        checkpoint.save(state, bucket, step=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*not finite")
+def test_damage_and_divergence_are_passed_over_as_on_a_disk(bucket):
+    state = {"model": (model := nn.Linear(2, 2))}
+    for step, value in enumerate([1, 2, math.nan], 1):
+        nn.init.constant_(model.weight, value)
+        checkpoint.save(state, bucket, step=step, keep=3)
+    (file,) = client().glob(f"{bucket}/step-2/*.distcp")
+    client().pipe(file, client().cat(file)[::-1])
+    with pytest.warns(UserWarning, match="checksum"):
+        assert checkpoint.resume(state, bucket) == 1
+    client().rm(f"{bucket}/step-1/fsdp_ema.json")
+    with pytest.raises(EMAError, match="No checkpoint"):
+        checkpoint.resume(state, bucket)
+
+
+def requests_of(server, work):
+    before = len(server.requests())
+    work()
+    return server.requests()[before:]
+
+
+def test_requests_do_not_grow_with_the_number_of_tensors(server, bucket):
+    def counts(tensors):
+        model, root = nn.ParameterList(torch.ones(3) for _ in range(tensors)), f"{bucket}/{tensors}"
+        optimizer = adam(model)
+        sum(model).sum().backward(), optimizer.step()
+        state = full_state(model, optimizer, EMA(model))
+        works = [
+            lambda: checkpoint.save(state, root, step=1, keep=1),
+            lambda: checkpoint.save(state, root, step=2, keep=1),
+            lambda: checkpoint.latest(root),
+            lambda: checkpoint.resume(state, root),
+        ]
+        return [len(requests_of(server, work)) for work in works]
+
+    few, many = counts(12), counts(120)
+    assert few[:3] == many[:3] and many[2] <= 6 and many[3] <= few[3] + 2
+
+
+def test_a_root_of_over_1000_checkpoints_takes_a_few_requests(server, bucket):
+    real = checkpoint.save({"value": 1}, bucket, step=0)
+    record = json.loads(client().cat(f"{real}/fsdp_ema.json"))
+    del record["format"], record["crc32"]
+    # They sort before the newest, which thus is on the second page of the listing.
+    rows = {f"step-{n}": [-n, n, True, []] for n in range(1000, 2010)}
+    client().pipe({f"{bucket}/{name}/fsdp_ema.json": manifest.encode(record) for name in rows})
+    client().pipe(f"{bucket}/.catalog.json", json.dumps(rows).encode())
+    save = requests_of(server, lambda: checkpoint.save({"value": 2}, bucket, step=9))
+    assert str(checkpoint.latest(bucket)) == f"{bucket}/step-9"
+    assert len(save) < 40 and len(requests_of(server, lambda: checkpoint.latest(bucket))) <= 7
+
+
+@pytest.mark.parametrize(("room", "times"), [(1 << 30, 1), (0, 2)])
+@on_ranks(2)
+def test_a_rank_reads_its_own_bytes_once_where_memory_allows(server, bucket, room, times):
+    server.configure()
+    reader.KEPT_BYTES, model = room, shard(nn.Linear(200, 200))
+    path = checkpoint.save({"model": model}, bucket, step=1)
+    sizes = {n: size for n, size in storage.children(path).items() if n.endswith(".distcp")}
+    seen = requests_of(
+        server, lambda: (barrier(), checkpoint.load({"model": model}, path), barrier())
+    )
+    for name, size in sizes.items():
+        ranges = [request.split()[3][6:].split("-") for request in seen if name in request]
+        assert sum(int(end) + 1 - int(start) for start, end in ranges) == times * size
+
+
+def test_a_large_file_goes_up_in_parts_and_a_killed_upload_is_cleared(server, bucket, monkeypatch):
+    monkeypatch.setattr(storage, "PART_BYTES", 5 << 20)
+    ema, name = EMA(nn.ParameterList([torch.randn(3 << 20)])), bucket.removeprefix("s3://")
+    for key in ("a.safetensors", "step-1/__0_0.dead.distcp", "mine"):
+        client().call_s3("create_multipart_upload", Bucket=name, Key=key)
+    client().pipe(f"{bucket}/.unfinished-step-1", b"")
+    seen = requests_of(server, lambda: ema.export(f"{bucket}/a.safetensors"))
+    assert sum("partNumber" in request for request in seen) > 1
+    assert_same(load(client().cat(f"{bucket}/a.safetensors")), ema.weights())
+    checkpoint.save({"value": 1}, bucket, step=2)
+    assert [upload["Key"] for upload in client().list_multipart_uploads(name)] == ["mine"]
+
+
+def test_an_export_over_a_folder_is_whole_or_refused(bucket):
+    ema = EMA(model := Net(), 0.5)
+    ema.export(f"{bucket}/one"), ema.export(f"{bucket}/many", max_shard_size="1KB")
+    follow(model, [0], ema)
+    ema.export(f"{bucket}/one")
+    expected = whole(model) | whole(ema.weights())
+    for folder, size in (("many", "1KB"), ("many", "1GB"), ("one", "1KB")):
+        with pytest.raises(EMAError, match="cannot replace several files"):
+            ema.export(f"{bucket}/{folder}", max_shard_size=size)
+    checkpoint.save({"model": model, "ema": ema}, bucket, step=1)
+    ema.weights()["gate.bias"].fill_(math.nan)
+    with pytest.warns(UserWarning, match="not finite"):
+        checkpoint.save({"model": model, "ema": ema}, bucket, step=2)
+    assert cli.main(["export", bucket, f"{bucket}/one"]) == 1  # it fails half-way
+    assert_same(load(client().cat(f"{bucket}/one/model.safetensors")), expected)
+    assert not client().list_multipart_uploads(bucket.removeprefix("s3://"))
+
+
+@on_ranks(2)
+def test_each_failure_of_a_store_is_one_clear_error_with_no_secret(server, bucket):
+    server.configure()
+    logged = []
+    logging.getLogger("fsdp_ema").addFilter(lambda record: logged.append(record.getMessage()))
+    state = {"ema": (ema := EMA(sharded_net()))}
+    for root, words in [
+        ("s3://no-such-bucket/run", "bucket does not exist"),
+        ("s3://denied/run", "Access Denied"),
+        (bucket.replace("//", "//AKIA:t0p/s3cret@"), r"s3://\*\*\*@"),
+    ]:
+        for call in (
+            lambda root: checkpoint.save(state, root, step=1),
+            lambda root: checkpoint.async_save(state, root, step=1).result(),
+            lambda root: checkpoint.resume(state, root),
+            lambda root: ema.export(f"{root}/a.pt"),
+            checkpoint.latest,
+        ):
+            with pytest.raises(EMAError, match=words) as caught:
+                call(root)
+            causes = traceback.format_exception(caught.value)
+            assert "s3cret" not in "".join([*causes, *logged]) and "\n" not in str(caught.value)
+    with pytest.raises(ValueError, match="fsspec's configuration") as caught:
+        checkpoint.latest(f"{bucket}/run?token=s3cret")
+    assert "s3cret" not in str(caught.value)
+    sys.modules["gcsfs"] = None
+    with pytest.raises(EMAError, match=r"fsdp-ema\[gcs\]"):
+        checkpoint.save(state, "gs://bucket/run", step=1)
+
+
+def save_while_the_server_goes_away(server):
+    server.configure()
+    import s3fs
+
+    s3fs.S3FileSystem.retries = 1
+    fsspec.config.conf["s3"]["config_kwargs"] = {"read_timeout": 0.5}
+    model = sharded_net()
+    optimizer, ema, create = adam(model), EMA(model, 0.5), storage.create
+    state = full_state(model, optimizer, ema)
+    if rank() == 0:
+        client().mkdir("fragile")
+    checkpoint.save(state, "s3://fragile", step=1)
+    expected = whole(model)
+    train(model, optimizer, [0], ema.update)
+    storage.create = lambda *args: (os.kill(server.pid, signal.SIGSTOP), create(*args))[1]
+    with pytest.raises(EMAError, match=r"Could not save s3://fragile/step-2.*timeout"):
+        checkpoint.save(state, "s3://fragile", step=2, keep=1)
+    barrier()
+    os.kill(server.pid, signal.SIGCONT)
+    storage.create, fsspec.config.conf["s3"]["config_kwargs"] = create, {}
+    assert checkpoint.resume(state, "s3://fragile") == 1
+    assert_close(model, expected)
+    checkpoint.save(state, "s3://fragile", step=3)
+    assert names_in("s3://fragile") == [".catalog.json", "step-1", "step-3"]
+
+
+def test_a_server_that_goes_away_during_a_save_leaves_the_earlier_checkpoints():
+    with s3_server.running() as own:
+        run(2, save_while_the_server_goes_away, own)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_seeded_kill(seed, server, bucket, tmp_path):
+    kills.trial(kills.Kill.draw(seed), tmp_path, bucket)
