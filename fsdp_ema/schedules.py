@@ -1,4 +1,7 @@
-"""Decay as a pure function of `n = 1, 2, ...`, the count of steps since the average began."""
+"""Decay as a pure function of `n = 1, 2, ...`, the count of steps since the average began.
+
+Each class is such a function: call it with `n`, and it returns the decay.
+"""
 
 import math
 from collections.abc import Callable
@@ -27,6 +30,12 @@ __all__ = [
 class Constant:
     """The same decay at every step.
 
+    Args:
+        decay: Between 0 and 1.
+
+    Raises:
+        ValueError: An argument is out of range.
+
     >>> Constant(0.999)(7)
     0.999
     """
@@ -43,6 +52,15 @@ class Constant:
 @dataclass(frozen=True)
 class Warmup:
     """0 at the first step, then `1 - (1 + (n-1)/inv_gamma)^-power`, clamped.
+
+    Args:
+        max_decay: The upper clamp.
+        inv_gamma: Stretches the warm-up over so many times the steps.
+        power: How fast the decay nears 1.
+        min_decay: The lower clamp, from the second step on.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> [round(Warmup()(n), 3) for n in (1, 2, 3)]
     [0.0, 0.37, 0.519]
@@ -72,6 +90,12 @@ class Warmup:
 class Rational:
     """`min(max_decay, (1+n) / (10+n))`.
 
+    Args:
+        max_decay: The upper clamp.
+
+    Raises:
+        ValueError: An argument is out of range.
+
     >>> Rational()(2)
     0.25
     """
@@ -95,6 +119,13 @@ class Power:
 
     Give that share as `sigma_rel`, or give `gamma`. The other is filled in, by
     `sigma_rel^2 = (gamma+1) / ((gamma+2)^2 (gamma+3))` (Karras et al. 2024).
+
+    Args:
+        sigma_rel: The width as a share of the run, up to 0.2886.
+        gamma: The exponent of the profile, 0 or more.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> round(Power(sigma_rel=0.1).gamma, 3)
     6.937
@@ -139,6 +170,13 @@ class Power:
 class HalfLife:
     """`0.5^(1 / min(steps, n * rampup))`: a weight's share halves every `steps` steps.
 
+    Args:
+        steps: The half-life.
+        rampup: Limits the half-life to this share of the steps so far.
+
+    Raises:
+        ValueError: An argument is out of range.
+
     >>> HalfLife(steps=1)(5)
     0.5
     """
@@ -155,7 +193,19 @@ class HalfLife:
     def from_samples(
         cls, samples: float, batch_size: float, rampup: float | None = None
     ) -> "HalfLife":
-        """A half-life of `samples` training samples, at a global batch of `batch_size`."""
+        """Make one whose half-life is counted in training samples.
+
+        Args:
+            samples: The half-life.
+            batch_size: The samples in one step, over all ranks.
+            rampup: As for the constructor.
+
+        Returns:
+            The schedule.
+
+        Raises:
+            ValueError: An argument is not above 0.
+        """
         return cls(positive("samples", samples) / positive("batch_size", batch_size), rampup)
 
     def __call__(self, n: int) -> float:
@@ -165,6 +215,14 @@ class HalfLife:
 @dataclass(frozen=True)
 class LinearRamp:
     """`min(max(n - flat, 0) * rate, max_decay)`.
+
+    Args:
+        rate: The rise in each step.
+        max_decay: The upper clamp.
+        flat: Steps at 0 before the rise.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> LinearRamp(rate=0.25, max_decay=0.9, flat=1)(3)
     0.5
@@ -187,6 +245,14 @@ class LinearRamp:
 class Cosine:
     """Half a cosine wave from `start` at the first step to `end`, `steps` steps later.
 
+    Args:
+        start: The first decay.
+        end: The last one, which then stays.
+        steps: The length of the wave.
+
+    Raises:
+        ValueError: An argument is out of range.
+
     >>> [round(Cosine(0.5, 1.0, steps=2)(n), 3) for n in (1, 2, 3, 4)]
     [0.5, 0.75, 1.0, 1.0]
     """
@@ -208,6 +274,12 @@ class Cosine:
 @dataclass(frozen=True)
 class Debiased:
     """`b (1 - b^(n-1)) / (1 - b^n)`: constant decay `b` with no share left to the first weights.
+
+    Args:
+        decay: `b`, below 1.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> round(Debiased(0.999)(2), 5)
     0.49975
@@ -238,6 +310,13 @@ class Uniform:
 @dataclass(frozen=True)
 class Shifted:
     """`schedule(n + steps)`. With `steps=start_step`, it counts from the start of training.
+
+    Args:
+        schedule: Any schedule.
+        steps: How far to shift it.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> Shifted(Uniform(), steps=3)(1)
     0.75

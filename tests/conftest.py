@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import fsspec
 import pytest
@@ -8,11 +9,13 @@ import ranks
 import s3_server
 
 torch.set_num_threads(1)
+# With more ranks than cores, gloo's threads would preempt their own ranks, and then spin.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 _buckets = itertools.count()
 
 
-def pytest_collection_finish(session):
-    ranks.preload({item.module.__name__ for item in session.items})
+def pytest_collection_finish():
+    ranks.start_server()
 
 
 def pytest_runtest_setup(item):

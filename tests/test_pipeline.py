@@ -16,14 +16,16 @@ from reference import Reference, assert_close, assert_same
 from spies import Operations
 
 
-class Layers(nn.ModuleDict):
+class Layers(nn.Module):
     def __init__(self, seed, keep=range(4)):
         torch.manual_seed(seed)
         layers = [nn.Linear(5, 5) for _ in range(4)]
-        super().__init__({f"layer{index}": layers[index] for index in keep})
+        super().__init__()
+        for index in keep:
+            self.add_module(f"layer{index}", layers[index])
 
     def forward(self, x):
-        for layer in self.values():
+        for layer in self.children():
             x = layer(x).tanh()
         return x
 

@@ -121,6 +121,12 @@ def _several(what: str, found: Collection[object]) -> EMAError:
     )
 
 
+def _most_literal(patterns: list[Pattern]) -> list[Pattern]:
+    """Without its start, a name such as gate.weight fits every other layer too."""
+    least = min((len(pattern.outer) for pattern in patterns), default=0)
+    return [pattern for pattern in patterns if len(pattern.outer) == least]
+
+
 def _by_name(
     weights: Mapping[str, Any], scan: Scan, needed: Sequence[Entry], partial: bool
 ) -> dict[str, Tensor]:
@@ -129,7 +135,10 @@ def _by_name(
     lists = {k: v for k, v in leaves.items() if _is_list_of_tensors(v) and v and is_marked(k)}
     fitting = copies(tensors, [entry.names for entry in needed])
     fitting = [pattern for pattern in fitting if not is_optimizer_state(str(pattern))]
-    marked = [pattern for pattern in fitting if is_marked(str(pattern))]
+    marked = _most_literal([pattern for pattern in fitting if is_marked(str(pattern))])
+    fitting = _most_literal([pattern for pattern in fitting if not is_marked(str(pattern))])
+    if marked and fitting and marked[0].dots and marked[0].key(needed[0].name) in scan.by_name:
+        raise _several("this model", [*marked, *fitting])  # or the model has a teacher inside
     if len(marked) + len(lists) > 1:
         raise _several("an average", [*marked, *lists])
     if lists:
@@ -153,7 +162,7 @@ def _by_name(
                 f"Nothing in the weights is marked as an average, so {fitting[0]} is most likely "
                 "the live model. If it is the average, pass those entries by themselves."
             )
-    if not fitting:
+    if not marked and not fitting:
         # For the message, the prefix under which most of the model is.
         starts = {
             key[: -len(e.name)] for key in tensors for e in needed[:3] if key.endswith(e.name)

@@ -124,14 +124,19 @@ class Capture:
     def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
         """Add any value, so that it can be loaded as it is."""
 
+        roles = set()
+
         def store(inner: tree.Path, item: Any, among_weights: bool) -> tree.Node:
             # In a wrapper of the user's, a model's buffers cannot be told from its parameters.
             of_model = role is Role.PLAIN and (among_weights or sharding.is_sharded(item))
-            return self.add(inner, item, Role.BUFFER if of_model and _is_dense(item) else role)
+            roles.add(own := Role.BUFFER if of_model and _is_dense(item) else role)
+            return self.add(inner, item, own)
 
         node = tree.cut_up(value, path, store)
         if outline and node[0] != tree.LEAF:
-            self.add((tree.OUTLINES + tree.flat(path),), node, Role.UNCHECKED)
+            # Where there are weights, pipeline stages have different keys by right.
+            is_plain = role is Role.PLAIN and Role.BUFFER not in roles
+            self.add((tree.OUTLINES + tree.flat(path),), node, role if is_plain else Role.UNCHECKED)
 
     def add_average(self, path: tree.Path, engine: Engine) -> Scan:
         scan = engine.scan_live("save the average")
@@ -180,10 +185,10 @@ class Capture:
         roles = {k: role for _, found in self.ranks.distinct(own) for k, role in found.items()}
         strict = Role.WEIGHT, Role.SHARD_STATE
         replicas.refuse_differing({k: differing[k] for k in roles if roles[k] in strict})
-        if plain := [key for key, role in roles.items() if role is Role.PLAIN]:
+        if plain := [k.removeprefix(tree.OUTLINES) for k in roles if roles[k] is Role.PLAIN]:
             warnings.warn(
-                f"The ranks have different values of {listing(plain)}, and every rank would resume "
-                "with the lowest one's. To give each its own back, make that a top-level value "
+                f"The ranks have different values of {listing(plain)}, and only one value is "
+                "stored for all. To give each its own back, make that a top-level value "
                 "of the state, wrapped in checkpoint.PerRank(...).",
                 stacklevel=2,
             )

@@ -152,7 +152,7 @@ class OptimizerState(Item, Stateful):
                     numbered[key] = optimizer_fit.placed_like(value, group.get(key))
             optimizer.load_state_dict(packed)
             # torch casts all state to the parameter's dtype, float32 master weights too.
-            for parameter, own in loaded.items():
+            for parameter, own in () if _is_torchs(optimizer) else loaded.items():
                 for key, cast in optimizer.state[parameter].items():
                     kept = own.get(key)
                     if isinstance(kept, Tensor) and key != "step" and kept.dtype != cast.dtype:
@@ -204,13 +204,17 @@ class OptimizerState(Item, Stateful):
         plan.steps.append(lambda: self._load({"state": state, "settings": settings}))
 
 
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
 def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Plan) -> Any:
     """One parameter's state, with tensors that the plan is going to fill."""
     reader, parameter = plan.reader, member.parameter
     specs = [spec for key in reader.under(prefix).values() if (spec := reader.spec(key))]
     # torch's own optimizers have plain state, so where all of it goes as the parameter does, there
     # is nothing that a trial step could tell.
-    simple = type(member.optimizer).__module__.startswith("torch.optim") and all(
+    simple = _is_torchs(member.optimizer) and all(
         spec in ((parameter.shape, parameter.dtype), ((), torch.float32)) for spec in specs
     )
     like = member.state

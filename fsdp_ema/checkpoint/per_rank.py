@@ -11,7 +11,7 @@ from .._base import tensors
 from .capture import Capture, Role
 from .item import Item
 from .plan import Plan
-from .values import PER_RANK, refill
+from .values import PER_RANK, advice_on_missing, refill
 
 
 class PerRank(Item):
@@ -52,7 +52,7 @@ class PerRank(Item):
         """Read this rank's state, or else every rank's. For `load` to call."""
         reader, ranks = plan.reader, plan.ranks
         if not reader.has(key):
-            raise plan.lacks(repr(key), f"If it is new since that save, pass optional=[{key!r}].")
+            raise plan.lacks(repr(key), advice_on_missing(key))
         if f"{key}.{PER_RANK}" not in reader:
             saved, how = [reader.subtree(key)], "once for all ranks"
         elif (size := reader.value(f"{key}.{PER_RANK}")) == ranks.size:

@@ -23,6 +23,13 @@ PER_RANK = "__ranks__"  # the slot in which a PerRank has the world size
 _SAME_STATE = "Load a checkpoint of the same model and state."
 
 
+def advice_on_missing(key: str) -> str:
+    return (
+        f"If it is new since that save, pass optional=[{key!r}]. In place of a key for each rank, "
+        "use one with checkpoint.PerRank."
+    )
+
+
 def refill(container: Any, values: Any) -> Any:
     """`container`, with exactly the `values` of a list or a dict."""
     container.clear()
@@ -180,7 +187,7 @@ class ValueItem(Item):
             )
         data = self._data()
         if not plan.reader.has(key) and not (isinstance(data, Mapping) and not data):
-            raise plan.lacks(repr(key), f"If it is new since that save, pass optional=[{key!r}].")
+            raise plan.lacks(repr(key), advice_on_missing(key))
         plan.reader.prefetch(key)
         plan.watch(key)
         # A state_dict() may hand out the object's own containers, which it is about to read from.

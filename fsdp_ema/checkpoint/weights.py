@@ -99,7 +99,7 @@ def foreign_averages(reader: Reader) -> dict[str, str]:
                 fits = pattern.dots and not pattern.outer and other_libraries.is_marked(key)
                 if fits and key not in found and names_at(reader, key).keys() <= names.keys():
                     found[key] = model_key
-    return found
+    return dict(sorted(found.items()))
 
 
 def _choices(reader: Reader) -> str:

@@ -188,3 +188,16 @@ def test_weights_that_may_be_the_live_ones_are_refused(save, words):
     with pytest.raises(EMAError, match=words):
         ema.load_weights(save(dict(Net(1).named_parameters())), step=5)
     assert_same(ema.weights(), dict(Net().named_parameters(remove_duplicate=False)))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_ema_of_one_layer_takes_that_layer_from_a_whole_models_average(nested):
+    ema, average = EMA(Net(), include="gate.*"), Net(1).state_dict()
+    ema.load_weights({"model": Net(2).state_dict(), "ema": average} if nested else average, step=1)
+    assert_same(ema.weights(), {name: average[name] for name in ("gate.weight", "gate.bias")})
+
+
+def test_a_model_with_a_teacher_of_its_own_inside_is_asked_which_is_meant():
+    model = torch.nn.ModuleDict({"net": Net(), "ema_net": Net(1).requires_grad_(False)})
+    with pytest.raises(EMAError, match="several prefixes"):
+        EMA(model).load_weights(model.state_dict(), step=1)

@@ -191,9 +191,11 @@ def per_rank_leg(root):
         with no_warnings():
             checkpoint.save(state, root, step=1)
         with pytest.warns(
-            UserWarning, match=r"different values of place\.sample, random,.*PerRank"
+            UserWarning,
+            match=r"different values of (place.sample, |random, |keys, ){3}and.*PerRank",
         ):
             odd = {"place": place, "random": torch.full((2,), rank()), "alike": {"x", "y", "z"}}
+            odd["keys"] = {f"shard{rank()}": 1}
             checkpoint.save(odd, root / "unwrapped", step=1)
         place["sample"], state["count"].value = -1, 7
     if world_size() == 2:

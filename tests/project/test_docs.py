@@ -141,11 +141,12 @@ def test_saving_and_exporting(tmp_path):
 
     run_example(CHECKPOINTS, "With your own DCP code", **names)
     run_example("docs/export.md", "Export", **names)
+    expected = reference.state()
     run_example("docs/export.md", "In the background", **names)
     run_example("docs/export.md", "Other names or shapes", **names)
     assert "net.gate.bias" in load_file("renamed.safetensors")
-    assert_close(load_file("ema.safetensors"), reference.state())
-    assert_close(load_file("later.safetensors"), reference.state())
+    assert_close(load_file("ema.safetensors"), expected)
+    assert_close(load_file("later.safetensors"), expected)
     assert read_export(tmp_path / "ema")["gate.weight"].dtype == torch.bfloat16
 
 
@@ -153,7 +154,9 @@ def test_saving_and_exporting(tmp_path):
 def test_values_of_each_rank_tags_and_preemption(tmp_path):
     os.chdir(tmp_path)
     loader = StatefulDataLoader(range(9), generator=torch.Generator())
-    state = run_example(CHECKPOINTS, "Data loaders and random states", **GIVEN, loader=loader, state={})["state"]
+    state = run_example(
+        CHECKPOINTS, "Data loaders and random states", **GIVEN, loader=loader, state={}
+    )["state"]
 
     def train_step(step):
         if (step, rank()) == (3, 1):

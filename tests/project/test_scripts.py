@@ -205,6 +205,6 @@ def test_the_benchmark_runs_and_checks_its_results(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["benchmark", *options, "--cases", *cases])
     benchmark.main()
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert len({row["case"] for row in rows}) == len(cases)
+    assert len({row["case"] for row in rows}) == len(cases) + 2  # "export" has three
     assert all(row["what"] in (tmp_path / "results.md").read_text() for row in rows)
     assert (tmp_path / "update.png").read_bytes().startswith(b"\x89PNG")

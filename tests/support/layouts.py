@@ -58,6 +58,8 @@ def activation_checkpointing(model):
 def compiled(model):
     for index, block in enumerate(model.blocks):
         model.blocks[index] = torch.compile(block, backend="aot_eager")
+    if torch.__version__ < "2.13":  # it cannot trace into a module that is compiled already
+        return shard(model)
     return torch.compile(shard(model), backend="aot_eager")
 
 

@@ -60,6 +60,9 @@ def sharded_net(seed=0, **options):
 
 
 def adam(model, **options):
+    meshes = {getattr(parameter, "device_mesh", None) for parameter in model.parameters()}
+    if not options and len(meshes) == 1 and getattr(*meshes, "device_type", None) == "cpu":
+        options = {"foreach": True}  # DTensor's dispatch is most of a tiny model's step
     return torch.optim.AdamW(model.parameters(), lr=0.05, **options)
 
 

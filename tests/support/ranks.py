@@ -14,20 +14,49 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 CONTEXT = multiprocessing.get_context("forkserver")
 TIMEOUT = 120
 
 
-def preload(modules):
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the server does not inherit sys.path
+def start_server():
+    """Call this once the tests are imported, and before any has run.
+
+    multiprocessing would start its server as a new interpreter, which takes 20 s to import all
+    that again. This makes it a fork instead.
+    """
+
+    def fork(_, command, kept):
+        if pid := os.fork():
+            return pid
+        try:
+            for name in os.listdir("/proc/self/fd"):
+                if int(name) > 2 and int(name) not in kept and _is_pipe(name):
+                    os.dup2(os.open(os.devnull, os.O_RDWR), int(name))  # or it would never end
+            sys.stdin, sys.stdout, sys.stderr = None, sys.__stdout__, sys.__stderr__
+            gc.freeze()  # a collection would copy all the pages that the forks share
+            exec(command[-1], {})
+        finally:
+            os._exit(0)
+
     os.environ["OMP_NUM_THREADS"] = "1"
-    CONTEXT.set_forkserver_preload(sorted(modules))
+    tqdm.get_lock()  # one that a rank made would be reported as leaked when the rank is killed
+    resource_tracker.ensure_running()
+    with patch("multiprocessing.util.spawnv_passfds", fork):
+        forkserver.ensure_running()
+
+
+def _is_pipe(descriptor):
+    return Path("/proc/self/fd", descriptor).is_fifo()
 
 
 def rank():
@@ -44,7 +73,7 @@ def barrier():
 
 
 def _main(index, world, backend, store, pipe, module, name, args, kwargs):
-    gc.freeze()  # a collection would copy all the pages that the fork shares
+    gc.set_threshold(100_000)
     try:
         torch.set_num_threads(1)
         if backend == "nccl":

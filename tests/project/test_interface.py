@@ -1,0 +1,57 @@
+"""The released interface stays, and `help()` is its reference."""
+
+import inspect
+
+import pytest
+
+import fsdp_ema
+from fsdp_ema import checkpoint, cli, posthoc, schedules
+
+# Called by `save` and `load` alone.
+ITEM_METHODS = "capture", "plan_load", "plan_absence"
+
+
+def public_calls():
+    yield "Handle.remove", fsdp_ema.Handle.remove
+    for module in (fsdp_ema, checkpoint, cli, posthoc, schedules):
+        for name in set(module.__all__) - {"Handle", "EMAError", "Filter", "Schedule"}:
+            if callable(value := getattr(module, name)):
+                yield name, value
+            for inner in vars(value) if inspect.isclass(value) else ():
+                is_public = not inner.startswith("_") and inner not in ITEM_METHODS
+                if is_public and callable(getattr(value, inner)):
+                    yield f"{name}.{inner}", getattr(value, inner)
+
+
+CALLS = dict(sorted(public_calls()))
+
+
+def test_each_public_call_documents_its_arguments_and_result():
+    for name, call in CALLS.items():
+        signature, text = inspect.signature(call), inspect.getdoc(call)
+        for parameter in signature.parameters.keys() - {"self"}:
+            assert "Args:" in text and f"{parameter}: " in text, (name, parameter)
+        if not inspect.isclass(call) and signature.return_annotation is not None:
+            assert "Returns:" in text or "Yields:" in text, name
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("EMA", "model decay device * mode dtype start_step update_every include exclude buffers"),
+        ("EMA.update", "self model step decay"),
+        ("EMA.export", "self path * dtype max_shard_size tracked_only"),
+        ("EMA.load_weights", "self weights * step"),
+        ("PostHocEMA", "model directory * snapshot_every sigma_rels"),
+        ("PostHocEMA.synthesize", "self sigma_rel step"),
+        ("save", "state root * step keep"),
+        ("async_save", "state root * step keep"),
+        ("load", "state path * missing_ema"),
+        ("latest", "root"),
+    ],
+)
+def test_released_arguments_keep_their_names_and_places(name, released):
+    positional, _, keywords = released.partition(" * ")
+    names = list(inspect.signature(CALLS[name]).parameters)
+    assert names[: len(positional.split())] == positional.split()
+    assert set(keywords.split()) <= set(names)
