@@ -8,6 +8,7 @@ import json
 import re
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._base import arguments, storage
@@ -117,6 +118,8 @@ def open_root(root: Location) -> Catalog:
         catalog = Catalog(root)
     except OSError as error:
         raise EMAError(f"Could not list the checkpoints in {root}: {cause(error)}") from error
+    if isinstance(root, Path) and root.is_file():
+        raise EMAError(f"{root} is a file. Give the folder that has the checkpoints.")
     if catalog.is_one_checkpoint:
         raise ValueError(
             f"{root} is one checkpoint. Give this call the folder above it, or give it to load()."

@@ -126,9 +126,10 @@ def average(reader: Reader, key: str) -> Average:
 
 
 def stored_value(reader: Reader, key: str, source: str) -> Lazy:
+    read = partial(reader.subtree, key)
     # A module's extra state can be any object. It is the one thing that is read as trusted.
-    read = partial(reader.subtree, key, trusted=is_extra_state(source))
-    return Lazy(Spec(source, *(reader.spec(key) or ())), read)
+    unpickle = partial(read, trusted=True) if is_extra_state(key) else None
+    return Lazy(Spec(source, *(reader.spec(key) or ())), read, unpickle=unpickle)
 
 
 def model(reader: Reader, key: str) -> Values:
@@ -178,7 +179,8 @@ def averaged_model(
         dtype = getattr(torch, item["dtype"]) if "dtype" in item else lazy.spec.dtype
         return Lazy(lazy.spec._replace(dtype=dtype), lazy.read, True, item["buffer"])
 
-    model_key = model_key or default_model(reader, described)
+    if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
+        model_key = default_model(reader, described)
     sources = reader.record.get("sources", {})
     if model_key is None or (tracked_only and not names_at(reader, model_key)):
         if not (tracked_only or meta.get("whole_model", True)):

@@ -87,6 +87,14 @@ def test_a_root_with_checkpoints_that_cannot_be_used_never_starts_from_nothing(s
         checkpoint.resume({"value": 0}, tmp_path)
 
 
+def test_a_root_that_is_a_file_or_one_checkpoint_is_not_taken_for_a_new_run(tmp_path):
+    path = checkpoint.save({"value": 1}, tmp_path, step=1)
+    with pytest.raises(ValueError, match="is one checkpoint"):
+        checkpoint.resume({"value": 0}, path)
+    with pytest.raises(EMAError, match="is a file"):
+        checkpoint.resume({"value": 0}, path / "fsdp_ema.json")
+
+
 def test_a_checkpoint_that_does_not_fit_is_no_reason_to_take_an_older_one(tmp_path):
     checkpoint.save({"model": Net()}, tmp_path, step=1)
     checkpoint.save({"model": Net(blocks=2)}, tmp_path, step=2)

@@ -97,7 +97,7 @@ def test_an_average_of_tensors_that_a_hook_splits_is_refused_and_a_renaming_is_k
     dcp.save({**model.state_dict(), "ema": ema}, checkpoint_id="titan")
     fails("export titan out.safetensors", "state-dict hook", capsys)
     fails("export split out.safetensors", "state-dict hook", capsys)
-    assert command("export rename out.safetensors") == 0
+    assert command("export rename out.safetensors --model-key model") == 0
     assert_same(load_file("out.safetensors"), model.state_dict())
 
 
@@ -151,7 +151,27 @@ def test_no_code_from_a_file_is_run(capsys):
     torch.save({"weight": torch.ones(1), "note": Trap()}, "trap.pt")
     fails("merge inside --out a.pt", "would run code", capsys)
     fails("merge trap.pt --out a.pt", "would run code", capsys)
+    # An object that poses as a tensor of the average, under the one name that a .pt export trusts.
+    posing = EMA(torch.nn.ParameterDict({"_extra_state": torch.tensor(1.0)})).state_dict()
+    dcp.save(
+        {"ema": posing, "model": {"_extra_state": Trap(), "w": torch.ones(1)}}, checkpoint_id="a"
+    )
+    dcp.save({"ema": posing | {"shadow": {"_extra_state": Trap()}}}, checkpoint_id="b2")
+    fails("inspect a", "would run code", capsys)
+    fails("export b2 out.safetensors", "would run code", capsys)
     assert not os.path.exists("code-ran")
+
+
+class Noted(torch.nn.Linear):
+    def get_extra_state(self):
+        return {"range": range(3)}
+
+
+def test_a_modules_extra_state_is_copied_into_a_pickle_only(capsys):
+    checkpoint.save({"model": (model := Noted(1, 1)), "ema": EMA(model)}, "run", step=0)
+    fails("export run out.safetensors", "is not a tensor", capsys)
+    assert command("export run out.pt") == 0
+    assert torch.load("out.pt", weights_only=False)["_extra_state"] == {"range": range(3)}
 
 
 @pytest.mark.parametrize(
