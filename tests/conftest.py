@@ -14,7 +14,9 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 _buckets = itertools.count()
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="session", autouse=True)
+def rank_server():
+    """As a fixture, it starts while output is captured, and so the ranks' output is too."""
     ranks.start_server()
 
 
@@ -24,7 +26,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def server():
+def server(rank_server):
     with s3_server.running() as started:
         yield started
 

@@ -177,7 +177,8 @@ def _adapter(model: Any, specs: Mapping[str, Spec], tracked: Collection[str]) ->
     known = _saves_embeddings.setdefault(model, {})
     if name not in known:
         known[name] = pick("auto")["keys"].keys() != pick(False)["keys"].keys()
-    notes, config = pick(known[name]), copy.deepcopy(model.peft_config[name])
+    # A deep copy would change the order in which peft writes the config's sets.
+    notes, config = pick(known[name]), copy.copy(model.peft_config[name])
     kept = {specs[step].source for step in notes["steps"] if isinstance(step, str)}
     folder = Folder("adapter_model", can_shard=False, conversion=notes)
     folder.left_out = [

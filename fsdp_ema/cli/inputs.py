@@ -40,7 +40,7 @@ def root_in(path: Location) -> Location:
 
 def open_checkpoint(path: Location) -> Reader:
     """`path` is one checkpoint, or a root whose latest is meant. No code from it is run."""
-    if not is_checkpoint(storage.children(path)):
+    if (present := storage.children(path)) and not is_checkpoint(present):
         path = latest(root_in(path)) or path
     return Reader(path, trusted=False)
 
