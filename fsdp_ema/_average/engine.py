@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._base import arguments, internals, sharding
 from .._model import filters, swap
+from .._model.copying import sharded_alike
 from .._model.load_hooks import LoadHooks
 from .._model.scan import Entry, Model, Scan, parts_of
 from ..errors import EMAError
@@ -58,11 +59,14 @@ class Engine:
             return
         self._missed_a_load |= self._is_lent
         for entry in [] if self._is_lent else entries:
-            held, (table, key) = self.shadow.tensors.get(entry.name), entry.slots[0]
-            if held is None or (live := table.get(key)) is None or live.is_meta:
-                continue  # the next scan says what is wrong
-            if sharding.layout(live) == sharding.layout(held):
+            held, live = self.shadow.tensors.get(entry.name), entry.present
+            if held is not None and live is not None and sharded_alike(held, live):
                 sharding.local(held).copy_(sharding.local(live).detach())
+
+    def _stop_following_loads(self) -> None:
+        self._load_hooks.remove()
+        if self._target:
+            self._target.load_hooks.remove()
 
     def lend(self) -> None:
         """A load may now fill the shadow in place, before it loads the model and then us."""
@@ -122,7 +126,7 @@ class Engine:
                 self.shadow.average(decay, step, overlap)
             moved = decay is not None or self.rule.follows_live
             self.rule.move(step, decay)
-            self._load_hooks.remove()
+            self._stop_following_loads()
             self._refresh_target(moved)
 
     def _warn_of_stall(self, decay: float) -> None:
@@ -142,7 +146,7 @@ class Engine:
 
     def set_counters(self, counters: Counters) -> None:
         self.rule.set(*counters)
-        self._load_hooks.remove()
+        self._stop_following_loads()
         self._refresh_target()
 
     def _refresh_target(self, shadow_moved: bool = True) -> None:

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from .._base import fsdp, internals, sharding
 from .._model import swap
 from .._model.copying import pair_up, sharded_alike
-from .._model.scan import Scan
+from .._model.load_hooks import LoadHooks
+from .._model.scan import Entry, Scan
 from .._model.watch import Watch
 from ..errors import EMAError
 from .shadow import Shadow
@@ -19,10 +20,28 @@ class Target:
         if not isinstance(module, nn.Module):
             raise ValueError(f"target must be an nn.Module, not a {type(module).__name__}.")
         self._module, self._shadow, self._follow_buffers = module, shadow, follow_buffers
-        self._plan()
+        pairs = self._plan()
         module.requires_grad_(False)
+        self._copies: dict[Entry, list[Entry]] = {}
+        for entry, origin in pairs:
+            self._copies.setdefault(origin, []).append(entry)
+        self._sharded_by: dict[nn.Module, list[nn.Module]] = {}
+        for sharded in self._scan.fsdp:
+            for inner in sharded.modules():
+                self._sharded_by.setdefault(inner, []).append(sharded)
+        self.load_hooks = LoadHooks(list(self._copies), self._take_loaded)
 
-    def _plan(self) -> None:
+    def _take_loaded(self, module: nn.Module, origins: list[Entry]) -> None:
+        """Weights that are loaded before the first step must be there for its forward pass."""
+        for origin, entry in ((o, e) for o in origins for e in self._copies[o]):
+            if swap.over([module, *entry.owners]):
+                continue
+            fsdp.reshard([each for o in entry.owners for each in self._sharded_by.get(o, ())])
+            own, live = entry.present, origin.present
+            if own is not None and live is not None and sharded_alike(own, live):
+                swap.write([(own, live)])
+
+    def _plan(self) -> list[tuple[Entry, Entry]]:
         source, self._scan = self._shadow.rescan(), Scan(self._module)
         self._pairs, encoded = [], []
         for entry, origin in pair_up(source, self._scan, "The target", self._follow_buffers):
@@ -33,7 +52,7 @@ class Target:
                     "is sharded, or fill it with copy_to() when you need it."
                 )
             if entry.tensor is not origin.tensor and sharding.is_encoded(entry.tensor):
-                encoded.append((entry.tensor, origin.tensor))
+                encoded.append((entry, origin))
             elif entry.tensor is not origin.tensor:
                 self._pairs.append((entry, origin))
             elif origin.tensor.requires_grad or origin.name in self._shadow.tensors:
@@ -46,7 +65,9 @@ class Target:
             Watch(source, [origin for _, origin in self._pairs]),
         )
         self._model_fsdp = source.fsdp
-        swap.write(encoded)  # quantized tensors are frozen, so once is enough
+        # Quantized tensors are frozen, so once is enough.
+        swap.write((entry.tensor, origin.tensor) for entry, origin in encoded)
+        return self._pairs + encoded
 
     def reshard_and_check(self) -> tuple[list[Tensor], list[Tensor]]:
         """Refuse a target that no longer fits. Returns its shards, and the model's."""

@@ -60,6 +60,13 @@ class Entry:
         return getitem(*self.slots[0])
 
     @property
+    def present(self) -> Tensor | None:
+        """The tensor, unless it is gone or has no values. The next scan says what is wrong then."""
+        table, key = self.slots[0]
+        tensor: Tensor | None = table.get(key)
+        return None if tensor is None or sharding.local(tensor).is_meta else tensor
+
+    @property
     def place(self) -> tuple[int, str]:
         """The same for every scan that finds this tensor, from whichever ancestor."""
         return id(self.slots[0][0]), self.slots[0][1]

@@ -81,6 +81,28 @@ def test_a_target_may_be_narrower_lack_parts_and_own_its_buffers(tmp_path):
     assert_same(loaded, teacher)
 
 
+@pytest.mark.parametrize("how", ["whole", "part", "assign"])
+@on_ranks(0, 2)
+def test_weights_loaded_before_the_first_step_reach_the_target_at_once(how):
+    model, teacher, pretrained = sharded_net(), sharded_net(1), sharded_net(2)
+    train(pretrained, adam(pretrained), [0])  # so that its buffers differ too
+    model.gate.requires_grad_(False)
+    ema = EMA(model, 0.5, target=teacher)
+    outputs(teacher)  # leaves its root unsharded
+    if how == "part":
+        model.blocks[1].load_state_dict(pretrained.blocks[1].state_dict())
+    else:
+        model.load_state_dict(pretrained.state_dict(), assign=how == "assign")
+        model.head.weight = model.embed.weight  # assigning unties them
+    assert_same(teacher, model)
+    assert torch.equal(outputs(teacher), plain_outputs(whole(model)))
+
+    follow(model, [0], ema)
+    before = whole(teacher)
+    model.load_state_dict(pretrained.state_dict())  # now the target is the average's alone
+    assert_same(teacher, before)
+
+
 def test_a_reset_reaches_the_target():
     model, teacher = Net(), Net(1)
     ema = EMA(model, 0.9, target=teacher)
