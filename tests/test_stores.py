@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -251,3 +252,32 @@ def test_a_server_that_goes_away_during_a_save_leaves_the_earlier_checkpoints():
 @pytest.mark.parametrize("seed", range(5))
 def test_a_seeded_kill(seed, server, bucket, tmp_path):
     kills.trial(kills.Kill.draw(seed), tmp_path, bucket)
+
+
+ENDS_AT_ONCE = """
+import multiprocessing, sys, threading, time, torch
+from fsdp_ema import EMA, checkpoint
+from fsdp_ema._base import storage
+
+def children(folder, real=storage.children):  # so that the writes begin after the program's end
+    while threading.current_thread().name != "MainThread" and not threading._SHUTTING_DOWN:
+        time.sleep(0.01)
+    return real(folder)
+
+storage.children = children
+ema = EMA(torch.nn.ParameterList([torch.arange(3.0)]))
+checkpoint.async_save({"ema": ema}, sys.argv[1], step=1)
+ema.async_export(f"{sys.argv[1]}/ema.safetensors")
+worker = multiprocessing.get_context("fork").Process(daemon=True)
+worker.start(), worker.join(60)
+assert worker.exitcode == 0, "a forked worker waits for its parent's writes"
+"""
+
+
+def test_background_work_reaches_a_named_host_after_the_program_has_ended(server, bucket):
+    """asyncio looks a name up on a thread pool, and Python closes all pools at its end."""
+    settings = server.environment().items()
+    named = {key: value.replace("127.0.0.1", "localhost") for key, value in settings}
+    subprocess.run([sys.executable, "-c", ENDS_AT_ONCE, bucket], env=os.environ | named, check=True)
+    assert checkpoint.latest(bucket).name == "step-1"
+    assert load(client().cat(f"{bucket}/ema.safetensors"))["0"].tolist() == [0, 1, 2]

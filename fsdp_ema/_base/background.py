@@ -1,5 +1,7 @@
 """One thread that runs saves and exports in the order of their calls, while training goes on."""
 
+import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -33,6 +35,13 @@ def wait(leaving: int = 0) -> None:
     while len(_pending) > leaving:
         _pending[0].result()
         _pending.popleft()  # only now, so that after Ctrl-C the next call waits again
+
+
+# Python closes all thread pools before it waits for them, and a store's client needs one to look up
+# a host. These calls run before that, the last one first; those of `atexit` would come too late.
+threading._register_atexit(wait)  # type: ignore[attr-defined]  # noqa: SLF001
+# A forked process, such as a data loader's worker, has no thread that would ever finish the work.
+os.register_at_fork(after_in_child=_pending.clear)
 
 
 def wait_for_room() -> None:
