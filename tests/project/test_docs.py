@@ -206,3 +206,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_files_that_the_manual_names_exist():
+    pattern = r"`((?:fsdp_ema|tests|scripts|launch|docs)/[\w./-]*)"
+    named = {path for page in PAGES for path in re.findall(pattern, page.read_text())}
+    assert "scripts/train_digits.py" in named
+    assert [path for path in named if not (ROOT / path).exists()] == []
