@@ -18,7 +18,7 @@ from ._average.shadow import Shadow
 from ._average.step_rule import StepRule
 from ._base import arguments, background, collective, sharding
 from ._export.live import Export, Transform
-from ._model import copying, swap
+from ._model import swap
 from ._model.filters import Filter, Selection
 from ._model.scan import Model, Scan, parts_of
 from .schedules import Schedule
@@ -201,7 +201,7 @@ class EMA(HasEngine, Stateful):
         return Handle([self._engine], optimizers, overlap)
 
     def reset(self, step: int | None = None) -> None:
-        """Start the average and its schedule again from the live weights.
+        """Start the average and its schedule again from the live weights, as a new one would.
 
         Args:
             step: The count to go on from. None keeps the present one.
@@ -211,6 +211,19 @@ class EMA(HasEngine, Stateful):
             EMAError: An average is applied to the model.
         """
         self._engine.reset(self.step if step is None else arguments.integer("step", step))
+
+    def reset_changed(self) -> list[str]:
+        """Give up the averages of tensors that were removed or resized, and keep all the others.
+
+        A resized or new tensor starts as a copy. The counters and the schedule go on.
+
+        Returns:
+            The names whose averages were given up.
+
+        Raises:
+            EMAError: An average is applied to the model.
+        """
+        return self._engine.reset_changed()
 
     # Reading
 
@@ -276,30 +289,29 @@ class EMA(HasEngine, Stateful):
 
     def _read(self, call: str, group: collective.Group, live: bool) -> tuple[Scan, dict[str, Any]]:
         engine, action = self._engine, f"take the EMA's {call}()"
-        if self._mode == "local_shard":
-            scan = engine.scan_live(action) if live else engine.shadow.rescan()
-            return scan, engine.shards(scan)
-        with collective.call(f"EMA.{call}", group) as ranks:
-            scan = across_ranks.scan_together(ranks, engine, action, live)
-            return scan, engine.whole(scan)
+        if self._mode == "full":
+            with collective.call(f"EMA.{call}", group) as ranks:
+                scan = across_ranks.scan_together(ranks, engine, action, live, allow_lost=True)
+                return scan, engine.whole(scan)
+        if live:
+            scan = engine.scan_live(action, allow_lost=True)
+        else:
+            scan = engine.shadow.rescan(allow_lost=True)
+        return scan, engine.shards(scan)
 
-    def copy_to(self, module: nn.Module, *, process_group: collective.Group = None) -> None:
+    def copy_to(self, module: nn.Module | None, *, process_group: collective.Group = None) -> None:
         """Write the averaged model into `module`. Collective unless that is sharded alike.
 
         Args:
-            module: Any module with the model's names, also the model itself.
+            module: Any module with the model's names, also the model itself. A rank that wants
+                no copy passes None, and only helps the others gather theirs.
             process_group: If it is collective, the ranks that make the call. None is all.
 
         Raises:
+            ValueError: `module` is neither a module nor None.
             EMAError: `module` does not fit, or the ranks do not hold one average.
         """
-        scan, other = self._engine.shadow.rescan(), Scan(module)
-        if not copying.must_gather(scan, other):
-            return copying.copy(copying.plan_copy(scan, other), self._engine.model_values(scan))
-        with collective.call("EMA.copy_to", process_group) as ranks:
-            pairs = ranks.together(lambda: copying.plan_copy(scan, other), "copy the average")
-            across_ranks.require_one_average(ranks, {"ema": (self._engine, scan)})
-            return copying.copy(pairs, self._engine.model_values(scan))
+        across_ranks.copy_to(self._engine, module, process_group)
 
     def export(
         self,
@@ -387,7 +399,7 @@ class EMA(HasEngine, Stateful):
         """
         state = self._engine.state(*self._read("state_dict", process_group, live=True))
         if self._mode == "local_shard":
-            self._engine.lend()
+            self._engine.life.on_state_dict_taken()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -82,7 +82,8 @@ class Job:
 
     def write(self, version: int) -> None:
         self._fill(-version)
-        self.ema.reset(version)
+        self.ema.reset(version - 1)
+        self.ema.update(decay=0)
         self._fill(version)
         if self.work.startswith("export"):
             # Shards replace shards, one file replaces shards, and shards replace one file.

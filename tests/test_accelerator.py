@@ -19,7 +19,7 @@ from accelerator import (
     sharded_on,
 )
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._average import offload
+from fsdp_ema._average import kernels, offload
 from fsdp_ema.checkpoint.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
 from reference import Reference, assert_close, assert_same
@@ -235,3 +235,30 @@ def test_options_that_are_tensors_are_stored_without_their_device(kind, tmp_path
     checkpoint.load(loaded, path)
     betas = optimizer.param_groups[0]["betas"]
     assert [(beta.item(), beta.device.type) for beta in betas] == [(0.5, kind), (0.25, kind)]
+
+
+@on_an_accelerator
+def test_an_overlapped_update_does_not_read_what_another_average_swaps_in(kind):
+    model = large(kind)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    overlapped, other = EMA(model, 0.5, "cpu"), EMA(model, 1.0)
+    overlapped.attach(optimizer, overlap=True)
+    other.update()
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    keep_busy(kind)
+    optimizer.step()
+    with other.apply_to_model():
+        model["a"].detach().to_local().sum().item()
+        averages = overlapped.weights()
+    assert all((tensor.to_local() == -0.5).all() for tensor in averages.values())
+
+
+@on_an_accelerator
+def test_an_offloaded_update_compiles_nothing(kind):
+    kernels.FUSED_FROM = 1
+    model = large(kind, dtype=torch.bfloat16)
+    ema, reference = EMA(model, 0.5, "cpu", fused=True), Reference(model, 0.5)
+    follow(model, range(2), ema, reference)
+    assert_close(ema.weights(), reference.average)
+    assert not torch._dynamo.utils.counters["frames"]

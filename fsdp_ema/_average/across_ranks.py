@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from .._base import sharding, tensors
+from .._base import collective, sharding, tensors
 from .._base.collective import Ranks
-from .._model import filters, swap
-from .._model.scan import Scan
+from .._model import copying, filters, swap
+from .._model.scan import Entry, Scan
 from ..errors import EMAError, listing
 from . import stored_form
 from .engine import Engine
@@ -26,7 +27,7 @@ def _describe(engine: Engine, scan: Scan) -> dict[str, Any]:
         "last reset": rule.reset_step,
         "update count": rule.num_updates,
         "last decay": rule.last_decay,
-        "state": "started" if rule.begun else "not started",
+        "state": "started" if engine.life.has_started else "not started",
     }
     return {
         "facts": facts,
@@ -68,11 +69,15 @@ def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Engine, Scan]
         filters.require_matches(matched, tracked, any(tracked.values()))
 
 
-def scan_together(ranks: Ranks, engine: Engine, action: str, live: bool = False) -> Scan:
+def scan_together(
+    ranks: Ranks, engine: Engine, action: str, live: bool = False, allow_lost: bool = False
+) -> Scan:
     """Collective. How every reader of one average begins. With `live`, a swap is refused."""
-    scan = ranks.together(
-        lambda: engine.scan_live(action) if live else engine.shadow.rescan(), action
-    )
+
+    def scan_here() -> Scan:
+        return engine.scan_live(action, allow_lost) if live else engine.shadow.rescan(allow_lost)
+
+    scan = ranks.together(scan_here, action)
     require_one_average(ranks, {"ema": (engine, scan)})
     return scan
 
@@ -103,3 +108,25 @@ def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
     )
     distance = math.sqrt(apart / size) if size else math.inf if apart else 0.0
     return {"ema/distance": distance, "ema/finite": float(math.isfinite(own_size))}
+
+
+def copy_to(engine: Engine, module: nn.Module | None, group: collective.Group) -> None:
+    """Collective, unless `module` can be filled from this rank's shards alone."""
+    scan = engine.shadow.rescan()
+    engine.warn_if_left_behind(scan)
+    other = Scan(module) if isinstance(module, nn.Module | list | tuple) else None
+
+    def plan() -> list[tuple[Entry, Entry]]:
+        if other is None and module is not None:
+            raise ValueError(f"copy_to() takes a module or None, not a {type(module).__name__}.")
+        return copying.plan_copy(scan, other) if other else []
+
+    if not copying.must_gather(scan, other):
+        copying.copy(other, plan(), engine.model_values(scan), ())
+        return
+    with collective.call("EMA.copy_to", group) as ranks:
+        pairs = ranks.together(plan, "copy the average")
+        require_one_average(ranks, {"ema": (engine, scan)})
+        wanted = ranks.distinct(copying.to_gather(pairs))
+        gathered = {name for _, names in wanted for name in names}
+        copying.copy(other, pairs, engine.model_values(scan), gathered)

@@ -1,20 +1,21 @@
 """One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from .._base import arguments, internals, sharding
+from .._base import arguments, internals, sharding, tensors
 from .._model import filters, swap
 from .._model.copying import sharded_alike
 from .._model.load_hooks import LoadHooks
 from .._model.scan import Entry, Model, Scan, parts_of
-from ..errors import EMAError
-from . import loading, other_libraries, stored_form
+from ..errors import EMAError, listing
+from . import loading, optimizer_modes, other_libraries, schedule_digest, stored_form
+from .life_cycle import LifeCycle, Phase
 from .loading import Counters, Match
 from .shadow import Shadow
 from .step_rule import StepRule
@@ -22,6 +23,10 @@ from .target import Target
 
 # Below this share, a float32 average stops moving while it is still 0.15% off the weights.
 SMALLEST_MOVE = 2e-5
+NEVER_UPDATED = (
+    "The average was never updated since it was made or reset, so it has averaged nothing. Call "
+    "attach(optimizer) before training, or update() after each optimizer step."
+)
 
 
 class Engine:
@@ -30,8 +35,13 @@ class Engine:
     def __init__(
         self, rule: StepRule, shadow: Shadow, target: nn.Module | None, follow_buffers: bool
     ) -> None:
-        self.rule, self.shadow = rule, shadow
-        self.is_attached = self._warned_of_stall = self._is_lent = self._missed_a_load = False
+        self.rule = rule
+        self.shadow = shadow
+        self.life = LifeCycle()
+        self.optimizers: list[object] = []  # those that it is attached to, and their proxies
+        # Told the step at which a reset or a load has put the average, which may be an earlier one.
+        self.on_step_set: Callable[[int], None] | None = None
+        self._warned_of_stall = self._warned_of_no_update = False
         scan = self.scan_live("create an EMA")
         if not shadow.is_pipeline:
             tracks_any = any(map(shadow.selection.picks, scan.entries))
@@ -48,33 +58,38 @@ class Engine:
                 stacklevel=3,
             )
 
-    def scan_live(self, action: str) -> Scan:
+    @property
+    def is_attached(self) -> bool:
+        return bool(self.optimizers)
+
+    def scan_live(self, action: str, allow_lost: bool = False) -> Scan:
         """Reshard and scan the model, for an `action` that needs its training weights in place."""
         swap.refuse_if_applied(self.shadow.parts, action)
-        return self.shadow.rescan()
+        return self.shadow.rescan(allow_lost)
 
     def _start_from_loaded(self, module: nn.Module, entries: list[Entry]) -> None:
         """Weights that are loaded before the first step are what the average starts from."""
-        if self.rule.begun or swap.over([module]):
+        if swap.over([module]):
             return
-        self._missed_a_load |= self._is_lent
-        for entry in [] if self._is_lent else entries:
-            held, live = self.shadow.tensors.get(entry.name), entry.present
-            if held is not None and live is not None and sharded_alike(held, live):
-                sharding.local(held).copy_(sharding.local(live).detach())
+        self.life.on_model_loaded()
+        if self.life.phase is not Phase.FRESH:
+            return
+        for entry in entries:
+            average, live = self.shadow.tensors.get(entry.name), entry.present
+            if average is not None and live is not None and sharded_alike(average, live):
+                sharding.local(average).copy_(sharding.local(live).detach())
 
-    def _stop_following_loads(self) -> None:
-        self._load_hooks.remove()
-        if self._target:
-            self._target.load_hooks.remove()
+    def _note_step_or_load(self) -> None:
+        if not self.life.has_started:
+            self._load_hooks.remove()
+            if self._target:
+                self._target.load_hooks.remove()
+        self.life.on_step_or_load(self.rule.waiting)
 
-    def lend(self) -> None:
-        """A load may now fill the shadow in place, before it loads the model and then us."""
-        self._is_lent = True
-
-    def start_from_live(self) -> None:
+    def take_starting_point(self) -> None:
+        """Copy the live weights, which the first optimizer step is about to change."""
         self.shadow.restart()
-        self._missed_a_load = False
+        self.life.on_starting_point_taken()
 
     def is_for(self, model: Model) -> bool:
         return list(map(id, parts_of(model))) == list(map(id, self.shadow.parts))
@@ -116,18 +131,20 @@ class Engine:
         decay = self.rule.decay_for(step, decay)
         if decay is not None and 0 < 1 - decay < SMALLEST_MOVE and not self._warned_of_stall:
             self._warn_of_stall(decay)
-        busy = decay is not None or self._target
-        with torch.profiler.record_function("fsdp_ema.update") if busy else nullcontext():
-            if self._target:
+        # Between the steps that `update_every` picks, the target stands still with its average.
+        moves = decay is not None or self.rule.waiting or not self.life.has_started
+        is_busy = decay is not None or (moves and self._target)
+        with torch.profiler.record_function("fsdp_ema.update") if is_busy else nullcontext():
+            if moves and self._target:
                 self._target.reshard_and_check()
-            if self._missed_a_load and not self.rule.begun:
-                self.start_from_live()  # a step late, but with no trace of the earlier weights
+            if self.life.phase is Phase.OUTDATED:
+                self.shadow.restart()  # a step late, but with no trace of the earlier weights
             if decay is not None:
                 self.shadow.average(decay, step, overlap)
-            moved = decay is not None or self.rule.follows_live
             self.rule.move(step, decay)
-            self._stop_following_loads()
-            self._refresh_target(moved)
+            self._note_step_or_load()
+            if moves:
+                self._refresh_target(untracked_too=decay is not None or self.rule.waiting)
 
     def _warn_of_stall(self, decay: float) -> None:
         self._warned_of_stall = True
@@ -140,35 +157,87 @@ class Engine:
             )
 
     def reset(self, step: int) -> None:
-        self.scan_live("reset the average")
-        self.shadow.restart()
-        self.set_counters(Counters(step, reset_step=step))
-
-    def set_counters(self, counters: Counters) -> None:
-        self.rule.set(*counters)
-        self._stop_following_loads()
-        self._refresh_target()
-
-    def _refresh_target(self, shadow_moved: bool = True) -> None:
+        """Become a new average of the live weights, whose count is `step`."""
+        self.scan_live("reset the average", allow_lost=True)
         if self._target:
-            self._target.refresh(self.rule.follows_live, shadow_moved)
+            self._target.reshard_and_check()
+        self.shadow.drop_lost()
+        self.shadow.restart()
+        self.rule.set(step, reset_step=step)
+        self.life.on_reset()
+        self._load_hooks.remove()
+        tracked = self.shadow.tracked(self.shadow.rescan())
+        self._load_hooks = LoadHooks(tracked, self._start_from_loaded)
+        if self._target:
+            self._target.follow_loads()
+        self._finish_setting_step()
+
+    def reset_changed(self) -> list[str]:
+        self.scan_live("reset averages", allow_lost=True)
+        dropped = self.shadow.drop_lost()
+        self.shadow.join(self.shadow.rescan())
+        return dropped
+
+    def finish_load(self, counters: Counters) -> None:
+        """Call this once the shadow holds the loaded average."""
+        self.rule.set(*counters)
+        self._note_step_or_load()
+        self._finish_setting_step()
+
+    def _finish_setting_step(self) -> None:
+        self._refresh_target()
+        if self.on_step_set:
+            self.on_step_set(self.rule.step)
+
+    def _refresh_target(self, untracked_too: bool = True) -> None:
+        if self._target:
+            self._target.refresh(self.life.follows_live, untracked_too)
 
     # Reading
 
     def model_values(self, scan: Scan) -> dict[str, Tensor]:
         """Every tensor of the averaged model, under its first name."""
         values = swap.unswapped(scan, self)
-        if not self.rule.follows_live:
+        if not self.life.follows_live:
             applied = swap.applied_by(scan) is self
             for entry in self.shadow.tracked(scan):
                 if not (applied and entry.is_buffer):
                     values[entry.name] = self.shadow.tensors[entry.name]
         return values
 
+    def warn_if_not_begun(self) -> None:
+        """For an export, which is meant to be the end of a run."""
+        if self.rule.was_never_updated:
+            warnings.warn(NEVER_UPDATED, stacklevel=4)
+        elif self.rule.waiting:
+            warnings.warn(
+                f"The average is at step {self.rule.step} and begins at start_step="
+                f"{self.rule.start_step}, so this is a copy of the live weights.",
+                stacklevel=4,
+            )
+
+    def warn_if_left_behind(self, scan: Scan) -> None:
+        """For any other reader, which may well come before the first step: warn once if the
+        weights have moved, and nothing has updated the average or is going to."""
+        if self.is_attached or self._warned_of_no_update or not self.rule.was_never_updated:
+            return
+        if self.life.phase not in (Phase.FRESH, Phase.LENT) or swap.over(scan.modules):
+            return
+        for entry in self.shadow.tracked(scan):
+            start = sharding.local(self.shadow.tensors[entry.name])
+            if not entry.is_buffer and not tensors.has_values(start, sharding.local(entry.tensor)):
+                self._warned_of_no_update = True
+                warnings.warn(f"{entry.name} has changed. {NEVER_UPDATED}", stacklevel=4)
+                return
+
     def swap_in(self) -> swap.Swap:
         scan = self.shadow.rescan()
+        self.warn_if_left_behind(scan)
         values = self.model_values(scan)
-        return swap.Swap(self, scan, values, self.shadow.tensors, self.shadow.device)
+        applied = swap.Swap(self, scan, values, self.shadow.tensors, self.shadow.device)
+        if self.optimizers:
+            applied.afterwards.append(optimizer_modes.put_off(self.optimizers))
+        return applied
 
     def finish_interrupted_swaps(self) -> None:
         for each in reversed(swap.over(m for part in self.shadow.parts for m in part.modules())):
@@ -177,16 +246,18 @@ class Engine:
 
     def shards(self, scan: Scan) -> dict[str, Tensor]:
         """The average of each tracked tensor, under all its names."""
-        shards = dict(self.shadow.tensors)
-        if not self.rule.follows_live:
+        shards = {name: each.average for each in self.shadow.lost for name in each.names}
+        shards |= self.shadow.tensors
+        if not self.life.follows_live:
             return shards
+        self.warn_if_left_behind(scan)
         values = swap.unswapped(scan, None)
         for entry in self.shadow.tracked(scan):
             held = sharding.local(shards[entry.name])
             live = sharding.local(values[entry.name]).detach()
-            if self.rule.waiting:
+            if self.life.phase is Phase.WAITING:
                 held.copy_(live)
-            elif not torch.equal(held, live := live.to(held)):
+            elif not tensors.has_values(held, live):
                 # The first update starts from the copy made at construction. Reading must not
                 # change that, or an evaluation would change the run.
                 fresh = sharding.clone(values[entry.name], held.dtype, held.device)
@@ -196,14 +267,20 @@ class Engine:
     def whole(self, scan: Scan, keep: bool = True) -> dict[str, Any]:
         """Collective on the meshes. `shards` as whole host tensors, or as None without `keep`."""
         shards, found = self.shards(scan), dict[str, Any]()
-        for entry in self.shadow.tracked(scan):
-            tensor = sharding.gather(shards[entry.name])
-            found.update(dict.fromkeys(entry.names, tensor.to("cpu", copy=True) if keep else None))
+        for record in (*self.shadow.records, *self.shadow.lost):
+            tensor = sharding.gather(shards[record.names[0]])
+            found.update(dict.fromkeys(record.names, tensor.to("cpu", copy=True) if keep else None))
         return found
 
-    def state(self, scan: Scan, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    def state(self, scan: Scan, averages: Mapping[str, Tensor]) -> dict[str, Any]:
         """The stored form, around the result of `shards` or `whole`."""
-        return stored_form.pack(tensors, self.rule, self.shadow, scan)
+        if self.shadow.lost:
+            warnings.warn(
+                f"{listing(self.shadow.lost.values(), 3)}, so this state will not load into the "
+                "model as it is now. To give up those averages, call reset_changed().",
+                stacklevel=3,
+            )
+        return stored_form.pack(averages, self.rule, self.shadow, scan, self.life.follows_live)
 
     # Loading
 
@@ -225,6 +302,12 @@ class Engine:
                 warnings.warn(
                     f"The average was saved with {meta['settings']}, and continues with the "
                     f"settings in the code: {current}.",
+                    stacklevel=3,
+                )
+            elif schedule_digest.differs(meta.get("schedule_digest"), self.rule.schedule_digest):
+                warnings.warn(
+                    f"The average was saved with another version of the schedule "
+                    f"{current['schedule']}, and continues with the one in the code.",
                     stacklevel=3,
                 )
         return match
@@ -271,7 +354,9 @@ class Engine:
         found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
         updates = (step - self.rule.start_step) // self.rule.update_every
         # Few libraries average buffers, and `find_average` has refused any other gap.
-        return self.plan_tensors(found, Counters(step, 0, updates), reset_missing=True)
+        load = self.plan_tensors(found, Counters(step, 0, updates), reset_missing=True)
+        loading.warn_if_not_finite(found, scan)
+        return load
 
 
 class PlannedLoad:
@@ -286,7 +371,7 @@ class PlannedLoad:
         for name, into in self._match.into.items():
             sharding.local(into).copy_(self._shards[name])
         self._match.finish()
-        self._engine.set_counters(self._counters)
+        self._engine.finish_load(self._counters)
 
 
 class TopLevelOnly:

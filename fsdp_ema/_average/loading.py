@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._base import sharding, tensors
 from .._model.scan import Scan
 from ..errors import EMAError, listing
 from .shadow import Shadow
@@ -72,11 +73,13 @@ class Match:
 def check_ties(meta: Mapping[str, Any], scan: Scan) -> None:
     saved = {name: index for index, item in enumerate(meta["tensors"]) for name in item["names"]}
     for entry in scan.entries:
-        if len({saved[name] for name in entry.names if name in saved}) > 1:
-            raise EMAError(
-                f"{listing(entry.names)} are one tensor in the model, but have separate saved "
-                "averages, so one would be lost. Untie them, as in the saved run."
-            )
+        if len({saved[name] for name in entry.names if name in saved}) <= 1:
+            continue
+        problem = f"{listing(entry.names)} are one tensor in the model, but have separate averages"
+        if len(set(map(id, entry.tensors))) == 1:
+            raise EMAError(f"{problem}, so one would be lost. Untie them, as in the saved run.")
+        # Parameters that only share their memory may have been saved one by one, with equal values.
+        warnings.warn(f"{problem}. All go on from that of the first.", stacklevel=2)
     for item in meta["tensors"]:
         if len({scan.by_name[name] for name in item["names"] if name in scan.by_name}) > 1:
             warnings.warn(
@@ -84,3 +87,17 @@ def check_ties(meta: Mapping[str, Any], scan: Scan) -> None:
                 "model. Each goes on from a copy of it.",
                 stacklevel=2,
             )
+
+
+def warn_if_not_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
+    diverged = []
+    for name, tensor in weights.items():
+        flaw = tensors.flaw(sharding.local(tensor))
+        if tensors.shows_divergence(flaw, scan.by_name[name].is_buffer):
+            diverged.append(name)
+    if diverged:
+        warnings.warn(
+            f"The loaded average of {listing(diverged)} is not finite, and no update can mend "
+            "that. Load an earlier one, or call reset().",
+            stacklevel=4,
+        )

@@ -39,6 +39,17 @@ def each_optimizer(given: Any) -> Iterator[Optimizer]:
         raise ValueError(f"Expected a torch.optim.Optimizer, not a {type(given).__name__}.")
 
 
+def _with_proxies(given: Any) -> Iterator[object]:
+    """Every object through which the user may reach these optimizers."""
+    if not isinstance(given, list | tuple):
+        yield given
+    inner = _unwrapped(given)
+    if inner is not given:
+        yield inner
+    for member in _members(inner) or ():
+        yield from _with_proxies(member)
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -46,7 +57,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def holding_averaged(engine: Engine, optimizers: Sequence[Any]) -> list[Any]:
     """Those of `optimizers` that train a parameter which is averaged, or will be once unfrozen."""
     shadow = engine.shadow
-    averaged = {id(e.tensor) for e in shadow.rescan().entries if shadow.selection.allows(e)}
+    allowed = filter(shadow.selection.allows, shadow.rescan().entries)
+    averaged = {id(tensor) for entry in allowed for tensor in entry.tensors}
     return [
         optimizer
         for optimizer in optimizers
@@ -100,7 +112,7 @@ class Handle:
                 stacklevel=3,
             )
         self._engines, self._after_update, self._last = engines, after_update, optimizers[-1]
-        self._primed = self._dummy = self._in_container = self._due = False
+        self._dummy = self._in_container = self._due = False
         self._hooks: list[Any] = []
         for optimizer in optimizers:
             self._hook(optimizer, self._before_step, self._after_step)
@@ -110,7 +122,7 @@ class Handle:
         if outermost is not self._last and internals.takes_step_hooks(outermost):
             self._hook(outermost, self._enter_container, self._leave_container)
         for engine in engines:
-            engine.is_attached = True
+            engine.optimizers = list(_with_proxies(given))
 
     def _hook(
         self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]
@@ -127,7 +139,7 @@ class Handle:
             hook.remove()
         for engine in self._engines:
             engine.shadow.release_weights()
-            engine.is_attached = False
+            engine.optimizers = []
         self._hooks, self._engines = [], []
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -140,11 +152,11 @@ class Handle:
             return
         for engine in self._engines:
             engine.require_ready("step the optimizer")
-            # A restart reshards, which FSDP2 does not survive in the middle of a backward pass.
-            fresh = not self._primed and not engine.rule.begun
-            if fresh and not (internals.in_backward() and engine.shadow.is_sharded):
-                engine.start_from_live()
-        self._primed = True
+            if not engine.life.needs_starting_point:
+                continue
+            # Taking it reshards, which FSDP2 does not survive in the middle of a backward pass.
+            if not (internals.in_backward() and engine.shadow.is_sharded):
+                engine.take_starting_point()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._dummy or internals.is_nested_step(optimizer):
@@ -155,7 +167,10 @@ class Handle:
             internals.after_backward(self._update_if_due)
         elif optimizer is self._last:
             # A fused optimizer's step and hooks run even when GradScaler skips the step.
-            self._due, self._primed = not getattr(optimizer, "found_inf", None), False
+            self._due = not getattr(optimizer, "found_inf", None)
+            if not self._due:
+                for engine in self._engines:
+                    engine.life.on_step_skipped()
             if not self._in_container:
                 self._update_if_due()
 

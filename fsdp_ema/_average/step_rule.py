@@ -2,12 +2,18 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .._base.arguments import fraction, integer
 from ..errors import EMAError
 from ..schedules import Constant, Schedule
+from . import schedule_digest
+
+
+def _is_one_value(value: object) -> bool:
+    return isinstance(value, str) or math.prod(getattr(value, "shape", [0])) == 1
 
 
 @dataclass
@@ -21,12 +27,21 @@ class StepRule:
     num_updates: int = 0
     last_decay: float | None = None
     reset_step: int = 0
-    begun: bool = False  # whether anything was updated, reset or loaded
+
+    def __post_init__(self) -> None:
+        # Taken now, before a schedule with state of its own has been called.
+        self.schedule_digest = schedule_digest.of(self.schedule)
 
     @classmethod
     def checked(cls, decay: float | Schedule, start_step: int, update_every: int) -> "StepRule":
         if isinstance(decay, type):
             raise ValueError(f"decay is the class {decay.__name__}. Pass {decay.__name__}(...).")
+        if isinstance(decay, Iterable) and not callable(decay) and not _is_one_value(decay):
+            raise ValueError(
+                f"decay is a {type(decay).__name__} of values, and must be one number or a "
+                "function of the step n = 1, 2, ... For a list of momenta, pass "
+                "lambda n: momenta[min(n, len(momenta)) - 1]."
+            )
         return cls(
             decay if callable(decay) else Constant(decay),
             integer("start_step", start_step),
@@ -43,9 +58,9 @@ class StepRule:
         return self.step < self.origin
 
     @property
-    def follows_live(self) -> bool:
-        """Whether the average is, for now, the live model itself."""
-        return self.waiting or not self.begun
+    def was_never_updated(self) -> bool:
+        """Whether no step was counted since the start or the last reset, resumes included."""
+        return self.step == self.reset_step
 
     def averaged_steps(self, step: int) -> int:
         """How many steps since the origin the shadow has taken in by `step`."""
@@ -84,12 +99,12 @@ class StepRule:
         if decay is not None and not self.waiting:
             self.num_updates += 1
             self.last_decay = decay
-        self.step, self.begun = step, True
+        self.step = step
 
     def set(
         self, step: int, reset_step: int, num_updates: int = 0, last_decay: float | None = None
     ) -> None:
-        self.step, self.reset_step, self.begun = step, reset_step, True
+        self.step, self.reset_step = step, reset_step
         self.num_updates, self.last_decay = num_updates, last_decay
 
     def settings(self) -> dict[str, Any]:

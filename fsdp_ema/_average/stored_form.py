@@ -34,19 +34,20 @@ def merge_metas(texts: Iterable[str]) -> str:
 
 
 def pack(
-    tensors: Mapping[str, Tensor], rule: StepRule, shadow: Shadow, scan: Scan
+    tensors: Mapping[str, Tensor], rule: StepRule, shadow: Shadow, scan: Scan, follows_live: bool
 ) -> dict[str, Any]:
     meta = {
         "format": FORMAT,
         "tensors": [
-            {"names": e.names, "dtype": dtype_name(e.tensor.dtype), "buffer": e.is_buffer}
-            for e in shadow.tracked(scan)
+            {"names": each.names, "dtype": dtype_name(each.live_dtype), "buffer": each.is_buffer}
+            for each in (*shadow.records, *shadow.lost)
         ],
         "whole_model": all(e.name in tensors for e in scan.entries if e.persistent),
         "reset_step": rule.reset_step,
         "last_decay": rule.last_decay,
-        "follows_live": rule.follows_live,
+        "follows_live": follows_live,
         "settings": settings(rule, shadow),
+        "schedule_digest": rule.schedule_digest,
     }
     return {
         "shadow": dict(tensors),

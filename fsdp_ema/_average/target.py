@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._base import fsdp, internals, sharding
+from .._base import internals, memory, sharding
 from .._model import swap
 from .._model.copying import pair_up, sharded_alike
 from .._model.load_hooks import LoadHooks
@@ -20,15 +20,17 @@ class Target:
         if not isinstance(module, nn.Module):
             raise ValueError(f"target must be an nn.Module, not a {type(module).__name__}.")
         self._module, self._shadow, self._follow_buffers = module, shadow, follow_buffers
-        pairs = self._plan()
+        self._plan()
         module.requires_grad_(False)
+        self.load_hooks = LoadHooks([], self._take_loaded)
+        self.follow_loads()
+
+    def follow_loads(self) -> None:
+        """Until `load_hooks.remove()`, weights that are loaded into the model reach the target."""
         self._copies: dict[Entry, list[Entry]] = {}
-        for entry, origin in pairs:
+        for entry, origin in self._plan():
             self._copies.setdefault(origin, []).append(entry)
-        self._sharded_by: dict[nn.Module, list[nn.Module]] = {}
-        for sharded in self._scan.fsdp:
-            for inner in sharded.modules():
-                self._sharded_by.setdefault(inner, []).append(sharded)
+        self.load_hooks.remove()
         self.load_hooks = LoadHooks(list(self._copies), self._take_loaded)
 
     def _take_loaded(self, module: nn.Module, origins: list[Entry]) -> None:
@@ -36,14 +38,17 @@ class Target:
         for origin, entry in ((o, e) for o in origins for e in self._copies[o]):
             if swap.over([module, *entry.owners]):
                 continue
-            fsdp.reshard([each for o in entry.owners for each in self._sharded_by.get(o, ())])
+            self._scan.fsdp.reshard()
             own, live = entry.present, origin.present
             if own is not None and live is not None and sharded_alike(own, live):
-                swap.write([(own, live)])
+                swap.write(self._scan, [(own, live)])
 
     def _plan(self) -> list[tuple[Entry, Entry]]:
         source, self._scan = self._shadow.rescan(), Scan(self._module)
-        self._pairs, encoded = [], []
+        live_memory: memory.Register[Entry] = memory.Register()
+        for entry in source.entries:
+            live_memory.add(entry.tensor, entry)
+        pairs, encoded, shared = [], [], []
         for entry, origin in pair_up(source, self._scan, "The target", self._follow_buffers):
             if not sharded_alike(entry.tensor, origin.tensor):
                 raise EMAError(
@@ -51,28 +56,36 @@ class Target:
                     f"model's has {sharding.layout(origin.tensor)}. Shard the target as the model "
                     "is sharded, or fill it with copy_to() when you need it."
                 )
-            if entry.tensor is not origin.tensor and sharding.is_encoded(entry.tensor):
-                encoded.append((entry, origin))
-            elif entry.tensor is not origin.tensor:
-                self._pairs.append((entry, origin))
-            elif origin.tensor.requires_grad or origin.name in self._shadow.tensors:
+            overlapped = live_memory.overlapping(entry.tensor)
+            is_fixed = not origin.requires_grad and origin.name not in self._shadow.tensors
+            if overlapped and is_fixed and memory.is_same(entry.tensor, origin.tensor):
+                shared.append(origin)  # such as a frozen encoder that both use
+            elif overlapped:
                 raise EMAError(
-                    f"The target shares {entry.name} with the model, so the average would "
-                    "overwrite the training weights. Build the target as a separate module."
+                    f"The target's {entry.name} shares its memory with the model's "
+                    f"{overlapped[0].name}, so the average would overwrite the training weights. "
+                    "Give the target tensors of its own: load it without assign=True, and share "
+                    "only layers that stay frozen."
                 )
+            elif sharding.is_encoded(entry.tensor):
+                encoded.append((entry, origin))
+            else:
+                pairs.append((entry, origin))
+        self._pairs = pairs
         self._watches = (
-            Watch(self._scan, [entry for entry, _ in self._pairs]),
-            Watch(source, [origin for _, origin in self._pairs]),
+            Watch(self._scan, [entry for entry, _ in pairs]),
+            Watch(source, [origin for _, origin in pairs], shared),
         )
         self._model_fsdp = source.fsdp
         # Quantized tensors are frozen, so once is enough.
-        swap.write((entry.tensor, origin.tensor) for entry, origin in encoded)
-        return self._pairs + encoded
+        swap.write(self._scan, ((entry.tensor, origin.tensor) for entry, origin in encoded))
+        return pairs + encoded
 
     def reshard_and_check(self) -> tuple[list[Tensor], list[Tensor]]:
         """Refuse a target that no longer fits. Returns its shards, and the model's."""
         swap.refuse_if_applied(self._scan.parts, "refresh the target")
-        fsdp.reshard([*self._scan.fsdp, *self._model_fsdp])
+        self._scan.fsdp.reshard()
+        self._model_fsdp.reshard()
         own, live = (watch.shards() for watch in self._watches)
         if own is None or live is None:
             self._plan()
@@ -81,18 +94,17 @@ class Target:
         return own, live
 
     @torch.no_grad()
-    def refresh(self, follows_live: bool, shadow_moved: bool = True) -> None:
+    def refresh(self, follows_live: bool, untracked_too: bool) -> None:
         own, live = self.reshard_and_check()
         self._shadow.finish()
         own_index, live_index = (watch.index for watch in self._watches)
-        sharding.prepare_to_overwrite(entry.tensor for entry, _ in self._pairs)
+        self._scan.prepare_to_overwrite(entry.tensor for entry, _ in self._pairs)
         into, values = [], []
         for entry, origin in self._pairs:
             held = None if follows_live else self._shadow.tensors.get(origin.name)
-            if held is None or shadow_moved:
+            if held is not None or untracked_too:
                 into.append(own[own_index[entry.name]])
                 values.append(
                     live[live_index[origin.name]] if held is None else sharding.local(held)
                 )
         internals.foreach_copy(into, values)
-        torch.clear_autocast_cache()

@@ -114,6 +114,12 @@ def path(name: str, value: Any) -> Location:
     """A local path, or the URL of a store."""
     if isinstance(value, Url):
         return value
+    if value is None:
+        raise ValueError(
+            f"{name} is None, and must be a path. If it came from checkpoint.latest(), that folder "
+            "has no checkpoint: check the folder, or call checkpoint.resume(), which starts a new "
+            "run. In a hook of accelerate, give save_state() and load_state() a folder."
+        )
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError(f"{name} must be a path, not {value!r}.")
     # The str() of a PathLike that stands for a URL, such as a UPath, is that URL.

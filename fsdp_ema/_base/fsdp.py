@@ -55,14 +55,22 @@ def own_classes(model: nn.Module) -> Iterator[None]:
             module.__class__ = kind
 
 
-def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:
-    return [module for module in modules if isinstance(module, FSDPModule)]
-
-
 def _groups(state: Any) -> list[Any]:
+    """The parameter groups of one FSDP state."""
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11 has one
+
+
+def _owns_a_parameter_of(sharded: Any, module_ids: set[int]) -> bool:
+    for group in _groups(sharded._get_fsdp_state()):
+        for parameter in group.fsdp_params:
+            info = parameter._module_info
+            if id(info.module) in module_ids:
+                return True
+            if not module_ids.isdisjoint(map(id, info.shared_modules)):
+                return True
+    return False
 
 
 def _set_idle(state: Any) -> None:
@@ -73,35 +81,66 @@ def _set_idle(state: Any) -> None:
         state._state_ctx.iter_forward_root = None
 
 
-@internals.needed_for(_RESHARDING)
-def reshard(modules: Sequence[Any]) -> None:
-    """Make the shards what the model holds, and what its next forward gathers. Local."""
-    for module in modules:
-        state = module._get_fsdp_state()
-        # Modules that were sharded as one list stay "in forward" until each has been called.
-        if state._modules_to_run_forward and not internals.is_being_called(modules):
+class Owners:
+    """The FSDP modules that own the parameters of some modules. Nothing here communicates.
+
+    An owner may stand above all of those modules: `fully_shard(root)` takes every parameter that
+    no inner call took, also those of `root.student`. A module does not know its parent, so such
+    owners are looked up among all the FSDP modules of the process.
+    """
+
+    @internals.needed_for(_RESHARDING)
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        module_ids = set(map(id, modules))
+        self._modules: list[Any] = [each for each in modules if isinstance(each, FSDPModule)]
+        for other in internals.modules_with_parallel_state():
+            is_outside = isinstance(other, FSDPModule) and id(other) not in module_ids
+            if is_outside and _owns_a_parameter_of(other, module_ids):
+                self._modules.append(other)
+        self._states = [module._get_fsdp_state() for module in self._modules]
+
+    @internals.needed_for(_RESHARDING)
+    def reshard(self) -> None:
+        """Make the shards what the modules hold, and what their next forward pass gathers."""
+        for module, state in zip(self._modules, self._states, strict=True):
+            # Modules that were sharded as one list stay "in forward" until each has been called.
+            if state._modules_to_run_forward and not internals.is_being_called(self._modules):
+                _set_idle(state)
+            for group in _groups(state):
+                if group._training_state.name == "FORWARD":
+                    raise EMAError(
+                        f"{type(module).__name__} is in the middle of a forward pass, so its "
+                        "shards are out of reach. Make this call outside forward; if an exception "
+                        "ended the last one, call reset_iter_state() on the root module first."
+                    )
+                # A pending prefetch would survive reshard() and bring back the old weights.
+                if group._all_gather_result is not None:
+                    group.wait_for_unshard()
+                # After a forward pass with no backward pass, the root is still unsharded.
+                if not group.is_sharded:
+                    group.reshard()
+
+    @internals.needed_for(_RESHARDING)
+    def note_write(self) -> None:
+        """Have the next all-gather wait for a write to the shards that is being queued now.
+
+        After `set_post_optim_event`, FSDP2 waits only for that earlier event. With no event, it
+        waits for all the work on the current stream.
+        """
+        for state in self._states:
+            state._state_ctx.post_optim_event = None
+
+    @internals.needed_for(_RESHARDING)
+    def forget_interrupted_pass(self) -> None:
+        """If an exception cut a forward or backward pass short, let FSDP2 forget that pass."""
+        if not any(map(_is_in_a_pass, self._states)):
+            return
+        for module, state in zip(self._modules, self._states, strict=True):
+            if state._is_root and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
+            # For torch 2.11, and for a model whose root owns none of its parameters.
             _set_idle(state)
-        if any(group._training_state.name == "FORWARD" for group in _groups(state)):
-            raise EMAError(
-                f"{type(module).__name__} is in the middle of a forward pass, so its shards are "
-                "out of reach. Make this call outside forward; if an exception ended the last "
-                "one, call reset_iter_state() on the root module first."
-            )
-        for group in _groups(state):
-            # A pending prefetch would survive reshard() and bring back the old weights.
-            group.wait_for_unshard()
-        # The root stays unsharded after a forward with no backward, and would ignore the shards.
-        module.reshard()
 
 
-@internals.needed_for(_RESHARDING)
-def forget_interrupted_pass(modules: Sequence[Any]) -> None:
-    """If an exception cut a forward or backward pass short, let FSDP2 forget that pass."""
-    states = [module._get_fsdp_state() for module in modules]
-    if all(s._training_state.name == "IDLE" or s._modules_to_run_forward for s in states):
-        return
-    for module, state in zip(modules, states, strict=True):
-        if state._is_root and hasattr(module, "reset_iter_state"):
-            module.reset_iter_state()
-        # For torch 2.11, and for a model whose root lies outside it.
-        _set_idle(state)
+def _is_in_a_pass(state: Any) -> bool:
+    return state._training_state.name != "IDLE" and not state._modules_to_run_forward

@@ -65,6 +65,11 @@ def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def modules_with_parallel_state() -> list[nn.Module]:
+    """Every living module of the process that went through `fully_shard` or its like."""
+    return list(import_module("torch.distributed._composable_state")._module_state_mapping)
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

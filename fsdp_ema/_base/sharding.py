@@ -6,7 +6,8 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -122,8 +123,20 @@ def memory_of(tensor: Tensor) -> list[Tensor]:
     ]
 
 
+class LateReader(Protocol):
+    def release_weights(self) -> None:
+        """After this, whatever writes the weights does so only once they have been read."""
+
+
+# An overlapped update still reads a model's weights after it has returned. Every write of this
+# package waits for all such readers, since it may come from another average of the same model.
+late_readers: WeakSet[LateReader] = WeakSet()
+
+
 def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
     """Call this before writing into the `local` memory of a model's tensors."""
+    for reader in list(late_readers):
+        reader.release_weights()
     uploading = set()
     for tensor in tensors:
         shard = _shard(tensor)
@@ -142,7 +155,7 @@ def scale_of(tensor: Tensor) -> Tensor | None:
 
 
 def set_scale(tensor: Tensor, scale: Tensor | None) -> None:
-    if scale is not None:
+    if hasattr(_shard(tensor), _SCALE):
         setattr(_shard(tensor), _SCALE, scale)
 
 

@@ -78,6 +78,14 @@ def overwrite(into: Tensor, values: Tensor) -> None:
         into.copy_(values.detach())
 
 
+def has_values(tensor: Tensor, values: Tensor) -> bool:
+    """Whether `tensor.copy_(values)` would change nothing. The shapes must be equal."""
+    for ours, theirs in in_step(tensor.detach(), values.detach(), limit=1 << 22):
+        if not torch.equal(as_bytes(ours), as_bytes(theirs.to(ours))):
+            return False
+    return True
+
+
 def _flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
     for piece in pieces(tensor.detach(), 1 << 20):
         if piece.numel():

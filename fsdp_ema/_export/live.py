@@ -86,6 +86,7 @@ class Export:
         self.path, self._dtype, self._limit, *_ = ranks.agree_on(read)
         self._where, self._doing = self.path.absolute(), f"export to {self.path}"
         scan = across_ranks.scan_together(ranks, engine, "export the average")
+        engine.warn_if_not_begun()
         self._averaged = engine.shadow.tensors.keys()
         held = ranks.together(lambda: self._state(scan, engine.model_values(scan)), self._doing)
         self._folder = Folder()

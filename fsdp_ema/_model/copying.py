@@ -1,10 +1,11 @@
 """Writing one model's values into another module with the same names."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from .._base import sharding
+from .._base import sharding, tensors
 from ..errors import EMAError, listing
 from . import swap
 from .scan import Entry, Scan, require_values
@@ -50,18 +51,19 @@ def sharded_alike(first: Tensor, second: Tensor) -> bool:
     return sharding.layout(first) == sharding.layout(second)
 
 
-def must_gather(source: Scan, other: Scan) -> bool:
-    """Whether filling `other` from `source` takes communication."""
-
-    def sharded(scan: Scan) -> bool:
-        return any(sharding.is_sharded(entry.tensor) for entry in scan.entries)
-
-    return (sharded(source) and not sharded(other)) or any(
-        sharding.is_sharded(origin.tensor)
-        and not sharded_alike(origin.tensor, other.by_name[name].tensor)
-        for name, origin in source.by_name.items()
-        if name in other.by_name
-    )
+def must_gather(source: Scan, other: Scan | None) -> bool:
+    """Whether filling `other` from `source` takes communication, here or on another rank."""
+    sharded = [entry for entry in source.entries if sharding.is_sharded(entry.tensor)]
+    if not sharded:
+        return False
+    if other is None or not any(sharding.is_sharded(entry.tensor) for entry in other.entries):
+        return True
+    for origin in sharded:
+        for name in origin.names:
+            entry = other.by_name.get(name)
+            if entry and not sharded_alike(origin.tensor, entry.tensor):
+                return True
+    return False
 
 
 def plan_copy(source: Scan, other: Scan) -> list[tuple[Entry, Entry]]:
@@ -83,14 +85,29 @@ def plan_copy(source: Scan, other: Scan) -> list[tuple[Entry, Entry]]:
     return pairs
 
 
-def copy(pairs: list[tuple[Entry, Entry]], values: Mapping[str, Tensor]) -> None:
-    """Collective on the meshes of the tensors that are not sharded alike."""
-    alike = []
+def to_gather(pairs: list[tuple[Entry, Entry]]) -> list[str]:
+    """The names of the model's tensors that the other module needs whole."""
+    return [o.name for entry, o in pairs if not sharded_alike(o.tensor, entry.tensor)]
+
+
+def copy(
+    other: Scan | None,
+    pairs: list[tuple[Entry, Entry]],
+    values: Mapping[str, Tensor],
+    gathered: Collection[str],
+) -> None:
+    """Collective on the meshes of the `gathered` tensors, also for a rank with no `other`."""
+    destinations: dict[str, list[Entry]] = defaultdict(list)
     for entry, origin in pairs:
-        value = values[origin.name]
-        if sharded_alike(value, entry.tensor):
-            alike.append((entry.tensor, value))
-        else:
-            whole = sharding.gather(value)
-            swap.write([(entry.tensor, sharding.shard_of(entry.name, whole, entry.tensor))])
-    swap.write(alike)
+        destinations[origin.name].append(entry)
+    if other:
+        other.prepare_to_overwrite(entry.tensor for entry, _ in pairs)
+    for name, value in values.items():
+        if name in gathered:
+            value = sharding.gather(value)
+        for entry in destinations[name]:
+            if sharded_alike(value, entry.tensor):
+                shard = sharding.local(value)
+            else:
+                shard = sharding.shard_of(entry.name, value, entry.tensor)
+            tensors.overwrite(sharding.local(entry.tensor), shard)

@@ -63,7 +63,7 @@ class Selection:
 
     def held_back(self, entry: Entry) -> bool:
         """Whether `entry` waits to be unfrozen."""
-        return self._by_grad and not entry.is_buffer and not entry.tensor.requires_grad
+        return self._by_grad and not entry.is_buffer and not entry.requires_grad
 
     def picks(self, entry: Entry) -> bool:
         return not self.held_back(entry) and self.allows(entry)

@@ -1,7 +1,7 @@
 """Which tensors a model has now, under the names of the bare model, with their ties."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import getitem
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import fsdp, internals, sharding
+from .._base import fsdp, internals, memory, sharding
 from ..errors import EMAError
 
 _MAY_BE_WRAPPED = re.compile("|".join(["module", *internals.WRAPPER_NAMES])).search
 
 Model = nn.Module | Sequence[nn.Module]
+# A module's own dictionary of parameters, or of buffers.
+Table = dict[str, Any]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -46,7 +48,7 @@ class Entry:
     """
 
     names: list[str]
-    slots: list[tuple[dict[str, Any], str]]
+    slots: list[tuple[Table, str]]
     owners: list[nn.Module]
     is_buffer: bool
     persistent: bool = False
@@ -58,6 +60,15 @@ class Entry:
     @property
     def tensor(self) -> Tensor:
         return getitem(*self.slots[0])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensor under each name. They may be several objects over one memory."""
+        return [table[key] for table, key in self.slots]
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.tensors)
 
     @property
     def present(self) -> Tensor | None:
@@ -91,6 +102,16 @@ def _bare_key(module: Any, key: str) -> str:
     return ".".join(kept)
 
 
+def _tie_key(tensor: Tensor) -> object:
+    """What tied tensors have in common.
+
+    Plain tensors are tied if they are the same memory, as after `a.data = b.data`. DTensors are
+    tied only if they are one object: FSDP2 moves uneven shards to padded memory on just some ranks,
+    and all ranks have to find the same ties.
+    """
+    return id(tensor) if sharding.is_sharded(tensor) else memory.key_of(tensor)
+
+
 class Scan:
     """A model's tensors as they stand now. Scanning reshards the model."""
 
@@ -98,28 +119,40 @@ class Scan:
         self.parts = parts_of(model)
         self.modules = [module for part in self.parts for module in part.modules()]
         fsdp.refuse_other_sharding(self.modules)
-        self.fsdp = fsdp.sharded_modules(self.modules)
-        fsdp.reshard(self.fsdp)
+        self.fsdp = fsdp.Owners(self.modules)
+        self.fsdp.reshard()
         self.by_name: dict[str, Entry] = {}
-        by_identity: dict[int, Entry] = {}
-        for prefix, module in (found for part in self.parts for found in _walk(part)):
-            for table in (internals.parameters(module), internals.buffers(module)):
-                is_buffer = table is internals.buffers(module)
-                for key, tensor in table.items():
-                    if tensor is None:
-                        continue
-                    if prefix + key in self.by_name:
-                        raise ValueError(
-                            f"{prefix + key} is in two of the modules given. A list is for "
-                            "pipeline parts; put separate networks in an nn.ModuleDict."
-                        )
-                    entry = by_identity.setdefault(id(tensor), Entry([], [], [], is_buffer))
-                    entry.names.append(prefix + key)
-                    entry.slots.append((table, key))
-                    entry.owners.append(module)
-                    entry.persistent |= internals.is_persistent(module, key)
-                    self.by_name[prefix + key] = entry
-        self.entries = list(by_identity.values())
+        self._by_tie: dict[object, Entry] = {}
+        for part in self.parts:
+            for prefix, module in _walk(part):
+                self._add(prefix, module, internals.parameters(module), is_buffer=False)
+                self._add(prefix, module, internals.buffers(module), is_buffer=True)
+        self.entries = list(self._by_tie.values())
+
+    def _add(self, prefix: str, module: nn.Module, table: Table, is_buffer: bool) -> None:
+        for key, tensor in table.items():
+            if tensor is None:
+                continue
+            name = prefix + key
+            if name in self.by_name:
+                raise ValueError(
+                    f"{name} is in two of the modules given. A list is for pipeline parts; put "
+                    "separate networks in an nn.ModuleDict."
+                )
+            entry = self._by_tie.setdefault(_tie_key(tensor), Entry([], [], [], is_buffer))
+            entry.is_buffer &= is_buffer
+            entry.names.append(name)
+            entry.slots.append((table, key))
+            entry.owners.append(module)
+            entry.persistent |= internals.is_persistent(module, key)
+            self.by_name[name] = entry
+
+    def prepare_to_overwrite(self, tensors: Iterable[Tensor]) -> None:
+        """Call this before any write into the memory of the model's `tensors`."""
+        sharding.prepare_to_overwrite(tensors)
+        self.fsdp.note_write()
+        # Until the outermost autocast ends, it would go on using its casts of the old weights.
+        torch.clear_autocast_cache()
 
     def state_dicts(self) -> Iterator[tuple[nn.Module, dict[str, Any], dict[str, str]]]:
         """Each part, its own `state_dict()`, and the bare form of each of its keys."""
@@ -142,10 +175,9 @@ class Scan:
         by_identity = {id(entry.tensor): entry for entry in self.entries}
         if all(id(value) in by_identity for value in state.values()):
             return {key: by_identity[id(value)] for key, value in state.items()}
-        by_memory = {_memory(entry.tensor): entry for entry in self.entries}
-        by_memory.pop(None, None)
+        by_memory = {memory.key_of(entry.tensor): entry for entry in self.entries}
         return {
-            key: by_identity.get(id(value)) or by_memory.get(_memory(value))
+            key: by_identity.get(id(value)) or by_memory.get(memory.key_of(value))
             for key, value in state.items()
         }
 
@@ -178,14 +210,6 @@ class Scan:
 def is_extra_state(key: str) -> bool:
     """Whether a key of a state dict holds what a module's `get_extra_state()` gave."""
     return key.rpartition(".")[2] == "_extra_state"
-
-
-def _memory(value: Any) -> Any:
-    """What a tensor shares with its `detach()`, and with no other tensor."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided or sharding.is_encoded(value):
-        return None
-    shard = sharding.local(value)
-    return (shard.data_ptr(), value.shape, shard.stride(), shard.dtype) if shard.numel() else None
 
 
 def require_values(entry: Entry) -> None:

@@ -3,7 +3,9 @@
 Being applied is a state of the model and not of one EMA, so the model owns its open swaps.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,8 +13,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .._base import fsdp, sharding, tensors
-from ..errors import EMAError
+from .._base import sharding, tensors
+from ..errors import EMAError, cause, listing
 from .scan import Entry, Scan
 
 # The open swaps, outermost first, for finding those of a module's ancestors and children.
@@ -20,14 +22,13 @@ _open: WeakValueDictionary[int, "Swap"] = WeakValueDictionary()
 _numbers = count()
 
 
-def write(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Copy each second tensor's shard into the first, which is a tensor of a resharded model."""
+def write(scan: Scan, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copy the shard of each second tensor into the first, which is a tensor of `scan`."""
     pairs = list(pairs)
-    sharding.prepare_to_overwrite(tensor for tensor, _ in pairs)
+    scan.prepare_to_overwrite(tensor for tensor, _ in pairs)
     # Values, not pointers: FSDP2 gathers from storage of its own that the shards are views of.
     for tensor, value in pairs:
         tensors.overwrite(sharding.local(tensor), sharding.local(value))
-    torch.clear_autocast_cache()
 
 
 def over(modules: Iterable[nn.Module]) -> list["Swap"]:
@@ -50,14 +51,18 @@ def unswapped(scan: Scan, reader: object) -> dict[str, Tensor]:
     Inside the reader's own swap, buffers are the model's present ones, which is how statistics
     are recalibrated for an average.
     """
+    values = {entry.name: entry.tensor for entry in scan.entries}
     swaps = over(scan.modules)
-    own = applied_by(scan) is reader
-    values = {}
-    for entry in scan.entries:
+    is_own_swap = applied_by(scan) is reader
+    for entry in scan.entries if swaps else ():
+        # The outermost swap that touched a tensor has its live value.
         backups = (swap.backups[entry.place] for swap in swaps if entry.place in swap.backups)
-        value = next(backups, entry.tensor)
-        current = entry.is_buffer and (own or value.shape != entry.tensor.shape)
-        values[entry.name] = entry.tensor if current else value
+        backup = next(backups, None)
+        if backup is None:
+            continue
+        if entry.is_buffer and (is_own_swap or backup.values.shape != entry.tensor.shape):
+            continue
+        values[entry.name] = backup.values
     return values
 
 
@@ -81,6 +86,48 @@ class _Anchor:
         return tuple, ()
 
 
+@dataclass
+class _Backup:
+    """The live value of one tensor during a swap."""
+
+    entry: Entry
+    originals: list[Tensor]  # the objects that the modules held, one for each of the entry's names
+    values: Tensor
+    scale: Tensor | None
+
+    def destinations(self) -> list[Tensor]:
+        """Where the live value belongs now. The model may have changed inside the swap."""
+        if self.entry.is_buffer:
+            return self._rebound_buffer()
+        # A parameter that was deleted or renamed may still be the optimizer's. One that took its
+        # place, as after `to()`, holds the average.
+        present = [table.get(key) for table, key in self.entry.slots]
+        found = {id(each): each for each in (*self.originals, *present) if each is not None}
+        return list(found.values())
+
+    def _rebound_buffer(self) -> list[Tensor]:
+        """Undo a forward pass's `self.buffer = ...`."""
+        original = self.originals[0]
+        table, key = self.entry.slots[0]
+        if key not in table:
+            return []  # it was deleted
+        now = table[key]
+        has_old_shape = now is not None and now.shape == self.values.shape
+        if has_old_shape and (now.device, now.dtype) != (original.device, original.dtype):
+            return [now]  # the model was moved or cast
+        if not has_old_shape and not self.entry.persistent:
+            return []  # a cache that was regrown: its module keeps the new length beside it
+        if original.shape != self.values.shape:
+            original.resize_(self.values.shape)
+        for (table, key), tensor in zip(self.entry.slots, self.originals, strict=True):
+            table[key] = tensor
+        return [original]
+
+    def put_into(self, tensor: Tensor) -> None:
+        tensors.overwrite(sharding.local(tensor), sharding.local(self.values))
+        sharding.set_scale(tensor, self.scale)
+
+
 class Swap:
     """Writes `values` into the model, with a backup of them, of `tracked` and of every buffer."""
 
@@ -90,27 +137,31 @@ class Swap:
         scan: Scan,
         values: Mapping[str, Tensor],
         tracked: Mapping[str, Tensor],
-        device: torch.device | None,
+        backup_device: torch.device | None,
     ) -> None:
-        self.applier, self._scan = applier, scan
-        changed = [entry for entry in scan.entries if values[entry.name] is not entry.tensor]
-        self._entries = [
-            entry
-            for entry in scan.entries
-            if entry.name in tracked
-            or values[entry.name] is not entry.tensor
-            or (entry.is_buffer and _can_be_copied(entry.tensor))
-        ]
-        self.backups = {e.place: sharding.clone(e.tensor, device=device) for e in self._entries}
-        self._buffers = {entry.place: entry.tensor for entry in self._entries if entry.is_buffer}
-        self.owners = {id(module) for entry in self._entries for module in entry.owners}
-        self._scales = [(entry, sharding.scale_of(entry.tensor)) for entry in self._entries]
+        self.applier = applier
+        self.backups: dict[tuple[int, str], _Backup] = {}
+        self.owners: set[int] = set()  # the modules that hold the tensors, by identity
+        self.afterwards: list[Callable[[], object]] = []  # called once the live weights are back
         self.is_ending = False
+        self._scan = scan
+        writes = []
+        for entry in scan.entries:
+            tensor = entry.tensor
+            changes = values[entry.name] is not tensor
+            if changes:
+                writes.append((tensor, values[entry.name]))
+            if changes or entry.name in tracked or (entry.is_buffer and _can_be_copied(tensor)):
+                copy = sharding.clone(tensor, device=backup_device)
+                scale = sharding.scale_of(tensor)
+                self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
+                self.owners.update(map(id, entry.owners))
         self._number = next(_numbers)
-        self._anchor = vars(scan.parts[0]), f"_fsdp_ema_swap_{self._number}"
+        self._anchor_name = f"_fsdp_ema_swap_{self._number}"
         try:
-            self._anchor[0][self._anchor[1]], _open[self._number] = _Anchor(self), self
-            write((entry.tensor, values[entry.name]) for entry in changed)
+            vars(scan.parts[0])[self._anchor_name] = _Anchor(self)
+            _open[self._number] = self
+            write(scan, writes)
         except BaseException:
             self.restore()
             raise
@@ -140,34 +191,51 @@ class Swap:
             raise
 
     def _undo(self) -> None:
-        """It can be cut short anywhere and run again."""
+        """It can be cut short anywhere and run again. No failure keeps it from other tensors."""
         if not self.is_open:
             return
+        failures: list[Exception] = []
         for swap in reversed(self._inner()):
-            swap.restore()
-        fsdp.forget_interrupted_pass(self._scan.fsdp)
-        fsdp.reshard(self._scan.fsdp)
-        entries = [entry for entry in self._entries if not entry.is_buffer or self._rebind(entry)]
-        write((entry.tensor, self.backups[entry.place]) for entry in entries)
-        for entry, scale in self._scales:
-            if scale is not None:
-                sharding.set_scale(entry.tensor, scale)
-        del _open[self._number]
-        self._anchor[0].pop(self._anchor[1], None)
-        self.backups, self._buffers = {}, {}
+            with _noting(failures):
+                swap.restore()
+        with _noting(failures):
+            self._scan.fsdp.forget_interrupted_pass()
+            self._scan.fsdp.reshard()
+        with _noting(failures):
+            self._scan.prepare_to_overwrite(b.originals[0] for b in self.backups.values())
+        reshaped = []
+        for backup in self.backups.values():
+            with _noting(failures):
+                for tensor in backup.destinations():
+                    if sharding.layout(tensor) == sharding.layout(backup.values):
+                        backup.put_into(tensor)
+                    else:
+                        reshaped.append(backup.entry.name)
+        if failures:
+            # The swap stays open, so that the backups last and no step or save can follow.
+            raise EMAError(
+                f"Could not give all of the model's tensors their live values back "
+                f"({cause(failures[0])}). Once that is mended, call restore() on the EMA."
+            ) from failures[0]
+        self._close()
+        if reshaped:
+            raise EMAError(
+                f"{listing(reshaped)} got another shape or sharding inside apply_to_model(), so "
+                "the live value no longer fits. All other tensors have theirs back. Change the "
+                "model outside a swap."
+            )
 
-    def _rebind(self, entry: Entry) -> bool:
-        """Undo a forward pass's `self.buffer = ...`. True if the old values belong there."""
-        original, backup = self._buffers[entry.place], self.backups[entry.place]
-        table, key = entry.slots[0]
-        now = table.get(key)
-        kind = original.device, original.dtype
-        if now is not None and now.shape == backup.shape and (now.device, now.dtype) != kind:
-            return True  # the model was moved or cast
-        if not entry.persistent and (now is None or now.shape != backup.shape):
-            return False  # a cache that was regrown: its module keeps the new length beside it
-        if original.shape != backup.shape:
-            original.resize_(backup.shape)
-        for table, key in entry.slots:
-            table[key] = original
-        return True
+    def _close(self) -> None:
+        del _open[self._number]
+        vars(self._scan.parts[0]).pop(self._anchor_name, None)
+        self.backups = {}
+        while self.afterwards:
+            self.afterwards.pop(0)()
+
+
+@contextmanager
+def _noting(failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.append(error)

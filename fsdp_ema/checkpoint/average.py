@@ -44,5 +44,5 @@ class AverageItem(Item):
         plan.claim(saved[name] for name in match.used if name in saved)
         plan.watch(f"{key}.shadow", loading.refuse_unused)
         counters = loading.Counters(step, meta["reset_step"], updates, meta["last_decay"])
-        plan.steps.insert(0, engine.lend)
-        plan.last_steps += match.finish, partial(engine.set_counters, counters)
+        plan.steps.insert(0, engine.life.on_state_dict_taken)
+        plan.last_steps += match.finish, partial(engine.finish_load, counters)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._average import across_ranks, stored_form
 from .._average.engine import Engine
-from .._base import replicas, sharding, tensors
+from .._base import memory, replicas, sharding, tensors
 from .._base.collective import Ranks
 from .._base.sharding import Block
 from .._export import libraries, live
@@ -213,14 +213,13 @@ class Capture:
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""
         copies: dict[Any, Tensor | bytes] = {}
-        originals = list(self.pieces)  # keeps their addresses from being reused meanwhile
-        for at, piece in enumerate(originals):
+        for at, piece in enumerate(self.pieces):
             if not isinstance(value := piece.value, Tensor):
                 continue
             if sharding.is_encoded(value):
                 self.pieces[at] = piece._replace(value=_archive(value))
                 continue
-            tie = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+            tie = memory.key_of(value)
             if tie not in copies:
                 copies[tie] = tensors.host_copy(value)
             self.pieces[at] = piece._replace(value=copies[tie])

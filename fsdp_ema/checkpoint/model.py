@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from .._base import sharding, tensors
 from .._model import swap
-from .._model.scan import Model, Scan, is_extra_state, parts_of, require_values
+from .._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
 from ..errors import EMAError, listing
 from .capture import Capture, Role
 from .item import Item
@@ -81,17 +81,16 @@ class ModelState(Item, Stateful):
                     own[key] = state[bare[key]]
                     if sharding.is_sharded(like):
                         own[key] = sharding.wrap(sharding.shard_of(bare[key], own[key], like), like)
-            sharding.prepare_to_overwrite(entry.tensor for entry in scan.entries)
+            scan.prepare_to_overwrite(entry.tensor for entry in scan.entries)
             for part, own, _ in found:
                 part.load_state_dict(own)
         for name, values in expanded.items():
             tensors.overwrite(scan.by_name[name].tensor, values)
-        torch.clear_autocast_cache()
 
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's shards. For `save` to call."""
         scan = self._scan()
-        trainable = frozenset(name for name, e in scan.by_name.items() if e.tensor.requires_grad)
+        trainable = frozenset(name for name, e in scan.by_name.items() if e.requires_grad)
         state = capture.describe_model(key, scan, trainable)
         for name, origin in scan.origins(state).items():
             role = Role.WEIGHT if origin and not origin.is_buffer else Role.BUFFER
@@ -115,7 +114,7 @@ class ModelState(Item, Stateful):
         for name, value in state.items():
             if f"{key}.{name}" not in plan.into:
                 others[name] = restorer.restore(f"{key}.{name}", value)
-        _check_ties(key, {name: state[name] for name in weights}, plan)
+        _check_ties(key, {name: state[name] for name in weights}, origins, plan)
         plan.watch(key, _refuse_extra)
         plan.steps.append(
             lambda: self.load_state_dict(state | {name: later() for name, later in others.items()})
@@ -126,13 +125,15 @@ def _is_expanded(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and 0 in tensor.stride() and tensor.numel() > 1
 
 
-def _check_ties(key: str, state: Mapping[str, Tensor], plan: Plan) -> None:
+def _check_ties(
+    key: str, state: Mapping[str, Tensor], ties: Mapping[str, Entry | None], plan: Plan
+) -> None:
     reader = plan.reader
     saved = reader.record.get("sources", {}).get(key, {})
-    now: dict[int, list[str]] = {}
+    now: dict[object, list[str]] = {}
     then: dict[str, list[str]] = {}
     for name, tensor in state.items():
-        now.setdefault(id(tensor), []).append(name)
+        now.setdefault(ties[name] or id(tensor), []).append(name)
         then.setdefault(saved.get(name) or name, []).append(name)
     for names in now.values():
         if len({saved.get(name) or name for name in names}) == 1:
@@ -149,7 +150,7 @@ def _check_ties(key: str, state: Mapping[str, Tensor], plan: Plan) -> None:
                 stacklevel=2,
             )
     for names in then.values():
-        if len({id(state[name]) for name in names}) > 1:
+        if len({ties[name] or id(state[name]) for name in names}) > 1:
             warnings.warn(
                 f"{listing(names)} were one tensor when they were saved, and will now train apart. "
                 "If they should be tied, tie them again after to_empty() or assign=True.",

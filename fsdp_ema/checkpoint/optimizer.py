@@ -61,7 +61,10 @@ class OptimizerState(Item, Stateful):
 
     def _names(self) -> dict[int, str]:
         """The name of each optimized parameter, by its identity."""
-        known = {id(entry.tensor): entry.name for entry in Scan(self._parts).entries}
+        known: dict[int, str] = {}
+        for entry in Scan(self._parts).entries:
+            for name, tensor in zip(entry.names, entry.tensors, strict=True):
+                known.setdefault(id(tensor), name)
         names: dict[int, str] = {}
         for parameter in (p for optimizer in self._optimizers for p in parameters_of(optimizer)):
             if id(parameter) not in known:

@@ -4,6 +4,7 @@ A *key* says where weights are in any DCP checkpoint: a dotted prefix, "." for t
 pattern such as `ema.state.*.value`, whose star stands for the names of the model.
 """
 
+import warnings
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._average import other_libraries, stored_form
+from .._average.engine import NEVER_UPDATED
 from .._base.internals import without_wrappers
 from .._export.folder import Folder
 from .._export.weights import Lazy, Spec
@@ -172,6 +174,8 @@ def averaged_model(
 ) -> tuple[Values, str | None]:
     """What `export` gave for the average at `key`, and the key of the model that had the rest."""
     keys, described, meta = average(reader, key)
+    if meta and int(reader.value(f"{key}.step")) == meta["reset_step"]:
+        warnings.warn(NEVER_UPDATED, stacklevel=2)
 
     def averaged(name: str) -> Lazy:
         item = described[name]

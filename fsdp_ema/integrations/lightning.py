@@ -115,8 +115,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
         # A discriminator's steps are not those of the generator's average.
-        relevant = holding_averaged(engine_of(ema), trainer.optimizers)
-        self._handle = ema.attach(relevant or trainer.optimizers)
+        proxies = pl_module.optimizers()  # as the module's own hooks get them
+        optimizers = proxies if isinstance(proxies, list) else [proxies]
+        self._handle = ema.attach(holding_averaged(engine_of(ema), optimizers) or optimizers)
 
     def _named(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         return {name.replace("/", f"{self._suffix}/"): value for name, value in metrics.items()}

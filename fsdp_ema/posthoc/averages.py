@@ -83,6 +83,7 @@ class PostHocEMA(Item, Stateful):
         self._by_label = {f"sigma_rel_{float(width)}": ema for width, ema in self.emas.items()}
         self._engines = {label: engine_of(ema) for label, ema in self._by_label.items()}
         self._first = next(iter(self._engines.values()))
+        self._first.on_step_set = self._history.forget_after
 
     @property
     def step(self) -> int:
@@ -139,6 +140,19 @@ class PostHocEMA(Item, Stateful):
         engines = list(self._engines.values())
         return Handle(engines, optimizers, overlap, lambda: self._snapshot_if_due(self.step - 1))
 
+    def reset(self, step: int | None = None) -> None:
+        """Start all the averages again from the live weights.
+
+        Args:
+            step: As for `EMA.reset`. Snapshots of later steps are no longer part of the run.
+
+        Raises:
+            ValueError: As for `EMA.reset`.
+            EMAError: As for `EMA.reset`.
+        """
+        for ema in self.emas.values():
+            ema.reset(step)
+
     def _snapshot_if_due(self, before: int) -> None:
         due = self.step // self._snapshot_every > before // self._snapshot_every
         if due and self._first.rule.averaged_steps(self.step):
@@ -183,7 +197,12 @@ class PostHocEMA(Item, Stateful):
             names = [entry.name for entry in self._first.shadow.tracked(scan)]
             mixed = ranks.together(lambda: recipe.mix(names, self._opener()), "read the snapshots")
         recipe.warn_if_poor()
-        result = EMA(self._model, Power(sigma_rel), **self._options)
+        options = dict(self._options)
+        if options.get("include") is None:
+            # What was averaged stays so, though it may be frozen by now.
+            averaged = set(names)
+            options["include"] = lambda name, tensor: name in averaged or tensor.requires_grad
+        result = EMA(self._model, Power(sigma_rel), **options)
         engine, last = engine_of(result), recipe.points[-1]
         reset_step = last.origin if last.origin > engine.rule.start_step else 0
         counters = Counters(at, reset_step, recipe.wanted.end // last.update_every)
@@ -233,7 +252,7 @@ class PostHocEMA(Item, Stateful):
         history = self._parse_record(state[_RECORD])
         for load in [engine.plan_state(state[label]) for label, engine in self._engines.items()]:
             load.run()
-        self._history = history
+        self._history.continue_from(history)
 
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's shards. For `checkpoint.save` to call."""
@@ -253,7 +272,7 @@ class PostHocEMA(Item, Stateful):
             )
         for label, engine in self._engines.items():
             AverageItem(engine).plan_load(f"{key}.{label}", plan)
-        plan.last_steps.append(lambda: setattr(self, "_history", history))
+        plan.last_steps.append(lambda: self._history.continue_from(history))
 
     def _record(self) -> str:
         return json.dumps(

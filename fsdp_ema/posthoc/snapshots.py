@@ -133,6 +133,22 @@ class History:
                 _warn_of_lost(f"{count - len(own)} snapshots of steps {first} to {end}", directory)
         return cls(directory, [*earlier, last])
 
+    def forget_after(self, step: int) -> None:
+        """The run has gone back to `step`, so later snapshots are of a future that it gave up."""
+        self.names = [name for name in self.names if _parts(name)[0] <= step]
+        self._token = None
+
+    def continue_from(self, loaded: "History") -> None:
+        vars(self).update(vars(loaded))
+
+    def __post_init__(self) -> None:
+        # A stored list may still have snapshots from before the run went back.
+        given, self.names = self.names, []
+        for name in given:
+            while self.names and _parts(self.names[-1])[0] >= _parts(name)[0]:
+                self.names.pop()
+            self.names.append(name)
+
     def points(self) -> list[Point]:
         """The snapshots that are still there. Deleting some only loosens the fit."""
         present = storage.children(self.directory)
@@ -164,7 +180,7 @@ class History:
             for entry in scan.entries:
                 if not entry.persistent or entry.name in tracked:
                     continue
-                if entry.is_buffer or entry.tensor.requires_grad:
+                if entry.is_buffer or entry.requires_grad:
                     role = Role.BUFFER if entry.is_buffer else Role.WEIGHT
                     capture.add(("untracked", entry.name), entry.tensor, role)
                 else:
@@ -175,8 +191,7 @@ class History:
         capture.settle()
         fresh = ranks.broadcast(uuid4().hex[:8])
         self._store_frozen(ranks, frozen, f"frozen-{fresh}", point.step)
-        goes_on = self._token and self.names and _parts(self.names[-1])[0] < point.step
-        token = self._token if goes_on else fresh
+        token = self._token or fresh
 
         def fields(finite: bool) -> dict[str, Any]:
             if self._order is None:

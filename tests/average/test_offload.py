@@ -27,7 +27,7 @@ def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, 
     follow(model, range(4), staged)
     drift(model, 9)
     assert_same(staged.weights(), direct.weights())
-    (bus,) = engine_of(staged).shadow._buses.values()
+    (bus,) = engine_of(staged).shadow.updater.buses.values()
     assert 0 < sum(half.nbytes for half in bus.halves) <= 100
 
 
@@ -59,7 +59,7 @@ def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(k
         train(model, optimizer, range(2), reference.update)
         loss(model, 0).backward()
         if kind == "sim":  # the whole pass has run, and the update is still queued
-            (bus,) = engine_of(ema).shadow._buses.values()
+            (bus,) = engine_of(ema).shadow.updater.buses.values()
             assert whole(model) and bus._up._work
         read()
         assert_close(ema.weights(), reference.average)

@@ -43,7 +43,8 @@ def test_a_teacher_equals_the_average_after_every_update(options):
     ema = EMA(model, schedules.Cosine(0.5, 1, 10), target=teacher, **options)
     assert teacher.training and not any(p.requires_grad for p in teacher.parameters())
     for step in range(6):
-        expected = plain_outputs(whole(model) | whole(ema.weights()))
+        if step <= 2 or step % options.get("update_every", 1) == 0:  # its statistics move then
+            expected = plain_outputs(whole(model) | whole(ema.weights()))
         assert torch.equal(outputs(teacher), expected)
         train(model, optimizer, [step])
         with Operations() as operations:

@@ -243,6 +243,6 @@ def test_bad_arguments_write_nothing(tmp_path):
             checkpoint.save(state, tmp_path, **options)
     with pytest.raises(EMAError, match="not in the model"):
         checkpoint.OptimizerState(sharded_net(), run.optimizer).state_dict()
-    with pytest.raises(ValueError, match="path must be a path, not None"):
+    with pytest.raises(ValueError, match="path is None, and must be a path"):
         checkpoint.load(run.state, checkpoint.latest(tmp_path))
     assert not files(tmp_path)

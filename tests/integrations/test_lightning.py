@@ -302,3 +302,41 @@ def test_the_callback_adds_no_wait_for_the_device_to_a_batch(kind, tmp_path):
 
     make_trainer(tmp_path, callback, measure := Measure()).fit(module, batches(1))
     assert measure.device == kind
+
+
+def test_a_schedule_free_optimizer_that_switches_modes_around_validation_trains_alike(tmp_path):
+    from schedulefree import AdamWScheduleFree
+
+    class Module(type(make_module())):
+        def configure_optimizers(self):
+            return AdamWScheduleFree(self.parameters(), lr=0.05)
+
+        def on_train_start(self):
+            self.optimizers().train()
+
+        def on_validation_start(self):
+            self.optimizers().eval()
+
+        def on_validation_end(self):
+            self.optimizers().train()
+
+    def fit(*callbacks):
+        trainer = make_trainer(tmp_path, *callbacks, max_epochs=2)
+        trainer.fit(module := Module(), batches(3), batches(1))
+        return module
+
+    averaged = fit(callback := EMACallback(0.5))
+    assert_same(averaged, fit())
+    assert torch.equal(averaged.seen[-1], plain_outputs(whole(averaged.net) | average_of(callback)))
+
+
+def test_the_average_follows_lightnings_model_pruning(tmp_path):
+    module = make_module()
+    module.on_train_start = lambda: None  # its reference goes by the names
+    pruning = lightning.pytorch.callbacks.ModelPruning(
+        "l1_unstructured", [(module.net.blocks[0].up, "weight")], amount=0.25
+    )
+    trainer = make_trainer(tmp_path, callback := EMACallback(0.5), pruning, max_epochs=2)
+    trainer.fit(module, batches(3), batches(1))
+    average = average_of(callback)["blocks.0.up.weight"]
+    assert torch.equal(average == 0, module.net.blocks[0].up.weight == 0) and not average.all()

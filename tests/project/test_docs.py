@@ -65,15 +65,15 @@ def test_making_evaluating_and_recalibrating(tmp_path):
     optimizer, reference = adam(model), Reference(model, 0.999)
     names = run_example(GUIDE, "Make an average", model=model, optimizer=optimizer)
     train(model, optimizer, range(3), reference.update)
-    before, batches = whole(model), [batch(step)[0] for step in (7, 8)]
+    before, batches = whole(model), [batch(step + 2 * rank())[0] for step in (7, 8)]
     given = {"torch": torch, "evaluate": outputs, "batches": batches}
     result = run_example(GUIDE, "Evaluate", **names, **given)["result"]
     assert_same(model, before)
     plain = Net()
     plain.load_state_dict(reference.state())
     torch.testing.assert_close(result, outputs(plain))
-    for tokens in batches:
-        plain(tokens)
+    torch.optim.swa_utils.update_bn([batch(step)[0] for step in (7, 8, 9, 10)], plain)
+    plain.norm.num_batches_tracked.fill_(2)
     assert_close(load_file("recalibrated.safetensors"), plain)
 
 

@@ -1,0 +1,93 @@
+"""The plan of one update: the tracked tensors sorted into groups, with a kernel for each."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base import sharding
+from .._model.scan import Entry
+from .._model.watch import Watch
+from . import kernels, offload
+
+
+class _Kind(NamedTuple):
+    """What the tensors of one group have in common."""
+
+    live_dtype: torch.dtype
+    live_device: torch.device
+    average_dtype: torch.dtype
+    average_device: torch.device
+    is_buffer: bool
+    fused: bool
+    # A 16-bit value's rounding noise depends on its position in the group. Ranks that hold
+    # replicas must round alike, so 16-bit averages on different meshes are kept apart.
+    mesh_and_placements: object
+
+
+@dataclass
+class _Group:
+    name: str  # of its first tensor
+    positions: list[int]  # of its live shards, among those that the watch gives
+    kernel: kernels.Kernel
+    bus: offload.Bus | None
+    is_buffer: bool
+
+
+def _kind_of(entry: Entry, average: Tensor, may_fuse: bool) -> _Kind:
+    live, shard = sharding.local(entry.tensor), sharding.local(average)
+    # An offloaded update is bound by the bus, and each of its batches would be compiled anew.
+    fused = may_fuse and live.device == shard.device and kernels.can_fuse(shard, live)
+    spread = sharding.layout(entry.tensor)[1:] if shard.itemsize < 4 else None
+    return _Kind(live.dtype, live.device, shard.dtype, shard.device, entry.is_buffer, fused, spread)
+
+
+class Updater:
+    """Moves `averages` towards the live tensors. It is good for as long as `watch` holds."""
+
+    def __init__(
+        self, entries: Sequence[Entry], averages: Mapping[str, Tensor], watch: Watch, fused: bool
+    ) -> None:
+        self.watch = watch
+        self.buses: dict[torch.device, offload.Bus] = {}
+        self._scratches: dict[torch.device, kernels.Scratch] = {}
+        alike: dict[_Kind, list[str]] = defaultdict(list)
+        # Buffers go first, since an overlapped update has to wait for them.
+        for entry in sorted(entries, key=lambda entry: not entry.is_buffer):
+            if sharding.local(entry.tensor).numel():
+                alike[_kind_of(entry, averages[entry.name], fused)].append(entry.name)
+        with torch.inference_mode(False):
+            self._groups = [self._group(kind, names, averages) for kind, names in alike.items()]
+
+    def _group(self, kind: _Kind, names: list[str], averages: Mapping[str, Tensor]) -> _Group:
+        shards = [sharding.local(averages[name]) for name in names]
+        positions = [self.watch.index[name] for name in names]
+        make_kernel = partial(
+            kernels.make, live_dtype=kind.live_dtype, buffers=kind.is_buffer, fused=kind.fused
+        )
+        route = offload.route(kind.live_device, kind.average_device)
+        if route is None:
+            device = kind.live_device
+            scratch = self._scratches.setdefault(device, kernels.Scratch(device))
+            kernel = make_kernel(shards, scratch=scratch)
+            return _Group(names[0], positions, kernel, None, kind.is_buffer)
+        if route.device not in self.buses:
+            self.buses[route.device] = offload.Bus(route.device)
+        bus = self.buses[route.device]
+        make_kernel = partial(make_kernel, scratch=bus.scratch)
+        kernel = offload.Staged(shards, kind.live_dtype, bus, make_kernel, route.shadow_is_remote)
+        return _Group(names[0], positions, kernel, bus, kind.is_buffer)
+
+    @torch.no_grad()
+    def run(self, live_shards: list[Tensor], weight: float, step: int, overlap: bool) -> None:
+        """`average.lerp_(live, weight)`. With `overlap`, it reads on after it has returned."""
+        for group in self._groups:
+            lives = [live_shards[position] for position in group.positions]
+            group.kernel(lives, weight, f"{step}/{group.name}")
+            # The forward pass writes buffers, so they are never left to overlap with it.
+            if group.bus and (group.is_buffer or not overlap):
+                group.bus.release_weights()

@@ -1,0 +1,123 @@
+"""The one answer to "is this the same memory?".
+
+Python's `is` cannot give it: `detach()`, `.data` and `load_state_dict(assign=True)` all make new
+tensor objects over old memory. So tensors are compared by their storage and by the part of the
+storage that they cover. A DTensor stands for this rank's shard.
+"""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from . import sharding
+
+Label = TypeVar("Label")
+
+
+class View(NamedTuple):
+    """Which values of which storage a tensor shows. Equal views are the same values.
+
+    A view does not keep the memory alive, and never equals that of a later tensor which happens to
+    get the same address.
+    """
+
+    storage: StorageWeakRef
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def start(self) -> int:
+        """The first byte, counted from the start of the storage."""
+        return self.offset * self.dtype.itemsize
+
+    @property
+    def length(self) -> int:
+        """The bytes from the first value to the end of the last, with any gaps between them."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def overlaps(self, other: "View") -> bool:
+        if self.storage != other.storage:
+            return False
+        # Two columns of one matrix interleave without sharing a value, which NumPy can work out.
+        return self == other or np.shares_memory(_outline(self), _outline(other))
+
+
+def _outline(view: View) -> np.ndarray:
+    """An array with the view's geometry at a made-up address. It must never be read."""
+    width = view.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (4096 + view.start, True),
+        "shape": tuple(view.shape),
+        "strides": tuple(step * width for step in view.strides),
+        "typestr": f"|V{width}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def view_of(value: object) -> View | None:
+    """None for what has no plain memory: other objects, and sparse, lazy or quantized tensors."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
+        return None
+    shard = sharding.local(value)
+    if shard.layout != torch.strided or sharding.is_encoded(shard):
+        return None
+    storage = StorageWeakRef(shard.untyped_storage())
+    return View(storage, int(shard.storage_offset()), shard.shape, shard.stride(), shard.dtype)
+
+
+def key_of(value: object) -> View | int:
+    """A dictionary key that two values share if they are the same values in the same memory."""
+    return view_of(value) or id(value)
+
+
+def is_same(first: object, second: object) -> bool:
+    return key_of(first) == key_of(second)
+
+
+class _Region(NamedTuple):
+    start: int
+    number: int  # the position of the label, which also keeps `view` from being compared
+    view: View
+
+
+class Register(Generic[Label]):
+    """Tensors with a label each, for finding those that another tensor overlaps."""
+
+    def __init__(self) -> None:
+        self._labels: list[Label] = []
+        self._regions: dict[StorageWeakRef, list[_Region]] = defaultdict(list)
+        self._longest: dict[StorageWeakRef, int] = defaultdict(int)
+        self._by_identity: dict[int, tuple[object, list[Label]]] = {}
+
+    def add(self, value: object, label: Label) -> None:
+        view = view_of(value)
+        if view is None:
+            self._by_identity.setdefault(id(value), (value, []))[1].append(label)
+            return
+        insort(self._regions[view.storage], _Region(view.start, len(self._labels), view))
+        self._labels.append(label)
+        self._longest[view.storage] = max(self._longest[view.storage], view.length)
+
+    def overlapping(self, value: object) -> list[Label]:
+        """The labels of the tensors that a write to `value` would change."""
+        view = view_of(value)
+        if view is None:
+            return self._by_identity.get(id(value), (None, []))[1]
+        # All of a model's parameters may be cut from one flat buffer, so only neighbours are tried.
+        regions = self._regions.get(view.storage, [])
+        first = bisect_left(regions, (view.start - self._longest[view.storage],))
+        last = bisect_left(regions, (view.start + view.length + 1,))
+        near = regions[first:last]
+        return [self._labels[region.number] for region in near if region.view.overlaps(view)]
