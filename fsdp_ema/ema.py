@@ -1,5 +1,6 @@
 """The class that users see."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from ._average.optimizer_hooks import Handle
 from ._average.shadow import Shadow
 from ._average.step_rule import StepRule
 from ._base import arguments, background, collective, sharding
+from ._base.url import Url
+from ._export import weight_files
 from ._export.live import Export, Transform
 from ._model import swap
 from ._model.filters import Filter, Selection
@@ -413,17 +416,29 @@ class EMA(HasEngine, Stateful):
         """
         self._engine.plan_state(state).run()
 
-    def load_weights(self, weights: Mapping[str, Any] | Sequence[Tensor], *, step: int) -> None:
+    def load_weights(
+        self,
+        weights: Mapping[str, Any] | Sequence[Tensor] | arguments.StrPath,
+        *,
+        step: int | None = None,
+    ) -> None:
         """Continue from an average that was kept elsewhere.
 
         Args:
-            weights: Names with tensors; tensors in the order of `parameters()`; or what another
-                library or trainer saved, in which one set of weights is marked as the average.
-            step: How many optimizer steps that average has seen.
+            weights: Names with tensors; tensors in the order of `parameters()`; what another
+                library or trainer saved, in which one set of weights is marked as the average; or
+                the path of a weights file or a model folder.
+            step: How many optimizer steps that average has seen. None is the count in a folder of
+                diffusers' `EMAModel`, and otherwise leaves this average's counters as they are.
 
         Raises:
             ValueError: `step` is before `start_step`, or `weights` is none of these.
             EMAError: No set of weights fits, several do, or the one that fits may be the live
                 model. Nothing has changed.
         """
-        self._engine.plan_weights(weights, arguments.integer("step", step)).run()
+        found: object = weights
+        if isinstance(weights, str | os.PathLike | Url):
+            found, saved_step = weight_files.load(arguments.path("weights", weights))
+            step = saved_step if step is None else step
+        step = None if step is None else arguments.integer("step", step)
+        self._engine.plan_weights(found, step).run()

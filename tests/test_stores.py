@@ -12,8 +12,10 @@ import traceback
 
 import fsspec
 import pytest
+import s3fs
 import torch
 import torch.distributed.checkpoint as dcp
+from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load
 from torch import nn
 
@@ -158,7 +160,7 @@ def test_a_rank_reads_its_own_bytes_once_where_memory_allows(server, bucket, roo
 
 
 def test_a_large_file_goes_up_in_parts_and_a_killed_upload_is_cleared(server, bucket, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(storage.object_store, "PART_BYTES", 5 << 20)
     ema, name = EMA(nn.ParameterList([torch.randn(3 << 20)])), bucket.removeprefix("s3://")
     for key in ("a.safetensors", "step-1/__0_0.dead.distcp", "mine"):
         client().call_s3("create_multipart_upload", Bucket=name, Key=key)
@@ -281,3 +283,71 @@ def test_background_work_reaches_a_named_host_after_the_program_has_ended(server
     subprocess.run([sys.executable, "-c", ENDS_AT_ONCE, bucket], env=os.environ | named, check=True)
     assert checkpoint.latest(bucket).name == "step-1"
     assert load(client().cat(f"{bucket}/ema.safetensors"))["0"].tolist() == [0, 1, 2]
+
+
+def test_the_parts_of_an_upload_are_of_one_size(bucket, monkeypatch):
+    monkeypatch.setattr(storage.object_store, "PART_BYTES", 5 << 20)
+    sizes, call = [], s3fs.core.S3File._call_s3
+
+    def measuring(self, method, *args, **options):
+        sizes.extend([len(options["Body"])] if method == "upload_part" else [])
+        return call(self, method, *args, **options)
+
+    monkeypatch.setattr(s3fs.core.S3File, "_call_s3", measuring)
+    checkpoint.save({"a": [torch.ones(n) for n in (900_000, 7, 2_100_000)]}, bucket, step=1)
+    assert sizes[:-1] == [5 << 20] * 2 and sizes[-1] < 5 << 20
+
+
+def test_a_delete_that_is_denied_gets_a_warning(bucket, monkeypatch):
+    call = s3fs.S3FileSystem._call_s3
+
+    async def denying(self, method, *args, **options):
+        if method == "delete_object":
+            raise PermissionError("Access Denied")
+        if method == "delete_objects":  # as S3 does it: the request itself succeeds
+            return {"Errors": [{"Code": "AccessDenied"}]}
+        return await call(self, method, *args, **options)
+
+    checkpoint.save({"a": 1}, bucket, step=1)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", denying)
+    with pytest.warns(UserWarning) as caught:
+        checkpoint.save({"a": 2}, bucket, step=2, keep=1)
+    assert any("Could not delete the old checkpoint" in str(each.message) for each in caught)
+    with pytest.raises(OSError, match="Access Denied"):
+        storage.remove(checkpoint.latest(bucket), ["fsdp_ema.json", ".metadata"])
+
+
+def test_a_save_that_another_job_overtakes_says_so_and_leaves_that_ones_whole(bucket, monkeypatch):
+    write = storage.write
+
+    def overtaken(file, data):
+        if file.name == manifest.NAME:
+            monkeypatch.setattr(storage, "write", write)
+            checkpoint.save({"a": "second"}, bucket, step=2)
+        write(file, data)
+
+    monkeypatch.setattr(storage, "write", overtaken)
+    with pytest.raises(EMAError, match="Another job is writing"):
+        checkpoint.save({"a": "first"}, bucket, step=1)
+    assert checkpoint.resume(state := {"a": ""}, bucket) == 2
+    assert state == {"a": "second"}
+
+
+class StandInForGCS(MemoryFileSystem):
+    """Answers as gcsfs does for a bucket: its metadata, or that there is no such file."""
+
+    def info(self, path, **options):
+        buckets = {"regional": {"storageClass": "STANDARD"}, "zonal": {"storageClass": "RAPID"}}
+        return buckets.get(path) or super().info(path, **options)
+
+
+def test_a_mistyped_and_a_zonal_gcs_bucket_are_refused(monkeypatch):
+    def connect(url, **_):
+        return StandInForGCS(), url.removeprefix("gs://")
+
+    monkeypatch.setattr(storage.object_store, "url_to_fs", connect)
+    assert checkpoint.resume({"a": 0}, "gs://regional/run") == 0
+    with pytest.raises(EMAError, match="bucket does not exist"):
+        checkpoint.resume({"a": 0}, "gs://regoinal/run")
+    with pytest.raises(EMAError, match=r"zonal bucket.*Cloud Storage FUSE"):
+        checkpoint.save({"a": 0}, "gs://zonal/run", step=1)

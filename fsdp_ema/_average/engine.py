@@ -342,9 +342,15 @@ class Engine:
         counters = Counters(step, meta["reset_step"], updates, meta["last_decay"])
         return self.plan_tensors(state["shadow"], counters, meta, reset_missing)
 
-    def plan_weights(self, weights: Any, step: int) -> "PlannedLoad":
-        """Plan to load another library's average."""
-        if step < self.rule.start_step:
+    def plan_weights(self, weights: object, step: int | None) -> "PlannedLoad":
+        """Plan to load another library's average. With no `step`, the counters stay."""
+        rule = self.rule
+        if step is None:
+            step = rule.step
+            counters = Counters(step, rule.reset_step, rule.num_updates, rule.last_decay)
+        else:
+            counters = Counters(step, 0, (step - rule.start_step) // rule.update_every)
+        if step < rule.start_step:
             raise ValueError(
                 f"step={step} is before start_step={self.rule.start_step}, where the loaded "
                 "average would be replaced by the live weights. Lower start_step."
@@ -352,9 +358,8 @@ class Engine:
         scan, shadow = self.scan_to_load(), self.shadow
         wanted = [e for e in scan.entries if e.name in shadow.tensors or shadow.selection.picks(e)]
         found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
-        updates = (step - self.rule.start_step) // self.rule.update_every
         # Few libraries average buffers, and `find_average` has refused any other gap.
-        load = self.plan_tensors(found, Counters(step, 0, updates), reset_missing=True)
+        load = self.plan_tensors(found, counters, reset_missing=True)
         loading.warn_if_not_finite(found, scan)
         return load
 

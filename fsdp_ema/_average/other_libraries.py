@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._base import untrusted
 from .._base.internals import without_wrappers
 from .._model.scan import Entry, Scan
 from ..errors import EMAError, listing
@@ -20,13 +21,16 @@ _AVERAGE = re.compile(
     r"|(?<!exp_)(?<!square_)(?<!grad_)(?<![a-z])avg(?![a-z])"
 )
 # What the libraries call the training weights that they keep inside an average's state.
-_LIVE = re.compile(r"online|live|current|student|collected|backup|stored|training_weights")
+_LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
 
 
 def is_marked(text: str) -> bool:
     """Whether a key says that it holds an average of weights."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
+    # "ema.student" is the live network inside an average's state; "student_ema" is its average.
+    if any("student" in word and not _AVERAGE.search(word) for word in text.split(".")):
+        return False
     return bool(_AVERAGE.search(text)) and not _LIVE.search(text) and not is_optimizer_state(text)
 
 
@@ -127,6 +131,13 @@ def _most_literal(patterns: list[Pattern]) -> list[Pattern]:
     return [pattern for pattern in patterns if len(pattern.outer) == least]
 
 
+def _teachers(unmarked: list[Pattern]) -> list[Pattern]:
+    """Beside a student with the same tensors, as DINO saves them, a teacher is its average."""
+    if not any("student" in str(pattern).lower() for pattern in unmarked):
+        return []
+    return [pattern for pattern in unmarked if "teacher" in str(pattern).lower()]
+
+
 def _by_name(
     weights: Mapping[str, Any], scan: Scan, needed: Sequence[Entry], partial: bool
 ) -> dict[str, Tensor]:
@@ -137,6 +148,7 @@ def _by_name(
     fitting = [pattern for pattern in fitting if not is_optimizer_state(str(pattern))]
     marked = _most_literal([pattern for pattern in fitting if is_marked(str(pattern))])
     fitting = _most_literal([pattern for pattern in fitting if not is_marked(str(pattern))])
+    marked = marked or _teachers(fitting)
     if marked and fitting and marked[0].dots and marked[0].key(needed[0].name) in scan.by_name:
         raise _several("this model", [*marked, *fitting])  # or the model has a teacher inside
     if len(marked) + len(lists) > 1:
@@ -188,6 +200,10 @@ def find_average(
     With `partial`, the model is one part of a pipeline, and `weights` may have more names.
     """
     needed = [entry for entry in tracked if not entry.is_buffer] or tracked
+    try:
+        untrusted.check_containers(weights)
+    except ValueError as error:
+        raise ValueError(f"weights cannot be searched: {error}. Pass only the average.") from None
     if isinstance(weights, Mapping):
         named = _by_name(_without_exchange(weights), scan, needed, partial) if needed else {}
     elif _is_list_of_tensors(weights):

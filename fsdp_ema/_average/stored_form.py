@@ -68,7 +68,7 @@ def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict
             )
         for key in keys:
             record[key]
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise Damaged(
             f"{what} is damaged or was not written by fsdp_ema ({error!r}). Use another copy."
         ) from error

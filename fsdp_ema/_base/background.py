@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from ..errors import EMAError
 from .collective import Ranks
 from .report import log
 from .url import Location
@@ -14,7 +15,8 @@ from .url import Location
 # Each piece of work that waits holds a host copy of the state.
 MOST_PENDING = 2
 
-_thread = futures.ThreadPoolExecutor(1, thread_name_prefix="fsdp_ema")
+_THREAD_NAME = "fsdp_ema_background"
+_thread = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
 _pending: deque[futures.Future[None]] = deque()
 
 
@@ -32,6 +34,11 @@ class _PathFuture(futures.Future[Any]):
 
 def wait(leaving: int = 0) -> None:
     """Wait until at most `leaving` pieces of work are unfinished. Failures stay in the futures."""
+    if threading.current_thread().name.startswith(_THREAD_NAME):
+        raise EMAError(
+            "A future's callback cannot save, load or export: it runs on the thread that such a "
+            "call would wait for. Have it set a flag, and make the call from the training loop."
+        )
     while len(_pending) > leaving:
         _pending[0].result()
         _pending.popleft()  # only now, so that after Ctrl-C the next call waits again

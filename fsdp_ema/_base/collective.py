@@ -1,9 +1,10 @@
 """Steps that all ranks take together, so that a failure on one is raised on every one."""
 
 import pickle
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -45,6 +46,7 @@ class Ranks:
     def __init__(self, line: Connection | None = None, training: Group = None) -> None:
         self._line, self._training = line, training
         self.rank, self.size = (line.rank, line.size) if line else (0, 1)
+        self.any_flagged = False  # whether any rank entered the call with `flag` set
 
     # Tensors
 
@@ -145,19 +147,28 @@ class Ranks:
             self._send_value(values[rank], rank)
         return values[0]
 
-    def distinct(self, value: T, timeout: timedelta = LONG_TIMEOUT) -> list[tuple[list[int], T]]:
-        """Collective. Each different `value`, with the ranks that have it, lowest rank first.
+    def distinct(self, value: T) -> list[tuple[list[int], T]]:
+        """Collective. Each different `value`, with the ranks that have it, lowest rank first."""
+        return self.compare(value, False, LONG_TIMEOUT)[0]
+
+    def compare(
+        self, value: T, flag: bool, timeout: timedelta
+    ) -> tuple[list[tuple[list[int], T]], bool]:
+        """Collective. `distinct(value)` and `any(flag)`, in one all-reduce if the values are equal.
 
         Most ranks agree, so they compare digests, and each value travels once.
         """
         digest = xxhash.xxh3_64_intdigest(pickle.dumps(value)) >> 12  # exact in a float64
-        low, negated_high = self.reduce([digest, -digest], dist.ReduceOp.MIN, timeout)
-        if low == -negated_high:
-            return [(list(range(self.size)), value)]
+        highest, negated_lowest, any_flag = self.reduce(
+            [digest, -digest, flag], dist.ReduceOp.MAX, timeout
+        )
+        if highest == -negated_lowest:
+            return [(list(range(self.size)), value)], bool(any_flag)
         holders: dict[int, list[int]] = {}
         for rank, found in enumerate(self.broadcast(self.gather(digest))):
             holders.setdefault(found, []).append(rank)
-        return [(ranks, self.broadcast(value, ranks[0])) for ranks in holders.values()]
+        values = [(ranks, self.broadcast(value, ranks[0])) for ranks in holders.values()]
+        return values, bool(any_flag)
 
     # Failing together
 
@@ -191,12 +202,20 @@ class Ranks:
         return self.broadcast(result)
 
     def clear_up(self, error: EMAError, work: Callable[[], object]) -> None:
-        """After an `error` that all ranks raised: none goes on until rank 0 has done `work`."""
+        """After an `error` that all ranks raised: none goes on until rank 0 has done `work`.
+
+        If `work` raises an `EMAError`, it has found the real cause, and all ranks raise that.
+        """
+        real_cause = None
         if self.rank == 0:
-            with suppress(OSError, EMAError):  # the first error says more; the next write clears up
+            try:
                 work()
-        if not isinstance(error, LostContact):
-            self.any(False)
+            except OSError:
+                pass  # the first error says more, and the next write clears up
+            except EMAError as found:
+                real_cause = str(found)
+        if not isinstance(error, LostContact) and (real_cause := self.broadcast(real_cause)):
+            raise EMAError(real_cause) from error
 
     def agree_on(self, read: Callable[[], dict[str, Any]]) -> Any:
         """Collective. The values of the arguments that `read` checks, which must not differ."""
@@ -218,7 +237,7 @@ class Ranks:
         except BaseException as error:
             shared = isinstance(error, EMAError | ValueError) and not isinstance(error, LostContact)
             if self._line and not shared:
-                self._line.abandon()
+                self._line.close(will_return=not isinstance(error, LostContact))
             raise
 
     def for_the_background(self) -> "Ranks":
@@ -230,35 +249,40 @@ class Ranks:
             line.open()
         if failure := self._line.failure or line.failure:
             raise EMAError(
-                f"Background work needs a gloo group, and gloo cannot connect the ranks "
-                f"({failure}). Set GLOO_SOCKET_IFNAME, or use the blocking call."
+                f"Background work needs a gloo group, and gloo cannot connect the ranks. {failure} "
+                "Or use the blocking call."
             )
         return Ranks(line)
 
 
-def _enter(ranks: Ranks, line: Connection, name: str) -> list[tuple[list[int], str]]:
+def _enter(ranks: Ranks, line: Connection, name: str, flag: bool) -> list[tuple[list[int], str]]:
     """The calls that the ranks have entered."""
     while True:
         if line.group is None and not line.failure:
             line.open()
             if line.failure:
                 warnings.warn(
-                    f"gloo cannot connect the ranks ({line.failure}), so fsdp_ema uses the "
-                    "training group, whose timeout a slow write may trip. Set GLOO_SOCKET_IFNAME "
-                    "to an interface that all machines share.",
+                    "gloo cannot connect the ranks, so fsdp_ema uses the training group, whose "
+                    f"timeout a slow write may trip. {line.failure}",
                     stacklevel=2,
                 )
+        began = time.monotonic()
         try:
-            return ranks.distinct(name, line.patience)
+            calls, ranks.any_flagged = ranks.compare(name, flag, line.patience)
         except LostContact:
-            left_earlier = line.group is not None and line.was_abandoned()
-            line.abandon()
-            if not left_earlier:
+            # A rank that only saw another one go must not promise to return: the remaining ranks
+            # would take the dead one for alive, and wait for it.
+            timed_out = time.monotonic() - began >= line.patience.total_seconds()
+            can_reconnect = line.group is not None and line.was_closed_by_the_living()
+            line.close(will_return=timed_out)
+            if not can_reconnect:
                 raise Absent from None
+        else:
+            return calls
 
 
 @contextmanager
-def call(name: str, process_group: Group) -> Iterator[Ranks]:
+def call(name: str, process_group: Group, flag: bool = False) -> Iterator[Ranks]:
     """Enter the collective call `name`, once every rank of the group has."""
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
         raise ValueError(
@@ -267,14 +291,16 @@ def call(name: str, process_group: Group) -> Iterator[Ranks]:
         )
     training = process_group or (dist.group.WORLD if dist.is_initialized() else None)
     if training is None or training.size() == 1:
-        yield Ranks()
+        alone = Ranks()
+        alone.any_flagged = flag
+        yield alone
         return
     line = connection.beside(training, "foreground")
     ranks = Ranks(line, training)
     advice = "It is collective: every rank must make it, in the same order."
     with ranks.in_step():
         try:
-            (_, first), *others = _enter(ranks, line, name)
+            (_, first), *others = _enter(ranks, line, name, flag)
         except Absent:
             raise EMAError(
                 f"{name}() was called on rank {line.rank}, but other ranks have ended or did not "

@@ -10,10 +10,12 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from ..errors import cause
-from . import internals
+from . import internals, sockets
 
 # A rank that dies closes its sockets, so this only has to outlast the slowest write.
 LONG_TIMEOUT = timedelta(hours=24)
+# A group takes a socket for each rank. This leaves room for its own few, and for our files.
+_SPARE_DESCRIPTORS = 32
 
 
 class Absent(Exception):
@@ -49,12 +51,11 @@ class Connection:
         try:
             self._meet()
             own = dist.PrefixStore(f"{self._meetings}/gloo", self._store)
-            try:
-                group = internals.unregistered_gloo_group(
-                    own, self.rank, self.size, self.patience / 2
-                )
-            except RuntimeError as error:
-                own.set("failure", cause(error))
+            # gloo aborts the process when it runs out of descriptors, so all ranks check first.
+            if shortage := sockets.make_room(self.size + _SPARE_DESCRIPTORS):
+                own.set("failure", shortage)
+            self._meet()
+            group = None if own.check(["failure"]) else self._connect(own)
             self._meet()
             if own.check(["failure"]):
                 self.failure = own.get("failure").decode()
@@ -63,14 +64,24 @@ class Connection:
         except RuntimeError as error:  # the rank that served the store has ended
             raise Absent from error
 
-    def abandon(self) -> None:
-        """Close it, so that no rank waits for this one, and have the next call open a new one."""
-        if self.group is not None:
+    def _connect(self, store: dist.Store) -> dist.ProcessGroup | None:
+        try:
+            with sockets.kept_from_forks():
+                timeout = self.patience / 2
+                return internals.unregistered_gloo_group(store, self.rank, self.size, timeout)
+        except RuntimeError as error:
+            advice = "Set GLOO_SOCKET_IFNAME to an interface that all machines share."
+            store.set("failure", f"({cause(error)}) {advice}")
+            return None
+
+    def close(self, will_return: bool) -> None:
+        """After this no rank waits for this one, and the next call opens a new connection."""
+        if self.group is not None and will_return:
             with suppress(RuntimeError):  # with the store gone, there is no next call
                 self._store.set(f"{self._meetings}/abandoned", "yes")
-            self.group = None
+        self.group = None
 
-    def was_abandoned(self) -> bool:
+    def was_closed_by_the_living(self) -> bool:
         """After a failure: whether a living rank closed it, and will meet the others again."""
         try:
             return self._store.check([f"{self._meetings}/abandoned"])

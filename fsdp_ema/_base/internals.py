@@ -4,6 +4,7 @@ Those of FSDP2 are in `fsdp`, and those of DTensor and other tensor subclasses i
 None is looked up at import, so a missing one fails only the feature that needs it.
 """
 
+import copy
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -115,9 +116,22 @@ def takes_step_hooks(optimizer: object) -> bool:
 
 
 def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
-    """An optimizer like this one for `group` alone, with no state, hooks or patched `step`."""
+    """An optimizer like this one for `group` alone, with no state, hooks or patched `step`.
+
+    Its step changes nothing of the real one, nor of any optimizer that the real one wraps.
+    """
     twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=[group], state=defaultdict(dict))
+    for name, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):
+            value = blank_twin(value, group)
+        elif isinstance(value, dict | list | set):
+            value = copy.copy(value)
+        elif isinstance(value, Tensor) and value.numel() == 1:  # such as a count of steps
+            value = value.detach().clone()
+        elif isinstance(value, torch.Generator):
+            value = value.clone_state()
+        vars(twin)[name] = value
+    vars(twin).update(param_groups=[group], state=defaultdict(dict))
     vars(twin).pop("step", None)
     twin._optimizer_step_pre_hooks = OrderedDict()
     twin._optimizer_step_post_hooks = OrderedDict()
@@ -211,8 +225,11 @@ def dcp_place_class() -> Any:
 
 
 @needed_for("Reading a compressed checkpoint")
-def dcp_decompress(stream: IO[bytes], descriptors: Sequence[str]) -> bytes:
+def dcp_decompress(stream: IO[bytes], descriptors: Sequence[str], most_bytes: int) -> bytes:
     registry = import_module("torch.distributed.checkpoint._extension").ExtensionRegistry()
     for extension in registry.from_descriptor_list(descriptors):
         stream = extension.transform_from(stream)
-    return stream.read()
+    data = bytearray()
+    while len(data) < most_bytes and (piece := stream.read(1 << 20)):
+        data += piece
+    return bytes(data)

@@ -31,7 +31,14 @@ class Url:
         return f"Url('{self}')"
 
     def __truediv__(self, name: str) -> "Url":
+        if "::" in name:  # fsspec would read what follows as the URL of another store
+            raise ValueError(f"A name in {self} cannot have '::' in it, as {name!r} has.")
         return Url(f"{self.text}/{name}")
+
+    @property
+    def scheme(self) -> str:
+        """What stands before "://"."""
+        return self.text.partition("://")[0]
 
     @property
     def name(self) -> str:

@@ -8,23 +8,38 @@ checkpoint can keep them, and they are replayed on one gathered tensor at a time
      "keys": {key: its step}}
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base import internals
+from .._base import internals, untrusted
 from ..errors import EMAError
 from .weights import Spec
 
+aten = torch.ops.aten
 # All that is ever replayed, since the notes may come from a stranger's checkpoint.
 _OPERATIONS = {
-    *("_unsafe_view", "alias", "expand", "permute", "squeeze", "t", "transpose", "unsqueeze"),
-    *("cat", "select", "slice", "split", "split_with_sizes", "stack", "unbind", "view"),
-    *("arange", "flip", "index", "index_select", "repeat"),
-    *("_to_copy", "clone", "detach", "lift_fresh", "add", "div", "mul", "neg", "sub"),
+    str(operation).removeprefix("aten."): operation
+    for operation in (
+        *(aten._unsafe_view.default, aten.view.default, aten.view.dtype),  # noqa: SLF001
+        *(aten.alias.default, aten.detach.default, aten.lift_fresh.default),
+        *(aten.clone.default, aten._to_copy.default),  # noqa: SLF001
+        *(aten.expand.default, aten.repeat.default, aten.flip.default),
+        *(aten.permute.default, aten.t.default, aten.transpose.int),
+        *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
+        *(aten.cat.default, aten.stack.default, aten.unbind.int),
+        *(aten.split.Tensor, aten.split_with_sizes.default, aten.select.int, aten.slice.Tensor),
+        *(aten.index.Tensor, aten.index_select.default),
+        *(aten.arange.default, aten.arange.start, aten.arange.start_step),
+        *(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.neg.default),
+        *(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode),
+    )
 }
+# No step may make more than so many times the values of its sources.
+_GROWTH = 4
 _CONSTANTS = torch.dtype, torch.memory_format, torch.layout
 
 
@@ -69,7 +84,7 @@ def record(
         if not any(each.is_meta for each in results):
             return
         name = str(operation).removeprefix("aten.")
-        if name.partition(".")[0] not in _OPERATIONS:
+        if name not in _OPERATIONS:
             raise _refuse(operation)
         call = name, encode(args), {key: encode(value) for key, value in kwargs.items()}
         for index, each in enumerate(results):
@@ -130,6 +145,8 @@ class Conversion:
 
     def compute(self, key: str, known: dict[Any, Any], device: str = "cpu") -> Tensor:
         """`known` has the whole `sources`, and keeps the steps that other keys may share."""
+        source_values = sum(math.prod(self._given[name].shape) for name in self.sources(key))
+        most_values = max(_GROWTH * source_values, untrusted.SMALL_TENSOR)
 
         def decode(value: Any) -> Any:
             if isinstance(value, list):
@@ -143,15 +160,18 @@ class Conversion:
             return constant
 
         def call(name: str, args: Any, kwargs: Any) -> Any:
-            packet, _, overload = name.partition(".")
-            options = {key: decode(value) for key, value in kwargs.items()}
-            if packet in ("tensor", "arange"):
-                options["device"] = device
-            if packet == "tensor":
-                return torch.tensor(*args, **options)
-            if packet not in _OPERATIONS:
+            options = {key: decode(value) for key, value in kwargs.items() if key != "device"}
+            if name == "tensor":
+                return torch.tensor(args[0], dtype=options["dtype"], device=device)
+            if name not in _OPERATIONS:
                 raise _refuse(name)
-            return getattr(getattr(torch.ops.aten, packet), overload)(*decode(args), **options)
+            if name.startswith("arange."):
+                options["device"] = device
+            result = _OPERATIONS[name](*decode(args), **options)
+            # The first run is on tensors without values, where any size is free.
+            if isinstance(result, Tensor) and result.numel() > most_values:
+                raise _refuse(f"{name}, to {result.numel():,} values")
+            return result
 
         def run(number: int) -> Any:
             step = self._steps[number]

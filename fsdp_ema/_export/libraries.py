@@ -6,7 +6,6 @@ private names of theirs that we use.
 
 import copy
 import json
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
@@ -113,33 +112,6 @@ def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
         kept = {key: specs[key] for key in _without_ties(model, specs)}
         folder.conversion = conversion.record(lambda s: revert_weight_conversion(model, s), kept)
     return folder
-
-
-def from_config(config: Mapping[str, Any]) -> tuple[Any, dict[str, Spec]] | None:
-    """A model of transformers with no values, and its specs, if `config` is that of one.
-
-    Only classes of the installed package are built. Code that a folder brings is never run.
-    """
-    import torch
-    import transformers
-
-    name = next(iter(config.get("architectures") or [""]))
-    kind: Any = getattr(transformers, name, None) if re.fullmatch(r"[A-Z]\w+", name) else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        return None
-    # These can name code on the hub, such as an attention kernel.
-    safe = _without_keys(config, re.compile(r"auto_map|_implementation|quantization_config"))
-    with torch.device("meta"):
-        model = kind(kind.config_class.from_dict(safe))  # type: ignore[attr-defined]
-    first: dict[int, str] = {}
-    state = model.state_dict(keep_vars=True).items()
-    return model, {k: Spec(first.setdefault(id(v), k), tuple(v.shape), v.dtype) for k, v in state}
-
-
-def _without_keys(value: Any, pattern: re.Pattern[str]) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    return {k: _without_keys(v, pattern) for k, v in value.items() if not pattern.search(k)}
 
 
 def _adapter_name(model: Any, tracked: Collection[str]) -> str:

@@ -73,7 +73,7 @@ class Output:
             )
         self._files = {name: self._in_file_order(keys) for name, keys in files.items()}
         self._place = placing.place_for(path.absolute(), folder, list(files), self._index)
-        self.begin, self.discard = self._place.begin, self._place.discard
+        self.discard = self._place.discard
 
     def _in_file_order(self, keys: list[str]) -> list[str]:
         """Wide dtypes first, so that each tensor is aligned. Parts of one source stay together."""
@@ -146,7 +146,7 @@ class Output:
                 stream.write(tensors.as_bytes(self._conversion.compute(key, known)).numpy().data)
 
         known: dict[Any, Any] = {}
-        with bar:
+        with bar, self._place.blaming_other_writers():
             for name, keys in self._files.items():
                 size = sum(self.specs[key].nbytes for key in keys)
                 with self._place.create(name, size) as stream:
@@ -161,8 +161,13 @@ class Output:
         }
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
+    def begin(self) -> None:
+        with self._place.blaming_other_writers():
+            self._place.begin()
+
     def commit(self) -> None:
-        self._place.commit(self._texts)
+        with self._place.blaming_other_writers():
+            self._place.commit(self._texts)
 
 
 def write_alone(

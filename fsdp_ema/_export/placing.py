@@ -1,20 +1,24 @@
 """Making the files of an export appear whole or not at all, on a disk or in a store."""
 
 import os
+import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Generic, TypeVar
+from typing import IO, Any, Generic
 from uuid import uuid4
 
 from .._base import storage
+from .._base.storage import disk
+from .._base.storage.interface import Where
 from .._base.url import Location, Url
+from .._base.writer_lock import WriterLock
 from ..errors import EMAError, listing
 from .folder import Folder, stem_of
 
 PICKLES = (".pt", ".pth", ".bin")
-Where = TypeVar("Where", Path, Url)
 _USERS_OWN = "README.md"  # written only where there is none
 
 
@@ -22,20 +26,54 @@ def is_folder(path: Location) -> bool:
     return path.suffix.lower() not in (".safetensors", *PICKLES)
 
 
-class _Place(Generic[Where]):
+class Place(ABC, Generic[Where]):
+    """Call `begin`, `create` for each weight file, `commit`, and whatever happens `discard`."""
+
     def __init__(
         self, path: Where, folder: Folder, names: list[str], index: Callable[[str], str]
     ) -> None:
         self.path: Where = path
         self._folder, self._names, self._index = folder, names, index
+        self._lock: WriterLock | None = None
         self._stage: Path | None = None  # on a disk
         self._open, self._written = ExitStack(), list[str]()  # in a store
         self._is_sharded = len(names) > 1
         # An index comes last: it is what a library looks for.
         self._weights = [*names, folder.index_name] if self._is_sharded else names
 
-    def _check(self, path: Location, present: Collection[str], is_file: bool) -> None:
-        if is_file if is_folder(path) else present or (isinstance(path, Path) and path.is_dir()):
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def create(self, name: str, size: int) -> AbstractContextManager[IO[bytes]]: ...
+
+    @abstractmethod
+    def commit(self, texts: Mapping[str, str]) -> None:
+        """`texts` are the folder's other files."""
+
+    def discard(self) -> None:
+        if self._lock:
+            self._lock.release()
+        self._lock = None
+
+    def require_sole_writer(self) -> None:
+        if self._lock:
+            self._lock.confirm()
+
+    @contextmanager
+    def blaming_other_writers(self) -> Iterator[None]:
+        """A job that takes over clears our files away, which looks like a fault of the storage."""
+        try:
+            yield
+        except (OSError, EMAError):
+            with suppress(OSError):
+                self.require_sole_writer()
+            raise
+
+    def _check(self, present: Collection[str]) -> None:
+        path, place = self.path, storage.of(self.path)
+        is_file = not present and place.is_file(path)
+        if is_file if is_folder(path) else place.is_folder(path):
             raise EMAError(
                 f"{path} is a {'file' if is_file else 'folder'}. A path that ends in "
                 ".safetensors, .pt, .pth or .bin names a file, and any other a folder. "
@@ -55,18 +93,41 @@ class _Place(Generic[Where]):
         return sorted(stale, key=lambda name: name != self._folder.index_name)
 
 
-class _OnDisk(_Place[Path]):
+class _ByRename(Place[Path]):
     """Files are written into a hidden folder, and renamed."""
 
+    def _home_and_prefix(self) -> tuple[Path, str]:
+        """Where the hidden folder goes. The parent of an existing folder may not be ours."""
+        if self.path.is_dir():
+            return self.path, ".export"
+        return self.path.parent, f".{self.path.name}"
+
     def begin(self) -> None:
-        path = self.path
-        self._check(path, storage.children(path), path.is_file())
-        # Fixed names let the next export clear what a killed one left.
-        beside, inside = path.parent / f".{path.name}.partial", path / ".export.partial"
-        for leftover in (beside, inside):
-            storage.remove_tree(leftover)
-        self._stage = inside if path.is_dir() else beside
-        storage.make_folder(self._stage)
+        self._check(storage.children(self.path))
+        while True:
+            home, prefix = self._home_and_prefix()
+            self._lock = WriterLock(home / f"{prefix}.writer")
+            if (home, prefix) == self._home_and_prefix():
+                break
+            self._lock.release()  # the writer that we waited for has made the folder
+        leftovers = self._leftovers(home, prefix)
+        if home == self.path:
+            leftovers += self._leftovers(home.parent, f".{home.name}")
+        self._lock.confirm()
+        for leftover in leftovers:
+            with suppress(OSError):
+                disk.discard_folder(leftover, f"{prefix}.partial-")
+        self._stage = home / f"{prefix}.partial-{uuid4().hex}"
+        disk.make_stage(self._stage, is_committed_whole=is_folder(self.path) and home != self.path)
+
+    @staticmethod
+    def _leftovers(home: Path, prefix: str) -> list[Path]:
+        """The hidden folders of exports that were killed."""
+        pattern = re.compile(rf"{re.escape(prefix)}\.partial(-[0-9a-f]{{32}})?")
+        try:
+            return [home / name for name in os.listdir(home) if pattern.fullmatch(name)]
+        except PermissionError:
+            return []
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[IO[bytes]]:
@@ -77,8 +138,9 @@ class _OnDisk(_Place[Path]):
     def commit(self, texts: Mapping[str, str]) -> None:
         stage, path = self._stage, self.path
         assert stage
+        self.require_sole_writer()
         if not is_folder(path):
-            return storage.publish(stage / path.name, path)
+            return disk.publish(stage / path.name, path)
         configs = [name for name in texts if name != _USERS_OWN or not (path / name).exists()]
         for name in configs:
             storage.write(stage / name, texts[name].encode())
@@ -86,7 +148,7 @@ class _OnDisk(_Place[Path]):
             storage.write(stage / self._folder.index_name, self._index("").encode())
         if stage.parent == path:
             return self._replace_in_folder(stage, configs)
-        return storage.publish(stage, path)
+        return disk.publish(stage, path)
 
     def _replace_in_folder(self, stage: Path, configs: list[str]) -> None:
         """Move in beside the user's other files, with one whole export there at every moment."""
@@ -97,17 +159,18 @@ class _OnDisk(_Place[Path]):
             storage.write(stage / "interim", self._index(prefix).encode())
             for name in self._names:
                 _duplicate(stage / name, folder / (prefix + name))
-            storage.flush(folder)
-            storage.publish(stage / "interim", folder / self._folder.index_name)
+            disk.flush(folder)
+            disk.publish(stage / "interim", folder / self._folder.index_name)
         for name in (*configs, *self._weights):
-            storage.publish(stage / name, folder / name)
+            disk.publish(stage / name, folder / name)
         for name in self._stale(storage.children(folder)):
             (folder / name).unlink()
-            storage.flush(folder)
+            disk.flush(folder)
 
     def discard(self) -> None:
         if self._stage:
-            storage.remove_tree(self._stage)
+            storage.of(self._stage).remove_tree(self._stage)
+        super().discard()
 
 
 def _duplicate(file: Path, name: Path) -> None:
@@ -115,10 +178,10 @@ def _duplicate(file: Path, name: Path) -> None:
         os.link(file, name)
     except OSError:  # mounted buckets have no hard links
         shutil.copyfile(file, name)
-        storage.flush(name)
+        disk.flush(name)
 
 
-class _InStore(_Place[Url]):
+class _ByLastObject(Place[Url]):
     """The last object commits: the index, or the upload of the only weight file."""
 
     @property
@@ -128,7 +191,7 @@ class _InStore(_Place[Url]):
     def begin(self) -> None:
         path, whole = self.path, {self._folder.index_name, f"{self._folder.stem}.safetensors"}
         self._present = storage.children(path)
-        self._check(path, self._present, not self._present and storage.is_file(path))
+        self._check(self._present)
         if (earlier := whole & self._present.keys()) and (
             self._is_sharded or earlier - {*self._names}
         ):
@@ -136,7 +199,8 @@ class _InStore(_Place[Url]):
                 f"{path} holds an export, and a store cannot replace several files at once. Export "
                 "to a new folder, or delete this one first."
             )
-        storage.abort_uploads(self._home, self._weights)
+        self._lock = WriterLock(self._home / f".{path.name}.writer")
+        storage.of(path).abort_uploads(self._home, self._weights)
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[IO[bytes]]:
@@ -148,6 +212,7 @@ class _InStore(_Place[Url]):
             yield self._open.enter_context(storage.create(self._home / name, size))
 
     def commit(self, texts: Mapping[str, str]) -> None:
+        self.require_sole_writer()
         for name, text in texts.items():
             if name != _USERS_OWN or name not in self._present:
                 storage.write(self._home / name, text.encode())
@@ -156,18 +221,21 @@ class _InStore(_Place[Url]):
         self._open.close()
         if self._is_sharded:
             storage.write(self._home / self._folder.index_name, self._index("").encode())
+            self.require_sole_writer()  # or the other writer may have replaced a shard
 
     def discard(self) -> None:
         self._open.__exit__(InterruptedError, InterruptedError(), None)  # drops an open upload
-        with suppress(OSError):  # the server may be gone; the next export clears up
-            storage.remove(self._home, self._written)
+        if self._written:
+            with suppress(OSError, EMAError):  # the next export clears up
+                self.require_sole_writer()
+                storage.remove(self._home, self._written)
         self._written = []
+        super().discard()
 
 
 def place_for(
     path: Location, folder: Folder, names: list[str], index: Callable[[str], str]
-) -> _OnDisk | _InStore:
+) -> Place[Any]:
     """`names` are the weight files, and `index` gives their index with a prefix on each name."""
-    if isinstance(path, Path):
-        return _OnDisk(path, folder, names, index)
-    return _InStore(path, folder, names, index)
+    kind: type[Place[Any]] = _ByRename if storage.of(path).renames else _ByLastObject
+    return kind(path, folder, names, index)

@@ -6,11 +6,10 @@ The library can only write a file whose tensors are all in memory, and only read
 
 import json
 from collections.abc import Mapping
-
-import torch
+from typing import Any, NamedTuple
 
 from .._base import storage
-from .._base.arguments import dtype_name
+from .._base.arguments import dtype_name, dtype_named
 from .._base.url import Location
 from ..errors import EMAError, cause
 from .weights import Spec
@@ -28,6 +27,7 @@ _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+_NAMES = {code: name for name, code in _CODES.items()}
 _LONGEST = 100_000_000  # the specification's limit
 
 
@@ -56,24 +56,55 @@ def encode(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def read(file: Location) -> tuple[dict[str, tuple[Spec, int]], dict[str, str]]:
-    """Each tensor's spec and where its bytes start, and the file's metadata."""
-    dtypes = {code: name for name, code in _CODES.items()}
-    storage.read_into(memoryview(start := bytearray(8)), file, 0)
+class Header(NamedTuple):
+    tensors: dict[str, tuple[Spec, int]]  # with where the bytes of each start in the file
+    metadata: dict[str, str]
+
+
+def refusal(file: Location, error: Exception) -> EMAError:
+    return EMAError(f"{file} is no sound safetensors file ({cause(error)}). Use another copy.")
+
+
+def _parse_tensor(key: str, item: dict[str, Any]) -> tuple[Spec, int]:
+    shape, (start, end) = item["shape"], item["data_offsets"]
+    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in (*shape, start)):
+        raise ValueError(f"{key} has the shape {shape} at the offset {start}")
+    spec = Spec(key, tuple(shape), dtype_named(_NAMES[item["dtype"]]))
+    if type(end) is not int or end - start != spec.nbytes:
+        raise ValueError(f"the shape and dtype of {key} do not fit its offsets")
+    return spec, start
+
+
+def _parse(text: bytes, file_size: int) -> Header:
+    items = json.loads(text.decode())
+    metadata = items.pop("__metadata__", None) or {}
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError("its metadata is not text")
+    data_start = 8 + len(text)
+    tensors = {}
+    for key, item in items.items():
+        spec, start = _parse_tensor(key, item)
+        tensors[key] = spec, data_start + start
+    end = data_start
+    for start, nbytes in sorted((start, spec.nbytes) for spec, start in tensors.values()):
+        if start != end:
+            raise ValueError("its tensors overlap, or have gaps between them")
+        end += nbytes
+    if end != file_size:
+        raise ValueError(f"its tensors end after {end:,} of its {file_size:,} bytes")
+    return Header(tensors, metadata)
+
+
+def read(file: Location) -> Header:
+    file_size = storage.of(file).size(file)
+    start = bytearray(min(8, file_size))
+    storage.read_into(memoryview(start), file, 0)
+    length = int.from_bytes(start, "little")
+    if length > min(_LONGEST, file_size - 8):
+        raise refusal(file, ValueError("it has no header"))
+    text = bytearray(length)
+    storage.read_into(memoryview(text), file, 8)
     try:
-        if (size := int.from_bytes(start, "little")) > _LONGEST:
-            raise ValueError("it has no header")
-        storage.read_into(memoryview(text := bytearray(size)), file, 8)
-        header = json.loads(text)
-        metadata = header.pop("__metadata__", None) or {}
-        return {
-            key: (
-                Spec(key, tuple(item["shape"]), getattr(torch, dtypes[item["dtype"]])),
-                8 + size + item["data_offsets"][0],
-            )
-            for key, item in header.items()
-        }, metadata
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise EMAError(
-            f"{file} is no safetensors file ({cause(error)}). Check the path."
-        ) from error
+        return _parse(bytes(text), file_size)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise refusal(file, error) from error

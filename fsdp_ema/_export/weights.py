@@ -71,6 +71,9 @@ class Lazy(NamedTuple):
     unpickle: Callable[[], Any] | None = None
 
 
+Values = dict[str, Lazy]
+
+
 class LazyWeights:
     """Weights that one process reads or works out, one whole tensor at a time."""
 

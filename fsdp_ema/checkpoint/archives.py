@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .._base import internals, sharding, tensors
+from .._base import internals, sharding, tensors, untrusted
 
 
 class _Stream(io.RawIOBase):
@@ -41,7 +41,10 @@ def _stream(data: memoryview) -> Any:
 
 def decompressed(data: memoryview, place: Any) -> memoryview:
     descriptors = getattr(place, "transform_descriptors", None)
-    return memoryview(internals.dcp_decompress(_stream(data), descriptors)) if descriptors else data
+    if not descriptors:
+        return data
+    most = max(untrusted.VALUES_PER_BYTE * len(data), untrusted.SMALL_TENSOR) * 16  # bytes a value
+    return memoryview(internals.dcp_decompress(_stream(data), descriptors, most))
 
 
 def is_plain(place: Any) -> bool:
@@ -77,18 +80,29 @@ def is_sound(data: memoryview, place: Any, is_tensor: bool) -> bool:
 
 def load(data: memoryview, trusted: bool) -> Any:
     """Unless the data is `trusted`, only tensors and plain values are built."""
-    return torch.load(_stream(data), map_location="cpu", weights_only=not trusted)
+    if trusted:
+        return torch.load(_stream(data), map_location="cpu", weights_only=False)
+    untrusted.check_archive(_stream(data))
+    value = torch.load(_stream(data), map_location="cpu", weights_only=True)
+    untrusted.check_containers(value)
+    return value
 
 
 def tensor(data: memoryview, place: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """A stored block of a tensor. It may be a view of `data`."""
     if not is_plain(place):
-        return sharding.local(load(data, trusted=False))
+        found = load(data, trusted=False)
+        if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, shape):
+            raise ValueError("it is not the tensor that is stored")
+        return sharding.local(found)
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.empty(shape, dtype=dtype, device="cpu")
     # The archive's one data member is the values as they are.
     with zipfile.ZipFile(_stream(data)) as archive:
-        (at,) = (m.header_offset for m in archive.infolist() if m.filename.endswith("/data/0"))
+        (member,) = (each for each in archive.infolist() if each.filename.endswith("/data/0"))
+    if member.file_size != size:
+        raise ValueError("it is not the tensor that is stored")
+    at = member.header_offset
     start = at + 30 + sum(int.from_bytes(data[at + n : at + n + 2], "little") for n in (26, 28))
     values = torch.frombuffer(data, dtype=torch.uint8, count=size, offset=start)
     return tensors.from_bytes(values, dtype, shape)

@@ -40,7 +40,6 @@ class Piece(NamedTuple):
     key: str
     block: Block | None
     value: Tensor | bytes
-    role: Role
 
 
 class _Model(NamedTuple):
@@ -93,6 +92,8 @@ class Capture:
         self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.pieces: list[Piece] = []
         self.fields: dict[str, Any] = {}  # for the manifest
+        # The items whose values tell whether training has diverged, and whether each may be a mask.
+        self.may_be_infinite: dict[str, bool] = {}
         self._claims: dict[str, replicas.Claims] = {}
         self._roles: dict[str, Role] = {}
         self._averages: dict[str, tuple[Engine, Scan]] = {}
@@ -103,12 +104,19 @@ class Capture:
         """Add one item, and return its leaf."""
         key = tree.flat(path)
         while key in self.paths:  # {1: ..., "1": ...}, which DCP would refuse
+            if self.paths[key][0] != path[0]:
+                raise ValueError(
+                    f"state[{self.paths[key][0]!r}] and state[{path[0]!r}] would both be stored as "
+                    f"{key!r}. Rename one of the two keys."
+                )
             key, path = f"{key}~", (*path[:-1], f"{path[-1]}~")
         self.paths[key], self._roles[key] = path, role
+        if role in (Role.WEIGHT, Role.BUFFER):
+            self.may_be_infinite[key] = role is Role.BUFFER
         if not _is_dense(value):
             digest = _digest(key, value)
             self._claims[key] = replicas.Claims(None, {None: digest})
-            self.pieces.append(Piece(key, None, _archive(value), role))
+            self.pieces.append(Piece(key, None, _archive(value)))
             return tree.LEAF, key, None
         if sharding.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
@@ -118,7 +126,7 @@ class Capture:
             compare = role in (Role.WEIGHT, Role.SHARD_STATE, Role.PLAIN)
             self.tensors[key] = tuple(value.shape), value.dtype
             self._claims[key] = replicas.claims(self.ranks, value, blocks, compare)
-            self.pieces += [Piece(key, block, values, role) for block, values in blocks]
+            self.pieces += [Piece(key, block, values) for block, values in blocks]
         return tree.LEAF, key, sharding.placed(value)
 
     def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
@@ -193,8 +201,23 @@ class Capture:
                 stacklevel=2,
             )
 
+    def _key_of_model(self, wanted: Scan) -> str | None:
+        """Where the state has the model of an average, which may be a part of a larger one."""
+        for key, (scan, _, _) in self._models.items():
+            if key in self._averages:
+                continue
+            if scan.parts == wanted.parts:
+                return key
+            first = wanted.entries[0]
+            for name, entry in scan.by_name.items():
+                if entry.tensor is first.tensor and name.endswith(f".{first.name}"):
+                    return f"{key}.{name.removesuffix(f'.{first.name}')}"
+        return None
+
     def _describe(self, stages: list[dict[str, Any]]) -> None:
-        self.fields |= {"sources": {}, "libraries": {}}
+        self.fields |= {"sources": {}, "libraries": {}, "models": {}}
+        for key, (_, scan) in self._averages.items():
+            self.fields["models"][key] = self._key_of_model(scan)
         specs: dict[str, Any] = {}
         for stage in stages:
             for key, (sources, own) in stage.items():

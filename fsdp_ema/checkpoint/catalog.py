@@ -8,11 +8,10 @@ import json
 import re
 import warnings
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._base import arguments, storage
-from .._base.url import Location, Url
+from .._base.url import Location
 from ..errors import Damaged, EMAError, cause, listing
 from . import manifest
 
@@ -22,6 +21,11 @@ FROZEN = r"frozen-[0-9a-f]{8}"
 # In a store, an empty object that says: the folder of this name may hold unfinished work.
 UNFINISHED = ".unfinished-"
 _SUMMARY = ".catalog.json"
+
+
+def _step_in(name: str) -> int:
+    number = re.search(r"\d+", name)
+    return int(number[0]) if number else -1
 
 
 class Saved(NamedTuple):
@@ -37,60 +41,100 @@ class Saved(NamedTuple):
             record["order"], path, record["step"], record.get("finite"), record.get("tags", [])
         )
 
+    @property
+    def identity(self) -> tuple[str, int]:
+        """It differs from that of a checkpoint which replaces this one."""
+        return self.path.name, self.order
+
     def damage(self) -> Damaged | None:
         """What the manifest and the sizes of the files give away."""
         try:
-            if (record := manifest.read(self.path)) is None:
-                return Damaged(f"{self.path / manifest.NAME} is missing.")
-            manifest.require_sizes(self.path, record["files"], storage.children(self.path))
+            storage.look_twice(self._require_complete)
         except Damaged as error:
             return error
         return None
+
+    def _require_complete(self) -> None:
+        record = manifest.read(self.path)
+        if record is None:
+            raise Damaged(f"{self.path / manifest.NAME} is missing.")
+        manifest.require_sizes(self.path, record["files"], storage.children(self.path))
 
 
 class Catalog:
     """The folders in `root` that were saved under a name like `pattern`, and what else is there."""
 
     def __init__(self, root: Location, pattern: str = CHECKPOINT) -> None:
-        self.root, self._present = root, storage.children(root)
+        self.root = root
+        self._present = storage.look_twice(lambda: storage.children(root))
+        if storage.of(root).has_stale_listings or not self._present:
+            self._present |= storage.look_twice(lambda: storage.children(root))
         self.is_one_checkpoint = manifest.INDEX in self._present
         self.saved: list[Saved] = []  # oldest first
-        self.unreadable: list[Damaged] = []
+        self.damaged: list[Damaged] = []
+        self._denied: dict[str, OSError] = {}  # they may be sound, but cannot be read
         self._others: list[str] = []
-        known, unread = self._summary() if pattern == CHECKPOINT else {}, []
+        known = self._summary() if pattern == CHECKPOINT else {}
+        unread = []
         for name in sorted(name for name, size in self._present.items() if size is None):
             if not re.fullmatch(pattern, name):
-                self._others += [] if re.match(rf"\.|({SNAPSHOT}|{FROZEN})$", name) else [name]
+                if not re.match(rf"\.|({SNAPSHOT}|{FROZEN})$", name):
+                    self._others.append(name)
             elif name in known and UNFINISHED + name not in self._present:
                 self.saved.append(known[name])
             else:
                 unread.append(name)
-        found = storage.read_each([root / name / manifest.NAME for name in unread])
-        for name, data in zip(unread, found, strict=True):
-            self._add(name, int(re.split(r"\D+", name)[1]), data)
-        self.saved.sort()
+        manifests = storage.read_each([root / name / manifest.NAME for name in unread])
+        for name, data in zip(unread, manifests, strict=True):
+            self._add(name, data)
+        self.saved.sort(key=lambda each: (each.order, each.step))
 
-    def _add(self, name: str, step: int, data: bytes | None) -> None:
-        if data is None or manifest.stated_step(data) not in (step, None):
-            # Another tool's, a renamed copy, or one that has lost its manifest.
-            self._others += [] if UNFINISHED + name in self._present else [name]
-            return
+    def _add(self, name: str, data: bytes | None) -> None:
+        """`data` is the manifest as it was read at first. If that fails, it is read again."""
+        path, record = self.root / name, None
+        if data is None and UNFINISHED + name in self._present:
+            return  # a save that has not committed
+        with suppress(Damaged):
+            record = manifest.decode(data, path) if data else None
         try:
-            self.saved.append(Saved.of(self.root / name, manifest.decode(data, self.root / name)))
+            if record is None:
+                data = storage.read(path / manifest.NAME)
+            assert data is not None
+            if manifest.stated_step(data) in (_step_in(name), None):
+                self.saved.append(Saved.of(path, record or manifest.decode(data, path)))
+            else:
+                self._others.append(name)  # a renamed copy
+        except FileNotFoundError:
+            self._others.append(name)  # another tool's, or one that has lost its manifest
+        except OSError as error:
+            self._denied[name] = error
         except Damaged as error:
-            self.unreadable.append(error)
+            self.damaged.append(error)
+
+    def require_none_denied_after(self, step: int) -> None:
+        """A checkpoint that cannot be read is not damaged, so no older one may stand in for it."""
+        for name, error in self._denied.items():
+            if _step_in(name) > step:
+                raise EMAError(
+                    f"{self.root / name} may be the newest checkpoint, but cannot be read "
+                    f"({cause(error)}). Mend that, or move it away."
+                )
+
+    def warn_of_denied(self) -> None:
+        for name, error in self._denied.items():
+            note = f"{self.root / name} cannot be read, and is left alone ({cause(error)})."
+            warnings.warn(note, stacklevel=3)
 
     def _summary(self) -> dict[str, Saved]:
-        with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
+        with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
             if _SUMMARY in self._present:
                 rows = json.loads(storage.read(self.root / _SUMMARY)).items()
                 return {name: Saved(row[0], self.root / name, *row[1:]) for name, row in rows}
         return {}
 
     def write_summary(self) -> None:
-        if isinstance(self.root, Url):
-            rows = {each.path.name: [each.order, *each[2:]] for each in self.saved}
-            storage.write(self.root / _SUMMARY, json.dumps(rows).encode())
+        rows = {each.path.name: [each.order, *each[2:]] for each in self.saved}
+        storage.write(self.root / _SUMMARY, json.dumps(rows).encode())
 
     @property
     def next_order(self) -> int:
@@ -99,11 +143,13 @@ class Catalog:
     def strangers(self, after: int | None = None) -> list[str]:
         """Folders with a checkpoint that `save` did not leave so. With `after`, only those whose
         name has a higher step."""
-        numbers = {name: re.findall(r"\d+", name) or [-1] for name in self._others}
-        later = (name for name in self._others if after is None or int(numbers[name][0]) > after)
-        return [
-            name for name in later if any(map(manifest.is_ours, storage.children(self.root / name)))
-        ]
+        found = []
+        for name in self._others:
+            if after is None or _step_in(name) > after:
+                with suppress(PermissionError):  # such as lost+found
+                    if any(map(manifest.is_ours, storage.children(self.root / name))):
+                        found.append(name)
+        return found
 
     def stranger_note(self, names: list[str]) -> str:
         return (
@@ -118,7 +164,7 @@ def open_root(root: Location) -> Catalog:
         catalog = Catalog(root)
     except OSError as error:
         raise EMAError(f"Could not list the checkpoints in {root}: {cause(error)}") from error
-    if isinstance(root, Path) and root.is_file():
+    if not catalog.saved and storage.is_file(root):
         raise EMAError(f"{root} is a file. Give the folder that has the checkpoints.")
     if catalog.is_one_checkpoint:
         raise ValueError(
@@ -147,7 +193,7 @@ def latest(root: arguments.StrPath, *, tag: str | None = None) -> Any:
     if tag is not None and not isinstance(tag, str):
         raise ValueError(f"tag must be one string, not {tag!r}.")
     catalog = open_root(arguments.path("root", root))
-    damages, found = list(catalog.unreadable), None
+    damages, found = list(catalog.damaged), None
     try:
         for each in reversed([each for each in catalog.saved if tag is None or tag in each.tags]):
             if not (damage := each.damage()):
@@ -159,6 +205,8 @@ def latest(root: arguments.StrPath, *, tag: str | None = None) -> Any:
         raise EMAError(
             f"Could not read the checkpoints in {catalog.root}: {cause(error)}"
         ) from error
+    catalog.require_none_denied_after(found.step if found else -1)
+    catalog.warn_of_denied()
     if damages and not found:
         raise EMAError(
             f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "

@@ -1,18 +1,23 @@
 """How a checkpoint's folder appears whole or not at all, is replaced, and is deleted.
 
 On a disk it is written under a hidden name and renamed. In a store its objects have names of their
-own, and it is whatever the manifest names, which is written last.
+own, and it is whatever the manifest names, which is written last. All of this runs on rank 0.
 """
 
 import re
-import shutil
 import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 from uuid import uuid4
 
 from .._base import storage
+from .._base.storage import disk
+from .._base.storage.interface import Where
 from .._base.url import Location, Url
+from .._base.writer_lock import WriterLock
 from ..errors import Damaged, EMAError, cause
 from . import manifest
 from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, UNFINISHED, Catalog
@@ -33,134 +38,152 @@ class Stage(NamedTuple):
         return f"__{rank}_0{self.token}.distcp"
 
 
-def _refuse_foreign(path: Location) -> EMAError:
-    return EMAError(
-        f"{path} exists and was not written by checkpoint.save, so it will not be replaced. "
-        "Move it away, or save under another root."
-    )
-
-
-def begin(path: Location) -> Stage:
-    """Clear what killed saves left, and make room to write `path`."""
-    return _begin_on_disk(path) if isinstance(path, Path) else _begin_in_store(path)
-
-
-def finish(stage: Stage, path: Location, record: bytes) -> None:
-    """Commit, once all other files of `stage` are stored."""
-    storage.write(path.parent / stage.folder / manifest.NAME, record)
-    if isinstance(path, Path):
-        _rename(path.parent / stage.folder, path)
-        return
+@contextmanager
+def housekeeping(doing: str) -> Iterator[None]:
+    """Around work that no checkpoint depends on, whose failure is no reason to stop a run."""
     try:
-        _tidy(path)
-    except OSError as error:  # the checkpoint is safe by now, so this is no reason to stop a run
-        warnings.warn(f"Could not clear up after saving {path}: {cause(error)}", stacklevel=2)
-
-
-def abort(stage: Stage, path: Location) -> None:
-    if isinstance(path, Path):
-        storage.remove_tree(path.parent / stage.folder)
-    else:
-        _tidy(path)
-
-
-def delete(path: Location) -> None:
-    """Take the name away first, so that no half-deleted checkpoint is ever found."""
-    if isinstance(path, Path):
-        shutil.rmtree(path.rename(path.with_name(f".deleting-{uuid4().hex}")))
-        return
-    storage.write(path.parent / (UNFINISHED + path.name), b"")
-    storage.remove(path, [manifest.NAME])
-    _tidy(path)
-
-
-def delete_or_warn(path: Location) -> None:
-    """The new checkpoint is safe by now, so a failure is no reason to stop a run."""
-    try:
-        delete(path)
+        yield
     except OSError as error:
-        warnings.warn(f"Could not delete the old checkpoint {path}: {cause(error)}", stacklevel=2)
+        warnings.warn(f"Could not {doing}: {cause(error)}", stacklevel=2)
 
 
-# On a disk
+class Commit(ABC, Generic[Where]):
+    """One write of the checkpoint `path`. It holds the root's lock until `lock.release()`."""
+
+    def __init__(self, path: Where) -> None:
+        self.path: Where = path
+        self.root: Where = path.parent
+        self._id = uuid4().hex
+        self.lock = WriterLock(self.root / ".writer")
+
+    def _refuse_foreign(self, present: storage.Listing) -> None:
+        place = storage.of(self.path)
+        is_other = place.is_link(self.path) or (place.renames and place.is_file(self.path))
+        if is_other or (present and manifest.NAME not in present):
+            raise EMAError(
+                f"{self.path} exists and was not written by checkpoint.save, so it will not be "
+                "replaced. Move it away, or save under another root."
+            )
+
+    @abstractmethod
+    def begin(self) -> Stage:
+        """Clear what killed saves left, and make room to write."""
+
+    @abstractmethod
+    def finish(self, record: bytes) -> None:
+        """Commit with this manifest, once all other files of the stage are stored."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+    @abstractmethod
+    def delete(self, old: Where) -> None:
+        """Delete another checkpoint of the root, so that half of it is never found."""
 
 
-def _begin_on_disk(path: Path) -> Stage:
-    root = path.parent
-    storage.make_folder(root)
-    for other in list(root.iterdir()):
-        if re.fullmatch(r"\.(saving|deleting)-[0-9a-f]{32}", other.name):
-            storage.remove_tree(other)
-        elif re.fullmatch(r"step-\d+\.replaced", other.name) and (other / manifest.NAME).exists():
-            if other.with_suffix("").exists():
-                _hand_over(other, other.with_suffix(""))
-                delete(other)
-            else:
-                storage.publish(other, other.with_suffix(""))
-    present = storage.children(path)
-    if path.is_file() or path.is_symlink() or (present and manifest.NAME not in present):
-        raise _refuse_foreign(path)
-    stage = Stage(f".saving-{uuid4().hex}")
-    (root / stage.folder).mkdir()
-    return stage
+class _ByRename(Commit[Path]):
+    @property
+    def _stage(self) -> Path:
+        return self.root / f".saving-{self._id}"
+
+    def begin(self) -> Stage:
+        names = list(storage.children(self.root))
+        self.lock.confirm()
+        for name in names:
+            with housekeeping(f"clear up {self.root / name}"):
+                if re.fullmatch(r"\.(saving|deleting)-[0-9a-f]{32}", name):
+                    self.delete(self.root / name)
+                elif re.fullmatch(rf"step-\d+\{_REPLACED}", name):
+                    self._finish_replacing(self.root / name)
+        self._refuse_foreign(storage.children(self.path))
+        disk.make_stage(self._stage, is_committed_whole=True)
+        return Stage(self._stage.name)
+
+    def _finish_replacing(self, old: Path) -> None:
+        """Delete the checkpoint that was moved aside, or put it back if no new one came."""
+        new = old.with_suffix("")
+        if not (old / manifest.NAME).exists():
+            return
+        if not new.exists():
+            disk.publish(old, new)
+            return
+        # What a user put into a checkpoint's folder, such as an export, outlasts its replacement.
+        for name in storage.children(old):
+            if not manifest.is_ours(name) and not (new / name).exists():
+                (old / name).rename(new / name)
+                disk.flush(new)
+        self.delete(old)
+
+    def finish(self, record: bytes) -> None:
+        storage.write(self._stage / manifest.NAME, record)
+        self.lock.confirm()
+        old = self.path.with_name(self.path.name + _REPLACED)
+        if (self.path / manifest.NAME).exists():
+            self.path.rename(old)
+        try:
+            disk.publish(self._stage, self.path)
+        finally:
+            with housekeeping(f"clear up {old}"):
+                self._finish_replacing(old)
+
+    def abort(self) -> None:
+        storage.of(self.root).remove_tree(self._stage)
+
+    def delete(self, old: Path) -> None:
+        disk.discard_folder(old, ".deleting-")
 
 
-def _hand_over(old: Path, new: Path) -> None:
-    """What a user put into a checkpoint's folder, such as an export, outlasts its replacement."""
-    for name in storage.children(old):
-        if not manifest.is_ours(name) and not (new / name).exists():
-            (old / name).rename(new / name)
-            storage.flush(new)
+class _ByManifest(Commit[Url]):
+    def begin(self) -> Stage:
+        for name in storage.children(self.root):
+            if re.fullmatch(rf"{re.escape(UNFINISHED)}({CHECKPOINT}|{SNAPSHOT}|{FROZEN})", name):
+                folder = self.root / name.removeprefix(UNFINISHED)
+                with housekeeping(f"clear up {folder}"):
+                    self._tidy(folder)
+        present = storage.children(self.path)
+        self._refuse_foreign(present)
+        storage.write(self.root / (UNFINISHED + self.path.name), b"")
+        token = f".{self._id[:12]}"
+        # The checkpoint that is being replaced needs its index until the commit.
+        return Stage(self.path.name, token, manifest.INDEX + token if present else manifest.INDEX)
+
+    def finish(self, record: bytes) -> None:
+        storage.write(self.path / manifest.NAME, record)
+        self.lock.confirm()
+        with housekeeping(f"clear up after saving {self.path}"):
+            self._tidy(self.path, manifest.decode(record, self.path))
+
+    def abort(self) -> None:
+        # Without our marker, the folder is not ours to clear.
+        if storage.is_file(self.root / (UNFINISHED + self.path.name)):
+            self._tidy(self.path)
+
+    def delete(self, old: Url) -> None:
+        storage.write(self.root / (UNFINISHED + old.name), b"")
+        storage.remove(old, [manifest.NAME])
+        self._tidy(old)
+
+    def _tidy(self, folder: Url, record: dict[str, Any] | None = None) -> None:
+        """Leave what the manifest names, or nothing if there is none. It can be run again."""
+        present, place = storage.children(folder), storage.of(folder)
+        try:
+            record = record or manifest.read(folder, present)
+        except Damaged:
+            record = {}  # it is not known what belongs to it, so all stays
+        self.lock.confirm()
+        place.abort_uploads(folder)
+        if record is None:
+            place.remove_tree(folder)
+        elif record:
+            if (index := record.get("index", manifest.INDEX)) != manifest.INDEX:
+                storage.write(folder / manifest.INDEX, storage.read(folder / index))  # for dcp.load
+            kept = {manifest.NAME, manifest.INDEX, *record["files"]}
+            storage.remove(folder, [n for n in present if manifest.is_ours(n) and n not in kept])
+        if re.fullmatch(CHECKPOINT, folder.name):
+            Catalog(self.root).write_summary()
+        storage.remove(self.root, [UNFINISHED + folder.name])
 
 
-def _rename(stage: Path, path: Path) -> None:
-    if not (path / manifest.NAME).exists():
-        storage.publish(stage, path)
-        return
-    old = path.rename(path.with_name(path.name + _REPLACED))
-    try:
-        storage.publish(stage, path)
-    except OSError:
-        if not path.exists():
-            old.rename(path)
-        raise
-    _hand_over(old, path)
-    delete_or_warn(old)
-
-
-# In a store
-
-
-def _begin_in_store(path: Url) -> Stage:
-    root = path.parent
-    for name in storage.children(root):
-        if re.fullmatch(rf"{re.escape(UNFINISHED)}({CHECKPOINT}|{SNAPSHOT}|{FROZEN})", name):
-            _tidy(root / name.removeprefix(UNFINISHED))
-    present = storage.children(path)
-    if present and manifest.NAME not in present:
-        raise _refuse_foreign(path)
-    storage.write(root / (UNFINISHED + path.name), b"")
-    token = f".{uuid4().hex[:12]}"
-    # The checkpoint that is being replaced needs its index until the commit.
-    return Stage(path.name, token, manifest.INDEX + token if present else manifest.INDEX)
-
-
-def _tidy(path: Url) -> None:
-    """Leave what the manifest names, or nothing if there is none. It can be cut short and rerun."""
-    storage.abort_uploads(path)
-    try:
-        record = manifest.read(path)
-    except Damaged:
-        record = {}  # it is not known what belongs to it, so all stays
-    if record is None:
-        storage.remove_tree(path)
-    elif record:
-        if (index := record.get("index", manifest.INDEX)) != manifest.INDEX:
-            storage.write(path / manifest.INDEX, storage.read(path / index))  # for dcp.load
-        kept = {manifest.NAME, manifest.INDEX, *record["files"]}
-        storage.remove(
-            path, [n for n in storage.children(path) if manifest.is_ours(n) and n not in kept]
-        )
-    if re.fullmatch(CHECKPOINT, path.name):
-        Catalog(path.parent).write_summary()
-    storage.remove(path.parent, [UNFINISHED + path.name])
+def open_commit(path: Location) -> Commit[Any]:
+    kind: type[Commit[Any]] = _ByRename if storage.of(path).renames else _ByManifest
+    return kind(path)

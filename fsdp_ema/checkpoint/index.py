@@ -1,14 +1,20 @@
 """DCP's index of a checkpoint. It is a pickle, which is read here without running any code."""
 
 import io
+import math
 import pickle
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import metadata
 
-from .._base import internals
+from .._base import internals, untrusted
+from .._base.sharding import Block
+
+_MOST_CUT_DIMENSIONS = 8
 
 
 class _Ignored:
@@ -36,8 +42,57 @@ class _Unpickler(pickle.Unpickler):
         return _Ignored
 
 
-def parse(data: bytes) -> metadata.Metadata:
-    found = _Unpickler(io.BytesIO(data)).load()
-    if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
-        raise ValueError("it is no index of DCP")
-    return found
+def parse(parts: Sequence[bytes], trusted: bool) -> metadata.Metadata:
+    """One index from those in `parts`, of which there are several if each rank wrote its own."""
+    merged = metadata.Metadata({}, {}, {})
+    for data in parts:
+        if not trusted:
+            untrusted.check_pickle(data)
+        found = _Unpickler(io.BytesIO(data)).load()
+        if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
+            raise ValueError("it is no index of DCP")
+        merged.planner_data.update(found.planner_data or {})
+        merged.storage_data.update(found.storage_data)
+        for key, item in found.state_dict_metadata.items():
+            known = merged.state_dict_metadata.setdefault(key, item)
+            if known is not item and isinstance(item, metadata.TensorStorageMetadata):
+                assert isinstance(known, metadata.TensorStorageMetadata)
+                known.chunks += [chunk for chunk in item.chunks if chunk not in known.chunks]
+    return merged
+
+
+def file_ends(index: metadata.Metadata) -> dict[str, int]:
+    """How long each data file has to be. It refuses a tensor that has too few bytes to be real."""
+    ends: dict[str, int] = {}
+    stored_bytes: Counter[str] = Counter()
+    for item, place in index.storage_data.items():
+        if min(place.offset, place.length) < 0:
+            raise ValueError(f"{item.fqn} has a negative offset or length")
+        file = place.relative_path
+        ends[file] = max(ends.get(file, 0), place.offset + place.length)
+        stored_bytes[item.fqn] += place.length
+    for key, item in index.state_dict_metadata.items():
+        if isinstance(item, metadata.TensorStorageMetadata):
+            untrusted.check_tensor_size(key, math.prod(item.size), stored_bytes[key])
+    return ends
+
+
+def is_tiled(shape: tuple[int, ...], blocks: Sequence[Block]) -> bool:
+    """Whether `blocks` have each value of a tensor exactly once.
+
+    Give each corner of a box the sign of a term in inclusion and exclusion. Boxes tile another one
+    exactly if their signed corners add up to its own, which takes linear time to check.
+    """
+    if any(len(each) != len(shape) or min(each, default=0) < 0 for b in blocks for each in b):
+        return False
+    cut = [dim for dim, size in enumerate(shape) if any(b.sizes[dim] != size for b in blocks)]
+    if len(cut) > _MOST_CUT_DIMENSIONS:
+        return False
+    corners: Counter[tuple[int, ...]] = Counter()
+    for block, sign in [(Block.whole(shape), -1), *((each, 1) for each in blocks)]:
+        for at_end in product((0, 1), repeat=len(cut)) if block.numel else ():
+            corner = list(block.offsets)
+            for dim, is_end in zip(cut, at_end, strict=True):
+                corner[dim] += is_end * block.sizes[dim]
+            corners[tuple(corner)] += sign * (-1) ** sum(at_end)
+    return not any(corners.values())

@@ -9,7 +9,7 @@ from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
 from .._base.url import Location
 from ..errors import Damaged, EMAError, NotFinite
-from . import catalog
+from . import catalog, retention
 from .plan import Plan
 from .reader import Reader
 from .state import items_of
@@ -32,15 +32,22 @@ class _Load:
         self.where, self._missing_ema = ranks.agree_on(read)
         self._optional = ranks.together(lambda: arguments.words("optional", optional), "load")
 
-    def run(self, path: Location, finite_only: bool = False) -> int | None:
-        """Collective."""
+    def run(self, path: Location, resumed_step: int | None = None) -> int | None:
+        """Collective. `resumed_step` is the step that rank 0 has found `path` to have."""
         ranks, began = self._ranks, time.perf_counter()
         reader = ranks.together(lambda: Reader(path), f"open {path}")
-        plan = Plan(ranks, reader, self._missing_ema == "reset", finite_only)
+        versions = ranks.distinct(reader.version)
+        if len(versions) > 1 or resumed_step not in (None, reader.step):
+            raise EMAError(
+                f"The ranks see different versions of {path}. Try again once the file system has "
+                "settled, and check that no other job writes there."
+            )
+        plan = Plan(ranks, reader, self._missing_ema == "reset", resumed_step is not None)
 
         def make_plan() -> None:
             for key, item in self._items.items():
-                if key in self._optional and not reader.has(key):
+                is_optional = any(f"{key}.".startswith(f"{each}.") for each in self._optional)
+                if is_optional and not reader.has(key):
                     item.plan_absence(plan)
                 else:
                     item.plan_load(key, plan)
@@ -82,7 +89,9 @@ def load(
     background.wait()
     with collective.call("checkpoint.load", process_group) as ranks:
         job = _Load(ranks, state, ("path", path), missing_ema, optional)
-        return job.run(job.where)
+        step = job.run(job.where)
+    retention.note_load(job.where)
+    return step
 
 
 def resume(
@@ -117,17 +126,22 @@ def resume(
         job = _Load(ranks, state, ("root", root), missing_ema, optional)
         doing = f"list the checkpoints in {job.where}"
         found = ranks.on_rank_zero(lambda: catalog.open_root(job.where), doing)
-        reasons, step = [str(error) for error in found.unreadable], None
-        for each in reversed(found.saved):
+        reasons, step = [str(error) for error in found.damaged], None
+        candidates = list(found.saved)
+        while candidates and step is None:
+            newest = candidates[-1]
+            found.require_none_denied_after(newest.step)
             try:
-                if each.finite is False:
-                    raise NotFinite(f"{each.path} has values that are not finite.")
-                if damage := ranks.on_rank_zero(each.damage, doing):
+                if newest.finite is False:
+                    raise NotFinite(f"{newest.path} has values that are not finite.")
+                if damage := ranks.on_rank_zero(newest.damage, doing):
                     raise damage
-                step = job.run(each.path, finite_only=True)
-                break
+                step = job.run(newest.path, newest.step)
             except (Damaged, NotFinite) as error:
                 reasons.append(str(error))
+                candidates.pop()
+        if step is None:
+            found.require_none_denied_after(-1)
         if strangers := ranks.on_rank_zero(lambda: found.strangers(step), doing):
             reasons.append(found.stranger_note(strangers))
     if step is None and reasons:
@@ -135,6 +149,8 @@ def resume(
             f"No checkpoint in {job.where} can be resumed; to start afresh, move them away. "
             + " ".join(reasons[:3])
         )
+    retention.note_resume(job.where, candidates)
+    found.warn_of_denied()
     for reason in reasons:
         warnings.warn(
             f"Resuming from step {step}, and passing over another: {reason}", stacklevel=2

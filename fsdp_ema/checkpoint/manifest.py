@@ -4,7 +4,9 @@ From format 2 on, its last field is a checksum of all the bytes before it.
 """
 
 import json
+import re
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +28,7 @@ _OPTIONAL: dict[str, Any] = {
     "finite": bool,
     "tags": list,
     "libraries": dict,
+    "models": dict,
     "origin": int,
     "update_every": int,
     "gammas": dict,
@@ -63,26 +66,43 @@ def decode(data: bytes, folder: Location) -> dict[str, Any]:
         raise damaged("its 'files' are no sizes")
     if not all(isinstance(names, dict) for names in record["sources"].values()):
         raise damaged("its 'sources' are no names")
+    if record.get("index", INDEX) not in record["files"]:
+        raise damaged("its index is none of its files")
     return record
 
 
 def stated_step(data: bytes) -> int | None:
     """The step in a manifest, sound or not."""
-    with suppress(ValueError, TypeError, KeyError):
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
         step = json.loads(data)["step"]
         return step if isinstance(step, int) else None
     return None
 
 
-def read(folder: Location) -> dict[str, Any] | None:
-    """None if the folder has no manifest."""
-    (data,) = storage.read_each([folder / NAME])
-    return None if data is None else decode(data, folder)
+def read(folder: Location, present: Collection[str] = ()) -> dict[str, Any] | None:
+    """None if the folder has no manifest. `present` is a listing of it, which has to agree."""
+    try:
+        return decode(storage.read(folder / NAME), folder)
+    except (FileNotFoundError, NotADirectoryError):
+        if NAME in present:
+            raise
+        return None
+
+
+def index_files(present: Collection[str]) -> list[str]:
+    """DCP's index, or the one of each rank that `dcp.save(use_collectives=False)` writes."""
+    if INDEX in present:
+        return [INDEX]
+    return sorted(name for name in present if re.fullmatch(r"__\d+\.metadata", name))
+
+
+def is_checkpoint(present: Collection[str]) -> bool:
+    return NAME in present or bool(index_files(present))
 
 
 def is_ours(name: str) -> bool:
     """Whether a file in a checkpoint's folder is part of it, and not one that a user put there."""
-    return name == NAME or name.startswith(INDEX) or name.endswith(".distcp")
+    return name == NAME or name.startswith(INDEX) or name.endswith((".distcp", INDEX))
 
 
 def require_sizes(folder: Location, wanted: dict[str, int], found: dict[str, int | None]) -> None:

@@ -28,6 +28,8 @@ from .plan import Plan
 # Whether the parameter has been stepped, its group's options, and the state that belongs to no
 # parameter. DCP stores a tuple in one piece, so its keys need not be known before it is read.
 Settings = tuple[bool, dict[str, Any], dict[Any, Any]]
+# In the state that belongs to no parameter: any further top-level keys of the `state_dict()`.
+_FURTHER = "__further_keys__"
 
 
 class _Member(NamedTuple):
@@ -86,6 +88,8 @@ class OptimizerState(Item, Stateful):
         for optimizer in self._optimizers:
             packed = optimizer.state_dict()
             shared = {key: v for key, v in packed["state"].items() if not isinstance(key, int)}
+            if further := {k: v for k, v in packed.items() if k not in ("state", "param_groups")}:
+                shared[_FURTHER] = further
             for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
                 options = group_options(numbered)
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
@@ -152,8 +156,10 @@ class OptimizerState(Item, Stateful):
                     if stepped:
                         packed["state"][number] = loaded[parameter] = state["state"][name]
                 for key, value in saved_options.items():
-                    numbered[key] = optimizer_fit.placed_like(value, group.get(key))
-            optimizer.load_state_dict(packed)
+                    if key not in optimizer_fit.IMPLEMENTATION:
+                        numbered[key] = tree.placed_like(value, group.get(key))
+            further = packed["state"].pop(_FURTHER, {})
+            optimizer.load_state_dict(packed | tree.placed_like(dict(further), packed))
             # torch casts all state to the parameter's dtype, float32 master weights too.
             for parameter, own in () if _is_torchs(optimizer) else loaded.items():
                 for key, cast in optimizer.state[parameter].items():
@@ -168,6 +174,9 @@ class OptimizerState(Item, Stateful):
             role = Role.SHARD_STATE if sharding.is_sharded(member.parameter) else Role.UNCHECKED
             nested = any(isinstance(value, Mapping | list) for value in state.values())
             capture.add_nested((key, "state", member.name), state, role, outline=nested)
+            for name in member.state:  # placeholders are never loaded, and may be anything
+                flat = tree.flat((key, "state", member.name, str(name)))
+                capture.may_be_infinite[flat] = optimizer_fit.may_be_infinite(flat)
             capture.add((key, "settings", member.name), member.settings, Role.UNCHECKED)
         capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
 
@@ -222,7 +231,7 @@ def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Pla
     )
     like = member.state
     if not like and not simple:
-        placed = {k: optimizer_fit.placed_like(v, member.group.get(k)) for k, v in options.items()}
+        placed = {k: tree.placed_like(v, member.group.get(k)) for k, v in options.items()}
         like = blank_state(member.optimizer, member.group | placed, parameter)
     saved = reader.children(prefix)
     if lacking := [key for key in like if str(key) not in saved and isinstance(like[key], Tensor)]:

@@ -1,5 +1,6 @@
 """Whether saved optimizer state fits the optimizer at hand, and what it has to be loaded into."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +13,9 @@ from .._base import internals, sharding
 from ..errors import EMAError, listing
 
 _MEMBERS = ("params", "param_names")
-# Switches that choose an implementation or a mode, and not the algorithm.
-_HARMLESS = ("foreach", "fused", "capturable", "differentiable", "train_mode")
+# These choose an implementation, and not the algorithm. A load leaves them as the run has them.
+IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_HARMLESS = (*IMPLEMENTATION, "train_mode")
 
 
 def group_options(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,12 +29,9 @@ def group_options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: on_host(value) for key, value in group.items() if key not in _MEMBERS}
 
 
-def placed_like(saved: Any, current: Any) -> Any:
-    """A saved option with its tensors where those of the `current` one are."""
-    if type(saved) in (list, tuple) and type(current) is type(saved) and len(current) == len(saved):
-        return type(saved)(map(placed_like, saved, current))
-    both = isinstance(saved, Tensor) and isinstance(current, Tensor)
-    return saved.to(current.device) if both else saved
+def may_be_infinite(key: str) -> bool:
+    """Whether an optimizer can go on with infinity in this state, as in Adam's `exp_avg_sq`."""
+    return bool(re.search(r"sq|sum|var|min|max|inf|best", key.rpartition(".")[2]))
 
 
 def blank_state(

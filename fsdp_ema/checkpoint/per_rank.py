@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from .._base import tensors
+from . import tree
 from .capture import Capture, Role
 from .item import Item
 from .plan import Plan
@@ -57,7 +58,7 @@ class PerRank(Item):
             saved, how = [reader.subtree(key)], "once for all ranks"
         elif (size := reader.value(f"{key}.{PER_RANK}")) == ranks.size:
             (own,) = reader.value(f"{key}.rank{ranks.rank}")
-            plan.steps.append(lambda: self._take(own))
+            plan.steps.append(lambda: self._take(own, plan))
             return
         else:
             reader.prefetch(key)
@@ -77,30 +78,28 @@ class PerRank(Item):
     def _go_without(self, saved: list[Any] | None) -> None:
         self.restored, self.saved = False, saved
 
-    def _take(self, state: Any) -> None:
+    def _take(self, state: Any, plan: Plan) -> None:
         value = self.value
         if isinstance(value, torch.Generator):
             value.set_state(state)
         elif isinstance(value, Stateful):
             value.load_state_dict(state)
         else:
-            self.value = _in_place(value, state, set())
+            self.value = _in_place(value, state, plan)
         self.restored, self.saved = True, None
 
 
-def _in_place(current: Any, saved: Any, used: set[int]) -> Any:
-    """`saved`, in the containers and tensors of `current` wherever those fit."""
-    if type(current) is not type(saved) or id(current) in used:
-        return saved
-    used.add(id(current))
+def _in_place(current: Any, saved: Any, plan: Plan) -> Any:
+    """`saved`, in the containers and tensors of `current` wherever those fit and are free."""
+    is_mutable = isinstance(saved, Tensor | dict | list)
+    if type(current) is not type(saved) or not is_mutable or not plan.take(current):
+        return tree.placed_like(saved, current)
     if isinstance(saved, Tensor):
         if (current.shape, current.dtype) != (saved.shape, saved.dtype):
             return saved.to(current.device)
         tensors.overwrite(current, saved)
         return current
     if isinstance(saved, dict):
-        return refill(current, {k: _in_place(current.get(k), v, used) for k, v in saved.items()})
-    if isinstance(saved, list):
-        present = dict(enumerate(current))
-        return refill(current, [_in_place(present.get(n), v, used) for n, v in enumerate(saved)])
-    return saved
+        return refill(current, {k: _in_place(current.get(k), v, plan) for k, v in saved.items()})
+    present = dict(enumerate(current))
+    return refill(current, [_in_place(present.get(n), v, plan) for n, v in enumerate(saved)])

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._base import sharding, tensors
+from .._base import memory, sharding, tensors
 from .._base.arguments import dtype_name
 from .._base.collective import Ranks
 from ..errors import EMAError, listing
@@ -49,6 +49,7 @@ class Plan:
         self._looks_at_values = finite_only and "finite" not in reader.record
         self._weights: dict[str, bool] = {}
         self._claimed: set[str] = set()
+        self._filled: memory.Register[None] = memory.Register()
         self._watched: dict[str, Callable[[list[str]], None]] = {}
 
     def read(self, key: str) -> Any:
@@ -60,8 +61,20 @@ class Plan:
         self.reader.require_shape(key, tensor)
         self._claimed.add(key)
         self.into[key] = tensor
+        self._filled.add(tensor, None)
         if is_buffer is not None and self._looks_at_values:
             self._weights[key] = is_buffer
+
+    def is_filled(self, value: object) -> bool:
+        """Whether the load writes into the memory of `value` already, under some other key."""
+        return bool(self._filled.overlapping(value))
+
+    def take(self, value: object) -> bool:
+        """Reserve a container or tensor of the state to be filled. False if it is not free."""
+        if self.is_filled(value):
+            return False
+        self._filled.add(value, None)
+        return True
 
     def claim(self, keys: Iterable[str]) -> None:
         """These have a place, though they are not read."""

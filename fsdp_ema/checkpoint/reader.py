@@ -1,13 +1,12 @@
 """Reading any part of a DCP folder, on one rank, with no communication."""
 
-import math
 import pickle
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +16,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 
 from .._base import sharding, storage, tensors
 from .._base.sharding import Block
-from .._base.url import Location, Url
+from .._base.url import Location
 from ..errors import Damaged, EMAError, NotFinite, cause, listing
 from . import archives, index, manifest, tree
 
-# Neighbouring items are read at once, up to this size. A request to a store costs more.
-SPAN_BYTES = {Url: 16 << 20, Path: 1 << 20}
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30
 
@@ -42,32 +39,42 @@ class Reader:
 
     def __init__(self, path: Location, trusted: bool = True) -> None:
         self.path, self._trusted = path, trusted
-        files = storage.children(path)
-        self._require_folder(files)
-        self.record = (manifest.read(path) if manifest.NAME in files else None) or {}
-        manifest.require_sizes(path, self.record.get("files", {}), files)
-        name = self.record.get("index", manifest.INDEX)
-        data = storage.read(path / name)
-        if self.record and zlib.crc32(data) != self.record["index_crc32"]:
-            raise self._damaged(name, "its checksum is wrong")
+        self._fetched: dict[str, bytes] = {}
         try:
-            self._index = index.parse(data)
+            storage.look_twice(self._open)
+        except FileNotFoundError as error:
+            raise self._vanished(error) from error
+
+    def _open(self) -> None:
+        path = self.path
+        files = storage.children(path)
+        self.record = manifest.read(path, files) or {}
+        if not self.record and not manifest.is_checkpoint(files):
+            files = storage.children(path)
+            self._require_folder(files)
+        manifest.require_sizes(path, self.record.get("files", {}), files)
+        names = [self.record.get("index", manifest.INDEX)] if self.record else []
+        names = names or manifest.index_files(files)
+        parts = [storage.read(path / name) for name in names]
+        checksums = list(map(zlib.crc32, parts))
+        if self.record and checksums != [self.record["index_crc32"]]:
+            raise self._damaged(names[0], "its checksum is wrong")
+        # Equal on the ranks that have opened the same save.
+        self.version = self.record.get("order"), checksums
+        try:
+            self._index = index.parse(parts, self._trusted)
             self._items, self._places = self._index.state_dict_metadata, self._index.storage_data
-            ends: dict[str, int] = {}
-            for place in self._places.values():
-                file = place.relative_path
-                ends[file] = max(ends.get(file, 0), place.offset + place.length)
+            ends = index.file_ends(self._index)
         except Exception as error:  # a pickle can raise anything
-            raise self._damaged(name, cause(error)) from error
+            raise self._damaged(listing(names), cause(error)) from error
         manifest.require_sizes(path, ends, files)
         self.nbytes = sum(ends.values())
-        self._fetched: dict[str, bytes] = {}
 
-    def _require_folder(self, files: Mapping[str, int | None]) -> None:
-        if manifest.INDEX in files or manifest.NAME in files:
+    def _require_folder(self, files: storage.Listing) -> None:
+        if manifest.is_checkpoint(files):
             return
-        exists = storage.is_file(self.path) if isinstance(self.path, Url) else self.path.exists()
-        if not files and not exists:
+        place = storage.of(self.path)
+        if not files and not place.is_file(self.path) and not place.is_folder(self.path):
             raise EMAError(f"{self.path} does not exist. Check the path.")
         folders = sorted(name for name, size in files.items() if size is None and name[0] != ".")
         inside = [
@@ -76,6 +83,12 @@ class Reader:
         raise EMAError(
             f"{self.path} is not a checkpoint: that is a folder with a {manifest.INDEX} file. "
             + (f"Give one of those in it: {listing(inside)}." if inside else "Check the path.")
+        )
+
+    def _vanished(self, error: FileNotFoundError) -> EMAError:
+        return EMAError(
+            f"A file of {self.path} went away while it was being read ({cause(error)}). If a "
+            "running job has pruned this checkpoint, take a newer one."
         )
 
     def _damaged(self, name: str, how: str) -> Damaged:
@@ -101,6 +114,10 @@ class Reader:
             for depth in range(1, len(nested)):
                 found.setdefault(tree.flat(nested[:depth]), []).append(key)
         return found
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self._items)
 
     def __contains__(self, key: str) -> bool:
         return key in self._items
@@ -166,7 +183,7 @@ class Reader:
         if not isinstance(item, TensorStorageMetadata):
             return [Chunk(key, None)]
         found = [Block(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks]
-        if sum(block.numel for block in found) < math.prod(item.size):
+        if not index.is_tiled(tuple(item.size), found):
             raise self._damaged(manifest.INDEX, f"it lists only some of the shards of {key}")
         return [Chunk(key, block) for block in found]
 
@@ -181,7 +198,7 @@ class Reader:
     ) -> Iterator[tuple[Chunk, memoryview]]:
         """The bytes of each chunk, valid until the next is taken. DCP itself never checks them."""
         spans: list[list[tuple[Any, Chunk]]] = []
-        limit = SPAN_BYTES[Url if isinstance(self.path, Url) else Path]
+        limit = storage.of(self.path).read_span_bytes
         places = [(self._place(chunk), chunk) for chunk in chunks]
         for place, chunk in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
             first, last = (spans[-1][0][0], spans[-1][-1][0]) if spans else (place, place)
@@ -195,20 +212,31 @@ class Reader:
         sizes = [sum(place.length for place, _ in span) for span in spans]
         buffer = np.empty(max(sizes, default=0), np.uint8).data
         for span, size in zip(spans, sizes, strict=True):
-            file, start = span[0][0].relative_path, span[0][0].offset
-            storage.read_into(buffer[:size], self.path / file, start)
-            for place, chunk in span:
-                data = buffer[place.offset - start :][: place.length]
-                data = archives.decompressed(data, place)
-                if check and not archives.is_sound(data, place, chunk.block is not None):
-                    raise self._damaged(file, f"the checksum of {chunk.key} is wrong")
-                yield chunk, data
+            try:
+                yield from storage.look_twice(partial(self._read_span, span, buffer[:size], check))
+            except FileNotFoundError as error:
+                raise self._vanished(error) from error
+
+    def _read_span(
+        self, span: list[tuple[Any, Chunk]], buffer: memoryview, check: bool
+    ) -> list[tuple[Chunk, memoryview]]:
+        file, start = span[0][0].relative_path, span[0][0].offset
+        storage.read_into(buffer, self.path / file, start)
+        found = []
+        for place, chunk in span:
+            data = archives.decompressed(buffer[place.offset - start :][: place.length], place)
+            if check and not archives.is_sound(data, place, chunk.block is not None):
+                raise self._damaged(file, f"the checksum of {chunk.key} is wrong")
+            found.append((chunk, data))
+        return found
 
     def tensor(self, chunk: Chunk, data: memoryview) -> Tensor:
         assert chunk.block
         dtype = self._items[chunk.key].properties.dtype  # type: ignore[union-attr]
         try:
             return archives.tensor(data, self._place(chunk), dtype, chunk.block.sizes)
+        except ValueError as error:
+            raise self._damaged(manifest.INDEX, f"{chunk.key}: {error}") from error
         except pickle.UnpicklingError:
             raise EMAError(
                 f"{chunk.key} in {self.path} is a tensor of a class that is not known here. Load "
@@ -235,9 +263,12 @@ class Reader:
 
     def prefetch(self, prefix: str) -> None:
         """Read what is no tensor at `prefix` in one go, for `value` to hand out."""
-        starts = f"{prefix}.", f"{tree.OUTLINES}{prefix}."
-        inside = (key for key in self._items if f"{key}.".startswith(starts))
-        chunks = [Chunk(key, None) for key in inside if not self.spec(key)]
+        inside = [prefix, tree.OUTLINES + prefix]
+        for start in (f"{prefix}.", f"{tree.OUTLINES}{prefix}."):
+            # In sorted order, the keys that start so come before any with "/" for the last dot.
+            first = bisect_left(self._sorted_keys, start)
+            inside += self._sorted_keys[first : bisect_left(self._sorted_keys, start[:-1] + "/")]
+        chunks = [Chunk(key, None) for key in inside if key in self and not self.spec(key)]
         self._fetched = {chunk.key: bytes(data) for chunk, data in self.fetch(chunks)}
 
     def value(self, key: str, like: Tensor | None = None, trusted: bool = False) -> Any:
@@ -292,7 +323,7 @@ class Filling:
     def check(self, must_be_finite: Mapping[str, bool]) -> None:
         """Find all that could stop `run`. `must_be_finite` says which of its keys are buffers."""
         reader = self._reader
-        room = KEPT_BYTES if isinstance(reader.path, Url) else 0
+        room = KEPT_BYTES if storage.of(reader.path).is_remote else 0
         for chunk, data in reader.fetch(self._targets):
             if len(data) <= room:
                 self._kept[chunk], room = memoryview(bytearray(data)), room - len(data)
@@ -322,7 +353,7 @@ class Filling:
 
     def run(self, check: bool = False) -> None:
         # What comes over a network again is checked again.
-        check = check or isinstance(self._reader.path, Url)
+        check = check or storage.of(self._reader.path).is_remote
         rest = self._reader.fetch((c for c in self._targets if c not in self._kept), check)
         for chunk, data in chain(self._kept.items(), rest):
             stored = self._reader.tensor(chunk, data)

@@ -1,67 +1,136 @@
 """Which checkpoints a save may delete or replace. Never the last one to go on from."""
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from .._base import storage
 from .._base.url import Location
-from ..errors import Damaged, EMAError
-from . import commit, manifest
+from ..errors import EMAError
+from . import manifest
 from .catalog import Catalog, Saved
+from .commit import Commit, housekeeping
 from .reader import Reader
 
-# Of those that `keep` counts, only so many of the newest are looked at for lost files.
-_CHECKED = 10
+# Checking a checkpoint for lost files costs a listing, so only so many recent ones are checked.
+_RECENT = 10
 
 
-def _until(newest_first: Iterable[Saved], is_enough: Callable[[Saved], bool]) -> list[Saved]:
-    found = []
-    for each in newest_first:
-        found.append(each)
-        if is_enough(each):
-            break
-    return found
+@dataclass
+class _Lineage:
+    """What this process knows of a root that it resumed from.
+
+    A fault of the storage can make `resume` miss a sound checkpoint, or pass over it. The saves
+    that follow would take it for an old one, and prune the run's best progress. So whatever is
+    neither behind the resume nor saved by this process is read in full before it may go.
+    """
+
+    prunable: set[tuple[str, int]]  # by `Saved.identity`
+    spared: set[tuple[str, int]] = field(default_factory=set)
 
 
-def _can_be_resumed(each: Saved) -> bool:
-    """It reads the whole checkpoint, which only a run that has diverged ever asks for."""
+_lineages: dict[Location, _Lineage] = {}
+
+
+def note_resume(root: Location, behind: Sequence[Saved]) -> None:
+    """`behind` is the checkpoint that was resumed, if any, and the older ones."""
+    _lineages[root.absolute()] = _Lineage({each.identity for each in behind})
+
+
+def note_load(path: Location) -> None:
+    """The user has chosen where to go on from, and so has given up whatever came later."""
+    _lineages.pop(path.absolute().parent, None)
+
+
+def note_save(path: Location, order: int) -> None:
+    if lineage := _lineages.get(path.parent):
+        lineage.prunable.add((path.name, order))
+
+
+def _is_complete(checkpoint: Saved) -> bool:
     try:
-        if each.finite:
-            Reader(each.path).verify()
-    except Damaged:
+        return checkpoint.damage() is None
+    except OSError:
         return False
-    return bool(each.finite)
 
 
-def prune(root: Location, keep: int) -> None:
-    """After a save. It spares the newest holder of each tag, and the newest finite one."""
-    found = Catalog(root).saved[::-1]
-    if len(found) <= keep:
-        return
-    kept = counted = 0
-    while kept < len(found) and counted < keep:
-        counted += not (0 < kept < _CHECKED and found[kept].damage())
-        kept += 1
-    doomed, spared = found[kept:], []
+def _is_sound(checkpoint: Saved) -> bool:
+    """It reads the whole checkpoint, which only a run that is in trouble ever asks for."""
+    try:
+        Reader(checkpoint.path).verify()
+    except (EMAError, OSError):
+        return False
+    return True
+
+
+def _was_missed_by_resume(checkpoint: Saved) -> bool:
+    lineage = _lineages.get(checkpoint.path.parent)
+    if lineage is None or checkpoint.identity in lineage.prunable:
+        return False
+    if checkpoint.identity in lineage.spared:
+        return True
+    if checkpoint.finite is False or not _is_sound(checkpoint):
+        lineage.prunable.add(checkpoint.identity)
+        return False
+    lineage.spared.add(checkpoint.identity)
+    warnings.warn(
+        f"{checkpoint.path} is sound, but this run did not resume from it or save it, so it is not "
+        "pruned. To go on from it, give it to checkpoint.load(); else delete it.",
+        stacklevel=2,
+    )
+    return True
+
+
+def _beyond_keep(newest_first: list[Saved], keep: int) -> list[Saved]:
+    counted = 0
+    for position, checkpoint in enumerate(newest_first):
+        if counted == keep:
+            return newest_first[position:]
+        # A damaged checkpoint does not count towards `keep`. The first was written just now.
+        is_checked = 0 < position < _RECENT
+        if not is_checked or _is_complete(checkpoint):
+            counted += 1
+    return []
+
+
+def _down_to_a_good_one(newest_first: list[Saved], is_good: Callable[[Saved], bool]) -> list[Saved]:
+    # The oldest stays whether it is good or not, so it is never read.
+    for position, checkpoint in enumerate(newest_first[:-1]):
+        if is_good(checkpoint):
+            return newest_first[: position + 1]
+    return newest_first
+
+
+def _is_unchanged(checkpoint: Saved) -> bool:
+    """A last look before deleting: is it what the catalog took it for, and no link?"""
+    if storage.of(checkpoint.path).is_link(checkpoint.path):
+        return False
+    try:
+        record = manifest.read(checkpoint.path)
+    except EMAError:
+        return False
+    return record is not None and Saved.of(checkpoint.path, record) == checkpoint
+
+
+def prune(commit: Commit[Any], keep: int) -> None:
+    """After a save. It spares the newest holder of each tag, and the newest finite checkpoint."""
+    catalog = Catalog(commit.root)
+    catalog.warn_of_denied()
+    found = [each for each in reversed(catalog.saved) if not _was_missed_by_resume(each)]
+    doomed = _beyond_keep(found, keep) if len(found) > keep else []
+    spared = []
     for tag in {tag for each in doomed for tag in each.tags}:
-        holders = [each for each in found if tag in each.tags]
-        spared += _until(holders, lambda each: each is holders[-1] or not each.damage())  # noqa: B023
-    finite = [each for each in found if each.finite is not False]
-    if not found[0].finite and any(each in doomed for each in finite):
-        spared += _until(finite, lambda each: each is finite[-1] or _can_be_resumed(each))
-    for each in reversed(doomed):
-        if each not in spared and _is_still(each):
-            commit.delete_or_warn(each.path)
-
-
-def _is_still(each: Saved) -> bool:
-    """Whether the folder is what a store's summary took it for, and is no link."""
-    if isinstance(each.path, Path):
-        return not each.path.is_symlink()
-    try:
-        record = manifest.read(each.path)
-    except Damaged:
-        return False
-    return record is not None and Saved.of(each.path, record) == each
+        spared += _down_to_a_good_one([each for each in found if tag in each.tags], _is_complete)
+    may_be_finite = [each for each in found if each.finite is not False]
+    if any(each in doomed for each in may_be_finite) and not found[0].finite:
+        spared += _down_to_a_good_one(may_be_finite, lambda e: bool(e.finite) and _is_sound(e))
+    for checkpoint in reversed(doomed):
+        if checkpoint in spared or checkpoint.path == commit.path:
+            continue
+        with housekeeping(f"delete the old checkpoint {checkpoint.path}"):
+            if _is_unchanged(checkpoint):
+                commit.delete(checkpoint.path)
 
 
 def inherited_tags(catalog: Catalog, path: Location, finite: bool) -> set[str]:
@@ -75,4 +144,8 @@ def inherited_tags(catalog: Catalog, path: Location, finite: bool) -> set[str]:
             f"This state is not finite, and would replace {path}, the last checkpoint that the "
             "run can go on from. Save it under another step or root."
         )
-    return set(old.tags) - {tag for each in others if each.order > old.order for tag in each.tags}
+    tags = set(old.tags)
+    for other in others:
+        if other.order > old.order:
+            tags -= set(other.tags)
+    return tags

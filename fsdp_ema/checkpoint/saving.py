@@ -43,17 +43,15 @@ class _Save:
     def _fields(self, finite: bool) -> dict[str, Any]:
         catalog = Catalog(self._where.parent)
         tags = retention.inherited_tags(catalog, self._where, finite).union(self._tags)
+        retention.note_save(self._where, catalog.next_order)
         return {"step": self._step, "order": catalog.next_order, "tags": sorted(tags)}
 
     def store(self, ranks: Ranks) -> None:
         """Collective."""
-        root = self._where.parent
         try:
-            written = writer.write(ranks, self.capture, self._where, self._fields)
+            written = writer.write(ranks, self.capture, self._where, self._fields, self._keep)
         finally:
             self.capture.pieces = []  # a failed future's traceback would keep the host copy
-        if self._keep:
-            ranks.on_rank_zero(lambda: retention.prune(root, self._keep), f"prune {root}")
         if ranks.rank == 0:
             report.done("Saved", self.path, self._step, written.nbytes, self._began)
         if written.not_finite:

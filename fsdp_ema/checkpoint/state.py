@@ -37,5 +37,13 @@ def items_of(state: Any) -> dict[str, Item]:
             'state must be a dict with text keys, such as {"model": ModelState(model), '
             f'"ema": ema}}, not this {type(state).__name__}.'
         )
-    items = {key: _item(state, key) for key in sorted(state)}
+    items: dict[str, Item] = {}
+    for key in sorted(state):
+        group = state[key] if isinstance(state[key], Mapping) else {}
+        if group and all(isinstance(each, HasEngine | Item) for each in group.values()):
+            # A dict of averages: each is an item of its own, under the key that DCP would give it.
+            members = {f"{key}.{name}": each for name, each in group.items()}
+            items |= {name: _item(members, name) for name in sorted(members)}
+        else:
+            items[key] = _item(state, key)
     return dict(sorted(items.items(), key=lambda item: isinstance(item[1], ValueItem)))

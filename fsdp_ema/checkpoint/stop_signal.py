@@ -40,8 +40,8 @@ class StopSignal:
         Raises:
             EMAError: Some rank did not make the call.
         """
-        with collective.call("StopSignal.requested", process_group) as ranks:
-            return ranks.any(self._caught)
+        with collective.call("StopSignal.requested", process_group, self._caught) as ranks:
+            return ranks.any_flagged
 
     def close(self) -> None:
         """Give the signals their earlier handlers back."""

@@ -73,6 +73,20 @@ def _storable_twin(mapping: Any) -> Any:
         return None
 
 
+def placed_like(saved: Any, current: Any) -> Any:
+    """A value that was read in one piece, with its tensors where those of `current` are."""
+    if isinstance(saved, Tensor) and isinstance(current, Tensor) and not current.is_meta:
+        return saved.to(current.device)
+    if isinstance(saved, dict) and isinstance(current, dict):
+        for key in saved.keys() & current.keys():
+            saved[key] = placed_like(saved[key], current[key])
+    is_sequence = type(saved) in (list, tuple) or hasattr(saved, "_make")  # or a named tuple
+    if is_sequence and type(current) is type(saved) and len(current) == len(saved):
+        make = getattr(saved, "_make", type(saved))
+        return make(map(placed_like, saved, current))
+    return saved
+
+
 def cut_up(
     value: Any, path: Path, store: Callable[[Path, Any, bool], Node], among_weights: bool = False
 ) -> Node:

@@ -46,17 +46,15 @@ class Restorer:
 
     def __init__(self, plan: Plan, in_place: bool) -> None:
         self._plan, self._reader, self._in_place = plan, plan.reader, in_place
-        self._reused: set[int] = set()
-
-    def _take(self, current: Any) -> bool:
-        """Whether `current` is free to be filled. One object in two places is filled only once."""
-        free = id(current) not in self._reused
-        self._reused.add(id(current))
-        return free
 
     def restore(self, prefix: str, current: Any) -> Later:
         if outline := self._reader.outline(prefix):
             return self._node(outline, current)
+        # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
+        if self._reader.keys.get(f"{prefix}~") == (f"{prefix}~",) and self._reader.keys.get(
+            prefix, (prefix,)
+        ) != (prefix,):
+            prefix += "~"
         if prefix in self._reader:
             return self._leaf(prefix, None, current, False)
         return self._by_present_keys(prefix, current)
@@ -68,7 +66,7 @@ class Restorer:
             return self._mapping(node[1], dict(node[2]), current)
         present = dict(enumerate(current)) if isinstance(current, list) else {}
         items = [self._node(child, present.get(index)) for index, child in enumerate(node[1])]
-        reuse = self._in_place and isinstance(current, list) and self._take(current)
+        reuse = self._in_place and isinstance(current, list) and self._plan.take(current)
         return lambda: refill(current if reuse else [], [item() for item in items])
 
     def _mapping(self, twin: Any, saved: dict[Any, tree.Node], current: Any) -> Later:
@@ -87,7 +85,7 @@ class Restorer:
             }
         items = {key: self._node(node, present.get(key), of_module) for key, node in saved.items()}
         alike = isinstance(current, MutableMapping) and type(twin) in (type(current), type(None))
-        if alike and self._in_place and self._take(current):
+        if alike and self._in_place and self._plan.take(current):
             twin = current
         elif twin is None:
             twin = tree.empty_twin(current) if alike else None
@@ -98,14 +96,17 @@ class Restorer:
     def _leaf(self, key: str, placed: str | None, current: Any, is_weight: bool) -> Later:
         plan, spec = self._plan, self._reader.spec(key)
         is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
-        if is_tensor and (is_weight or tree.is_weight(current)):
+        is_weight = is_tensor and (is_weight or tree.is_weight(current))
+        same_shape = is_tensor and spec and not current.is_meta and current.shape == spec[0]
+        if same_shape and plan.is_filled(current) and not sharding.is_encoded(current):
+            return self._tied(key, current)
+        if is_weight:
             plan.read_later(key, current, is_buffer=True)
             return lambda: current
         if spec is None:
-            value = plan.read(key)
+            value = tree.placed_like(plan.read(key), current)
             return lambda: value
-        same_shape = is_tensor and not current.is_meta and tuple(current.shape) == spec[0]
-        same_shape = same_shape and 0 not in current.stride() and self._take(current)
+        same_shape = same_shape and 0 not in current.stride() and plan.take(current)
         if same_shape and current.dtype == spec[1]:
             plan.read_later(key, current)
             return lambda: current
@@ -115,6 +116,17 @@ class Restorer:
             # Something else may hold its memory, as a model does that of a detached weight.
             plan.steps.append(partial(tensors.overwrite, current, fresh))
         return lambda: fresh
+
+    def _tied(self, key: str, current: Tensor) -> Later:
+        """For a tensor whose memory another key fills. It stays tied only if the values agree."""
+        own = sharding.empty_like(current, (self._reader.spec(key) or ((), None))[1])
+        self._plan.read_later(key, own)
+
+        def choose() -> Tensor:
+            agree = tensors.has_values(sharding.local(current), sharding.local(own))
+            return current if agree else own
+
+        return choose
 
     def _new_tensor(self, key: str, placed: str | None, current: Tensor | None) -> Tensor:
         shape, dtype = self._reader.spec(key) or ((), None)

@@ -9,19 +9,17 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from .._average import other_libraries, stored_form
 from .._average.engine import NEVER_UPDATED
+from .._base.arguments import dtype_named
 from .._base.internals import without_wrappers
 from .._export.folder import Folder
-from .._export.weights import Lazy, Spec
+from .._export.weights import Lazy, Spec, Values
 from .._model.scan import is_extra_state
 from ..errors import Damaged, EMAError, listing
 from . import tree
 from .reader import Reader
 
-Values = dict[str, Lazy]
 TOP = "."
 
 
@@ -161,6 +159,24 @@ def default_model(reader: Reader, names: Collection[str] | None = None) -> str |
     return found[0] if found else None
 
 
+def _own_model(reader: Reader, key: str, names: Collection[str]) -> str | None:
+    """The key of the model that the average at `key` was made for."""
+    recorded = reader.record.get("models", {})
+    if recorded.get(key) and names_at(reader, recorded[key]):
+        return recorded[key]
+    guess = default_model(reader, names)
+    if key in recorded and guess in reader.record["sources"]:
+        return None  # the save knew that model, and it is another
+    fitting = [each for each in live_models(reader) if names_at(reader, each).keys() >= set(names)]
+    if len(fitting) > 1:
+        warnings.warn(
+            f"What {key!r} does not average is taken from {guess!r}, though {listing(fitting)} all "
+            "fit. To choose, pass --model-key.",
+            stacklevel=2,
+        )
+    return guess
+
+
 def refuse_computed(sources: dict[str, str | None]) -> None:
     if computed := [key for key, source in sources.items() if source is None]:
         raise EMAError(
@@ -180,17 +196,17 @@ def averaged_model(
     def averaged(name: str) -> Lazy:
         item = described[name]
         lazy = stored_value(reader, keys[name], item["names"][0])
-        dtype = getattr(torch, item["dtype"]) if "dtype" in item else lazy.spec.dtype
+        dtype = dtype_named(item["dtype"]) if "dtype" in item else lazy.spec.dtype
         return Lazy(lazy.spec._replace(dtype=dtype), lazy.read, True, item["buffer"])
 
     if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
-        model_key = default_model(reader, described)
+        model_key = _own_model(reader, key, described)
     sources = reader.record.get("sources", {})
     if model_key is None or (tracked_only and not names_at(reader, model_key)):
         if not (tracked_only or meta.get("whole_model", True)):
             raise EMAError(
-                f"{reader.path} has no model 'model', which holds what is not averaged. Its "
-                f"keys: {listing(reader.top_keys(), 20)}. Pass --model-key, or --tracked-only."
+                f"{reader.path} has no model of the average {key!r}, to hold what is not averaged. "
+                f"Its keys: {listing(reader.top_keys(), 20)}. Pass --model-key, or --tracked-only."
             )
         own = sources.get(key) or {name: name for name in described}
         refuse_computed(own)

@@ -7,8 +7,7 @@ of all that a rank writes, and asks torch for the ranks at a time when they may 
 import pickle
 import zlib
 from collections.abc import Callable
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 import xxhash
@@ -17,15 +16,32 @@ from torch.distributed.checkpoint import metadata
 
 from .._base import internals, sharding, storage, tensors
 from .._base.collective import Ranks
+from .._base.sharding import Block
 from .._base.url import Location
-from ..errors import EMAError
-from . import commit, manifest
-from .capture import Capture, Piece, Role
+from ..errors import Damaged, EMAError
+from . import commit, manifest, retention, tree
+from .capture import Capture, Piece
+from .index import is_tiled
+
+_ARCHIVE_OVERHEAD = 2048  # bytes, roughly
 
 
 class Written(NamedTuple):
     nbytes: int
     not_finite: list[str]
+
+
+class _Row(NamedTuple):
+    """What a rank tells rank 0 of one piece that it has written."""
+
+    key: str
+    path: tree.Path
+    spec: tuple[tuple[int, ...], torch.dtype] | None  # of the whole tensor
+    block: Block | None
+    length: int
+    checksum: int
+    is_encoded: bool
+    has_diverged: bool
 
 
 class _Summing:
@@ -34,7 +50,7 @@ class _Summing:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self.checksum, self.length = stream, xxhash.xxh3_64(), 0
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes) -> int:
         self.checksum.update(data)
         self.length += len(data)
         return self._stream.write(data)
@@ -50,104 +66,138 @@ def _on_host(values: Tensor) -> Tensor:
     return values if whole and plain else tensors.host_copy(values)
 
 
-def _write_pieces(capture: Capture, file: Location) -> tuple[list[Any], list[str]]:
-    """A row for the index about each piece, and the keys that are not finite."""
+def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> _Row:
+    key, block, value = piece
+    summing, has_diverged = _Summing(stream), False
+    if isinstance(value, bytes):
+        summing.write(value)
+        is_encoded = block is not None
+    elif is_encoded := sharding.is_encoded(value):
+        torch.save(value, cast(IO[bytes], summing))
+    else:
+        value = _on_host(value)
+        torch.save(value, cast(IO[bytes], summing))
+        if key in capture.may_be_infinite:
+            flaw = tensors.flaw(value)
+            has_diverged = tensors.shows_divergence(flaw, capture.may_be_infinite[key])
+    path, spec = capture.paths[key], capture.tensors.get(key)
+    checksum = summing.checksum.intdigest()
+    return _Row(key, path, spec, block, summing.length, checksum, is_encoded, has_diverged)
+
+
+def _not_shared(path: Location) -> EMAError:
+    return EMAError(
+        f"Not every rank can see what the others write in {path}. Save to a file system that all "
+        "ranks share, or to an object store."
+    )
+
+
+def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
+    if not capture.pieces:
+        return []
     # What is no tensor comes first and together, since a load reads it first.
     pieces = sorted(capture.pieces, key=lambda piece: piece.block is not None)
-    size = sum(
-        len(p.value) if isinstance(p.value, bytes) else p.value.nbytes + 2048 for p in pieces
-    )
-    rows, not_finite, offset = [], [], 0
-    if not pieces:
-        return [], []
-    if isinstance(file, Path):
-        file.parent.mkdir(parents=True, exist_ok=True)
+    size = 0
+    for _, _, value in pieces:
+        size += len(value) if isinstance(value, bytes) else value.nbytes + _ARCHIVE_OVERHEAD
+    place = storage.of(file)
+    try:
+        if place.has_stale_listings:  # rank 0 has only just made the folder
+            storage.look_twice(lambda: place.size(file.parent))
+    except FileNotFoundError:
+        raise _not_shared(file.parent) from None
     with storage.create(file, size) as stream:
-        for piece in pieces:
-            summing = _Summing(stream)
-            encoded, diverged = _write_piece(piece, summing)
-            not_finite += [piece.key] * diverged
-            place = offset, summing.length, summing.checksum.intdigest(), encoded
-            about = capture.paths[piece.key], capture.tensors.get(piece.key)
-            rows.append((piece.key, piece.block and tuple(piece.block), place, about))
-            offset += summing.length
-    return rows, not_finite
+        return [_write_piece(capture, piece, stream) for piece in pieces]
 
 
-def _write_piece(piece: Piece, stream: Any) -> tuple[bool, bool]:
-    """Whether it is a tensor in a form of its own, and whether it shows that training diverged."""
-    if isinstance(piece.value, bytes):
-        stream.write(piece.value)
-        return piece.block is not None, False
-    if sharding.is_encoded(piece.value):
-        torch.save(piece.value, stream)
-        return True, False
-    values = _on_host(piece.value)
-    torch.save(values, stream)
-    flaw = tensors.flaw(values) if piece.role in (Role.WEIGHT, Role.BUFFER) else None
-    return False, tensors.shows_divergence(flaw, piece.role is Role.BUFFER)
-
-
-def _index(stage: commit.Stage, by_rank: list[list[Any]]) -> tuple[bytes, dict[str, int]]:
+def _index(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[str, int]]:
     """DCP's index, with a checksum on each of its places, and the size of each data file."""
-    items: dict[str, Any] = {}
-    paths, places, files, place_class = {}, {}, {}, internals.dcp_place_class()
+    index, place_class = metadata.Metadata({}, {}, {}, version="1.0.0"), internals.dcp_place_class()
+    files: dict[str, int] = {}
+    tensor_rows: dict[str, list[_Row]] = {}
     for rank, rows in enumerate(by_rank):
-        for key, block, (offset, length, checksum, encoded), (path, spec) in rows:
-            place = place_class(stage.data_file(rank), offset, length)
-            vars(place).update({"xxh3": checksum} | ({"encoded": True} if encoded else {}))
-            paths[key], files[place.relative_path] = path, offset + length
-            places[metadata.MetadataIndex(key, block and block[0])] = place
-            if not block:
-                items[key] = metadata.BytesStorageMetadata()
-                continue
-            if key not in items:
-                properties = metadata.TensorProperties(spec[1])
-                items[key] = metadata.TensorStorageMetadata(properties, torch.Size(spec[0]), [])
-            items[key].chunks.append(metadata.ChunkStorageMetadata(*map(torch.Size, block)))
-    for key, item in items.items():
-        if (
-            hasattr(item, "chunks")
-            and sum(c.sizes.numel() for c in item.chunks) != item.size.numel()
-        ):
+        file = stage.data_file(rank)
+        for row in rows:
+            place = place_class(file, files.get(file, 0), row.length)
+            place.xxh3 = row.checksum
+            if row.is_encoded:
+                place.encoded = True
+            files[file] = place.offset + row.length
+            index.planner_data[row.key] = row.path
+            offsets = row.block.offsets if row.block else None
+            index.storage_data[metadata.MetadataIndex(row.key, offsets)] = place
+            index.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
+            if row.block:
+                tensor_rows.setdefault(row.key, []).append(row)
+    for key, rows in tensor_rows.items():
+        assert rows[0].spec
+        shape, dtype = rows[0].spec
+        blocks = [row.block for row in rows if row.block]
+        if not is_tiled(shape, blocks):
             raise EMAError(
                 f"The ranks of this call do not hold each value of {key} exactly once. Make the "
                 "call on all ranks of its mesh, and shard it alike wherever it is."
             )
-    return pickle.dumps(metadata.Metadata(items, paths, places, version="1.0.0")), files
+        chunks = [metadata.ChunkStorageMetadata(*map(torch.Size, block)) for block in blocks]
+        index.state_dict_metadata[key] = metadata.TensorStorageMetadata(
+            metadata.TensorProperties(dtype), torch.Size(shape), chunks
+        )
+    return pickle.dumps(index), files
 
 
 def write(
-    ranks: Ranks, capture: Capture, path: Location, fields: Callable[[bool], dict[str, Any]]
+    ranks: Ranks,
+    capture: Capture,
+    path: Location,
+    fields: Callable[[bool], dict[str, Any]],
+    keep: int | None = None,
 ) -> Written:
-    """Collective. Store a settled `capture` at `path`.
+    """Collective. Store a settled `capture` at `path`, and prune its root to `keep`.
 
     Rank 0 calls `fields`, with whether the values are finite, for the rest of the manifest.
     """
     doing = f"save {path}"
-    stage = ranks.on_rank_zero(lambda: commit.begin(path), doing)
-    folder = path.parent / stage.folder
+    commits: list[commit.Commit[Any]] = []  # on rank 0, once it has the root's lock
 
-    def finish(results: list[tuple[list[Any], list[str]]]) -> Written:
-        index, files = _index(stage, [rows for rows, _ in results])
-        if unseen := files.keys() - storage.children(folder).keys():
-            raise EMAError(
-                f"Rank 0 cannot see {min(unseen)}, which another rank wrote for {path}. Save to a "
-                "file system that all ranks share, or to an object store."
+    def begin() -> commit.Stage:
+        commits.append(commit.open_commit(path))
+        return commits[0].begin()
+
+    def finish(by_rank: list[list[_Row]]) -> Written:
+        index, files = _index(stage, by_rank)
+        try:
+            storage.look_twice(
+                lambda: manifest.require_sizes(folder, files, storage.children(folder))
             )
-        not_finite = list(dict.fromkeys(key for _, keys in results for key in keys))
-        record = {**fields(not not_finite), "finite": not not_finite, **capture.fields}
-        storage.write(folder / stage.index_file, index)
+        except Damaged as error:
+            raise _not_shared(folder) from error
+        diverged = {row.key: None for rows in by_rank for row in rows if row.has_diverged}
+        record = {**fields(not diverged), "finite": not diverged, **capture.fields}
         record |= {"files": {stage.index_file: len(index), **files}, "index": stage.index_file}
-        commit.finish(stage, path, manifest.encode(record | {"index_crc32": zlib.crc32(index)}))
-        return Written(sum(files.values()), not_finite)
+        commits[0].lock.confirm()
+        storage.write(folder / stage.index_file, index)
+        commits[0].finish(manifest.encode(record | {"index_crc32": zlib.crc32(index)}))
+        if keep:
+            with commit.housekeeping(f"prune {path.parent}"):
+                retention.prune(commits[0], keep)
+        commits[0].lock.release()
+        return Written(sum(files.values()), list(diverged))
+
+    def abort() -> None:
+        for each in commits:
+            each.lock.confirm()  # if another writer has taken over, that is the cause
+            each.abort()
+            each.lock.release()
 
     try:
-        own = ranks.together(
-            lambda: _write_pieces(capture, folder / stage.data_file(ranks.rank)), doing
-        )
-        results = ranks.gather(own)
-        return ranks.on_rank_zero(lambda: finish(results), doing)
+        stage = ranks.on_rank_zero(begin, doing)
+        folder = path.parent / stage.folder
+        file = folder / stage.data_file(ranks.rank)
+        by_rank = ranks.gather(ranks.together(lambda: _write_pieces(capture, file), doing))
+        return ranks.on_rank_zero(lambda: finish(by_rank), doing)
     except EMAError as error:  # after anything else, the next save clears up
-        ranks.clear_up(error, lambda: commit.abort(stage, path))
+        ranks.clear_up(error, abort)
         raise
+    finally:
+        for each in commits:
+            each.lock.release()

@@ -86,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             text, status = _COMMANDS[args.command].run(args)
     except Exception as error:  # a stranger's checkpoint can hold anything
         line = str(error) if type(error) is ValueError else cause(error)
+        # A name from a file may have line breaks or a terminal's escape codes in it.
+        line = "".join(letter if letter.isprintable() else " " for letter in line)
         print(f"fsdp-ema {args.command}: {line}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

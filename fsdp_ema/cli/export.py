@@ -4,14 +4,18 @@ from argparse import Namespace
 
 from .._base import arguments
 from ..checkpoint import weights
+from ..checkpoint.reader import Reader
 from . import inputs
 from .outputs import Destination
 
 
 def run(args: Namespace) -> tuple[str, int]:
     out = Destination(args)
-    reader = inputs.open_checkpoint(arguments.path("checkpoint", args.checkpoint))
-    values, model_key = weights.averaged_model(reader, args.key, args.model_key, args.tracked_only)
-    return out.write(
-        values, reader.step, lambda: weights.recorded_folder(reader, args.key, model_key)
-    )
+
+    def export(reader: Reader) -> tuple[str, int]:
+        values, model = weights.averaged_model(reader, args.key, args.model_key, args.tracked_only)
+        return out.write(
+            values, reader.step, lambda: weights.recorded_folder(reader, args.key, model)
+        )
+
+    return inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), export)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from .._base import arguments, report, tensors
 from .._base.arguments import dtype_name
+from .._export.weights import Values
 from ..checkpoint import weights
 from ..checkpoint.reader import Reader
 from ..errors import listing
@@ -33,7 +34,7 @@ def _command(name: str, reader: Reader, *flags: str) -> str:
     return shlex.join(["fsdp-ema", name, f"{reader.path}", *out, *flags])
 
 
-def _live_weights(reader: Reader, shapes: dict[str, Any]) -> tuple[str | None, weights.Values]:
+def _live_weights(reader: Reader, shapes: dict[str, Any]) -> tuple[str | None, Values]:
     """The model that has all of an average's tensors, by their names."""
     keys = sorted(weights.live_models(reader), key=lambda key: key != "model")
     for key in keys:
@@ -161,5 +162,5 @@ def _as_text(found: dict[str, Any]) -> str:
 
 
 def run(args: Namespace) -> tuple[str, int]:
-    found = _report(inputs.open_checkpoint(arguments.path("checkpoint", args.checkpoint)))
+    found = inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), _report)
     return json.dumps(found, indent=2) if args.json else _as_text(found), 0

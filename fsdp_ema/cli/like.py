@@ -1,18 +1,18 @@
 """`--like DIR`: the config, file names and keys of a model folder, for the output."""
 
-import json
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import Any
 
 from .._base import storage
 from .._base.url import Location
-from .._export import libraries, safetensors_header
+from .._export import safetensors_header, weight_files
 from .._export.conversion import Conversion
 from .._export.folder import Folder
 from .._export.weights import Spec
 from ..errors import EMAError, listing
-from . import inputs
+from . import empty_model
 
 _CONFIGS = re.compile(r"(adapter_|generation_)?config\.json|\w+\.py")
 
@@ -29,21 +29,25 @@ def _renaming(pairs: Mapping[str, str]) -> dict[str, object]:
     return {"steps": list(pairs.values()), "keys": {key: n for n, key in enumerate(pairs)}}
 
 
-def folder_like(path: Location, given: Mapping[str, Spec], partial: bool) -> Folder:
-    """With `partial`, `given` may lack keys of that folder."""
+def folder_like(
+    path: Location, given: Mapping[str, Spec], partial: bool, are_its_own: bool = False
+) -> Folder:
+    """With `partial`, `given` may lack keys of that folder. With `are_its_own`, they are its."""
     present = storage.children(path)
-    if not (found := inputs.weight_files(path, present)):
+    files = weight_files.find_in_folder(path, present)
+    if files is None:
         raise EMAError(f"--like {path} has no weight files. Give a folder of save_pretrained().")
-    stem, files = found
-    wanted = {key: lazy.spec for key, lazy in inputs.model_folder(path, files).items()}
+    wanted = {key: lazy.spec for key, lazy in weight_files.read_folder(path, files).items()}
     texts = {n: storage.read(path / n).decode() for n in sorted(present) if _CONFIGS.fullmatch(n)}
-    config = json.loads(texts.get("config.json", "{}"))
-    folder = Folder(stem, stem in ("model", "diffusion_pytorch_model"), texts)
+    config = weight_files.json_object(path / "config.json") if "config.json" in texts else {}
+    folder = Folder(files.stem, files.stem in ("model", "diffusion_pytorch_model"), texts)
     folder.config_has_dtype = not {"dtype", "torch_dtype"}.isdisjoint(config)
-    if (index := folder.index_name) in present:
-        folder.index = json.loads(storage.read(path / index)).get("metadata", {})
-    if files[0].endswith(".safetensors"):
-        folder.metadata = safetensors_header.read(path / files[0])[1]
+    if folder.index_name in present:
+        folder.index = weight_files.json_object(path / folder.index_name).get("metadata", {})
+    if files.names[0].endswith(".safetensors"):
+        folder.metadata = safetensors_header.read(path / files.names[0]).metadata
+    if are_its_own and given.keys() == wanted.keys():
+        return folder
     if not folder.can_shard:
         ours: dict[str, list[str]] = {}
         for key in given:
@@ -73,10 +77,8 @@ def _full_model(
     config: dict[str, object], wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
 ) -> dict[str, object] | None:
     """How the keys of a folder are made from those `given`, none of which may get lost."""
-    # Only transformers itself knows which tensors it ties, and how it splits and renames them.
-    built = libraries.from_config(config) if config and find_spec("transformers") else None
-    if built and given.keys() <= built[1].keys():
-        notes = libraries.describe(*built, ()).conversion
+    if config and find_spec("transformers"):
+        notes: Any = empty_model.conversion_for(config, given)
         if notes and notes["keys"].keys() == wanted.keys():
             return notes
     kept = {given[key].source for key in wanted if key in given}

@@ -11,11 +11,14 @@ from torch import Tensor
 
 from .._base import arguments, storage, tensors
 from .._base.url import Location
+from .._export import weight_files
 from .._export.folder import Folder
 from .._export.placing import is_folder
 from .._export.weighted_mean import WeightedMean
-from .._export.weights import Lazy, Spec
+from .._export.weights import Lazy, Spec, Values
+from ..checkpoint import manifest
 from ..checkpoint import weights as stored
+from ..checkpoint.reader import Reader
 from ..errors import EMAError, listing
 from . import inputs
 from .like import folder_like
@@ -24,7 +27,7 @@ from .outputs import Destination
 
 class _Input(NamedTuple):
     path: Location
-    values: stored.Values
+    values: Values
     step: int | None
     folder: Callable[[], Folder | None]
 
@@ -35,7 +38,7 @@ def _step_in(path: Location) -> int | None:
     return int(found[-1]) if found else None
 
 
-def _under(values: stored.Values, key: str | None, path: Location) -> stored.Values:
+def _under(values: Values, key: str | None, path: Location) -> Values:
     if key in (None, stored.TOP):
         return values
     start = f"{key}."
@@ -48,15 +51,15 @@ def _open(path: Location, args: Namespace) -> _Input:
     present = storage.children(path)
     if not present and not is_folder(path):
         return _Input(
-            path, _under(inputs.weight_file(path), args.key, path), _step_in(path), Folder
+            path, _under(weight_files.read_file(path), args.key, path), _step_in(path), Folder
         )
     wants_average = args.key == inputs.TRAINER_FOLDER and inputs.root_in(path) != path
-    files = None if inputs.is_checkpoint(present) else inputs.weight_files(path, present)
+    files = None if manifest.is_checkpoint(present) else weight_files.find_in_folder(path, present)
     if files and not wants_average:
-        values = _under(inputs.model_folder(path, files[1]), args.key, path)
+        values = _under(weight_files.read_folder(path, files), args.key, path)
         specs = {key: lazy.spec for key, lazy in values.items()}
-        return _Input(path, values, _step_in(path), partial(folder_like, path, specs, False))
-    reader = inputs.open_checkpoint(path)
+        return _Input(path, values, _step_in(path), partial(folder_like, path, specs, False, True))
+    reader = Reader(inputs.find_checkpoint(path), trusted=False)
     key, model_key = args.key or stored.default_model(reader) or "model", None
     known = (*stored.averages(reader), *stored.foreign_averages(reader))
     if any(f"{each}.".startswith(f"{key}.") for each in known) and key not in stored.live_models(
@@ -105,7 +108,7 @@ def _require_alike(one: _Input, last: _Input) -> None:
             )
 
 
-def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> stored.Values:
+def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
     """The weighted mean of floating-point tensors, and the last input's other values."""
     last = opened[-1].values
 

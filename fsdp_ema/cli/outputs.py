@@ -8,8 +8,7 @@ from .._base import arguments, report
 from .._export.folder import Folder
 from .._export.output import write_alone
 from .._export.placing import is_folder
-from .._export.weights import LazyWeights
-from ..checkpoint.weights import Values
+from .._export.weights import LazyWeights, Values
 from .like import folder_like
 
 

@@ -7,8 +7,9 @@ from .._average.other_libraries import is_optimizer_state
 from .._base import arguments, report, storage, tensors
 from .._base.url import Location
 from ..checkpoint import catalog, manifest, weights
+from ..checkpoint.optimizer_fit import may_be_infinite
 from ..checkpoint.reader import Reader
-from ..errors import EMAError, NotFinite, listing
+from ..errors import EMAError, NotFinite, cause, listing
 from . import inputs
 
 
@@ -28,7 +29,8 @@ def _check(path: Location) -> str:
     for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
         keys, described, _ = weights.average(reader, key)
         can_be_mask |= {flat: described[name]["buffer"] for name, flat in keys.items()}
-    can_be_mask |= {key: False for key in reader.keys if is_optimizer_state(key)}
+    for key in filter(is_optimizer_state, reader.keys):
+        can_be_mask[key] = may_be_infinite(key)
     bad: dict[str, None] = {}
     with report.progress(reader.nbytes, path.name) as bar:
         for chunk, data in reader.fetch(reader.all_chunks()):
@@ -47,7 +49,8 @@ def _check(path: Location) -> str:
 def run(args: Namespace) -> tuple[str, int]:
     path = arguments.path("checkpoint", args.checkpoint)
     found = [path]
-    if not inputs.is_checkpoint(storage.children(path)):
+    had_manifest = [] if inputs.was_pruned(path) else [path]
+    if not manifest.is_checkpoint(storage.children(path)):
         present = storage.children(root := inputs.root_in(path))
         names = [n for n, size in present.items() if size is None and not n.startswith(".")]
         names.sort(key=lambda name: ([int(n) for n in re.findall(r"\d+", name)[:1]], name))
@@ -58,13 +61,18 @@ def run(args: Namespace) -> tuple[str, int]:
             if manifest.NAME in files
             or (any(map(manifest.is_ours, files)) and catalog.UNFINISHED + name not in present)
         ]
+        had_manifest = [root / name for name, files in inside.items() if manifest.NAME in files]
         if not found:
-            Reader(path)  # says what `path` is instead
+            Reader(path, trusted=False)  # says what `path` is instead
     lines, status = [], 0
     for each in found:
         try:
             lines.append(f"{each}: {_check(each)}")
-        except EMAError as error:
-            lines.append(f"{each}: FAILED. {error}")
-            status = 1
+        except (EMAError, OSError) as error:
+            if each in had_manifest and inputs.was_pruned(each):
+                lines.append(f"{each}: pruned while it was being read")
+                status = status or int(each == path)
+            else:
+                lines.append(f"{each}: FAILED. {cause(error)}")
+                status = 1
     return "\n".join(lines), status

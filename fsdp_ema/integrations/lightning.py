@@ -231,7 +231,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if not _is_model_parallel(trainer.strategy):
             return False
         path = arguments.path("ckpt_path", trainer.ckpt_path)
-        if not ranks.on_rank_zero(lambda: manifest.INDEX in storage.children(path), doing):
+        if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(storage.children(path)), doing):
             return False
         reader, key = ranks.together(lambda: Reader(path), doing), f"state_dict.{self._key}"
         if not reader.has(key):

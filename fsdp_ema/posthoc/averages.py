@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -212,7 +212,7 @@ class PostHocEMA(Item, Stateful):
 
     def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
         """Reads this rank's shards, with one snapshot open at a time."""
-        opened = lru_cache(1)(Snapshot)
+        opened = lru_cache(1)(partial(Snapshot, trusted=True))
 
         def open_average(point: Point, label: str) -> Callable[[str], Tensor]:
             if point.folder is None:

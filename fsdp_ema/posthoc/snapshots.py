@@ -9,6 +9,7 @@ first step, last step, count), so those of an abandoned future stay but are neve
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -75,15 +76,20 @@ def _parts(name: str) -> tuple[int, str]:
 
 
 class Snapshot:
-    """One snapshot, open for reading. It holds nothing that needs to be trusted."""
+    """One snapshot, open for reading. Only a run trusts its own."""
 
-    def __init__(self, folder: Location) -> None:
-        self.reader = Reader(folder, trusted=False)
+    def __init__(self, folder: Location, trusted: bool = False) -> None:
+        self._trusted = trusted
+        self.reader = Reader(folder, trusted)
 
     @cached_property
     def _frozen(self) -> Reader | None:
         name = self.reader.record.get("frozen")
-        return Reader(self.reader.path.parent / name, trusted=False) if name else None
+        if not name:
+            return None
+        if not re.fullmatch(catalog.FROZEN, name):
+            raise Damaged(f"The snapshot {self.reader.path} names {name!r}, which is none of ours.")
+        return Reader(self.reader.path.parent / name, self._trusted)
 
     def find(self, name: str, label: str) -> tuple[Reader, str]:
         """Where a tensor is. One that was frozen at the time was its own average."""
@@ -96,6 +102,8 @@ class Snapshot:
 
     def value(self, name: str, label: str, like: Tensor | None = None) -> Any:
         reader, key = self.find(name, label)
+        if reader.spec(key) is None:
+            raise Damaged(f"{key} in {reader.path} is no tensor. Delete that snapshot.")
         return reader.value(key, like)
 
 
@@ -253,7 +261,13 @@ def _snapshots_among(present: Mapping[str, int | None]) -> list[str]:
 
 
 def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:
-    return storage.read_each([directory / name / manifest.NAME for name in names])
+    files = [directory / name / manifest.NAME for name in names]
+    found = storage.read_each(files)
+    for index, file in enumerate(files):
+        if found[index] is None:
+            with suppress(FileNotFoundError):
+                found[index] = storage.read(file)  # a second look, which raises any other failure
+    return found
 
 
 def _warn_of_lost(which: str, directory: Location) -> None:

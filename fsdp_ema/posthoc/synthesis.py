@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.arguments import dtype_named
 from .._base.url import Location
 from .._export.weighted_mean import WeightedMean
-from .._export.weights import Lazy
+from .._export.weights import Lazy, Values
 from ..checkpoint import weights as stored
 from ..checkpoint.reader import Reader
 from ..schedules import Power
@@ -73,7 +74,7 @@ class Recipe(NamedTuple):
 
 def from_directory(
     directory: Location, sigma_rel: float, step: int | None, tracked_only: bool
-) -> tuple[stored.Values, Reader]:
+) -> tuple[Values, Reader]:
     """What `synthesize(...).export(...)` gives for the latest run, and its last snapshot."""
     points = History.last_saved(directory).points()
     recipe = Recipe.fit(points, sigma_rel, points[-1].step if step is None else step)
@@ -92,7 +93,7 @@ def from_directory(
     for key, name in sources.items():
         lazy = stored.stored_value(*last.find(name, last_label), name)
         if item := described.get(name):
-            spec = lazy.spec._replace(dtype=getattr(torch, item["dtype"]))
+            spec = lazy.spec._replace(dtype=dtype_named(item["dtype"]))
             values[key] = Lazy(spec, partial(mix, name, lazy.spec.dtype), True, item["buffer"])
         elif not tracked_only:
             values[key] = lazy

@@ -4,20 +4,33 @@ import copy
 import math
 import shutil
 import tempfile
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from torch import nn
 
+from accelerator import on_an_accelerator
 from fsdp_ema import EMA, checkpoint
+from fsdp_ema.posthoc import PostHocEMA, profiles
+from fsdp_ema.schedules import Power
 from reference import assert_close, assert_same, read_export
 
 NAMES = "0", "1", "2"
+KEPT, WANTED = Power(0.1), Power(0.2)
+values = st.integers(-9, 9)
 
 
 def schedule(n):
@@ -25,27 +38,26 @@ def schedule(n):
 
 
 class Rule:
-    """The step rule on plain numbers."""
+    """One average on plain numbers. `live` and `frozen` are the model's, and shared."""
 
-    def __init__(self, start, every):
-        self.start, self.every = start, every
-        self.live, self.frozen = dict.fromkeys(NAMES, 0.0), {"2"}
-        self.shadow = {"0": 0.0, "1": 0.0}
-        self.step = self.updates = 0
-        self.origin, self.begun = start, False
+    def __init__(self, live, frozen, schedule, start=0, every=1):
+        self.live, self.frozen = live, frozen
+        self.schedule, self.start, self.every = schedule, start, every
+        self.shadow = {}
+        self.reset(0)
 
     def mix(self, decay):
         for name in set(NAMES) - self.frozen:
             self.shadow.setdefault(name, self.live[name])
         self.shadow = {k: decay * v + (1 - decay) * self.live[k] for k, v in self.shadow.items()}
 
-    def update(self, step, decay):
+    def update(self, step, decay=None):
         passed = [n for n in range(self.step + 1 - self.origin, step + 1 - self.origin) if n >= 0]
         due = [n for n in passed if n % self.every == 0]
         if 0 in due:
             self.mix(0)
         elif due:
-            product = math.prod(schedule(due[-1] - back) for back in range(self.every))
+            product = math.prod(self.schedule(due[-1] - back) for back in range(self.every))
             self.mix(product if decay is None else decay)
             self.updates += 1
         self.begun |= step > self.step
@@ -53,105 +65,240 @@ class Rule:
 
     def reset(self, step):
         self.mix(0)
-        self.step, self.origin, self.updates, self.begun = step, max(self.start, step), 0, True
+        self.step, self.origin, self.updates, self.begun = step, max(self.start, step), 0, False
 
     def average(self):
         return self.live | (self.shadow if self.begun and self.step >= self.origin else {})
 
+    def saved(self):
+        shadow = {name: self.average()[name] for name in self.shadow}
+        return shadow, self.step, self.origin, self.updates
+
+    def load(self, saved):
+        shadow, self.step, self.origin, self.updates = saved
+        self.shadow = {name: self.live[name] for name in self.shadow} | shadow
+        self.begun = True
+
 
 def tensors(numbers):
-    return {name: torch.full((2,), value) for name, value in numbers.items()}
+    return {name: torch.full((2,), float(value)) for name, value in numbers.items()}
+
+
+def numbers(value):
+    return {name: float(value + int(name)) for name in NAMES}
+
+
+class Setter(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 1})
+        self.model = model
+
+    def step(self, closure=None, *, to):
+        for name, value in to.items():
+            self.model[int(name)].data.fill_(value)
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(start=st.integers(0, 3), every=st.integers(1, 3), mode=st.booleans())
-    def begin(self, start, every, mode):
+    """The first average has drawn settings and a target. The second and a post-hoc one are beside
+    it on the same model."""
+
+    kind = "cpu"
+
+    @initialize(start=st.integers(0, 3), every=st.integers(1, 3), full=st.booleans())
+    def begin(self, start, every, full):
         self.folder, self.saved = Path(tempfile.mkdtemp()), None
         self.options = {"start_step": start, "update_every": every}
-        self.options["mode"] = "full" if mode else "local_shard"
-        self.rule = Rule(start, every)
+        self.options["mode"] = "full" if full else "local_shard"
         self.build()
 
     def build(self):
-        self.model = nn.ParameterList(torch.zeros(2) for _ in NAMES)
+        self.model, self.target = (
+            nn.ParameterList(torch.full((2,), value) for _ in NAMES).to(self.kind)
+            for value in (0.0, 77.0)
+        )
         self.model[2].requires_grad_(False)
-        self.ema = EMA(self.model, schedule, **self.options)
-        self.state = {"model": checkpoint.ModelState(self.model), "ema": self.ema}
+        self.live, self.frozen = dict.fromkeys(NAMES, 0.0), {"2"}
+        self.optimizer, self.handles = Setter(self.model), []
+        self.ema = EMA(self.model, schedule, target=self.target, **self.options)
+        self.second = EMA(self.model, 0.75, "cpu")
+        self.posthoc = PostHocEMA(
+            self.model, self.folder / "snapshots", snapshot_every=2, sigma_rels=[0.1], device="cpu"
+        )
+        self.emas = self.ema, self.second, self.posthoc.emas[0.1]
+        start, every = self.options["start_step"], self.options["update_every"]
+        self.rules = [
+            Rule(self.live, self.frozen, schedule, start, every),
+            Rule(self.live, self.frozen, lambda n: 0.75),
+            Rule(self.live, self.frozen, KEPT),
+        ]
+        self.snapshots = {}  # by step: the origin, and the whole averaged model
+        self.in_target = dict(self.live)
+        self.state = {"model": self.model, "ema": self.ema, "more": {"second": self.second}}
+        self.state["posthoc"] = self.posthoc
 
     def teardown(self):
         if hasattr(self, "folder"):
             shutil.rmtree(self.folder)
 
-    @rule(value=st.integers(-9, 9), jump=st.sampled_from([None, None, None, 0, 2, 5]),
-          decay=st.sampled_from([None, None, None, 0, 0.25, 1]))  # fmt: skip
-    def train_and_update(self, value, jump, decay):
-        for name in NAMES:
-            self.rule.live[name] = float(value + int(name))
-            self.model[int(name)].data.fill_(value + int(name))
-        step = self.rule.step + (1 if jump is None else jump)
-        self.ema.update(step=None if jump is None else step, decay=decay)
-        self.rule.update(step, decay)
+    @rule(overlap=st.booleans())
+    def attach_or_detach(self, overlap):
+        for handle in self.handles:
+            handle.remove()
+        attaching = [] if self.handles else [self.ema, self.second, self.posthoc]
+        self.handles = [each.attach(self.optimizer, overlap=overlap) for each in attaching]
 
-    @precondition(lambda self: self.rule.step)
+    @rule(value=values, jump=st.sampled_from([None, None, None, 0, 2, 5]),
+          decay=st.sampled_from([None, None, None, 0, 0.25, 1]))  # fmt: skip
+    def train(self, value, jump, decay):
+        first, *others = self.rules
+        if self.handles:
+            jump = decay = None
+            for each in self.rules:
+                each.mix(0) if not each.begun else None  # it starts from the weights before a step
+        self.optimizer.step(to=numbers(value))
+        self.live.update(numbers(value))
+        step, updates, waited = (
+            first.step + (1 if jump is None else jump),
+            first.updates,
+            first.step < first.origin,
+        )
+        if not self.handles:
+            self.ema.update(step=None if jump is None else step, decay=decay)
+            self.second.update(), self.posthoc.update()
+        was_fresh, counts = not first.begun, step > first.step
+        first.update(step, decay)
+        if counts and (waited or first.updates > updates):
+            self.in_target = first.average()
+        elif counts and was_fresh:
+            self.in_target |= first.shadow
+        for each in others:
+            each.update(each.step + 1)
+        if others[1].step % 2 == 0:
+            self.snapshots[others[1].step] = others[1].origin, others[1].average()
+
+    @rule(first=values, second=values)
+    def train_twice(self, first, second):
+        self.train(first, None, None), self.train(second, None, None)
+
+    @precondition(lambda self: self.rules[0].step and not self.handles)
     @rule()
     def go_back(self):
         with pytest.raises(ValueError, match="behind"):
-            self.ema.update(step=self.rule.step - 1)
+            self.ema.update(step=self.rules[0].step - 1)
 
-    @rule(fail=st.booleans())
-    def swap(self, fail):
-        with pytest.raises(KeyError) if fail else nullcontext(), self.ema.apply_to_model():
-            assert_close(self.model, tensors(self.rule.average()))
+    @rule(order=st.permutations([0, 1, 2]), fail=st.booleans())
+    def swap(self, order, fail):
+        outer, inner, _ = order
+        with pytest.raises(KeyError) if fail else nullcontext(), self.emas[outer].apply_to_model():
+            with self.emas[inner].apply_to_model():
+                assert_close(self.model, tensors(self.rules[inner].average()))
+            assert_close(self.model, tensors(self.rules[outer].average()))
             if fail:
                 raise KeyError
 
-    @rule(step=st.none() | st.integers(0, 6))
-    def reset(self, step):
-        self.ema.reset(step)
-        self.rule.reset(self.rule.step if step is None else step)
+    @rule(which=st.sampled_from([0, 1, 2]), step=st.none() | st.integers(0, 6))
+    def reset(self, which, step):
+        self.emas[which].reset(step)
+        self.rules[which].reset(self.rules[which].step if step is None else step)
+        if which == 0:
+            self.in_target = dict(self.live)
+        if which == 2:
+            self.snapshots = {at: s for at, s in self.snapshots.items() if at <= self.rules[2].step}
+
+    @rule(value=values)
+    def load_weights_into_the_model(self, value):
+        for handle in self.handles:  # with overlap, only the optimizer may write the weights
+            handle.remove()
+        self.handles = []
+        self.model.load_state_dict(tensors(numbers(value)))
+        self.live.update(numbers(value))
+        for each in self.rules:
+            if not each.begun:
+                each.shadow = {name: self.live[name] for name in each.shadow}
+        if not self.rules[0].begun:
+            self.in_target = dict(self.live)
 
     @rule(name=st.sampled_from(NAMES))
     def freeze_or_unfreeze(self, name):
-        self.rule.frozen ^= {name}
-        self.model[int(name)].requires_grad_(name not in self.rule.frozen)
+        self.frozen ^= {name}
+        self.model[int(name)].requires_grad_(name not in self.frozen)
 
     @rule()
     def save(self):
         checkpoint.save(self.state, self.folder, step=self.ema.step, keep=1)
-        self.saved = copy.deepcopy(self.rule)
-        self.saved.shadow = {name: self.rule.average()[name] for name in self.rule.shadow}
+        rules = [each.saved() for each in self.rules]
+        self.saved = copy.deepcopy((self.live, rules, self.snapshots))
 
     @precondition(lambda self: self.saved)
     @rule(restart=st.booleans())
     def load(self, restart):
         if restart:
             self.build()
-        before = Rule(0, 1) if restart else self.rule
-        path = checkpoint.latest(self.folder)
-        assert checkpoint.load(self.state, path, missing_ema="reset") == self.saved.step
-        self.rule = copy.deepcopy(self.saved)
-        self.rule.frozen, self.rule.begun = before.frozen, True
-        self.rule.shadow = {name: self.rule.live[name] for name in before.shadow} | self.rule.shadow
+        live, rules, self.snapshots = copy.deepcopy(self.saved)
+        assert checkpoint.resume(self.state, self.folder, missing_ema="reset") == rules[0][1]
+        self.live.update(live)
+        for each, saved in zip(self.rules, rules, strict=True):
+            each.load(saved)
+        self.in_target = self.rules[0].average()
 
     @rule()
     def export(self):
         exported = read_export(self.ema.export(self.folder / "ema.safetensors"))
-        assert_close(exported, tensors(self.rule.average()))
+        assert_close(exported, tensors(self.rules[0].average()))
+
+    @precondition(lambda self: self.rules[2].step > self.rules[2].origin)
+    @rule()
+    def synthesize(self):
+        now = self.rules[2]
+        points = {
+            at: values for at, (origin, values) in self.snapshots.items() if origin == now.origin
+        }
+        points[now.step] = now.average()
+        stored = [profiles.Profile(at - now.origin, KEPT.gamma) for at in points]
+        shares, _ = profiles.fit(stored, profiles.Profile(now.step - now.origin, WANTED.gamma))
+        made = self.posthoc.synthesize(0.2).weights()
+        expected = {
+            name: sum(
+                share * point[name] for share, point in zip(shares, points.values(), strict=True)
+            )
+            for name in now.shadow
+        }
+        assert_close({name: made[name] for name in expected}, tensors(expected), 1e-4)
 
     @invariant()
-    def agrees(self):
-        assert (self.ema.step, self.ema.num_updates) == (self.rule.step, self.rule.updates)
-        assert_same(self.model, tensors(self.rule.live))
-        average = {name: self.rule.average()[name] for name in self.rule.shadow}
-        assert_close(self.ema.weights(), tensors(average))
+    def the_model_and_the_target_agree(self):
+        assert_same(self.model, tensors(self.live))
+        assert_close(self.target, tensors(self.in_target))
+
+    @rule()
+    def the_averages_agree(self):
+        """A rule, so that other calls also meet an update that is still under way."""
+        for ema, expected in zip(self.emas, self.rules, strict=True):
+            assert (ema.step, ema.num_updates) == (expected.step, expected.updates)
+            average = {name: expected.average()[name] for name in expected.shadow}
+            assert_close(ema.weights(), tensors(average))
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(
-    max_examples=60,
-    stateful_step_count=30,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+class AlwaysReading(Machine):
+    @invariant()
+    def the_averages_always_agree(self):
+        self.the_averages_agree()
+
+
+def run_machine(machine, examples):
+    warnings.simplefilter("ignore")
+    options = {"derandomize": True, "database": None, "deadline": None}
+    options["suppress_health_check"] = list(HealthCheck)
+    options["phases"] = [Phase.generate]  # shrinking a failure takes minutes
+    drawn = settings(max_examples=examples, stateful_step_count=30, **options)
+    run_state_machine_as_test(machine, settings=drawn)
+
+
+def test_drawn_calls():
+    run_machine(AlwaysReading, examples=60)
+
+
+@on_an_accelerator
+def test_drawn_calls_with_offloaded_averages(kind):
+    Machine.kind = kind
+    run_machine(Machine, examples=15)

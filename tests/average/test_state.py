@@ -109,7 +109,7 @@ def test_pickling_and_nesting_are_refused_with_the_fix(tmp_path):
     for call in (pickle.dumps, copy.deepcopy):
         with pytest.raises(EMAError, match="top-level"):
             call(ema)
-    for nested in ({"ema": ema}, [ema]):
+    for nested in ({"ema": ema, "epoch": 1}, [ema]):
         with pytest.raises(EMAError, match="top-level"):
             checkpoint.save({"extra": nested}, tmp_path, step=0)
 

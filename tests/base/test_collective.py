@@ -1,6 +1,7 @@
 """Talking between ranks: who takes part, who is missing, and ranks that disagree."""
 
 import os
+import resource
 import signal
 import threading
 import time
@@ -17,7 +18,7 @@ from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._base import collective, storage, tensors
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, shard, sharded_net, train
-from ranks import barrier, on_ranks, rank, run
+from ranks import CONTEXT, barrier, on_ranks, rank, run
 from reference import Reference, assert_close, assert_same, files
 from spies import held_writes, no_warnings
 
@@ -83,8 +84,8 @@ def test_ranks_in_different_calls_all_raise(tmp_path):
 @on_ranks(2)
 def test_a_write_may_take_longer_than_the_training_groups_timeout(tmp_path):
     (_, ema, expected), group = averaged(), impatient()
-    publish = storage.publish
-    storage.publish = lambda *args: (time.sleep(3), publish(*args))
+    publish = storage.disk.publish
+    storage.disk.publish = lambda *args: (time.sleep(3), publish(*args))
     assert_close(load_file(ema.export(tmp_path / "a.safetensors", process_group=group)), expected)
 
 
@@ -228,3 +229,61 @@ def traffic(tmp_path):
 def test_a_ranks_traffic_does_not_grow_with_the_world_size(tmp_path):
     few, many = (run(world, traffic, tmp_path)[1] for world in (2, 4))
     assert many < 1.05 * few
+
+
+@on_ranks(2)
+def test_asking_for_a_stop_takes_one_all_reduce():
+    stop, reduce, calls = checkpoint.StopSignal(), collective.Ranks.reduce, []
+    collective.Ranks.reduce = lambda *args: (calls.append(args), reduce(*args))[1]
+    assert not stop.requested()
+    if rank() == 1:
+        signal.raise_signal(signal.SIGTERM)
+    assert stop.requested() and len(calls) == 2
+
+
+@pytest.mark.parametrize("can_be_raised", [True, False])
+@on_ranks(2)
+def test_too_few_file_descriptors_are_raised_or_named_before_gloo_connects(can_be_raised, tmp_path):
+    few = len(os.listdir("/dev/fd")) + 20
+    if rank() == 1:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (few, 1000 if can_be_raised else few))
+    if can_be_raised:
+        assert checkpoint.async_save({"a": 1}, tmp_path, step=1).result().name == "step-1"
+        return
+    with pytest.warns(UserWarning, match="ulimit -n"):
+        checkpoint.save({"a": 1}, tmp_path, step=1)
+    with pytest.raises(EMAError, match="ulimit -n"):
+        checkpoint.async_save({"a": 1}, tmp_path, step=2)
+
+
+def survive_a_dead_rank(index, folder, with_a_worker, results):
+    store, timeout = f"file://{folder}/store", timedelta(seconds=100)
+    dist.init_process_group("gloo", store, timeout, world_size=3, rank=index)
+    checkpoint.save({"a": 1}, folder, step=1)
+    if index == 2:
+        if with_a_worker and os.fork() == 0:  # as a data loader's, it outlives its parent
+            (folder / "worker").write_text(str(os.getpid()))
+            time.sleep(100)
+        os.kill(os.getpid(), signal.SIGKILL)
+    while index == 0 and not (folder / "seen").exists():  # so that rank 1 notices first
+        time.sleep(0.01)
+    threading.Timer(1, (folder / "seen").touch).start()
+    with pytest.raises(EMAError, match="other ranks have ended"):
+        checkpoint.save({"a": 1}, folder, step=2)
+    results.put(index)
+
+
+@pytest.mark.parametrize("with_a_worker", [False, True])
+def test_all_survivors_raise_without_waiting_for_a_rank_that_died(with_a_worker, tmp_path):
+    results = CONTEXT.Queue()
+    given = tmp_path, with_a_worker, results
+    processes = [CONTEXT.Process(target=survive_a_dead_rank, args=(n, *given)) for n in range(3)]
+    try:
+        for process in processes:
+            process.start()
+        assert {results.get(timeout=50), results.get(timeout=50)} == {0, 1}
+    finally:
+        for process in processes:
+            process.kill()
+        if (tmp_path / "worker").exists():
+            os.kill(int((tmp_path / "worker").read_text()), signal.SIGKILL)

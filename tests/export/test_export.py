@@ -148,8 +148,8 @@ def test_plain_experts_that_differ_by_rank_are_refused_by_name(tmp_path):
 @on_ranks(2)
 def test_no_rank_returns_before_a_slow_write_is_complete(tmp_path):
     _, ema = averaged()
-    publish = storage.publish
-    storage.publish = lambda *a: (time.sleep(0.3), publish(*a))
+    publish = storage.disk.publish
+    storage.disk.publish = lambda *a: (time.sleep(0.3), publish(*a))
     found = load_file(ema.export(tmp_path / "a.safetensors"))
     assert_same(pick(found, ema.weights()), ema.weights())
 

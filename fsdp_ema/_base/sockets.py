@@ -1,0 +1,59 @@
+"""The file descriptors of our gloo groups: having enough, and keeping them from forked workers."""
+
+import os
+import resource
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+# The inode of each of our sockets, by its descriptor.
+_ours: dict[int, int] = {}
+
+
+def make_room(count: int) -> str | None:
+    """Raise the soft limit so that `count` more descriptors fit. Else say why they do not."""
+    needed = len(os.listdir("/dev/fd")) + count
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or needed <= soft:
+        return None
+    if hard != resource.RLIM_INFINITY and needed > hard:
+        return f"A rank needs {needed} file descriptors, and may have {hard}. Raise ulimit -n."
+    # The program keeps the room that it had.
+    wanted = max(needed, soft + count)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+    return None
+
+
+def _open_sockets() -> dict[int, int]:
+    found = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # the listing's own descriptor is closed by now
+            status = os.fstat(descriptor)
+            if stat.S_ISSOCK(status.st_mode):
+                found[descriptor] = status.st_ino
+    return found
+
+
+@contextmanager
+def kept_from_forks() -> Iterator[None]:
+    """A forked process lets go of the sockets that are opened inside this block.
+
+    The other ranks learn of a rank's death when its sockets close. A data loader's worker that had
+    inherited them would hold them open.
+    """
+    before = _open_sockets()
+    yield
+    _ours.update(_open_sockets().items() - before.items())
+
+
+def _let_go() -> None:
+    for descriptor, inode in _ours.items():
+        with suppress(OSError):
+            if os.fstat(descriptor).st_ino == inode:
+                # The number stays taken, since gloo's objects in this process still name it.
+                with open(os.devnull) as nothing:
+                    os.dup2(nothing.fileno(), descriptor)
+    _ours.clear()
+
+
+os.register_at_fork(after_in_child=_let_go)
