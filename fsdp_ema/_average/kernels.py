@@ -1,19 +1,20 @@
 """Arithmetic on lists of plain tensors that share a device."""
 
-import hashlib
+import random
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .._base import internals
 from .._base.tensors import pieces
+from .rounding import Rounding
 
 # Values in one batch. On the host a batch should stay in cache between its passes; on an
 # accelerator it should outlast a kernel launch.
-HOST_BATCH = 1 << 19
+HOST_BATCH = 1 << 18
 DEVICE_SCRATCH_BYTES = 64 << 20
 # Below this many values, calling a compiled kernel costs more than it saves.
 FUSED_FROM = 1 << 18
@@ -110,25 +111,15 @@ class _Casting:
             internals.foreach_lerp(shadows, cast, weight)
 
 
-@cache
-def _noise(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Each fraction of a `dtype` step that float32 can tell apart, once, in a fixed shuffle."""
-    levels = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
-    order = torch.randperm(levels, generator=torch.Generator().manual_seed(0), device="cpu")
-    # Each draw sits in the middle of its interval, or subnormal values, whose fractions are
-    # finer, would drift down. 0.49 and not 0.5, so that the largest never rounds up to 1.
-    return ((order.float() + 0.49) / levels).to(device)
+class _WideBatch(NamedTuple):
+    """One batch of shadows, and the flat working copies of it and of its live values."""
 
-
-def _round_stochastically(
-    values: Tensor, spacing: Tensor, noise: Tensor, dtype: torch.dtype
-) -> None:
-    """Move each float32 value to a neighbour in `dtype`, the nearer the likelier. In place."""
-    info = torch.finfo(dtype)
-    torch.bitwise_and(values.view(torch.int32), 0x7F800000, out=spacing.view(torch.int32))
-    # The floor of 2^-100 keeps the spacing of bfloat16 zeros out of float32's subnormals.
-    spacing.clamp_(min=max(info.tiny, 2.0**-100), max=2.0**127).mul_(info.eps)
-    torch.addcdiv(noise, values, spacing, out=values).floor_().mul_(spacing)
+    shadows: list[Tensor]
+    flat: Tensor
+    flat_live: Tensor
+    views: list[Tensor]  # of `flat`, with the shapes of the shadows
+    live_views: list[Tensor]
+    store: Callable[[int], None]  # writes `flat` back, given a random number
 
 
 class _Widening:
@@ -138,37 +129,34 @@ class _Widening:
     hold infinities, which `lerp_` turns into NaN; there the live value is taken.
     """
 
-    def __init__(self, shadows: Sequence[Tensor], scratch: Scratch, buffers: bool) -> None:
-        self._dtype, self._buffers = shadows[0].dtype, buffers
-        wide = torch.promote_types(self._dtype, torch.float32)
-        self._batches = Batches(shadows, scratch.limit(wide, 4))
-        rows = scratch.take(wide, 3, self._batches.largest)
-        self._work = [
-            (batch, lay_out(rows[0], batch), lay_out(rows[1], batch), rows[:, :size].unbind())
-            for batch in self._batches.of(shadows)
-            for size in [sum(piece.numel() for piece in batch)]
-        ]
-        self._noise = None
-        if wide != self._dtype:
-            cycle = _noise(self._dtype, scratch.device)
-            self._period = len(cycle)
-            self._noise = cycle.repeat(self._batches.largest // self._period + 2)
+    def __init__(
+        self, shadows: Sequence[Tensor], live_dtype: torch.dtype, scratch: Scratch, buffers: bool
+    ) -> None:
+        wide = torch.promote_types(shadows[0].dtype, torch.float32)
+        self._are_buffers = buffers
+        self._copies_live = buffers or live_dtype != wide
+        self._batches = Batches(shadows, scratch.limit(wide, 3))
+        rows = scratch.take(wide, 2, self._batches.largest)
+        rounding = Rounding(shadows[0], live_dtype, self._batches.largest)
+        self._work = []
+        for batch in self._batches.of(shadows):
+            flat, flat_live = rows[:, : sum(piece.numel() for piece in batch)]
+            views, live_views = lay_out(flat, batch), lay_out(flat_live, batch)
+            store = rounding.prepare(batch, flat, views, spare=flat_live)
+            self._work.append(_WideBatch(batch, flat, flat_live, views, live_views, store))
 
     def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
-        for index, batch in enumerate(self._batches.of(lives)):
-            shadows, shadow_views, live_views, (shadow, live, spare) = self._work[index]
-            internals.foreach_copy(shadow_views, shadows)
-            internals.foreach_copy(live_views, batch)
-            shadow.lerp_(live, weight)
-            if self._buffers:
-                torch.where(shadow.isfinite(), shadow, live, out=shadow)
-            if self._noise is not None:
-                # Reading the fixed shuffle from a random place gives each value a uniform draw.
-                digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=4).digest()
-                turn = int.from_bytes(digest, "little") % self._period
-                noise = self._noise[turn : turn + len(shadow)]
-                _round_stochastically(shadow, spare, noise, self._dtype)
-            internals.foreach_copy(shadows, shadow_views)
+        draws = random.Random(seed)  # its own generator, which leaves all others alone
+        for work, batch in zip(self._work, self._batches.of(lives), strict=True):
+            internals.foreach_copy(work.views, work.shadows)
+            if self._copies_live:
+                internals.foreach_copy(work.live_views, batch)
+                work.flat.lerp_(work.flat_live, weight)
+            else:
+                internals.foreach_lerp(work.views, batch, weight)
+            if self._are_buffers:
+                torch.where(work.flat.isfinite(), work.flat, work.flat_live, out=work.flat)
+            work.store(draws.getrandbits(32))
 
 
 @cache
@@ -221,7 +209,7 @@ def make(
 ) -> Kernel:
     """The cheapest kernel that is right for these shadows, which share a dtype."""
     if buffers or shadows[0].dtype.itemsize < 4:
-        return _Widening(shadows, scratch, buffers)
+        return _Widening(shadows, live_dtype, scratch, buffers)
     if live_dtype == shadows[0].dtype:
         return _Direct(shadows)
     if fused and all(shadow.numel() > 1 and shadow.is_contiguous() for shadow in shadows):

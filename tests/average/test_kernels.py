@@ -70,3 +70,12 @@ def test_the_fused_kernel_is_right_and_compiles_once_for_all_decays_and_sizes():
         EMA(tensors(*((rows, size) for rows in range(1, 6))), fused=True).update()
     assert_close(ema.weights(), reference.average)
     assert any("Torch-Compiled" in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7F800000], ids=["nan", "-nan", "inf"])
+def test_rounding_to_bfloat16_does_not_hide_weights_that_have_diverged(bits):
+    model = tensors(1000, dtype=torch.float32)
+    ema = EMA(model, 0.9, dtype=torch.bfloat16)
+    model[0].data.view(torch.int32).fill_(bits)
+    ema.update()
+    assert not ema.weights()["0"].isfinite().any()
