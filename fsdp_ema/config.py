@@ -111,6 +111,9 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "target": _as_is,
     "target_buffers": _word,
     "fused": _boolean,
+    "store_in_target": _boolean,
+    "target_names": _as_is,
+    "backup_device": _word,
 }
 _WARMUP = "decay: {type: warmup, max_decay: ..., inv_gamma: ..., power: ..., min_decay: ...}"
 # Other libraries' keys, and what stands for them here.

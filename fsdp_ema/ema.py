@@ -15,8 +15,10 @@ from . import config as configs
 from ._average import across_ranks
 from ._average.engine import Engine, HasEngine
 from ._average.optimizer_hooks import Handle
+from ._average.pairing import Pairing, TargetNames
 from ._average.shadow import Shadow
 from ._average.step_rule import StepRule
+from ._average.target import TargetSettings
 from ._base import arguments, background, collective, sharding
 from ._base.url import Url
 from ._export import weight_files
@@ -44,6 +46,10 @@ class EMA(HasEngine, Stateful):
         target: A second module, sharded alike, to keep equal to the average.
         target_buffers: Whether the target's buffers follow the model's or are its own.
         fused: Cast and average 16-bit weights in one `torch.compile` kernel.
+        store_in_target: The target's own shards are the average, so there is no second copy.
+        target_names: A tensor's name in the target: parts of names to replace, or a function. With
+            it, the target may be the model itself or a part of it.
+        backup_device: Where a swap keeps the live weights. None is `device`.
 
     Attributes:
         validation: Whether a trainer should evaluate the average, and not the live weights. It is
@@ -54,6 +60,8 @@ class EMA(HasEngine, Stateful):
         EMAError: The model has no values yet, is sharded by FSDP1 or ZeRO-3, has a quantized
             tensor among those to average, or does not fit `target`.
     """
+
+    _starts_from_target = False
 
     def __init__(
         self,
@@ -71,6 +79,9 @@ class EMA(HasEngine, Stateful):
         target: nn.Module | None = None,
         target_buffers: Literal["follow", "own"] = "follow",
         fused: bool = False,
+        store_in_target: bool = False,
+        target_names: TargetNames | None = None,
+        backup_device: torch.device | str | None = None,
     ) -> None:
         self._model = model if isinstance(model, nn.Module) else nn.ModuleList(parts_of(model))
         self._mode = arguments.choice("mode", mode, "local_shard", "full")
@@ -83,7 +94,15 @@ class EMA(HasEngine, Stateful):
             arguments.float_dtype(dtype),
             arguments.choice("fused", fused, False, True),
         )
-        self._engine = Engine(rule, shadow, target, follow)
+        self._backup_device = arguments.device(backup_device, "backup_device") or shadow.device
+        arguments.choice("store_in_target", store_in_target, False, True)
+        settings = None
+        if target is not None:
+            pairing = Pairing(target, target_names, follow)
+            settings = TargetSettings(pairing, store_in_target, self._starts_from_target)
+        elif store_in_target or target_names is not None:
+            raise ValueError("store_in_target and target_names are for a target. Pass target= too.")
+        self._engine = Engine(rule, shadow, settings)
         self._applied: swap.Swap | None = None
         self.validation = True
 
@@ -247,7 +266,7 @@ class EMA(HasEngine, Stateful):
             EMAError: The model is in a forward pass, or was resharded.
         """
         self._engine.require_own(model)
-        applied = self._engine.swap_in()
+        applied = self._engine.swap_in(self._backup_device)
         try:
             yield model if isinstance(model, nn.Module) else self._model
         finally:
@@ -261,7 +280,7 @@ class EMA(HasEngine, Stateful):
         """
         if not (self._applied and self._applied.is_open and not self._applied.is_ending):
             self.restore()
-            self._applied = self._engine.swap_in()
+            self._applied = self._engine.swap_in(self._backup_device)
 
     def restore(self) -> None:
         """Undo `apply_shadow()`, and finish any undoing that was interrupted. Else do nothing.

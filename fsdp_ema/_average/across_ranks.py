@@ -12,7 +12,7 @@ from torch import nn
 from .._base import collective, sharding, tensors
 from .._base.collective import Ranks
 from .._model import copying, filters, swap
-from .._model.scan import Entry, Scan
+from .._model.scan import Scan
 from ..errors import EMAError, listing
 from . import stored_form
 from .engine import Engine
@@ -116,7 +116,7 @@ def copy_to(engine: Engine, module: nn.Module | None, group: collective.Group) -
     engine.warn_if_left_behind(scan)
     other = Scan(module) if isinstance(module, nn.Module | list | tuple) else None
 
-    def plan() -> list[tuple[Entry, Entry]]:
+    def plan() -> list[copying.Pair]:
         if other is None and module is not None:
             raise ValueError(f"copy_to() takes a module or None, not a {type(module).__name__}.")
         return copying.plan_copy(scan, other) if other else []

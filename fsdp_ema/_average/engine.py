@@ -6,20 +6,20 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import arguments, internals, sharding, tensors
 from .._model import filters, swap
 from .._model.copying import sharded_alike
-from .._model.load_hooks import LoadHooks
-from .._model.scan import Entry, Model, Scan, parts_of
+from .._model.load_hooks import Load, LoadHooks
+from .._model.scan import Model, Scan, parts_of
 from ..errors import EMAError, listing
 from . import loading, optimizer_modes, other_libraries, schedule_digest, stored_form
 from .life_cycle import LifeCycle, Phase
 from .loading import Counters, Match
 from .shadow import Shadow
 from .step_rule import StepRule
-from .target import Target
+from .target import Target, TargetSettings
 
 # Below this share, a float32 average stops moving while it is still 0.15% off the weights.
 SMALLEST_MOVE = 2e-5
@@ -32,24 +32,30 @@ NEVER_UPDATED = (
 class Engine:
     """A shadow, its step rule and its target. Nothing here communicates."""
 
-    def __init__(
-        self, rule: StepRule, shadow: Shadow, target: nn.Module | None, follow_buffers: bool
-    ) -> None:
+    def __init__(self, rule: StepRule, shadow: Shadow, target: TargetSettings | None) -> None:
         self.rule = rule
         self.shadow = shadow
-        self.life = LifeCycle()
+        self.life = LifeCycle(is_stored_in_target=bool(target and target.stores_average))
         self.optimizers: list[object] = []  # those that it is attached to, and their proxies
         # Told the step at which a reset or a load has put the average, which may be an earlier one.
         self.on_step_set: Callable[[int], None] | None = None
         self._warned_of_stall = self._warned_of_no_update = False
+        # The shadow holds weights from elsewhere, which no update has averaged yet.
+        self._holds_given_weights = False
         scan = self.scan_live("create an EMA")
+        self._target = Target(target.pairing, shadow, self.life, scan) if target else None
         if not shadow.is_pipeline:
             tracks_any = any(map(shadow.selection.picks, scan.entries))
             filters.require_matches(shadow.selection.matches(scan), scan.by_name, tracks_any)
-        shadow.join(scan)
-        self._target = None if target is None else Target(target, shadow, follow_buffers)
-        self._refresh_target()
-        self._load_hooks = LoadHooks(shadow.tracked(scan), self._start_from_loaded)
+        if target and self._target:
+            scan = shadow.rescan()  # now with the target's tensors for homes
+            shadow.join(scan, copy_into_target=False)
+            self._target.start(target.keeps_its_weights)
+        else:
+            shadow.join(scan)
+        self._follow_loads(scan)
+        if target and target.keeps_its_weights:
+            self._note_step_or_load()
         if any(map(internals.has_spectral_norm, scan.modules)):
             warnings.warn(
                 "The model uses spectral norm, whose vectors do not fit averaged weights. To "
@@ -67,28 +73,40 @@ class Engine:
         swap.refuse_if_applied(self.shadow.parts, action)
         return self.shadow.rescan(allow_lost)
 
-    def _start_from_loaded(self, module: nn.Module, entries: list[Entry]) -> None:
+    def _follow_loads(self, scan: Scan) -> None:
+        tracked = self.shadow.tracked(scan)
+        self._tracked_at = {place: entry for entry in tracked for place in entry.places}
+        modules = (module for entry in tracked for module in entry.owners)
+        self._load_hooks = LoadHooks(modules, self._start_from_loaded)
+
+    def _start_from_loaded(self, load: Load) -> None:
         """Weights that are loaded before the first step are what the average starts from."""
-        if swap.over([module]):
+        if swap.over([load.module]):
             return
         self.life.on_model_loaded()
         if self.life.phase is not Phase.FRESH:
             return
-        for entry in entries:
+        for entry in filter(None, map(self._tracked_at.get, load.places)):
             average, live = self.shadow.tensors.get(entry.name), entry.present
-            if average is not None and live is not None and sharded_alike(average, live):
+            if average is None or live is None or self.shadow.is_in_target(entry):
+                continue
+            if sharded_alike(average, live):
                 sharding.local(average).copy_(sharding.local(live).detach())
 
     def _note_step_or_load(self) -> None:
-        if not self.life.has_started:
-            self._load_hooks.remove()
-            if self._target:
-                self._target.load_hooks.remove()
+        self._load_hooks.remove()
         self.life.on_step_or_load(self.rule.waiting)
+
+    def _restart(self) -> None:
+        """Copy the live weights, but not over those that were loaded into the target."""
+        if self._target:
+            self._target.prepare()
+            self._target.check_if_lent()
+        self.shadow.restart(but_for=self._target.warm_started if self._target else ())
 
     def take_starting_point(self) -> None:
         """Copy the live weights, which the first optimizer step is about to change."""
-        self.shadow.restart()
+        self._restart()
         self.life.on_starting_point_taken()
 
     def is_for(self, model: Model) -> bool:
@@ -132,19 +150,37 @@ class Engine:
         if decay is not None and 0 < 1 - decay < SMALLEST_MOVE and not self._warned_of_stall:
             self._warn_of_stall(decay)
         # Between the steps that `update_every` picks, the target stands still with its average.
-        moves = decay is not None or self.rule.waiting or not self.life.has_started
-        is_busy = decay is not None or (moves and self._target)
+        average_moves = decay is not None or self.rule.waiting
+        target = self._target if average_moves or not self.life.has_started else None
+        is_busy = decay is not None or target
         with torch.profiler.record_function("fsdp_ema.update") if is_busy else nullcontext():
-            if moves and self._target:
-                self._target.reshard_and_check()
+            if target:
+                target.prepare()
             if self.life.phase is Phase.OUTDATED:
-                self.shadow.restart()  # a step late, but with no trace of the earlier weights
+                self._restart()  # a step late, but with no trace of the earlier weights
+            if target:
+                self._holds_given_weights |= not self.life.has_started and bool(target.warm_started)
+                target.before_step()
+            if self._holds_given_weights and average_moves:
+                self._warn_if_given_weights_are_replaced(decay)
             if decay is not None:
                 self.shadow.average(decay, step, overlap)
             self.rule.move(step, decay)
             self._note_step_or_load()
-            if moves:
-                self._refresh_target(untracked_too=decay is not None or self.rule.waiting)
+            if target:
+                target.refresh(self.life.follows_live, untracked_too=average_moves)
+        if self._target:
+            self._target.awaits_first_step = False
+
+    def _warn_if_given_weights_are_replaced(self, decay: float | None) -> None:
+        self._holds_given_weights = False
+        if not decay:
+            warnings.warn(
+                "The weights that the average was given are being replaced by the live ones, since "
+                "its first update is a copy. To keep them, use no start_step and a schedule that "
+                "does not begin at 0, or tell load_weights() how many steps they have seen.",
+                stacklevel=4,
+            )
 
     def _warn_of_stall(self, decay: float) -> None:
         self._warned_of_stall = True
@@ -159,18 +195,19 @@ class Engine:
     def reset(self, step: int) -> None:
         """Become a new average of the live weights, whose count is `step`."""
         self.scan_live("reset the average", allow_lost=True)
-        if self._target:
-            self._target.reshard_and_check()
         self.shadow.drop_lost()
+        if self._target:
+            self._target.prepare()
         self.shadow.restart()
         self.rule.set(step, reset_step=step)
         self.life.on_reset()
+        self._holds_given_weights = False
         self._load_hooks.remove()
-        tracked = self.shadow.tracked(self.shadow.rescan())
-        self._load_hooks = LoadHooks(tracked, self._start_from_loaded)
+        self._follow_loads(self.shadow.rescan())
         if self._target:
-            self._target.follow_loads()
-        self._finish_setting_step()
+            self._target.after_reset()
+        if self.on_step_set:
+            self.on_step_set(step)
 
     def reset_changed(self) -> list[str]:
         self.scan_live("reset averages", allow_lost=True)
@@ -178,20 +215,16 @@ class Engine:
         self.shadow.join(self.shadow.rescan())
         return dropped
 
-    def finish_load(self, counters: Counters) -> None:
+    def finish_load(self, counters: Counters, is_from_elsewhere: bool = False) -> None:
         """Call this once the shadow holds the loaded average."""
         self.rule.set(*counters)
         self._note_step_or_load()
-        self._finish_setting_step()
-
-    def _finish_setting_step(self) -> None:
-        self._refresh_target()
+        self._holds_given_weights = is_from_elsewhere
+        if self._target:
+            buffers_lag = self.rule.update_every > 1 and not self.rule.waiting
+            self._target.after_average_loaded(self.life.follows_live, buffers_lag)
         if self.on_step_set:
             self.on_step_set(self.rule.step)
-
-    def _refresh_target(self, untracked_too: bool = True) -> None:
-        if self._target:
-            self._target.refresh(self.life.follows_live, untracked_too)
 
     # Reading
 
@@ -221,7 +254,8 @@ class Engine:
         weights have moved, and nothing has updated the average or is going to."""
         if self.is_attached or self._warned_of_no_update or not self.rule.was_never_updated:
             return
-        if self.life.phase not in (Phase.FRESH, Phase.LENT) or swap.over(scan.modules):
+        is_fresh = self.life.phase in (Phase.FRESH, Phase.LENT)
+        if not is_fresh or self.life.is_stored_in_target or swap.over(scan.modules):
             return
         for entry in self.shadow.tracked(scan):
             start = sharding.local(self.shadow.tensors[entry.name])
@@ -230,11 +264,11 @@ class Engine:
                 warnings.warn(f"{entry.name} has changed. {NEVER_UPDATED}", stacklevel=4)
                 return
 
-    def swap_in(self) -> swap.Swap:
+    def swap_in(self, backup_device: torch.device | None) -> swap.Swap:
         scan = self.shadow.rescan()
         self.warn_if_left_behind(scan)
         values = self.model_values(scan)
-        applied = swap.Swap(self, scan, values, self.shadow.tensors, self.shadow.device)
+        applied = swap.Swap(self, scan, values, self.shadow.tensors, backup_device)
         if self.optimizers:
             applied.afterwards.append(optimizer_modes.put_off(self.optimizers))
         return applied
@@ -287,7 +321,7 @@ class Engine:
     def scan_to_load(self) -> Scan:
         scan = self.scan_live("load an average")
         if self._target:
-            self._target.reshard_and_check()
+            self._target.prepare()
         return scan
 
     def plan_load(
@@ -356,10 +390,11 @@ class Engine:
                 "average would be replaced by the live weights. Lower start_step."
             )
         scan, shadow = self.scan_to_load(), self.shadow
-        wanted = [e for e in scan.entries if e.name in shadow.tensors or shadow.selection.picks(e)]
+        wanted = list(filter(shadow.wants, scan.entries))
         found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
         # Few libraries average buffers, and `find_average` has refused any other gap.
         load = self.plan_tensors(found, counters, reset_missing=True)
+        load.is_from_elsewhere = True
         loading.warn_if_not_finite(found, scan)
         return load
 
@@ -371,12 +406,13 @@ class PlannedLoad:
         self, engine: Engine, match: Match, shards: Mapping[str, Tensor], counters: Counters
     ) -> None:
         self._engine, self._match, self._shards, self._counters = engine, match, shards, counters
+        self.is_from_elsewhere = False
 
     def run(self) -> None:
         for name, into in self._match.into.items():
             sharding.local(into).copy_(self._shards[name])
         self._match.finish()
-        self._engine.finish_load(self._counters)
+        self._engine.finish_load(self._counters, self.is_from_elsewhere)
 
 
 class TopLevelOnly:

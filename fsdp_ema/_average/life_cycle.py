@@ -26,8 +26,12 @@ class Phase(Enum):
 
 
 class LifeCycle:
-    def __init__(self) -> None:
+    """An average that is stored in its target differs in one way: it is what the target holds, from
+    the start. Its user may have written a teacher's weights there, which must not be replaced."""
+
+    def __init__(self, is_stored_in_target: bool) -> None:
         self.phase = Phase.FRESH
+        self.is_stored_in_target = is_stored_in_target
 
     @property
     def has_started(self) -> bool:
@@ -37,11 +41,19 @@ class LifeCycle:
     @property
     def follows_live(self) -> bool:
         """Whether the average is, for now, the live model itself."""
+        if self.is_stored_in_target:
+            return self.phase is Phase.WAITING
         return self.phase is not Phase.RUNNING
+
+    @property
+    def is_lent(self) -> bool:
+        return self.phase in (Phase.LENT, Phase.OUTDATED)
 
     @property
     def needs_starting_point(self) -> bool:
         """Whether the weights before the next optimizer step are what the average starts from."""
+        if self.is_stored_in_target:
+            return self.phase is Phase.OUTDATED
         return self.phase in (Phase.FRESH, Phase.LENT, Phase.OUTDATED)
 
     def on_reset(self) -> None:

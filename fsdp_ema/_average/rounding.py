@@ -51,7 +51,7 @@ class Rounding:
     ) -> Callable[[int], None]:
         """The call that writes `flat` into `shadows`, given a random number.
 
-        `views` are the parts of `flat` that belong to each shadow. It overwrites `flat` and `spare`.
+        `views` are the parts of `flat` for each shadow. It overwrites `flat` and `spare`.
         """
         if self._dtype == torch.bfloat16:
             return self._prepare_bfloat16(shadows, flat, views)

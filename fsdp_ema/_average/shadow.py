@@ -1,12 +1,12 @@
 """Where the average is stored, and how it keeps up with a model whose tensors get replaced."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .._base import internals, sharding
+from .._base import internals, memory, sharding
 from .._model.filters import Selection
 from .._model.scan import Entry, Model, Scan, parts_of, require_values
 from .._model.watch import Watch
@@ -38,6 +38,9 @@ class Shadow:
         self.lost: dict[Tracked, str] = {}
         self.accelerators: set[str] = set()  # the kinds of device that the weights are on
         self.updater: Updater | None = None
+        # Set for `store_in_target`. It gives the target's tensor that holds each entry's average.
+        self.find_homes: Callable[[Scan], dict[Entry, Tensor]] | None = None
+        self._homes: dict[str, Tensor] = {}  # as of the last scan, by the name in the model
         self._fused = fused
 
     @property
@@ -46,6 +49,13 @@ class Shadow:
 
     def tracked(self, scan: Scan) -> list[Entry]:
         return [entry for entry in scan.entries if entry.name in self.tensors]
+
+    def is_in_target(self, entry: Entry) -> bool:
+        return entry.name in self._homes
+
+    def wants(self, entry: Entry) -> bool:
+        """Whether `entry` is tracked, or will be from the next update on."""
+        return entry.name in self.tensors or self.selection.picks(entry)
 
     # Following the model
 
@@ -60,6 +70,8 @@ class Shadow:
                 "made. To give up those averages and keep all the others, call reset_changed(). "
                 "Until then, weights() still has them."
             )
+        homes = self.find_homes(scan) if self.find_homes else {}
+        self._homes = {entry.name: home for entry, home in homes.items()}
         averages = self._placed(matching.found)
         for entry, earlier in matching.found.items():
             following.finish_pruning(entry, earlier, averages[entry])
@@ -80,8 +92,13 @@ class Shadow:
         to_copy: dict[Entry, Tensor] = {}
         taken: set[Tracked] = set()
         for entry, record in found.items():
+            home = self._homes.get(entry.name)
+            if home is not None:
+                # If the target's tensor was replaced, as by a load, the new one is the average.
+                has_moved = not memory.is_same(record.average, home)
+                averages[entry] = _alias(home) if has_moved else record.average
             # Two entries have one average if assign=True or to_empty() has cut their tie.
-            if record not in taken and self._is_in_place(record.average, entry):
+            elif record not in taken and self._is_in_place(record.average, entry):
                 averages[entry] = record.average
             else:
                 to_copy[entry] = record.average
@@ -95,9 +112,9 @@ class Shadow:
         is_unchanged = tensors.keys() == self.tensors.keys() and all(
             self.tensors[name] is average for name, average in tensors.items()
         )
-        if not is_unchanged:
-            self.updater = None
-        self.records, self.tensors = records, tensors
+        self.records = records
+        if not is_unchanged:  # those who keep plans tell by the identity of `tensors`
+            self.tensors, self.updater = tensors, None
 
     def drop_lost(self) -> list[str]:
         """Give up the averages that no longer fit the model. Returns their names."""
@@ -142,7 +159,8 @@ class Shadow:
         return [copies[entry] for entry, _, _ in sources]
 
     def new_tensors(self, entries: Sequence[Entry]) -> list[Tensor]:
-        """Copies of the live tensors, stored as their averages would be."""
+        """Copies of the live tensors, stored as their averages would be. It changes nothing, so
+        a tensor of the target comes with the values that it has."""
         for entry in entries:
             require_values(entry)
             if sharding.is_encoded(entry.tensor):
@@ -151,16 +169,22 @@ class Shadow:
                     "its values in a form that cannot be averaged or swapped. Leave it out with "
                     "exclude=, or train it unquantized."
                 )
-        return self._copies([(entry, entry.tensor, self._dtype(entry)) for entry in entries])
+        homeless = [entry for entry in entries if entry.name not in self._homes]
+        copies = iter(self._copies([(e, e.tensor, self._dtype(e)) for e in homeless]))
+        return [
+            _alias(self._homes[e.name]) if e.name in self._homes else next(copies) for e in entries
+        ]
 
     def add(self, entries: Sequence[Entry], averages: Sequence[Tensor]) -> None:
         self._set([*self.records, *map(Tracked.of, entries, averages)])
 
-    def join(self, scan: Scan) -> None:
+    def join(self, scan: Scan, copy_into_target: bool = True) -> None:
         """Start to track what the filters pick now, as a copy."""
         untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
         joining = list(filter(self.selection.picks, untracked))
         self.add(joining, self.new_tensors(joining))
+        if copy_into_target:
+            self.copy_live(scan, {entry.name for entry in joining} & self._homes.keys())
         self.accelerators = {sharding.local(e.tensor).device.type for e in self.tracked(scan)}
         self.accelerators.discard("cpu")
 
@@ -174,11 +198,11 @@ class Shadow:
             [sharding.local(entry.tensor) for entry in entries],
         )
 
-    def restart(self) -> None:
+    def restart(self, but_for: Collection[str] = ()) -> None:
         """Become a copy of the live weights."""
         scan = self.rescan()
         self.join(scan)
-        self.copy_live(scan)
+        self.copy_live(scan, self.tensors.keys() - set(but_for))
 
     def average(self, decay: float, step: int, overlap: bool) -> None:
         """`shadow.lerp_(live, 1 - decay)`. With `overlap`, the caller calls `release_weights`."""
@@ -214,3 +238,8 @@ class Shadow:
         if self.updater:
             for bus in self.updater.buses.values():
                 bus.finish()
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """A tensor over the same memory, which stays there when FSDP2 unshards the parameter."""
+    return sharding.wrap(sharding.local(tensor).detach(), tensor)

@@ -1,9 +1,10 @@
 """The plan of one update: the tracked tensors sorted into groups, with a kernel for each."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -32,10 +33,17 @@ class _Kind(NamedTuple):
 @dataclass
 class _Group:
     name: str  # of its first tensor
-    positions: list[int]  # of its live shards, among those that the watch gives
+    pick: Callable[[list[Tensor]], Sequence[Tensor]]  # its live shards, from the watch's
     kernel: kernels.Kernel
     bus: offload.Bus | None
     is_buffer: bool
+
+
+def _picker(positions: list[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """Takes these positions of a list, with no Python loop."""
+    span = slice(positions[0], positions[0] + len(positions))
+    is_one_run = positions == list(range(span.start, span.stop))
+    return itemgetter(span) if is_one_run else itemgetter(*positions)
 
 
 def _kind_of(entry: Entry, average: Tensor, may_fuse: bool) -> _Kind:
@@ -65,7 +73,7 @@ class Updater:
 
     def _group(self, kind: _Kind, names: list[str], averages: Mapping[str, Tensor]) -> _Group:
         shards = [sharding.local(averages[name]) for name in names]
-        positions = [self.watch.index[name] for name in names]
+        pick = _picker([self.watch.index[name] for name in names])
         make_kernel = partial(
             kernels.make, live_dtype=kind.live_dtype, buffers=kind.is_buffer, fused=kind.fused
         )
@@ -74,20 +82,19 @@ class Updater:
             device = kind.live_device
             scratch = self._scratches.setdefault(device, kernels.Scratch(device))
             kernel = make_kernel(shards, scratch=scratch)
-            return _Group(names[0], positions, kernel, None, kind.is_buffer)
+            return _Group(names[0], pick, kernel, None, kind.is_buffer)
         if route.device not in self.buses:
             self.buses[route.device] = offload.Bus(route.device)
         bus = self.buses[route.device]
         make_kernel = partial(make_kernel, scratch=bus.scratch)
         kernel = offload.Staged(shards, kind.live_dtype, bus, make_kernel, route.shadow_is_remote)
-        return _Group(names[0], positions, kernel, bus, kind.is_buffer)
+        return _Group(names[0], pick, kernel, bus, kind.is_buffer)
 
     @torch.no_grad()
     def run(self, live_shards: list[Tensor], weight: float, step: int, overlap: bool) -> None:
         """`average.lerp_(live, weight)`. With `overlap`, it reads on after it has returned."""
         for group in self._groups:
-            lives = [live_shards[position] for position in group.positions]
-            group.kernel(lives, weight, f"{step}/{group.name}")
+            group.kernel(group.pick(live_shards), weight, f"{step}/{group.name}")
             # The forward pass writes buffers, so they are never left to overlap with it.
             if group.bus and (group.is_buffer or not overlap):
                 group.bus.release_weights()

@@ -80,7 +80,7 @@ def float_dtype(value: Any) -> torch.dtype | None:
     return by_name[name]
 
 
-def device(value: Any) -> torch.device | None:
+def device(value: Any, name: str = "device") -> torch.device | None:
     """A device that exists here, with its index filled in."""
     if value is None:
         return None
@@ -90,11 +90,11 @@ def device(value: Any) -> torch.device | None:
         found = torch.empty(0, device=value).device
     except Exception as error:
         raise ValueError(
-            f"device={value!r} cannot be used here ({str(error).splitlines()[0]}). "
+            f"{name}={value!r} cannot be used here ({str(error).splitlines()[0]}). "
             'Pass "cpu", an accelerator of this machine, or None.'
         ) from error
     if found.type == "meta":
-        raise ValueError('device="meta" holds no values. Pass "cpu", an accelerator, or None.')
+        raise ValueError(f'{name}="meta" holds no values. Pass "cpu", an accelerator, or None.')
     return found
 
 

@@ -7,10 +7,11 @@ None is looked up at import, so a missing one fails only the feature that needs 
 import copy
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from importlib import import_module
+from operator import attrgetter
 from types import FrameType
 from typing import IO, Any
 
@@ -25,6 +26,7 @@ from ..errors import EMAError
 # Where torch.compile and activation checkpointing keep the module that they wrap. DDP's "module"
 # is not among them: it is also a name that people give to their own children.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_version_of = attrgetter("_version")
 
 
 @contextmanager
@@ -159,6 +161,11 @@ def after_backward(call: Callable[[], None]) -> None:
 
 
 # Kernels
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """How often each tensor was written in place, as autograd counts it."""
+    return list(map(_version_of, tensors))
 
 
 def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:

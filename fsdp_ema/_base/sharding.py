@@ -149,6 +149,13 @@ def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
         torch.get_device_module(kind).synchronize()
 
 
+def needs_care_before_a_write(tensor: Tensor) -> bool:
+    """False if `prepare_to_overwrite` may be given a list without this tensor."""
+    shard = _shard(tensor)
+    on_accelerator = isinstance(tensor, DTensor) and tensor.device_mesh.device_type != "cpu"
+    return hasattr(shard, _SCALE) or (on_accelerator and shard.is_cpu)
+
+
 def scale_of(tensor: Tensor) -> Tensor | None:
     """What `prepare_to_overwrite` drops, for one who will put the old values back."""
     return getattr(_shard(tensor), _SCALE, None)

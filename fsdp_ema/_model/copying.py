@@ -1,8 +1,10 @@
 """Writing one model's values into another module with the same names."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._base import sharding, tensors
@@ -11,39 +13,46 @@ from . import swap
 from .scan import Entry, Scan, require_values
 
 
+class Pair(NamedTuple):
+    copy: Entry  # in the other module
+    origin: Entry  # in the model
+
+
 def pair_up(
-    source: Scan, other: Scan, what: str, buffers: bool = True
-) -> list[tuple[Entry, Entry]]:
-    """Each tensor of `other` with the model's tensor of the same name."""
+    origins: Mapping[str, Entry],
+    copies: Iterable[Entry],
+    what: str,
+    buffers_may_differ: bool = False,
+) -> list[Pair]:
+    """Each of another module's tensors with the model's tensor of the same name."""
     pairs = []
-    for entry in other.entries:
-        if entry.is_buffer and not buffers:
-            continue
-        found = [source.by_name.get(name) for name in entry.names]
-        origin = found[0]
-        if not entry.persistent and (origin is None or origin.tensor.shape != entry.tensor.shape):
+    for copy in copies:
+        origin = origins.get(copy.name)
+        has_its_shape = origin is not None and origin.tensor.shape == copy.tensor.shape
+        if not copy.persistent and not has_its_shape:
             continue  # a cache of its own
-        if origin is None or None in found:
+        lacking = [name for name in copy.names if name not in origins]
+        if origin is None or lacking:
             raise EMAError(
-                f"{what} has {entry.names[found.index(None)]}, which the model lacks. Give it the "
-                f"model's names, which are: {listing(source.by_name)}."
+                f"{what} has {lacking[0]}, which the model lacks. Give it the model's names, "
+                f"which are: {listing(origins)}."
             )
-        if any(each is not origin for each in found):
+        if any(origins[name] is not origin for name in copy.names):
             raise EMAError(
-                f"{what} ties {listing(entry.names)}, which are separate in the model. Untie them."
+                f"{what} ties {listing(copy.names)}, which are separate in the model. Untie them."
             )
-        require_values(entry)
-        if sharding.is_encoded(entry.tensor) != sharding.is_encoded(origin.tensor):
+        require_values(copy)
+        if sharding.is_encoded(copy.tensor) != sharding.is_encoded(origin.tensor):
             raise EMAError(
-                f"{entry.name} is quantized in only one of the model and {what.lower()}. Build the "
+                f"{copy.name} is quantized in only one of the model and {what.lower()}. Build the "
                 "two alike, or copy into an unquantized module and quantize that afterwards."
             )
-        if origin.tensor.shape != entry.tensor.shape:
+        if not has_its_shape and not (buffers_may_differ and copy.is_buffer):
             raise EMAError(
-                f"{what} has {entry.name} with shape {tuple(entry.tensor.shape)}, but the model's "
+                f"{what} has {copy.name} with shape {tuple(copy.tensor.shape)}, but the model's "
                 f"has {tuple(origin.tensor.shape)}. Build the two alike."
             )
-        pairs.append((entry, origin))
+        pairs.append(Pair(copy, origin))
     return pairs
 
 
@@ -66,7 +75,7 @@ def must_gather(source: Scan, other: Scan | None) -> bool:
     return False
 
 
-def plan_copy(source: Scan, other: Scan) -> list[tuple[Entry, Entry]]:
+def plan_copy(source: Scan, other: Scan) -> list[Pair]:
     """As `pair_up`, for a module that has to take all of the model. It changes nothing."""
     swap.refuse_if_applied(other.parts, "copy_to() that module")
     kept = (name for entry in source.entries if entry.persistent for name in entry.names)
@@ -75,7 +84,7 @@ def plan_copy(source: Scan, other: Scan) -> list[tuple[Entry, Entry]]:
             f"The module lacks {listing(missing)}. copy_to() needs one with the model's "
             f"names; this one has: {listing(other.by_name)}."
         )
-    pairs = pair_up(source, other, "The module")
+    pairs = pair_up(source.by_name, other.entries, "The module")
     for entry, origin in pairs:
         if sharding.is_encoded(entry.tensor) and not sharded_alike(entry.tensor, origin.tensor):
             raise EMAError(
@@ -85,14 +94,14 @@ def plan_copy(source: Scan, other: Scan) -> list[tuple[Entry, Entry]]:
     return pairs
 
 
-def to_gather(pairs: list[tuple[Entry, Entry]]) -> list[str]:
+def to_gather(pairs: list[Pair]) -> list[str]:
     """The names of the model's tensors that the other module needs whole."""
     return [o.name for entry, o in pairs if not sharded_alike(o.tensor, entry.tensor)]
 
 
 def copy(
     other: Scan | None,
-    pairs: list[tuple[Entry, Entry]],
+    pairs: list[Pair],
     values: Mapping[str, Tensor],
     gathered: Collection[str],
 ) -> None:
@@ -111,3 +120,6 @@ def copy(
             else:
                 shard = sharding.shard_of(entry.name, value, entry.tensor)
             tensors.overwrite(sharding.local(entry.tensor), shard)
+            if not entry.is_buffer and not entry.requires_grad and not entry.tensor.is_inference():
+                # This is how a target of that module learns that a frozen tensor has changed.
+                torch.autograd.graph.increment_version(entry.tensor)

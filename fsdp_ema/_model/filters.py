@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor
 
+from .._base import tensors
 from ..errors import listing
 from .scan import Entry, Scan
 
@@ -50,10 +51,12 @@ class Selection:
         self._include = _Matcher("include", include)
         self._exclude = _Matcher("exclude", exclude)
         self._buffers = _Matcher("buffers", buffers)
+        # Tensors of the model that a target writes. They are never tracked.
+        self.reserved: set[str] = set()
 
     def allows(self, entry: Entry) -> bool:
         """Whether `entry` is picked, or would be if it were not frozen."""
-        if not (entry.tensor.is_floating_point() or entry.tensor.is_complex()):
+        if entry.name in self.reserved or not tensors.is_inexact(entry.tensor.dtype):
             return False
         if entry.is_buffer:
             picked = entry.persistent and self._buffers(entry)

@@ -18,6 +18,8 @@ _MAY_BE_WRAPPED = re.compile("|".join(["module", *internals.WRAPPER_NAMES])).sea
 Model = nn.Module | Sequence[nn.Module]
 # A module's own dictionary of parameters, or of buffers.
 Table = dict[str, Any]
+# The identity of such a table, and a key in it.
+Place = tuple[int, str]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -78,7 +80,11 @@ class Entry:
         return None if tensor is None or sharding.local(tensor).is_meta else tensor
 
     @property
-    def place(self) -> tuple[int, str]:
+    def places(self) -> list[Place]:
+        return [(id(table), key) for table, key in self.slots]
+
+    @property
+    def place(self) -> Place:
         """The same for every scan that finds this tensor, from whichever ancestor."""
         return id(self.slots[0][0]), self.slots[0][1]
 

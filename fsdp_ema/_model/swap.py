@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .._base import sharding, tensors
 from ..errors import EMAError, cause, listing
-from .scan import Entry, Scan
+from .scan import Entry, Place, Scan
 
 # The open swaps, outermost first, for finding those of a module's ancestors and children.
 _open: WeakValueDictionary[int, "Swap"] = WeakValueDictionary()
@@ -33,8 +33,16 @@ def write(scan: Scan, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
 
 def over(modules: Iterable[nn.Module]) -> list["Swap"]:
     """The open swaps that hold tensors of any of these modules, outermost first."""
-    identities = set(map(id, modules)) if _open else set()
+    if not _open:
+        return []
+    identities = set(map(id, modules))
     return [swap for swap in _open.values() if not identities.isdisjoint(swap.owners)]
+
+
+def holds_any(entries: Iterable[Entry]) -> bool:
+    """Whether an open swap has put other values into one of these tensors."""
+    swaps = list(_open.values())
+    return bool(swaps) and any(entry.place in each.backups for entry in entries for each in swaps)
 
 
 def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
@@ -140,7 +148,7 @@ class Swap:
         backup_device: torch.device | None,
     ) -> None:
         self.applier = applier
-        self.backups: dict[tuple[int, str], _Backup] = {}
+        self.backups: dict[Place, _Backup] = {}
         self.owners: set[int] = set()  # the modules that hold the tensors, by identity
         self.afterwards: list[Callable[[], object]] = []  # called once the live weights are back
         self.is_ending = False

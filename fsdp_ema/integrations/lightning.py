@@ -3,11 +3,13 @@
 import inspect
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import nn
 
 from .._average import across_ranks, stored_form
 from .._average.engine import Engine, engine_of
@@ -15,12 +17,14 @@ from .._average.optimizer_hooks import Handle, holding_averaged
 from .._average.step_rule import StepRule
 from .._base import arguments, collective, replicas, sharding, storage
 from .._base.collective import Ranks
+from .._base.internals import without_wrappers
+from .._model.scan import Scan, unwrap
 from ..checkpoint import ModelState, manifest
 from ..checkpoint.average import AverageItem
 from ..checkpoint.plan import Plan
 from ..checkpoint.reader import Reader
 from ..ema import EMA
-from ..errors import EMAError
+from ..errors import EMAError, listing, nearest
 from ..schedules import Schedule
 from . import missing_extra
 
@@ -46,7 +50,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     Args:
         decay: A number, or a schedule.
         validate: Whether validation, test and predict see the average.
-        **ema_options: Keywords of `EMA`.
+        **ema_options: Keywords of `EMA`. `target` may be a submodule of the LightningModule, or
+            its name there.
 
     Attributes:
         validate: As given.
@@ -92,7 +97,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def _average(self, pl_module: Any) -> EMA:
         """Made on first use, which is after `configure_model` has sharded the module."""
         if self.ema is None or not engine_of(self.ema).is_for(pl_module):
-            self.ema = EMA(pl_module, **self._options)
+            self.ema = EMA(pl_module, **self._options | _target_options(pl_module, self._options))
             self.ema.validation = self.validate
         return self.ema
 
@@ -240,6 +245,50 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         ranks.together(lambda: AverageItem(engine).plan_load(key, plan), doing)
         plan.run()
         return True
+
+
+def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
+    """For a teacher inside the module: the teacher itself, and which submodule it follows."""
+    target = options.get("target")
+    submodules = {without_wrappers(name): each for name, each in pl_module.named_modules()}
+    if isinstance(target, str):
+        if target not in submodules:
+            raise ValueError(f"target={target!r} is no submodule. {nearest(target, submodules)}")
+        target = submodules[target]
+    is_inside = isinstance(target, nn.Module) and unwrap(target) in submodules.values()
+    if not is_inside or options.get("target_names") is not None or target is pl_module:
+        return {"target": target}
+    assert target is not None
+    prefix = _student_prefix(Scan(pl_module), Scan(target))
+    return {"target": target, "target_names": partial(_without_prefix, prefix)}
+
+
+def _without_prefix(prefix: str, name: str) -> str | None:
+    return name.removeprefix(prefix) if name.startswith(prefix) else None
+
+
+def _student_prefix(whole: Scan, teacher: Scan) -> str:
+    """The start of the names of the one trained submodule that has all the teacher's parameters."""
+    in_teacher = {place for entry in teacher.entries for place in entry.places}
+    wanted = {name: e for name, e in teacher.by_name.items() if not e.is_buffer}
+    first = next(iter(wanted), "")
+    prefixes = []
+    for prefix in (n.removesuffix(first) for n in whole.by_name if f".{n}".endswith(f".{first}")):
+        found = [whole.by_name.get(prefix + name) for name in wanted]
+        fitting = [
+            entry
+            for entry, own in zip(found, wanted.values(), strict=True)
+            if entry and entry.tensor.shape == own.tensor.shape
+        ]
+        trained = [e for e in fitting if e.requires_grad and e.place not in in_teacher]
+        if len(fitting) == len(wanted) and trained:
+            prefixes.append(prefix)
+    if len(prefixes) != 1:
+        raise ValueError(
+            f"The target could be the average of {listing(map(repr, prefixes))} of the module's "
+            'parts. Say which it follows, as in target_names={"student.": ""}.'
+        )
+    return prefixes[0]
 
 
 def _is_model_parallel(strategy: Any) -> bool:

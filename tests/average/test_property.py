@@ -93,9 +93,10 @@ class Setter(torch.optim.Optimizer):
         super().__init__(model.parameters(), {"lr": 1})
         self.model = model
 
+    @torch.no_grad()
     def step(self, closure=None, *, to):
         for name, value in to.items():
-            self.model[int(name)].data.fill_(value)
+            self.model[int(name)].fill_(value)
 
 
 class Machine(RuleBasedStateMachine):
@@ -132,7 +133,7 @@ class Machine(RuleBasedStateMachine):
             Rule(self.live, self.frozen, KEPT),
         ]
         self.snapshots = {}  # by step: the origin, and the whole averaged model
-        self.in_target = dict(self.live)
+        self.in_target, self.awaits_step = dict(self.live), True
         self.state = {"model": self.model, "ema": self.ema, "more": {"second": self.second}}
         self.state["posthoc"] = self.posthoc
 
@@ -167,6 +168,7 @@ class Machine(RuleBasedStateMachine):
             self.second.update(), self.posthoc.update()
         was_fresh, counts = not first.begun, step > first.step
         first.update(step, decay)
+        self.awaits_step &= not counts
         if counts and (waited or first.updates > updates):
             self.in_target = first.average()
         elif counts and was_fresh:
@@ -201,7 +203,7 @@ class Machine(RuleBasedStateMachine):
         self.emas[which].reset(step)
         self.rules[which].reset(self.rules[which].step if step is None else step)
         if which == 0:
-            self.in_target = dict(self.live)
+            self.in_target, self.awaits_step = dict(self.live), True
         if which == 2:
             self.snapshots = {at: s for at, s in self.snapshots.items() if at <= self.rules[2].step}
 
@@ -215,8 +217,8 @@ class Machine(RuleBasedStateMachine):
         for each in self.rules:
             if not each.begun:
                 each.shadow = {name: self.live[name] for name in each.shadow}
-        if not self.rules[0].begun:
-            self.in_target = dict(self.live)
+        if self.awaits_step:
+            self.in_target = self.rules[0].average()
 
     @rule(name=st.sampled_from(NAMES))
     def freeze_or_unfreeze(self, name):
@@ -239,7 +241,7 @@ class Machine(RuleBasedStateMachine):
         self.live.update(live)
         for each, saved in zip(self.rules, rules, strict=True):
             each.load(saved)
-        self.in_target = self.rules[0].average()
+        self.in_target, self.awaits_step = self.rules[0].average(), True
 
     @rule()
     def export(self):

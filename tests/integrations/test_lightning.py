@@ -1,6 +1,7 @@
 """`EMACallback` in real Lightning trainers."""
 
 import os
+import warnings
 
 import lightning.pytorch
 import pytest
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from accelerator import no_host_waits, on_an_accelerator
-from fsdp_ema import EMAError, cli, schedules
+from fsdp_ema import EMA, EMAError, cli, schedules
 from fsdp_ema.integrations.lightning import EMACallback
 from manual import run_example
 from models import Net, adam, loss, outputs, plain_outputs, shard, whole
@@ -340,3 +341,55 @@ def test_the_average_follows_lightnings_model_pruning(tmp_path):
     trainer.fit(module, batches(3), batches(1))
     average = average_of(callback)["blocks.0.up.weight"]
     assert torch.equal(average == 0, module.net.blocks[0].up.weight == 0) and not average.all()
+
+
+def self_supervised(seed, own_average=False):
+    class Module(type(make_module(seed=seed))):
+        def __init__(self):
+            super().__init__()
+            self.teacher = Net(seed + 1)
+
+        def configure_model(self):
+            if self.device_mesh and not isinstance(self.net.gate.weight, DTensor):
+                for each in (self.net, self.teacher):
+                    shard(each, mesh=self.device_mesh["data_parallel"])
+            if own_average:
+                self.ema = EMA(self.net, 0.5, target=self.teacher, store_in_target=True)
+
+        def on_train_start(self):
+            super().on_train_start()
+            if own_average:
+                self.ema.attach(self.optimizers())
+
+    return Module()
+
+
+@pytest.mark.parametrize("way", ["submodule", "name, stored", "own average"])
+@on_ranks(2)
+def test_a_teacher_inside_the_module_follows_its_student_and_resumes(way, tmp_path):
+    def fit(seed, epochs, **options):
+        module, callbacks = self_supervised(seed, way == "own average"), []
+        if way == "submodule":
+            callbacks = [EMACallback(SCHEDULE, target=module.teacher)]
+        elif way == "name, stored":
+            callbacks = [EMACallback(SCHEDULE, target="teacher", store_in_target=True)]
+        trainer = make_trainer(tmp_path, *callbacks, strategy="fsdp_sharded", max_epochs=epochs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(target|replaced)")
+            trainer.fit(module, batches(2), batches(1), **options)
+        return module, trainer
+
+    unbroken, _ = fit(0, epochs=2)
+    if way != "own average":
+        assert_close(unbroken.teacher, unbroken.reference.state())
+    fit(0, epochs=1)[1].save_checkpoint(tmp_path / "half.ckpt")
+    resumed, _ = fit(5, epochs=2, ckpt_path=tmp_path / "half.ckpt")
+    assert_same(resumed.teacher, unbroken.teacher)
+    assert not torch.equal(whole(resumed.teacher)["gate.weight"], whole(resumed.net)["gate.weight"])
+
+
+def test_a_teacher_that_could_follow_two_parts_of_the_module_asks_which(tmp_path):
+    module = self_supervised(0)
+    module.twin = Net(3)
+    with pytest.raises(ValueError, match=r"'net\.', 'twin\.'.*target_names"):
+        make_trainer(tmp_path, EMACallback(target="teacher")).fit(module, batches(1))
