@@ -22,7 +22,8 @@ from ._average.target import TargetSettings
 from ._base import arguments, background, collective, sharding
 from ._base.url import Url
 from ._export import weight_files
-from ._export.live import Export, Transform
+from ._export.averaged_state import Options, Transform
+from ._export.live import Export
 from ._model import swap
 from ._model.filters import Filter, Selection
 from ._model.scan import Model, Scan, parts_of
@@ -367,7 +368,8 @@ class EMA(HasEngine, Stateful):
         """
         background.wait()
         with collective.call("EMA.export", process_group) as ranks:
-            job = Export(ranks, self._engine, path, dtype, max_shard_size, tracked_only, transform)
+            options = Options(dtype, tracked_only, transform)
+            job = Export(ranks, self._engine, path, max_shard_size, options)
             job.write(ranks)
         return job.path
 
@@ -401,7 +403,8 @@ class EMA(HasEngine, Stateful):
         """
         background.wait_for_room()
         with collective.call("EMA.async_export", process_group) as ranks:
-            job = Export(ranks, self._engine, path, dtype, max_shard_size, tracked_only, transform)
+            options = Options(dtype, tracked_only, transform)
+            job = Export(ranks, self._engine, path, max_shard_size, options)
             ranks.together(job.copy_to_host, "copy the average")
             return background.submit(ranks, job.write, job.path)
 

@@ -30,6 +30,18 @@ class Spec(NamedTuple):
         return self._replace(dtype=asked) if casts else self
 
 
+def specs_of(state: Mapping[str, object]) -> dict[str, Spec]:
+    first_keys: dict[int, str] = {}
+    specs = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            source = first_keys.setdefault(id(value), key)
+            specs[key] = Spec(source, tuple(value.shape), value.dtype)
+        else:
+            specs[key] = Spec(key)
+    return specs
+
+
 class Weights(Protocol):
     specs: dict[str, Spec]
 

@@ -17,8 +17,9 @@ from .._average.engine import Engine
 from .._base import memory, replicas, sharding, tensors
 from .._base.collective import Ranks
 from .._base.sharding import Block
-from .._export import libraries, live
+from .._export import libraries
 from .._export.folder import Folder
+from .._export.weights import specs_of
 from .._model.scan import Scan
 from ..errors import EMAError, cause, listing
 from . import tree
@@ -168,9 +169,7 @@ class Capture:
         """Collective. Check that the ranks' values belong together, and share out the writing."""
         ranks = self.ranks
         across_ranks.require_one_average(ranks, self._averages)
-        own = {
-            k: (m.scan.sources(m.state), live.specs_of(m.state)) for k, m in self._models.items()
-        }
+        own = {k: (m.scan.sources(m.state), specs_of(m.state)) for k, m in self._models.items()}
         stages = ranks.distinct((self._metas, own))
         for key, (path, _) in self._metas.items():
             metas = (found[key][1] for _, (found, _) in stages if key in found)

@@ -18,8 +18,7 @@ import torch
 from torch import nn
 
 from .._export import libraries
-from .._export.live import specs_of
-from .._export.weights import Spec
+from .._export.weights import Spec, specs_of
 
 # Keys that choose an implementation, or something to load.
 _LOADS_SOMETHING = re.compile(

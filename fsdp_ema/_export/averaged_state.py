@@ -1,0 +1,202 @@
+"""The state dict of a running job's averaged model, and which rank sends each part of it."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .._average import across_ranks
+from .._average.engine import Engine
+from .._base import arguments, replicas, sharding
+from .._base.collective import Ranks
+from .._base.sharding import Block
+from .._model.scan import Entry, is_extra_state, require_values
+from ..errors import EMAError
+from . import libraries
+from .folder import Folder
+from .weights import Spec, check_values, specs_of
+
+Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+
+class Options(NamedTuple):
+    dtype: torch.dtype | None
+    tracked_only: bool
+    transform: Transform | None
+
+    def checked(self) -> dict[str, object]:
+        """What all ranks have to agree on."""
+        if self.transform is not None and not callable(self.transform):
+            raise ValueError(f"transform must be a function or None, not {self.transform!r}.")
+        return {
+            "dtype": arguments.float_dtype(self.dtype),
+            "tracked_only": arguments.choice("tracked_only", self.tracked_only, False, True),
+            "transform": "given" if self.transform else None,
+        }
+
+
+class _Item(NamedTuple):
+    """One value of the state dict."""
+
+    value: object
+    dtype: torch.dtype | None  # the one to write; None if the value is no tensor
+    origin: Entry | None  # None if a hook or the transform computed it
+
+
+class Shards(NamedTuple):
+    """Each value of the state dict, given to exactly one rank."""
+
+    specs: dict[str, Spec]
+    own: dict[str, dict[Block, Tensor]]  # what this rank sends
+    by_rank: list[dict[str, list[Block]]]  # what every rank sends; empty but on rank 0
+    others: dict[str, object]  # the values that are no tensors; empty but on rank 0
+
+
+def _merge_stages(found: list[tuple[list[int], dict[str, Spec]]]) -> dict[str, Spec]:
+    """The keys of all pipeline stages."""
+    specs: dict[str, Spec] = {}
+    for ranks, own in found:
+        for key, spec in own.items():
+            known = specs.setdefault(key, spec)
+            if (known.shape, known.dtype) != (spec.shape, spec.dtype):
+                raise EMAError(
+                    f"{key} is {spec[1:]} on rank {ranks[0]} but {known[1:]} on a lower one. A "
+                    "name must mean one tensor: keep the whole model's names in each pipeline "
+                    "stage, and make a sharded tensor a DTensor."
+                )
+    return specs
+
+
+class AveragedState:
+    """Making one is collective, and so is each method. Its tensors are still sharded."""
+
+    def __init__(self, ranks: Ranks, engine: Engine, options: Options, doing: str) -> None:
+        self._ranks, self._options, self._doing = ranks, options, doing
+        self._dtype = arguments.float_dtype(options.dtype)
+        self.scan = across_ranks.scan_together(ranks, engine, doing)
+        self._averaged = engine.shadow.tensors.keys()
+        self._items = ranks.together(lambda: self._state(engine.model_values(self.scan)), doing)
+
+    def _state(self, values: Mapping[str, Tensor]) -> dict[str, _Item]:
+        with self.scan.substituted(values):
+            state = self.scan.state_dict()
+            origins = self.scan.origins(state)
+        # What a hook computes has the shadow's dtype, so the live model has to tell its own.
+        live = self.scan.state_dict() if None in origins.values() else {}
+        items = {}
+        for key, value in state.items():
+            origin, dtype = origins[key], None
+            if isinstance(value, Tensor):
+                own = origin.tensor if origin else live.get(key, value)
+                dtype = Spec(key, (), own.dtype).cast(self._dtype).dtype
+            if sharding.is_held(value):
+                items[key] = _Item(value, dtype, origin)
+        return items
+
+    def specs(self) -> dict[str, Spec]:
+        own = specs_of({key: item.value for key, item in self._items.items()})
+        for key, item in self._items.items():
+            own[key] = own[key]._replace(dtype=item.dtype)
+        return _merge_stages(self._ranks.distinct(own))
+
+    def describe_folder(self) -> Folder:
+        """On rank 0, how the model's library stores it. Call this before `select`, since a
+        library's code expects the whole model."""
+        specs = None if self._options.transform else self.specs()
+
+        def describe() -> Folder:
+            if self._ranks.rank:
+                return Folder()
+            return libraries.describe(self.scan.parts[0], specs, self._averaged)
+
+        return self._ranks.together(describe, "arrange the export for the model's library")
+
+    def select(self, wanted: set[str] | None) -> None:
+        """Apply `tracked_only` and `transform`, and keep the `wanted` keys, or with None all."""
+        if self._options.tracked_only:
+            self._items = {k: item for k, item in self._items.items() if self._is_average(k, item)}
+        if transform := self._options.transform:
+            self._ranks.together(lambda: self._transform(transform), "run transform()")
+        if wanted:
+            self._items = {key: item for key, item in self._items.items() if key in wanted}
+
+    def _is_average(self, key: str, item: _Item) -> bool:
+        return item.origin.name in self._averaged if item.origin else not is_extra_state(key)
+
+    def _checked(self, key: str, item: _Item) -> Tensor:
+        """The item's tensor, if it is fit to ship."""
+        assert item.dtype and isinstance(item.value, Tensor)
+        tensor = sharding.reduced(item.value)
+        if item.origin:
+            require_values(item.origin)
+        if sharding.is_encoded(tensor):
+            raise EMAError(
+                f"{key} is a {type(sharding.local(tensor)).__name__}, whose values an export "
+                "cannot hold. Pass tracked_only=True, and load the result over the quantized "
+                "model with strict=False."
+            )
+        is_buffer = item.origin is None or item.origin.is_buffer
+        check_values(
+            key, sharding.local(tensor), item.dtype, self._is_average(key, item), is_buffer
+        )
+        return tensor
+
+    def _transform(self, transform: Transform) -> None:
+        """It gets copies, so that nothing it does in place can reach the model or the average."""
+        copies: dict[int, Tensor] = {}  # by the identity of the original, which keeps the ties
+        state, origins = {}, {}
+        for key, item in self._items.items():
+            if item.dtype and id(item.value) not in copies:
+                copies[id(item.value)] = sharding.clone(self._checked(key, item), item.dtype)
+            state[key] = cast(Tensor, copies.get(id(item.value), item.value))
+            origins[id(state[key])] = item.origin
+        with torch.no_grad():
+            result = transform(dict(state))
+        if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
+            raise ValueError(
+                f"transform must return a dict from name to tensor, not a {type(result).__name__}."
+            )
+        self._items = {}
+        for key, spec in specs_of(result).items():
+            if sharding.is_held(value := result[key]):
+                dtype = spec.cast(self._dtype).dtype
+                self._items[key] = _Item(value, dtype, origins.get(id(value)))
+
+    def share_out(self) -> Shards:
+        """Check the values, and settle which rank sends each block."""
+        specs = self.specs()
+        # Numbers stand for the keys on the way to rank 0 and back, which is much less to send.
+        keys = list(specs)
+        numbers = {key: number for number, key in enumerate(keys)}
+        blocks: dict[str, dict[Block, Tensor]] = {}
+
+        def claim() -> dict[int, replicas.Claims]:
+            claims = {}
+            for key, item in self._items.items():
+                if item.dtype:
+                    tensor = self._checked(key, item)
+                    own = sharding.blocks(key, tensor)
+                    blocks[key] = dict(own)
+                    is_parameter = bool(item.origin and not item.origin.is_buffer)
+                    claims[numbers[key]] = replicas.claims(self._ranks, tensor, own, is_parameter)
+            return claims
+
+        def by_key(granted: dict[int, list]) -> dict[str, list[Block]]:
+            return {keys[n]: [Block(*block) for block in some] for n, some in granted.items()}
+
+        claims = self._ranks.together(claim, self._doing)
+        every, granted, differing = replicas.assign(self._ranks, claims)
+        replicas.refuse_differing({keys[number]: rank for number, rank in differing.items()})
+        own = {key: {b: blocks[key][b] for b in some} for key, some in by_key(granted).items()}
+        has_others = any(spec.dtype is None for spec in specs.values())
+        return Shards(specs, own, list(map(by_key, every)), self._others() if has_others else {})
+
+    def _others(self) -> dict[str, object]:
+        own = {key: item.value for key, item in self._items.items() if not item.dtype}
+        others: dict[str, object] = {}
+        copies = self._ranks.gather(self._ranks.together(lambda: deepcopy(own), self._doing))
+        for found in reversed(copies):  # so that the lowest rank's value stays
+            others |= found
+        return others
