@@ -2,9 +2,21 @@
 
 from . import checkpoint, posthoc, schedules
 from ._average.optimizer_hooks import Handle
+from ._export.stream import TensorSpec, WeightStream
 from ._model.filters import Filter
 from .ema import EMA
 from .errors import EMAError
 from .schedules import Schedule
 
-__all__ = ["EMA", "EMAError", "Filter", "Handle", "Schedule", "checkpoint", "posthoc", "schedules"]
+__all__ = [
+    "EMA",
+    "EMAError",
+    "Filter",
+    "Handle",
+    "Schedule",
+    "TensorSpec",
+    "WeightStream",
+    "checkpoint",
+    "posthoc",
+    "schedules",
+]

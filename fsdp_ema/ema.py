@@ -24,6 +24,7 @@ from ._base.url import Url
 from ._export import weight_files
 from ._export.averaged_state import Options, Transform
 from ._export.live import Export
+from ._export.stream import WeightStream
 from ._model import swap
 from ._model.filters import Filter, Selection
 from ._model.scan import Model, Scan, parts_of
@@ -407,6 +408,35 @@ class EMA(HasEngine, Stateful):
             job = Export(ranks, self._engine, path, max_shard_size, options)
             ranks.together(job.copy_to_host, "copy the average")
             return background.submit(ranks, job.write, job.path)
+
+    def stream(
+        self,
+        *,
+        dtype: torch.dtype | None = None,
+        tracked_only: bool = False,
+        transform: Transform | None = None,
+        rank0_only: bool = False,
+        process_group: collective.Group = None,
+    ) -> WeightStream:
+        """Collective. Give the keys and values of a folder export as whole tensors, one at a time.
+
+        Args:
+            dtype: As for `export`.
+            tracked_only: As for `export`.
+            transform: As for `export`. It runs now, and again for each iteration.
+            rank0_only: Only rank 0 receives tensors. The other ranks iterate too, and get no item.
+            process_group: As for `export`.
+
+        Returns:
+            A stream of `(name, tensor)` on the model's device, with its `specs`. Iterating is
+            collective, can be done again, and gives the average of that moment.
+
+        Raises:
+            ValueError: An argument is bad, or differs between ranks.
+            EMAError: The ranks do not hold one average. Iterating also refuses what `export` does.
+        """
+        options = Options(dtype, tracked_only, transform)
+        return WeightStream(self._engine, options, rank0_only, process_group)
 
     # State
 

@@ -1,9 +1,10 @@
-"""Mean Teacher under FSDP2: learn digits from 50 labels, and a teacher's guesses for the rest.
+"""BYOL under FSDP2: learn features of digits with no labels, from a momentum teacher.
 
     torchrun --standalone --nproc-per-node 2 scripts/teacher.py
 
-The teacher is a fast average, kept in a second sharded module. A slower one is evaluated beside it.
-The method is by Tarvainen and Valpola (2017); digits.py credits the data.
+The student sees one distorted view of an image, and predicts the teacher's output for another. The
+teacher is the student's average. At the end, a linear probe with a few labels measures the
+features of both. The method is by Grill et al. (2020); digits.py credits the data.
 """
 
 import argparse
@@ -12,59 +13,102 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
-from torch import nn
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from tqdm import trange
 
 import world
 from fsdp_ema import EMA, schedules
 
-
-def classifier() -> nn.Module:
-    return nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
+HELD_OUT, LABELLED, BATCH = 500, 100, 256
 
 
-def noisy(images: torch.Tensor) -> torch.Tensor:
-    return images + 0.3 * torch.randn_like(images)
+def head(inputs: int) -> nn.Module:
+    layers = nn.Linear(inputs, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 32)
+    return nn.Sequential(*layers)
+
+
+class Network(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(
+            *(nn.Flatten(), nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU()),
+            *(nn.Linear(256, 128), nn.BatchNorm1d(128), nn.ReLU()),
+        )
+        self.projector = head(128)
+
+
+class BYOL(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.student, self.teacher, self.predictor = Network(), Network(), head(32)
+
+    def forward(self, views: Tensor, features_of: str | None = None) -> Tensor:
+        """The loss for two views of each image, one after the other; or one network's features."""
+        if features_of:
+            return getattr(self, features_of).encoder(views)
+        predictions = self.predictor(self.student.projector(self.student.encoder(views)))
+        with torch.no_grad():
+            targets = self.teacher.projector(self.teacher.encoder(views))
+        of_other_view = targets.roll(len(views) // 2, 0)
+        return 2 - 2 * F.cosine_similarity(predictions, of_other_view).mean()
+
+
+def distorted(images: Tensor) -> Tensor:
+    """Each image a little turned, stretched, moved and noisy."""
+    count, device = len(images), images.device
+    spread = torch.tensor([0.15, 0.15, 0.12], device=device)
+    matrices = torch.eye(2, 3, device=device) + spread * torch.randn(count, 2, 3, device=device)
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, align_corners=False) + 0.1 * torch.randn_like(images)
+
+
+def probe(features: Tensor, labels: Tensor) -> float:
+    """The held-out accuracy of a linear classifier that has seen only the first labels."""
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    classifier.fit(features[:LABELLED].cpu(), labels[:LABELLED])
+    return classifier.score(features[-HELD_OUT:].cpu(), labels[-HELD_OUT:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=600)
-    steps, mesh = parser.parse_args().steps, world.start()
-    torch.manual_seed(0)
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--seed", type=int, default=0)
+    args, mesh = parser.parse_args(), world.start()
     pixels, digits = load_digits(return_X_y=True)
-    order = torch.randperm(len(digits))
-    images = torch.tensor(pixels / 16).float()[order].to(mesh.device_type)
-    labels = torch.tensor(digits)[order].to(mesh.device_type)
-    labelled, held_out = slice(0, 50), slice(-300, None)
+    order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(pixels / 16).float().view(-1, 1, 8, 8)[order].to(mesh.device_type)
+    labels = torch.tensor(digits)[order]
 
-    student, teacher = fully_shard(classifier(), mesh=mesh), fully_shard(classifier(), mesh=mesh)
-    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-2)
-    fast = EMA(student, schedules.Cosine(start=0.9, end=0.99, steps=steps), target=teacher)
-    slow = EMA(student, schedules.Power(sigma_rel=0.2))
-    fast.attach(optimizer)
-    slow.attach(optimizer)
-
-    torch.manual_seed(1 + mesh.get_rank())
-    for step in range(steps):
-        unlabelled = images[:-300][torch.randint(len(images) - 300, (128,))]
-        with torch.no_grad():
-            guesses = teacher(unlabelled).softmax(1)
-        known, unknown = student(noisy(torch.cat([images[labelled], unlabelled]))).split([50, 128])
-        agreement = F.mse_loss(unknown.softmax(1), guesses)
-        (F.cross_entropy(known, labels[labelled]) + 50 * step / steps * agreement).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    torch.manual_seed(args.seed)
+    model = fully_shard(BYOL(), mesh=mesh)
+    momentum = schedules.Cosine(start=0.99, end=1.0, steps=args.steps)
+    ema = EMA(
+        model.student, momentum, target=model.teacher, store_in_target=True, target_buffers="own"
+    )
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], lr=3e-3, foreach=True
+    )
+    ema.attach(optimizer)
 
     @torch.no_grad()
-    def report(name: str, model: nn.Module) -> None:
-        right = model(images[held_out]).argmax(1) == labels[held_out]
-        world.say(f"{name}: held-out accuracy {right.float().mean():.3f}")
+    def report(title: str, network: str) -> None:
+        accuracy = probe(model.eval()(images, features_of=network), labels)
+        world.say(f"{title}: linear-probe accuracy {accuracy:.3f}")
 
-    report("student", student)
-    report("teacher", teacher)
-    with slow.apply_to_model():
-        report("slow average", student)
+    report("untrained", "student")
+    model.train()
+    torch.manual_seed(1000 * args.seed + mesh.get_rank())
+    for _ in trange(args.steps, disable=True if mesh.get_rank() else None):
+        batch = images[torch.randint(len(images) - HELD_OUT, (BATCH // mesh.size(),))]
+        model(distorted(torch.cat([batch, batch]))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    report("student", "student")
+    report("teacher", "teacher")
     dist.destroy_process_group()
 
 

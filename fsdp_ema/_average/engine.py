@@ -14,6 +14,7 @@ from .._model.copying import sharded_alike
 from .._model.load_hooks import Load, LoadHooks
 from .._model.scan import Model, Scan, parts_of
 from ..errors import EMAError, listing
+from ..schedules import Cosine
 from . import loading, optimizer_modes, other_libraries, schedule_digest, stored_form
 from .life_cycle import LifeCycle, Phase
 from .loading import Counters, Match
@@ -184,6 +185,9 @@ class Engine:
 
     def _warn_of_stall(self, decay: float) -> None:
         self._warned_of_stall = True
+        schedule = self.rule.schedule
+        if isinstance(schedule, Cosine) and schedule.end == 1:
+            return  # a teacher that is meant to come to rest
         if any(held.dtype == torch.float32 for held in self.shadow.tensors.values()):
             warnings.warn(
                 f"At a decay of {decay:.8g}, a float32 average stops moving within about "
@@ -215,14 +219,19 @@ class Engine:
         self.shadow.join(self.shadow.rescan())
         return dropped
 
-    def finish_load(self, counters: Counters, is_from_elsewhere: bool = False) -> None:
-        """Call this once the shadow holds the loaded average."""
+    def finish_load(
+        self, counters: Counters, is_from_elsewhere: bool = False, comes_last: bool = False
+    ) -> None:
+        """Call this once the shadow holds the loaded average. With `comes_last`, it is known that
+        no load of the target follows."""
         self.rule.set(*counters)
         self._note_step_or_load()
         self._holds_given_weights = is_from_elsewhere
         if self._target:
             buffers_lag = self.rule.update_every > 1 and not self.rule.waiting
-            self._target.after_average_loaded(self.life.follows_live, buffers_lag)
+            self._target.after_average_loaded(
+                self.life.follows_live, buffers_lag and not comes_last
+            )
         if self.on_step_set:
             self.on_step_set(self.rule.step)
 

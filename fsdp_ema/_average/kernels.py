@@ -93,7 +93,7 @@ class _Direct:
         self._shadows = list(shadows)
 
     def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
-        internals.foreach_lerp(self._shadows, list(lives), weight)
+        internals.foreach_lerp(self._shadows, lives, weight)
 
 
 class _Casting:

@@ -287,7 +287,8 @@ class Target:
         self._forget_loads()
 
     def after_average_loaded(self, from_live: bool, buffers_lag: bool) -> None:
-        """With `buffers_lag`, the target's own buffers are older than the model's by right."""
+        """With `buffers_lag`, `dcp.load` may have filled the target's buffers with values that are
+        older than the model's by right, since they move only with the average."""
         self.prepare()
         tracked = self._plan.tracked_from_live.pairs
         places = {pair.copy.place for pair in tracked}

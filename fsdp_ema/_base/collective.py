@@ -4,7 +4,7 @@ import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -43,19 +43,36 @@ class Ranks:
     With no arguments, it is one process by itself.
     """
 
-    def __init__(self, line: Connection | None = None, training: Group = None) -> None:
-        self._line, self._training = line, training
+    def __init__(
+        self,
+        line: Connection | None = None,
+        training: Group = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """With a `device`, tensors go through it and over the `training` group."""
+        self.line, self._training, self._device = line, training, device
         self.rank, self.size = (line.rank, line.size) if line else (0, 1)
         self.any_flagged = False  # whether any rank entered the call with `flag` set
 
     # Tensors
 
+    def _training_device(self) -> torch.device | None:
+        """Set if tensors go over the training group, which may send from one device only."""
+        if self._device is None and self.line and self.line.failure:
+            return self.line.training_device
+        return self._device
+
+    def for_tensors_on(self, device: torch.device) -> tuple["Ranks", torch.device]:
+        """These ranks on the quickest way for tensors of `device`, and the device to send from."""
+        if self.line and device.type != "cpu" and device.type in self.line.training_device_types:
+            return Ranks(self.line, self._training, device), device
+        return self, torch.device("cpu")
+
     def _start(self, begin: Callable[[Any, Tensor], Any], tensor: Tensor) -> Callable[[], None]:
         """Begin to send or to fill `tensor`. Returns the call that waits for the end of that."""
-        line = self._line
+        line, device = self.line, self._training_device()
         assert line
-        # Where gloo cannot connect, the training group may be one that sends from a device only.
-        wire = tensor.to(line.training_device) if line.failure else tensor
+        wire = tensor.to(device) if device else tensor
 
         def watched(step: Callable[[], Any]) -> Any:
             try:
@@ -67,21 +84,21 @@ class Ranks:
                 ) from None
 
         def start() -> Any:
-            if (group := self._training if line.failure else line.group) is None:
+            if (group := self._training if device else line.group) is None:
                 raise RuntimeError("the connection is closed")
             return begin(group, wire)
 
         started = [watched(start)]
 
         def finish() -> None:
-            watched(lambda: started.pop().wait(*() if line.failure else [LONG_TIMEOUT]))
+            watched(lambda: started.pop().wait(*() if device else [LONG_TIMEOUT]))
             if wire is not tensor:
                 tensor.copy_(wire)
 
         return finish
 
     def _options(self, options: Any, timeout: timedelta = LONG_TIMEOUT) -> Any:
-        if self._line and not self._line.failure:
+        if not self._training_device():
             options.timeout = timeout
         return options
 
@@ -91,13 +108,29 @@ class Ranks:
     def receive(self, tensor: Tensor, source: int) -> Callable[[], None]:
         return self._start(lambda group, wire: group.recv([wire], source, 0), tensor)
 
-    def reduce(self, numbers: Sequence[Any], op: Any, timeout: timedelta = LONG_TIMEOUT) -> Any:
-        """Collective. Each of `numbers`, combined over the ranks by a `dist.ReduceOp`."""
+    def spread(self, tensor: Tensor, source: int) -> Callable[[], None]:
+        """Collective. Begin to fill `tensor` with that of the rank `source`."""
+        options = self._options(dist.BroadcastOptions())
+        options.rootRank = source
+        return self._start(lambda group, wire: group.broadcast([wire], options), tensor)
+
+    def start_reduce(
+        self, tensor: Tensor, op: dist.ReduceOp.RedOpType, timeout: timedelta = LONG_TIMEOUT
+    ) -> Callable[[], None]:
+        options = self._options(dist.AllreduceOptions(), timeout)
+        options.reduceOp = op
+        return self._start(lambda group, wire: group.allreduce([wire], options), tensor)
+
+    def reduce(
+        self,
+        numbers: Sequence[float],
+        op: dist.ReduceOp.RedOpType,
+        timeout: timedelta = LONG_TIMEOUT,
+    ) -> list[float]:
+        """Collective. Each of `numbers`, combined over the ranks."""
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         if self.size > 1:
-            options = self._options(dist.AllreduceOptions(), timeout)
-            options.reduceOp = op
-            self._start(lambda group, wire: group.allreduce([wire], options), tensor)()
+            self.start_reduce(tensor, op, timeout)()
         return tensor.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -110,18 +143,14 @@ class Ranks:
         """Collective. The `value` of the rank `source`."""
         if self.size == 1:
             return value
-        options = self._options(dist.BroadcastOptions())
-        options.rootRank = source
-
-        def spread(tensor: Tensor) -> Tensor:
-            self._start(lambda group, wire: group.broadcast([wire], options), tensor)()
-            return tensor
-
         if self.rank == source:
-            spread(_number(len(data := _pack(value))))
-            spread(data)
+            data = _pack(value)
+            self.spread(_number(len(data)), source)()
+            self.spread(data, source)()
             return value
-        return _unpack(spread(torch.empty(int(spread(_number())), dtype=torch.uint8, device="cpu")))
+        self.spread(size := _number(), source)()
+        self.spread(data := torch.empty(int(size), dtype=torch.uint8, device="cpu"), source)()
+        return _unpack(data)
 
     def _send_value(self, value: Any, to: int) -> None:
         self.send(_number(len(data := _pack(value))), to)()
@@ -236,23 +265,59 @@ class Ranks:
             yield
         except BaseException as error:
             shared = isinstance(error, EMAError | ValueError) and not isinstance(error, LostContact)
-            if self._line and not shared:
-                self._line.close(will_return=not isinstance(error, LostContact))
+            if self.line and not shared:
+                self.line.close(will_return=not isinstance(error, LostContact))
             raise
 
     def for_the_background(self) -> "Ranks":
         """Collective. The same ranks, on a connection that only the background thread uses."""
-        if self._line is None or self._training is None:
+        if self.line is None or self._training is None:
             return self
         line = connection.beside(self._training, "background")
-        if not self._line.failure and self.any(line.group is None):
+        if not self.line.failure and self.any(line.group is None):
             line.open()
-        if failure := self._line.failure or line.failure:
+        if failure := self.line.failure or line.failure:
             raise EMAError(
                 f"Background work needs a gloo group, and gloo cannot connect the ranks. {failure} "
                 "Or use the blocking call."
             )
         return Ranks(line)
+
+
+class Rounds:
+    """A loop that the ranks go through together, and that any of them may leave at any time.
+
+    Before each round, the ranks all-reduce whether any has left. A rank that leaves gives its part
+    of the next all-reduce without waiting for it: the others may stand still in their own loops,
+    and wait for this rank elsewhere. Their part comes with their next round, when they leave too,
+    or at their next collective call. So every rank makes the same number of all-reduces.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._is_over = False
+
+    def __enter__(self) -> None:
+        if self._ranks.line:
+            self._ranks.line.before_next_call.append(self._leave)
+
+    def __exit__(self, *_: object) -> None:
+        self._leave()
+
+    def all_go_on(self) -> bool:
+        """Collective."""
+        if not self._is_over:
+            with self._ranks.in_step():
+                self._is_over = self._ranks.any(False)
+        return not self._is_over
+
+    def _leave(self) -> None:
+        line, was_over = self._ranks.line, self._is_over
+        self._is_over = True
+        if line and not was_over:
+            with suppress(LostContact):
+                has_left = torch.ones(1, dtype=torch.float64, device="cpu")
+                line.before_next_call.append(self._ranks.start_reduce(has_left, dist.ReduceOp.MAX))
 
 
 def _enter(ranks: Ranks, line: Connection, name: str, flag: bool) -> list[tuple[list[int], str]]:
@@ -296,6 +361,9 @@ def call(name: str, process_group: Group, flag: bool = False) -> Iterator[Ranks]
         yield alone
         return
     line = connection.beside(training, "foreground")
+    while line.before_next_call:
+        with suppress(LostContact):  # entering the call finds that out too
+            line.before_next_call.pop(0)()
     ranks = Ranks(line, training)
     advice = "It is collective: every rank must make it, in the same order."
     with ranks.in_step():

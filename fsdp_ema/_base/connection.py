@@ -3,10 +3,12 @@
 On it, a slow disk never trips NCCL's watchdog, and background work never meets FSDP's collectives.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from ..errors import cause
@@ -26,7 +28,10 @@ class Connection:
     """Between the ranks of one training group. It is opened by the first call that needs it."""
 
     def __init__(self, training: dist.ProcessGroup, purpose: str) -> None:
-        store, self.training_device, self.patience = internals.group_facts(training)
+        store, self.training_device_types, self.patience = internals.group_facts(training)
+        kinds = self.training_device_types
+        self.training_device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+        self.before_next_call: list[Callable[[], None]] = []  # what a loop has left unfinished
         self.rank, self.size = training.rank(), training.size()
         self.group: dist.ProcessGroup | None = None
         self.failure: str | None = None  # why gloo cannot connect

@@ -13,7 +13,7 @@ from datetime import timedelta
 from importlib import import_module
 from operator import attrgetter
 from types import FrameType
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -173,8 +173,8 @@ def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(into), list(values))
 
 
-def foreach_lerp(into: list[Tensor], values: list[Tensor], weight: float) -> None:
-    torch._foreach_lerp_(into, values, weight)
+def foreach_lerp(into: list[Tensor], values: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(into, cast(list[Tensor], values), weight)
 
 
 def independent_sizes() -> AbstractContextManager[None]:
@@ -203,12 +203,13 @@ def watching_operations(note: Callable[..., None]) -> AbstractContextManager[Any
 
 
 @needed_for("A collective call")
-def group_facts(group: Any) -> tuple[dist.Store, torch.device, timedelta]:
-    """A group's store, a device whose tensors it can send, and its timeout."""
+def group_facts(group: Any) -> tuple[dist.Store, list[str], timedelta]:
+    """A group's store, the types of device whose tensors it can send, and its timeout."""
     kinds = [torch.device(device).type for device in group._device_types]
-    device = torch.device("cpu" if "cpu" in kinds else kinds[0])
-    timeout = group._get_backend(device).options._timeout
-    return dist.distributed_c10d._get_process_group_store(group), device, timeout
+    timeout = group._get_backend(
+        torch.device("cpu" if "cpu" in kinds else kinds[0])
+    ).options._timeout
+    return dist.distributed_c10d._get_process_group_store(group), kinds, timeout
 
 
 @needed_for("A gloo group beside the training group")

@@ -190,6 +190,16 @@ def _places(tensor: Tensor) -> list[tuple[Any, int, int]]:
     return list(zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=False))
 
 
+def home_device(tensors: Iterable[Tensor]) -> torch.device:
+    """Where a model with these tensors computes. Offloaded shards count for their mesh's device."""
+    for tensor in tensors:
+        if isinstance(tensor, DTensor) and tensor.device_mesh.device_type != "cpu":
+            return torch.empty(0, device=tensor.device_mesh.device_type).device
+        if not local(tensor).is_cpu and not local(tensor).is_meta:
+            return local(tensor).device
+    return torch.device("cpu")
+
+
 def mesh_size(tensor: Tensor) -> int:
     return tensor.device_mesh.size() if isinstance(tensor, DTensor) else 1
 

@@ -9,7 +9,7 @@ checkpoint can keep them, and they are replayed on one gathered tensor at a time
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -142,6 +142,25 @@ class Conversion:
 
     def sources(self, key: str) -> tuple[str, ...]:
         return self._needs[self._keys[key]]
+
+    def grouped_by_sources(self, keys: Sequence[str]) -> list[str]:
+        """`keys` in their order, but with those together that are made from the same tensors."""
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for key in keys:
+            groups.setdefault(self.sources(key), []).append(key)
+        return [key for group in groups.values() for key in group]
+
+    def reading_plan(self, keys: Iterable[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+        """Each key with the sources to read for it: none if those of the key before still serve."""
+        at_hand: tuple[str, ...] = ()
+        for key in keys:
+            sources = self.sources(key)
+            if self.unchanged_from(key):
+                at_hand = ()
+                yield key, sources
+            else:
+                yield key, () if sources == at_hand else sources
+                at_hand = sources
 
     def compute(self, key: str, known: dict[Any, Any], device: str = "cpu") -> Tensor:
         """`known` has the whole `sources`, and keeps the steps that other keys may share."""

@@ -79,25 +79,24 @@ class Output:
         """Wide dtypes first, so that each tensor is aligned. Parts of one source stay together."""
         if self._pickled:
             return keys
-        first: dict[tuple[str, ...], int] = {}
-        order = {key: first.setdefault(self._conversion.sources(key), len(first)) for key in keys}
-        widths = {key: getattr(self.specs[key].dtype, "itemsize", 0) for key in keys}
-        return sorted(keys, key=lambda key: (-widths[key], order[key]))
+
+        def width(key: str) -> int:
+            return getattr(self.specs[key].dtype, "itemsize", 0)
+
+        return sorted(self._conversion.grouped_by_sources(keys), key=width, reverse=True)
 
     def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         """Each key in the order of writing, with the sources that have to be read for it."""
-        held: tuple[str, ...] = ()
-        pickled = set()
-        for key in (key for keys in self._files.values() for key in keys):
-            spec, sources = self.specs[key], self._conversion.sources(key)
-            if self._pickled:
-                yield key, sources if spec.dtype and spec.source not in pickled else ()
-                pickled.add(spec.source)
-            elif self._conversion.unchanged_from(key):
-                yield key, sources
-            else:
-                yield key, () if sources == held else sources
-                held = sources
+        keys = [key for in_file in self._files.values() for key in in_file]
+        if not self._pickled:
+            yield from self._conversion.reading_plan(keys)
+            return
+        written = set()  # a pickle holds a tied tensor once
+        for key in keys:
+            spec = self.specs[key]
+            is_read = spec.dtype is not None and spec.source not in written
+            yield key, self._conversion.sources(key) if is_read else ()
+            written.add(spec.source)
 
     @property
     def reads(self) -> list[str]:

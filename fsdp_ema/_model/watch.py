@@ -60,7 +60,7 @@ class Watch:
         for module in scan.modules:
             children = internals.children(module)
             parameters = internals.parameters(module)
-            self._tables += children, parameters, internals.buffers(module)
+            self._tables += filter(None, (parameters, internals.buffers(module)))
             self._unset.add((parameters, key) for key in parameters if parameters[key] is None)
             if children:
                 self._children.append(children)
@@ -77,8 +77,8 @@ class Watch:
 
     def _signature(self, shards: list[Tensor]) -> tuple[object, ...]:
         addresses = list(map(Tensor.data_ptr, shards))
-        # A tensor that shrinks in place keeps its address.
-        value_count = sum(map(Tensor.numel, shards))
+        # A tensor that shrinks in place keeps its address. A DTensor cannot do that.
+        value_count = sum(map(Tensor.numel, shards[self._sharded_count :]))
         # A cast gives new addresses. Only two casts in a row could bring the old ones back.
         first_dtype = shards[0].dtype if shards else None
         return addresses, value_count, first_dtype, sum(map(len, self._tables))

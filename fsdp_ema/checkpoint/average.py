@@ -45,4 +45,4 @@ class AverageItem(Item):
         plan.watch(f"{key}.shadow", loading.refuse_unused)
         counters = loading.Counters(step, meta["reset_step"], updates, meta["last_decay"])
         plan.steps.insert(0, engine.life.on_state_dict_taken)
-        plan.last_steps += match.finish, partial(engine.finish_load, counters)
+        plan.last_steps += match.finish, partial(engine.finish_load, counters, comes_last=True)

@@ -7,14 +7,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from .. import checkpoint
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import Handle
 from .._model.scan import unwrap
+from ..checkpoint.reader import Reader
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError
-from . import missing_extra
+from . import _reference, missing_extra
 
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
@@ -46,29 +49,37 @@ class EMATrainerMixin:
     Args:
         ema: Settings as `EMA.from_config` takes them. None or False turns the average off. With
             `validation: false`, evaluation uses the live weights.
+        reference_ema: Settings of the same kind, for a trainer of TRL. Its reference model, or
+            under LoRA its reference adapter, is then an average of the policy.
         *args: The trainer's own.
         **kwargs: The trainer's own.
 
     Attributes:
         ema: The average. It is None until training begins.
+        reference_ema: The reference's average. It too is None until then.
 
     Raises:
-        ValueError: `ema` has an unknown key or a bad value.
+        ValueError: A config has an unknown key or a bad value, or the trainer has no reference
+            that `reference_ema` could move.
         EMAError: The trainer uses DeepSpeed.
     """
 
-    def __init__(self, *args: Any, ema: Any = True, **kwargs: Any):
+    def __init__(self, *args: Any, ema: Any = True, reference_ema: Any = None, **kwargs: Any):
         self._ema_options = parse(ema)
+        self._reference_options = parse(reference_ema)
         self.ema: EMA | None = None
-        self._ema_handle: Handle | None = None
+        self.reference_ema: EMA | None = None
+        self._ema_handles: list[Handle] = []
         self._ema_resumes_from: str | None = None
         self._ema_applied = False
         self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
-        if self._ema_options is None:
+        if self._ema_options is None and self._reference_options is None:
             return
         if self._trainer.is_deepspeed_enabled:
             raise EMAError("The average does not work under DeepSpeed. Use FSDP2 or DDP.")
+        if self._reference_options is not None:
+            _reference.prepare(self._trainer, self._reference_options)
         hooks = _TrainingHooks(self._begin_averaging, self._stop_averaging)
         self._trainer.callback_handler.callbacks.insert(0, hooks)
 
@@ -80,30 +91,63 @@ class EMATrainerMixin:
     def _base(self) -> Any:
         return super()
 
+    @property
+    def _averages(self) -> dict[str, EMA]:
+        """Those that exist, by their keys in a checkpoint."""
+        both = {"ema": self.ema, "reference_ema": self.reference_ema}
+        return {key: average for key, average in both.items() if average}
+
     def _begin_averaging(self) -> None:
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
-        if self.ema is None or not engine_of(self.ema).is_for(model):
-            self.ema = EMA.from_config(model, self._ema_options)
-        assert self.ema
+        if not any(engine_of(each).is_for(model) for each in self._averages.values()):
+            self._make_averages(model)
         folder, self._ema_resumes_from = self._ema_resumes_from, None
         if folder:
-            self._load_average(self.ema, folder)
-        self._ema_handle = self.ema.attach(self._trainer.optimizer)
+            self._load_averages(folder)
+        self._ema_handles = [
+            each.attach(self._trainer.optimizer) for each in self._averages.values()
+        ]
+
+    def _make_averages(self, model: nn.Module) -> None:
+        if self._reference_options is not None:
+            self.reference_ema = _reference.average(self._trainer, model, self._reference_options)
+        self.ema = EMA.from_config(model, self._ema_options)
+        if self.ema is None or self._ema_options is None:
+            return
+        if self.reference_ema:  # peft unfreezes the reference adapter while it is active
+            reserved = engine_of(self.reference_ema).shadow.selection.reserved
+            engine_of(self.ema).shadow.selection.reserved |= reserved
+        target, reference = self._ema_options.get("target"), getattr(self, "ref_model", None)
+        if self.ema.validation and target and reference and unwrap(target) is unwrap(reference):
+            self.ema.validation = False
+            warnings.warn(
+                "The average's target is the reference model, so evaluating the average would "
+                "compare the reference with itself. Evaluation uses the live policy instead. For a "
+                "reference that follows the policy, pass reference_ema= in place of ema=.",
+                stacklevel=2,
+            )
 
     def _stop_averaging(self) -> None:
-        if self._ema_handle:
-            self._ema_handle.remove()
-        self._ema_handle = None
+        while self._ema_handles:
+            self._ema_handles.pop().remove()
 
-    def _load_average(self, ema: EMA, folder: str) -> None:
-        if path := checkpoint.latest(Path(folder, _FOLDER)):
-            checkpoint.load({"ema": ema}, path, missing_ema="reset")
-        else:
+    def _load_averages(self, folder: str) -> None:
+        path = checkpoint.latest(Path(folder, _FOLDER))
+        saved = Reader(path).top_keys() if path else []
+        state = {key: average for key, average in self._averages.items() if key in saved}
+        if path and state:
+            checkpoint.load(dict(state), path, missing_ema="reset")
+        if self.ema and "ema" not in state:
             warnings.warn(
                 f"{folder} holds no average, so it starts from the loaded weights.", stacklevel=2
             )
-            ema.reset(self._trainer.state.global_step)
+            self.ema.reset(self._trainer.state.global_step)
+        if self.reference_ema and "reference_ema" not in state:
+            warnings.warn(
+                f"{folder} holds no reference_ema, so it starts from the trainer's reference.",
+                stacklevel=2,
+            )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._base._load_optimizer_and_scheduler(checkpoint)
@@ -111,18 +155,18 @@ class EMATrainerMixin:
 
     def _load_best_model(self) -> None:
         self._base._load_best_model()
-        if self.ema:
-            self._load_average(self.ema, self._trainer.state.best_model_checkpoint)
+        if self._averages:
+            self._load_averages(self._trainer.state.best_model_checkpoint)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         with self._showing_average(False):
-            if self.ema:
+            if self._averages:
                 # First, so that a checkpoint which the trainer finishes always has its average.
                 step = self._trainer.state.global_step
                 folder = Path(
                     self._trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}"
                 )
-                checkpoint.save({"ema": self.ema}, folder / _FOLDER, step=step)
+                checkpoint.save(self._averages, folder / _FOLDER, step=step)
             self._base._save_checkpoint(model, trial, *args, **kwargs)
 
     @contextmanager

@@ -4,11 +4,14 @@ import os
 import re
 import signal
 import sys
+from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import plot_schedules
@@ -22,12 +25,13 @@ from models import (
     follow,
     outputs,
     plain_outputs,
+    shard,
     sharded_net,
     train,
     whole,
 )
 from ranks import on_ranks, rank, run
-from reference import Reference, assert_close, assert_same, read_export
+from reference import Reference, assert_close, assert_same, pick, read_export
 
 GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
 GIVEN = {"torch": torch, "checkpoint": checkpoint}
@@ -213,3 +217,63 @@ def test_the_files_that_the_manual_names_exist():
     named = {path for page in PAGES for path in re.findall(pattern, page.read_text())}
     assert "scripts/train_digits.py" in named
     assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+TEACHERS = "docs/teachers.md"
+
+
+@on_ranks(2)
+def test_a_momentum_teacher():
+    ssl = nn.Sequential(OrderedDict(student=Net(), teacher=Net(1)))
+    ssl.student.predictor = nn.Linear(2, 2)
+    optimizer = adam(shard(ssl))
+    reference = Reference(ssl.student, 0.996)
+    ema = run_example(TEACHERS, "A momentum teacher", ssl=ssl, optimizer=optimizer)["ema"]
+    drift(ssl.student, 0), ema.reset(), reference.restart()
+    for parameter in ssl.student.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step(), reference.update()
+    assert_close(ssl.teacher, pick(reference.state(), whole(ssl.teacher)))
+    assert "predictor.weight" not in ema.weights()
+
+
+@on_ranks(2)
+def test_a_consistency_target():
+    model, target = sharded_net(), sharded_net(1)
+    optimizer, reference = adam(model), Reference(model, 0.95)
+    reference.average = Reference(Net(2), 0).average
+    given = {"model": model, "target": target, "pretrained": sharded_net(2).state_dict()}
+    run_example(TEACHERS, "A consistency target", optimizer=optimizer, **given)
+    train(model, optimizer, range(2), reference.update)
+    assert_close(target, reference.state())
+
+
+@on_ranks(2)
+def test_a_reference_with_no_second_model():
+    model, plain, tokens = sharded_net(), Net(), batch(0)[0]
+    given = {"batch": tokens, "objective": lambda policy, reference: (policy * reference).sum()}
+    run_example(TEACHERS, "A reference with no second model", model=model, torch=torch, **given)
+    (plain(tokens).square().sum() / 2).backward()
+    assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)
+
+
+@on_ranks(2)
+def test_an_old_policy_adapter():
+    model = shard(nn.Sequential(OrderedDict(lora=nn.ModuleDict({"default": Net(), "old": Net(1)}))))
+    optimizer, reference = adam(model.lora.default), Reference(model.lora.default, 0.9)
+    run_example(TEACHERS, "An old-policy adapter", model=model, optimizer=optimizer)
+    for parameter in model.lora.default.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step(), reference.update()
+    assert_close(model.lora.old, reference.state())
+
+
+@on_ranks(2)
+def test_rollouts():
+    model, announced, loaded = sharded_net(), [], {}
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    engine = SimpleNamespace(prepare=announced.extend, load=loaded.__setitem__)
+    given = {"ema": ema, "engine": engine, "train": lambda: follow(model, [0], ema, reference)}
+    run_example(TEACHERS, "Rollouts", torch=torch, **given)
+    assert [spec.name for spec in announced] == list(loaded)
+    assert_close(loaded, reference.state(), 0.01)

@@ -14,7 +14,13 @@ ITEM_METHODS = "capture", "plan_load", "plan_absence"
 def public_calls():
     yield "Handle.remove", fsdp_ema.Handle.remove
     for module in (fsdp_ema, checkpoint, cli, posthoc, schedules):
-        for name in set(module.__all__) - {"Handle", "EMAError", "Filter", "Schedule"}:
+        for name in set(module.__all__) - {
+            "Handle",
+            "WeightStream",
+            "EMAError",
+            "Filter",
+            "Schedule",
+        }:
             if callable(value := getattr(module, name)):
                 yield name, value
             for inner in vars(value) if inspect.isclass(value) else ():

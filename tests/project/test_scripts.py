@@ -173,9 +173,9 @@ def test_the_slurm_file_lets_the_job_save_before_it_requeues(tmp_path):
     assert job.wait(60) == 0 and log.read_text() == "saved\nrequeue 7\n"
 
 
-def test_the_teacher_and_the_slow_average_learn():
-    accuracies = figures("accuracy", run(2, "teacher", "--steps=50"))
-    assert len(accuracies) == 3 and min(accuracies) > 0.6
+def test_the_student_and_its_teacher_learn_features_with_no_labels():
+    untrained, student, teacher = figures("accuracy", run(2, "teacher", "--steps=200"))
+    assert min(student, teacher) > untrained + 0.01
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -201,10 +201,11 @@ def test_a_fine_tuned_export_has_the_perplexity_that_was_reported(lora, tmp_path
 
 def test_the_benchmark_runs_and_checks_its_results(tmp_path, monkeypatch):
     cases = ["float32", "tiny", "memory", "export", "checkpoint", "7b_512", "rounding", "offload"]
+    cases += ["teacher", "frozen", "swap", "stream"]
     options = ["--out", str(tmp_path), "--device=cpu", "--rounds=2", "--shrink=1000"]
     monkeypatch.setattr(sys, "argv", ["benchmark", *options, "--cases", *cases])
     benchmark.main()
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert len({row["case"] for row in rows}) == len(cases) + 2  # "export" has three
+    assert len({row["case"] for row in rows}) == len(cases) + 3  # "export" has three, "stream" two
     assert all(row["what"] in (tmp_path / "results.md").read_text() for row in rows)
     assert (tmp_path / "update.png").read_bytes().startswith(b"\x89PNG")

@@ -6,10 +6,12 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
+from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
+from fsdp_ema.integrations.transformers import EMATrainerMixin
 from huggingface import TOKENS, as_launched, llama
 from manual import run_example
 from models import whole
@@ -82,3 +84,129 @@ def test_train_evaluate_resume_and_export(method, tmp_path):
     assert_same(resumed.model, live)
     assert_same(resumed.ema.weights(), trainer.ema.weights())
     assert not torch.equal(live["lm_head.weight"], average["lm_head.weight"].float())
+
+
+def reward(completions, **_):
+    return [float(text.count("3") + len(text) % 3) for text in completions]
+
+
+def given_to(method, folder, lora=False, **options):
+    """What the manual's recipe needs. The reference moves at steps 2 and 4."""
+    options = {"use_cpu": True, "bf16": False, "fsdp": True, "disable_tqdm": True, **options}
+    options |= {"max_steps": 5, "save_steps": 3, "learning_rate": 0.05, "report_to": "none"}
+    options |= {"per_device_train_batch_size": 2, "gradient_checkpointing": False, "beta": 0.1}
+    given = {"processing_class": tokenizer(), "train_dataset": Dataset.from_list(PAIRS)}
+    if method == "GRPO":
+        options |= {"num_generations": 2, "max_completion_length": 4, "logging_steps": 1}
+        options["generation_kwargs"] = {"min_new_tokens": 4}
+        given |= {
+            "reward_funcs": reward,
+            "train_dataset": Dataset.from_list([{"prompt": "1 2"}] * 24),
+        }
+    if lora:
+        given["peft_config"] = LoraConfig(
+            target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
+        )
+    torch.manual_seed(0)
+    return {"model": "base", "args": getattr(trl, f"{method}Config")(folder, **options), **given}
+
+
+def make_trainer(method, given, **averages):
+    kind = type("Trainer", (EMATrainerMixin, getattr(trl, f"{method}Trainer")), {})
+    return kind(**given, **averages)
+
+
+def launch(tmp_path):
+    as_launched(fsdp=True)
+    os.chdir(tmp_path)
+    if rank() == 0:
+        llama().save_pretrained("base")
+        llama(seed=1).save_pretrained("other")
+    barrier()
+
+
+EVERY_SECOND = {"decay": 0.4 ** (1 / 2), "update_every": 2}
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+@on_ranks(2)
+def test_the_reference_is_that_of_sync_ref_model_and_resumes(method, tmp_path):
+    launch(tmp_path)
+
+    def given(folder, **options):
+        found = given_to(method, folder, **options)
+        if method == "DPO":  # the reference need not start as the policy
+            found["ref_model"] = AutoModelForCausalLM.from_pretrained("other")
+        return found
+
+    synced = given("theirs", sync_ref_model=True, ref_model_mixup_alpha=0.6, ref_model_sync_steps=2)
+    theirs = make_trainer(method, synced, ema=None)
+    theirs.train()
+    ours = make_trainer(method, given("ours"), ema={"decay": 0.9}, reference_ema=EVERY_SECOND)
+    ours.train()
+    assert isinstance(whole_reference := ours.reference_ema.weights()["lm_head.weight"], DTensor)
+    assert_close(ours.ref_model, theirs.ref_model, 1e-4)
+    assert_close(ours.model, theirs.model, 1e-3)
+    assert not torch.equal(whole_reference.full_tensor(), llama().lm_head.weight)
+
+    resumed = make_trainer(method, given("again"), ema={"decay": 0.9}, reference_ema=EVERY_SECOND)
+    resumed.train(resume_from_checkpoint="ours/checkpoint-3")
+    assert_same(resumed.ref_model, ours.ref_model)
+    assert_same(resumed.ema.weights(), ours.ema.weights())
+
+
+class FollowAdapter(TrainerCallback):
+    def on_train_begin(self, *_, model, **__):
+        self.reference = Reference(model, 0.4, lambda _: adapter(model, "default"))
+
+    def on_step_end(self, args, state, *_, **__):
+        if state.global_step % 2 == 0:
+            self.reference.update()
+
+
+def adapter(model, name):
+    state = whole(model).items()
+    return {key.replace(f".{name}.", "."): value for key, value in state if f".{name}." in key}
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+@on_ranks(2)
+def test_under_lora_the_reference_adapter_follows_the_policy_and_resumes(method, tmp_path):
+    launch(tmp_path)
+    averages = {"ema": {"decay": 0.9}, "reference_ema": EVERY_SECOND}
+    trainer = make_trainer(method, given_to(method, "run", lora=True), **averages)
+    trainer.add_callback(follow := FollowAdapter())
+    trainer.train()
+    reference = adapter(trainer.model, "ref")
+    assert_close(reference, follow.reference.average)
+    assert all(value.any() for value in reference.values())
+    for average in (trainer.ema, trainer.reference_ema):
+        assert [isinstance(each, DTensor) for each in average.weights().values()] == [True] * 4
+
+    resumed = make_trainer(method, given_to(method, "again", lora=True), **averages)
+    resumed.train(resume_from_checkpoint="run/checkpoint-3")
+    assert_same(resumed.model, trainer.model)
+
+
+@on_ranks(2)
+def test_the_manuals_reference_policy_and_what_it_refuses(tmp_path):
+    launch(tmp_path)
+    given = given_to("DPO", "run")
+    names = {"train": given["train_dataset"], "tokenizer": tokenizer(), "model": "base"}
+    trainer = run_example("docs/teachers.md", "A reference policy", args=given["args"], **names)[
+        "trainer"
+    ]
+    assert (trainer.reference_ema.step, trainer.ema) == (5, None)
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] != pytest.approx(0.69315, abs=1e-4)
+    with pytest.raises(ValueError, match="sync_ref_model=True"):
+        make_trainer("DPO", given_to("DPO", "no", sync_ref_model=True), reference_ema=True)
+
+    reference = AutoModelForCausalLM.from_pretrained("base")
+    trainer = make_trainer(
+        "DPO",
+        given_to("DPO", "old") | {"ref_model": reference},
+        ema={"decay": 0.5, "target": reference},
+    )
+    with pytest.warns(UserWarning, match="compare the reference with itself"):
+        trainer.train()
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] != pytest.approx(0.69315, abs=1e-4)

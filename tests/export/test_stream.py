@@ -1,0 +1,125 @@
+"""`stream()` gives a folder export's keys and values, and leaves no rank waiting."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from test_parity import MODELS
+from torch.distributed.fsdp import fully_shard
+
+from accelerator import on_an_accelerator, sharded_on
+from fsdp_ema import EMA, EMAError
+from fsdp_ema._base.collective import Ranks
+from fsdp_ema._export import batches
+from layouts import LAYOUTS
+from models import Net, follow, mesh, sharded_net
+from ranks import barrier, on_ranks, rank
+from reference import Reference, assert_close, assert_same
+
+
+def averaged(model):
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    follow(model, range(2), ema, reference)
+    return ema, reference
+
+
+@on_ranks(0, 3)
+def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment():
+    ema, reference = averaged(model := sharded_net())
+    stream = ema.stream()
+    for step in (2, 3):
+        items = list(stream)
+        assert [(name, each.shape, each.dtype) for name, each in items] == list(stream.specs)
+        assert_close(dict(items), reference.state())
+        for _, tensor in items:
+            tensor.zero_()  # they are the caller's own
+        follow(model, [step], ema, reference)
+    options = {"dtype": torch.bfloat16, "tracked_only": True}
+    renamed = ema.stream(transform=lambda state: {"w": state["gate.weight"]}, **options)
+    assert_same(dict(renamed), {"w": reference.average["gate.weight"].bfloat16()})
+
+
+@on_ranks(4)
+def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first():
+    follow(plain := Net(), range(2), expected := EMA(plain, 0.5))
+    expected = plain.state_dict() | expected.weights()
+    batches.BATCH_BYTES = 100
+    for layout in ["hsdp", "fsdp_tp", "shard_1", "experts"]:
+        follow(model := LAYOUTS[layout](Net()), range(2), ema := EMA(model, 0.5))
+        assert_same(dict(ema.stream()), expected)
+        assert_same(dict(ema.stream(rank0_only=True)), {} if rank() else expected)
+
+
+@on_ranks(2)
+def test_it_has_the_keys_that_the_models_library_publishes(tmp_path):
+    for name in ("qwen3_moe", "llama", "lora"):
+        model = fully_shard(MODELS[name](), mesh=mesh())
+        follow(model, range(2), ema := EMA(model, 0.5))
+        (file,) = ema.export(tmp_path / name).glob("*.safetensors")
+        items = list(stream := ema.stream())
+        assert_same(dict(items), load_file(file))
+        assert [key for key, _ in items] == [spec.name for spec in stream.specs]
+
+
+@on_ranks(3)
+def test_a_loop_that_is_left_early_leaves_no_rank_waiting():
+    batches.BATCH_BYTES = 100
+    ema, reference = averaged(sharded_net())
+    stream = ema.stream()
+    for _ in ema.stream(rank0_only=True):
+        break
+    barrier()
+    held = iter(stream)
+    next(held)
+    if rank() == 1:
+        del held  # the others still hold theirs, and stand still
+    barrier()
+    assert ema.health()["ema/finite"]
+    if rank() == 1:
+        list(itertools.islice(stream, 2))
+    else:
+        with pytest.raises(EMAError, match="ended before all of the average"):
+            list(held)
+        with pytest.raises(EMAError, match="another rank left its loop"):
+            list(stream)
+    assert_close(dict(stream), reference.state())
+
+
+@on_ranks(2)
+def test_what_would_give_mixed_or_bad_weights_is_refused():
+    ema, _ = averaged(model := sharded_net())
+    stream = ema.stream()
+    with pytest.raises(EMAError, match="updated in the middle"):
+        for _ in stream:
+            ema.update()
+    model.double()
+    with pytest.raises(EMAError, match=r"Call stream\(\) again"):
+        list(stream)
+    ema.weights()["gate.bias"].fill_(math.nan)
+    with pytest.raises(EMAError, match=r"gate\.bias is not finite"):
+        next(iter(ema.stream()))
+
+
+@on_ranks(2)
+def test_the_way_over_the_training_group_that_an_accelerator_takes():
+    def over_training(ranks, device):
+        return Ranks(ranks.line, torch.distributed.group.WORLD, device), device
+
+    Ranks.for_tensors_on = over_training
+    ema, reference = averaged(sharded_net())
+    expected = reference.state()
+    assert_close(dict(ema.stream()), expected)
+    assert_close(dict(ema.stream(rank0_only=True)), {} if rank() else expected)
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+@on_an_accelerator
+def test_the_tensors_come_on_the_models_device(kind, offloaded):
+    model = sharded_on(kind, Net(), offloaded)
+    ema, reference = EMA(model, 0.5, "cpu"), Reference(model, 0.5)
+    follow(model, range(2), ema, reference)
+    weights = dict(ema.stream())
+    assert {tensor.device.type for tensor in weights.values()} == {kind}
+    assert_close(weights, reference.state())
