@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -167,3 +168,45 @@ def test_quantized_frozen_weights_go_through_the_loop_or_get_a_way_forward(tmp_p
     EMA(model, 0.5, target=teacher).load_state_dict(ema.state_dict()), ema.copy_to(copied)
     with torch.no_grad():
         torch.testing.assert_close([teacher(INPUTS), copied(INPUTS)], 2 * [expected(INPUTS)])
+
+
+def half_of_four_rows(value):
+    model = torch.nn.Linear(3, 2, bias=False)
+    model.weight.data.fill_(value + rank())
+    vars(model.weight).update(global_shape=(4, 3), global_offsets=((2 * rank(), 0),))
+    vars(model.weight).update(local_offsets=((0, 0),), local_sizes=((2, 3),))
+    return model
+
+
+@on_ranks(2)
+def test_a_checkpointable_shard_is_never_taken_for_the_whole_tensor(tmp_path):
+    model = half_of_four_rows(0)
+    ema, optimizer = EMA(model, 0.5), torch.optim.Adam(model.parameters())
+    model.weight.data += 2
+    ema.update()
+    with ema.apply_to_model():
+        assert (model.weight == 1 + rank()).all()
+    whole_one = checkpoint.save({"value": torch.ones(2, 3)}, tmp_path, step=0)
+    for call in (
+        lambda: checkpoint.save({"ema": ema}, tmp_path, step=1),
+        lambda: checkpoint.save({"model": model}, tmp_path, step=1),
+        lambda: checkpoint.save(
+            {"o": checkpoint.OptimizerState(model, optimizer)}, tmp_path, step=1
+        ),
+        lambda: checkpoint.load({"value": ema.weights()["weight"]}, whole_one),
+        lambda: ema.export(tmp_path / "a.pt", transform=dict),
+        lambda: list(ema.stream()),
+        lambda: ema.copy_to(torch.nn.Linear(3, 2, bias=False)),
+        lambda: ema.load_weights({"weight": torch.ones(2, 3)}),
+        EMA(model, mode="full").weights,
+    ):
+        with pytest.raises(EMAError, match="CheckpointableTensor"):
+            call()
+    if hasattr(dcp, "CheckpointableTensor"):
+        dcp.save({"ema": ema}, checkpoint_id=tmp_path / "dcp")
+        dcp.load(read := {"ema.shadow.weight": torch.zeros(4, 3)}, checkpoint_id=tmp_path / "dcp")
+        assert read["ema.shadow.weight"][:, 0].tolist() == [1, 1, 2, 2]
+        dcp.load(
+            {"ema": (loaded := EMA(half_of_four_rows(7), 0.5))}, checkpoint_id=tmp_path / "dcp"
+        )
+        assert (loaded.weights()["weight"] == 1 + rank()).all()

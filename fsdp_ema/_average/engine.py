@@ -311,7 +311,7 @@ class Engine:
         """Collective on the meshes. `shards` as whole host tensors, or as None without `keep`."""
         shards, found = self.shards(scan), dict[str, Any]()
         for record in (*self.shadow.records, *self.shadow.lost):
-            tensor = sharding.gather(shards[record.names[0]])
+            tensor = sharding.gather(record.names[0], shards[record.names[0]])
             found.update(dict.fromkeys(record.names, tensor.to("cpu", copy=True) if keep else None))
         return found
 

@@ -66,6 +66,13 @@ def holding_averaged(engine: Engine, optimizers: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _comes_from_backward(grad: Tensor) -> bool:
+    """FSDP2's real gradients are parts of its buffers. That tells even a rank with empty shards."""
+    if grad.is_sparse or internals.is_view(grad):
+        return True
+    return grad.untyped_storage().nbytes() > grad.nbytes
+
+
 def _is_dummy(optimizer: Optimizer, closure: object) -> bool:
     """Whether a step only makes state to load into: no state, zero gradients and `lr=0`.
 
@@ -78,8 +85,7 @@ def _is_dummy(optimizer: Optimizer, closure: object) -> bool:
     if any(rate for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu):
         return False
     grads = [sharding.local(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
-    # FSDP2 cuts real gradients from one buffer. That tells even a rank whose shards are empty.
-    if not grads or any(g.is_sparse or g.untyped_storage().nbytes() > g.nbytes for g in grads):
+    if not grads or any(map(_comes_from_backward, grads)):
         return False
     return not any(rates) and not any(grad.any() for grad in grads)
 

@@ -137,10 +137,20 @@ class Owners:
             return
         for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root and hasattr(module, "reset_iter_state"):
+                # From torch 2.16 this also drops the gradients of earlier, finished passes.
+                gradients = [(each, each.grad) for each in _shards_under(state)]
                 module.reset_iter_state()
+                for shard, gradient in gradients:
+                    shard.grad = gradient
             # For torch 2.11, and for a model whose root owns none of its parameters.
             _set_idle(state)
 
 
 def _is_in_a_pass(state: Any) -> bool:
     return state._training_state.name != "IDLE" and not state._modules_to_run_forward
+
+
+def _shards_under(root_state: Any) -> Iterator[nn.Parameter]:
+    for state in root_state._state_ctx.all_states:
+        for group in _groups(state):
+            yield from (each.sharded_param for each in group.fsdp_params)

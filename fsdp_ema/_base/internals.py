@@ -140,6 +140,10 @@ def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
     return twin
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def in_backward() -> bool:
     with needed_for("attach()"):
         return torch._C._current_graph_task_id() != -1

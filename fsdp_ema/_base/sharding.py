@@ -21,6 +21,8 @@ shard_of_dtensor = attrgetter("_local_tensor")
 
 # torchao's float8 weights keep a scale that was worked out from their values.
 _SCALE = "_precomputed_scale"
+# With these attributes, a plain tensor tells DCP (from torch 2.16) that it is only a shard.
+_CHECKPOINTABLE = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 
 
 class Layout(NamedTuple):
@@ -29,8 +31,12 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     mesh: Any = None
     placements: tuple[Any, ...] = ()
+    checkpointable: tuple[object, ...] | None = None
 
     def __str__(self) -> str:
+        if self.checkpointable:
+            whole, offsets, *_ = self.checkpointable
+            return f"shape {self.shape}, as a shard of {whole} at {offsets}"
         if self.mesh is None:
             return f"shape {self.shape}, not sharded"
         return f"shape {self.shape}, placed as {self.placements} on a {self.mesh.shape} mesh"
@@ -169,7 +175,26 @@ def set_scale(tensor: Tensor, scale: Tensor | None) -> None:
 def layout(tensor: Tensor) -> Layout:
     if isinstance(tensor, DTensor):
         return Layout(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
-    return Layout(tuple(tensor.shape))
+    return Layout(tuple(tensor.shape), checkpointable=_checkpointable(tensor))
+
+
+def _checkpointable(tensor: Tensor) -> tuple[object, ...] | None:
+    """The attributes of a `CheckpointableTensor`, unless they only say that it is whole."""
+    if not hasattr(tensor, "global_shape") or not all(hasattr(tensor, n) for n in _CHECKPOINTABLE):
+        return None
+    found = tuple(getattr(tensor, name) for name in _CHECKPOINTABLE)
+    shape, zeros = tuple(tensor.shape), (0,) * tensor.dim()
+    return None if found == (shape, (zeros,), (zeros,), (shape,)) else found
+
+
+def require_known_sharding(name: str, tensor: Tensor) -> None:
+    """Refuse a shard that would otherwise be taken for the whole tensor."""
+    if found := _checkpointable(tensor):
+        raise EMAError(
+            f"{name} is a CheckpointableTensor: only a shard of a tensor of shape {found[0]}, "
+            "which this call cannot put together. Make it a DTensor, or save and load the EMA with "
+            "torch.distributed.checkpoint itself."
+        )
 
 
 def placed(tensor: Tensor) -> str | None:
@@ -271,6 +296,7 @@ def blocks(name: str, tensor: Tensor) -> list[tuple[Block, Tensor]]:
 
     That is one box, or none for an empty shard, or several for interleaved shards.
     """
+    require_known_sharding(name, tensor)
     shard, shape = local(tensor).detach(), tuple(tensor.shape)
     if not isinstance(tensor, DTensor) or 0 in shape:
         return [(Block.whole(shape), shard)]
@@ -300,6 +326,8 @@ def reduced(tensor: Tensor) -> Tensor:
 def wrap(shard: Tensor, like: Tensor) -> Tensor:
     """`shard` as this rank's part of a tensor laid out as `like`, on the device it is on."""
     if not isinstance(like, DTensor):
+        if found := _checkpointable(like):
+            vars(shard).update(zip(_CHECKPOINTABLE, found, strict=True))
         return shard
     # DTensor.from_local would move a host shard to the mesh's device.
     with internals.needed_for("Making a sharded average"):
@@ -325,8 +353,9 @@ def clone(
     return copy
 
 
-def gather(tensor: Tensor) -> Tensor:
+def gather(name: str, tensor: Tensor) -> Tensor:
     """Collective on the tensor's mesh. The whole tensor; it may share memory with `tensor`."""
+    require_known_sharding(name, tensor)
     if not isinstance(tensor, DTensor):
         return local(tensor).detach()
     # NCCL cannot gather host tensors.
@@ -336,6 +365,10 @@ def gather(tensor: Tensor) -> Tensor:
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
     """The part of `given`, whole or sharded alike, that matches this rank's part of `like`."""
+    if _checkpointable(given) and layout(given) == layout(like):
+        return local(given).detach()
+    require_known_sharding(name, given)
+    require_known_sharding(name, like)
     if given.shape != like.shape:
         raise EMAError(
             f"{name} has shape {tuple(given.shape)} in the given weights, but "

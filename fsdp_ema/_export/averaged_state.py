@@ -128,6 +128,7 @@ class AveragedState:
     def _checked(self, key: str, item: _Item) -> Tensor:
         """The item's tensor, if it is fit to ship."""
         assert item.dtype and isinstance(item.value, Tensor)
+        sharding.require_known_sharding(key, item.value)
         tensor = sharding.reduced(item.value)
         if item.origin:
             require_values(item.origin)

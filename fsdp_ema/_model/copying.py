@@ -86,6 +86,9 @@ def plan_copy(source: Scan, other: Scan) -> list[Pair]:
         )
     pairs = pair_up(source.by_name, other.entries, "The module")
     for entry, origin in pairs:
+        if not sharded_alike(entry.tensor, origin.tensor):
+            sharding.require_known_sharding(origin.name, origin.tensor)
+            sharding.require_known_sharding(entry.name, entry.tensor)
         if sharding.is_encoded(entry.tensor) and not sharded_alike(entry.tensor, origin.tensor):
             raise EMAError(
                 f"{entry.name} is quantized, and cannot be gathered. Shard the module as the "
@@ -113,7 +116,7 @@ def copy(
         other.prepare_to_overwrite(entry.tensor for entry, _ in pairs)
     for name, value in values.items():
         if name in gathered:
-            value = sharding.gather(value)
+            value = sharding.gather(name, value)
         for entry in destinations[name]:
             if sharded_alike(value, entry.tensor):
                 shard = sharding.local(value)

@@ -66,7 +66,7 @@ def decode(data: bytes, folder: Location) -> dict[str, Any]:
         raise damaged("its 'files' are no sizes")
     if not all(isinstance(names, dict) for names in record["sources"].values()):
         raise damaged("its 'sources' are no names")
-    if record.get("index", INDEX) not in record["files"]:
+    if "index" in record and record["index"] not in record["files"]:
         raise damaged("its index is none of its files")
     return record
 

@@ -81,6 +81,7 @@ class OptimizerState(Item, Stateful):
                     "an OptimizerState of its own."
                 )
             names[id(parameter)] = known[id(parameter)]
+            sharding.require_known_sharding(names[id(parameter)], parameter)
         return names
 
     def _members(self) -> Iterator[_Member]:

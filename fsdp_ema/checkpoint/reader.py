@@ -153,6 +153,7 @@ class Reader:
         return tuple(item.size), item.properties.dtype
 
     def require_shape(self, key: str, tensor: Tensor) -> None:
+        sharding.require_known_sharding(key, tensor)
         spec = self.spec(key)
         if spec is None or spec[0] != tuple(tensor.shape):
             found = f"has shape {spec[0]}" if spec else "is not a tensor"

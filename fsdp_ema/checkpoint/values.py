@@ -96,6 +96,8 @@ class Restorer:
     def _leaf(self, key: str, placed: str | None, current: Any, is_weight: bool) -> Later:
         plan, spec = self._plan, self._reader.spec(key)
         is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
+        if is_tensor:
+            sharding.require_known_sharding(key, current)
         is_weight = is_tensor and (is_weight or tree.is_weight(current))
         same_shape = is_tensor and spec and not current.is_meta and current.shape == spec[0]
         if same_shape and plan.is_filled(current) and not sharding.is_encoded(current):

@@ -32,9 +32,10 @@ def teacher(setup: Setup) -> Iterator[Row]:
         entrants["store_in_target"].update()
 
     extra = worst_rank(peak_mib(create_and_update, setup.device))
+    noise = 0.8 / setup.rounds**0.5  # rounding's share of the way shrinks with the way
     narrow = make(setup.mesh, torch.bfloat16)
     entrants["a shadow of its own"] = _into(make(setup.mesh), model)
-    entrants["store_in_target, bfloat16"] = _into(narrow, model, 0.2, store_in_target=True)
+    entrants["store_in_target, bfloat16"] = _into(narrow, model, noise, store_in_target=True)
     times = contenders.race(model, entrants, setup.rounds)
     limit = times.pop("limit")
     for name, found in times.items():

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from accelerator import no_host_waits, on_an_accelerator, sharded_on
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
@@ -369,3 +369,42 @@ def test_updating_a_stored_teacher_never_makes_the_host_wait(kind):
     with no_host_waits(kind):
         ema.update(), ema.update()
     assert ema.num_updates == 2
+
+
+# With what has to be called after a backward pass.
+NEWER_SETTINGS = {
+    "set_keep_unsharded_storage": lambda model: None,
+    "set_unshard_in_current_stream": lambda model: None,
+    "set_manual_backward_finalization": lambda model: model.finalize_backward(),
+}
+
+
+@pytest.mark.parametrize("setting", [name for name in NEWER_SETTINGS if hasattr(FSDPModule, name)])
+@on_ranks(2)
+def test_a_swap_is_right_under_the_settings_of_newer_torch(setting):
+    def configure(model):
+        getattr(model, setting)(True)
+
+    finish = NEWER_SETTINGS[setting]
+    for keeps in (True, False):
+        gradients_with_and_without_a_swap(configure, finish, reshard_after_forward=keeps)
+    configure(model := sharded_net())
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    follow(model, range(2), ema, reference)
+    loss(model, 0).backward()  # with manual finalization, the swap comes before that
+    live, averaged = outputs(model), plain_outputs(reference.state())
+    with ema.apply_to_model():
+        torch.testing.assert_close(outputs(model), averaged)
+    assert torch.equal(outputs(model), live)
+    finish(model), drift(plain := Net(), 1), loss(plain, 0).backward()
+    assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)
+
+
+@on_ranks(2)
+def test_an_exception_in_a_forward_pass_inside_a_swap_keeps_the_accumulated_gradients():
+    ema = EMA(model := sharded_net(), 0.5)
+    loss(model, 0).backward()
+    before = whole({name: each.grad for name, each in model.named_parameters()})
+    with pytest.raises(IndexError), ema.apply_to_model():
+        model(torch.tensor([99]))
+    assert_same({name: each.grad for name, each in model.named_parameters()}, before)

@@ -40,6 +40,8 @@ def _is_ignored():
 
 
 class Stream:
+    stream_id = device_index = device_type = 0  # FSDP2 passes these to an op that does nothing
+
     def __init__(self, device=None, priority=0):
         self._work, self._queued, self._done = deque(), 0, 0
         _streams.append(self)

@@ -100,7 +100,7 @@ def leg(folder, steps, tensor_parallel=1, model_only=False, start=None):
     reference = Reference(model, 0.999, parameters)
     reference.average = start or reference.average
     trainer.optimizers.register_step_post_hook(lambda *_: reference.update())
-    ema = run_example("docs/integrations.md", "torchtitan", trainer=trainer)["ema"]
+    ema = run_example("docs/integrations.md", "torchtitan 0.3", trainer=trainer)["ema"]
     assert ema.step == steps and all(isinstance(each, DTensor) for each in ema.weights().values())
     assert_close(ema.weights(), reference.average)
     with ema.apply_to_model():

@@ -1,0 +1,196 @@
+"""Our drop-ins beside torchtitan 0.4's own average, in its real `Trainer` on gloo."""
+
+import dataclasses
+import functools
+import os
+import time
+import types
+from collections import defaultdict
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
+
+from manual import run_example
+from models import whole
+from ranks import rank, run
+from reference import Reference, assert_close, assert_same
+
+SETTINGS = {"decays": [0.9], "half_life_fractions": [0.5], "start_step": 1, "step_bias": 2}
+SETTINGS["update_every_n_steps"] = 2
+
+
+@dataclasses.dataclass
+class Batches:
+    """Stands in for the data loader, the tokenizer and their configs: one batch, repeated."""
+
+    max_num_documents: None = None
+    repeat: bool = True
+
+    def build(self, **_):
+        return self
+
+    def __iter__(self):
+        from torchtitan.components.data.types import TokenizedTrainingMicrobatch
+
+        tokens, count = torch.arange(33), torch.tensor(32)
+        while True:
+            yield TokenizedTrainingMicrobatch(
+                **{"input": tokens[:-1], "labels": tokens[1:], "positions": tokens[:-1] % 16},
+                **{"loss_token_counts": count, "routing_token_counts": count[None]},
+                padding_mask=torch.zeros(32, dtype=torch.bool),
+            )
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        assert not state
+
+    def close(self):
+        """There is nothing to close."""
+
+
+def attention(self, q_THK, k_THK, v_THV, *, scale=None, enable_gqa=False, **_):
+    q, k, v = (each.transpose(0, 1) for each in (q_THK, k_THK, v_THV))
+    options = {"is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options).transpose(0, 1)
+
+
+def make_config(folder, steps, tensor_parallel):
+    """It has no CPU path, so its device, memory statistics and attention kernel are replaced."""
+    os.environ["LOCAL_RANK"] = str(rank())
+    torch.compiler.set_stance("force_eager")  # compiling its masks would take most of the time
+    from torchtitan.tools import utils
+
+    utils.device_type = "cpu"
+    utils.device_module = types.SimpleNamespace(
+        **dict.fromkeys(("set_device", "reset_peak_memory_stats", "empty_cache"), lambda *_: None),
+        **{"device_count": lambda: 1, "current_device": lambda: 0},
+        get_device_name=lambda _: "cpu",
+        get_device_properties=lambda _: types.SimpleNamespace(total_memory=1),
+        memory_stats=lambda _: defaultdict(int),
+    )
+    from torchtitan.components.checkpointer import CheckpointManager
+    from torchtitan.config.parallelism import ParallelismConfig
+    from torchtitan.distributed import utils as distributed
+    from torchtitan.models.common.attention.attention import FlexInnerAttention
+    from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
+
+    FlexInnerAttention.forward = functools.wraps(FlexInnerAttention.forward)(attention)
+    distributed.set_pg_timeouts = FSDPModule.set_gradient_divide_factor = lambda *_, **__: None
+    time.sleep = lambda seconds, sleep=time.sleep: sleep(0 if seconds == 2 else seconds)
+    parallelism = ParallelismConfig(tensor_parallel_degree=tensor_parallel)
+    config = llama3_debugmodel(16, parallelism=parallelism, attn_backend="flex")
+    config.dump_folder, config.debug.seed = str(folder), 0
+    config.training = dataclasses.replace(
+        config.training,
+        **{"steps": steps, "num_tokens_per_microbatch_per_dp_rank": 32},
+        **{"disable_cuda_graphs": True, "mixed_precision_param": "float32"},
+    )
+    config.checkpointer = CheckpointManager.Config(
+        interval=4, keep_latest_k=0, last_save_model_only=False
+    )
+    type(config).to_dict = lambda _: {}
+    config.dataloader = config.tokenizer = Batches()
+    return config
+
+
+def beside_theirs(trainer, start=None):
+    """torchtitan's own average, stepped right after the trainer's."""
+    from torchtitan.components.optim import EMA
+
+    ours = trainer.engine.optim.ema
+    theirs, step = EMA.Config(**SETTINGS).build(model_parts=trainer.engine.model_parts), ours.step
+    for key, shard in theirs.state_dict().items() if start else ():
+        layout = shard.device_mesh, shard.placements
+        shard.copy_(torch.distributed.tensor.distribute_tensor(start[key], *layout))
+    ours.step = lambda current: (step(current), theirs.step(current))
+    return theirs
+
+
+def leg(folder, steps, tensor_parallel, kind, start=None):
+    config = make_config(folder, steps, tensor_parallel)
+    from torchtitan.components.optim import EMA as Theirs
+
+    from fsdp_ema.integrations.torchtitan import EMA as Ours
+
+    config.optim.ema = {"ours": Ours, "theirs": Theirs}[kind].Config(**SETTINGS)
+    theirs = beside_theirs(trainer := config.build(), start)
+    trainer.train()
+    averages = whole(trainer.engine.optim.ema.state_dict())
+    assert_same(averages, theirs.state_dict())
+    assert not any(torch.equal(value, start[key]) for key, value in averages.items() if start)
+    return averages
+
+
+@pytest.mark.parametrize(("world", "tensor_parallel"), [(2, 1), (4, 2)])
+def test_it_has_their_averages_and_a_run_can_change_over_on_other_ranks(
+    world, tensor_parallel, tmp_path
+):
+    first = run(world, leg, tmp_path, 4, tensor_parallel, "theirs")[0]
+    second = run(6 - world, leg, tmp_path, 8, 3 - tensor_parallel, "ours", first)[0]
+    run(world, leg, tmp_path, 9, tensor_parallel, "theirs", second)
+
+
+def by_the_manual(folder, steps, tensor_parallel, start=None):
+    config = make_config(folder, steps, tensor_parallel)
+    from fsdp_ema import schedules
+
+    run_example("docs/integrations.md", "torchtitan", config=config)
+    config.checkpointer.interval, config.checkpointer.keep_latest_k = 2, 0
+    config.checkpointer.last_save_model_only = start is not None
+    config.validator.dataloader, config.validator.steps, config.validator.freq = Batches(), 1, 1
+    trainer = config.build()
+    (model,), ema, seen = trainer.engine.model_parts, trainer.engine.optim.ema, []
+
+    def parameters(_):
+        whole(model)  # which reshards it
+        return whole(dict(model.named_parameters()))
+
+    reference = Reference(model, schedules.Power(sigma_rel=0.1), parameters)
+    reference.average, reference.n = start or (reference.average, 0)
+    trainer.engine.optim.optimizers.register_step_post_hook(lambda *_: reference.update())
+    model.norm.register_forward_pre_hook(
+        lambda norm, _: seen.append(whole({"w": norm.weight})) if not norm.training else None
+    )
+    trainer.train()
+    assert_close(ema.averages["power"].weights(), reference.average)
+    assert_close(seen[-1], {"w": reference.average["norm.weight"]})
+    with ema.averages["power"].apply_to_model():
+        in_their_names = trainer.engine.state_dict_adapter.to_hf(whole(model))
+    exported = load_file(folder / "checkpoint/ema/power/model.safetensors")
+    assert "model.layers.0.self_attn.q_proj.weight" in exported
+    assert_same(exported, in_their_names)
+    return reference.average, reference.n
+
+
+@pytest.mark.parametrize(("world", "tensor_parallel"), [(2, 1), (4, 2)])
+def test_our_schedule_is_validated_resumed_and_exported(world, tensor_parallel, tmp_path):
+    start = run(world, by_the_manual, tmp_path, 2, tensor_parallel)[0]
+    run(6 - world, by_the_manual, tmp_path, 5, 1, start)
+
+
+def add_it_later(folder, steps, with_average):
+    config = make_config(folder, steps, 1)
+    from fsdp_ema.integrations.torchtitan import EMA
+
+    if with_average:
+        config.optim.ema = EMA.Config(schedules={"mean": {"type": "uniform"}})
+        config.checkpointer.exclude_from_loading = ["ema"]
+    trainer, seen = config.build(), []
+    (model,) = trainer.engine.model_parts
+    trainer.engine.optim.optimizers.register_step_post_hook(
+        lambda *_: seen.append(whole(model)["norm.weight"])
+    )
+    trainer.train()
+    if with_average:
+        average = trainer.engine.optim.ema.averages["mean"]
+        assert (average.step, len(seen)) == (steps, 3)
+        assert_close({"w": average.weights()["norm.weight"]}, {"w": sum(seen) / 3})
+
+
+def test_an_average_that_is_added_to_a_run_counts_from_there(tmp_path):
+    run(2, add_it_later, tmp_path, 2, False)
+    run(2, add_it_later, tmp_path, 5, True)
