@@ -2,10 +2,11 @@ PYTHON ?= python3
 # `make test TORCH=2.11` runs on that version of torch, in an environment of its own.
 TORCH ?=
 VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt
 
-.PHONY: demo test test-gpu test-trainers lint bench
+.PHONY: demo test test-gpu test-oldest test-trainers lint bench
 
 demo: $(VENV)/.demo
 	PATH="$(abspath $(BIN)):$$PATH" bash scripts/demo.sh runs/demo
@@ -16,8 +17,14 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
 
-test-trainers: $(VENV)/.trainers
-	PYTHONPATH="$(abspath $(VENV)/trainers)" $(BIN)/python -m pytest tests/trainers
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# torchtitan 0.4 needs a newer torch than the others, so it has an environment of its own.
+TITAN_TESTS := tests/trainers/test_torchtitan_0_4.py
+test-trainers: $(VENV)/.trainers .venv-torchtitan/.installed
+	PYTHONPATH="$(abspath $(VENV)/trainers)" $(BIN)/python -m pytest tests/trainers --ignore $(TITAN_TESTS)
+	.venv-torchtitan/bin/python -m pytest $(TITAN_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,7 +38,7 @@ bench: $(VENV)/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/constraints.txt: constraints.txt | $(BIN)/python
+$(VENV)/constraints.txt: $(CONSTRAINTS) | $(BIN)/python
 	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' $< > $@
 
 $(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/constraints.txt
@@ -47,4 +54,9 @@ $(VENV)/.dev: pyproject.toml $(VENV)/constraints.txt
 # Their pins clash with each other's and with those of `make test`, so they get a folder apart.
 $(VENV)/.trainers: tests/trainers/requirements.txt $(VENV)/.dev
 	$(PIP) --no-deps --upgrade --target $(VENV)/trainers --requirement $<
+	touch $@
+
+.venv-torchtitan/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . torch==2.15.0 torchtitan==0.4.0 pytest
 	touch $@
