@@ -87,11 +87,9 @@ def _decay(name: str, value: Any) -> Any:
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in given:
             raise ValueError(f"The {kind} schedule needs {key!r}. Add it to {name}.")
+    readers = {"schedule": _decay, "anneal": _word}
     return make(
-        **{
-            key: (_decay if key == "schedule" else _number)(f"{name}.{key}", item)
-            for key, item in given.items()
-        }
+        **{key: readers.get(key, _number)(f"{name}.{key}", item) for key, item in given.items()}
     )
 
 

@@ -6,7 +6,9 @@ Each class is such a function: call it with `n`, and it returns the decay.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
+from ._base import annealing
 from ._base.arguments import fraction, integer, positive
 
 Schedule = Callable[[int], float]
@@ -23,6 +25,7 @@ __all__ = [
     "Shifted",
     "Uniform",
     "Warmup",
+    "Window",
 ]
 
 
@@ -308,12 +311,77 @@ class Uniform:
 
 
 @dataclass(frozen=True)
+class Window:
+    """Merges the weights of the last `steps` steps before each `every`-th, in place of annealing.
+
+    `anneal` is the learning-rate curve `f` to imitate. The weights after step `j` of a window of
+    `K` steps get the share `f((j-1)/K) - f(j/K)`, so "linear" gives their plain mean (Tian et al.
+    2025, "WSM"). With `C(j) = 1 - f(j/K)` the decay is `C(j-1) / C(j)`. Between windows it is 1.
+
+    Args:
+        steps: The length of a window.
+        every: The distance between the ends of two windows. None is `steps`.
+        anneal: "linear", "1-sqrt", "cosine", or a function falling from `f(0) = 1` to `f(1) = 0`.
+
+    Raises:
+        ValueError: `steps` is above `every`, or the curve rises or has other ends.
+
+    >>> [round(Window(3, every=4)(n), 3) for n in (1, 2, 3, 4, 5)]
+    [1.0, 0.0, 0.5, 0.667, 1.0]
+    """
+
+    steps: int
+    every: int | None = None
+    anneal: Literal["linear", "1-sqrt", "cosine"] | Callable[[float], float] = "linear"
+
+    def __post_init__(self) -> None:
+        steps = integer("steps", self.steps, 1)
+        every = steps if self.every is None else integer("every", self.every, 1)
+        if steps > every:
+            raise ValueError(
+                f"A window of {steps} steps cannot end every {every} steps, since an average "
+                "holds one window. For windows that overlap, use EMAs with different start_steps."
+            )
+        object.__setattr__(self, "steps", steps)
+        object.__setattr__(self, "every", every)
+        annealing.check(self.anneal, steps)
+
+    @property
+    def gap(self) -> int:
+        """The steps before each window."""
+        return (self.every or self.steps) - self.steps
+
+    def decay_over(self, after: int, until: int) -> float:
+        """Give the product of the decays of several steps.
+
+        Args:
+            after: The last `n` that is not among them.
+            until: The last `n` that is.
+
+        Returns:
+            The decay that gives the weights at `until` the shares of all those steps.
+        """
+        period = self.gap + self.steps
+        # The window that began last, as the count just before its first step.
+        start = (until - self.gap - 1) // period * period + self.gap
+        if start < 0:
+            return 1.0
+        before, now = (
+            annealing.share_until(self.anneal, n - start, self.steps) for n in (after, until)
+        )
+        return min(before / now, 1.0) if now else 1.0
+
+    def __call__(self, n: int) -> float:
+        return self.decay_over(n - 1, n)
+
+
+@dataclass(frozen=True)
 class Shifted:
     """`schedule(n + steps)`. With `steps=start_step`, it counts from the start of training.
 
     Args:
         schedule: Any schedule.
-        steps: How far to shift it.
+        steps: How far to shift it. A negative shift holds the first decay until `n + steps` is 1.
 
     Raises:
         ValueError: An argument is out of range.
@@ -328,7 +396,9 @@ class Shifted:
     def __post_init__(self) -> None:
         if not callable(self.schedule) or isinstance(self.schedule, type):
             raise ValueError(f"Shifted needs a schedule such as Uniform(), not {self.schedule!r}.")
-        integer("steps", self.steps)
+        if isinstance(self.schedule, Window):
+            raise ValueError("A Window cannot be shifted. To move its windows, use start_step.")
+        integer("steps", self.steps, least=None)
 
     def __call__(self, n: int) -> float:
-        return self.schedule(n + self.steps)
+        return self.schedule(max(n + self.steps, 1))

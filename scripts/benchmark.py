@@ -34,6 +34,7 @@ CASES = {
     "export": (writing.export, 2),
     "checkpoint": (writing.on_disk, 2),
     "store": (writing.in_store, 2),
+    "posthoc": (writing.posthoc, 2),
     "export_memory": (memory.export, 2),
     "cli": (memory.command_line, 2),
     "tensors": (scale.tensors, 2),

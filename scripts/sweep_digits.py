@@ -10,13 +10,10 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 from digits import Digits, Flow, losses
 from fsdp_ema import checkpoint
 from fsdp_ema.posthoc import PostHocEMA
-
-SIGMA_RELS = (0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.125, 0.15, 0.175, 0.2, 0.225, 0.25)
 
 
 def draw(found: dict[float, float], live: float, kept: list[float], path: Path) -> None:
@@ -35,7 +32,7 @@ def draw(found: dict[float, float], live: float, kept: list[float], path: Path) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run", type=Path, help="the --out of train_digits.py")
-    parser.add_argument("--sigma-rels", type=float, nargs="+", default=SIGMA_RELS)
+    parser.add_argument("--sigma-rels", type=float, nargs="+", help="default: a search")
     args = parser.parse_args()
     if not (args.run / "snapshots").exists():
         parser.error(f"{args.run} has no snapshots. Run train_digits.py with --posthoc.")
@@ -45,13 +42,11 @@ def main() -> None:
     state = {"model": checkpoint.ModelState(model), "posthoc": posthoc}
     checkpoint.load(state, checkpoint.latest(args.run))
 
-    found = {}
-    for sigma_rel in tqdm(sorted(args.sigma_rels)):
-        with posthoc.synthesize(sigma_rel).apply_to_model():
-            found[sigma_rel] = losses(model, held_out).mean().item()
-        tqdm.write(f"sigma_rel {sigma_rel:.3f}: held-out loss {found[sigma_rel]:.4f}")
-    best = min(found, key=found.get)
-    path = posthoc.synthesize(best).export(args.run / "best.safetensors")
+    search = posthoc.search(lambda: losses(model, held_out).mean().item(), args.sigma_rels)
+    found, best = search.losses, search.sigma_rel
+    for sigma_rel, loss in found.items():
+        print(f"sigma_rel {sigma_rel:.4f}: held-out loss {loss:.4f}")
+    path = search.ema.export(args.run / "best.safetensors")
     draw(found, losses(model, held_out).mean().item(), list(posthoc.emas), args.run / "sweep.png")
     size = sum(f.stat().st_size for f in (args.run / "snapshots").rglob("*") if f.is_file())
     print(f"Exported sigma_rel {best} to {path}, and drew {args.run / 'sweep.png'}")

@@ -14,7 +14,6 @@ from .._model.copying import sharded_alike
 from .._model.load_hooks import Load, LoadHooks
 from .._model.scan import Model, Scan, parts_of
 from ..errors import EMAError, listing
-from ..schedules import Cosine
 from . import loading, optimizer_modes, other_libraries, schedule_digest, stored_form
 from .life_cycle import LifeCycle, Phase
 from .loading import Counters, Match
@@ -22,8 +21,6 @@ from .shadow import Shadow
 from .step_rule import StepRule
 from .target import Target, TargetSettings
 
-# Below this share, a float32 average stops moving while it is still 0.15% off the weights.
-SMALLEST_MOVE = 2e-5
 NEVER_UPDATED = (
     "The average was never updated since it was made or reset, so it has averaged nothing. Call "
     "attach(optimizer) before training, or update() after each optimizer step."
@@ -148,7 +145,7 @@ class Engine:
         if step == self.rule.step:
             return
         decay = self.rule.decay_for(step, decay)
-        if decay is not None and 0 < 1 - decay < SMALLEST_MOVE and not self._warned_of_stall:
+        if decay is not None and not self._warned_of_stall and self.rule.may_stall(decay):
             self._warn_of_stall(decay)
         # Between the steps that `update_every` picks, the target stands still with its average.
         average_moves = decay is not None or self.rule.waiting
@@ -185,9 +182,6 @@ class Engine:
 
     def _warn_of_stall(self, decay: float) -> None:
         self._warned_of_stall = True
-        schedule = self.rule.schedule
-        if isinstance(schedule, Cosine) and schedule.end == 1:
-            return  # a teacher that is meant to come to rest
         if any(held.dtype == torch.float32 for held in self.shadow.tensors.values()):
             warnings.warn(
                 f"At a decay of {decay:.8g}, a float32 average stops moving within about "
@@ -253,8 +247,8 @@ class Engine:
             warnings.warn(NEVER_UPDATED, stacklevel=4)
         elif self.rule.waiting:
             warnings.warn(
-                f"The average is at step {self.rule.step} and begins at start_step="
-                f"{self.rule.start_step}, so this is a copy of the live weights.",
+                f"The average is at step {self.rule.step} and begins at step "
+                f"{self.rule.first_copy}, so this is a copy of the live weights.",
                 stacklevel=4,
             )
 

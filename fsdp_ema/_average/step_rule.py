@@ -8,8 +8,11 @@ from typing import Any
 
 from .._base.arguments import fraction, integer
 from ..errors import EMAError
-from ..schedules import Constant, Schedule
+from ..schedules import Constant, Cosine, Schedule, Window
 from . import schedule_digest
+
+# Below this share, a float32 average stops moving while it is still 0.15% off the weights.
+SMALLEST_MOVE = 2e-5
 
 
 def _is_one_value(value: object) -> bool:
@@ -42,11 +45,15 @@ class StepRule:
                 "function of the step n = 1, 2, ... For a list of momenta, pass "
                 "lambda n: momenta[min(n, len(momenta)) - 1]."
             )
-        return cls(
-            decay if callable(decay) else Constant(decay),
-            integer("start_step", start_step),
-            integer("update_every", update_every, 1),
-        )
+        schedule = decay if callable(decay) else Constant(decay)
+        every = integer("update_every", update_every, 1)
+        if isinstance(schedule, Window) and (schedule.steps % every or schedule.gap % every):
+            raise ValueError(
+                f"update_every={every} does not fit a window of {schedule.steps} steps every "
+                f"{schedule.every}, whose ends would fall between two updates. Make both multiples "
+                "of it."
+            )
+        return cls(schedule, integer("start_step", start_step), every)
 
     @property
     def origin(self) -> int:
@@ -54,8 +61,15 @@ class StepRule:
         return max(self.start_step, self.reset_step)
 
     @property
+    def first_copy(self) -> int:
+        """The step at which the average stops being the live model."""
+        if isinstance(self.schedule, Window):
+            return self.origin + self.schedule.gap + self.update_every
+        return self.origin
+
+    @property
     def waiting(self) -> bool:
-        return self.step < self.origin
+        return self.step < self.first_copy
 
     @property
     def was_never_updated(self) -> bool:
@@ -80,12 +94,15 @@ class StepRule:
     def decay_for(self, step: int, given: float | None) -> float | None:
         """The decay to apply on moving to `step`: 0 is a copy, and None is no work."""
         if self.waiting:
-            return 0.0 if step >= self.origin else None
-        last = self.averaged_steps(step)
-        if last == self.averaged_steps(self.step):
+            return 0.0 if step >= self.first_copy else None
+        before, last = self.averaged_steps(self.step), self.averaged_steps(step)
+        if last == before:
             return None
         if given is not None:
             return given
+        if isinstance(self.schedule, Window):
+            decay = self.schedule.decay_over(before, last)
+            return None if decay == 1 else decay
         return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
 
     def _scheduled(self, n: int) -> float:
@@ -95,8 +112,17 @@ class StepRule:
         except ValueError as error:
             raise EMAError(f"The schedule {self.schedule!r} fails at n={n}. {error}") from None
 
+    def may_stall(self, decay: float) -> bool:
+        """Whether a move of this size is one that float32 would lose, and that matters."""
+        if isinstance(self.schedule, Cosine) and self.schedule.end == 1:
+            return False  # a teacher that is meant to come to rest
+        if isinstance(self.schedule, Window):  # a curve's last shares may be tiny by right
+            return self.update_every / self.schedule.steps < SMALLEST_MOVE
+        return 0 < 1 - decay < SMALLEST_MOVE
+
     def move(self, step: int, decay: float | None) -> None:
-        if decay is not None and not self.waiting:
+        # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
+        if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
             self.num_updates += 1
             self.last_decay = decay
         self.step = step

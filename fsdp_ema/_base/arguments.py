@@ -23,10 +23,12 @@ _DTYPES = {
 }
 
 
-def integer(name: str, value: Any, least: int = 0) -> int:
+def integer(name: str, value: Any, least: int | None = 0) -> int:
     value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or (least is not None and int(value) < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise ValueError(f"{name} must be an integer{bound}, not {value!r}.")
     return int(value)
 
 

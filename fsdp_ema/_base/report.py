@@ -17,7 +17,11 @@ def done(verb: str, path: Location, step: int | None, size: int, began: float) -
     log.info(f"{verb} {path}: step {step}, {size:,} bytes, {time.perf_counter() - began:.2f} s")
 
 
-def progress(total: int, doing: str) -> "tqdm[Any]":
+def progress(total: int, doing: str, is_wanted: bool = True) -> "tqdm[Any]":
     """A bar over `total` bytes. Short work never shows it, nor does a log file."""
-    options: dict[str, Any] = {"delay": DELAY, "leave": False, "disable": None}
+    options: dict[str, Any] = {
+        "delay": DELAY,
+        "leave": False,
+        "disable": None if is_wanted else True,
+    }
     return tqdm(total=total, desc=doing, unit="B", unit_scale=True, **options)

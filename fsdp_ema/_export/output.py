@@ -3,8 +3,10 @@
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice, zip_longest
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -17,6 +19,9 @@ from .conversion import Conversion
 from .folder import Folder
 from .placing import PICKLES, is_folder
 from .weights import Spec, Weights
+
+# Each key, with the keys of the source that have to be read for it.
+_Plan = Iterator[tuple[str, tuple[str, ...]]]
 
 
 def _split(specs: Mapping[str, Spec], stem: str, limit: float) -> dict[str, list[str]]:
@@ -85,7 +90,7 @@ class Output:
 
         return sorted(self._conversion.grouped_by_sources(keys), key=width, reverse=True)
 
-    def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+    def _plan(self) -> _Plan:
         """Each key in the order of writing, with the sources that have to be read for it."""
         keys = [key for in_file in self._files.values() for key in in_file]
         if not self._pickled:
@@ -104,52 +109,51 @@ class Output:
         return [source for _, sources in self._plan() for source in sources]
 
     def write(self, weights: Weights) -> None:
+        for _ in self.write_by_key(weights):
+            continue
+
+    def write_by_key(
+        self, weights: Weights, show_progress: bool = True
+    ) -> Generator[None, None, None]:
+        """Write all files, with a pause after each key. So several outputs can go side by side."""
         reads, plan = self.reads, self._plan()
-        pieces = weights.stream(reads)
-        bar = report.progress(sum(self._given[key].nbytes for key in reads), self._name)
-
-        def take(source: str) -> Iterator[Tensor]:
-            left = self._given[source].nbytes
-            while left:
-                yield (piece := next(pieces))
-                left -= len(piece)
-                bar.update(len(piece))
-
-        def whole(source: str) -> Tensor:
-            _, shape, dtype = self._given[source]
-            assert dtype
-            tensor, at = tensors.host_buffer(shape, dtype), 0
-            for piece in take(source):
-                tensors.as_bytes(tensor)[at : at + len(piece)] = piece
-                at += len(piece)
-            return tensor
-
-        def write_pickle(stream: IO[bytes]) -> None:
-            by_source: dict[str, Any] = {}
-            for key, sources in plan:
-                if (source := self.specs[key].source) not in by_source:
-                    by_source[source] = whole(*sources) if sources else weights.other(key)
-            torch.save({key: by_source[spec.source] for key, spec in self.specs.items()}, stream)
-
-        def write_safetensors(stream: IO[bytes], keys: list[str]) -> None:
-            specs = {key: self.specs[key] for key in keys}
-            stream.write(safetensors_header.encode(specs, self._folder.metadata))
-            for _, (key, sources) in zip(keys, plan, strict=False):
-                if self._conversion.unchanged_from(key):
-                    for piece in take(*sources):
-                        stream.write(piece.numpy().data)
-                    continue
-                if sources:
-                    known.clear()
-                    known.update((source, whole(source)) for source in sources)
-                stream.write(tensors.as_bytes(self._conversion.compute(key, known)).numpy().data)
-
-        known: dict[Any, Any] = {}
+        total = sum(self._given[key].nbytes for key in reads)
+        bar = report.progress(total, self._name, show_progress)
+        source = _Source(weights, weights.stream(reads), bar.update)
+        write_file = self._write_pickle if self._pickled else self._write_safetensors
         with bar, self._place.blaming_other_writers():
             for name, keys in self._files.items():
                 size = sum(self.specs[key].nbytes for key in keys)
                 with self._place.create(name, size) as stream:
-                    write_pickle(stream) if self._pickled else write_safetensors(stream, keys)
+                    yield from write_file(stream, keys, islice(plan, len(keys)), source)
+
+    def _write_pickle(
+        self, stream: IO[bytes], keys: list[str], plan: _Plan, source: "_Source"
+    ) -> Iterator[None]:
+        values: dict[str, object] = {}  # by their `source`, which keeps the ties
+        for key, to_read in plan:
+            tie = self.specs[key].source
+            if tie not in values:
+                values[tie] = source.whole(*to_read) if to_read else source.weights.other(key)
+            yield
+        torch.save({key: values[spec.source] for key, spec in self.specs.items()}, stream)
+
+    def _write_safetensors(
+        self, stream: IO[bytes], keys: list[str], plan: _Plan, source: "_Source"
+    ) -> Iterator[None]:
+        specs = {key: self.specs[key] for key in keys}
+        stream.write(safetensors_header.encode(specs, self._folder.metadata))
+        for key, to_read in plan:
+            if to_read:
+                source.known.clear()
+            if self._conversion.unchanged_from(key):
+                for piece in source.pieces(*to_read):
+                    stream.write(piece.numpy().data)
+            else:
+                source.known.update((name, source.whole(name)) for name in to_read)
+                converted = self._conversion.compute(key, source.known)
+                stream.write(tensors.as_bytes(converted).numpy().data)
+            yield
 
     def _index(self, prefix: str = "") -> str:
         index = {
@@ -169,15 +173,44 @@ class Output:
             self._place.commit(self._texts)
 
 
-def write_alone(
-    weights: Weights, path: Location, max_shard_size: int, folder: Folder, dtype: torch.dtype | None
-) -> Output:
-    """A whole export, for a source that needs no other rank."""
-    output = Output(path, weights.specs, max_shard_size, folder, dtype)
-    try:
-        output.begin()
-        output.write(weights)
-        output.commit()
-    finally:
-        output.discard()
-    return output
+class _Source:
+    """Takes one tensor after another from a stream of bytes."""
+
+    def __init__(
+        self, weights: Weights, stream: Iterator[Tensor], on_bytes: Callable[[int], object]
+    ) -> None:
+        self.weights, self._stream, self._on_bytes = weights, stream, on_bytes
+        self.known: dict[str | int, Tensor] = {}  # what a conversion keeps for its next keys
+
+    def pieces(self, key: str) -> Iterator[Tensor]:
+        left = self.weights.specs[key].nbytes
+        while left:
+            piece = next(self._stream)
+            yield piece
+            left -= len(piece)
+            self._on_bytes(len(piece))
+
+    def whole(self, key: str) -> Tensor:
+        _, shape, dtype = self.weights.specs[key]
+        assert dtype
+        tensor = tensors.host_buffer(shape, dtype)
+        free = tensors.as_bytes(tensor)
+        for piece in self.pieces(key):
+            free[: len(piece)] = piece
+            free = free[len(piece) :]
+        return tensor
+
+
+def write_alone(outputs: Sequence[Output], sources: Sequence[Weights]) -> None:
+    """Whole exports, side by side, from sources that need no other rank."""
+    with ExitStack() as stack:
+        writers: list[Iterator[None]] = []
+        for output, weights in zip(outputs, sources, strict=True):
+            stack.callback(output.discard)
+            output.begin()
+            writer = output.write_by_key(weights, show_progress=not writers)
+            writers.append(stack.enter_context(closing(writer)))
+        for _ in zip_longest(*writers):
+            continue
+        for output in outputs:
+            output.commit()

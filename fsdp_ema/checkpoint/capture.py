@@ -3,6 +3,7 @@
 import io
 import pickle
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from enum import Enum
 from types import SimpleNamespace
@@ -147,11 +148,16 @@ class Capture:
             is_plain = role is Role.PLAIN and Role.BUFFER not in roles
             self.add((tree.OUTLINES + tree.flat(path),), node, role if is_plain else Role.UNCHECKED)
 
-    def add_average(self, path: tree.Path, engine: Engine) -> Scan:
+    def add_average(
+        self, path: tree.Path, engine: Engine, narrow: Callable[[str, Tensor], Tensor] | None = None
+    ) -> Scan:
+        """`narrow` gives what to store in place of a parameter's average."""
         scan = engine.scan_live("save the average")
         state = engine.state(scan, engine.shards(scan))
         for name, shard in state["shadow"].items():
             role = Role.BUFFER if scan.by_name[name].is_buffer else Role.WEIGHT
+            if narrow and role is Role.WEIGHT:
+                shard = narrow(name, shard)
             self.add((*path, "shadow", name), shard, role)
         for name in ("step", "num_updates"):
             self.add((*path, name), state[name], Role.UNCHECKED)

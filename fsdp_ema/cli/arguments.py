@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .._base import annealing
 from ..errors import cause
 from . import export, inspect, merge, posthoc, verify
 
@@ -17,6 +18,13 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.strip(", ").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not numbers such as 0.05,0.1") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,11 +57,16 @@ def _parser() -> argparse.ArgumentParser:
     shares = merge.add_mutually_exclusive_group()
     shares.add_argument("--weights", nargs="+", type=float, metavar="W", help="one for each")
     shares.add_argument("--decay", type=float, metavar="B", help="an EMA over them, oldest first")
+    text = "anneal over this stretch of one root's checkpoints"
+    shares.add_argument("--steps", metavar="FIRST:LAST", help=text)
+    text = "the curve for --steps (default: linear, the plain mean)"
+    merge.add_argument("--anneal", choices=list(annealing.CURVES), help=text)
 
     posthoc = command("posthoc", "make an average of any length from post-hoc snapshots")
     posthoc.add_argument("directory", help="the directory of a PostHocEMA")
-    posthoc.add_argument("--sigma-rel", required=True, type=float, metavar="S", help="its width")
-    posthoc.add_argument("--out", required=True, help=out)
+    text = "its width, or several with commas between them"
+    posthoc.add_argument("--sigma-rel", required=True, type=_numbers, metavar="S", help=text)
+    posthoc.add_argument("--out", required=True, help=f"{out}; {{sigma_rel}} stands for the width")
     posthoc.add_argument("--step", type=int, metavar="N", help="default: the last snapshot's")
 
     for each in (export, merge):

@@ -14,13 +14,13 @@ from .._base.url import Location
 from .._export import weight_files
 from .._export.folder import Folder
 from .._export.placing import is_folder
-from .._export.weighted_mean import WeightedMean
+from .._export.weighted_mean import WeightedMeans
 from .._export.weights import Lazy, Spec, Values
 from ..checkpoint import manifest
 from ..checkpoint import weights as stored
 from ..checkpoint.reader import Reader
 from ..errors import EMAError, listing
-from . import inputs
+from . import inputs, window
 from .like import folder_like
 from .outputs import Destination
 
@@ -114,10 +114,10 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
 
     def mean(key: str) -> Tensor:
         anchor = last[key].read()
-        total = WeightedMean(anchor)
+        total = WeightedMeans(anchor)
         for each, share in zip(opened[:-1], shares, strict=False):
-            total.add(each.values[key].read(), share)
-        result = total.result()
+            total.add(each.values[key].read(), [share])
+        (result,) = total.results()
         # An infinity that the last input lacks is no mask.
         if tensors.flaw(result):
             result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
@@ -133,11 +133,20 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
 
 
 def run(args: Namespace) -> tuple[str, int]:
-    out, shares = Destination(args), _shares(len(args.checkpoints), args.weights, args.decay)
-    opened = [_open(arguments.path("checkpoint", path), args) for path in args.checkpoints]
+    out, note = Destination(args), ""
+    paths = [arguments.path("checkpoint", path) for path in args.checkpoints]
+    if args.steps:
+        by_step = window.shares_in(paths, args.steps, args.anneal or "linear")
+        paths, shares = [each.path for each in by_step], [each.share for each in by_step]
+        note = "\n" + "\n".join(f"  {each.share:.4f} x {each.path}" for each in by_step)
+    elif args.anneal:
+        raise ValueError("--anneal needs --steps FIRST:LAST, the stretch to anneal over.")
+    else:
+        shares = _shares(len(paths), args.weights, args.decay)
+    opened = [_open(path, args) for path in paths]
     # A shell puts step-1000 before step-800.
     if args.decay is not None and all(each.step is not None for each in opened):
         opened.sort(key=lambda each: each.step or 0)
     for each in opened:
         _require_alike(each, opened[-1])
-    return out.write(_merged(opened, shares), opened[-1].step, opened[-1].folder)
+    return out.write([_merged(opened, shares)], opened[-1].step, opened[-1].folder) + note, 0

@@ -9,7 +9,13 @@ from .outputs import Destination
 
 
 def run(args: Namespace) -> tuple[str, int]:
-    out, directory = Destination(args), arguments.path("directory", args.directory)
+    widths = list(dict.fromkeys(args.sigma_rel))
+    if len(widths) > 1 and "{sigma_rel}" not in args.out:
+        raise ValueError(
+            "For several widths, --out needs {sigma_rel}, as in 'ema-{sigma_rel}.safetensors'."
+        )
+    out = Destination(args, [args.out.replace("{sigma_rel}", str(width)) for width in widths])
+    directory = arguments.path("directory", args.directory)
     step = None if args.step is None else arguments.integer("--step", args.step)
-    values, last = synthesis.from_directory(directory, args.sigma_rel, step, args.tracked_only)
-    return out.write(values, step or last.step, lambda: weights.recorded_folder(last, "model"))
+    each, last = synthesis.from_directory(directory, widths, step, args.tracked_only)
+    return out.write(each, step or last.step, lambda: weights.recorded_folder(last, "model")), 0

@@ -1,5 +1,6 @@
 """Choosing the length of the average after training (post-hoc EMA, Karras et al. 2024)."""
 
 from .averages import PostHocEMA
+from .search import Search
 
-__all__ = ["PostHocEMA"]
+__all__ = ["PostHocEMA", "Search"]

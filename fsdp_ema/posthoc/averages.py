@@ -24,6 +24,8 @@ from ..checkpoint.plan import Plan
 from ..ema import EMA
 from ..errors import EMAError, listing
 from ..schedules import Power
+from . import search, synthesis
+from .search import Search
 from .snapshots import History, Point, Snapshot
 from .synthesis import Recipe
 
@@ -40,6 +42,7 @@ class PostHocEMA(Item, Stateful):
         directory: Where snapshots go: a folder that all ranks share, or a URL.
         snapshot_every: Steps between snapshots. Aim for 32 or more over the run.
         sigma_rels: The widths of the averages that are kept.
+        snapshot_dtype: float32, or float16 for snapshots of half the size.
         process_group: The ranks that write snapshots and synthesize. None is all.
         **ema_options: Keywords of `EMA`, for each of those averages.
 
@@ -58,6 +61,7 @@ class PostHocEMA(Item, Stateful):
         *,
         snapshot_every: int,
         sigma_rels: Sequence[float] = (0.05, 0.10),
+        snapshot_dtype: torch.dtype = torch.float32,
         process_group: collective.Group = None,
         **ema_options: Any,
     ) -> None:
@@ -75,7 +79,13 @@ class PostHocEMA(Item, Stateful):
                     "Use a separate EMA beside it."
                 )
         if (arguments.float_dtype(ema_options.get("dtype")) or torch.float32).itemsize < 4:
-            raise ValueError("16-bit snapshots are too coarse to combine. Leave dtype out.")
+            raise ValueError(
+                "16-bit averages are too coarse to combine. Leave dtype out; for smaller "
+                "snapshots, pass snapshot_dtype=torch.float16."
+            )
+        self._snapshot_dtype: torch.dtype = arguments.choice(
+            "snapshot_dtype", arguments.float_dtype(snapshot_dtype), torch.float32, torch.float16
+        )
         self._model, self._options, self._group = model, ema_options, process_group
         self.emas: Mapping[float, EMA] = MappingProxyType(
             {width: EMA(model, Power(width), **ema_options) for width in sigma_rels}
@@ -158,8 +168,10 @@ class PostHocEMA(Item, Stateful):
         if due and self._first.rule.averaged_steps(self.step):
             background.wait()  # it may be writing into the same folder
             with collective.call("PostHocEMA.update", self._group) as ranks:
-                ranks.agree_on(lambda: {"directory": self._directory})
-                self._history.write(ranks, self._engines)
+                ranks.agree_on(
+                    lambda: {"directory": self._directory, "snapshot_dtype": self._snapshot_dtype}
+                )
+                self._history.write(ranks, self._engines, self._snapshot_dtype)
 
     def synthesize(
         self, sigma_rel: float, step: int | None = None, *, process_group: collective.Group = None
@@ -178,35 +190,102 @@ class PostHocEMA(Item, Stateful):
             ValueError: `sigma_rel` is out of range, or nothing was averaged by `step`.
             EMAError: A snapshot is damaged, or an average is applied to the model.
         """
+        group = process_group or self._group
+        recipes = self._fit([sigma_rel], step, group)
+        (mixed,) = self._mix(recipes, group)
+        recipes[0].warn_if_poor()
+        return self._as_ema(recipes[0], mixed)
 
-        def read_arguments() -> dict[str, Any]:
+    def search(
+        self,
+        loss: Callable[[], float],
+        sigma_rels: Sequence[float] | None = None,
+        *,
+        at_once: int = 4,
+        process_group: collective.Group = None,
+    ) -> Search:
+        """Collective. Find the width whose average has the lowest loss. Training is not changed.
+
+        Args:
+            loss: Called on every rank, without gradients, with each candidate applied to the model.
+                Its mean over the ranks counts. Each call starts from the same random state.
+            sigma_rels: The widths to try. None is a coarse range that the snapshots fit well, and
+                then some more around the best.
+            at_once: The snapshots are read once for so many candidates, which wait in CPU memory.
+            process_group: As for `synthesize`.
+
+        Returns:
+            The best average, its width, and the loss of each width.
+
+        Raises:
+            ValueError: An argument is bad, or nothing was averaged yet.
+            EMAError: As for `synthesize`; or `loss` failed, or was never finite.
+        """
+        group = process_group or self._group
+        with collective.call("PostHocEMA.search", group) as ranks:
+            given, at_once = ranks.agree_on(lambda: search.checked(loss, sigma_rels, at_once))
+        trials = search.Trials(loss, self._first.shadow.parts, group)
+
+        def try_each(recipes: Sequence[Recipe]) -> None:
+            for start in range(0, len(recipes), at_once):
+                some = recipes[start : start + at_once]
+                for recipe, mixed in zip(some, self._mix(some, group), strict=True):
+                    trials.measure(recipe, mixed, self._as_ema(recipe, mixed))
+
+        if given:
+            try_each(recipes := self._fit(given, None, group))
+            for recipe in recipes:
+                recipe.warn_if_poor()
+        else:
+            coarse = sorted({*search.COARSE, *self.emas})
+            try_each(search.well_fitted(self._fit(coarse, None, group), kept=self.emas))
+            try_each(search.well_fitted(self._fit(trials.around_best(), None, group)))
+            trials.warn_if_best_is_at_an_end()
+        recipe, mixed = trials.best()
+        return Search(
+            self._as_ema(recipe, mixed), recipe.sigma_rel, dict(sorted(trials.losses.items()))
+        )
+
+    def _fit(
+        self, sigma_rels: Sequence[float], step: int | None, group: collective.Group
+    ) -> list[Recipe]:
+        """Collective. Rank 0 solves them, so that every shard is mixed with the same bits."""
+
+        def read_arguments() -> dict[str, object]:
             at = self.step if step is None else arguments.integer("step", step)
-            return {"sigma_rel": sigma_rel, "step": at, "snapshots": self._history.names}
+            return {"sigma_rel": sigma_rels, "step": at, "snapshots": self._history.names}
 
-        def find_points() -> list[Point]:
-            earlier = [each for each in self._history.points() if each.step < self.step]
-            return [*earlier, Point.of(self._engines)]
+        def fit() -> list[Recipe]:
+            points = [each for each in self._history.points() if each.step < self.step]
+            points.append(Point.of(self._engines))
+            return [Recipe.fit(points, sigma_rel, at) for sigma_rel in sigma_rels]
 
-        with collective.call("PostHocEMA.synthesize", process_group or self._group) as ranks:
+        with collective.call("PostHocEMA.synthesize", group) as ranks:
             _, at, _ = ranks.agree_on(read_arguments)
             for engine in self._engines.values():
-                scan = across_ranks.scan_together(ranks, engine, "synthesize an average", live=True)
-            points = ranks.together(find_points, "find the snapshots")
-            # Solved once, so that every shard is mixed with the same bits.
-            recipe = ranks.on_rank_zero(lambda: Recipe.fit(points, sigma_rel, at), "fit")
-            names = [entry.name for entry in self._first.shadow.tracked(scan)]
-            mixed = ranks.together(lambda: recipe.mix(names, self._opener()), "read the snapshots")
-        recipe.warn_if_poor()
+                across_ranks.scan_together(ranks, engine, "synthesize an average", live=True)
+            return ranks.on_rank_zero(fit, "fit the snapshots")
+
+    def _mix(self, recipes: Sequence[Recipe], group: collective.Group) -> list[dict[str, Tensor]]:
+        """Collective. This rank's shards of each wanted average, in CPU memory."""
+        names = [record.names[0] for record in self._first.shadow.records]
+        with collective.call("PostHocEMA.synthesize", group) as ranks:
+            return ranks.together(
+                lambda: synthesis.mix(recipes, names, self._opener()), "read the snapshots"
+            )
+
+    def _as_ema(self, recipe: Recipe, mixed: Mapping[str, Tensor]) -> EMA:
         options = dict(self._options)
         if options.get("include") is None:
             # What was averaged stays so, though it may be frozen by now.
-            averaged = set(names)
+            averaged = set(mixed)
             options["include"] = lambda name, tensor: name in averaged or tensor.requires_grad
-        result = EMA(self._model, Power(sigma_rel), **options)
+        result = EMA(self._model, Power(recipe.sigma_rel), **options)
         engine, last = engine_of(result), recipe.points[-1]
         reset_step = last.origin if last.origin > engine.rule.start_step else 0
-        counters = Counters(at, reset_step, recipe.wanted.end // last.update_every)
-        shards = {n: sharding.wrap(mixed[n], self._first.shadow.tensors[n]) for n in names}
+        counters = Counters(recipe.step, reset_step, recipe.wanted.end // last.update_every)
+        like = self._first.shadow.tensors
+        shards = {name: sharding.wrap(shard, like[name]) for name, shard in mixed.items()}
         engine.plan_tensors(shards, counters, reset_missing=True).run()
         return result
 

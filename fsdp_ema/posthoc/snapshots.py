@@ -16,6 +16,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+import torch
 from torch import Tensor
 
 from .._average.engine import Engine
@@ -173,14 +174,15 @@ class History:
             found.append((token, steps[0], steps[-1], len(steps)))
         return found
 
-    def write(self, ranks: Ranks, engines: Mapping[str, Engine]) -> None:
+    def write(self, ranks: Ranks, engines: Mapping[str, Engine], dtype: torch.dtype) -> None:
         """Collective. Add a snapshot of `engines`, which average one model."""
         capture = Capture(ranks)
         frozen: dict[str, Tensor] = {}
+        narrow = _as_float16 if dtype == torch.float16 else None
 
         def take() -> Point:
             for label, engine in engines.items():
-                scan = capture.add_average((label,), engine)
+                scan = capture.add_average((label,), engine, narrow)
             tracked = frozenset(engine.shadow.tensors)
             for key, value in capture.describe_model("model", scan, tracked).items():
                 if is_extra_state(key):
@@ -250,6 +252,19 @@ class History:
             == _fingerprint(sharding.local(tensor).cpu())
             for name, tensor in frozen.items()
         )
+
+
+def _as_float16(name: str, average: Tensor) -> Tensor:
+    shard = sharding.local(average)
+    if shard.is_complex():
+        return average
+    narrow = sharding.clone(average, torch.float16, "cpu")
+    if tensors.flaw(sharding.local(narrow)) and not tensors.flaw(shard):
+        raise EMAError(
+            f"The average of {name} has values over 65,504, which a float16 snapshot cannot hold. "
+            "Resume with snapshot_dtype=torch.float32; the earlier snapshots stay good."
+        )
+    return narrow
 
 
 def _fingerprint(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """An average of any length from snapshots: one fit and one mix, for the run and for the command."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.arguments import dtype_named
 from .._base.url import Location
-from .._export.weighted_mean import WeightedMean
+from .._export.weighted_mean import WeightedMeans
 from .._export.weights import Lazy, Values
 from ..checkpoint import weights as stored
 from ..checkpoint.reader import Reader
@@ -25,6 +25,8 @@ Opener = Callable[[Point, str], Callable[[str], Tensor]]
 class Recipe(NamedTuple):
     """The share of each stored average in the wanted one."""
 
+    sigma_rel: float
+    step: int
     points: list[Point]
     shares: list[float]
     wanted: Profile
@@ -48,55 +50,81 @@ class Recipe(NamedTuple):
         chosen = list({point.end(point.step): point for point in alike}.values())
         wanted = Profile(points[last].end(step), Power(sigma_rel).exponent - 1)
         shares, error = profiles.fit([p for point in chosen for p in point.profiles()], wanted)
-        return cls(chosen, shares, wanted, error)
+        return cls(sigma_rel, step, chosen, shares, wanted, error)
 
     def warn_if_poor(self) -> None:
         known = [profile for point in self.points for profile in point.profiles()]
         profiles.warn_if_poor(known, self.wanted, self.error)
 
-    def _terms(self) -> Iterator[tuple[Point, str, float]]:
-        averages = [(point, label) for point in self.points for label in point.gammas]
-        for (point, label), share in reversed([*zip(averages, self.shares, strict=True)]):
-            yield point, label, share
 
-    def mix(self, names: Iterable[str], open_average: Opener) -> dict[str, Tensor]:
-        """These tensors of the wanted average. It goes through the points once, the last first."""
-        means: dict[str, WeightedMean] = {}
-        for point, label, share in self._terms():
-            read = open_average(point, label)
-            for name in names:
-                if name in means:
-                    means[name].add(read(name), share)
-                else:
-                    means[name] = WeightedMean(read(name))
-        return {name: mean.result() for name, mean in means.items()}
+def mix(
+    recipes: Sequence[Recipe], names: Iterable[str], open_average: Opener
+) -> list[dict[str, Tensor]]:
+    """These tensors of each wanted average, in float64. The recipes must be for one step.
+
+    It goes through the snapshots once, from the last, whose values are the anchor of the sums.
+    """
+    stored = [(point, label) for point in recipes[0].points for label in point.gammas]
+    means: dict[str, WeightedMeans] = {}
+    for position in reversed(range(len(stored))):
+        read = open_average(*stored[position])
+        shares = [recipe.shares[position] for recipe in recipes]
+        for name in names:
+            if name in means:
+                means[name].add(read(name), shares)
+            else:
+                means[name] = WeightedMeans(read(name), len(recipes))
+    results = {name: mean.results() for name, mean in means.items()}
+    return [{name: each[n] for name, each in results.items()} for n in range(len(recipes))]
+
+
+class _SharedMix:
+    """Mixes a tensor for all recipes when the first asks for it, and keeps it for the others."""
+
+    def __init__(self, recipes: Sequence[Recipe], open_average: Opener) -> None:
+        self._recipes, self._open_average = recipes, open_average
+        self._waiting: dict[tuple[int, str], Tensor] = {}
+
+    def take(self, number: int, name: str, dtype: torch.dtype) -> Tensor:
+        if (number, name) not in self._waiting:
+            for each, mixed in enumerate(mix(self._recipes, [name], self._open_average)):
+                self._waiting[each, name] = mixed[name].to(dtype)
+        return self._waiting.pop((number, name))
 
 
 def from_directory(
-    directory: Location, sigma_rel: float, step: int | None, tracked_only: bool
-) -> tuple[Values, Reader]:
+    directory: Location, sigma_rels: Sequence[float], step: int | None, tracked_only: bool
+) -> tuple[list[Values], Reader]:
     """What `synthesize(...).export(...)` gives for the latest run, and its last snapshot."""
     points = History.last_saved(directory).points()
-    recipe = Recipe.fit(points, sigma_rel, points[-1].step if step is None else step)
-    recipe.warn_if_poor()
+    step = points[-1].step if step is None else step
+    recipes = [Recipe.fit(points, sigma_rel, step) for sigma_rel in sigma_rels]
+    for recipe in recipes:
+        recipe.warn_if_poor()
     opened = cache(Snapshot)
-    last, last_label = opened(recipe.points[-1].folder), [*recipe.points[-1].gammas][-1]
+    last_point = recipes[0].points[-1]
+    last, last_label = opened(last_point.folder), list(last_point.gammas)[-1]
+    shared = _SharedMix(recipes, lambda at, label: partial(opened(at.folder).value, label=label))
     described = stored.average(last.reader, last_label).described
-
-    def mix(name: str, dtype: torch.dtype | None) -> Tensor:
-        mixed = recipe.mix([name], lambda at, label: partial(opened(at.folder).value, label=label))
-        return mixed[name].to(dtype=dtype)
-
     sources = last.reader.record["sources"]["model"]
     stored.refuse_computed(sources)
-    values = {}
-    for key, name in sources.items():
-        lazy = stored.stored_value(*last.find(name, last_label), name)
-        if item := described.get(name):
-            spec = lazy.spec._replace(dtype=dtype_named(item["dtype"]))
-            values[key] = Lazy(spec, partial(mix, name, lazy.spec.dtype), True, item["buffer"])
-        elif not tracked_only:
-            values[key] = lazy
-    for key, inner in () if tracked_only else last.reader.children("extra").items():
-        values[key] = stored.stored_value(last.reader, inner, key)
-    return values, last.reader
+
+    def values_for(number: int) -> Values:
+        values = {}
+        for key, name in sources.items():
+            lazy = stored.stored_value(*last.find(name, last_label), name)
+            if item := described.get(name):
+                # The run's own average is at least float32, whatever its snapshots are.
+                dtype = torch.promote_types(lazy.spec.dtype or torch.float32, torch.float32)
+                spec = lazy.spec._replace(dtype=dtype_named(item["dtype"]))
+                values[key] = Lazy(
+                    spec, partial(shared.take, number, name, dtype), True, item["buffer"]
+                )
+            elif not tracked_only:
+                values[key] = lazy
+        if not tracked_only:
+            for key, inner in last.reader.children("extra").items():
+                values[key] = stored.stored_value(last.reader, inner, key)
+        return values
+
+    return list(map(values_for, range(len(recipes)))), last.reader

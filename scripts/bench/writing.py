@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 import fsspec
@@ -18,7 +18,8 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import s3_server
-from fsdp_ema import EMA, checkpoint
+from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema.posthoc import PostHocEMA
 
 from . import shapes
 from .measure import MIB, Row, Setup, interleave, ratio
@@ -165,3 +166,22 @@ def in_store(setup: Setup) -> Iterator[Row]:
             case, _state(setup, 4), "s3://bench/run", few, FsspecWriter, FsspecReader
         )
         dist.barrier()
+
+
+def posthoc(setup: Setup) -> Iterator[Row]:
+    """The command reads the snapshots once, however many lengths it makes."""
+    model, folder = shapes.linears(8, 2047 // setup.shrink, setup.mesh), setup.folder / "snapshots"
+    averages = PostHocEMA(model, folder, snapshot_every=8)
+    for _ in range(128):
+        averages.update()
+
+    def command(widths: str) -> None:
+        out = f"--out={setup.folder}/{{sigma_rel}}.safetensors"
+        if dist.get_rank() == 0:
+            with redirect_stdout(None):
+                assert cli.main(["posthoc", str(folder), f"--sigma-rel={widths}", out]) == 0
+
+    works = {"one": lambda: command("0.075"), "four": lambda: command("0.06,0.07,0.08,0.09")}
+    times = _race(works, setup._replace(rounds=16))
+    case = "fsdp-ema posthoc, 16 snapshots of a 64 MiB model"
+    yield ratio(case, "four lengths", times["four"], times["one"], "x one length", at_most=2)

@@ -58,7 +58,7 @@ def test_evaluating_and_saving_before_the_first_step_is_no_mistake(tmp_path):
 
 def test_an_export_before_start_step_says_that_it_is_the_live_model(tmp_path):
     follow(model := Net(), range(2), ema := EMA(model, start_step=5))
-    with pytest.warns(UserWarning, match="begins at start_step=5"):
+    with pytest.warns(UserWarning, match="begins at step 5"):
         ema.export(tmp_path / "a.pt")
 
 

@@ -155,6 +155,13 @@ def test_4_batches_to_a_step_make_3_updates_of_12(package, manual, tmp_path):
     assert_close(average_of(callback), module.reference.average)
 
 
+def test_a_window_is_the_mean_of_its_steps(tmp_path):
+    module, callback, seen = make_module(), EMACallback(schedules.Window(2, every=3)), []
+    module.on_train_batch_end = lambda *_: seen.append(whole(module.net)["gate.weight"])
+    make_trainer(tmp_path, callback).fit(module, batches(7))
+    assert_close({"w": average_of(callback)["gate.weight"]}, {"w": (seen[4] + seen[5]) / 2})
+
+
 def test_only_the_callback_that_validates_is_seen_and_each_is_stored(tmp_path):
     def callbacks():
         return EMACallback(0.9, validate=False), EMACallback(SCHEDULE, validate=False)

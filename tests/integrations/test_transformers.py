@@ -85,6 +85,20 @@ def test_train_evaluate_resume_and_export(fsdp, tmp_path):
 
 
 @on_ranks(2)
+def test_a_window_from_a_config_is_the_mean_of_its_steps(tmp_path):
+    class Record(TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            seen.append(whole(model)["lm_head.weight"])
+
+    as_launched(fsdp=True)
+    seen, window = [], {"decay": {"type": "window", "steps": 2, "every": 4}}
+    trainer = start(tmp_path, 0, Record(), ema=window, fsdp="FULL_STATE_DICT", save_strategy="no")
+    trainer.train()
+    assert len(seen) == 6
+    assert_close({"w": trainer.ema.weights()["lm_head.weight"]}, {"w": (seen[2] + seen[3]) / 2})
+
+
+@on_ranks(2)
 def test_the_example_in_the_docs(tmp_path):
     as_launched(fsdp=True)
     os.chdir(tmp_path)

@@ -34,6 +34,7 @@ from ranks import on_ranks, rank, run
 from reference import Reference, assert_close, assert_same, pick, read_export
 
 GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
+SCHEDULES = "docs/schedules.md"
 GIVEN = {"torch": torch, "checkpoint": checkpoint}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -113,9 +114,59 @@ def test_a_teacher_and_a_copy():
 
 def test_a_shifted_schedule():
     model = Net()
-    ema = run_example("docs/schedules.md", "How to choose", model=model)["ema"]
+    ema = run_example(SCHEDULES, "Counting from another step", model=model)["ema"]
     follow(model, range(5), ema)
     assert ema.last_decay == 1 - 1 / 5
+
+
+def test_a_half_life_in_samples_follows_a_batch_size_that_ramps_up():
+    model, sizes = Net(), [32, 64, 64, 256]
+    reference = Reference(model, None)
+
+    def train_step(batch):
+        drift(model, reference.n)
+        seen = sum(sizes[: reference.n + 1])
+        reference.update(decay=0.5 ** (len(batch) / (0.05 * seen)))
+
+    given = {"model": model, "train_step": train_step, "world_size": 1}
+    names = run_example(SCHEDULES, "A batch size that changes", loader=map(range, sizes), **given)
+    assert names["state"]["samples"] == 416
+    assert_close(names["ema"].weights(), reference.average)
+
+
+@pytest.mark.filterwarnings("ignore:.*other settings")
+@pytest.mark.parametrize("batch_size", [64, 1024])
+def test_a_half_life_in_samples_holds_when_a_resume_changes_the_batch_size(batch_size, tmp_path):
+    os.chdir(tmp_path)
+    model = Net()
+    ema = EMA(model, schedules.HalfLife.from_samples(500_000, 256, rampup=0.05))
+    follow(model, range(400), ema)
+    checkpoint.save({"ema": ema, "samples": 400 * 256}, "runs/a", step=400)
+    given = {"model": model, "batch_size": batch_size}
+    resumed = run_example(SCHEDULES, "Another batch size at a resume", **given)["ema"]
+    resumed.update()
+    half_life = 0.05 * (400 * 256 + batch_size)
+    assert (resumed.step, resumed.last_decay) == (
+        401,
+        pytest.approx(0.5 ** (batch_size / half_life)),
+    )
+
+
+def test_a_window_is_evaluated_at_its_end():
+    model, seen = Net().double(), []
+    optimizer = adam(model)
+
+    def train_step(step):
+        model.gate.bias.data.fill_(step)
+        optimizer.step()
+
+    def evaluate(model):
+        seen.append(model.gate.bias[0].item())
+
+    given = {"model": model, "optimizer": optimizer, "train_step": train_step, "steps": 10_000}
+    run_example("docs/windows.md", "Windows for language models", evaluate=evaluate, **given)
+    shares = torch.linspace(0, 1, 2001, dtype=torch.float64).sqrt().diff()
+    assert seen == [pytest.approx((shares * torch.arange(8001, 10_001)).sum().item(), rel=1e-9)]
 
 
 def test_the_schedules_are_drawn(tmp_path, monkeypatch):
@@ -189,7 +240,7 @@ def test_choosing_the_length_after_training(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
     optimizer, reference = adam(model), Reference(model, schedules.Power(sigma_rel=0.075))
-    run_example(
+    names = run_example(
         "docs/posthoc.md",
         "Choosing the length after training",
         model=model,
@@ -200,6 +251,14 @@ def test_choosing_the_length_after_training(tmp_path):
     exported = load_file("ema.safetensors")
     for name, average in reference.average.items():
         torch.testing.assert_close(exported[name].double(), average, rtol=0, atol=1e-4)
+
+    def distance(model):
+        return (whole(model)["gate.weight"] - exported["gate.weight"]).norm().item()
+
+    given = names | {"held_out_loss": distance}
+    found = run_example("docs/posthoc.md", "Search for the best length", **given)["found"]
+    assert found.sigma_rel == pytest.approx(0.075, abs=0.005)
+    assert os.path.exists(f"ema-{found.sigma_rel}.safetensors")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -178,6 +178,14 @@ def test_the_student_and_its_teacher_learn_features_with_no_labels():
     assert min(student, teacher) > untrained + 0.01
 
 
+def test_a_window_and_an_annealed_branch_beat_the_live_language_model(tmp_path):
+    run(0, "windows", "--out", tmp_path, "--steps=140", "--every=140", "--window=20", "--lr=0.02")
+    losses = json.loads((tmp_path / "losses.json").read_text())
+    live = losses.pop("live")["140"]
+    assert len(losses) == 4 and all(each["140"] < live for each in losses.values())
+    assert (tmp_path / "windows.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_fine_tuned_export_has_the_perplexity_that_was_reported(lora, tmp_path):
     base, out, text = tmp_path / "base", tmp_path / "out", tmp_path / "text.txt"

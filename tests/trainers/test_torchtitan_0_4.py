@@ -177,7 +177,8 @@ def add_it_later(folder, steps, with_average):
     from fsdp_ema.integrations.torchtitan import EMA
 
     if with_average:
-        config.optim.ema = EMA.Config(schedules={"mean": {"type": "uniform"}})
+        window = {"type": "window", "steps": 2, "every": 3}
+        config.optim.ema = EMA.Config(schedules={"mean": {"type": "uniform"}, "window": window})
         config.checkpointer.exclude_from_loading = ["ema"]
     trainer, seen = config.build(), []
     (model,) = trainer.engine.model_parts
@@ -189,6 +190,8 @@ def add_it_later(folder, steps, with_average):
         average = trainer.engine.optim.ema.averages["mean"]
         assert (average.step, len(seen)) == (steps, 3)
         assert_close({"w": average.weights()["norm.weight"]}, {"w": sum(seen) / 3})
+        window = trainer.engine.optim.ema.averages["window"]
+        assert_close({"w": window.weights()["norm.weight"]}, {"w": sum(seen[1:]) / 2})
 
 
 def test_an_average_that_is_added_to_a_run_counts_from_there(tmp_path):

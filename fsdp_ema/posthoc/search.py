@@ -1,0 +1,127 @@
+"""Choosing the width of a post-hoc average by a loss: which to try, and how each is measured."""
+
+import math
+import random
+import warnings
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._base import arguments, collective, sharding
+from ..ema import EMA
+from ..errors import EMAError
+from ..schedules import Power
+from .profiles import POOR_FIT
+from .synthesis import Recipe
+
+COARSE = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
+
+
+class Search(NamedTuple):
+    """What `PostHocEMA.search` found.
+
+    Args:
+        ema: The best average, to swap in or export.
+        sigma_rel: Its width.
+        losses: The mean loss of each width that was tried, from the narrowest up.
+    """
+
+    ema: EMA
+    sigma_rel: float
+    losses: dict[float, float]
+
+
+def checked(loss: object, sigma_rels: Sequence[float] | None, at_once: int) -> dict[str, object]:
+    """The arguments that all ranks have to agree on."""
+    if not callable(loss):
+        raise ValueError(f"loss must be a function that takes no argument, not {loss!r}.")
+    widths = None
+    if sigma_rels is not None:
+        if np.ndim(sigma_rels) != 1 or not len(sigma_rels):
+            raise ValueError(f"sigma_rels must be None or some numbers, not {sigma_rels!r}.")
+        widths = sorted({arguments.positive("sigma_rel", each) for each in sigma_rels})
+        Power(widths[-1])  # refuses one that is too wide
+    return {"sigma_rels": widths, "at_once": arguments.integer("at_once", at_once, 1)}
+
+
+def well_fitted(recipes: Sequence[Recipe], kept: Container[float] = ()) -> list[Recipe]:
+    return [each for each in recipes if each.error <= POOR_FIT or each.sigma_rel in kept]
+
+
+@contextmanager
+def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Afterwards, the random states and each module's train or eval mode are what they were."""
+    modes = [(module, module.training) for part in parts for module in part.modules()]
+    in_python, in_numpy = random.getstate(), np.random.get_state()
+    device = sharding.home_device(each for part in parts for each in part.parameters())
+    devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    try:
+        with torch.random.fork_rng(devices, device_type=kind), torch.no_grad():
+            yield
+    finally:
+        random.setstate(in_python)
+        np.random.set_state(in_numpy)
+        for module, was_training in modes:
+            module.training = was_training
+
+
+class Trials:
+    """The loss of each candidate so far, and the shards of the best one."""
+
+    def __init__(
+        self, loss: Callable[[], float], parts: Sequence[nn.Module], group: collective.Group
+    ) -> None:
+        self.losses: dict[float, float] = {}
+        self._loss, self._parts, self._group = loss, parts, group
+        self._best: tuple[Recipe, dict[str, Tensor]] | None = None
+
+    def measure(self, recipe: Recipe, shards: dict[str, Tensor], average: EMA) -> None:
+        """Collective. The user's function runs outside our call, since it may make one itself."""
+        outcome: float | Exception
+        try:
+            with _leaving_no_trace(self._parts), average.apply_to_model():
+                outcome = float(self._loss())
+        except Exception as error:
+            outcome = error
+
+        def own_loss() -> float:
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+
+        with collective.call("PostHocEMA.search", self._group) as ranks:
+            own = ranks.together(own_loss, "get a number from loss()")
+            mean = ranks.reduce([own], dist.ReduceOp.SUM)[0] / ranks.size
+        lowest = self.losses[self._best[0].sigma_rel] if self._best else math.inf
+        self.losses[recipe.sigma_rel] = mean
+        if math.isfinite(mean) and mean < lowest:
+            self._best = recipe, shards
+
+    def best(self) -> tuple[Recipe, dict[str, Tensor]]:
+        if self._best is None:
+            raise EMAError(f"The loss is not finite for any width: {self.losses}. Check loss().")
+        return self._best
+
+    def around_best(self) -> list[float]:
+        """Two more widths between the best and each of its neighbours."""
+        tried, best = sorted(self.losses), self.best()[0].sigma_rel
+        position = tried.index(best)
+        neighbours = tried[max(position - 1, 0) : position + 2]
+        closer = {
+            round(best + (other - best) * part / 3, 4) for other in neighbours for part in (1, 2)
+        }
+        return sorted(closer - set(tried))
+
+    def warn_if_best_is_at_an_end(self) -> None:
+        best = self.best()[0].sigma_rel
+        if best in (min(self.losses), max(self.losses)):
+            warnings.warn(
+                f"The best width, {best}, is at an end of those that were tried, so a better one "
+                "may lie beyond it. Pass sigma_rels= to try others. More snapshots fit more.",
+                stacklevel=3,
+            )
