@@ -20,7 +20,7 @@ from accelerator import (
 )
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._average import kernels, offload
-from fsdp_ema.checkpoint.reader import Reader
+from fsdp_ema.checkpoint._read.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
 from reference import Reference, assert_close, assert_same
 from simulated_device import State

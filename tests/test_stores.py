@@ -23,7 +23,8 @@ import kills
 import s3_server
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema._base import storage
-from fsdp_ema.checkpoint import manifest, reader
+from fsdp_ema.checkpoint._format import manifest
+from fsdp_ema.checkpoint._read import reader
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, full_state, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, rank, run

@@ -3,11 +3,12 @@
 They are ordinary folders of `torch.distributed.checkpoint` (DCP), on a disk or in an object store.
 """
 
-from .catalog import latest
+from . import _flat_names
+from ._items.model import ModelState
+from ._items.optimizer import OptimizerState
+from ._items.per_rank import PerRank
+from ._root.catalog import latest
 from .loading import load, resume
-from .model import ModelState
-from .optimizer import OptimizerState
-from .per_rank import PerRank
 from .saving import async_save, save
 from .stop_signal import StopSignal
 
@@ -22,3 +23,5 @@ __all__ = [
     "resume",
     "save",
 ]
+
+_flat_names.register(__name__)

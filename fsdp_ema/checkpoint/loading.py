@@ -9,10 +9,10 @@ from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
 from .._base.url import Location
 from ..errors import Damaged, EMAError, NotFinite
-from . import catalog, retention
-from .plan import Plan
-from .reader import Reader
-from .state import items_of
+from ._items.state import items_of
+from ._read.plan import Plan
+from ._read.reader import Reader
+from ._root import catalog, retention
 
 
 class _Load:

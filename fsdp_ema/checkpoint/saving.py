@@ -9,10 +9,11 @@ from typing import Any
 from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
 from ..errors import listing
-from . import retention, writer
-from .capture import Capture
-from .catalog import Catalog
-from .state import items_of
+from ._items.state import items_of
+from ._root import retention
+from ._root.catalog import Catalog
+from ._write import writer
+from ._write.capture import Capture
 
 
 class _Save:

@@ -4,8 +4,8 @@ from argparse import Namespace
 from functools import partial
 
 from .._base import arguments
-from ..checkpoint import weights
-from ..checkpoint.reader import Reader
+from ..checkpoint._read import weights
+from ..checkpoint._read.reader import Reader
 from . import inputs
 from .outputs import Destination
 

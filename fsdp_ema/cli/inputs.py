@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from .._base import storage
 from .._base.url import Location
-from ..checkpoint import latest, manifest
-from ..checkpoint.reader import Reader
+from ..checkpoint import latest
+from ..checkpoint._format import manifest
+from ..checkpoint._read.reader import Reader
 from ..errors import EMAError
 
 T = TypeVar("T")

@@ -16,9 +16,9 @@ from .._export.folder import Folder
 from .._export.placing import is_folder
 from .._export.weighted_mean import WeightedMeans
 from .._export.weights import Lazy, Spec, Values
-from ..checkpoint import manifest
-from ..checkpoint import weights as stored
-from ..checkpoint.reader import Reader
+from ..checkpoint._format import manifest
+from ..checkpoint._read import weights as stored
+from ..checkpoint._read.reader import Reader
 from ..errors import EMAError, listing
 from . import inputs, window
 from .like import folder_like

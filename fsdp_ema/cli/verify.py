@@ -6,9 +6,11 @@ from argparse import Namespace
 from .._average.other_libraries import is_optimizer_state
 from .._base import arguments, report, storage, tensors
 from .._base.url import Location
-from ..checkpoint import catalog, manifest, weights
-from ..checkpoint.optimizer_fit import may_be_infinite
-from ..checkpoint.reader import Reader
+from ..checkpoint._format import manifest
+from ..checkpoint._items.optimizer_fit import may_be_infinite
+from ..checkpoint._read import weights
+from ..checkpoint._read.reader import Reader
+from ..checkpoint._root import catalog
 from ..errors import EMAError, NotFinite, cause, listing
 from . import inputs
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._base import annealing, storage
 from .._base.url import Location
-from ..checkpoint.catalog import Catalog
+from ..checkpoint._root.catalog import Catalog
 from ..errors import EMAError, listing
 
 _NAME = re.compile(r"(?:step|checkpoint|iter)[-_=]?(\d+)(?:\.(?:safetensors|pt|pth|bin))?")

@@ -19,10 +19,11 @@ from .._base import arguments, collective, replicas, sharding, storage
 from .._base.collective import Ranks
 from .._base.internals import without_wrappers
 from .._model.scan import Scan, unwrap
-from ..checkpoint import ModelState, manifest
-from ..checkpoint.average import AverageItem
-from ..checkpoint.plan import Plan
-from ..checkpoint.reader import Reader
+from ..checkpoint import ModelState
+from ..checkpoint._format import manifest
+from ..checkpoint._items.average import AverageItem
+from ..checkpoint._read.plan import Plan
+from ..checkpoint._read.reader import Reader
 from ..ema import EMA
 from ..errors import EMAError, listing, nearest
 from ..schedules import Schedule

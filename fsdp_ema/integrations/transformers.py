@@ -13,7 +13,7 @@ from .. import checkpoint
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import Handle
 from .._model.scan import unwrap
-from ..checkpoint.reader import Reader
+from ..checkpoint._read.reader import Reader
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError

@@ -17,10 +17,10 @@ from .._average.loading import Counters
 from .._average.optimizer_hooks import Handle
 from .._base import arguments, background, collective, sharding
 from .._model.scan import Model
-from ..checkpoint.average import RESET_ADVICE, AverageItem
-from ..checkpoint.capture import Capture, Role
-from ..checkpoint.item import Item
-from ..checkpoint.plan import Plan
+from ..checkpoint._items.average import RESET_ADVICE, AverageItem
+from ..checkpoint._items.item import Item
+from ..checkpoint._read.plan import Plan
+from ..checkpoint._write.capture import Capture, Role
 from ..ema import EMA
 from ..errors import EMAError, listing
 from ..schedules import Power

@@ -24,9 +24,11 @@ from .._base import sharding, storage, tensors
 from .._base.collective import Ranks
 from .._base.url import Location
 from .._model.scan import is_extra_state
-from ..checkpoint import catalog, manifest, writer
-from ..checkpoint.capture import Capture, Role
-from ..checkpoint.reader import Reader
+from ..checkpoint._format import manifest
+from ..checkpoint._read.reader import Reader
+from ..checkpoint._root import catalog
+from ..checkpoint._write import writer
+from ..checkpoint._write.capture import Capture, Role
 from ..errors import Damaged, EMAError, listing
 from .profiles import Profile
 

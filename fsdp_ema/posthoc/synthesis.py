@@ -11,8 +11,8 @@ from .._base.arguments import dtype_named
 from .._base.url import Location
 from .._export.weighted_mean import WeightedMeans
 from .._export.weights import Lazy, Values
-from ..checkpoint import weights as stored
-from ..checkpoint.reader import Reader
+from ..checkpoint._read import weights as stored
+from ..checkpoint._read.reader import Reader
 from ..schedules import Power
 from . import profiles
 from .profiles import Profile

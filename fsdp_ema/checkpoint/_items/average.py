@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from .._average import loading, stored_form
-from .._average.engine import Engine
-from ..errors import EMAError
-from .capture import Capture
+from ..._average import loading, stored_form
+from ..._average.engine import Engine
+from ...errors import EMAError
+from .._read.plan import Plan
+from .._write.capture import Capture
 from .item import Item
-from .plan import Plan
 
 RESET_ADVICE = 'To start it from the loaded weights, pass missing_ema="reset".'
 

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .._base import internals, sharding, tensors, untrusted
+from ..._base import internals, sharding, tensors, untrusted
 
 
 class _Stream(io.RawIOBase):

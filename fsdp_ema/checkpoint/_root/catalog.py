@@ -10,10 +10,10 @@ import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._base import arguments, storage
-from .._base.url import Location
-from ..errors import Damaged, EMAError, cause, listing
-from . import manifest
+from ..._base import arguments, storage
+from ..._base.url import Location
+from ...errors import Damaged, EMAError, cause, listing
+from .._format import manifest
 
 CHECKPOINT = r"step-(\d+)(?:\.replaced)?"
 SNAPSHOT = r"step-(\d+)-[0-9a-f]{8}"

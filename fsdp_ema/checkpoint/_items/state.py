@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._average.engine import HasEngine, engine_of
+from ..._average.engine import HasEngine, engine_of
 from .average import AverageItem
 from .item import Item
 from .model import ModelState

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple
 from uuid import uuid4
 
-from .._base import storage
-from .._base.storage import disk
-from .._base.storage.interface import Where
-from .._base.url import Location, Url
-from .._base.writer_lock import WriterLock
-from ..errors import Damaged, EMAError, cause
-from . import manifest
+from ..._base import storage
+from ..._base.storage import disk
+from ..._base.storage.interface import Where
+from ..._base.url import Location, Url
+from ..._base.writer_lock import WriterLock
+from ...errors import Damaged, EMAError, cause
+from .._format import manifest
 from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, UNFINISHED, Catalog
 
 # A folder cannot replace another in one step. The old one waits under this suffix, complete.

@@ -10,10 +10,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from .._average.stored_form import parse_json
-from .._base import storage
-from .._base.url import Location
-from ..errors import Damaged
+from ..._average.stored_form import parse_json
+from ..._base import storage
+from ..._base.url import Location
+from ...errors import Damaged
 
 NAME = "fsdp_ema.json"
 INDEX = ".metadata"

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 
-from .._average.engine import TopLevelOnly
-from .capture import Capture
-from .plan import Plan
+from ..._average.engine import TopLevelOnly
+from .._read.plan import Plan
+from .._write.capture import Capture
 
 
 class Item(TopLevelOnly, ABC):

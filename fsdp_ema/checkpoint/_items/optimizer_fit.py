@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._base import internals, sharding
-from ..errors import EMAError, listing
+from ..._base import internals, sharding
+from ...errors import EMAError, listing
 
 _MEMBERS = ("params", "param_names")
 # These choose an implementation, and not the algorithm. A load leaves them as the run has them.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
-from .._base import tensors
-from . import tree
-from .capture import Capture, Role
+from ..._base import tensors
+from .._format import tree
+from .._read.plan import Plan
+from .._write.capture import Capture, Role
 from .item import Item
-from .plan import Plan
 from .values import PER_RANK, advice_on_missing, refill
 
 

@@ -9,15 +9,15 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._average import other_libraries, stored_form
-from .._average.engine import NEVER_UPDATED
-from .._base.arguments import dtype_named
-from .._base.internals import without_wrappers
-from .._export.folder import Folder
-from .._export.weights import Lazy, Spec, Values
-from .._model.scan import is_extra_state
-from ..errors import Damaged, EMAError, listing
-from . import tree
+from ..._average import other_libraries, stored_form
+from ..._average.engine import NEVER_UPDATED
+from ..._base.arguments import dtype_named
+from ..._base.internals import without_wrappers
+from ..._export.folder import Folder
+from ..._export.weights import Lazy, Spec, Values
+from ..._model.scan import is_extra_state
+from ...errors import Damaged, EMAError, listing
+from .._format import tree
 from .reader import Reader
 
 TOP = "."

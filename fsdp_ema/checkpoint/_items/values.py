@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
-from .._base import internals, sharding, tensors
-from ..errors import EMAError, listing
-from . import tree
-from .capture import Capture, Role
+from ..._base import internals, sharding, tensors
+from ...errors import EMAError, listing
+from .._format import tree
+from .._read.plan import Plan
+from .._write.capture import Capture, Role
 from .item import Item
-from .plan import Plan
 
 # Called once the tensors are read, it gives the loaded value.
 Later = Callable[[], Any]

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
-from .._base import sharding, tensors
-from .._model import swap
-from .._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
-from ..errors import EMAError, listing
-from .capture import Capture, Role
+from ..._base import sharding, tensors
+from ..._model import swap
+from ..._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
+from ...errors import EMAError, listing
+from .._read.plan import Plan
+from .._write.capture import Capture, Role
 from .item import Item
-from .plan import Plan
 from .values import Restorer
 
 

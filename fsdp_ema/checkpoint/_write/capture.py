@@ -13,17 +13,17 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .._average import across_ranks, stored_form
-from .._average.engine import Engine
-from .._base import memory, replicas, sharding, tensors
-from .._base.collective import Ranks
-from .._base.sharding import Block
-from .._export import libraries
-from .._export.folder import Folder
-from .._export.weights import specs_of
-from .._model.scan import Scan
-from ..errors import EMAError, cause, listing
-from . import tree
+from ..._average import across_ranks, stored_form
+from ..._average.engine import Engine
+from ..._base import memory, replicas, sharding, tensors
+from ..._base.collective import Ranks
+from ..._base.sharding import Block
+from ..._export import libraries
+from ..._export.folder import Folder
+from ..._export.weights import specs_of
+from ..._model.scan import Scan
+from ...errors import EMAError, cause, listing
+from .._format import tree
 
 
 class Role(Enum):

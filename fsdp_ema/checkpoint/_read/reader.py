@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
-from .._base import sharding, storage, tensors
-from .._base.sharding import Block
-from .._base.url import Location
-from ..errors import Damaged, EMAError, NotFinite, cause, listing
-from . import archives, index, manifest, tree
+from ..._base import sharding, storage, tensors
+from ..._base.sharding import Block
+from ..._base.url import Location
+from ...errors import Damaged, EMAError, NotFinite, cause, listing
+from .._format import archives, index, manifest, tree
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata
 
-from .._base import internals, untrusted
-from .._base.sharding import Block
+from ..._base import internals, untrusted
+from ..._base.sharding import Block
 
 _MOST_CUT_DIMENSIONS = 8
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._base import storage
-from .._base.url import Location
-from ..errors import EMAError
-from . import manifest
+from ..._base import storage
+from ..._base.url import Location
+from ...errors import EMAError
+from .._format import manifest
+from .._read.reader import Reader
 from .catalog import Catalog, Saved
 from .commit import Commit, housekeeping
-from .reader import Reader
 
 # Checking a checkpoint for lost files costs a listing, so only so many recent ones are checked.
 _RECENT = 10

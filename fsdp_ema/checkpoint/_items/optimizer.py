@@ -15,15 +15,16 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from .._average.optimizer_hooks import each_optimizer, parameters_of
-from .._base import sharding
-from .._model.scan import Model, Scan, parts_of
-from ..errors import EMAError, listing
-from . import optimizer_fit, tree
-from .capture import Capture, Role
+from ..._average.optimizer_hooks import each_optimizer, parameters_of
+from ..._base import sharding
+from ..._model.scan import Model, Scan, parts_of
+from ...errors import EMAError, listing
+from .._format import tree
+from .._read.plan import Plan
+from .._write.capture import Capture, Role
+from . import optimizer_fit
 from .item import Item
 from .optimizer_fit import blank_state, group_options
-from .plan import Plan
 
 # Whether the parameter has been stepped, its group's options, and the state that belongs to no
 # parameter. DCP stores a tuple in one piece, so its keys need not be known before it is read.

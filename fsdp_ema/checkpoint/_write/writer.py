@@ -14,14 +14,15 @@ import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint import metadata
 
-from .._base import internals, sharding, storage, tensors
-from .._base.collective import Ranks
-from .._base.sharding import Block
-from .._base.url import Location
-from ..errors import Damaged, EMAError
-from . import commit, manifest, retention, tree
+from ..._base import internals, sharding, storage, tensors
+from ..._base.collective import Ranks
+from ..._base.sharding import Block
+from ..._base.url import Location
+from ...errors import Damaged, EMAError
+from .._format import manifest, tree
+from .._format.index import is_tiled
+from .._root import commit, retention
 from .capture import Capture, Piece
-from .index import is_tiled
 
 _ARCHIVE_OVERHEAD = 2048  # bytes, roughly
 

@@ -1,0 +1,1 @@
+"""The files of a checkpoint: our manifest, DCP's metadata, and the bytes of each value."""

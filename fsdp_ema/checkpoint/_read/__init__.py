@@ -1,0 +1,1 @@
+"""Reading one checkpoint, and planning its load."""

@@ -1,0 +1,1 @@
+"""Taking a state, and writing it as one checkpoint."""
