@@ -33,7 +33,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.bench
-	$(BIN)/python scripts/benchmark.py --out runs/bench
+	$(BIN)/python tools/benchmark.py --out runs/bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -272,7 +272,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_files_that_the_manual_names_exist():
-    pattern = r"`((?:fsdp_ema|tests|scripts|launch|docs)/[\w./-]*)"
+    pattern = r"`((?:fsdp_ema|tests|scripts|tools|launch|docs)/[\w./-]*)"
     named = {path for page in PAGES for path in re.findall(pattern, page.read_text())}
     assert "scripts/train_digits.py" in named
     assert [path for path in named if not (ROOT / path).exists()] == []
