@@ -333,11 +333,11 @@ def _enter(ranks: Ranks, line: Connection, name: str, flag: bool) -> list[tuple[
                 )
         began = time.monotonic()
         try:
-            calls, ranks.any_flagged = ranks.compare(name, flag, line.patience)
+            calls, ranks.any_flagged = ranks.compare(name, flag, line.entry_timeout)
         except LostContact:
             # A rank that only saw another one go must not promise to return: the remaining ranks
             # would take the dead one for alive, and wait for it.
-            timed_out = time.monotonic() - began >= line.patience.total_seconds()
+            timed_out = time.monotonic() - began >= line.entry_timeout.total_seconds()
             can_reconnect = line.group is not None and line.was_closed_by_the_living()
             line.close(will_return=timed_out)
             if not can_reconnect:
@@ -372,7 +372,7 @@ def call(name: str, process_group: Group, flag: bool = False) -> Iterator[Ranks]
         except Absent:
             raise EMAError(
                 f"{name}() was called on rank {line.rank}, but other ranks have ended or did not "
-                f"call it within {line.patience.total_seconds():g} s. {advice}"
+                f"call it within {line.entry_timeout.total_seconds():g} s. {advice}"
             ) from None
         if others:
             (rank, *_), other = others[0]

@@ -28,7 +28,7 @@ class Connection:
     """Between the ranks of one training group. It is opened by the first call that needs it."""
 
     def __init__(self, training: dist.ProcessGroup, purpose: str) -> None:
-        store, self.training_device_types, self.patience = internals.group_facts(training)
+        store, self.training_device_types, self.entry_timeout = internals.group_facts(training)
         kinds = self.training_device_types
         self.training_device = torch.device("cpu" if "cpu" in kinds else kinds[0])
         self.before_next_call: list[Callable[[], None]] = []  # what a loop has left unfinished
@@ -47,7 +47,7 @@ class Connection:
         if self._store.add(f"{self._meetings}/arrived", 1) == self.size:
             self._store.compare_set(verdict, "", "met")
         with suppress(RuntimeError):  # the last rank may come just as time is up: the store decides
-            self._store.wait([verdict], self.patience)
+            self._store.wait([verdict], self.entry_timeout)
         if self._store.compare_set(verdict, "", "missed") != b"met":
             raise Absent
 
@@ -72,7 +72,7 @@ class Connection:
     def _connect(self, store: dist.Store) -> dist.ProcessGroup | None:
         try:
             with sockets.kept_from_forks():
-                timeout = self.patience / 2
+                timeout = self.entry_timeout / 2
                 return internals.unregistered_gloo_group(store, self.rank, self.size, timeout)
         except RuntimeError as error:
             advice = "Set GLOO_SOCKET_IFNAME to an interface that all machines share."

@@ -231,7 +231,7 @@ def unregistered_gloo_group(store: dist.Store, rank: int, size: int, timeout: ti
 
 
 def dcp_place_class() -> Any:
-    """The record in a DCP index of where an item's bytes are: (file, offset, length)."""
+    """The record in DCP's metadata of where an item's bytes are: (file, offset, length)."""
     with needed_for("Writing a checkpoint"):
         return import_module("torch.distributed.checkpoint.filesystem")._StorageInfo
 

@@ -1,4 +1,4 @@
-"""Choosing the one rank that writes each block which several hold, and checking that they agree."""
+"""Choosing the one rank that writes each chunk which several hold, and checking that they agree."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
@@ -13,19 +13,19 @@ Name = TypeVar("Name", bound=Hashable)
 
 
 class Claims(NamedTuple):
-    """What a rank holds of one value: its blocks, each with a hash if ranks must be compared."""
+    """What a rank holds of one value: its chunks, each with a hash if ranks must be compared."""
 
     shape: tuple[int, ...] | None
-    blocks: dict[tuple[tuple[int, ...], tuple[int, ...]] | None, int | None]
+    chunks: dict[tuple[tuple[int, ...], tuple[int, ...]] | None, int | None]
 
 
 def claims(
-    ranks: Ranks, tensor: Tensor, blocks: Iterable[tuple[sharding.Block, Tensor]], compare: bool
+    ranks: Ranks, tensor: Tensor, chunks: Iterable[tuple[sharding.Chunk, Tensor]], compare: bool
 ) -> Claims:
     """Replicas within one mesh are torch's to keep equal, so only the first is claimed."""
     compare = compare and sharding.mesh_size(tensor) < ranks.size
     compare = compare and not sharding.is_encoded(tensor)
-    own = blocks if sharding.is_first_replica(tensor) else ()
+    own = chunks if sharding.is_first_replica(tensor) else ()
     hashes = {(b.offsets, b.sizes): tensors.fingerprint(v) if compare else None for b, v in own}
     return Claims(tuple(tensor.shape), dict(hashes.items()))
 
@@ -33,9 +33,9 @@ def claims(
 def assign(
     ranks: Ranks, held: Mapping[Name, Claims]
 ) -> tuple[list[dict[Name, list]], dict[Name, list], dict[Name, int]]:
-    """Collective. Give each block to the lowest rank that claims it.
+    """Collective. Give each chunk to the lowest rank that claims it.
 
-    Returns every rank's blocks (on rank 0 only), this rank's, and for each name whose values
+    Returns every rank's chunks (on rank 0 only), this rank's, and for each name whose values
     differ, the first rank on which they do.
     """
     shapes: dict[Name, object] = {}
@@ -44,15 +44,15 @@ def assign(
     granted: list[dict[Name, list]] = []
     for rank, found in enumerate(ranks.gather(held)):
         granted.append({})
-        for name, (shape, blocks) in found.items():
+        for name, (shape, chunks) in found.items():
             if shapes.setdefault(name, shape) != shape:
                 differing.setdefault(name, rank)
                 continue
-            for block, digest in blocks.items():
-                if (name, block) not in hashes:
-                    hashes[name, block] = digest
-                    granted[rank].setdefault(name, []).append(block)
-                elif hashes[name, block] != digest:
+            for chunk, digest in chunks.items():
+                if (name, chunk) not in hashes:
+                    hashes[name, chunk] = digest
+                    granted[rank].setdefault(name, []).append(chunk)
+                elif hashes[name, chunk] != digest:
                     differing.setdefault(name, rank)
     return granted, *ranks.scatter([(own, differing) for own in granted])
 

@@ -42,21 +42,21 @@ class Layout(NamedTuple):
         return f"shape {self.shape}, placed as {self.placements} on a {self.mesh.shape} mesh"
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     """A box within a whole tensor."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Block":
+    def whole(cls, shape: Sequence[int]) -> "Chunk":
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def numel(self) -> int:
         return prod(self.sizes)
 
-    def overlap(self, other: "Block") -> "Block | None":
+    def overlap(self, other: "Chunk") -> "Chunk | None":
         offsets, sizes = [], []
         for a, m, b, n in zip(*self, *other, strict=True):
             start, end = max(a, b), min(a + m, b + n)
@@ -64,10 +64,10 @@ class Block(NamedTuple):
                 return None
             offsets.append(start)
             sizes.append(end - start)
-        return Block(tuple(offsets), tuple(sizes))
+        return Chunk(tuple(offsets), tuple(sizes))
 
-    def cut(self, values: Tensor, outer: "Block") -> Tensor:
-        """This block's view of `values`, which are those of the block `outer` around it."""
+    def cut(self, values: Tensor, outer: "Chunk") -> Tensor:
+        """This chunk's view of `values`, which are those of the chunk `outer` around it."""
         for dim, (at, size, start, full) in enumerate(zip(*self, *outer, strict=True)):
             if size != full:
                 values = values.narrow(dim, at - start, size)
@@ -245,7 +245,7 @@ def is_first_replica(tensor: Tensor) -> bool:
     return not any(at for placement, _, at in _places(tensor) if placement.is_replicate())
 
 
-def _chunk(length: int, count: int, index: int) -> tuple[int, int]:
+def _chunk_bounds(length: int, count: int, index: int) -> tuple[int, int]:
     """Where `torch.chunk` starts and ends its `index`-th piece."""
     size = -(-length // count)
     return min(size * index, length), min(size * (index + 1), length)
@@ -268,8 +268,8 @@ def _spans(length: int, cuts: list[tuple[int, int, int]]) -> list[range]:
         return _spans(length, cuts)
     spans = [range(length)]
     for stride, count, index in cuts:
-        groups = (_chunk(sum(map(len, spans)), stride, group) for group in range(stride))
-        own = [(start, _chunk(end - start, count, index)) for start, end in groups]
+        groups = (_chunk_bounds(sum(map(len, spans)), stride, group) for group in range(stride))
+        own = [(start, _chunk_bounds(end - start, count, index)) for start, end in groups]
         spans = [span for at, (start, end) in own for span in _pick(spans, at + start, at + end)]
     return spans
 
@@ -277,7 +277,7 @@ def _spans(length: int, cuts: list[tuple[int, int, int]]) -> list[range]:
 @lru_cache(maxsize=4096)
 def _geometry(
     shape: tuple[int, ...], cuts: tuple[tuple[int, int, int, int], ...]
-) -> tuple[Block, list[tuple[Block, Block]]]:
+) -> tuple[Chunk, list[tuple[Chunk, Chunk]]]:
     """The shard that these (dimension, stride, ranks, index) cuts leave, and its boxes.
 
     Each box is given twice: within the whole tensor, and within the shard.
@@ -287,11 +287,11 @@ def _geometry(
     for picks in product(*map(enumerate, spans)):
         sizes = tuple(len(span) for _, span in picks)
         inside = tuple(sum(map(len, own[:n])) for own, (n, _) in zip(spans, picks, strict=True))
-        found.append((Block(tuple(span.start for _, span in picks), sizes), Block(inside, sizes)))
-    return Block.whole([sum(map(len, own)) for own in spans]), found
+        found.append((Chunk(tuple(span.start for _, span in picks), sizes), Chunk(inside, sizes)))
+    return Chunk.whole([sum(map(len, own)) for own in spans]), found
 
 
-def blocks(name: str, tensor: Tensor) -> list[tuple[Block, Tensor]]:
+def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
     """Each box of the whole tensor that this rank holds, with a view of its values.
 
     That is one box, or none for an empty shard, or several for interleaved shards.
@@ -299,7 +299,7 @@ def blocks(name: str, tensor: Tensor) -> list[tuple[Block, Tensor]]:
     require_known_sharding(name, tensor)
     shard, shape = local(tensor).detach(), tuple(tensor.shape)
     if not isinstance(tensor, DTensor) or 0 in shape:
-        return [(Block.whole(shape), shard)]
+        return [(Chunk.whole(shape), shard)]
     cuts = []
     for placement, count, index in _places(tensor):
         if hasattr(placement, "dim"):
@@ -312,7 +312,7 @@ def blocks(name: str, tensor: Tensor) -> list[tuple[Block, Tensor]]:
             f"{name} has {layout(tensor)}, which gives this rank {expected.sizes}, but its shard "
             f"is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
         )
-    return [(block, inside.cut(shard, expected)) for block, inside in found]
+    return [(chunk, inside.cut(shard, expected)) for chunk, inside in found]
 
 
 def reduced(tensor: Tensor) -> Tensor:
@@ -387,10 +387,10 @@ def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
                 'Save through fsdp_ema.checkpoint, or use mode="full" with torch.save.'
             )
         return values
-    everything, own = Block.whole(like.shape), blocks(name, like)
+    everything, own = Chunk.whole(like.shape), chunks(name, like)
     if len(own) == 1:
         return own[0][0].cut(values, everything)
     joined = empty_like(like, values.dtype, values.device)
-    for block, into in blocks(name, joined):
-        into.copy_(block.cut(values, everything))
+    for chunk, into in chunks(name, joined):
+        into.copy_(chunk.cut(values, everything))
     return local(joined)

@@ -11,7 +11,7 @@ from .._average import across_ranks
 from .._average.engine import Engine
 from .._base import arguments, replicas, sharding
 from .._base.collective import Ranks
-from .._base.sharding import Block
+from .._base.sharding import Chunk
 from .._model.scan import Entry, is_extra_state, require_values
 from ..errors import EMAError
 from . import libraries
@@ -49,8 +49,8 @@ class Shards(NamedTuple):
     """Each value of the state dict, given to exactly one rank."""
 
     specs: dict[str, Spec]
-    own: dict[str, dict[Block, Tensor]]  # what this rank sends
-    by_rank: list[dict[str, list[Block]]]  # what every rank sends; empty but on rank 0
+    own: dict[str, dict[Chunk, Tensor]]  # what this rank sends
+    by_rank: list[dict[str, list[Chunk]]]  # what every rank sends; empty but on rank 0
     others: dict[str, object]  # the values that are no tensors; empty but on rank 0
 
 
@@ -166,31 +166,31 @@ class AveragedState:
                 self._items[key] = _Item(value, dtype, origins.get(id(value)))
 
     def share_out(self) -> Shards:
-        """Check the values, and settle which rank sends each block."""
+        """Check the values, and settle which rank sends each chunk."""
         specs = self.specs()
         # Numbers stand for the keys on the way to rank 0 and back, which is much less to send.
         keys = list(specs)
         numbers = {key: number for number, key in enumerate(keys)}
-        blocks: dict[str, dict[Block, Tensor]] = {}
+        chunks: dict[str, dict[Chunk, Tensor]] = {}
 
         def claim() -> dict[int, replicas.Claims]:
             claims = {}
             for key, item in self._items.items():
                 if item.dtype:
                     tensor = self._checked(key, item)
-                    own = sharding.blocks(key, tensor)
-                    blocks[key] = dict(own)
+                    own = sharding.chunks(key, tensor)
+                    chunks[key] = dict(own)
                     is_parameter = bool(item.origin and not item.origin.is_buffer)
                     claims[numbers[key]] = replicas.claims(self._ranks, tensor, own, is_parameter)
             return claims
 
-        def by_key(granted: dict[int, list]) -> dict[str, list[Block]]:
-            return {keys[n]: [Block(*block) for block in some] for n, some in granted.items()}
+        def by_key(granted: dict[int, list]) -> dict[str, list[Chunk]]:
+            return {keys[n]: [Chunk(*chunk) for chunk in some] for n, some in granted.items()}
 
         claims = self._ranks.together(claim, self._doing)
         every, granted, differing = replicas.assign(self._ranks, claims)
         replicas.refuse_differing({keys[number]: rank for number, rank in differing.items()})
-        own = {key: {b: blocks[key][b] for b in some} for key, some in by_key(granted).items()}
+        own = {key: {b: chunks[key][b] for b in some} for key, some in by_key(granted).items()}
         has_others = any(spec.dtype is None for spec in specs.values())
         return Shards(specs, own, list(map(by_key, every)), self._others() if has_others else {})
 

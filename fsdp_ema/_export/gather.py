@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._base import tensors
 from .._base.collective import Ranks
-from .._base.sharding import Block
+from .._base.sharding import Chunk
 from . import batches
 from .averaged_state import Shards
 from .batches import Batch, Message, Pieces, Slice
@@ -102,20 +102,20 @@ class GatheredWeights:
             for part, found in zip(batch, pieces, strict=True):
                 yield from self._bytes_of(part, found)
 
-    def _bytes_of(self, part: Slice, found: list[tuple[Block, Tensor]]) -> Iterator[Tensor]:
-        batches.require_complete(part.key, part.block.numel, (block for block, _ in found))
+    def _bytes_of(self, part: Slice, found: list[tuple[Chunk, Tensor]]) -> Iterator[Tensor]:
+        batches.require_complete(part.key, part.chunk.numel, (chunk for chunk, _ in found))
 
-        def is_ready_to_write(block: Block, values: Tensor) -> bool:
-            has_whole_rows = block.sizes[1:] == part.block.sizes[1:]
+        def is_ready_to_write(chunk: Chunk, values: Tensor) -> bool:
+            has_whole_rows = chunk.sizes[1:] == part.chunk.sizes[1:]
             return has_whole_rows and values.is_cpu and values.dtype == part.dtype
 
         if all(is_ready_to_write(*piece) for piece in found):
             for _, values in sorted(found, key=lambda piece: piece[0]):
                 yield tensors.as_bytes(values)
             return
-        whole = batches.view(self._buffers[2], 0, part.block, part.dtype)
-        for block, values in found:
-            block.cut(whole, part.block).copy_(values)
+        whole = batches.view(self._buffers[2], 0, part.chunk, part.dtype)
+        for chunk, values in found:
+            chunk.cut(whole, part.chunk).copy_(values)
         yield self._buffers[2][: part.nbytes]
 
     def stop(self) -> None:

@@ -43,9 +43,9 @@ class Export:
 
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""
-        for key, blocks in self._shards.own.items():
-            for block, values in blocks.items():
-                blocks[block] = tensors.host_copy(values, self._shards.specs[key].dtype)
+        for key, chunks in self._shards.own.items():
+            for chunk, values in chunks.items():
+                chunks[chunk] = tensors.host_copy(values, self._shards.specs[key].dtype)
 
     def write(self, ranks: Ranks) -> None:
         """Collective."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._average.engine import Engine
 from .._base import arguments, collective, sharding, tensors
 from .._base.collective import Ranks
-from .._base.sharding import Block
+from .._base.sharding import Chunk
 from ..errors import EMAError, listing
 from . import batches
 from .averaged_state import AveragedState, Options, Shards
@@ -147,8 +147,8 @@ class _Transfer:
         self._shards, self._keys, self._device, self._rank0_only = shards, keys, device, rank0_only
         self._wire, wire_device = ranks.for_tensors_on(device)
         for key in set(keys):
-            blocks = (block for held in shards.by_rank for block in held.get(key, ()))
-            batches.require_complete(key, prod(shards.specs[key].shape), blocks)
+            chunks = (chunk for held in shards.by_rank for chunk in held.get(key, ()))
+            batches.require_complete(key, prod(shards.specs[key].shape), chunks)
         self._batches = batches.cut(shards.specs, keys)
         size = batches.buffer_size(self._batches, shards.by_rank)
         self._buffer = torch.empty(size, dtype=torch.uint8, device=wire_device)
@@ -187,7 +187,7 @@ class _Transfer:
             with self._wire.in_step():
                 self._exchange(batch)
 
-    def _slices(self) -> Iterator[tuple[Block, list[tuple[Block, Tensor]]]]:
+    def _slices(self) -> Iterator[tuple[Chunk, list[tuple[Chunk, Tensor]]]]:
         for batch in self._batches:
             if not self.rounds.all_go_on():
                 raise EMAError(
@@ -197,7 +197,7 @@ class _Transfer:
             with self._wire.in_step():
                 pieces = self._exchange(batch)
             for part, found in zip(batch, pieces, strict=True):
-                yield part.block, found
+                yield part.chunk, found
 
     def whole_tensors(self) -> Iterator[Tensor]:
         slices = self._slices()
@@ -205,7 +205,7 @@ class _Transfer:
             yield self._assemble(key, slices)
 
     def _assemble(
-        self, key: str, slices: Iterator[tuple[Block, list[tuple[Block, Tensor]]]]
+        self, key: str, slices: Iterator[tuple[Chunk, list[tuple[Chunk, Tensor]]]]
     ) -> Tensor:
         _, shape, dtype = self._shards.specs[key]
         assert dtype
@@ -213,10 +213,10 @@ class _Transfer:
             whole = tensors.host_buffer(shape, dtype)
         else:
             whole = torch.empty(shape, dtype=dtype, device=self._device)
-        everything, missing = Block.whole(shape), whole.numel()
+        everything, missing = Chunk.whole(shape), whole.numel()
         while missing:
             filled, pieces = next(slices)
-            for block, values in pieces:
-                block.cut(whole, everything).copy_(values)
+            for chunk, values in pieces:
+                chunk.cut(whole, everything).copy_(values)
             missing -= filled.numel
         return whole

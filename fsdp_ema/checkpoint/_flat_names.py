@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 
 _MODULES = {
-    "_format": ["archives", "manifest", "index", "tree"],
+    "_format": ["archives", "manifest", "dcp_metadata", "tree"],
     "_read": ["reader", "plan", "weights"],
     "_write": ["capture", "writer"],
     "_root": ["catalog", "commit", "retention"],
@@ -19,11 +19,13 @@ _MODULES = {
         "per_rank",
     ],
 }
+_EARLIER_NAMES = {"dcp_metadata": "index"}
 
 
 def register(package: str) -> None:
     for folder, names in _MODULES.items():
         for name in names:
             module = import_module(f"{package}.{folder}.{name}")
-            sys.modules[f"{package}.{name}"] = module
-            setattr(sys.modules[package], name, module)
+            flat_name = _EARLIER_NAMES.get(name, name)
+            sys.modules[f"{package}.{flat_name}"] = module
+            setattr(sys.modules[package], flat_name, module)

@@ -75,13 +75,14 @@ def _average(reader: Reader, key: str, bar: "tqdm[Any]") -> dict[str, Any]:
 def _not_finite(reader: Reader, bar: "tqdm[Any]") -> dict[str, dict[str, int]]:
     """It reads every item, and so checks every checksum."""
     found: dict[str, dict[str, int]] = {}
-    for chunk, data in reader.fetch(reader.all_chunks()):
-        values = reader.plain_tensor(chunk, data)
+    for piece, data in reader.fetch(reader.all_pieces()):
+        values = reader.plain_tensor(piece, data)
         if values is not None and tensors.flaw(values):
-            counts = found.setdefault(chunk.key, {"nan": 0, "inf": 0})
-            for (piece,) in tensors.in_step(values):
-                counts["nan"] += int(piece.to(tensors.widest(piece)).isnan().sum())
-                counts["inf"] += int(piece.to(tensors.widest(piece)).isinf().sum())
+            counts = found.setdefault(piece.key, {"nan": 0, "inf": 0})
+            for (part,) in tensors.in_step(values):
+                wide = part.to(tensors.widest(part))
+                counts["nan"] += int(wide.isnan().sum())
+                counts["inf"] += int(wide.isinf().sum())
         bar.update(len(data))
     return found
 

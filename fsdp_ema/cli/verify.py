@@ -35,11 +35,11 @@ def _check(path: Location) -> str:
         can_be_mask[key] = may_be_infinite(key)
     bad: dict[str, None] = {}
     with report.progress(reader.nbytes, path.name) as bar:
-        for chunk, data in reader.fetch(reader.all_chunks()):
-            values = reader.plain_tensor(chunk, data) if chunk.key in can_be_mask else None
+        for piece, data in reader.fetch(reader.all_pieces()):
+            values = reader.plain_tensor(piece, data) if piece.key in can_be_mask else None
             flaw = None if values is None else tensors.flaw(values)
-            if flaw and tensors.shows_divergence(flaw, can_be_mask[chunk.key]):
-                bad[chunk.key] = None
+            if flaw and tensors.shows_divergence(flaw, can_be_mask[piece.key]):
+                bad[piece.key] = None
             bar.update(len(data))
     if bad:
         raise NotFinite(f"Its checksums are right, but {listing(bad)} is not finite.")

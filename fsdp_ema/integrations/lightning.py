@@ -195,7 +195,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
             shards = engine.shards(scan)
             claims = {
-                name: replicas.claims(ranks, shard, sharding.blocks(name, shard), compare=True)
+                name: replicas.claims(ranks, shard, sharding.chunks(name, shard), compare=True)
                 for name, shard in shards.items()
                 if not scan.by_name[name].is_buffer and sharding.mesh_size(shard) < ranks.size
             }

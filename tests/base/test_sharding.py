@@ -1,4 +1,4 @@
-"""Which blocks of a tensor a rank holds, against what torch itself distributes."""
+"""Which chunks of a tensor a rank holds, against what torch itself distributes."""
 
 import pytest
 import torch
@@ -24,10 +24,10 @@ def test_blocks_are_where_torch_puts_the_values():
         for shape in ((8, 8), (5, 3), (1, 9), (12, 1)):
             values = torch.arange(shape[0] * shape[1]).view(shape)
             tensor = distribute_tensor(values, over, placements, src_data_rank=None)
-            blocks = sharding.blocks("a", tensor)
-            assert sum(block.numel for block, _ in blocks) == tensor.to_local().numel()
-            for block, own in blocks:
-                assert torch.equal(own, block.cut(values, sharding.Block.whole(shape)))
+            chunks = sharding.chunks("a", tensor)
+            assert sum(chunk.numel for chunk, _ in chunks) == tensor.to_local().numel()
+            for chunk, own in chunks:
+                assert torch.equal(own, chunk.cut(values, sharding.Chunk.whole(shape)))
 
 
 @on_ranks(2)

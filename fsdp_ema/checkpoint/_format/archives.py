@@ -89,7 +89,7 @@ def load(data: memoryview, trusted: bool) -> Any:
 
 
 def tensor(data: memoryview, place: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """A stored block of a tensor. It may be a view of `data`."""
+    """A stored chunk of a tensor. It may be a view of `data`."""
     if not is_plain(place):
         found = load(data, trusted=False)
         if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, shape):

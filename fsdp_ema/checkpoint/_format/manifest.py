@@ -16,7 +16,7 @@ from ..._base.url import Location
 from ...errors import Damaged
 
 NAME = "fsdp_ema.json"
-INDEX = ".metadata"
+METADATA = ".metadata"
 FORMAT = 2
 
 _START = b'{\n "format": 2,'
@@ -67,7 +67,7 @@ def decode(data: bytes, folder: Location) -> dict[str, Any]:
     if not all(isinstance(names, dict) for names in record["sources"].values()):
         raise damaged("its 'sources' are no names")
     if "index" in record and record["index"] not in record["files"]:
-        raise damaged("its index is none of its files")
+        raise damaged("its metadata is none of its files")
     return record
 
 
@@ -89,20 +89,20 @@ def read(folder: Location, present: Collection[str] = ()) -> dict[str, Any] | No
         return None
 
 
-def index_files(present: Collection[str]) -> list[str]:
-    """DCP's index, or the one of each rank that `dcp.save(use_collectives=False)` writes."""
-    if INDEX in present:
-        return [INDEX]
+def metadata_files(present: Collection[str]) -> list[str]:
+    """DCP's metadata file, or that of each rank that `dcp.save(use_collectives=False)` writes."""
+    if METADATA in present:
+        return [METADATA]
     return sorted(name for name in present if re.fullmatch(r"__\d+\.metadata", name))
 
 
 def is_checkpoint(present: Collection[str]) -> bool:
-    return NAME in present or bool(index_files(present))
+    return NAME in present or bool(metadata_files(present))
 
 
 def is_ours(name: str) -> bool:
     """Whether a file in a checkpoint's folder is part of it, and not one that a user put there."""
-    return name == NAME or name.startswith(INDEX) or name.endswith((".distcp", INDEX))
+    return name == NAME or name.startswith(METADATA) or name.endswith((".distcp", METADATA))
 
 
 def require_sizes(folder: Location, wanted: dict[str, int], found: dict[str, int | None]) -> None:

@@ -15,20 +15,20 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from ..._base import sharding, storage, tensors
-from ..._base.sharding import Block
+from ..._base.sharding import Chunk
 from ..._base.url import Location
 from ...errors import Damaged, EMAError, NotFinite, cause, listing
-from .._format import archives, index, manifest, tree
+from .._format import archives, dcp_metadata, manifest, tree
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30
 
 
-class Chunk(NamedTuple):
-    """One stored item: a block of a tensor, or with no block any other value."""
+class StoredPiece(NamedTuple):
+    """One stored item: a chunk of a tensor, or with no chunk any other value."""
 
     key: str
-    block: Block | None
+    chunk: Chunk | None
 
 
 class Reader:
@@ -53,8 +53,8 @@ class Reader:
             files = storage.children(path)
             self._require_folder(files)
         manifest.require_sizes(path, self.record.get("files", {}), files)
-        names = [self.record.get("index", manifest.INDEX)] if self.record else []
-        names = names or manifest.index_files(files)
+        names = [self.record.get("index", manifest.METADATA)] if self.record else []
+        names = names or manifest.metadata_files(files)
         parts = [storage.read(path / name) for name in names]
         checksums = list(map(zlib.crc32, parts))
         if self.record and checksums != [self.record["index_crc32"]]:
@@ -62,9 +62,12 @@ class Reader:
         # Equal on the ranks that have opened the same save.
         self.version = self.record.get("order"), checksums
         try:
-            self._index = index.parse(parts, self._trusted)
-            self._items, self._places = self._index.state_dict_metadata, self._index.storage_data
-            ends = index.file_ends(self._index)
+            self._metadata = dcp_metadata.parse(parts, self._trusted)
+            self._items, self._places = (
+                self._metadata.state_dict_metadata,
+                self._metadata.storage_data,
+            )
+            ends = dcp_metadata.file_ends(self._metadata)
         except Exception as error:  # a pickle can raise anything
             raise self._damaged(listing(names), cause(error)) from error
         manifest.require_sizes(path, ends, files)
@@ -78,10 +81,10 @@ class Reader:
             raise EMAError(f"{self.path} does not exist. Check the path.")
         folders = sorted(name for name, size in files.items() if size is None and name[0] != ".")
         inside = [
-            name for name in folders[:20] if storage.is_file(self.path / name / manifest.INDEX)
+            name for name in folders[:20] if storage.is_file(self.path / name / manifest.METADATA)
         ]
         raise EMAError(
-            f"{self.path} is not a checkpoint: that is a folder with a {manifest.INDEX} file. "
+            f"{self.path} is not a checkpoint: that is a folder with a {manifest.METADATA} file. "
             + (f"Give one of those in it: {listing(inside)}." if inside else "Check the path.")
         )
 
@@ -103,7 +106,7 @@ class Reader:
     @cached_property
     def keys(self) -> dict[str, tree.Path]:
         """Each item's flat key, with the keys that led to it in the saved state."""
-        nested = self._index.planner_data or {}
+        nested = self._metadata.planner_data or {}
         found = (key for key in self._items if not key.startswith(tree.OUTLINES))
         return {key: tuple(nested.get(key, (key,))) for key in found}
 
@@ -179,29 +182,29 @@ class Reader:
 
     # Bytes
 
-    def chunks(self, key: str) -> list[Chunk]:
+    def pieces(self, key: str) -> list[StoredPiece]:
         item = self._items[key]
         if not isinstance(item, TensorStorageMetadata):
-            return [Chunk(key, None)]
-        found = [Block(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks]
-        if not index.is_tiled(tuple(item.size), found):
-            raise self._damaged(manifest.INDEX, f"it lists only some of the shards of {key}")
-        return [Chunk(key, block) for block in found]
+            return [StoredPiece(key, None)]
+        found = [Chunk(tuple(piece.offsets), tuple(piece.sizes)) for piece in item.chunks]
+        if not dcp_metadata.is_tiled(tuple(item.size), found):
+            raise self._damaged(manifest.METADATA, f"it lists only some of the shards of {key}")
+        return [StoredPiece(key, chunk) for chunk in found]
 
-    def all_chunks(self) -> list[Chunk]:
-        return [chunk for key in self._items for chunk in self.chunks(key)]
+    def all_pieces(self) -> list[StoredPiece]:
+        return [piece for key in self._items for piece in self.pieces(key)]
 
-    def _place(self, chunk: Chunk) -> Any:
-        return self._places[MetadataIndex(chunk.key, chunk.block and chunk.block.offsets)]
+    def _place(self, piece: StoredPiece) -> Any:
+        return self._places[MetadataIndex(piece.key, piece.chunk and piece.chunk.offsets)]
 
     def fetch(
-        self, chunks: Iterable[Chunk], check: bool = True
-    ) -> Iterator[tuple[Chunk, memoryview]]:
-        """The bytes of each chunk, valid until the next is taken. DCP itself never checks them."""
-        spans: list[list[tuple[Any, Chunk]]] = []
+        self, pieces: Iterable[StoredPiece], check: bool = True
+    ) -> Iterator[tuple[StoredPiece, memoryview]]:
+        """The bytes of each piece, valid until the next is taken. DCP itself never checks them."""
+        spans: list[list[tuple[Any, StoredPiece]]] = []
         limit = storage.of(self.path).read_span_bytes
-        places = [(self._place(chunk), chunk) for chunk in chunks]
-        for place, chunk in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
+        places = [(self._place(piece), piece) for piece in pieces]
+        for place, piece in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
             first, last = (spans[-1][0][0], spans[-1][-1][0]) if spans else (place, place)
             follows = (last.relative_path, last.offset + last.length) == (
                 place.relative_path,
@@ -209,7 +212,7 @@ class Reader:
             )
             if not (follows and place.offset + place.length - first.offset <= limit):
                 spans.append([])
-            spans[-1].append((place, chunk))
+            spans[-1].append((place, piece))
         sizes = [sum(place.length for place, _ in span) for span in spans]
         buffer = np.empty(max(sizes, default=0), np.uint8).data
         for span, size in zip(spans, sizes, strict=True):
@@ -219,45 +222,45 @@ class Reader:
                 raise self._vanished(error) from error
 
     def _read_span(
-        self, span: list[tuple[Any, Chunk]], buffer: memoryview, check: bool
-    ) -> list[tuple[Chunk, memoryview]]:
+        self, span: list[tuple[Any, StoredPiece]], buffer: memoryview, check: bool
+    ) -> list[tuple[StoredPiece, memoryview]]:
         file, start = span[0][0].relative_path, span[0][0].offset
         storage.read_into(buffer, self.path / file, start)
         found = []
-        for place, chunk in span:
+        for place, piece in span:
             data = archives.decompressed(buffer[place.offset - start :][: place.length], place)
-            if check and not archives.is_sound(data, place, chunk.block is not None):
-                raise self._damaged(file, f"the checksum of {chunk.key} is wrong")
-            found.append((chunk, data))
+            if check and not archives.is_sound(data, place, piece.chunk is not None):
+                raise self._damaged(file, f"the checksum of {piece.key} is wrong")
+            found.append((piece, data))
         return found
 
-    def tensor(self, chunk: Chunk, data: memoryview) -> Tensor:
-        assert chunk.block
-        dtype = self._items[chunk.key].properties.dtype  # type: ignore[union-attr]
+    def tensor(self, piece: StoredPiece, data: memoryview) -> Tensor:
+        assert piece.chunk
+        dtype = self._items[piece.key].properties.dtype  # type: ignore[union-attr]
         try:
-            return archives.tensor(data, self._place(chunk), dtype, chunk.block.sizes)
+            return archives.tensor(data, self._place(piece), dtype, piece.chunk.sizes)
         except ValueError as error:
-            raise self._damaged(manifest.INDEX, f"{chunk.key}: {error}") from error
+            raise self._damaged(manifest.METADATA, f"{piece.key}: {error}") from error
         except pickle.UnpicklingError:
             raise EMAError(
-                f"{chunk.key} in {self.path} is a tensor of a class that is not known here. Load "
+                f"{piece.key} in {self.path} is a tensor of a class that is not known here. Load "
                 "the checkpoint in a program that has imported that class, and export there."
             ) from None
 
-    def is_unusual(self, chunk: Chunk) -> bool:
-        """Whether a chunk may hold anything but a plain tensor."""
-        return not archives.is_plain(self._place(chunk))
+    def is_unusual(self, piece: StoredPiece) -> bool:
+        """Whether a piece may hold anything but a plain tensor."""
+        return not archives.is_plain(self._place(piece))
 
-    def plain_tensor(self, chunk: Chunk, data: memoryview) -> Tensor | None:
+    def plain_tensor(self, piece: StoredPiece, data: memoryview) -> Tensor | None:
         """None for what is no tensor, or one whose values only its own class can tell."""
         with suppress(EMAError):
-            if chunk.block and not sharding.is_encoded(found := self.tensor(chunk, data)):
+            if piece.chunk and not sharding.is_encoded(found := self.tensor(piece, data)):
                 return found
         return None
 
     def verify(self) -> None:
         """Check every checksum."""
-        for _ in self.fetch(self.all_chunks()):
+        for _ in self.fetch(self.all_pieces()):
             continue
 
     # Values
@@ -269,8 +272,8 @@ class Reader:
             # In sorted order, the keys that start so come before any with "/" for the last dot.
             first = bisect_left(self._sorted_keys, start)
             inside += self._sorted_keys[first : bisect_left(self._sorted_keys, start[:-1] + "/")]
-        chunks = [Chunk(key, None) for key in inside if key in self and not self.spec(key)]
-        self._fetched = {chunk.key: bytes(data) for chunk, data in self.fetch(chunks)}
+        pieces = [StoredPiece(key, None) for key in inside if key in self and not self.spec(key)]
+        self._fetched = {piece.key: bytes(data) for piece, data in self.fetch(pieces)}
 
     def value(self, key: str, like: Tensor | None = None, trusted: bool = False) -> Any:
         """One checked value. A tensor comes to the host, whole or else sharded as `like`."""
@@ -282,7 +285,7 @@ class Reader:
                 into = sharding.empty_like(like, spec[1], "cpu")
             Filling(self, {key: into}).run(check=True)
             return into
-        data = self._fetched.get(key) or bytes(next(self.fetch([Chunk(key, None)]))[1])
+        data = self._fetched.get(key) or bytes(next(self.fetch([StoredPiece(key, None)]))[1])
         try:
             return archives.load(memoryview(data), trusted or self._trusted)
         except pickle.UnpicklingError:
@@ -306,48 +309,48 @@ class Filling:
 
     def __init__(self, reader: Reader, into: Mapping[str, Tensor]) -> None:
         self._reader = reader
-        self._targets: dict[Chunk, list[tuple[Block, Tensor]]] = {}
-        self._kept: dict[Chunk, memoryview] = {}
+        self._targets: dict[StoredPiece, list[tuple[Chunk, Tensor]]] = {}
+        self._kept: dict[StoredPiece, memoryview] = {}
         for key, tensor in into.items():
-            own = sharding.blocks(key, tensor) if sharding.is_held(tensor) else []
-            for chunk in reader.chunks(key):
-                if found := [each for each in own if chunk.block and chunk.block.overlap(each[0])]:
-                    self._targets[chunk] = found
+            own = sharding.chunks(key, tensor) if sharding.is_held(tensor) else []
+            for piece in reader.pieces(key):
+                if found := [each for each in own if piece.chunk and piece.chunk.overlap(each[0])]:
+                    self._targets[piece] = found
 
-    def _pairs(self, chunk: Chunk, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        assert chunk.block
-        for block, values in self._targets[chunk]:
-            both = block.overlap(chunk.block)
+    def _pairs(self, piece: StoredPiece, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        assert piece.chunk
+        for chunk, values in self._targets[piece]:
+            both = chunk.overlap(piece.chunk)
             assert both
-            yield both.cut(values, block), both.cut(stored, chunk.block)
+            yield both.cut(values, chunk), both.cut(stored, piece.chunk)
 
     def check(self, must_be_finite: Mapping[str, bool]) -> None:
         """Find all that could stop `run`. `must_be_finite` says which of its keys are buffers."""
         reader = self._reader
         room = KEPT_BYTES if storage.of(reader.path).is_remote else 0
-        for chunk, data in reader.fetch(self._targets):
+        for piece, data in reader.fetch(self._targets):
             if len(data) <= room:
-                self._kept[chunk], room = memoryview(bytearray(data)), room - len(data)
-            encoded = sharding.is_encoded(self._targets[chunk][0][1])
-            if not (encoded or chunk.key in must_be_finite or reader.is_unusual(chunk)):
+                self._kept[piece], room = memoryview(bytearray(data)), room - len(data)
+            encoded = sharding.is_encoded(self._targets[piece][0][1])
+            if not (encoded or piece.key in must_be_finite or reader.is_unusual(piece)):
                 continue
-            stored = reader.tensor(chunk, data)
+            stored = reader.tensor(piece, data)
             if encoded or sharding.is_encoded(stored):
-                self._rehearse(chunk, stored)
-            elif chunk.key in must_be_finite and tensors.shows_divergence(
-                tensors.flaw(stored), must_be_finite[chunk.key]
+                self._rehearse(piece, stored)
+            elif piece.key in must_be_finite and tensors.shows_divergence(
+                tensors.flaw(stored), must_be_finite[piece.key]
             ):
-                raise NotFinite(f"{chunk.key} in {reader.path} is not finite.")
+                raise NotFinite(f"{piece.key} in {reader.path} is not finite.")
 
-    def _rehearse(self, chunk: Chunk, stored: Tensor) -> None:
+    def _rehearse(self, piece: StoredPiece, stored: Tensor) -> None:
         """Only a subclass itself knows how it can be cut and copied."""
         try:
-            for into, values in self._pairs(chunk, stored):
+            for into, values in self._pairs(piece, stored):
                 pickle.loads(pickle.dumps(into)).copy_(values)  # not all can be cloned
         except Exception as error:
-            kinds = {type(stored).__name__, type(self._targets[chunk][0][1]).__name__}
+            kinds = {type(stored).__name__, type(self._targets[piece][0][1]).__name__}
             raise EMAError(
-                f"{chunk.key} is quantized ({listing(sorted(kinds))}), and cannot be loaded in "
+                f"{piece.key} is quantized ({listing(sorted(kinds))}), and cannot be loaded in "
                 f"this form or layout ({cause(error)[:200]}). Resume with the classes, world size "
                 "and layout of the saved run."
             ) from error
@@ -356,10 +359,10 @@ class Filling:
         # What comes over a network again is checked again.
         check = check or storage.of(self._reader.path).is_remote
         rest = self._reader.fetch((c for c in self._targets if c not in self._kept), check)
-        for chunk, data in chain(self._kept.items(), rest):
-            stored = self._reader.tensor(chunk, data)
+        for piece, data in chain(self._kept.items(), rest):
+            stored = self._reader.tensor(piece, data)
             if check and sharding.is_encoded(stored):
-                self._rehearse(chunk, stored)
-            for into, values in self._pairs(chunk, stored):
+                self._rehearse(piece, stored)
+            for into, values in self._pairs(piece, stored):
                 tensors.overwrite(into, values)
         self._kept = {}

@@ -69,7 +69,7 @@ class Catalog:
         self._present = storage.look_twice(lambda: storage.children(root))
         if storage.of(root).has_stale_listings or not self._present:
             self._present |= storage.look_twice(lambda: storage.children(root))
-        self.is_one_checkpoint = manifest.INDEX in self._present
+        self.is_one_checkpoint = manifest.METADATA in self._present
         self.saved: list[Saved] = []  # oldest first
         self.damaged: list[Damaged] = []
         self._denied: dict[str, OSError] = {}  # they may be sound, but cannot be read

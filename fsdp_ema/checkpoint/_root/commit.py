@@ -32,7 +32,7 @@ class Stage(NamedTuple):
 
     folder: str  # inside the root
     token: str = ""  # in the names of the data files
-    index_file: str = manifest.INDEX
+    metadata_file: str = manifest.METADATA
 
     def data_file(self, rank: int) -> str:
         return f"__{rank}_0{self.token}.distcp"
@@ -144,8 +144,10 @@ class _ByManifest(Commit[Url]):
         self._refuse_foreign(present)
         storage.write(self.root / (UNFINISHED + self.path.name), b"")
         token = f".{self._id[:12]}"
-        # The checkpoint that is being replaced needs its index until the commit.
-        return Stage(self.path.name, token, manifest.INDEX + token if present else manifest.INDEX)
+        # The checkpoint that is being replaced needs its metadata until the commit.
+        return Stage(
+            self.path.name, token, manifest.METADATA + token if present else manifest.METADATA
+        )
 
     def finish(self, record: bytes) -> None:
         storage.write(self.path / manifest.NAME, record)
@@ -175,9 +177,11 @@ class _ByManifest(Commit[Url]):
         if record is None:
             place.remove_tree(folder)
         elif record:
-            if (index := record.get("index", manifest.INDEX)) != manifest.INDEX:
-                storage.write(folder / manifest.INDEX, storage.read(folder / index))  # for dcp.load
-            kept = {manifest.NAME, manifest.INDEX, *record["files"]}
+            if (index := record.get("index", manifest.METADATA)) != manifest.METADATA:
+                storage.write(
+                    folder / manifest.METADATA, storage.read(folder / index)
+                )  # for dcp.load
+            kept = {manifest.NAME, manifest.METADATA, *record["files"]}
             storage.remove(folder, [n for n in present if manifest.is_ours(n) and n not in kept])
         if re.fullmatch(CHECKPOINT, folder.name):
             Catalog(self.root).write_summary()

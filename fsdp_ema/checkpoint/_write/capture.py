@@ -17,7 +17,7 @@ from ..._average import across_ranks, stored_form
 from ..._average.engine import Engine
 from ..._base import memory, replicas, sharding, tensors
 from ..._base.collective import Ranks
-from ..._base.sharding import Block
+from ..._base.sharding import Chunk
 from ..._export import libraries
 from ..._export.folder import Folder
 from ..._export.weights import specs_of
@@ -37,10 +37,10 @@ class Role(Enum):
 
 
 class Piece(NamedTuple):
-    """What one rank writes of an item: a block of a tensor, or the bytes of an archive."""
+    """What one rank writes of an item: a chunk of a tensor, or the bytes of an archive."""
 
     key: str
-    block: Block | None
+    chunk: Chunk | None
     value: Tensor | bytes
 
 
@@ -124,11 +124,11 @@ class Capture:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
         if sharding.is_held(value):
             value = sharding.reduced(value)
-            blocks = sharding.blocks(key, value)
+            chunks = sharding.chunks(key, value)
             compare = role in (Role.WEIGHT, Role.SHARD_STATE, Role.PLAIN)
             self.tensors[key] = tuple(value.shape), value.dtype
-            self._claims[key] = replicas.claims(self.ranks, value, blocks, compare)
-            self.pieces += [Piece(key, block, values) for block, values in blocks]
+            self._claims[key] = replicas.claims(self.ranks, value, chunks, compare)
+            self.pieces += [Piece(key, chunk, values) for chunk, values in chunks]
         return tree.LEAF, key, sharding.placed(value)
 
     def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
@@ -187,7 +187,7 @@ class Capture:
         self.pieces = [
             piece
             for piece in self.pieces
-            if piece.block in granted.get(piece.key, ())
+            if piece.chunk in granted.get(piece.key, ())
             # Pipeline stages have different containers. Without an outline, each loads its own.
             and not (piece.key.startswith(tree.OUTLINES) and piece.key in differing)
         ]

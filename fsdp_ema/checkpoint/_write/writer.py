@@ -16,11 +16,11 @@ from torch.distributed.checkpoint import metadata
 
 from ..._base import internals, sharding, storage, tensors
 from ..._base.collective import Ranks
-from ..._base.sharding import Block
+from ..._base.sharding import Chunk
 from ..._base.url import Location
 from ...errors import Damaged, EMAError
 from .._format import manifest, tree
-from .._format.index import is_tiled
+from .._format.dcp_metadata import is_tiled
 from .._root import commit, retention
 from .capture import Capture, Piece
 
@@ -38,7 +38,7 @@ class _Row(NamedTuple):
     key: str
     path: tree.Path
     spec: tuple[tuple[int, ...], torch.dtype] | None  # of the whole tensor
-    block: Block | None
+    chunk: Chunk | None
     length: int
     checksum: int
     is_encoded: bool
@@ -68,11 +68,11 @@ def _on_host(values: Tensor) -> Tensor:
 
 
 def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> _Row:
-    key, block, value = piece
+    key, chunk, value = piece
     summing, has_diverged = _Summing(stream), False
     if isinstance(value, bytes):
         summing.write(value)
-        is_encoded = block is not None
+        is_encoded = chunk is not None
     elif is_encoded := sharding.is_encoded(value):
         torch.save(value, cast(IO[bytes], summing))
     else:
@@ -83,7 +83,7 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> _Row:
             has_diverged = tensors.shows_divergence(flaw, capture.may_be_infinite[key])
     path, spec = capture.paths[key], capture.tensors.get(key)
     checksum = summing.checksum.intdigest()
-    return _Row(key, path, spec, block, summing.length, checksum, is_encoded, has_diverged)
+    return _Row(key, path, spec, chunk, summing.length, checksum, is_encoded, has_diverged)
 
 
 def _not_shared(path: Location) -> EMAError:
@@ -97,7 +97,7 @@ def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
     if not capture.pieces:
         return []
     # What is no tensor comes first and together, since a load reads it first.
-    pieces = sorted(capture.pieces, key=lambda piece: piece.block is not None)
+    pieces = sorted(capture.pieces, key=lambda piece: piece.chunk is not None)
     size = 0
     for _, _, value in pieces:
         size += len(value) if isinstance(value, bytes) else value.nbytes + _ARCHIVE_OVERHEAD
@@ -125,23 +125,23 @@ def _index(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[
                 place.encoded = True
             files[file] = place.offset + row.length
             index.planner_data[row.key] = row.path
-            offsets = row.block.offsets if row.block else None
+            offsets = row.chunk.offsets if row.chunk else None
             index.storage_data[metadata.MetadataIndex(row.key, offsets)] = place
             index.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
-            if row.block:
+            if row.chunk:
                 tensor_rows.setdefault(row.key, []).append(row)
     for key, rows in tensor_rows.items():
         assert rows[0].spec
         shape, dtype = rows[0].spec
-        blocks = [row.block for row in rows if row.block]
-        if not is_tiled(shape, blocks):
+        chunks = [row.chunk for row in rows if row.chunk]
+        if not is_tiled(shape, chunks):
             raise EMAError(
                 f"The ranks of this call do not hold each value of {key} exactly once. Make the "
                 "call on all ranks of its mesh, and shard it alike wherever it is."
             )
-        chunks = [metadata.ChunkStorageMetadata(*map(torch.Size, block)) for block in blocks]
+        described = [metadata.ChunkStorageMetadata(*map(torch.Size, chunk)) for chunk in chunks]
         index.state_dict_metadata[key] = metadata.TensorStorageMetadata(
-            metadata.TensorProperties(dtype), torch.Size(shape), chunks
+            metadata.TensorProperties(dtype), torch.Size(shape), described
         )
     return pickle.dumps(index), files
 
@@ -174,9 +174,12 @@ def write(
             raise _not_shared(folder) from error
         diverged = {row.key: None for rows in by_rank for row in rows if row.has_diverged}
         record = {**fields(not diverged), "finite": not diverged, **capture.fields}
-        record |= {"files": {stage.index_file: len(index), **files}, "index": stage.index_file}
+        record |= {
+            "files": {stage.metadata_file: len(index), **files},
+            "index": stage.metadata_file,
+        }
         commits[0].lock.confirm()
-        storage.write(folder / stage.index_file, index)
+        storage.write(folder / stage.metadata_file, index)
         commits[0].finish(manifest.encode(record | {"index_crc32": zlib.crc32(index)}))
         if keep:
             with commit.housekeeping(f"prune {path.parent}"):

@@ -1,4 +1,4 @@
-"""DCP's index of a checkpoint. It is a pickle, which is read here without running any code."""
+"""DCP's `.metadata` file. It is a pickle, which is read here without running any code."""
 
 import io
 import math
@@ -12,13 +12,13 @@ import torch
 from torch.distributed.checkpoint import metadata
 
 from ..._base import internals, untrusted
-from ..._base.sharding import Block
+from ..._base.sharding import Chunk
 
 _MOST_CUT_DIMENSIONS = 8
 
 
 class _Ignored:
-    """Stands in for an object that the index does not need, such as the path of the save."""
+    """Stands in for an object that the metadata does not need, such as the path of the save."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """It takes anything, and keeps nothing."""
@@ -43,14 +43,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def parse(parts: Sequence[bytes], trusted: bool) -> metadata.Metadata:
-    """One index from those in `parts`, of which there are several if each rank wrote its own."""
+    """Merge the metadata files in `parts`. There are several if each rank wrote its own."""
     merged = metadata.Metadata({}, {}, {})
     for data in parts:
         if not trusted:
             untrusted.check_pickle(data)
         found = _Unpickler(io.BytesIO(data)).load()
         if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
-            raise ValueError("it is no index of DCP")
+            raise ValueError("it is not DCP's metadata")
         merged.planner_data.update(found.planner_data or {})
         merged.storage_data.update(found.storage_data)
         for key, item in found.state_dict_metadata.items():
@@ -61,38 +61,38 @@ def parse(parts: Sequence[bytes], trusted: bool) -> metadata.Metadata:
     return merged
 
 
-def file_ends(index: metadata.Metadata) -> dict[str, int]:
+def file_ends(described: metadata.Metadata) -> dict[str, int]:
     """How long each data file has to be. It refuses a tensor that has too few bytes to be real."""
     ends: dict[str, int] = {}
     stored_bytes: Counter[str] = Counter()
-    for item, place in index.storage_data.items():
+    for item, place in described.storage_data.items():
         if min(place.offset, place.length) < 0:
             raise ValueError(f"{item.fqn} has a negative offset or length")
         file = place.relative_path
         ends[file] = max(ends.get(file, 0), place.offset + place.length)
         stored_bytes[item.fqn] += place.length
-    for key, item in index.state_dict_metadata.items():
+    for key, item in described.state_dict_metadata.items():
         if isinstance(item, metadata.TensorStorageMetadata):
             untrusted.check_tensor_size(key, math.prod(item.size), stored_bytes[key])
     return ends
 
 
-def is_tiled(shape: tuple[int, ...], blocks: Sequence[Block]) -> bool:
-    """Whether `blocks` have each value of a tensor exactly once.
+def is_tiled(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> bool:
+    """Whether `chunks` have each value of a tensor exactly once.
 
     Give each corner of a box the sign of a term in inclusion and exclusion. Boxes tile another one
     exactly if their signed corners add up to its own, which takes linear time to check.
     """
-    if any(len(each) != len(shape) or min(each, default=0) < 0 for b in blocks for each in b):
+    if any(len(each) != len(shape) or min(each, default=0) < 0 for b in chunks for each in b):
         return False
-    cut = [dim for dim, size in enumerate(shape) if any(b.sizes[dim] != size for b in blocks)]
+    cut = [dim for dim, size in enumerate(shape) if any(b.sizes[dim] != size for b in chunks)]
     if len(cut) > _MOST_CUT_DIMENSIONS:
         return False
     corners: Counter[tuple[int, ...]] = Counter()
-    for block, sign in [(Block.whole(shape), -1), *((each, 1) for each in blocks)]:
-        for at_end in product((0, 1), repeat=len(cut)) if block.numel else ():
-            corner = list(block.offsets)
+    for chunk, sign in [(Chunk.whole(shape), -1), *((each, 1) for each in chunks)]:
+        for at_end in product((0, 1), repeat=len(cut)) if chunk.numel else ():
+            corner = list(chunk.offsets)
             for dim, is_end in zip(cut, at_end, strict=True):
-                corner[dim] += is_end * block.sizes[dim]
+                corner[dim] += is_end * chunk.sizes[dim]
             corners[tuple(corner)] += sign * (-1) ** sum(at_end)
     return not any(corners.values())
