@@ -2,6 +2,7 @@
 
 from . import checkpoint, posthoc, schedules
 from ._average.optimizer_hooks import Handle
+from ._base.url import Url
 from ._export.stream import TensorSpec, WeightStream
 from ._model.filters import Filter
 from .ema import EMA
@@ -15,6 +16,7 @@ __all__ = [
     "Handle",
     "Schedule",
     "TensorSpec",
+    "Url",
     "WeightStream",
     "checkpoint",
     "posthoc",

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from . import config as configs
-from ._average import across_ranks
+from ._average import across_ranks, stored_form
 from ._average.engine import Engine, HasEngine
 from ._average.optimizer_hooks import Handle
 from ._average.pairing import Pairing, TargetNames
@@ -20,7 +20,7 @@ from ._average.shadow import Shadow
 from ._average.step_rule import StepRule
 from ._average.target import TargetSettings
 from ._base import arguments, background, collective, sharding
-from ._base.url import Url
+from ._base.url import Location, Url
 from ._export import weight_files
 from ._export.averaged_state import Options, Transform
 from ._export.live import Export
@@ -179,8 +179,9 @@ class EMA(HasEngine, Stateful):
         held = {id(tensor): tensor for tensor in self._engine.shadow.tensors.values()}
         shards = [sharding.local(tensor) for tensor in held.values()]
         devices = ", ".join(sorted({str(shard.device) for shard in shards})) or "no device"
+        schedule = stored_form.settings(self._engine.rule, self._engine.shadow)["schedule"]
         return (
-            f"EMA({self._engine.rule.settings()['schedule']}, mode={self._mode!r}, "
+            f"EMA({schedule}, mode={self._mode!r}, "
             f"step={self.step}, {len(shards)} tensors, {sum(s.nbytes for s in shards):,} bytes on "
             f"this rank, on {devices})"
         )
@@ -346,7 +347,7 @@ class EMA(HasEngine, Stateful):
         tracked_only: bool = False,
         transform: Transform | None = None,
         process_group: collective.Group = None,
-    ) -> Any:
+    ) -> Location:
         """Collective. Write the averaged model as whole tensors, from rank 0, whole or not at all.
 
         Args:
@@ -383,7 +384,7 @@ class EMA(HasEngine, Stateful):
         tracked_only: bool = False,
         transform: Transform | None = None,
         process_group: collective.Group = None,
-    ) -> Future[Any]:
+    ) -> Future[Location]:
         """Collective. As `export`, but return once this rank's shards are copied to host memory.
 
         Args:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,53 +20,75 @@ from .engine import Engine
 _SAME_CALLS = "Call update() and reset() on every rank."
 
 
-def _describe(engine: Engine, scan: Scan) -> dict[str, Any]:
+class _RankView(NamedTuple):
+    """What one rank tells the others about its part of an average."""
+
+    settings: stored_form.Settings
+    progress: dict[str, object]  # by the words that an error uses
+    is_tracked: dict[str, bool]  # for each name of the model
+    matches: Mapping[tuple[str, str], int]  # of each glob, in a pipeline stage
+
+
+def _view(engine: Engine, scan: Scan) -> _RankView:
     rule, shadow = engine.rule, engine.shadow
-    facts = {
-        "step": rule.step,
-        "last reset": rule.reset_step,
-        "update count": rule.num_updates,
-        "last decay": rule.last_decay,
-        "state": "started" if engine.life.has_started else "not started",
-    }
-    return {
-        "facts": facts,
-        "settings": stored_form.settings(rule, shadow),
-        "tracked": {name: name in shadow.tensors for name in scan.by_name},
-        "matches": shadow.selection.matches(scan) if shadow.is_pipeline else {},
-    }
+    return _RankView(
+        settings=stored_form.settings(rule, shadow),
+        progress={
+            "step": rule.step,
+            "last reset": rule.reset_step,
+            "update count": rule.num_updates,
+            "last decay": rule.last_decay,
+            "state": "started" if engine.life.has_started else "not started",
+        },
+        is_tracked={name: name in shadow.tensors for name in scan.by_name},
+        matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
+    )
+
+
+def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
+    """`views` has each different view of the average `key`, by the lowest rank that has it."""
+    first_rank, first = next(iter(views.items()))
+
+    def require_equal(
+        wanted: Mapping[str, object], found: Mapping[str, object], rank: int, fix: str
+    ) -> None:
+        for name, value in wanted.items():
+            if found[name] != value:
+                raise EMAError(
+                    f"The {name} of the average {key!r} is {value} on rank {first_rank} but "
+                    f"{found[name]} on rank {rank}, so its shards do not belong together. {fix}"
+                )
+
+    is_tracked: dict[str, bool] = {}
+    matches: Counter[tuple[str, str]] = Counter()
+    for rank, view in views.items():
+        require_equal(first.settings, view.settings, rank, "Make it alike on all.")
+        require_equal(first.progress, view.progress, rank, _SAME_CALLS)
+        # Pipeline stages have different names, so only the names that they share are compared.
+        differing = []
+        for name, is_tracked_there in view.is_tracked.items():
+            if is_tracked.setdefault(name, is_tracked_there) != is_tracked_there:
+                differing.append(name)
+        if differing:
+            raise EMAError(
+                f"The average {key!r} tracks {listing(differing)} on only some ranks (rank "
+                f"{rank} differs). Use the same filters and requires_grad on every rank."
+            )
+        matches.update(view.matches)
+    # A glob is fine if it matches in any stage, which no single rank could tell.
+    matched = {glob: bool(count) for glob, count in matches.items()}
+    filters.require_matches(matched, is_tracked, any(is_tracked.values()))
 
 
 def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Engine, Scan]]) -> None:
-    """Collective. Refuse shards that do not belong together. Stages may have different names."""
-    found = ranks.distinct({key: _describe(*each) for key, each in averages.items()})
-    for key in dict.fromkeys(key for _, described in found for key in described):
-        stages = [(holders[0], described[key]) for holders, described in found if key in described]
-        (first_rank, first), tracked, matches = (
-            stages[0],
-            dict[str, bool](),
-            Counter[tuple[str, str]](),
-        )
-        for rank, stage in stages:
-            for part, fix in (("settings", "Make it alike on all."), ("facts", _SAME_CALLS)):
-                for name, value in first[part].items():
-                    if stage[part][name] != value:
-                        raise EMAError(
-                            f"The {name} of the average {key!r} is {value} on rank {first_rank} "
-                            f"but {stage[part][name]} on rank {rank}, so its shards do not belong "
-                            f"together. {fix}"
-                        )
-            own = stage["tracked"].items()
-            if differing := [
-                name for name, is_in in own if tracked.setdefault(name, is_in) != is_in
-            ]:
-                raise EMAError(
-                    f"The average {key!r} tracks {listing(differing)} on only some ranks (rank "
-                    f"{rank} differs). Use the same filters and requires_grad on every rank."
-                )
-            matches.update(stage["matches"])
-        matched = {glob: bool(count) for glob, count in matches.items()}
-        filters.require_matches(matched, tracked, any(tracked.values()))
+    """Collective. Refuse shards that do not belong together."""
+    own = {key: _view(engine, scan) for key, (engine, scan) in averages.items()}
+    by_key: dict[str, dict[int, _RankView]] = {}
+    for holders, views in ranks.distinct(own):
+        for key, view in views.items():
+            by_key.setdefault(key, {})[holders[0]] = view
+    for key, by_rank in by_key.items():
+        _require_agreement(key, by_rank)
 
 
 def scan_together(
@@ -92,16 +114,19 @@ def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
 
     def sums() -> list[float]:
         lives, averages = swap.unswapped(scan, None), engine.shards(scan)
-        totals: dict[torch.device, Any] = {}
+        # The sums stay on their devices until the end, so that the host waits only once for each.
+        by_device: dict[torch.device, torch.Tensor] = {}
         for entry in entries:
-            live, held = (sharding.local(t[entry.name]).detach() for t in (lives, averages))
+            live = sharding.local(lives[entry.name]).detach()
+            average = sharding.local(averages[entry.name]).detach()
             # Each shard counts once, however many ranks hold it.
             share = sharding.shard_count(entry.tensor) / holders[entry.name]
-            own = share * tensors.squared_distance(held, live, entry.is_buffer)
-            totals[own.device] = totals.get(own.device, 0) + own
-        return sum(
-            (total.cpu() for total in totals.values()), torch.zeros(3, device="cpu")
-        ).tolist()
+            own = share * tensors.squared_distance(average, live, entry.is_buffer)
+            by_device[own.device] = own + by_device.get(own.device, 0)
+        total = torch.zeros(3, device="cpu")
+        for own in by_device.values():
+            total = total + own.cpu()
+        return total.tolist()
 
     apart, size, own_size = ranks.reduce(
         ranks.together(sums, "measure the average"), dist.ReduceOp.SUM

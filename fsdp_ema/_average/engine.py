@@ -328,20 +328,20 @@ class Engine:
         return scan
 
     def plan_load(
-        self, saved: Collection[str], meta: Mapping[str, Any] | None, reset_missing: bool
+        self, saved: Collection[str], meta: stored_form.Meta | None, reset_missing: bool
     ) -> Match:
         """Match the `saved` names with the model. It changes nothing."""
         scan = self.scan_to_load()
         match = Match(self.shadow, scan, saved, reset_missing)
         if meta:
             loading.check_ties(meta, scan)
-            if meta["settings"] != (current := stored_form.settings(self.rule, self.shadow)):
+            if meta.settings != (current := stored_form.settings(self.rule, self.shadow)):
                 warnings.warn(
-                    f"The average was saved with {meta['settings']}, and continues with the "
+                    f"The average was saved with {meta.settings}, and continues with the "
                     f"settings in the code: {current}.",
                     stacklevel=3,
                 )
-            elif schedule_digest.differs(meta.get("schedule_digest"), self.rule.schedule_digest):
+            elif schedule_digest.differs(meta.schedule_digest, self.rule.schedule_digest):
                 warnings.warn(
                     f"The average was saved with another version of the schedule "
                     f"{current['schedule']}, and continues with the one in the code.",
@@ -353,13 +353,13 @@ class Engine:
         self,
         given: Mapping[str, Any],
         counters: Counters,
-        meta: Mapping[str, Any] | None = None,
+        meta: stored_form.Meta | None = None,
         reset_missing: bool = False,
     ) -> "PlannedLoad":
         """Plan to load tensors that are in memory, whole or sharded alike."""
         match = self.plan_load(given, meta, reset_missing)
         # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
-        names = {*given, *(n for item in (meta["tensors"] if meta else ()) for n in item["names"])}
+        names = {*given, *(meta.by_name() if meta else ())}
         if self.shadow.is_pipeline:
             names &= self.shadow.rescan().by_name.keys()
         loading.refuse_unused(names - match.used)
@@ -376,7 +376,7 @@ class Engine:
         """Plan to load the stored form."""
         meta = stored_form.meta_of(state)
         step, updates = (arguments.integer(key, state[key]) for key in ("step", "num_updates"))
-        counters = Counters(step, meta["reset_step"], updates, meta["last_decay"])
+        counters = Counters(step, meta.reset_step, updates, meta.last_decay)
         return self.plan_tensors(state["shadow"], counters, meta, reset_missing)
 
     def plan_weights(self, weights: object, step: int | None) -> "PlannedLoad":

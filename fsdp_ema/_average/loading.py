@@ -5,7 +5,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from .._base import sharding, tensors
 from .._model.scan import Scan
 from ..errors import EMAError, listing
 from .shadow import Shadow
+from .stored_form import Meta
 
 
 class Counters(NamedTuple):
@@ -70,20 +71,23 @@ class Match:
             self._shadow.copy_live(self._shadow.rescan(), self._lacking)
 
 
-def check_ties(meta: Mapping[str, Any], scan: Scan) -> None:
-    saved = {name: index for index, item in enumerate(meta["tensors"]) for name in item["names"]}
+def check_ties(meta: Meta, scan: Scan) -> None:
+    """Refuse or warn of tensors that are tied in only one of the saved average and the model."""
+    saved = meta.by_name()
     for entry in scan.entries:
-        if len({saved[name] for name in entry.names if name in saved}) <= 1:
+        saved_as = {saved[name].names[0] for name in entry.names if name in saved}
+        if len(saved_as) <= 1:
             continue
         problem = f"{listing(entry.names)} are one tensor in the model, but have separate averages"
         if len(set(map(id, entry.tensors))) == 1:
             raise EMAError(f"{problem}, so one would be lost. Untie them, as in the saved run.")
         # Parameters that only share their memory may have been saved one by one, with equal values.
         warnings.warn(f"{problem}. All go on from that of the first.", stacklevel=2)
-    for item in meta["tensors"]:
-        if len({scan.by_name[name] for name in item["names"] if name in scan.by_name}) > 1:
+    for tensor in meta.tensors:
+        entries = {scan.by_name[name] for name in tensor.names if name in scan.by_name}
+        if len(entries) > 1:
             warnings.warn(
-                f"{listing(item['names'])} had one saved average, but are separate tensors in the "
+                f"{listing(tensor.names)} had one saved average, but are separate tensors in the "
                 "model. Each goes on from a copy of it.",
                 stacklevel=2,
             )

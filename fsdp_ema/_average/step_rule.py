@@ -1,10 +1,8 @@
 """The step rule: what each step asks of the shadow. No tensors here."""
 
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from .._base.arguments import fraction, integer
 from ..errors import EMAError
@@ -132,11 +130,3 @@ class StepRule:
     ) -> None:
         self.step, self.reset_step = step, reset_step
         self.num_updates, self.last_decay = num_updates, last_decay
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            # A function's address differs in every process.
-            "schedule": re.sub(r" at 0x[0-9a-fA-F]+", "", repr(self.schedule)),
-            "start_step": self.start_step,
-            "update_every": self.update_every,
-        }

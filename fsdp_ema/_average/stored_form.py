@@ -4,8 +4,10 @@
 """
 
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -20,40 +22,102 @@ FORMAT = 1
 KEYS = ("shadow", "step", "num_updates", "meta")
 
 
-def settings(rule: StepRule, shadow: Shadow) -> dict[str, Any]:
+class Settings(TypedDict):
     """What decides the average's values. Mode and device do not, and may change freely."""
-    return {**rule.settings(), "dtype": dtype_name(shadow.dtype or torch.float32)}
+
+    schedule: str
+    start_step: int
+    update_every: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One tracked tensor of the model."""
+
+    names: list[str]  # several if it is tied
+    dtype: str | None  # the model's; None if a checkpoint does not say
+    buffer: bool
+
+
+@dataclass(frozen=True)
+class Meta:
+    """The JSON under the key "meta". docs/reliability.md describes each field."""
+
+    tensors: list[TensorInfo]
+    whole_model: bool
+    reset_step: int
+    last_decay: float | None
+    follows_live: bool
+    settings: Settings
+    schedule_digest: str | None
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: object) -> "Meta":
+        what = "The saved average's 'meta'"
+        keys = "tensors", "whole_model", "reset_step", "last_decay", "follows_live", "settings"
+        fields = parse_json(text, what, FORMAT, keys)
+        known = {key: fields[key] for key in keys}
+        try:
+            known["tensors"] = [
+                TensorInfo(each["names"], each["dtype"], each["buffer"])
+                for each in fields["tensors"]
+            ]
+        except (TypeError, KeyError) as error:
+            raise Damaged(f"{what} is damaged ({error!r}). Use another copy.") from error
+        return cls(**known, schedule_digest=fields.get("schedule_digest"))
+
+    def by_name(self) -> dict[str, TensorInfo]:
+        """Each tensor under all of its tied names."""
+        return {name: tensor for tensor in self.tensors for name in tensor.names}
+
+
+def settings(rule: StepRule, shadow: Shadow) -> Settings:
+    return Settings(
+        # A function's address differs in every process.
+        schedule=re.sub(r" at 0x[0-9a-fA-F]+", "", repr(rule.schedule)),
+        start_step=rule.start_step,
+        update_every=rule.update_every,
+        dtype=dtype_name(shadow.dtype or torch.float32),
+    )
 
 
 def merge_metas(texts: Iterable[str]) -> str:
     """One 'meta' for all the stages of a pipeline."""
-    metas = [json.loads(text) for text in texts]
-    tensors = {item["names"][0]: item for meta in metas for item in meta["tensors"]}
-    whole = all(meta["whole_model"] for meta in metas)
-    return json.dumps({**metas[0], "tensors": list(tensors.values()), "whole_model": whole})
+    stages = [Meta.from_json(text) for text in texts]
+    tensors = {}
+    for stage in stages:
+        for tensor in stage.tensors:
+            tensors[tensor.names[0]] = tensor
+    whole_model = all(stage.whole_model for stage in stages)
+    return replace(stages[0], tensors=list(tensors.values()), whole_model=whole_model).to_json()
 
 
 def pack(
-    tensors: Mapping[str, Tensor], rule: StepRule, shadow: Shadow, scan: Scan, follows_live: bool
+    averages: Mapping[str, Tensor], rule: StepRule, shadow: Shadow, scan: Scan, follows_live: bool
 ) -> dict[str, Any]:
-    meta = {
-        "format": FORMAT,
-        "tensors": [
-            {"names": each.names, "dtype": dtype_name(each.live_dtype), "buffer": each.is_buffer}
-            for each in (*shadow.records, *shadow.lost)
-        ],
-        "whole_model": all(e.name in tensors for e in scan.entries if e.persistent),
-        "reset_step": rule.reset_step,
-        "last_decay": rule.last_decay,
-        "follows_live": follows_live,
-        "settings": settings(rule, shadow),
-        "schedule_digest": rule.schedule_digest,
-    }
+    tensors = []
+    for record in (*shadow.records, *shadow.lost):
+        tensors.append(
+            TensorInfo(list(record.names), dtype_name(record.live_dtype), record.is_buffer)
+        )
+    meta = Meta(
+        tensors=tensors,
+        whole_model=all(entry.name in averages for entry in scan.entries if entry.persistent),
+        reset_step=rule.reset_step,
+        last_decay=rule.last_decay,
+        follows_live=follows_live,
+        settings=settings(rule, shadow),
+        schedule_digest=rule.schedule_digest,
+    )
     return {
-        "shadow": dict(tensors),
+        "shadow": dict(averages),
         "step": torch.tensor(rule.step, device="cpu"),
         "num_updates": torch.tensor(rule.num_updates, device="cpu"),
-        "meta": json.dumps(meta),
+        "meta": meta.to_json(),
     }
 
 
@@ -75,17 +139,13 @@ def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict
     return record
 
 
-def parse_meta(text: Any) -> dict[str, Any]:
-    keys = "tensors", "whole_model", "reset_step", "last_decay", "follows_live", "settings"
-    return parse_json(text, "The saved average's 'meta'", FORMAT, keys)
-
-
-def meta_of(state: Any) -> dict[str, Any]:
-    # The meta comes first: a newer format may have other keys.
-    meta = parse_meta(state["meta"]) if isinstance(state, Mapping) and "meta" in state else None
-    if meta is None or any(key not in state for key in KEYS):
-        raise EMAError(
-            f"This is not the state of an EMA, which has the keys {listing(KEYS)}. "
-            "For another library's average, use load_weights()."
-        )
-    return meta
+def meta_of(state: object) -> Meta:
+    if isinstance(state, Mapping) and "meta" in state:
+        # The meta is read first, since a newer format may have other keys.
+        meta = Meta.from_json(state["meta"])
+        if all(key in state for key in KEYS):
+            return meta
+    raise EMAError(
+        f"This is not the state of an EMA, which has the keys {listing(KEYS)}. "
+        "For another library's average, use load_weights()."
+    )

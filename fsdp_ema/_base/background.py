@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any
 
 from ..errors import EMAError
 from .collective import Ranks
@@ -20,14 +19,14 @@ _thread = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
 _pending: deque[futures.Future[None]] = deque()
 
 
-class _PathFuture(futures.Future[Any]):
+class _PathFuture(futures.Future[Location]):
     """Gives the path as the caller wrote it, for as long as that leads to what was written."""
 
     def __init__(self, given: Location) -> None:
         super().__init__()
         self._given = given
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> Location:
         written = super().result(timeout)
         return self._given if self._given.absolute() == written else written
 
@@ -55,7 +54,9 @@ def wait_for_room() -> None:
     wait(leaving=MOST_PENDING - 1)
 
 
-def submit(ranks: Ranks, work: Callable[[Ranks], object], path: Location) -> futures.Future[Any]:
+def submit(
+    ranks: Ranks, work: Callable[[Ranks], object], path: Location
+) -> futures.Future[Location]:
     """Collective. Run `work`, which writes `path`."""
     ranks, future, written = ranks.for_the_background(), _PathFuture(path), path.absolute()
     # Cancelled on one rank, the work would hang the others.

@@ -184,15 +184,21 @@ class AveragedState:
                     claims[numbers[key]] = replicas.claims(self._ranks, tensor, own, is_parameter)
             return claims
 
-        def by_key(granted: dict[int, list]) -> dict[str, list[Chunk]]:
-            return {keys[n]: [Chunk(*chunk) for chunk in some] for n, some in granted.items()}
+        def by_key(granted: dict[int, list[replicas.Box]]) -> dict[str, list[Chunk]]:
+            found = {}
+            for number, boxes in granted.items():
+                found[keys[number]] = [Chunk(*box) for box in boxes if box]
+            return found
 
-        claims = self._ranks.together(claim, self._doing)
-        every, granted, differing = replicas.assign(self._ranks, claims)
-        replicas.refuse_differing({keys[number]: rank for number, rank in differing.items()})
-        own = {key: {b: chunks[key][b] for b in some} for key, some in by_key(granted).items()}
+        assignment = replicas.assign(self._ranks, self._ranks.together(claim, self._doing))
+        differing = {keys[number]: rank for number, rank in assignment.differing.items()}
+        replicas.refuse_differing(differing)
+        own = {}
+        for key, granted in by_key(assignment.own).items():
+            own[key] = {chunk: chunks[key][chunk] for chunk in granted}
+        by_rank = [by_key(granted) for granted in assignment.by_rank]
         has_others = any(spec.dtype is None for spec in specs.values())
-        return Shards(specs, own, list(map(by_key, every)), self._others() if has_others else {})
+        return Shards(specs, own, by_rank, self._others() if has_others else {})
 
     def _others(self) -> dict[str, object]:
         own = {key: item.value for key, item in self._items.items() if not item.dtype}

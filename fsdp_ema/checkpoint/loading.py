@@ -19,9 +19,14 @@ class _Load:
     """Making one is collective, and checks the arguments."""
 
     def __init__(
-        self, ranks: Ranks, state: Any, where: tuple[str, Any], missing_ema: Any, optional: Any
+        self,
+        ranks: Ranks,
+        state: object,
+        where: tuple[str, object],
+        missing_ema: object,
+        optional: object,
     ) -> None:
-        def read() -> dict[str, Any]:
+        def read() -> dict[str, object]:
             self._items = items_of(state)
             return {
                 where[0]: arguments.path(*where),

@@ -8,7 +8,9 @@ from typing import Any
 
 from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
+from .._base.url import Location
 from ..errors import listing
+from ._format.manifest import Manifest
 from ._items.state import items_of
 from ._root import retention
 from ._root.catalog import Catalog
@@ -19,10 +21,12 @@ from ._write.capture import Capture
 class _Save:
     """Making one is collective, and checks all that can be checked before a file is touched."""
 
-    def __init__(self, ranks: Ranks, state: Any, root: Any, step: Any, keep: Any, tag: Any) -> None:
+    def __init__(
+        self, ranks: Ranks, state: object, root: object, step: object, keep: object, tag: object
+    ) -> None:
         self._began, items = time.perf_counter(), {}
 
-        def read() -> dict[str, Any]:
+        def read() -> dict[str, object]:
             items.update(items_of(state))
             return {
                 "root": arguments.path("root", root),
@@ -36,21 +40,21 @@ class _Save:
                 item.capture(key, self.capture)
 
         given_root, self._step, self._keep, self._tags = ranks.agree_on(read)
-        self.path = given_root / f"step-{self._step}"
+        self.path: Location = given_root / f"step-{self._step}"
         self._where, self.capture = self.path.absolute(), Capture(ranks)
         ranks.together(take, "take the state to save")
         self.capture.settle()
 
-    def _fields(self, finite: bool) -> dict[str, Any]:
+    def _manifest(self, finite: bool) -> Manifest:
         catalog = Catalog(self._where.parent)
         tags = retention.inherited_tags(catalog, self._where, finite).union(self._tags)
         retention.note_save(self._where, catalog.next_order)
-        return {"step": self._step, "order": catalog.next_order, "tags": sorted(tags)}
+        return Manifest(self._step, catalog.next_order, sorted(tags))
 
     def store(self, ranks: Ranks) -> None:
         """Collective."""
         try:
-            written = writer.write(ranks, self.capture, self._where, self._fields, self._keep)
+            written = writer.write(ranks, self.capture, self._where, self._manifest, self._keep)
         finally:
             self.capture.pieces = []  # a failed future's traceback would keep the host copy
         if ranks.rank == 0:
@@ -72,7 +76,7 @@ def save(
     keep: int | None = None,
     tag: str | Sequence[str] | None = None,
     process_group: collective.Group = None,
-) -> Any:
+) -> Location:
     """Collective. Write `state` to `root/step-<step>`, whole or not at all.
 
     Args:
@@ -108,7 +112,7 @@ def async_save(
     keep: int | None = None,
     tag: str | Sequence[str] | None = None,
     process_group: collective.Group = None,
-) -> Future[Any]:
+) -> Future[Location]:
     """Collective. As `save`, but return once this rank's part is copied to host memory.
 
     The write goes on after `destroy_process_group()`, and the process waits for it at its end.

@@ -47,23 +47,23 @@ def _live_weights(reader: Reader, shapes: dict[str, Any]) -> tuple[str | None, V
 
 def _average(reader: Reader, key: str, bar: "tqdm[Any]") -> dict[str, Any]:
     keys, described, meta = weights.average(reader, key)
-    names = sorted({item["names"][0] for item in described.values()})
+    names = sorted({item.names[0] for item in described.values()})
     shapes = {name: (reader.spec(keys[name]) or [None])[0] for name in names}
     model_key, live = _live_weights(reader, shapes)
     totals = torch.zeros(3, dtype=torch.float64, device="cpu")
     for name in names if model_key else ():
         average = reader.value(keys[name])
-        totals += tensors.squared_distance(average, live[name].read(), described[name]["buffer"])
+        totals += tensors.squared_distance(average, live[name].read(), described[name].buffer)
         bar.update(average.nbytes)
     apart, size, _ = totals.tolist()
     known = model_key and math.isfinite(apart)  # JSON has no NaN
     flags = ["--model-key", model_key] if model_key else []
-    if not model_key and not meta.get("whole_model", True):
+    if not model_key and meta and not meta.whole_model:
         flags = ["--tracked-only"]
     return {
         **{n: int(reader.value(f"{key}.{n}")) if meta else None for n in ("step", "num_updates")},
-        "last_decay": meta.get("last_decay"),
-        "settings": meta.get("settings", {}),
+        "last_decay": meta.last_decay if meta else None,
+        "settings": meta.settings if meta else {},
         **_sizes(reader, (keys[name] for name in names)),
         "model_key": model_key,
         "distance": math.sqrt(apart) if known else None,
@@ -106,7 +106,7 @@ def _report(reader: Reader) -> dict[str, Any]:
     return {
         "path": f"{reader.path}",
         "step": reader.step,
-        "tags": reader.record.get("tags", []),
+        "tags": reader.manifest.tags if reader.manifest else [],
         "keys": {
             key: _sizes(reader, [key] if key in reader else reader.under(key).values())
             for key in reader.top_keys()

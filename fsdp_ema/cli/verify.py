@@ -21,16 +21,16 @@ def _check(path: Location) -> str:
     named = re.match(catalog.CHECKPOINT + "$", path.name) or re.match(catalog.SNAPSHOT, path.name)
     if named and reader.step not in (None, int(named[1])):
         raise EMAError(f"Its manifest says step {reader.step}.")
-    if reader.record.get("finite") is False:
+    if reader.finite is False:
         reader.verify()
         raise NotFinite("Its checksums are right, but its model or average is not finite.")
     # Plain values such as a best loss may be anything, and a buffer may be a mask of infinities.
     can_be_mask: dict[str, bool] = {}
-    for key in [] if reader.record.get("finite") else weights.models(reader):
+    for key in [] if reader.finite else weights.models(reader):
         can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
     for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
         keys, described, _ = weights.average(reader, key)
-        can_be_mask |= {flat: described[name]["buffer"] for name, flat in keys.items()}
+        can_be_mask |= {flat: described[name].buffer for name, flat in keys.items()}
     for key in filter(is_optimizer_state, reader.keys):
         can_be_mask[key] = may_be_infinite(key)
     bad: dict[str, None] = {}
@@ -43,7 +43,7 @@ def _check(path: Location) -> str:
             bar.update(len(data))
     if bad:
         raise NotFinite(f"Its checksums are right, but {listing(bad)} is not finite.")
-    if not reader.record:
+    if not reader.manifest:
         return f"ok, as far as can be told with no {manifest.NAME}"
     return "ok"
 

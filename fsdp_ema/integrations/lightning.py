@@ -199,7 +199,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 for name, shard in shards.items()
                 if not scan.by_name[name].is_buffer and sharding.mesh_size(shard) < ranks.size
             }
-            replicas.refuse_differing(replicas.assign(ranks, claims)[2])
+            replicas.refuse_differing(replicas.assign(ranks, claims).differing)
             state = engine.state(scan, shards if sharded else engine.whole(scan, ranks.rank == 0))
             metas = (meta for _, meta in ranks.distinct(state["meta"]))
             state["meta"] = stored_form.merge_metas(metas)

@@ -25,6 +25,7 @@ from .._base.collective import Ranks
 from .._base.url import Location
 from .._model.scan import is_extra_state
 from ..checkpoint._format import manifest
+from ..checkpoint._format.manifest import Manifest, SnapshotInfo
 from ..checkpoint._read.reader import Reader
 from ..checkpoint._root import catalog
 from ..checkpoint._write import writer
@@ -55,15 +56,8 @@ class Point(NamedTuple):
 
     @classmethod
     def stored(cls, folder: Location, data: bytes | None) -> "Point":
-        record = manifest.decode(data, folder) if data is not None else {}
-        if not record.keys() >= set(cls._fields[:-1]) or record["step"] != _parts(folder.name)[0]:
-            raise Damaged(
-                f"The manifest of the snapshot {folder} is missing or damaged. Restore it, or "
-                "delete that snapshot's folder, which only loosens the fit."
-            )
-        return cls(
-            record["step"], record["origin"], record["update_every"], record["gammas"], folder
-        )
+        record, info = _decode(folder, data)
+        return cls(record.step, info.origin, info.update_every, info.gammas, folder)
 
     def end(self, step: int) -> int:
         """How many steps the averages have taken in by `step`."""
@@ -71,6 +65,16 @@ class Point(NamedTuple):
 
     def profiles(self) -> list[Profile]:
         return [Profile(self.end(self.step), gamma) for gamma in self.gammas.values()]
+
+
+def _decode(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInfo]:
+    record = None if data is None else manifest.decode(data, folder)
+    if not record or not record.snapshot or record.step != _parts(folder.name)[0]:
+        raise Damaged(
+            f"The manifest of the snapshot {folder} is missing or damaged. Restore it, or "
+            "delete that snapshot's folder, which only loosens the fit."
+        )
+    return record, record.snapshot
 
 
 def _parts(name: str) -> tuple[int, str]:
@@ -87,7 +91,8 @@ class Snapshot:
 
     @cached_property
     def _frozen(self) -> Reader | None:
-        name = self.reader.record.get("frozen")
+        record = self.reader.manifest
+        name = record.snapshot.frozen if record and record.snapshot else None
         if not name:
             return None
         if not re.fullmatch(catalog.FROZEN, name):
@@ -131,13 +136,13 @@ class History:
         for name, data in zip(names, _manifests(directory, names), strict=True):
             if data is not None or catalog.UNFINISHED + name not in present:
                 # Any of them may be the last, so none is passed over.
-                Point.stored(directory / name, data)
-                found[name] = manifest.decode(data or b"", directory / name)
+                found[name] = _decode(directory / name, data)
         if not found:
             raise EMAError(f"{directory} holds no finished snapshots.")
-        last = max(found, key=lambda name: found[name]["order"])
-        earlier = list(found[last].get("earlier", ()))  # format 1 lists them all
-        for token, first, end, count in found[last].get("stretches", ()):
+        last = max(found, key=lambda name: found[name][0].order)
+        _, info = found[last]
+        earlier = list(info.earlier)  # format 1 lists them all
+        for token, first, end, count in info.stretches:
             own = [n for n in found if _parts(n)[1] == token and first <= _parts(n)[0] <= end]
             earlier += sorted(own, key=_parts)
             if len(own) < count:
@@ -205,19 +210,17 @@ class History:
         self._store_frozen(ranks, frozen, f"frozen-{fresh}", point.step)
         token = self._token or fresh
 
-        def fields(finite: bool) -> dict[str, Any]:
+        def make_manifest(finite: bool) -> Manifest:
             if self._order is None:
                 self._order = catalog.Catalog(self.directory, catalog.SNAPSHOT).next_order - 1
             self._order += 1
-            return {
-                **{key: value for key, value in point._asdict().items() if key != "folder"},
-                "order": self._order,
-                "stretches": self._stretches(),
-                "frozen": self.frozen,
-            }
+            info = SnapshotInfo(
+                point.origin, point.update_every, point.gammas, self._stretches(), self.frozen
+            )
+            return Manifest(point.step, self._order, snapshot=info)
 
         name = f"step-{point.step}-{token}"
-        writer.write(ranks, capture, self.directory / name, fields)
+        writer.write(ranks, capture, self.directory / name, make_manifest)
         self.names.append(name)
         self._token = token
 
@@ -232,9 +235,7 @@ class History:
         if ranks.any(not ranks.together(lambda: self._has_stored(frozen, prints), doing)):
             ranks.together(take, doing)
             capture.settle()
-            writer.write(
-                ranks, capture, self.directory / name, lambda _: {"step": step, "order": 0}
-            )
+            writer.write(ranks, capture, self.directory / name, lambda _: Manifest(step, order=0))
             self.frozen = name
         self._fingerprints = prints
 

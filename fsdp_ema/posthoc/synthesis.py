@@ -106,8 +106,7 @@ def from_directory(
     last, last_label = opened(last_point.folder), list(last_point.gammas)[-1]
     shared = _SharedMix(recipes, lambda at, label: partial(opened(at.folder).value, label=label))
     described = stored.average(last.reader, last_label).described
-    sources = last.reader.record["sources"]["model"]
-    stored.refuse_computed(sources)
+    sources = stored.refuse_computed(last.reader.models.sources["model"])
 
     def values_for(number: int) -> Values:
         values = {}
@@ -116,9 +115,9 @@ def from_directory(
             if item := described.get(name):
                 # The run's own average is at least float32, whatever its snapshots are.
                 dtype = torch.promote_types(lazy.spec.dtype or torch.float32, torch.float32)
-                spec = lazy.spec._replace(dtype=dtype_named(item["dtype"]))
+                spec = lazy.spec._replace(dtype=dtype_named(item.dtype) if item.dtype else dtype)
                 values[key] = Lazy(
-                    spec, partial(shared.take, number, name, dtype), True, item["buffer"]
+                    spec, partial(shared.take, number, name, dtype), True, item.buffer
                 )
             elif not tracked_only:
                 values[key] = lazy

@@ -1,7 +1,10 @@
 """The released interface stays, and `help()` is its reference."""
 
 import inspect
+from concurrent.futures import Future
 from importlib import import_module
+from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -17,6 +20,7 @@ def public_calls():
     for module in (fsdp_ema, checkpoint, cli, posthoc, schedules):
         for name in set(module.__all__) - {
             "Handle",
+            "Url",
             "WeightStream",
             "EMAError",
             "Filter",
@@ -40,6 +44,12 @@ def test_each_public_call_documents_its_arguments_and_result():
             assert "Args:" in text and f"{parameter}: " in text, (name, parameter)
         if not inspect.isclass(call) and signature.return_annotation is not None:
             assert "Returns:" in text or "Yields:" in text, name
+
+
+def test_no_public_call_hides_its_result_behind_any():
+    results = {name: inspect.signature(call).return_annotation for name, call in CALLS.items()}
+    assert results["EMA.export"] == Path | fsdp_ema.Url
+    assert [name for name, result in results.items() if result in (Any, Future[Any])] == []
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ From format 2 on, its last field is a checksum of all the bytes before it.
 import json
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..._average.stored_form import parse_json
@@ -23,7 +24,7 @@ _START = b'{\n "format": 2,'
 _END = b',\n "crc32": "%08x"\n}\n'
 _NONE = type(None)
 _REQUIRED = {"step": int, "order": int, "files": dict, "index_crc32": int, "sources": dict}
-_OPTIONAL: dict[str, Any] = {
+_OPTIONAL: dict[str, type | tuple[type, ...]] = {
     "index": str,
     "finite": bool,
     "tags": list,
@@ -38,7 +39,82 @@ _OPTIONAL: dict[str, Any] = {
 }
 
 
-def encode(fields: dict[str, Any]) -> bytes:
+@dataclass
+class Models:
+    """What an export needs to know when it has no model code. All go by the key in the state."""
+
+    # For each key of a model's state dict, the tensor behind it. None if a hook computes it.
+    sources: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    # The fields of an `_export.folder.Folder`, or {"error": why there are none}.
+    libraries: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # For each average, the key of its model. None if the state did not hold that model.
+    own_model: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass
+class SnapshotInfo:
+    """What the manifest of a post-hoc snapshot has besides. See `posthoc.snapshots`."""
+
+    origin: int
+    update_every: int
+    gammas: dict[str, float]
+    stretches: Sequence[tuple[str, int, int, int]] = ()
+    frozen: str | None = None
+    earlier: Sequence[str] = ()  # format 1 has this in place of `stretches`
+
+
+@dataclass
+class Manifest:
+    """docs/reliability.md has the stored name of each field."""
+
+    step: int
+    order: int  # of saving, within the root
+    tags: list[str] = field(default_factory=list)
+    snapshot: SnapshotInfo | None = None
+    # The writer fills in the rest.
+    finite: bool | None = None  # format 1 does not say
+    models: Models = field(default_factory=Models)
+    files: dict[str, int] = field(default_factory=dict)  # the size of each
+    metadata_file: str = METADATA
+    metadata_crc32: int = 0
+
+    def to_bytes(self) -> bytes:
+        fields: dict[str, object] = {"step": self.step, "order": self.order}
+        if self.snapshot:
+            fields |= vars(self.snapshot)
+            del fields["earlier"]
+        fields |= {
+            "tags": self.tags,
+            "finite": self.finite,
+            "sources": self.models.sources,
+            "libraries": self.models.libraries,
+            "models": self.models.own_model,
+            "files": self.files,
+            "index": self.metadata_file,
+            "index_crc32": self.metadata_crc32,
+        }
+        return encode(fields)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Manifest":
+        snapshot = None
+        if fields.keys() >= {"origin", "update_every", "gammas"}:
+            known = fields.keys() & SnapshotInfo.__dataclass_fields__
+            snapshot = SnapshotInfo(**{name: fields[name] for name in known})
+        return cls(
+            step=fields["step"],
+            order=fields["order"],
+            tags=fields.get("tags", []),
+            snapshot=snapshot,
+            finite=fields.get("finite"),
+            models=Models(fields["sources"], fields.get("libraries", {}), fields.get("models", {})),
+            files=fields["files"],
+            metadata_file=fields.get("index", METADATA),
+            metadata_crc32=fields["index_crc32"],
+        )
+
+
+def encode(fields: dict[str, object]) -> bytes:
     body = json.dumps({"format": FORMAT, **fields}, indent=1).encode().removesuffix(b"\n}")
     return body + _END % zlib.crc32(body)
 
@@ -49,7 +125,7 @@ def _checksum_fits(data: bytes) -> bool:
     return data.endswith(_END % zlib.crc32(body))
 
 
-def decode(data: bytes, folder: Location) -> dict[str, Any]:
+def decode(data: bytes, folder: Location) -> Manifest:
     def damaged(how: str) -> Damaged:
         return Damaged(f"{folder / NAME} is damaged ({how}). Use another copy or checkpoint.")
 
@@ -68,7 +144,7 @@ def decode(data: bytes, folder: Location) -> dict[str, Any]:
         raise damaged("its 'sources' are no names")
     if "index" in record and record["index"] not in record["files"]:
         raise damaged("its metadata is none of its files")
-    return record
+    return Manifest.from_fields(record)
 
 
 def stated_step(data: bytes) -> int | None:
@@ -79,7 +155,7 @@ def stated_step(data: bytes) -> int | None:
     return None
 
 
-def read(folder: Location, present: Collection[str] = ()) -> dict[str, Any] | None:
+def read(folder: Location, present: Collection[str] = ()) -> Manifest | None:
     """None if the folder has no manifest. `present` is a listing of it, which has to agree."""
     try:
         return decode(storage.read(folder / NAME), folder)

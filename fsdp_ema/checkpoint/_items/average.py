@@ -34,15 +34,15 @@ class AverageItem(Item):
             step = engine.rule.step if reader.step is None else reader.step
             plan.last_steps.append(partial(engine.reset, step))
             return
-        meta = stored_form.parse_meta(plan.read(f"{key}.meta"))
+        meta = stored_form.Meta.from_json(plan.read(f"{key}.meta"))
         step, updates = (int(plan.read(f"{key}.{name}")) for name in ("step", "num_updates"))
         saved = reader.under(f"{key}.shadow")
         match = engine.plan_load(saved, meta, plan.reset_missing)
-        buffers = {name for item in meta["tensors"] if item["buffer"] for name in item["names"]}
+        buffers = {name for name, info in meta.by_name().items() if info.buffer}
         for name, tensor in match.into.items():
             plan.read_later(saved[name], tensor, is_buffer=name in buffers)
         plan.claim(saved[name] for name in match.used if name in saved)
         plan.watch(f"{key}.shadow", loading.refuse_unused)
-        counters = loading.Counters(step, meta["reset_step"], updates, meta["last_decay"])
+        counters = loading.Counters(step, meta.reset_step, updates, meta.last_decay)
         plan.steps.insert(0, engine.life.on_state_dict_taken)
         plan.last_steps += match.finish, partial(engine.finish_load, counters, comes_last=True)

@@ -129,7 +129,7 @@ def _check_ties(
     key: str, state: Mapping[str, Tensor], ties: Mapping[str, Entry | None], plan: Plan
 ) -> None:
     reader = plan.reader
-    saved = reader.record.get("sources", {}).get(key, {})
+    saved = reader.models.sources.get(key, {})
     now: dict[object, list[str]] = {}
     then: dict[str, list[str]] = {}
     for name, tensor in state.items():

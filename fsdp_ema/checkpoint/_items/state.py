@@ -27,7 +27,7 @@ def _item(state: Mapping[str, Any], key: str) -> Item:
     return value if isinstance(value, Item) else ValueItem(state, key)
 
 
-def items_of(state: Any) -> dict[str, Item]:
+def items_of(state: object) -> dict[str, Item]:
     """In an order that is the same on every rank, since a `state_dict()` may be collective.
 
     Other values come last, so that their DTensors can be placed as those of a model are.

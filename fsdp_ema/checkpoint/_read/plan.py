@@ -46,7 +46,7 @@ class Plan:
         # An average may start from the loaded weights, or hand them to its target.
         self.last_steps: list[Callable[[], Any]] = []
         # A manifest says whether the values are finite, unless it is of format 1.
-        self._looks_at_values = finite_only and "finite" not in reader.record
+        self._looks_at_values = finite_only and reader.finite is None
         self._weights: dict[str, bool] = {}
         self._claimed: set[str] = set()
         self._filled: memory.Register[None] = memory.Register()

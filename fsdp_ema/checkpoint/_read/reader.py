@@ -48,19 +48,20 @@ class Reader:
     def _open(self) -> None:
         path = self.path
         files = storage.children(path)
-        self.record = manifest.read(path, files) or {}
-        if not self.record and not manifest.is_checkpoint(files):
+        self.manifest = record = manifest.read(path, files)
+        self.models = record.models if record else manifest.Models()
+        self.finite = record.finite if record else None
+        if not record and not manifest.is_checkpoint(files):
             files = storage.children(path)
             self._require_folder(files)
-        manifest.require_sizes(path, self.record.get("files", {}), files)
-        names = [self.record.get("index", manifest.METADATA)] if self.record else []
-        names = names or manifest.metadata_files(files)
+        manifest.require_sizes(path, record.files if record else {}, files)
+        names = [record.metadata_file] if record else manifest.metadata_files(files)
         parts = [storage.read(path / name) for name in names]
         checksums = list(map(zlib.crc32, parts))
-        if self.record and checksums != [self.record["index_crc32"]]:
+        if record and checksums != [record.metadata_crc32]:
             raise self._damaged(names[0], "its checksum is wrong")
         # Equal on the ranks that have opened the same save.
-        self.version = self.record.get("order"), checksums
+        self.version = record and record.order, checksums
         try:
             self._metadata = dcp_metadata.parse(parts, self._trusted)
             self._items, self._places = (
@@ -101,7 +102,7 @@ class Reader:
 
     @property
     def step(self) -> int | None:
-        return self.record.get("step")
+        return self.manifest.step if self.manifest else None
 
     @cached_property
     def keys(self) -> dict[str, tree.Path]:

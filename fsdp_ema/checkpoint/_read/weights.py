@@ -5,12 +5,13 @@ pattern such as `ema.state.*.value`, whose star stands for the names of the mode
 """
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from ..._average import other_libraries, stored_form
+from ..._average import other_libraries
 from ..._average.engine import NEVER_UPDATED
+from ..._average.stored_form import Meta, TensorInfo
 from ..._base.arguments import dtype_named
 from ..._base.internals import without_wrappers
 from ..._export.folder import Folder
@@ -24,11 +25,11 @@ TOP = "."
 
 
 class Average(NamedTuple):
-    """A stored average. For another trainer's, `meta` is empty."""
+    """A stored average. Another trainer's has no `meta`."""
 
     keys: dict[str, str]  # the flat key of each name
-    described: dict[str, dict[str, Any]]  # as in 'meta', by all names
-    meta: dict[str, Any]
+    described: dict[str, TensorInfo]  # by all names
+    meta: Meta | None
 
 
 def averages(reader: Reader) -> list[str]:
@@ -71,7 +72,7 @@ def models(reader: Reader) -> list[str]:
             )
             if not is_part and isinstance(path[-1], str):
                 found.setdefault(tree.flat(path[:-1]) or TOP, 0)
-    known = [key for key in reader.record.get("sources", {}) if key in found]
+    known = [key for key in reader.models.sources if key in found]
     # Where each name has a container of its own, as in an optimizer's state, none is a model.
     others = (key for key in found if ".state." not in f".{key}")
     return list(dict.fromkeys([*known, *others]))
@@ -109,11 +110,11 @@ def _choices(reader: Reader) -> str:
 
 def average(reader: Reader, key: str) -> Average:
     if key in averages(reader):
-        meta = stored_form.parse_meta(reader.value(f"{key}.meta"))
+        meta = Meta.from_json(reader.value(f"{key}.meta"))
         keys = reader.under(f"{key}.shadow")
         # Plain dcp.save keeps the 'meta' of one pipeline stage only.
-        described = {name: {"names": [name], "buffer": False} for name in keys}
-        described |= {name: item for item in meta["tensors"] for name in item["names"]}
+        described = {name: TensorInfo([name], dtype=None, buffer=False) for name in keys}
+        described |= meta.by_name()
         return Average(keys, described, meta)
     inside = [each for each in foreign_averages(reader) if f"{each}.".startswith(f"{key}.")]
     if len(inside) > 1 and key not in inside:
@@ -122,7 +123,8 @@ def average(reader: Reader, key: str) -> Average:
     keys = {name: flat for name, flat in keys.items() if reader.spec(flat)}
     if not keys:
         raise EMAError(f"{reader.path} has no average {key!r}. {_choices(reader)}")
-    return Average(keys, {name: {"names": [name], "buffer": True} for name in keys}, {})
+    described = {name: TensorInfo([name], dtype=None, buffer=True) for name in keys}
+    return Average(keys, described, None)
 
 
 def stored_value(reader: Reader, key: str, source: str) -> Lazy:
@@ -134,7 +136,7 @@ def stored_value(reader: Reader, key: str, source: str) -> Lazy:
 
 def model(reader: Reader, key: str) -> Values:
     """The weights at `key`. The `source` of each is its name in the model, where that is known."""
-    sources = reader.record.get("sources", {}).get(key, {})
+    sources = reader.models.sources.get(key, {})
     values = {
         name: stored_value(reader, flat, sources.get(name) or name)
         for name, flat in names_at(reader, key).items()
@@ -161,11 +163,12 @@ def default_model(reader: Reader, names: Collection[str] | None = None) -> str |
 
 def _own_model(reader: Reader, key: str, names: Collection[str]) -> str | None:
     """The key of the model that the average at `key` was made for."""
-    recorded = reader.record.get("models", {})
-    if recorded.get(key) and names_at(reader, recorded[key]):
-        return recorded[key]
+    recorded = reader.models.own_model
+    own = recorded.get(key)
+    if own and names_at(reader, own):
+        return own
     guess = default_model(reader, names)
-    if key in recorded and guess in reader.record["sources"]:
+    if key in recorded and guess in reader.models.sources:
         return None  # the save knew that model, and it is another
     fitting = [each for each in live_models(reader) if names_at(reader, each).keys() >= set(names)]
     if len(fitting) > 1:
@@ -177,12 +180,14 @@ def _own_model(reader: Reader, key: str, names: Collection[str]) -> str | None:
     return guess
 
 
-def refuse_computed(sources: dict[str, str | None]) -> None:
+def refuse_computed(sources: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns `sources`, in which each key is then known to have a tensor behind it."""
     if computed := [key for key, source in sources.items() if source is None]:
         raise EMAError(
             f"A state-dict hook of the model computes {listing(computed)}, which takes the "
             "model's code. Load the checkpoint and call export() on the average."
         )
+    return cast(dict[str, str], sources)
 
 
 def averaged_model(
@@ -190,26 +195,25 @@ def averaged_model(
 ) -> tuple[Values, str | None]:
     """What `export` gave for the average at `key`, and the key of the model that had the rest."""
     keys, described, meta = average(reader, key)
-    if meta and int(reader.value(f"{key}.step")) == meta["reset_step"]:
+    if meta and int(reader.value(f"{key}.step")) == meta.reset_step:
         warnings.warn(NEVER_UPDATED, stacklevel=2)
 
     def averaged(name: str) -> Lazy:
         item = described[name]
-        lazy = stored_value(reader, keys[name], item["names"][0])
-        dtype = dtype_named(item["dtype"]) if "dtype" in item else lazy.spec.dtype
-        return Lazy(lazy.spec._replace(dtype=dtype), lazy.read, True, item["buffer"])
+        lazy = stored_value(reader, keys[name], item.names[0])
+        dtype = dtype_named(item.dtype) if item.dtype else lazy.spec.dtype
+        return Lazy(lazy.spec._replace(dtype=dtype), lazy.read, True, item.buffer)
 
     if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
         model_key = _own_model(reader, key, described)
-    sources = reader.record.get("sources", {})
+    sources = reader.models.sources
     if model_key is None or (tracked_only and not names_at(reader, model_key)):
-        if not (tracked_only or meta.get("whole_model", True)):
+        if meta and not meta.whole_model and not tracked_only:
             raise EMAError(
                 f"{reader.path} has no model of the average {key!r}, to hold what is not averaged. "
                 f"Its keys: {listing(reader.top_keys(), 20)}. Pass --model-key, or --tracked-only."
             )
-        own = sources.get(key) or {name: name for name in described}
-        refuse_computed(own)
+        own = refuse_computed(sources.get(key) or {name: name for name in described})
         return {name: averaged(source) for name, source in own.items() if source in described}, None
     refuse_computed(sources.get(model_key, {}))
     values, used = {}, set()
@@ -219,11 +223,11 @@ def averaged_model(
             lazy = averaged(known)
             if lazy.spec.shape == live.spec.shape:
                 used.add(lazy.spec.source)
-            read = live.read if meta.get("follows_live") else lazy.read
+            read = live.read if meta and meta.follows_live else lazy.read
             values[name] = lazy._replace(spec=lazy.spec._replace(dtype=live.spec.dtype), read=read)
         elif not tracked_only:
             values[name] = live
-    if unused := {item["names"][0] for item in described.values()} - used:
+    if unused := {item.names[0] for item in described.values()} - used:
         raise EMAError(
             f"The average {key!r} has {listing(sorted(unused))}, which {model_key!r} lacks or has "
             "in another shape. If a state-dict hook makes those into other tensors, call export() "
@@ -234,7 +238,7 @@ def averaged_model(
 
 def recorded_folder(reader: Reader, *keys: str | None) -> Folder | None:
     """How the library of the first of these models or averages wants a folder, if it is known."""
-    libraries = reader.record.get("libraries", {})
+    libraries = reader.models.libraries
     if (found := next((libraries[key] for key in keys if key in libraries), None)) is None:
         return None
     if "error" in found:

@@ -8,7 +8,7 @@ import json
 import re
 import warnings
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._base import arguments, storage
 from ..._base.url import Location
@@ -36,10 +36,8 @@ class Saved(NamedTuple):
     tags: list[str]
 
     @classmethod
-    def of(cls, path: Location, record: dict[str, Any]) -> "Saved":
-        return cls(
-            record["order"], path, record["step"], record.get("finite"), record.get("tags", [])
-        )
+    def of(cls, path: Location, record: manifest.Manifest) -> "Saved":
+        return cls(record.order, path, record.step, record.finite, record.tags)
 
     @property
     def identity(self) -> tuple[str, int]:
@@ -58,7 +56,7 @@ class Saved(NamedTuple):
         record = manifest.read(self.path)
         if record is None:
             raise Damaged(f"{self.path / manifest.NAME} is missing.")
-        manifest.require_sizes(self.path, record["files"], storage.children(self.path))
+        manifest.require_sizes(self.path, record.files, storage.children(self.path))
 
 
 class Catalog:
@@ -173,7 +171,7 @@ def open_root(root: Location) -> Catalog:
     return catalog
 
 
-def latest(root: arguments.StrPath, *, tag: str | None = None) -> Any:
+def latest(root: arguments.StrPath, *, tag: str | None = None) -> Location | None:
     """Find the complete checkpoint that was saved last. It does not communicate.
 
     It checks that the files are there, and warns of each later checkpoint that it passes over.

@@ -165,24 +165,25 @@ class _ByManifest(Commit[Url]):
         storage.remove(old, [manifest.NAME])
         self._tidy(old)
 
-    def _tidy(self, folder: Url, record: dict[str, Any] | None = None) -> None:
+    def _tidy(self, folder: Url, record: manifest.Manifest | None = None) -> None:
         """Leave what the manifest names, or nothing if there is none. It can be run again."""
         present, place = storage.children(folder), storage.of(folder)
+        is_damaged = False
         try:
             record = record or manifest.read(folder, present)
         except Damaged:
-            record = {}  # it is not known what belongs to it, so all stays
+            is_damaged = True  # it is not known what belongs to the checkpoint, so all stays
         self.lock.confirm()
         place.abort_uploads(folder)
-        if record is None:
+        if record:
+            if record.metadata_file != manifest.METADATA:  # dcp.load looks for the usual name
+                metadata = storage.read(folder / record.metadata_file)
+                storage.write(folder / manifest.METADATA, metadata)
+            kept = {manifest.NAME, manifest.METADATA, *record.files}
+            ours = filter(manifest.is_ours, present)
+            storage.remove(folder, [name for name in ours if name not in kept])
+        elif not is_damaged:
             place.remove_tree(folder)
-        elif record:
-            if (index := record.get("index", manifest.METADATA)) != manifest.METADATA:
-                storage.write(
-                    folder / manifest.METADATA, storage.read(folder / index)
-                )  # for dcp.load
-            kept = {manifest.NAME, manifest.METADATA, *record["files"]}
-            storage.remove(folder, [n for n in present if manifest.is_ours(n) and n not in kept])
         if re.fullmatch(CHECKPOINT, folder.name):
             Catalog(self.root).write_summary()
         storage.remove(self.root, [UNFINISHED + folder.name])

@@ -20,10 +20,10 @@ from ..._base.collective import Ranks
 from ..._base.sharding import Chunk
 from ..._export import libraries
 from ..._export.folder import Folder
-from ..._export.weights import specs_of
+from ..._export.weights import Spec, specs_of
 from ..._model.scan import Scan
 from ...errors import EMAError, cause, listing
-from .._format import tree
+from .._format import manifest, tree
 
 
 class Role(Enum):
@@ -50,7 +50,21 @@ class _Model(NamedTuple):
     tracked: frozenset[str]
 
 
-def _archive(value: Any) -> bytes:
+class _StageModel(NamedTuple):
+    """The keys of a model's state dict that one pipeline stage has."""
+
+    sources: dict[str, str | None]
+    specs: dict[str, Spec]
+
+
+class _Stage(NamedTuple):
+    """What a rank tells the others before a save. Only pipeline stages differ in it."""
+
+    metas: dict[str, str]  # of each average
+    models: dict[str, _StageModel]
+
+
+def _archive(value: object) -> bytes:
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
@@ -93,7 +107,7 @@ class Capture:
         self.paths: dict[str, tree.Path] = {}
         self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.pieces: list[Piece] = []
-        self.fields: dict[str, Any] = {}  # for the manifest
+        self.described_models = manifest.Models()  # filled on rank 0
         # The items whose values tell whether training has diverged, and whether each may be a mask.
         self.may_be_infinite: dict[str, bool] = {}
         self._claims: dict[str, replicas.Claims] = {}
@@ -175,30 +189,41 @@ class Capture:
         """Collective. Check that the ranks' values belong together, and share out the writing."""
         ranks = self.ranks
         across_ranks.require_one_average(ranks, self._averages)
-        own = {k: (m.scan.sources(m.state), specs_of(m.state)) for k, m in self._models.items()}
-        stages = ranks.distinct((self._metas, own))
+        own = _Stage({key: meta for key, (_, meta) in self._metas.items()}, {})
+        for key, (scan, state, _) in self._models.items():
+            own.models[key] = _StageModel(scan.sources(state), specs_of(state))
+        stages = [stage for _, stage in ranks.distinct(own)]
         for key, (path, _) in self._metas.items():
-            metas = (found[key][1] for _, (found, _) in stages if key in found)
+            metas = [stage.metas[key] for stage in stages if key in stage.metas]
             self.add((*path, "meta"), stored_form.merge_metas(metas), Role.UNCHECKED)
         if ranks.rank == 0:
-            self._describe([models for _, (_, models) in stages])
-        _, granted, differing = replicas.assign(ranks, self._claims)
-        self._judge(differing)
-        self.pieces = [
-            piece
-            for piece in self.pieces
-            if piece.chunk in granted.get(piece.key, ())
+            self._describe(stages)
+        assignment = replicas.assign(ranks, self._claims)
+        self._judge(assignment.differing)
+
+        def is_ours_to_write(piece: Piece) -> bool:
             # Pipeline stages have different containers. Without an outline, each loads its own.
-            and not (piece.key.startswith(tree.OUTLINES) and piece.key in differing)
-        ]
+            if piece.key.startswith(tree.OUTLINES) and piece.key in assignment.differing:
+                return False
+            return piece.chunk in assignment.own.get(piece.key, ())
+
+        self.pieces = list(filter(is_ours_to_write, self.pieces))
         self._averages, self._models, self._claims = {}, {}, {}
 
     def _judge(self, differing: dict[str, int]) -> None:
+        """Collective. Refuse or warn of the values that differ by rank, as their roles say."""
         own = {key: self._roles[key] for key in differing if key in self._roles}
-        roles = {k: role for _, found in self.ranks.distinct(own) for k, role in found.items()}
-        strict = Role.WEIGHT, Role.SHARD_STATE
-        replicas.refuse_differing({k: differing[k] for k in roles if roles[k] in strict})
-        if plain := [k.removeprefix(tree.OUTLINES) for k in roles if roles[k] is Role.PLAIN]:
+        roles: dict[str, Role] = {}
+        for _, found in self.ranks.distinct(own):
+            roles |= found
+        refused, plain = {}, []
+        for key, role in roles.items():
+            if role in (Role.WEIGHT, Role.SHARD_STATE):
+                refused[key] = differing[key]
+            elif role is Role.PLAIN:
+                plain.append(key.removeprefix(tree.OUTLINES))
+        replicas.refuse_differing(refused)
+        if plain:
             warnings.warn(
                 f"The ranks have different values of {listing(plain)}, and only one value is "
                 "stored for all. To give each its own back, make that a top-level value "
@@ -219,28 +244,31 @@ class Capture:
                     return f"{key}.{name.removesuffix(f'.{first.name}')}"
         return None
 
-    def _describe(self, stages: list[dict[str, Any]]) -> None:
-        self.fields |= {"sources": {}, "libraries": {}, "models": {}}
+    def _describe(self, stages: list[_Stage]) -> None:
+        described = self.described_models
         for key, (_, scan) in self._averages.items():
-            self.fields["models"][key] = self._key_of_model(scan)
-        specs: dict[str, Any] = {}
+            described.own_model[key] = self._key_of_model(scan)
+        specs: dict[str, dict[str, Spec]] = {}
         for stage in stages:
-            for key, (sources, own) in stage.items():
-                self.fields["sources"].setdefault(key, {}).update(sources)
-                specs[key] = specs.get(key, {}) | own
-        known: dict[Any, Any] = {}
+            for key, model in stage.models.items():
+                described.sources.setdefault(key, {}).update(model.sources)
+                specs.setdefault(key, {}).update(model.specs)
+        # A model and its average mostly want the same folder, and a library is slow to tell it.
+        folders: dict[tuple[int, frozenset[str]], dict[str, object]] = {}
         for key, (scan, _, tracked) in self._models.items():
-            if (same := (id(scan.parts[0]), tracked)) not in known:
+            question = id(scan.parts[0]), tracked
+            if question not in folders:
                 try:
-                    known[same] = asdict(libraries.describe(scan.parts[0], specs[key], tracked))
+                    folder = libraries.describe(scan.parts[0], specs[key], tracked)
+                    folders[question] = asdict(folder)
                 except Exception as error:  # a library's own code, and no reason to lose a save
-                    known[same] = {"error": cause(error)}
-            if known[same] != asdict(Folder()):
-                self.fields["libraries"][key] = known[same]
+                    folders[question] = {"error": cause(error)}
+            if folders[question] != asdict(Folder()):
+                described.libraries[key] = folders[question]
 
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""
-        copies: dict[Any, Tensor | bytes] = {}
+        copies: dict[object, Tensor | bytes] = {}
         for at, piece in enumerate(self.pieces):
             if not isinstance(value := piece.value, Tensor):
                 continue

@@ -111,9 +111,10 @@ def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
         return [_write_piece(capture, piece, stream) for piece in pieces]
 
 
-def _index(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[str, int]]:
-    """DCP's index, with a checksum on each of its places, and the size of each data file."""
-    index, place_class = metadata.Metadata({}, {}, {}, version="1.0.0"), internals.dcp_place_class()
+def _metadata(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[str, int]]:
+    """DCP's metadata, with a checksum beside each piece's place, and the size of each data file."""
+    result = metadata.Metadata({}, {}, {}, version="1.0.0")
+    place_class = internals.dcp_place_class()
     files: dict[str, int] = {}
     tensor_rows: dict[str, list[_Row]] = {}
     for rank, rows in enumerate(by_rank):
@@ -124,10 +125,10 @@ def _index(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[
             if row.is_encoded:
                 place.encoded = True
             files[file] = place.offset + row.length
-            index.planner_data[row.key] = row.path
+            result.planner_data[row.key] = row.path
             offsets = row.chunk.offsets if row.chunk else None
-            index.storage_data[metadata.MetadataIndex(row.key, offsets)] = place
-            index.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
+            result.storage_data[metadata.MetadataIndex(row.key, offsets)] = place
+            result.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
             if row.chunk:
                 tensor_rows.setdefault(row.key, []).append(row)
     for key, rows in tensor_rows.items():
@@ -140,22 +141,22 @@ def _index(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[
                 "call on all ranks of its mesh, and shard it alike wherever it is."
             )
         described = [metadata.ChunkStorageMetadata(*map(torch.Size, chunk)) for chunk in chunks]
-        index.state_dict_metadata[key] = metadata.TensorStorageMetadata(
+        result.state_dict_metadata[key] = metadata.TensorStorageMetadata(
             metadata.TensorProperties(dtype), torch.Size(shape), described
         )
-    return pickle.dumps(index), files
+    return pickle.dumps(result), files
 
 
 def write(
     ranks: Ranks,
     capture: Capture,
     path: Location,
-    fields: Callable[[bool], dict[str, Any]],
+    make_manifest: Callable[[bool], manifest.Manifest],
     keep: int | None = None,
 ) -> Written:
     """Collective. Store a settled `capture` at `path`, and prune its root to `keep`.
 
-    Rank 0 calls `fields`, with whether the values are finite, for the rest of the manifest.
+    Rank 0 calls `make_manifest` under the root's lock, with whether the values are finite.
     """
     doing = f"save {path}"
     commits: list[commit.Commit[Any]] = []  # on rank 0, once it has the root's lock
@@ -165,7 +166,7 @@ def write(
         return commits[0].begin()
 
     def finish(by_rank: list[list[_Row]]) -> Written:
-        index, files = _index(stage, by_rank)
+        metadata_bytes, files = _metadata(stage, by_rank)
         try:
             storage.look_twice(
                 lambda: manifest.require_sizes(folder, files, storage.children(folder))
@@ -173,14 +174,15 @@ def write(
         except Damaged as error:
             raise _not_shared(folder) from error
         diverged = {row.key: None for rows in by_rank for row in rows if row.has_diverged}
-        record = {**fields(not diverged), "finite": not diverged, **capture.fields}
-        record |= {
-            "files": {stage.metadata_file: len(index), **files},
-            "index": stage.metadata_file,
-        }
+        record = make_manifest(not diverged)
+        record.finite = not diverged
+        record.models = capture.described_models
+        record.files = {stage.metadata_file: len(metadata_bytes), **files}
+        record.metadata_file = stage.metadata_file
+        record.metadata_crc32 = zlib.crc32(metadata_bytes)
         commits[0].lock.confirm()
-        storage.write(folder / stage.metadata_file, index)
-        commits[0].finish(manifest.encode(record | {"index_crc32": zlib.crc32(index)}))
+        storage.write(folder / stage.metadata_file, metadata_bytes)
+        commits[0].finish(record.to_bytes())
         if keep:
             with commit.housekeeping(f"prune {path.parent}"):
                 retention.prune(commits[0], keep)
