@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from . import config as configs
-from ._average import across_ranks, stored_form
+from ._average import across_ranks, planning, stored_form
 from ._average.engine import Engine, HasEngine
 from ._average.optimizer_hooks import Handle
 from ._average.pairing import Pairing, TargetNames
@@ -467,7 +467,7 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: `state` does not fit, or an average is applied. Nothing has changed.
         """
-        self._engine.plan_state(state).run()
+        planning.plan_state(self._engine, state).run()
 
     def load_weights(
         self,
@@ -494,4 +494,4 @@ class EMA(HasEngine, Stateful):
             found, saved_step = weight_files.load(arguments.path("weights", weights))
             step = saved_step if step is None else step
         step = None if step is None else arguments.integer("step", step)
-        self._engine.plan_weights(found, step).run()
+        planning.plan_weights(self._engine, found, step).run()

@@ -1,22 +1,22 @@
 """One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._base import arguments, internals, sharding, tensors
+from .._base import internals, sharding, tensors
 from .._model import filters, swap
 from .._model.copying import sharded_alike
 from .._model.load_hooks import Load, LoadHooks
 from .._model.scan import Model, Scan, parts_of
 from ..errors import EMAError, listing
-from . import loading, optimizer_modes, other_libraries, schedule_digest, stored_form
+from . import optimizer_modes, stored_form
 from .life_cycle import LifeCycle, Phase
-from .loading import Counters, Match
+from .loading import Counters
 from .shadow import Shadow
 from .step_rule import StepRule
 from .target import Target, TargetSettings
@@ -326,96 +326,6 @@ class Engine:
         if self._target:
             self._target.prepare()
         return scan
-
-    def plan_load(
-        self, saved: Collection[str], meta: stored_form.Meta | None, reset_missing: bool
-    ) -> Match:
-        """Match the `saved` names with the model. It changes nothing."""
-        scan = self.scan_to_load()
-        match = Match(self.shadow, scan, saved, reset_missing)
-        if meta:
-            loading.check_ties(meta, scan)
-            if meta.settings != (current := stored_form.settings(self.rule, self.shadow)):
-                warnings.warn(
-                    f"The average was saved with {meta.settings}, and continues with the "
-                    f"settings in the code: {current}.",
-                    stacklevel=3,
-                )
-            elif schedule_digest.differs(meta.schedule_digest, self.rule.schedule_digest):
-                warnings.warn(
-                    f"The average was saved with another version of the schedule "
-                    f"{current['schedule']}, and continues with the one in the code.",
-                    stacklevel=3,
-                )
-        return match
-
-    def plan_tensors(
-        self,
-        given: Mapping[str, Any],
-        counters: Counters,
-        meta: stored_form.Meta | None = None,
-        reset_missing: bool = False,
-    ) -> "PlannedLoad":
-        """Plan to load tensors that are in memory, whole or sharded alike."""
-        match = self.plan_load(given, meta, reset_missing)
-        # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
-        names = {*given, *(meta.by_name() if meta else ())}
-        if self.shadow.is_pipeline:
-            names &= self.shadow.rescan().by_name.keys()
-        loading.refuse_unused(names - match.used)
-        for name in match.into:
-            value = given[name]
-            if not isinstance(value, Tensor) or value.is_meta or sharding.is_encoded(value):
-                raise EMAError(
-                    f"The given {name} is not a tensor with plain values. Load it first."
-                )
-        cut = {name: sharding.shard_of(name, given[name], to) for name, to in match.into.items()}
-        return PlannedLoad(self, match, cut, counters)
-
-    def plan_state(self, state: Mapping[str, Any], reset_missing: bool = False) -> "PlannedLoad":
-        """Plan to load the stored form."""
-        meta = stored_form.meta_of(state)
-        step, updates = (arguments.integer(key, state[key]) for key in ("step", "num_updates"))
-        counters = Counters(step, meta.reset_step, updates, meta.last_decay)
-        return self.plan_tensors(state["shadow"], counters, meta, reset_missing)
-
-    def plan_weights(self, weights: object, step: int | None) -> "PlannedLoad":
-        """Plan to load another library's average. With no `step`, the counters stay."""
-        rule = self.rule
-        if step is None:
-            step = rule.step
-            counters = Counters(step, rule.reset_step, rule.num_updates, rule.last_decay)
-        else:
-            counters = Counters(step, 0, (step - rule.start_step) // rule.update_every)
-        if step < rule.start_step:
-            raise ValueError(
-                f"step={step} is before start_step={self.rule.start_step}, where the loaded "
-                "average would be replaced by the live weights. Lower start_step."
-            )
-        scan, shadow = self.scan_to_load(), self.shadow
-        wanted = list(filter(shadow.wants, scan.entries))
-        found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
-        # Few libraries average buffers, and `find_average` has refused any other gap.
-        load = self.plan_tensors(found, counters, reset_missing=True)
-        load.is_from_elsewhere = True
-        loading.warn_if_not_finite(found, scan)
-        return load
-
-
-class PlannedLoad:
-    """A load from memory that has passed every check."""
-
-    def __init__(
-        self, engine: Engine, match: Match, shards: Mapping[str, Tensor], counters: Counters
-    ) -> None:
-        self._engine, self._match, self._shards, self._counters = engine, match, shards, counters
-        self.is_from_elsewhere = False
-
-    def run(self) -> None:
-        for name, into in self._match.into.items():
-            sharding.local(into).copy_(self._shards[name])
-        self._match.finish()
-        self._engine.finish_load(self._counters, self.is_from_elsewhere)
 
 
 class TopLevelOnly:

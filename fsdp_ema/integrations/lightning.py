@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._average import across_ranks, stored_form
+from .._average import across_ranks, planning, stored_form
 from .._average.engine import Engine, engine_of
 from .._average.optimizer_hooks import Handle, holding_averaged
 from .._average.step_rule import StepRule
@@ -217,11 +217,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         with collective.call("Trainer.fit(ckpt_path=...)", None) as ranks:
             if self._key in checkpoint:
                 state = checkpoint[self._key]
-                ranks.together(lambda: engine.plan_state(state, reset_missing=True), doing).run()
+                ranks.together(
+                    lambda: planning.plan_state(engine, state, reset_missing=True), doing
+                ).run()
             elif theirs:
                 started = step >= engine.rule.start_step
                 load = ranks.together(
-                    lambda: started and engine.plan_weights(theirs[0], step), doing
+                    lambda: started and planning.plan_weights(engine, theirs[0], step), doing
                 )
                 if load:
                     load.run()

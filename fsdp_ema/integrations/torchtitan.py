@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ema as core
+from .._average import planning
 from .._average.engine import engine_of
 from .._average.loading import Counters
 from .._base import arguments
@@ -187,7 +188,7 @@ class EMA(theirs.EMA):
             shards = {name: state_dict[flat] for name, flat in keys.items() if flat in state_dict}
             # Any step will do for torchtitan's kind, since `step` sets it.
             counters = state_dict[f"counters.{key}"].tolist() if key in self._own_keys else [1]
-            loads.append(engine_of(average).plan_tensors(shards, Counters(*counters)))
+            loads.append(planning.plan_tensors(engine_of(average), shards, Counters(*counters)))
         for load in loads:
             load.run()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from .._average import across_ranks, stored_form
+from .._average import across_ranks, planning, stored_form
 from .._average.engine import engine_of
 from .._average.loading import Counters
 from .._average.optimizer_hooks import Handle
@@ -286,7 +286,7 @@ class PostHocEMA(Item, Stateful):
         counters = Counters(recipe.step, reset_step, recipe.wanted.end // last.update_every)
         like = self._first.shadow.tensors
         shards = {name: sharding.wrap(shard, like[name]) for name, shard in mixed.items()}
-        engine.plan_tensors(shards, counters, reset_missing=True).run()
+        planning.plan_tensors(engine, shards, counters, reset_missing=True).run()
         return result
 
     def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
@@ -329,7 +329,9 @@ class PostHocEMA(Item, Stateful):
                 f"This is not the state of this PostHocEMA: it lacks {listing(missing)}."
             )
         history = self._parse_record(state[_RECORD])
-        for load in [engine.plan_state(state[label]) for label, engine in self._engines.items()]:
+        for load in [
+            planning.plan_state(engine, state[label]) for label, engine in self._engines.items()
+        ]:
             load.run()
         self._history.continue_from(history)
 

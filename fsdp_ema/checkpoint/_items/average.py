@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..._average import loading, stored_form
+from ..._average import loading, planning, stored_form
 from ..._average.engine import Engine
 from ...errors import EMAError
 from .._read.plan import Plan
@@ -37,7 +37,7 @@ class AverageItem(Item):
         meta = stored_form.Meta.from_json(plan.read(f"{key}.meta"))
         step, updates = (int(plan.read(f"{key}.{name}")) for name in ("step", "num_updates"))
         saved = reader.under(f"{key}.shadow")
-        match = engine.plan_load(saved, meta, plan.reset_missing)
+        match = planning.plan_load(engine, saved, meta, plan.reset_missing)
         buffers = {name for name, info in meta.by_name().items() if info.buffer}
         for name, tensor in match.into.items():
             plan.read_later(saved[name], tensor, is_buffer=name in buffers)

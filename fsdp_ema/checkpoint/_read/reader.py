@@ -5,12 +5,11 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
@@ -19,6 +18,7 @@ from ..._base.sharding import Chunk
 from ..._base.url import Location
 from ...errors import Damaged, EMAError, NotFinite, cause, listing
 from .._format import archives, dcp_metadata, manifest, tree
+from .contents import Contents
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30
@@ -31,7 +31,7 @@ class StoredPiece(NamedTuple):
     chunk: Chunk | None
 
 
-class Reader:
+class Reader(Contents):
     """A DCP folder whose index is sound and whose files are all there.
 
     Unless it is `trusted`, no value is read that would run code.
@@ -63,11 +63,8 @@ class Reader:
         # Equal on the ranks that have opened the same save.
         self.version = record and record.order, checksums
         try:
-            self._metadata = dcp_metadata.parse(parts, self._trusted)
-            self._items, self._places = (
-                self._metadata.state_dict_metadata,
-                self._metadata.storage_data,
-            )
+            super().__init__(dcp_metadata.parse(parts, self._trusted))
+            self._places = self._metadata.storage_data
             ends = dcp_metadata.file_ends(self._metadata)
         except Exception as error:  # a pickle can raise anything
             raise self._damaged(listing(names), cause(error)) from error
@@ -104,58 +101,6 @@ class Reader:
     def step(self) -> int | None:
         return self.manifest.step if self.manifest else None
 
-    @cached_property
-    def keys(self) -> dict[str, tree.Path]:
-        """Each item's flat key, with the keys that led to it in the saved state."""
-        nested = self._metadata.planner_data or {}
-        found = (key for key in self._items if not key.startswith(tree.OUTLINES))
-        return {key: tuple(nested.get(key, (key,))) for key in found}
-
-    @cached_property
-    def _by_prefix(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for key, nested in self.keys.items():
-            for depth in range(1, len(nested)):
-                found.setdefault(tree.flat(nested[:depth]), []).append(key)
-        return found
-
-    @cached_property
-    def _sorted_keys(self) -> list[str]:
-        return sorted(self._items)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._items
-
-    def has(self, prefix: str) -> bool:
-        """Whether a value or a container, even an empty one, was saved at `prefix`."""
-        return prefix in self or prefix in self._by_prefix or tree.OUTLINES + prefix in self
-
-    def under(self, prefix: str) -> dict[str, str]:
-        """The flat keys inside the mapping or list at `prefix`, by what follows the prefix."""
-        return {key[len(prefix) + 1 :]: key for key in self._by_prefix.get(prefix, ())}
-
-    def prefixes(self) -> list[str]:
-        return list(self._by_prefix)
-
-    def top_keys(self) -> list[str]:
-        return sorted({str(nested[0]) for nested in self.keys.values()})
-
-    def children(self, prefix: str) -> dict[Any, str]:
-        """Each slot of the mapping or list at `prefix`, with the flat key of its value."""
-        found = {}
-        for key in self._by_prefix.get(prefix, ()):
-            path = self.keys[key]
-            slot = next(path[at] for at in range(1, len(path)) if tree.flat(path[:at]) == prefix)
-            found[slot] = f"{prefix}.{slot}"
-        return found
-
-    def spec(self, key: str) -> tuple[tuple[int, ...], torch.dtype] | None:
-        """A stored tensor's shape and dtype, or None for any other value."""
-        item = self._items.get(key)
-        if not isinstance(item, TensorStorageMetadata):
-            return None
-        return tuple(item.size), item.properties.dtype
-
     def require_shape(self, key: str, tensor: Tensor) -> None:
         sharding.require_known_sharding(key, tensor)
         spec = self.spec(key)
@@ -169,17 +114,6 @@ class Reader:
     def outline(self, prefix: str) -> tree.Node | None:
         """The containers at `prefix` as they were saved, if the checkpoint says."""
         return self.value(tree.OUTLINES + prefix) if tree.OUTLINES + prefix in self else None
-
-    def guessed_outline(self, prefix: str) -> tree.Node:
-        """The containers as far as the index tells: dicts with text keys, and lists."""
-        if prefix in self:
-            return tree.LEAF, prefix, None
-        nodes = {slot: self.guessed_outline(inner) for slot, inner in self.children(prefix).items()}
-        if nodes and all(isinstance(slot, int) for slot in nodes):
-            return tree.LIST, [
-                nodes.get(slot, (tree.MAP, {}, [])) for slot in range(max(nodes) + 1)
-            ]
-        return tree.MAP, {}, list(nodes.items())
 
     # Bytes
 
