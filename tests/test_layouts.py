@@ -1,5 +1,6 @@
 """Each layout goes through the whole loop: update, swap, save, resume and export."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +11,7 @@ from fsdp_ema import EMA, checkpoint, cli, schedules
 from fsdp_ema._export import batches
 from layouts import LAYOUTS
 from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
-from ranks import barrier, on_ranks, rank, run
+from ranks import on_ranks, run
 from reference import Reference, assert_close, assert_same
 from spies import Operations
 
@@ -27,44 +28,82 @@ def start(layout, seed):
     return model, adam(model), EMA(model, SCHEDULE)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@on_ranks(4)
-def test_the_whole_loop(layout, tmp_path):
+def whole_loop(layout, folder):
+    """What one rank sees at each stage. The tests below share this run, and each judges a part."""
     model, optimizer, ema = start(layout, seed=0)
-    reference = Reference(model, SCHEDULE, bare)
+    reference, seen = Reference(model, SCHEDULE, bare), SimpleNamespace(layout=layout, updates=[])
 
     def update():
         with Operations() as operations:
             ema.update()
-        operations.assert_local()
+        seen.updates.append(operations.nonlocal_ones())
 
     train(model, optimizer, range(3), update, reference.update)
-    assert_close(ema.weights(), reference.average)
+    seen.average, seen.expected_average = whole(ema.weights()), reference.average
+    seen.expected_state = reference.state()
 
-    averaged, live = plain_outputs(reference.state()), outputs(model)
-    tolerance = 0.1 if layout == "mixed_precision" else 1e-5
-    assert not torch.allclose(live.float(), averaged, rtol=0, atol=tolerance)
+    seen.outputs_before = outputs(model)
     with ema.apply_to_model():
-        torch.testing.assert_close(outputs(model).float(), averaged, rtol=0, atol=tolerance)
-    assert torch.equal(outputs(model), live)
+        seen.outputs_inside = outputs(model)
+    seen.outputs_after = outputs(model)
 
-    path = checkpoint.save(full_state(model, optimizer, ema), tmp_path, step=3)
-    exported = load_file(ema.export(tmp_path / "ema.safetensors"))
-    assert_close(exported, reference.state())
-    if rank() == 0:
-        assert cli.main(["export", str(path), str(tmp_path / "offline.safetensors")]) == 0
-    barrier()
-    assert_same(load_file(tmp_path / "offline.safetensors"), exported)
+    seen.checkpoint = checkpoint.save(full_state(model, optimizer, ema), folder, step=3)
+    seen.exported = load_file(ema.export(folder / "ema.safetensors"))
 
     resumed = start(layout, seed=1)
-    checkpoint.load(full_state(*resumed), path)
+    checkpoint.load(full_state(*resumed), seen.checkpoint)
+    seen.ends = []
     for each_model, each_optimizer, each_ema in ((model, optimizer, ema), resumed):
         train(each_model, each_optimizer, [3], each_ema.update)
-    assert_same(bare(resumed[0]), bare(model))
-    assert_same(resumed[2].weights(), ema.weights())
+        seen.ends.append((bare(each_model), whole(each_ema.weights())))
 
-    resumed[2].load_weights(exported, step=3)
-    assert_same(resumed[2].weights(), {name: exported[name] for name in ema.weights()})
+    each_ema.load_weights(seen.exported, step=3)
+    seen.loaded = whole(each_ema.weights())
+    return seen
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def each_rank(request, tmp_path_factory):
+    return run(4, whole_loop, request.param, tmp_path_factory.mktemp(request.param))
+
+
+def test_the_average_is_the_recurrence(each_rank):
+    for seen in each_rank:
+        assert_close(seen.average, seen.expected_average)
+
+
+def test_an_update_does_not_communicate(each_rank):
+    for seen in each_rank:
+        assert seen.updates == [[], [], []]
+
+
+def test_a_swap_runs_the_average_and_then_the_live_weights_again(each_rank):
+    for seen in each_rank:
+        averaged = plain_outputs(seen.expected_state)
+        tolerance = 0.1 if seen.layout == "mixed_precision" else 1e-5
+        assert not torch.allclose(seen.outputs_before.float(), averaged, rtol=0, atol=tolerance)
+        torch.testing.assert_close(seen.outputs_inside.float(), averaged, rtol=0, atol=tolerance)
+        assert torch.equal(seen.outputs_after, seen.outputs_before)
+
+
+def test_the_run_and_the_command_export_the_averaged_model(each_rank, tmp_path):
+    out = tmp_path / "offline.safetensors"
+    assert cli.main(["export", str(each_rank[0].checkpoint), str(out)]) == 0
+    for seen in each_rank:
+        assert_close(seen.exported, seen.expected_state)
+        assert_same(load_file(out), seen.exported)
+
+
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(each_rank):
+    for seen in each_rank:
+        (live, average), (resumed_live, resumed_average) = seen.ends
+        assert_same(resumed_live, live)
+        assert_same(resumed_average, average)
+
+
+def test_an_export_loads_as_the_average(each_rank):
+    for seen in each_rank:
+        assert_same(seen.loaded, {name: seen.exported[name] for name in seen.average})
 
 
 def drifted(layout):

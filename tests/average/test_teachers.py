@@ -396,7 +396,8 @@ def test_a_swap_is_right_under_the_settings_of_newer_torch(setting):
     with ema.apply_to_model():
         torch.testing.assert_close(outputs(model), averaged)
     assert torch.equal(outputs(model), live)
-    finish(model), drift(plain := Net(), 1), loss(plain, 0).backward()
+    finish(model), model.reshard()  # only the sharded parameter has the gradient
+    drift(plain := Net(), 1), loss(plain, 0).backward()
     assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from types import SimpleNamespace
 
 import lightning.pytorch
 import pytest
@@ -92,6 +93,8 @@ def average_of(callback):
 
 
 def whole_loop(folder, strategy):
+    """What one rank sees. The tests below share this run, and each judges a part."""
+
     def start(seed, *callbacks, **options):
         callback = EMACallback(SCHEDULE)
         trainer = make_trainer(folder, callback, *callbacks, strategy=strategy, **options)
@@ -108,41 +111,73 @@ def whole_loop(folder, strategy):
         0, SaveInValidation(), saver, enable_checkpointing=True, **options
     )
     trainer.fit(module, batches(12), batches(1))
-    assert isinstance(module.net.gate.weight, DTensor) == strategy.startswith("fsdp")
-    assert callback.ema.step == callback.ema.num_updates == 6
-    assert trainer.callback_metrics["ema/update_count"] == 6
-    assert_close(average_of(callback), module.reference.average)
-    averaged = plain_outputs(module.reference.state())
-    torch.testing.assert_close(module.seen[-1], averaged)
-    assert not torch.allclose(outputs(module.net), averaged, atol=1e-3)
+    seen = SimpleNamespace(strategy=strategy, folder=folder, resumed=[], alone=[])
+    seen.is_sharded = isinstance(module.net.gate.weight, DTensor)
+    seen.logged_updates = int(trainer.callback_metrics["ema/update_count"])
+    seen.average, seen.expected_average = whole(average_of(callback)), module.reference.average
+    seen.expected_state = module.reference.state()
+    seen.validated, seen.live_outputs = module.seen[-1], outputs(module.net)
+    seen.live, seen.metrics = whole(module), callback.ema.metrics()
 
     for name in ("inside.ckpt", "step=3.ckpt"):
         resumed, its_callback, its_trainer = start(1, **options)
         its_trainer.fit(resumed, batches(12), batches(1), ckpt_path=folder / name)
-        assert_same(resumed, module)
-        assert_same(its_callback.ema.weights(), callback.ema.weights())
-        assert its_callback.ema.metrics() == callback.ema.metrics()
+        average = whole(average_of(its_callback))
+        seen.resumed.append((whole(resumed), average, its_callback.ema.metrics()))
 
-    last = folder / "step=6.ckpt"
     for stage in ("validate", "test", "predict"):
         alone, _, its_trainer = start(2)
-        getattr(its_trainer, stage)(alone, batches(1), ckpt_path=last)
-        torch.testing.assert_close(alone.seen, [averaged])
-        assert_same(alone, module)
+        getattr(its_trainer, stage)(alone, batches(1), ckpt_path=folder / "step=6.ckpt")
+        seen.alone.append((alone.seen, whole(alone)))
 
-    exported = load_file(callback.ema.export(folder / "ema.safetensors"))
-    assert_close(exported, {f"net.{k}": v for k, v in module.reference.state().items()})
-    if strategy == "fsdp_sharded" and rank() == 0:
+    seen.exported = load_file(callback.ema.export(folder / "ema.safetensors"))
+    return seen
+
+
+@pytest.fixture(scope="module", params=["auto", "ddp", "fsdp_sharded", "fsdp_one_file"])
+def each_rank(request, tmp_path_factory):
+    world = 0 if request.param == "auto" else 2
+    return run(world, whole_loop, tmp_path_factory.mktemp(request.param), request.param)
+
+
+def test_fit_averages_once_for_each_optimizer_step(each_rank):
+    for seen in each_rank:
+        assert seen.is_sharded == seen.strategy.startswith("fsdp")
+        assert seen.metrics["ema/step"] == seen.metrics["ema/update_count"] == 6
+        assert seen.logged_updates == 6
+        assert_close(seen.average, seen.expected_average)
+
+
+def test_validation_sees_the_average_and_leaves_the_live_weights(each_rank):
+    for seen in each_rank:
+        averaged = plain_outputs(seen.expected_state)
+        torch.testing.assert_close(seen.validated, averaged)
+        assert not torch.allclose(seen.live_outputs, averaged, atol=1e-3)
+
+
+def test_a_resume_is_exact_even_from_a_save_inside_validation(each_rank):
+    for seen in each_rank:
+        for live, average, metrics in seen.resumed:
+            assert_same(live, seen.live)
+            assert_same(average, seen.average)
+            assert metrics == seen.metrics
+
+
+def test_validate_test_and_predict_alone_see_a_checkpoints_average(each_rank):
+    for seen in each_rank:
+        for results, live in seen.alone:
+            torch.testing.assert_close(results, [plain_outputs(seen.expected_state)])
+            assert_same(live, seen.live)
+
+
+def test_the_export_is_the_averaged_module(each_rank, tmp_path):
+    for seen in each_rank:
+        assert_close(seen.exported, {f"net.{k}": v for k, v in seen.expected_state.items()})
+    if seen.strategy == "fsdp_sharded":
+        last, out = seen.folder / "step=6.ckpt", tmp_path / "offline.safetensors"
         keys = "--key", "state_dict.fsdp_ema", "--model-key", "state_dict"
-        assert cli.main(["export", str(last), str(folder / "offline.safetensors"), *keys]) == 0
-        assert_same(load_file(folder / "offline.safetensors"), exported)
-
-
-@pytest.mark.parametrize(
-    ("world", "strategy"), [(0, "auto"), (2, "ddp"), (2, "fsdp_sharded"), (2, "fsdp_one_file")]
-)
-def test_fit_validate_resume_and_export(world, strategy, tmp_path):
-    run(world, whole_loop, tmp_path, strategy)
+        assert cli.main(["export", str(last), str(out), *keys]) == 0
+        assert_same(load_file(out), seen.exported)
 
 
 @pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])

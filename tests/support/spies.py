@@ -24,9 +24,13 @@ class Operations(TorchDispatchMode):
             return NotImplemented  # DTensor goes first, and its collectives come back here
         return function(*args, **(kwargs or {}))
 
+    def nonlocal_ones(self):
+        """What may communicate, or make the host wait."""
+        found = [name for name in self.names if "c10d" in name or "_local_scalar" in name]
+        return [*found, "an operation on a DTensor"] if self.saw_dtensor else found
+
     def assert_local(self):
-        assert not self.saw_dtensor
-        assert not [name for name in self.names if "c10d" in name or "_local_scalar" in name]
+        assert self.nonlocal_ones() == []
 
 
 @contextmanager
