@@ -1,4 +1,9 @@
-"""One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with."""
+"""One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
+
+The engine holds four parts together. The `StepRule` counts steps and turns each into a decay. The
+`Shadow` holds the averaged tensors. The `LifeCycle` says whether those are the average yet, or the
+live model still is. The optional `Target` is a second module that is kept equal to the average.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -6,29 +11,26 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.profiler import record_function
 
-from .._base import internals, sharding, tensors
+from .._base import sharding, tensors
 from .._model import filters, swap
 from .._model.copying import sharded_alike
 from .._model.load_hooks import Load, LoadHooks
-from .._model.scan import Model, Scan, parts_of
+from .._model.scan import Entry, Model, Place, Scan, parts_of
 from ..errors import EMAError, listing
-from . import optimizer_modes, stored_form
+from . import notices, optimizer_modes, stored_form
 from .life_cycle import LifeCycle, Phase
 from .loading import Counters
+from .notices import Notices
 from .shadow import Shadow
 from .step_rule import StepRule
 from .target import Target, TargetSettings
 
-NEVER_UPDATED = (
-    "The average was never updated since it was made or reset, so it has averaged nothing. Call "
-    "attach(optimizer) before training, or update() after each optimizer step."
-)
-
 
 class Engine:
-    """A shadow, its step rule and its target. Nothing here communicates."""
+    """Nothing here communicates, except `whole`."""
 
     def __init__(self, rule: StepRule, shadow: Shadow, target: TargetSettings | None) -> None:
         self.rule = rule
@@ -37,16 +39,16 @@ class Engine:
         self.optimizers: list[object] = []  # those that it is attached to, and their proxies
         # Told the step at which a reset or a load has put the average, which may be an earlier one.
         self.on_step_set: Callable[[int], None] | None = None
-        self._warned_of_stall = self._warned_of_no_update = False
-        # The shadow holds weights from elsewhere, which no update has averaged yet.
-        self._holds_given_weights = False
+        self._notices = Notices()
+
         scan = self.scan_live("create an EMA")
         self._target = Target(target.pairing, shadow, self.life, scan) if target else None
+        # A pipeline stage may lack what a glob is for. The first collective call checks those.
         if not shadow.is_pipeline:
             tracks_any = any(map(shadow.selection.picks, scan.entries))
             filters.require_matches(shadow.selection.matches(scan), scan.by_name, tracks_any)
         if target and self._target:
-            scan = shadow.rescan()  # now with the target's tensors for homes
+            scan = shadow.rescan()  # now the shadow knows which tensors the target stores
             shadow.join(scan, copy_into_target=False)
             self._target.start(target.keeps_its_weights)
         else:
@@ -54,13 +56,7 @@ class Engine:
         self._follow_loads(scan)
         if target and target.keeps_its_weights:
             self._note_step_or_load()
-        if any(map(internals.has_spectral_norm, scan.modules)):
-            warnings.warn(
-                "The model uses spectral norm, whose vectors do not fit averaged weights. To "
-                "recalibrate them, run some batches in train mode inside apply_to_model(), and "
-                "evaluate or export there.",
-                stacklevel=3,
-            )
+        notices.warn_of_spectral_norm(scan)
 
     @property
     def is_attached(self) -> bool:
@@ -71,24 +67,34 @@ class Engine:
         swap.refuse_if_applied(self.shadow.parts, action)
         return self.shadow.rescan(allow_lost)
 
+    # The starting point
+    #
+    # People make the EMA first, and load pretrained weights afterwards. An average that kept its
+    # copy from construction would then mix in the random initialisation for thousands of steps. So
+    # until the first step, a hook copies each load of the model into the shadow.
+
     def _follow_loads(self, scan: Scan) -> None:
         tracked = self.shadow.tracked(scan)
-        self._tracked_at = {place: entry for entry in tracked for place in entry.places}
-        modules = (module for entry in tracked for module in entry.owners)
+        self._tracked_at: dict[Place, Entry] = {}
+        modules: list[nn.Module] = []
+        for entry in tracked:
+            self._tracked_at.update(dict.fromkeys(entry.places, entry))
+            modules += entry.owners
         self._load_hooks = LoadHooks(modules, self._start_from_loaded)
 
     def _start_from_loaded(self, load: Load) -> None:
-        """Weights that are loaded before the first step are what the average starts from."""
         if swap.over([load.module]):
-            return
+            return  # the swap's end will undo this load
         self.life.on_model_loaded()
         if self.life.phase is not Phase.FRESH:
             return
-        for entry in filter(None, map(self._tracked_at.get, load.places)):
-            average, live = self.shadow.tensors.get(entry.name), entry.present
-            if average is None or live is None or self.shadow.is_in_target(entry):
+        for place in load.places:
+            entry = self._tracked_at.get(place)
+            if entry is None or self.shadow.is_in_target(entry):
                 continue
-            if sharded_alike(average, live):
+            average = self.shadow.tensors.get(entry.name)
+            live = entry.present
+            if average is not None and live is not None and sharded_alike(average, live):
                 sharding.local(average).copy_(sharding.local(live).detach())
 
     def _note_step_or_load(self) -> None:
@@ -107,6 +113,8 @@ class Engine:
         self._restart()
         self.life.on_starting_point_taken()
 
+    # Refusals
+
     def is_for(self, model: Model) -> bool:
         return list(map(id, parts_of(model))) == list(map(id, self.shadow.parts))
 
@@ -116,8 +124,6 @@ class Engine:
                 f"This {type(model).__name__} is not the model that the EMA was made for. Leave "
                 "the argument out; to fill another module, use copy_to()."
             )
-
-    # Moving
 
     def require_manual_update(self, model: Model | None) -> None:
         self.require_own(model)
@@ -131,12 +137,17 @@ class Engine:
         """Refuse to count a step now, for a reason that any caller can know beforehand."""
         swap.refuse_if_applied(self.shadow.parts, action)
         for kind in self.shadow.accelerators:
-            if getattr(torch.get_device_module(kind), "is_current_stream_capturing", bool)():
+            is_capturing = getattr(
+                torch.get_device_module(kind), "is_current_stream_capturing", None
+            )
+            if is_capturing and is_capturing():
                 raise EMAError(
                     f"Cannot {action} while a CUDA graph is being captured: a replay would repeat "
                     "this step's decay, and count no step. Leave the EMA unattached, and call "
                     "update() after each replay."
                 )
+
+    # Moving
 
     def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
         """Take in the next step, or the caller's `step`."""
@@ -144,23 +155,30 @@ class Engine:
         step = self.rule.next_step(step)
         if step == self.rule.step:
             return
+        # This is None if the step leaves the shadow alone: before `start_step`, between the steps
+        # that `update_every` picks, and between windows.
         decay = self.rule.decay_for(step, decay)
-        if decay is not None and not self._warned_of_stall and self.rule.may_stall(decay):
-            self._warn_of_stall(decay)
-        # Between the steps that `update_every` picks, the target stands still with its average.
+        if decay is not None:
+            self._notices.warn_if_stalling(self.rule, self.shadow, decay)
+
+        # Before `start_step` the average is the live model, and so moves with every step.
         average_moves = decay is not None or self.rule.waiting
+        # The target stands still when its average does. The first step writes it in any case.
         target = self._target if average_moves or not self.life.has_started else None
-        is_busy = decay is not None or target
-        with torch.profiler.record_function("fsdp_ema.update") if is_busy else nullcontext():
+        touches_tensors = decay is not None or target is not None
+        with record_function("fsdp_ema.update") if touches_tensors else nullcontext():
+            # All that can refuse the step comes before anything is written or counted.
             if target:
                 target.prepare()
             if self.life.phase is Phase.OUTDATED:
                 self._restart()  # a step late, but with no trace of the earlier weights
             if target:
-                self._holds_given_weights |= not self.life.has_started and bool(target.warm_started)
+                if not self.life.has_started and target.warm_started:
+                    self._notices.holds_given_weights = True
                 target.before_step()
-            if self._holds_given_weights and average_moves:
-                self._warn_if_given_weights_are_replaced(decay)
+            if average_moves:
+                self._notices.warn_if_given_weights_are_replaced(decay)
+
             if decay is not None:
                 self.shadow.average(decay, step, overlap)
             self.rule.move(step, decay)
@@ -169,26 +187,6 @@ class Engine:
                 target.refresh(self.life.follows_live, untracked_too=average_moves)
         if self._target:
             self._target.awaits_first_step = False
-
-    def _warn_if_given_weights_are_replaced(self, decay: float | None) -> None:
-        self._holds_given_weights = False
-        if not decay:
-            warnings.warn(
-                "The weights that the average was given are being replaced by the live ones, since "
-                "its first update is a copy. To keep them, use no start_step and a schedule that "
-                "does not begin at 0, or tell load_weights() how many steps they have seen.",
-                stacklevel=4,
-            )
-
-    def _warn_of_stall(self, decay: float) -> None:
-        self._warned_of_stall = True
-        if any(held.dtype == torch.float32 for held in self.shadow.tensors.values()):
-            warnings.warn(
-                f"At a decay of {decay:.8g}, a float32 average stops moving within about "
-                f"{2**-25 / (1 - decay):.2%} of the weights, since a smaller move is rounded away. "
-                "Raise update_every, which makes each move larger, or pass dtype=torch.float64.",
-                stacklevel=4,
-            )
 
     def reset(self, step: int) -> None:
         """Become a new average of the live weights, whose count is `step`."""
@@ -199,7 +197,7 @@ class Engine:
         self.shadow.restart()
         self.rule.set(step, reset_step=step)
         self.life.on_reset()
-        self._holds_given_weights = False
+        self._notices.holds_given_weights = False
         self._load_hooks.remove()
         self._follow_loads(self.shadow.rescan())
         if self._target:
@@ -216,11 +214,16 @@ class Engine:
     def finish_load(
         self, counters: Counters, is_from_elsewhere: bool = False, comes_last: bool = False
     ) -> None:
-        """Call this once the shadow holds the loaded average. With `comes_last`, it is known that
-        no load of the target follows."""
+        """Call this once the shadow holds the loaded average.
+
+        Args:
+            counters: Those of the loaded average.
+            is_from_elsewhere: The weights are another library's, or a user's.
+            comes_last: It is known that no load of the target follows.
+        """
         self.rule.set(*counters)
         self._note_step_or_load()
-        self._holds_given_weights = is_from_elsewhere
+        self._notices.holds_given_weights = is_from_elsewhere
         if self._target:
             buffers_lag = self.rule.update_every > 1 and not self.rule.waiting
             self._target.after_average_loaded(
@@ -235,37 +238,23 @@ class Engine:
         """Every tensor of the averaged model, under its first name."""
         values = swap.unswapped(scan, self)
         if not self.life.follows_live:
-            applied = swap.applied_by(scan) is self
+            is_applied = swap.applied_by(scan) is self
             for entry in self.shadow.tracked(scan):
-                if not (applied and entry.is_buffer):
+                # Inside our own swap the user may have recomputed a buffer, such as BatchNorm's.
+                if not (is_applied and entry.is_buffer):
                     values[entry.name] = self.shadow.tensors[entry.name]
         return values
 
     def warn_if_not_begun(self) -> None:
-        """For an export, which is meant to be the end of a run."""
-        if self.rule.was_never_updated:
-            warnings.warn(NEVER_UPDATED, stacklevel=4)
-        elif self.rule.waiting:
-            warnings.warn(
-                f"The average is at step {self.rule.step} and begins at step "
-                f"{self.rule.first_copy}, so this is a copy of the live weights.",
-                stacklevel=4,
-            )
+        notices.warn_if_not_begun(self.rule)
 
     def warn_if_left_behind(self, scan: Scan) -> None:
-        """For any other reader, which may well come before the first step: warn once if the
-        weights have moved, and nothing has updated the average or is going to."""
-        if self.is_attached or self._warned_of_no_update or not self.rule.was_never_updated:
+        """Warn if the weights have moved, and nothing has updated the average or is going to."""
+        if self.is_attached or not self.rule.was_never_updated:
             return
         is_fresh = self.life.phase in (Phase.FRESH, Phase.LENT)
-        if not is_fresh or self.life.is_stored_in_target or swap.over(scan.modules):
-            return
-        for entry in self.shadow.tracked(scan):
-            start = sharding.local(self.shadow.tensors[entry.name])
-            if not entry.is_buffer and not tensors.has_values(start, sharding.local(entry.tensor)):
-                self._warned_of_no_update = True
-                warnings.warn(f"{entry.name} has changed. {NEVER_UPDATED}", stacklevel=4)
-                return
+        if is_fresh and not self.life.is_stored_in_target and not swap.over(scan.modules):
+            self._notices.warn_if_weights_moved(self.shadow, scan)
 
     def swap_in(self, backup_device: torch.device | None) -> swap.Swap:
         scan = self.shadow.rescan()
@@ -277,37 +266,45 @@ class Engine:
         return applied
 
     def finish_interrupted_swaps(self) -> None:
-        for each in reversed(swap.over(m for part in self.shadow.parts for m in part.modules())):
+        modules = [module for part in self.shadow.parts for module in part.modules()]
+        for each in reversed(swap.over(modules)):
             if each.is_ending:
                 each.restore()
 
     def shards(self, scan: Scan) -> dict[str, Tensor]:
         """The average of each tracked tensor, under all its names."""
-        shards = {name: each.average for each in self.shadow.lost for name in each.names}
+        shards = {}
+        for lost in self.shadow.lost:  # the model no longer has these, but they stay readable
+            shards.update(dict.fromkeys(lost.names, lost.average))
         shards |= self.shadow.tensors
         if not self.life.follows_live:
             return shards
+
+        # The average is the live model for now, and the shadow may not hold those values.
         self.warn_if_left_behind(scan)
-        values = swap.unswapped(scan, None)
+        live_values = swap.unswapped(scan, None)
         for entry in self.shadow.tracked(scan):
             held = sharding.local(shards[entry.name])
-            live = sharding.local(values[entry.name]).detach()
+            live = sharding.local(live_values[entry.name]).detach()
             if self.life.phase is Phase.WAITING:
-                held.copy_(live)
+                held.copy_(live)  # harmless, since `start_step` will overwrite it
             elif not tensors.has_values(held, live):
                 # The first update starts from the copy made at construction. Reading must not
                 # change that, or an evaluation would change the run.
-                fresh = sharding.clone(values[entry.name], held.dtype, held.device)
-                shards.update(dict.fromkeys(entry.names, fresh))
+                copy = sharding.clone(live_values[entry.name], held.dtype, held.device)
+                shards.update(dict.fromkeys(entry.names, copy))
         return shards
 
     def whole(self, scan: Scan, keep: bool = True) -> dict[str, Any]:
-        """Collective on the meshes. `shards` as whole host tensors, or as None without `keep`."""
-        shards, found = self.shards(scan), dict[str, Any]()
+        """Collective on the meshes. `shards` as whole CPU tensors, or as None without `keep`."""
+        shards = self.shards(scan)
+        gathered: dict[str, Tensor | None] = {}
         for record in (*self.shadow.records, *self.shadow.lost):
-            tensor = sharding.gather(record.names[0], shards[record.names[0]])
-            found.update(dict.fromkeys(record.names, tensor.to("cpu", copy=True) if keep else None))
-        return found
+            name = record.names[0]
+            tensor = sharding.gather(name, shards[name])
+            on_cpu = tensor.to("cpu", copy=True) if keep else None
+            gathered.update(dict.fromkeys(record.names, on_cpu))
+        return gathered
 
     def state(self, scan: Scan, averages: Mapping[str, Tensor]) -> dict[str, Any]:
         """The stored form, around the result of `shards` or `whole`."""

@@ -101,7 +101,7 @@ def warn_if_not_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
             diverged.append(name)
     if diverged:
         warnings.warn(
-            f"The loaded average of {listing(diverged)} is not finite, and no update can mend "
-            "that. Load an earlier one, or call reset().",
+            f"The loaded average of {listing(diverged)} is not finite, and no update can "
+            "repair it. Load an earlier one, or call reset().",
             stacklevel=4,
         )

@@ -6,8 +6,8 @@ same text before and after each. The average is the one copy whose text marks it
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import takewhile
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 
@@ -57,25 +57,47 @@ class Pattern(NamedTuple):
         return f"{self.before}*{self.after}"
 
 
+def _shared_starts(names: Sequence[Sequence[str]]) -> list[str]:
+    """For names that all start with "net.encoder.", these are "", "net." and "net.encoder."."""
+    paths = [name.split(".")[:-1] for tied in names for name in tied]
+    starts = [""]
+    for words in zip(*paths, strict=False):
+        if len(set(words)) > 1:
+            break
+        starts.append(f"{starts[-1]}{words[0]}.")
+    return starts
+
+
+def _candidates(
+    keys: Collection[str], first_names: Sequence[str], bare: Pattern
+) -> Iterator[Pattern]:
+    """Each key that contains the first tensor's name suggests the text around all names."""
+    for name in first_names:
+        spelled = bare.key(name)
+        for key in keys:
+            at = f".{key}.".rfind(f".{spelled}.")
+            if at >= 0:
+                yield bare._replace(before=key[:at], after=key[at + len(spelled) :])
+
+
 def copies(keys: Collection[str], names: Sequence[Sequence[str]]) -> list[Pattern]:
-    """The patterns under which `keys` have every tensor, by one of its `names`."""
-    levels = zip(*(name.split(".")[:-1] for own in names for name in own), strict=False)
-    words = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+    """The patterns under which `keys` have every tensor, by one of its tied `names`."""
+    # Patterns that lead to the same keys are one copy.
     found: dict[frozenset[str], Pattern] = {}
-    for count in range(len(words) + 1):
-        for dots in (True, False):
-            bare = Pattern("", "", dots, "".join(f"{word}." for word in words[:count]))
-            for anchor in (f".{bare.key(name)}." for name in names[0]):
-                for key in (key for key in keys if anchor in f".{key}."):
-                    at = f".{key}.".rindex(anchor)
-                    pattern = bare._replace(before=key[:at], after=key[at + len(anchor) - 2 :])
-                    own = [[k for k in map(pattern.key, tied) if k in keys] for tied in names]
-                    if all(own):
-                        found.setdefault(frozenset(k for tied in own for k in tied), pattern)
+    for outer, dots in product(_shared_starts(names), (True, False)):
+        for pattern in _candidates(keys, names[0], Pattern("", "", dots, outer)):
+            used: set[str] = set()
+            for tied in names:
+                present = [key for key in map(pattern.key, tied) if key in keys]
+                if not present:
+                    break
+                used.update(present)
+            else:
+                found.setdefault(frozenset(used), pattern)
     return list(found.values())
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
     """Each value in nested containers, by its dotted path. A list of tensors is one value."""
     if isinstance(value, Mapping):
         for key, item in value.items():
@@ -86,7 +108,7 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield without_wrappers(path), value
 
 
-def _is_list_of_tensors(value: Any) -> bool:
+def _is_list_of_tensors(value: object) -> TypeGuard[Sequence[Tensor]]:
     return isinstance(value, Sequence) and all(isinstance(item, Tensor) for item in value)
 
 
@@ -138,52 +160,53 @@ def _teachers(unmarked: list[Pattern]) -> list[Pattern]:
     return [pattern for pattern in unmarked if "teacher" in str(pattern).lower()]
 
 
-def _by_name(
-    weights: Mapping[str, Any], scan: Scan, needed: Sequence[Entry], partial: bool
+def _refuse_doubtful_copy(
+    weights: Mapping[str, object], tensors: dict[str, Tensor], unmarked: list[Pattern], scan: Scan
+) -> None:
+    """No copy is marked. An unmarked one is the average only if it is all that was given."""
+    # A model may have names of its own with "ema" in them, as a codebook's are.
+    own_keys: set[str] = set()
+    for pattern in [*unmarked, Pattern("")]:
+        own_keys.update(map(pattern.key, scan.by_name))
+    unfit = []
+    for key, tensor in tensors.items():
+        if tensor.dim() and key not in own_keys and is_marked(key):
+            unfit.append(key)
+    if unfit:
+        raise EMAError(
+            f"The weights have an average that does not fit this model ({listing(unfit)}), "
+            f"beside weights that do ({listing(unmarked)}), which are most likely the live "
+            "ones. Track what that average has, with include= or exclude=."
+        )
+    if len(unmarked) > 1:
+        raise _several("this model", unmarked)
+    top_keys = set(map(without_wrappers, weights))
+    is_nested = not top_keys.issuperset(tensors)
+    if is_nested or any(map(is_optimizer_state, tensors)):
+        raise EMAError(
+            f"Nothing in the weights is marked as an average, so {unmarked[0]} is most likely "
+            "the live model. If it is the average, pass those entries by themselves."
+        )
+
+
+def _nearest_miss(tensors: dict[str, Tensor], needed: Sequence[Entry]) -> dict[str, Tensor]:
+    """No copy is whole. Take the likeliest prefix, so that the error can name what it lacks."""
+    prefixes = set()
+    for key, entry in product(tensors, needed[:3]):
+        if key.endswith(entry.name):
+            prefixes.add(key.removesuffix(entry.name))
+    best = max(sorted(prefixes), key=lambda prefix: (is_marked(prefix), -len(prefix)), default="")
+    return {key.removeprefix(best): t for key, t in tensors.items() if key.startswith(best)}
+
+
+def _take_copy(
+    pattern: Pattern, tensors: dict[str, Tensor], scan: Scan, partial: bool
 ) -> dict[str, Tensor]:
-    leaves = dict(_leaves(weights))
-    tensors = {key: value for key, value in leaves.items() if isinstance(value, Tensor)}
-    lists = {k: v for k, v in leaves.items() if _is_list_of_tensors(v) and v and is_marked(k)}
-    fitting = copies(tensors, [entry.names for entry in needed])
-    fitting = [pattern for pattern in fitting if not is_optimizer_state(str(pattern))]
-    marked = _most_literal([pattern for pattern in fitting if is_marked(str(pattern))])
-    fitting = _most_literal([pattern for pattern in fitting if not is_marked(str(pattern))])
-    marked = marked or _teachers(fitting)
-    if marked and fitting and marked[0].dots and marked[0].key(needed[0].name) in scan.by_name:
-        raise _several("this model", [*marked, *fitting])  # or the model has a teacher inside
-    if len(marked) + len(lists) > 1:
-        raise _several("an average", [*marked, *lists])
-    if lists:
-        return _by_position(lists.popitem()[1], scan)
-    if not marked:
-        # A model may have names of its own with "ema" in them, as a codebook's are.
-        own = {p.key(name) for p in [*fitting, Pattern("")] for name in scan.by_name}
-        unfit = [k for k, t in tensors.items() if t.dim() and k not in own and is_marked(k)]
-        if unfit and fitting:
-            raise EMAError(
-                f"The weights have an average that does not fit this model ({listing(unfit)}), "
-                f"beside weights that do ({listing(fitting)}), which are most likely the live "
-                "ones. Track what that average has, with include= or exclude=."
-            )
-        if len(fitting) > 1:
-            raise _several("this model", fitting)
-        flat = set(map(without_wrappers, weights))
-        in_a_run = any(map(is_optimizer_state, tensors)) or not flat.issuperset(tensors)
-        if fitting and in_a_run:
-            raise EMAError(
-                f"Nothing in the weights is marked as an average, so {fitting[0]} is most likely "
-                "the live model. If it is the average, pass those entries by themselves."
-            )
-    if not marked and not fitting:
-        # For the message, the prefix under which most of the model is.
-        starts = {
-            key[: -len(e.name)] for key in tensors for e in needed[:3] if key.endswith(e.name)
-        }
-        best = max(sorted(starts), key=lambda start: (is_marked(start), -len(start)), default="")
-        return {key[len(best) :]: t for key, t in tensors.items() if key.startswith(best)}
-    (pattern,) = marked or fitting
     names = {pattern.key(name): name for name in scan.by_name if name.startswith(pattern.outer)}
-    extra = [k for k, t in tensors.items() if pattern.covers(k) and k not in names and t.dim()]
+    # A scalar beside the weights is the library's counter or decay.
+    extra = [
+        key for key in tensors if pattern.covers(key) and key not in names and tensors[key].dim()
+    ]
     if extra and not partial:
         raise EMAError(
             f"The weights have {listing(extra)}, which the model lacks. Pass this model's "
@@ -192,8 +215,44 @@ def _by_name(
     return {name: tensors[key] for key, name in names.items() if key in tensors}
 
 
+def _by_name(
+    weights: Mapping[str, object], scan: Scan, needed: Sequence[Entry], partial: bool
+) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    marked_lists: dict[str, Sequence[Tensor]] = {}
+    for key, value in dict(_leaves(weights)).items():
+        if isinstance(value, Tensor):
+            tensors[key] = value
+        elif _is_list_of_tensors(value) and value and is_marked(key):
+            marked_lists[key] = value
+
+    marked, unmarked = [], []
+    for pattern in copies(tensors, [entry.names for entry in needed]):
+        if is_marked(str(pattern)):
+            marked.append(pattern)
+        elif not is_optimizer_state(str(pattern)):
+            unmarked.append(pattern)
+    unmarked = _most_literal(unmarked)
+    marked = _most_literal(marked) or _teachers(unmarked)
+
+    # If the model itself has the marked keys, they may be a teacher inside it, and no average.
+    if marked and unmarked and marked[0].dots and marked[0].key(needed[0].name) in scan.by_name:
+        raise _several("this model", [*marked, *unmarked])
+    if len(marked) + len(marked_lists) > 1:
+        raise _several("an average", [*marked, *marked_lists])
+    if marked_lists:
+        (only_list,) = marked_lists.values()
+        return _by_position(only_list, scan)
+    if marked:
+        return _take_copy(marked[0], tensors, scan, partial)
+    if not unmarked:
+        return _nearest_miss(tensors, needed)
+    _refuse_doubtful_copy(weights, tensors, unmarked, scan)
+    return _take_copy(unmarked[0], tensors, scan, partial)
+
+
 def find_average(
-    weights: Any, scan: Scan, tracked: Sequence[Entry], partial: bool
+    weights: object, scan: Scan, tracked: Sequence[Entry], partial: bool
 ) -> dict[str, Tensor]:
     """The tensor in `weights` for each tracked entry. Buffers may be missing from it.
 
@@ -213,7 +272,11 @@ def find_average(
             "weights must be a mapping from name to tensor, a list of tensors, or another "
             f"library's state_dict(), not this {type(weights).__name__}."
         )
-    found = {e.name: named[name] for e in tracked for name in reversed(e.names) if name in named}
+    found = {}
+    for entry in tracked:
+        given_names = [name for name in entry.names if name in named]
+        if given_names:
+            found[entry.name] = named[given_names[0]]
     if missing := [entry.name for entry in needed if entry.name not in found]:
         raise EMAError(
             f"The weights lack {listing(missing)}, which this EMA tracks; they have "

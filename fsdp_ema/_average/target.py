@@ -48,7 +48,7 @@ class Target:
             if copy.tensor.shape != origin.tensor.shape:
                 raise EMAError(
                     f"The target has {copy.name} with shape {tuple(copy.tensor.shape)}, but the "
-                    f"model's has {tuple(origin.tensor.shape)}. Build the two alike."
+                    f"model's has {tuple(origin.tensor.shape)}. Give both the same sizes."
                 )
         if self.stores_average:
             shadow.find_homes = self._homes

@@ -62,7 +62,7 @@ def _merge_stages(found: list[tuple[list[int], dict[str, Spec]]]) -> dict[str, S
             known = specs.setdefault(key, spec)
             if (known.shape, known.dtype) != (spec.shape, spec.dtype):
                 raise EMAError(
-                    f"{key} is {spec[1:]} on rank {ranks[0]} but {known[1:]} on a lower one. A "
+                    f"{key} is {spec[1:]} on rank {ranks[0]} but {known[1:]} on a lower rank. A "
                     "name must mean one tensor: keep the whole model's names in each pipeline "
                     "stage, and make a sharded tensor a DTensor."
                 )

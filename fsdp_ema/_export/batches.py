@@ -138,5 +138,5 @@ def require_complete(key: str, wanted: int, chunks: Iterable[Chunk]) -> None:
     if sum(chunk.numel for chunk in chunks) != wanted:
         raise EMAError(
             f"The ranks of this call do not hold each value of {key} exactly once. Make the call "
-            "on all ranks of its mesh, and shard it alike wherever it is."
+            "on all ranks of its mesh, and shard it the same way on all."
         )

@@ -1,13 +1,19 @@
 """Putting other values into a model, and taking them out again.
 
-Being applied is a state of the model and not of one EMA, so the model owns its open swaps.
+A swap backs up this rank's shards, copies the averages over them, and later copies the backups
+back. Nothing is communicated: the next forward pass all-gathers the new shards as it always does.
+That only works from the sharded state, so the model is resharded at both ends. A forward pass with
+no backward pass leaves unsharded parameters behind, which FSDP2 would otherwise use again.
+
+Being applied is a state of the model and not of one EMA. A second EMA or a checkpoint must be able
+to tell that the model's values are not the training weights, whoever swapped them. So all open
+swaps are listed here, each with the modules that it has touched.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -62,12 +68,13 @@ def unswapped(scan: Scan, reader: object) -> dict[str, Tensor]:
     values = {entry.name: entry.tensor for entry in scan.entries}
     swaps = over(scan.modules)
     is_own_swap = applied_by(scan) is reader
-    for entry in scan.entries if swaps else ():
-        # The outermost swap that touched a tensor has its live value.
-        backups = (swap.backups[entry.place] for swap in swaps if entry.place in swap.backups)
-        backup = next(backups, None)
-        if backup is None:
+    if not swaps:
+        return values
+    for entry in scan.entries:
+        backups = [swap.backups[entry.place] for swap in swaps if entry.place in swap.backups]
+        if not backups:
             continue
+        backup = backups[0]  # the outermost swap that touched a tensor has its live value
         if entry.is_buffer and (is_own_swap or backup.values.shape != entry.tensor.shape):
             continue
         values[entry.name] = backup.values
@@ -90,7 +97,7 @@ class _Anchor:
     def __init__(self, swap: "Swap") -> None:
         self.swap = swap
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return tuple, ()
 
 
@@ -159,7 +166,9 @@ class Swap:
             changes = values[entry.name] is not tensor
             if changes:
                 writes.append((tensor, values[entry.name]))
-            if changes or entry.name in tracked or (entry.is_buffer and _can_be_copied(tensor)):
+            # A forward pass in train mode writes buffers, so those are backed up though untouched.
+            may_change = entry.name in tracked or (entry.is_buffer and _can_be_copied(tensor))
+            if changes or may_change:
                 copy = sharding.clone(tensor, device=backup_device)
                 scale = sharding.scale_of(tensor)
                 self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
@@ -223,7 +232,7 @@ class Swap:
             # The swap stays open, so that the backups last and no step or save can follow.
             raise EMAError(
                 f"Could not give all of the model's tensors their live values back "
-                f"({cause(failures[0])}). Once that is mended, call restore() on the EMA."
+                f"({cause(failures[0])}). Once that is fixed, call restore() on the EMA."
             ) from failures[0]
         self._close()
         if reshaped:

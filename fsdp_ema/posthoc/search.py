@@ -122,6 +122,6 @@ class Trials:
         if best in (min(self.losses), max(self.losses)):
             warnings.warn(
                 f"The best width, {best}, is at an end of those that were tried, so a better one "
-                "may lie beyond it. Pass sigma_rels= to try others. More snapshots fit more.",
+                "may lie beyond it. Pass sigma_rels= to try others.",
                 stacklevel=3,
             )

@@ -96,7 +96,10 @@ class Snapshot:
         if not name:
             return None
         if not re.fullmatch(catalog.FROZEN, name):
-            raise Damaged(f"The snapshot {self.reader.path} names {name!r}, which is none of ours.")
+            raise Damaged(
+                f"The snapshot {self.reader.path} says that its frozen parameters are in {name!r}, "
+                "which is no folder that PostHocEMA writes. Delete that snapshot."
+            )
         return Reader(self.reader.path.parent / name, self._trusted)
 
     def find(self, name: str, label: str) -> tuple[Reader, str]:
@@ -289,4 +292,4 @@ def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:
 
 
 def _warn_of_lost(which: str, directory: Location) -> None:
-    warnings.warn(f"{which} are no longer in {directory}; the fit goes without them.", stacklevel=3)
+    warnings.warn(f"{which} are no longer in {directory}; the fit leaves them out.", stacklevel=3)

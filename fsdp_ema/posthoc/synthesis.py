@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
         if last is None:
             raise ValueError(
                 f"step={step} is past the run's last known step, {points[-1].step}. "
-                "Ask for that one or an earlier one."
+                "Ask for that step or an earlier one."
             )
         if not points[last].end(step):
             raise ValueError(
@@ -122,8 +122,8 @@ def from_directory(
             elif not tracked_only:
                 values[key] = lazy
         if not tracked_only:
-            for key, inner in last.reader.children("extra").items():
-                values[key] = stored.stored_value(last.reader, inner, key)
+            for slot, inner in last.reader.children("extra").items():
+                values[str(slot)] = stored.stored_value(last.reader, inner, str(slot))
         return values
 
     return list(map(values_for, range(len(recipes)))), last.reader

@@ -2,15 +2,28 @@
 
 import io
 import math
+import struct
 import zipfile
 import zlib
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
 from ..._base import internals, sharding, tensors, untrusted
+
+
+class Place(Protocol):
+    """Where DCP's metadata says that a piece's bytes are.
+
+    Our writer adds two attributes, which `dcp.load` ignores: the checksum `xxh3`, and `encoded` for
+    a tensor subclass such as a quantized tensor.
+    """
+
+    relative_path: str
+    offset: int
+    length: int
 
 
 class _Stream(io.RawIOBase):
@@ -39,7 +52,7 @@ def _stream(data: memoryview) -> Any:
     return _Stream(data)
 
 
-def decompressed(data: memoryview, place: Any) -> memoryview:
+def decompressed(data: memoryview, place: Place) -> memoryview:
     descriptors = getattr(place, "transform_descriptors", None)
     if not descriptors:
         return data
@@ -47,12 +60,12 @@ def decompressed(data: memoryview, place: Any) -> memoryview:
     return memoryview(internals.dcp_decompress(_stream(data), descriptors, most))
 
 
-def is_plain(place: Any) -> bool:
+def is_plain(place: Place) -> bool:
     """Whether a stored tensor is known to be plain and contiguous, as those of format 2 are."""
     return hasattr(place, "xxh3") and not getattr(place, "encoded", False)
 
 
-def is_sound(data: memoryview, place: Any, is_tensor: bool) -> bool:
+def is_sound(data: memoryview, place: Place, is_tensor: bool) -> bool:
     if hasattr(place, "xxh3"):
         return xxhash.xxh3_64_intdigest(data) == place.xxh3
     # Format 1 and other tools have only the zip's own checksums. Those leave out its headers,
@@ -88,7 +101,7 @@ def load(data: memoryview, trusted: bool) -> Any:
     return value
 
 
-def tensor(data: memoryview, place: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def tensor(data: memoryview, place: Place, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """A stored chunk of a tensor. It may be a view of `data`."""
     if not is_plain(place):
         found = load(data, trusted=False)
@@ -102,7 +115,8 @@ def tensor(data: memoryview, place: Any, dtype: torch.dtype, shape: tuple[int, .
         (member,) = (each for each in archive.infolist() if each.filename.endswith("/data/0"))
     if member.file_size != size:
         raise ValueError("it is not the tensor that is stored")
-    at = member.header_offset
-    start = at + 30 + sum(int.from_bytes(data[at + n : at + n + 2], "little") for n in (26, 28))
+    # A zip member's header has 30 bytes, and ends with the lengths of two fields that follow it.
+    name_length, extra_length = struct.unpack_from("<HH", data, member.header_offset + 26)
+    start = member.header_offset + 30 + name_length + extra_length
     values = torch.frombuffer(data, dtype=torch.uint8, count=size, offset=start)
     return tensors.from_bytes(values, dtype, shape)

@@ -51,9 +51,9 @@ class Restorer:
         if outline := self._reader.outline(prefix):
             return self._node(outline, current)
         # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
-        if self._reader.keys.get(f"{prefix}~") == (f"{prefix}~",) and self._reader.keys.get(
-            prefix, (prefix,)
-        ) != (prefix,):
+        paths = self._reader.keys
+        is_taken_by_nested = paths.get(prefix, (prefix,)) != (prefix,)
+        if is_taken_by_nested and paths.get(f"{prefix}~") == (f"{prefix}~",):
             prefix += "~"
         if prefix in self._reader:
             return self._leaf(prefix, None, current, False)
@@ -99,7 +99,7 @@ class Restorer:
         if is_tensor:
             sharding.require_known_sharding(key, current)
         is_weight = is_tensor and (is_weight or tree.is_weight(current))
-        same_shape = is_tensor and spec and not current.is_meta and current.shape == spec[0]
+        same_shape = is_tensor and spec and not current.is_meta and current.shape == spec.shape
         if same_shape and plan.is_filled(current) and not sharding.is_encoded(current):
             return self._tied(key, current)
         if is_weight:
@@ -109,7 +109,7 @@ class Restorer:
             value = tree.placed_like(plan.read(key), current)
             return lambda: value
         same_shape = same_shape and 0 not in current.stride() and plan.take(current)
-        if same_shape and current.dtype == spec[1]:
+        if same_shape and current.dtype == spec.dtype:
             plan.read_later(key, current)
             return lambda: current
         fresh = self._new_tensor(key, placed, current if is_tensor else None)

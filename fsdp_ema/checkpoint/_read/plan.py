@@ -15,18 +15,21 @@ from .reader import Filling, Reader
 
 def warn_of_unclaimed(keys: list[str]) -> None:
     warnings.warn(
-        f"The checkpoint has {listing(keys)}, which the state has no place for and goes without.",
+        f"The checkpoint has {listing(keys)}, which the state has no place for. Those values are "
+        "not loaded.",
         stacklevel=2,
     )
 
 
 def _warn_of_rounding(reader: Reader, into: dict[str, Tensor]) -> None:
-    rounded = [
-        f"{key} ({dtype_name(spec[1])} to {dtype_name(tensor.dtype)})"
-        for key, tensor in into.items()
-        if (spec := reader.spec(key)) and spec[1] != tensor.dtype
-        if spec[1].itemsize >= tensor.itemsize or not tensors.is_inexact(tensor.dtype)
-    ]
+    rounded = []
+    for key, tensor in into.items():
+        spec = reader.spec(key)
+        if spec is None or spec.dtype == tensor.dtype:
+            continue
+        is_widened = spec.dtype.itemsize < tensor.itemsize and tensors.is_inexact(tensor.dtype)
+        if not is_widened:
+            rounded.append(f"{key} ({dtype_name(spec.dtype)} to {dtype_name(tensor.dtype)})")
     if rounded:
         warnings.warn(
             f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes.",
@@ -42,9 +45,9 @@ class Plan:
     ) -> None:
         self.ranks, self.reader, self.reset_missing = ranks, reader, reset_missing
         self.into: dict[str, Tensor] = {}
-        self.steps: list[Callable[[], Any]] = []
+        self.steps: list[Callable[[], object]] = []
         # An average may start from the loaded weights, or hand them to its target.
-        self.last_steps: list[Callable[[], Any]] = []
+        self.last_steps: list[Callable[[], object]] = []
         # A manifest says whether the values are finite, unless it is of format 1.
         self._looks_at_values = finite_only and reader.finite is None
         self._weights: dict[str, bool] = {}
@@ -91,17 +94,19 @@ class Plan:
     def run(self) -> None:
         """Collective. Check everything on every rank, and only then change anything."""
         reader, doing = self.reader, f"load {self.reader.path}"
-        left = {
-            p: [k for k in reader.under(p).values() if k not in self._claimed]
-            for p in self._watched
-        }
-        stages = [found for _, found in self.ranks.distinct(left)]
+        unclaimed = {}
+        for prefix in self._watched:
+            keys = reader.under(prefix).values()
+            unclaimed[prefix] = [key for key in keys if key not in self._claimed]
+        stages = [found for _, found in self.ranks.distinct(unclaimed)]
 
         def check() -> Filling:
             for prefix, complain in self._watched.items():
-                everywhere = set.intersection(*(set(s[prefix]) for s in stages if prefix in s))
-                if everywhere:
-                    complain([key for key in left[prefix] if key in everywhere])
+                # A key that this rank has no place for may belong to another pipeline stage.
+                by_stage = [set(stage[prefix]) for stage in stages if prefix in stage]
+                lost = set.intersection(*by_stage)
+                if lost:
+                    complain([key for key in unclaimed[prefix] if key in lost])
             _warn_of_rounding(reader, self.into)
             filling = Filling(reader, self.into)
             filling.check(self._weights)

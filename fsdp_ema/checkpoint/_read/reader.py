@@ -2,22 +2,22 @@
 
 import pickle
 import zlib
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from ..._base import sharding, storage, tensors
 from ..._base.sharding import Chunk
 from ..._base.url import Location
 from ...errors import Damaged, EMAError, NotFinite, cause, listing
 from .._format import archives, dcp_metadata, manifest, tree
+from .._format.archives import Place
 from .contents import Contents
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
@@ -25,65 +25,86 @@ KEPT_BYTES = 4 << 30
 
 
 class StoredPiece(NamedTuple):
-    """One stored item: a chunk of a tensor, or with no chunk any other value."""
+    """What DCP stores in one run of bytes: a chunk of a tensor, or any other value."""
 
     key: str
-    chunk: Chunk | None
+    chunk: Chunk | None  # None if the value is no tensor
+
+
+@dataclass
+class _Span:
+    """Pieces that follow each other in one file, and so take one read or one request."""
+
+    file: str
+    start: int
+    length: int = 0
+    pieces: list[StoredPiece] = field(default_factory=list)
 
 
 class Reader(Contents):
-    """A DCP folder whose index is sound and whose files are all there.
+    """A DCP folder whose metadata is sound and whose files are all there.
 
     Unless it is `trusted`, no value is read that would run code.
     """
 
     def __init__(self, path: Location, trusted: bool = True) -> None:
-        self.path, self._trusted = path, trusted
-        self._fetched: dict[str, bytes] = {}
+        self.path = path
+        self._trusted = trusted
+        self._prefetched: dict[str, bytes] = {}
         try:
-            storage.look_twice(self._open)
+            metadata = storage.look_twice(self._open)
         except FileNotFoundError as error:
             raise self._vanished(error) from error
+        super().__init__(metadata)
+        self._places: Mapping[MetadataIndex, Place] = metadata.storage_data
 
-    def _open(self) -> None:
-        path = self.path
-        files = storage.children(path)
-        self.manifest = record = manifest.read(path, files)
-        self.models = record.models if record else manifest.Models()
-        self.finite = record.finite if record else None
-        if not record and not manifest.is_checkpoint(files):
-            files = storage.children(path)
-            self._require_folder(files)
-        manifest.require_sizes(path, record.files if record else {}, files)
-        names = [record.metadata_file] if record else manifest.metadata_files(files)
-        parts = [storage.read(path / name) for name in names]
-        checksums = list(map(zlib.crc32, parts))
-        if record and checksums != [record.metadata_crc32]:
-            raise self._damaged(names[0], "its checksum is wrong")
-        # Equal on the ranks that have opened the same save.
-        self.version = record and record.order, checksums
+    # Opening
+
+    def _open(self) -> Metadata:
+        present = storage.children(self.path)
+        # Another tool's checkpoint has no manifest.
+        self.manifest = manifest.read(self.path, present)
+        if self.manifest:
+            manifest.require_sizes(self.path, self.manifest.files, present)
+            metadata_files = [self.manifest.metadata_file]
+        else:
+            if not manifest.is_checkpoint(present):
+                present = storage.children(self.path)  # one listing may have missed a file
+                self._require_folder(present)
+            metadata_files = manifest.metadata_files(present)
+
+        parts = [storage.read(self.path / name) for name in metadata_files]
+        checksums = [zlib.crc32(part) for part in parts]
+        if self.manifest and checksums != [self.manifest.metadata_crc32]:
+            raise self._damaged(metadata_files[0], "its checksum is wrong")
+        # This is equal on the ranks that have opened the same save.
+        self.version = (self.manifest.order if self.manifest else None, checksums)
+
         try:
-            super().__init__(dcp_metadata.parse(parts, self._trusted))
-            self._places = self._metadata.storage_data
-            ends = dcp_metadata.file_ends(self._metadata)
+            metadata = dcp_metadata.parse(parts, self._trusted)
+            data_sizes = dcp_metadata.file_ends(metadata)
         except Exception as error:  # a pickle can raise anything
-            raise self._damaged(listing(names), cause(error)) from error
-        manifest.require_sizes(path, ends, files)
-        self.nbytes = sum(ends.values())
+            raise self._damaged(listing(metadata_files), cause(error)) from error
+        manifest.require_sizes(self.path, data_sizes, present)
+        self.nbytes = sum(data_sizes.values())
+        return metadata
 
-    def _require_folder(self, files: storage.Listing) -> None:
-        if manifest.is_checkpoint(files):
+    def _require_folder(self, present: storage.Listing) -> None:
+        if manifest.is_checkpoint(present):
             return
         place = storage.of(self.path)
-        if not files and not place.is_file(self.path) and not place.is_folder(self.path):
+        if not present and not place.is_file(self.path) and not place.is_folder(self.path):
             raise EMAError(f"{self.path} does not exist. Check the path.")
-        folders = sorted(name for name, size in files.items() if size is None and name[0] != ".")
-        inside = [
-            name for name in folders[:20] if storage.is_file(self.path / name / manifest.METADATA)
-        ]
+        # The usual mistake is to give the folder above the checkpoints.
+        folders = [name for name, size in present.items() if size is None and name[0] != "."]
+        inside = []
+        for name in sorted(folders)[:20]:
+            if storage.is_file(self.path / name / manifest.METADATA):
+                inside.append(name)
+        fix = f"Give one of those in it: {listing(inside)}." if inside else "Check the path."
         raise EMAError(
             f"{self.path} is not a checkpoint: that is a folder with a {manifest.METADATA} file. "
-            + (f"Give one of those in it: {listing(inside)}." if inside else "Check the path.")
+            f"{fix}"
         )
 
     def _vanished(self, error: FileNotFoundError) -> EMAError:
@@ -95,17 +116,26 @@ class Reader(Contents):
     def _damaged(self, name: str, how: str) -> Damaged:
         return Damaged(f"{self.path / name} is damaged ({how}). Use another copy or checkpoint.")
 
-    # What is there
+    # What the manifest says
 
     @property
     def step(self) -> int | None:
         return self.manifest.step if self.manifest else None
 
+    @property
+    def finite(self) -> bool | None:
+        """Whether the save found the weights finite. None if the checkpoint does not say."""
+        return self.manifest.finite if self.manifest else None
+
+    @property
+    def models(self) -> manifest.Models:
+        return self.manifest.models if self.manifest else manifest.Models()
+
     def require_shape(self, key: str, tensor: Tensor) -> None:
         sharding.require_known_sharding(key, tensor)
         spec = self.spec(key)
-        if spec is None or spec[0] != tuple(tensor.shape):
-            found = f"has shape {spec[0]}" if spec else "is not a tensor"
+        if spec is None or spec.shape != tuple(tensor.shape):
+            found = f"has shape {spec.shape}" if spec else "is not a tensor"
             raise EMAError(
                 f"{key} {found} in {self.path}, but has shape {tuple(tensor.shape)} here. "
                 "Load a checkpoint of the same model."
@@ -113,7 +143,8 @@ class Reader(Contents):
 
     def outline(self, prefix: str) -> tree.Node | None:
         """The containers at `prefix` as they were saved, if the checkpoint says."""
-        return self.value(tree.OUTLINES + prefix) if tree.OUTLINES + prefix in self else None
+        key = tree.OUTLINES + prefix
+        return self.value(key) if key in self else None
 
     # Bytes
 
@@ -121,59 +152,73 @@ class Reader(Contents):
         item = self._items[key]
         if not isinstance(item, TensorStorageMetadata):
             return [StoredPiece(key, None)]
-        found = [Chunk(tuple(piece.offsets), tuple(piece.sizes)) for piece in item.chunks]
-        if not dcp_metadata.is_tiled(tuple(item.size), found):
+        chunks = [Chunk(tuple(each.offsets), tuple(each.sizes)) for each in item.chunks]
+        if not dcp_metadata.is_tiled(tuple(item.size), chunks):
             raise self._damaged(manifest.METADATA, f"it lists only some of the shards of {key}")
-        return [StoredPiece(key, chunk) for chunk in found]
+        return [StoredPiece(key, chunk) for chunk in chunks]
 
     def all_pieces(self) -> list[StoredPiece]:
         return [piece for key in self._items for piece in self.pieces(key)]
 
-    def _place(self, piece: StoredPiece) -> Any:
-        return self._places[MetadataIndex(piece.key, piece.chunk and piece.chunk.offsets)]
+    def _place(self, piece: StoredPiece) -> Place:
+        offsets = piece.chunk.offsets if piece.chunk else None
+        return self._places[MetadataIndex(piece.key, offsets)]
+
+    def _spans(self, pieces: Iterable[StoredPiece]) -> list[_Span]:
+        """Group `pieces` into few reads. In a store, each read is a slow request."""
+        longest = storage.of(self.path).read_span_bytes
+        placed = [(self._place(piece), piece) for piece in pieces]
+        placed.sort(key=lambda pair: (pair[0].relative_path, pair[0].offset))
+        spans: list[_Span] = []
+        for place, piece in placed:
+            span = spans[-1] if spans else None
+            if (
+                span is None
+                or span.file != place.relative_path
+                or span.start + span.length != place.offset
+                or span.length + place.length > longest
+            ):
+                span = _Span(place.relative_path, place.offset)
+                spans.append(span)
+            span.pieces.append(piece)
+            span.length += place.length
+        return spans
 
     def fetch(
         self, pieces: Iterable[StoredPiece], check: bool = True
     ) -> Iterator[tuple[StoredPiece, memoryview]]:
-        """The bytes of each piece, valid until the next is taken. DCP itself never checks them."""
-        spans: list[list[tuple[Any, StoredPiece]]] = []
-        limit = storage.of(self.path).read_span_bytes
-        places = [(self._place(piece), piece) for piece in pieces]
-        for place, piece in sorted(places, key=lambda p: (p[0].relative_path, p[0].offset)):
-            first, last = (spans[-1][0][0], spans[-1][-1][0]) if spans else (place, place)
-            follows = (last.relative_path, last.offset + last.length) == (
-                place.relative_path,
-                place.offset,
-            )
-            if not (follows and place.offset + place.length - first.offset <= limit):
-                spans.append([])
-            spans[-1].append((place, piece))
-        sizes = [sum(place.length for place, _ in span) for span in spans]
-        buffer = np.empty(max(sizes, default=0), np.uint8).data
-        for span, size in zip(spans, sizes, strict=True):
+        """The bytes of each piece, in the order of the files. DCP itself never checks them.
+
+        All spans share one buffer, so the bytes are valid only until the next piece is taken.
+        """
+        spans = self._spans(pieces)
+        buffer = np.empty(max((span.length for span in spans), default=0), np.uint8).data
+        for span in spans:
             try:
-                yield from storage.look_twice(partial(self._read_span, span, buffer[:size], check))
+                yield from storage.look_twice(partial(self._read_span, span, buffer, check))
             except FileNotFoundError as error:
                 raise self._vanished(error) from error
 
     def _read_span(
-        self, span: list[tuple[Any, StoredPiece]], buffer: memoryview, check: bool
+        self, span: _Span, buffer: memoryview, check: bool
     ) -> list[tuple[StoredPiece, memoryview]]:
-        file, start = span[0][0].relative_path, span[0][0].offset
-        storage.read_into(buffer, self.path / file, start)
+        storage.read_into(buffer[: span.length], self.path / span.file, span.start)
         found = []
-        for place, piece in span:
-            data = archives.decompressed(buffer[place.offset - start :][: place.length], place)
-            if check and not archives.is_sound(data, place, piece.chunk is not None):
-                raise self._damaged(file, f"the checksum of {piece.key} is wrong")
+        for piece in span.pieces:
+            place = self._place(piece)
+            start = place.offset - span.start
+            data = archives.decompressed(buffer[start : start + place.length], place)
+            if check and not archives.is_sound(data, place, is_tensor=piece.chunk is not None):
+                raise self._damaged(span.file, f"the checksum of {piece.key} is wrong")
             found.append((piece, data))
         return found
 
     def tensor(self, piece: StoredPiece, data: memoryview) -> Tensor:
-        assert piece.chunk
-        dtype = self._items[piece.key].properties.dtype  # type: ignore[union-attr]
+        """The chunk that `fetch` gave the bytes of. It may be a view of them."""
+        spec = self.spec(piece.key)
+        assert spec and piece.chunk
         try:
-            return archives.tensor(data, self._place(piece), dtype, piece.chunk.sizes)
+            return archives.tensor(data, self._place(piece), spec.dtype, piece.chunk.sizes)
         except ValueError as error:
             raise self._damaged(manifest.METADATA, f"{piece.key}: {error}") from error
         except pickle.UnpicklingError:
@@ -182,16 +227,19 @@ class Reader(Contents):
                 "the checkpoint in a program that has imported that class, and export there."
             ) from None
 
-    def is_unusual(self, piece: StoredPiece) -> bool:
-        """Whether a piece may hold anything but a plain tensor."""
-        return not archives.is_plain(self._place(piece))
+    def is_known_plain(self, piece: StoredPiece) -> bool:
+        """Whether the metadata vouches that the piece is a plain tensor."""
+        return archives.is_plain(self._place(piece))
 
     def plain_tensor(self, piece: StoredPiece, data: memoryview) -> Tensor | None:
-        """None for what is no tensor, or one whose values only its own class can tell."""
-        with suppress(EMAError):
-            if piece.chunk and not sharding.is_encoded(found := self.tensor(piece, data)):
-                return found
-        return None
+        """None for a value that is no tensor, or whose values only its own class can tell."""
+        if piece.chunk is None:
+            return None
+        try:
+            tensor = self.tensor(piece, data)
+        except EMAError:
+            return None
+        return None if sharding.is_encoded(tensor) else tensor
 
     def verify(self) -> None:
         """Check every checksum."""
@@ -201,30 +249,33 @@ class Reader(Contents):
     # Values
 
     def prefetch(self, prefix: str) -> None:
-        """Read what is no tensor at `prefix` in one go, for `value` to hand out."""
-        inside = [prefix, tree.OUTLINES + prefix]
-        for start in (f"{prefix}.", f"{tree.OUTLINES}{prefix}."):
-            # In sorted order, the keys that start so come before any with "/" for the last dot.
-            first = bisect_left(self._sorted_keys, start)
-            inside += self._sorted_keys[first : bisect_left(self._sorted_keys, start[:-1] + "/")]
-        pieces = [StoredPiece(key, None) for key in inside if key in self and not self.spec(key)]
-        self._fetched = {piece.key: bytes(data) for piece, data in self.fetch(pieces)}
+        """Read all values at `prefix` that are no tensors in one go, for `value` to hand out."""
+        keys = self.at_or_below(prefix) + self.at_or_below(tree.OUTLINES + prefix)
+        pieces = [StoredPiece(key, None) for key in keys if not self.spec(key)]
+        self._prefetched = {piece.key: bytes(data) for piece, data in self.fetch(pieces)}
 
     def value(self, key: str, like: Tensor | None = None, trusted: bool = False) -> Any:
-        """One checked value. A tensor comes to the host, whole or else sharded as `like`."""
-        if spec := self.spec(key):
-            if like is None:
-                into = tensors.host_buffer(*spec)
-            else:
-                self.require_shape(key, like)
-                into = sharding.empty_like(like, spec[1], "cpu")
-            Filling(self, {key: into}).run(check=True)
-            return into
-        data = self._fetched.get(key) or bytes(next(self.fetch([StoredPiece(key, None)]))[1])
+        """One checked value. A tensor comes to the CPU, whole or else sharded as `like`."""
+        spec = self.spec(key)
+        if spec is None:
+            return self._unpickle(key, trusted or self._trusted)
+        if like is None:
+            tensor = tensors.host_buffer(spec.shape, spec.dtype)
+        else:
+            self.require_shape(key, like)
+            tensor = sharding.empty_like(like, spec.dtype, "cpu")
+        Filling(self, {key: tensor}).run(check=True)
+        return tensor
+
+    def _unpickle(self, key: str, trusted: bool) -> object:
+        data = self._prefetched.get(key)
+        if not data:
+            _, view = next(self.fetch([StoredPiece(key, None)]))
+            data = bytes(view)
         try:
-            return archives.load(memoryview(data), trusted or self._trusted)
+            return archives.load(memoryview(data), trusted)
         except pickle.UnpicklingError:
-            if trusted or self._trusted:
+            if trusted:
                 raise
             raise EMAError(
                 f"Reading {key} in {self.path} would run code, which the command never does. Load "
@@ -233,57 +284,77 @@ class Reader(Contents):
 
     def subtree(self, prefix: str, trusted: bool = False) -> Any:
         """Whatever was saved at `prefix`, with its tensors whole."""
+        # An outline holds pickled containers, so a stranger's is not read.
         outline = self.outline(prefix) if self._trusted else None
-        return tree.build(
-            outline or self.guessed_outline(prefix), lambda key: self.value(key, trusted=trusted)
-        )
+        read = partial(self.value, trusted=trusted)
+        return tree.build(outline or self.guessed_outline(prefix), read)
+
+
+class _Target(NamedTuple):
+    """A chunk that this rank holds of a tensor which is being loaded."""
+
+    chunk: Chunk
+    values: Tensor
 
 
 class Filling:
-    """Reads stored tensors into others, whole or sharded in any way."""
+    """Reads stored tensors into others, whole or sharded in any way.
+
+    The stored chunks are those of the saved run's ranks. This rank reads each one that overlaps a
+    chunk of its own, and copies the overlap. That is all that a change of world size takes.
+
+    A load must not change anything until every rank knows that all of it will work. So `check`
+    reads and checks every byte, and `run` reads them again to copy them. From a disk, the second
+    read comes from the page cache. From a store, `check` keeps up to `KEPT_BYTES` for `run`.
+    """
 
     def __init__(self, reader: Reader, into: Mapping[str, Tensor]) -> None:
         self._reader = reader
-        self._targets: dict[StoredPiece, list[tuple[Chunk, Tensor]]] = {}
+        self._is_remote = storage.of(reader.path).is_remote
+        self._targets: dict[StoredPiece, list[_Target]] = {}
         self._kept: dict[StoredPiece, memoryview] = {}
         for key, tensor in into.items():
             own = sharding.chunks(key, tensor) if sharding.is_held(tensor) else []
             for piece in reader.pieces(key):
-                if found := [each for each in own if piece.chunk and piece.chunk.overlap(each[0])]:
-                    self._targets[piece] = found
+                for chunk, values in own:
+                    if piece.chunk and piece.chunk.overlap(chunk):
+                        self._targets.setdefault(piece, []).append(_Target(chunk, values))
 
-    def _pairs(self, piece: StoredPiece, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _overlaps(self, piece: StoredPiece, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of one shape, as (destination, source)."""
         assert piece.chunk
-        for chunk, values in self._targets[piece]:
-            both = chunk.overlap(piece.chunk)
-            assert both
-            yield both.cut(values, chunk), both.cut(stored, piece.chunk)
+        for target in self._targets[piece]:
+            overlap = target.chunk.overlap(piece.chunk)
+            assert overlap
+            yield overlap.cut(target.values, target.chunk), overlap.cut(stored, piece.chunk)
 
     def check(self, must_be_finite: Mapping[str, bool]) -> None:
         """Find all that could stop `run`. `must_be_finite` says which of its keys are buffers."""
-        reader = self._reader
-        room = KEPT_BYTES if storage.of(reader.path).is_remote else 0
-        for piece, data in reader.fetch(self._targets):
+        room = KEPT_BYTES if self._is_remote else 0
+        for piece, data in self._reader.fetch(self._targets):
             if len(data) <= room:
-                self._kept[piece], room = memoryview(bytearray(data)), room - len(data)
-            encoded = sharding.is_encoded(self._targets[piece][0][1])
-            if not (encoded or piece.key in must_be_finite or reader.is_unusual(piece)):
-                continue
-            stored = reader.tensor(piece, data)
-            if encoded or sharding.is_encoded(stored):
+                self._kept[piece] = memoryview(bytearray(data))
+                room -= len(data)
+            into_encoded = sharding.is_encoded(self._targets[piece][0].values)
+            checks_values = piece.key in must_be_finite
+            if self._reader.is_known_plain(piece) and not into_encoded and not checks_values:
+                continue  # its checksum, which `fetch` has checked, says all
+            stored = self._reader.tensor(piece, data)
+            if into_encoded or sharding.is_encoded(stored):
                 self._rehearse(piece, stored)
-            elif piece.key in must_be_finite and tensors.shows_divergence(
-                tensors.flaw(stored), must_be_finite[piece.key]
-            ):
-                raise NotFinite(f"{piece.key} in {reader.path} is not finite.")
+            elif checks_values:
+                is_buffer = must_be_finite[piece.key]
+                if tensors.shows_divergence(tensors.flaw(stored), is_buffer):
+                    raise NotFinite(f"{piece.key} in {self._reader.path} is not finite.")
 
     def _rehearse(self, piece: StoredPiece, stored: Tensor) -> None:
-        """Only a subclass itself knows how it can be cut and copied."""
+        """Try the copy on a throwaway. Only a subclass itself knows if it can be cut and copied."""
         try:
-            for into, values in self._pairs(piece, stored):
-                pickle.loads(pickle.dumps(into)).copy_(values)  # not all can be cloned
+            for destination, source in self._overlaps(piece, stored):
+                throwaway = pickle.loads(pickle.dumps(destination))  # not all can be cloned
+                throwaway.copy_(source)
         except Exception as error:
-            kinds = {type(stored).__name__, type(self._targets[piece][0][1]).__name__}
+            kinds = {type(stored).__name__, type(self._targets[piece][0].values).__name__}
             raise EMAError(
                 f"{piece.key} is quantized ({listing(sorted(kinds))}), and cannot be loaded in "
                 f"this form or layout ({cause(error)[:200]}). Resume with the classes, world size "
@@ -291,13 +362,13 @@ class Filling:
             ) from error
 
     def run(self, check: bool = False) -> None:
-        # What comes over a network again is checked again.
-        check = check or storage.of(self._reader.path).is_remote
-        rest = self._reader.fetch((c for c in self._targets if c not in self._kept), check)
-        for piece, data in chain(self._kept.items(), rest):
+        # Bytes that come over a network again are checked again.
+        check = check or self._is_remote
+        unread = [piece for piece in self._targets if piece not in self._kept]
+        for piece, data in chain(self._kept.items(), self._reader.fetch(unread, check)):
             stored = self._reader.tensor(piece, data)
             if check and sharding.is_encoded(stored):
                 self._rehearse(piece, stored)
-            for into, values in self._pairs(piece, stored):
-                tensors.overwrite(into, values)
+            for destination, source in self._overlaps(piece, stored):
+                tensors.overwrite(destination, source)
         self._kept = {}

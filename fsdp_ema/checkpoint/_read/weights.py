@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from ..._average import other_libraries
-from ..._average.engine import NEVER_UPDATED
+from ..._average.notices import NEVER_UPDATED
 from ..._average.stored_form import Meta, TensorInfo
 from ..._base.arguments import dtype_named
 from ..._base.internals import without_wrappers
@@ -44,38 +44,46 @@ def averages(reader: Reader) -> list[str]:
 def names_at(reader: Reader, key: str) -> dict[str, str]:
     """The values of the state dict at `key`: the flat key or prefix of each name."""
     before, star, after = key.partition("*")
-    before = before if star else "" if key == TOP else f"{key}."
+    if not star:
+        before = "" if key == TOP else f"{key}."
+    # At the top level or under a pattern, a value that is no tensor may be anything of a trainer's.
+    takes_any_value = bool(before) and not star
     found = {}
     for flat, path in reader.keys.items():
         if not (flat.startswith(before) and flat.endswith(after)):
             continue
         name = flat[len(before) : len(flat) - len(after)]
-        if star or len(str(path[-1])) >= len(name):  # else it lies in a container further down
-            if reader.spec(flat) or is_extra_state(name) or (before and not star):
+        lies_further_down = not star and len(str(path[-1])) < len(name)
+        if not lies_further_down:
+            if reader.spec(flat) or is_extra_state(name) or takes_any_value:
                 found[without_wrappers(name)] = flat
-        elif depth := next((n for n, part in enumerate(path, 1) if is_extra_state(str(part))), 0):
-            name = tree.flat(path[:depth])[len(before) :]
-            if len(str(path[depth - 1])) >= len(name):
-                found[without_wrappers(name)] = before + name
+            continue
+        # The only container inside a state dict is a module's extra state.
+        for depth, part in enumerate(path, 1):
+            if is_extra_state(str(part)):
+                name = tree.flat(path[:depth])[len(before) :]
+                if len(str(part)) >= len(name):
+                    found[without_wrappers(name)] = before + name
+                break
     return found
 
 
 def models(reader: Reader) -> list[str]:
     """The keys of all that looks like a model's state dict, but for our averages."""
     ours = tuple(f"{key}." for key in averages(reader))
-    found: dict[str, int] = {}
+    found: dict[str, None] = {}  # as an ordered set
     for flat, path in reader.keys.items():
         spec = reader.spec(flat)
-        if spec and spec[0] and spec[1].is_floating_point and not flat.startswith(ours):
-            is_part = other_libraries.is_optimizer_state(flat) or is_extra_state(
-                tree.flat(path[:-1])
-            )
-            if not is_part and isinstance(path[-1], str):
-                found.setdefault(tree.flat(path[:-1]) or TOP, 0)
-    known = [key for key in reader.models.sources if key in found]
+        looks_like_weight = spec and spec.shape and spec.dtype.is_floating_point
+        if not looks_like_weight or flat.startswith(ours) or not isinstance(path[-1], str):
+            continue
+        container = tree.flat(path[:-1])
+        if not other_libraries.is_optimizer_state(flat) and not is_extra_state(container):
+            found[container or TOP] = None
+    recorded = [key for key in reader.models.sources if key in found]
     # Where each name has a container of its own, as in an optimizer's state, none is a model.
-    others = (key for key in found if ".state." not in f".{key}")
-    return list(dict.fromkeys([*known, *others]))
+    guessed = [key for key in found if ".state." not in f".{key}"]
+    return list(dict.fromkeys(recorded + guessed))
 
 
 def live_models(reader: Reader) -> list[str]:
@@ -94,7 +102,8 @@ def foreign_averages(reader: Reader) -> dict[str, str]:
         names = names_at(reader, model_key)
         plain = [name for name, flat in names.items() if flat not in marked and reader.spec(flat)]
         # Frozen tensors have no average, so some of the names are enough.
-        for name in (plain[0], plain[len(plain) // 2], plain[-1], *plain[1:8]) if plain else ():
+        sample = [plain[0], plain[len(plain) // 2], plain[-1], *plain[1:8]] if plain else []
+        for name in sample:
             for pattern in other_libraries.copies(marked, [[name]]):
                 key = str(pattern) if pattern.after else pattern.before.removesuffix(".")
                 fits = pattern.dots and not pattern.outer and other_libraries.is_marked(key)
@@ -157,7 +166,9 @@ def default_model(reader: Reader, names: Collection[str] | None = None) -> str |
     if "model" in found or (len(found) != 1 and names_at(reader, "model")):
         return "model"
     if len(found) > 1:
-        raise EMAError(f"{reader.path} has several models: {listing(found, 20)}. Name the one.")
+        raise EMAError(
+            f"{reader.path} has several models: {listing(found, 20)}. Choose one by its key."
+        )
     return found[0] if found else None
 
 

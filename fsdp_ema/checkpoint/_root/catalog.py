@@ -115,7 +115,7 @@ class Catalog:
             if _step_in(name) > step:
                 raise EMAError(
                     f"{self.root / name} may be the newest checkpoint, but cannot be read "
-                    f"({cause(error)}). Mend that, or move it away."
+                    f"({cause(error)}). Make it readable, or move it away."
                 )
 
     def warn_of_denied(self) -> None:

@@ -102,6 +102,30 @@ def _down_to_a_good_one(newest_first: list[Saved], is_good: Callable[[Saved], bo
     return newest_first
 
 
+def _needed_for_tags(newest_first: list[Saved], doomed: list[Saved]) -> list[Saved]:
+    """The newest holder of each tag, and older ones for as long as the newer have lost a file."""
+    needed = []
+    for tag in {tag for checkpoint in doomed for tag in checkpoint.tags}:
+        holders = [checkpoint for checkpoint in newest_first if tag in checkpoint.tags]
+        needed += _down_to_a_good_one(holders, _is_complete)
+    return needed
+
+
+def _needed_to_resume(newest_first: list[Saved], doomed: list[Saved]) -> list[Saved]:
+    """A run that has diverged goes on saving, and must not prune its way back."""
+    if newest_first[0].finite:
+        return []
+    # Format 1 does not say whether it is finite, so such a checkpoint stays, but does not count.
+    may_be_finite = [checkpoint for checkpoint in newest_first if checkpoint.finite is not False]
+    if not any(checkpoint in doomed for checkpoint in may_be_finite):
+        return []
+
+    def can_be_resumed(checkpoint: Saved) -> bool:
+        return bool(checkpoint.finite) and _is_sound(checkpoint)
+
+    return _down_to_a_good_one(may_be_finite, can_be_resumed)
+
+
 def _is_unchanged(checkpoint: Saved) -> bool:
     """A last look before deleting: is it what the catalog took it for, and no link?"""
     if storage.of(checkpoint.path).is_link(checkpoint.path):
@@ -117,14 +141,11 @@ def prune(commit: Commit[Any], keep: int) -> None:
     """After a save. It spares the newest holder of each tag, and the newest finite checkpoint."""
     catalog = Catalog(commit.root)
     catalog.warn_of_denied()
-    found = [each for each in reversed(catalog.saved) if not _was_missed_by_resume(each)]
-    doomed = _beyond_keep(found, keep) if len(found) > keep else []
-    spared = []
-    for tag in {tag for each in doomed for tag in each.tags}:
-        spared += _down_to_a_good_one([each for each in found if tag in each.tags], _is_complete)
-    may_be_finite = [each for each in found if each.finite is not False]
-    if any(each in doomed for each in may_be_finite) and not found[0].finite:
-        spared += _down_to_a_good_one(may_be_finite, lambda e: bool(e.finite) and _is_sound(e))
+    newest_first = [each for each in reversed(catalog.saved) if not _was_missed_by_resume(each)]
+    if len(newest_first) <= keep:
+        return
+    doomed = _beyond_keep(newest_first, keep)
+    spared = _needed_for_tags(newest_first, doomed) + _needed_to_resume(newest_first, doomed)
     for checkpoint in reversed(doomed):
         if checkpoint in spared or checkpoint.path == commit.path:
             continue

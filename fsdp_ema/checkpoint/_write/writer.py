@@ -138,7 +138,7 @@ def _metadata(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, di
         if not is_tiled(shape, chunks):
             raise EMAError(
                 f"The ranks of this call do not hold each value of {key} exactly once. Make the "
-                "call on all ranks of its mesh, and shard it alike wherever it is."
+                "call on all ranks of its mesh, and shard it the same way on all."
             )
         described = [metadata.ChunkStorageMetadata(*map(torch.Size, chunk)) for chunk in chunks]
         result.state_dict_metadata[key] = metadata.TensorStorageMetadata(
