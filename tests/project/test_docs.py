@@ -23,6 +23,7 @@ from models import (
     batch,
     drift,
     follow,
+    mesh,
     outputs,
     plain_outputs,
     shard,
@@ -222,6 +223,18 @@ def test_values_of_each_rank_tags_and_preemption(tmp_path):
     assert checkpoint.resume(state, "runs/a") == 3 and state["loader"].restored
     names = run_example(CHECKPOINTS, "What is kept", **GIVEN, state=state, step=4, improved=True)
     assert names["best"].name == "step-4"
+
+
+@on_ranks(2)
+def test_the_shadow_takes_the_layout_of_the_model():
+    ema = run_example("docs/layouts.md", "Layouts", model=(model := Net()), mesh=mesh())["ema"]
+    assert ema.weights()["gate.weight"].placements == model.gate.weight.placements
+
+
+def test_the_first_schedule():
+    ema = run_example(SCHEDULES, "Schedules", model=(model := Net()))["ema"]
+    follow(model, range(3), ema, reference := Reference(model, schedules.Power(sigma_rel=0.1)))
+    assert_close(ema.weights(), reference.average)
 
 
 @on_ranks(2)
