@@ -20,6 +20,8 @@ _buckets = itertools.count()
 def rank_server():
     """As a fixture, it starts while output is captured, and so the ranks' output is too."""
     ranks.start_server()
+    yield
+    ranks.close_shared()
 
 
 def pytest_runtest_setup(item):

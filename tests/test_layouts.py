@@ -11,7 +11,7 @@ from fsdp_ema import EMA, checkpoint, cli, schedules
 from fsdp_ema._export import batches
 from layouts import LAYOUTS
 from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
-from ranks import on_ranks, run
+from ranks import on_ranks, on_shared_ranks, run_shared
 from reference import Reference, assert_close, assert_same
 from spies import Operations
 
@@ -64,7 +64,7 @@ def whole_loop(layout, folder):
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def each_rank(request, tmp_path_factory):
-    return run(4, whole_loop, request.param, tmp_path_factory.mktemp(request.param))
+    return run_shared(4, whole_loop, request.param, tmp_path_factory.mktemp(request.param))
 
 
 def test_the_average_is_the_recurrence(each_rank):
@@ -130,7 +130,7 @@ def saved(tmp_path_factory):
     """A checkpoint of each layout, whose average has the bits of an unsharded one."""
     folder = tmp_path_factory.mktemp("layouts")
     for layouts in (DIFFERENT, THE_REST):
-        run(4, save_in, layouts, folder)
+        run_shared(4, save_in, layouts, folder)
     return folder
 
 
@@ -144,17 +144,17 @@ def open_in(layout, sources, folder):
 
 
 @pytest.mark.parametrize("layout", DIFFERENT)
-@on_ranks(4)
+@on_shared_ranks(4)
 def test_a_checkpoint_of_any_layout_opens_in_any_other_with_the_same_bits(layout, saved):
     open_in(layout, [other for other in DIFFERENT if other != layout], saved)
 
 
-@on_ranks(4)
+@on_shared_ranks(4)
 def test_checkpoints_of_the_layouts_that_shard_as_fsdp_open_in_another(saved):
     open_in("fsdp_tp", THE_REST, saved)
 
 
-@on_ranks(4)
+@on_shared_ranks(4)
 def test_the_layouts_that_shard_as_fsdp_open_a_checkpoint_of_another(saved):
     for layout in THE_REST:
         open_in(layout, ["hsdp"], saved)
@@ -172,7 +172,7 @@ def test_large_tensors_are_exported_in_batches_with_the_same_result(tmp_path):
             assert_same({name: exported[name] for name in ema.weights()}, expected.weights())
 
 
-@on_ranks(4)
+@on_shared_ranks(4)
 def test_replicas_of_a_16_bit_shadow_draw_the_same_noise(tmp_path):
     model = LAYOUTS["experts"](Net())
     ema = EMA(model, 0.9, dtype=torch.bfloat16)

@@ -6,11 +6,11 @@ import torch
 from fsdp_ema import EMA
 from layouts import LAYOUTS
 from models import Net, follow, sharded_net
-from ranks import on_ranks, rank
+from ranks import on_ranks, on_shared_ranks, rank
 from reference import Reference
 
 
-@on_ranks(4)
+@on_shared_ranks(4)
 def test_the_distance_counts_each_value_once_in_any_layout_also_inside_a_swap():
     plain = Net()
     follow(plain, range(3), reference := Reference(plain, 0.5))

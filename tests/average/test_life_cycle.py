@@ -13,13 +13,13 @@ from torch import nn
 from fsdp_ema import EMA, checkpoint, cli, schedules
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, drift, follow, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_shared_ranks
 from reference import Reference, assert_close, assert_same
 from spies import no_warnings
 
 
 @pytest.mark.parametrize("attached", [False, True])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_reset_average_starts_from_weights_that_are_loaded_next(attached):
     model, teacher = sharded_net(), sharded_net(1)
     optimizer, ema = adam(model), EMA(model, 0.9, target=teacher)
@@ -154,7 +154,7 @@ def test_with_update_every_a_targets_statistics_move_with_its_weights():
         assert_same(teacher, expected)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_ranks_that_want_no_copy_pass_none():
     model = sharded_net()
     ema, reference = EMA(model, 0.5), Reference(model, 0.5)

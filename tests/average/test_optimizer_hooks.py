@@ -8,12 +8,12 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from fsdp_ema import EMA, EMAError, checkpoint
 from models import Net, adam, drift, full_state, loss, outputs, shard, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_ranks, on_shared_ranks
 from reference import Reference, assert_close, assert_same
 from spies import no_warnings
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_accumulating_4_over_12_batches_makes_3_updates():
     model = sharded_net()
     optimizer, ema, reference = adam(model), EMA(model, 0.5), Reference(model, 0.5)
@@ -83,7 +83,7 @@ def test_the_update_comes_after_the_last_optimizer():
     assert_close(ema.weights(), reference.average)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_weights_loaded_after_attaching_leave_no_trace_of_the_earlier_ones():
     model = sharded_net()
     optimizer, ema = adam(model), EMA(model, 0.9)
@@ -144,7 +144,7 @@ def make_state_by_hand(optimizer):
     optimizer.zero_grad()
 
 
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_a_dummy_step_is_known_by_what_it_is_also_on_a_rank_with_empty_shards():
     model = shard(nn.Linear(4, 1))
     optimizer, ema = adam(model), EMA(model, 0.9)

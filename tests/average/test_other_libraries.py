@@ -15,7 +15,7 @@ from torch.optim import swa_utils
 from fsdp_ema import EMA, EMAError, schedules
 from manual import run_example
 from models import Net, drift, follow, shard, sharded_net, whole
-from ranks import on_ranks, rank
+from ranks import on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same
 
 
@@ -59,7 +59,7 @@ def partly_frozen(seed, by):
 
 
 @pytest.mark.parametrize("by", [by_swa_utils, by_timm, by_ema_pytorch, by_diffusers, by_torch_ema])
-@on_ranks(3)
+@on_shared_ranks(3)
 def test_a_peers_average_goes_on_in_a_sharded_ema(by, tmp_path):
     plain = partly_frozen(0, by)
     reference, (peer, update) = Reference(plain, 0.5), by(plain)
@@ -80,7 +80,7 @@ def test_a_peers_average_goes_on_in_a_sharded_ema(by, tmp_path):
     assert_close(ema.weights(), {k: v for k, v in reference.average.items() if "s.1." not in k})
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_plain_shadow_loads_and_the_schedule_goes_on_from_its_step():
     model, old = sharded_net(), Net(seed=1)
     ema = EMA(model, schedules.Uniform())

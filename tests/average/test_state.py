@@ -13,13 +13,13 @@ from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from fsdp_ema._average import planning
 from fsdp_ema._average.engine import engine_of
 from models import Net, adam, follow, full_state, sharded_net, train, whole
-from ranks import barrier, on_ranks, rank
+from ranks import barrier, on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same
 from spies import Operations, no_warnings
 
 
 @pytest.mark.parametrize("stop", [0, 3])
-@on_ranks(3)
+@on_shared_ranks(3)
 def test_plain_dcp_resumes_with_the_bits_of_an_unbroken_run(stop, tmp_path):
     def start(seed):
         model = sharded_net(seed)
@@ -39,7 +39,7 @@ def test_plain_dcp_resumes_with_the_bits_of_an_unbroken_run(stop, tmp_path):
     assert resumed[2].metrics() == ema.metrics()
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_plain_dcp_async_save_takes_an_ema_and_load_takes_its_folder(tmp_path):
     model = sharded_net()
     ema, loaded = EMA(model, 0.5), EMA(model, 0.5)
@@ -49,7 +49,7 @@ def test_plain_dcp_async_save_takes_an_ema_and_load_takes_its_folder(tmp_path):
     assert_same(loaded.weights(), ema.weights())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_local_shard_readers_neither_copy_nor_communicate():
     ema = EMA(sharded_net())
     ema.update()
@@ -60,7 +60,7 @@ def test_local_shard_readers_neither_copy_nor_communicate():
     assert all(state["shadow"][name] is tensor for name, tensor in weights.items())
 
 
-@on_ranks(3)
+@on_shared_ranks(3)
 def test_full_mode_gives_whole_tensors_that_torch_save_can_carry(tmp_path):
     model = sharded_net()
     ema, reference = EMA(model, 0.5, mode="full"), Reference(model, 0.5)
@@ -80,7 +80,7 @@ def test_full_mode_gives_whole_tensors_that_torch_save_can_carry(tmp_path):
 
 
 @pytest.mark.parametrize("modes", [("full", "local_shard"), ("local_shard", "full")])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_checkpoint_of_either_mode_opens_in_the_other(modes, tmp_path):
     model = sharded_net()
     ema = EMA(model, 0.5, mode=modes[0])
@@ -93,7 +93,7 @@ def test_a_checkpoint_of_either_mode_opens_in_the_other(modes, tmp_path):
         assert_same(loaded.weights(), ema.weights())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_one_ranks_pickled_shards_are_not_taken_for_anothers():
     model = sharded_net()
     ema = EMA(model)
@@ -104,7 +104,7 @@ def test_one_ranks_pickled_shards_are_not_taken_for_anothers():
             ema.load_state_dict(pickle.loads(states[0]))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_pickling_and_nesting_are_refused_with_the_fix(tmp_path):
     ema = EMA(sharded_net())
     for call in (pickle.dumps, copy.deepcopy):

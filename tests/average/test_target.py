@@ -6,12 +6,12 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from models import Net, adam, follow, outputs, plain_outputs, shard, sharded_net, train, whole
-from ranks import on_ranks, rank
+from ranks import on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same, pick
 from spies import Operations
 
 
-@on_ranks(3)
+@on_shared_ranks(3)
 def test_copy_to_fills_a_sharded_module_a_plain_one_and_the_model_itself():
     model = sharded_net()
     model.gate.requires_grad_(False)
@@ -26,7 +26,7 @@ def test_copy_to_fills_a_sharded_module_a_plain_one_and_the_model_itself():
         torch.testing.assert_close(outputs(other), expected)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_copy_to_a_module_that_does_not_fit_on_one_rank_raises_on_all():
     ema, other = EMA(sharded_net()), Net(1, blocks=3 - rank())
     before = whole(other)
@@ -36,7 +36,7 @@ def test_copy_to_a_module_that_does_not_fit_on_one_rank_raises_on_all():
 
 
 @pytest.mark.parametrize("options", [{}, {"start_step": 2, "update_every": 2}], ids=str)
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_a_teacher_equals_the_average_after_every_update(options):
     model, teacher = sharded_net(), sharded_net(1)
     optimizer = adam(model)
@@ -52,7 +52,7 @@ def test_a_teacher_equals_the_average_after_every_update(options):
         operations.assert_local()
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_gather_that_the_teacher_began_before_an_update_does_not_bring_back_old_weights():
     model, teacher = sharded_net(), sharded_net(1)
     ema, reference = EMA(model, 0.5, target=teacher), Reference(model, 0.5)
@@ -61,7 +61,7 @@ def test_a_gather_that_the_teacher_began_before_an_update_does_not_bring_back_ol
     torch.testing.assert_close(outputs(teacher), plain_outputs(reference.state()))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_target_may_be_narrower_lack_parts_and_own_its_buffers(tmp_path):
     def start(seed):
         model, teacher = sharded_net(seed), Net(seed + 1, blocks=2).bfloat16()
@@ -83,7 +83,7 @@ def test_a_target_may_be_narrower_lack_parts_and_own_its_buffers(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["whole", "part", "assign"])
-@on_ranks(0, 2)
+@on_shared_ranks(0, 2)
 def test_weights_loaded_before_the_first_step_reach_the_target_at_once(how):
     model, teacher, pretrained = sharded_net(), sharded_net(1), sharded_net(2)
     train(pretrained, adam(pretrained), [0])  # so that its buffers differ too
@@ -112,7 +112,7 @@ def test_a_reset_reaches_the_target():
     assert_same(teacher, model)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_target_that_does_not_fit_is_refused_and_left_as_it_was():
     model, wider = sharded_net(), Net()
     wider.gate = nn.Linear(8, 2)

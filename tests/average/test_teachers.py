@@ -31,7 +31,7 @@ from models import (
     train,
     whole,
 )
-from ranks import on_ranks
+from ranks import on_shared_ranks
 from reference import Reference, assert_close, assert_same, pick
 from simulated_device import State
 from spies import Operations, no_warnings
@@ -39,7 +39,7 @@ from spies import Operations, no_warnings
 both_ways = pytest.mark.parametrize("stored", [False, True], ids=["shadow", "stored"])
 
 
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_an_average_that_is_stored_in_the_target_is_the_same_average_with_no_copy(tmp_path):
     model, teacher = sharded_net(), shard(Net(1, blocks=2))  # it lacks the third block
     optimizer, reference = adam(model), Reference(model, 0.5)
@@ -60,7 +60,7 @@ def test_an_average_that_is_stored_in_the_target_is_the_same_average_with_no_cop
     assert not whole(teacher)["gate.weight"].any()
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_the_stored_average_moves_along_when_the_targets_tensors_are_replaced():
     with torch.device("meta"):
         teacher = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1))
@@ -100,7 +100,7 @@ def test_settings_that_do_not_fit_are_refused_and_leave_the_target_alone(options
 
 
 @pytest.mark.parametrize("saved_stored", [False, True])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_checkpoint_of_either_setting_loads_with_the_other(saved_stored, tmp_path):
     model, teacher, other = sharded_net(), sharded_net(1), sharded_net(2)
     saved = EMA(model, 0.5, target=teacher, store_in_target=saved_stored)
@@ -114,7 +114,7 @@ def test_a_checkpoint_of_either_setting_loads_with_the_other(saved_stored, tmp_p
 
 
 @pytest.mark.parametrize("order", ["teacher first", "student first"])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_stored_teacher_may_start_from_other_weights_than_its_student(order):
     model, teacher = sharded_net(), sharded_net(1)
     optimizer, ema = adam(model), EMA(model, 0.5, target=teacher, store_in_target=True)
@@ -221,7 +221,7 @@ FROZEN_WRITES = {
 }
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_frozen_parameters_reach_the_target_when_they_may_have_changed_and_only_then():
     for write in FROZEN_WRITES.values():
         model, teacher = sharded_net(), sharded_net(1)
@@ -265,7 +265,7 @@ def two_adapters():
 
 
 @both_ways
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_second_adapter_is_the_average_of_the_first_whichever_is_active(stored):
     model, plain = fully_shard(two_adapters(), mesh=mesh()), two_adapters()
     names = {".default.": ".old."}
@@ -341,7 +341,7 @@ def gradients_with_and_without_a_swap(
     assert_same(gradients(swaps=True), gradients(swaps=False))
 
 
-@on_ranks(0, 4)
+@on_shared_ranks(0, 4)
 def test_a_swap_between_forward_and_backward_changes_no_gradient():
     for options, recompute in itertools.product(SETTINGS.values(), [False, True]):
         gradients_with_and_without_a_swap(recompute=recompute, **options)
@@ -380,7 +380,7 @@ NEWER_SETTINGS = {
 
 
 @pytest.mark.parametrize("setting", [name for name in NEWER_SETTINGS if hasattr(FSDPModule, name)])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_swap_is_right_under_the_settings_of_newer_torch(setting):
     def configure(model):
         getattr(model, setting)(True)
@@ -401,7 +401,7 @@ def test_a_swap_is_right_under_the_settings_of_newer_torch(setting):
     assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_exception_in_a_forward_pass_inside_a_swap_keeps_the_accumulated_gradients():
     ema = EMA(model := sharded_net(), 0.5)
     loss(model, 0).backward()

@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_ema import EMA, EMAError, schedules
 from models import Net, adam, drift, follow, outputs, shard, sharded_net, train, whole
-from ranks import on_ranks, run
+from ranks import on_shared_ranks, run
 from reference import Reference, assert_close, assert_same, pick
 from spies import Operations, no_warnings
 
 
-@on_ranks(0, 1, 2, 3, 4)
+@on_shared_ranks(0, 1, 2, 3, 4)
 def test_the_average_follows_the_reference_through_real_training():
     model = sharded_net()
     optimizer, schedule = adam(model), schedules.Warmup(0.9)
@@ -28,7 +28,7 @@ def test_the_average_follows_the_reference_through_real_training():
     assert ema.metrics() == {"ema/step": 6, "ema/update_count": 6, "ema/decay": schedule(6)}
 
 
-@on_ranks(3)
+@on_shared_ranks(3)
 def test_the_shadow_is_sharded_as_the_model_and_float32():
     model = shard(Net().bfloat16())
     ema = EMA(model)
@@ -163,7 +163,7 @@ def test_another_model_is_refused_and_a_wrapper_of_the_same_is_not():
     assert ema.step == 1
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_update_is_as_many_operations_for_1000_parameters_as_for_10():
     seen = []
     for count in (10, 1000):
@@ -176,7 +176,7 @@ def test_an_update_is_as_many_operations_for_1000_parameters_as_for_10():
     assert seen == [["aten._foreach_lerp_.Scalar"]] * 2
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_step_that_is_skipped_does_no_tensor_work():
     ema = EMA(sharded_net(), start_step=2, update_every=2)
     busy = []
@@ -196,7 +196,7 @@ def test_an_update_is_one_named_range_in_the_profiler():
 
 
 @pytest.mark.parametrize("how", ["whole", "part", "assign"])
-@on_ranks(0, 2)
+@on_shared_ranks(0, 2)
 def test_weights_loaded_before_the_first_update_by_hand_are_where_it_starts(how):
     model, pretrained = (shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1))) for _ in range(2))
     ema = EMA(model, 0.9)

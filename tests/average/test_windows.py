@@ -11,7 +11,7 @@ from accelerator import on_an_accelerator, sharded_on
 from fsdp_ema import EMA, checkpoint, cli
 from fsdp_ema.schedules import Shifted, Uniform, Window
 from models import Net, drift, follow, sharded_net, whole
-from ranks import on_ranks, run
+from ranks import on_shared_ranks, run
 from reference import assert_close, assert_same, pick
 from spies import Operations, no_warnings
 
@@ -155,7 +155,7 @@ def test_the_command_refuses_a_bad_window_and_writes_nothing(flags, words, root,
     assert words in capsys.readouterr().err and os.listdir(root.parent) == ["root"]
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_target_stands_still_between_windows():
     model, teacher = sharded_net(), sharded_net(1)
     follow(model, range(1, 8), EMA(model, Window(2, 5), target=teacher, store_in_target=True))

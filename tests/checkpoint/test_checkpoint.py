@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from models import adam, follow, full_state, outputs, shard, sharded_net, train, whole
-from ranks import on_ranks, run
+from ranks import on_shared_ranks, run
 from reference import Reference, assert_close, assert_same, files, pick
 from spies import no_warnings
 
@@ -59,7 +59,7 @@ class Run:
     ],
     ids=str,
 )
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(stop, options, tmp_path):
     first, second = Run(**options).to(stop), Run(seed=1, **options)
     outputs(first.model), outputs(second.model)
@@ -73,7 +73,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(stop, options, tmp_path):
     second.to(20).assert_same(unbroken)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_loading_rolls_back_a_run_that_has_gone_on(tmp_path):
     rolled = Run()
     paths = [checkpoint.save(rolled.to(step).state, tmp_path, step=step) for step in (0, 3)]
@@ -106,7 +106,7 @@ def test_the_step_of_the_last_reset_is_stored(tmp_path):
     second.to(8).assert_same(first.to(8))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_bfloat16_weights_move_a_slow_average_also_across_a_resume(tmp_path):
     model = shard(nn.Linear(3, 3, bias=False, dtype=torch.bfloat16))
     nn.init.constant_(model.weight, 1)
@@ -120,7 +120,7 @@ def test_bfloat16_weights_move_a_slow_average_also_across_a_resume(tmp_path):
     assert_close(ema.weights(), {"weight": torch.full((3, 3), 1.0952)}, tolerance=3e-5)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_plain_values_come_back_in_place(tmp_path):
     saved = {"epoch": 3, "noise": torch.ones(2), "log": {1: "a", "best": torch.ones(1)}}
     saved |= {"grown": {"a": [torch.ones(3), 2]}, "unset": torch.ones(4)}
@@ -154,7 +154,7 @@ def test_a_step_is_replaced_and_other_folders_are_left_alone(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["step-1-best", "step-2", "step-50", "step-7"]
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_ema_can_be_turned_on_in_the_middle_of_a_run(tmp_path):
     path = checkpoint.save({"model": sharded_net(seed=1)}, tmp_path, step=5000)
     model, schedule = sharded_net(), schedules.Rational()
@@ -168,7 +168,7 @@ def test_an_ema_can_be_turned_on_in_the_middle_of_a_run(tmp_path):
     assert_close(state["ema"].weights(), reference.average)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_checkpoint_of_torchs_own_helpers_can_be_adopted(tmp_path):
     first, second = Run().to(3), Run(seed=1)
     model, optimizer = get_state_dict(first.model, first.optimizer)
@@ -184,7 +184,7 @@ def with_frozen_gate(seed=0):
     return model, adam(model), EMA(model, 0.5)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_layer_unfrozen_before_the_save_comes_back_though_it_is_frozen_at_load(tmp_path):
     first, second = with_frozen_gate(), with_frozen_gate(seed=1)
     train(*first[:2], range(5), first[2].update)
@@ -198,7 +198,7 @@ def test_a_layer_unfrozen_before_the_save_comes_back_though_it_is_frozen_at_load
     assert_same(second[2].weights(), first[2].weights())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_layer_unfrozen_since_the_save_starts_from_the_loaded_weights(tmp_path):
     model, optimizer, ema = with_frozen_gate()
     train(model, optimizer, range(3), ema.update)
@@ -213,7 +213,7 @@ def test_a_layer_unfrozen_since_the_save_starts_from_the_loaded_weights(tmp_path
     assert state["ema"].num_updates == 3
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_several_optimizers_share_one_optimizer_state(tmp_path):
     def start():
         model = sharded_net()

@@ -13,7 +13,7 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint
 from models import Net, adam, follow, full_state, shard, sharded_net, train, whole
-from ranks import barrier, on_ranks, rank, world_size
+from ranks import barrier, on_ranks, on_shared_ranks, rank, world_size
 from reference import assert_same, files
 from spies import held_writes
 
@@ -63,7 +63,7 @@ def enter_own_folder(parent):
 
 
 @pytest.mark.parametrize("failing", [0, 1])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_full_disk(failing, tmp_path):
     job = Job().step()
     checkpoint.save(job.state, tmp_path, step=1)
@@ -74,7 +74,7 @@ def test_a_full_disk(failing, tmp_path):
 
 
 @pytest.mark.parametrize("failing", [0, 1])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_path_that_cannot_be_written(failing, tmp_path):
     job = Job()
     enter_own_folder(tmp_path)
@@ -83,7 +83,7 @@ def test_a_path_that_cannot_be_written(failing, tmp_path):
         checkpoint.save(job.state, "runs", step=1)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_file_system_that_the_ranks_do_not_share(tmp_path):
     enter_own_folder(tmp_path)
     with pytest.raises(EMAError, match="all ranks share"):
@@ -91,7 +91,7 @@ def test_a_file_system_that_the_ranks_do_not_share(tmp_path):
     assert checkpoint.latest("runs") is None
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_ranks_that_disagree(tmp_path):
     job = Job()
     with pytest.raises(ValueError, match="step is 0 on rank 0 but 1 on rank 1"):
@@ -132,7 +132,7 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("words", DAMAGES)
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_checkpoint_that_is_damaged_for_one_rank(words, tmp_path):
     job = Job().step()
     nn.init.constant_(job.model.norm.bias, 7)
@@ -156,7 +156,7 @@ def test_a_checkpoint_that_is_damaged_for_one_rank(words, tmp_path):
         ("ema", "wider", r"gate\.weight has shape \(2, 8\)"),
     ],
 )
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_another_models_checkpoint(key, change, words, tmp_path):
     other = Net(blocks={"fewer": 2, "more": 4, "wider": 3}[change])
     if change == "wider":
@@ -215,7 +215,7 @@ def test_a_save_waits_for_those_in_the_background(tmp_path):
     assert os.listdir(tmp_path) == ["step-1"]
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_async_failure_reaches_every_rank_through_the_future(tmp_path):
     job = Job().step()
     with job.refused("File too large.*rank 1", tmp_path), full_disk(on_rank=1):

@@ -21,7 +21,7 @@ from torch import nn
 from fsdp_ema import EMA, checkpoint, cli
 from fsdp_ema.posthoc import PostHocEMA
 from models import full_state, shard, whole
-from ranks import on_ranks, rank, run
+from ranks import on_shared_ranks, rank, run
 from reference import assert_close, assert_same
 from spies import no_warnings
 
@@ -86,7 +86,7 @@ def power(n):
 
 
 @pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_each_format_opens_whole_and_training_goes_on(stored):
     model, optimizer, state = start(stored / "snapshots")
     with no_warnings():
@@ -116,7 +116,7 @@ def test_the_command_line_reads_each_format(stored, tmp_path):
     assert_close(load_file(out), expected(6, power) | rest(6))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_format_2_has_its_tag_plain_values_and_each_ranks_own():
     state = {"log": None, "own": checkpoint.PerRank(0)}
     checkpoint.load(state, checkpoint.latest(FORMAT_2, tag="best"))

@@ -7,7 +7,7 @@ from torch.optim import SGD, Adafactor, Adam, AdamW
 
 from fsdp_ema import EMAError, checkpoint
 from models import Net, loss, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_shared_ranks
 from reference import assert_same, files
 from spies import no_warnings
 
@@ -38,7 +38,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("stop", [0, 2])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_it_resumes_with_the_bits_of_an_unbroken_run(kind, stop, tmp_path):
     def start(seed):
         model = Net(seed) if kind in ("lbfgs", "adafactor") else sharded_net(seed)
@@ -110,7 +110,7 @@ def test_another_kind_of_optimizer_is_refused_with_both_sides(tmp_path):
     assert_same(other, Net(1))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_state_that_is_plain_local_shards_is_refused_at_the_save(tmp_path):
     model = sharded_net()
     optimizer, before = SGD(model.parameters()), whole(model)

@@ -18,7 +18,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema.checkpoint import PerRank
 from models import Net, adam, follow, full_state, shard, sharded_net, whole
-from ranks import barrier, on_ranks, rank, run, world_size
+from ranks import barrier, on_ranks, on_shared_ranks, rank, run, world_size
 from reference import assert_same, files
 from spies import no_warnings
 
@@ -46,7 +46,7 @@ def steps_in(root):
 
 
 @pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "fsdp_ema.json"])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_resume_passes_over_a_checkpoint_with_a_flipped_bit(name, tmp_path):
     (model, state), (_, resumed) = job(), job(1)
     with no_warnings():

@@ -12,7 +12,7 @@ from torch import nn
 from accelerator import on_an_accelerator
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from models import Net, adam, follow, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_shared_ranks
 from reference import assert_same
 
 
@@ -127,7 +127,7 @@ def test_a_tensor_inside_a_tuple_comes_back_to_its_device(kind, tmp_path):
         assert (tensor.item(), tensor.device.type) == (1, kind)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_dict_of_averages_is_one_entry_of_the_state(tmp_path):
     model = sharded_net()
     saved, loaded = ({decay: EMA(model, decay) for decay in (0.5, 0.9)} for _ in range(2))

@@ -16,7 +16,7 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint
 from models import Net, adam, sharded_net, train
-from ranks import on_ranks, rank
+from ranks import on_ranks, on_shared_ranks, rank
 from reference import assert_same
 from spies import held_writes, no_warnings
 
@@ -116,7 +116,7 @@ def test_a_modules_own_state_dict_still_loads_into_the_module(tmp_path):
         checkpoint.load({"m": model.state_dict()}, path)
 
 
-@on_ranks(0, 2)
+@on_shared_ranks(0, 2)
 def test_an_optimizers_own_state_dict_as_a_value_loses_nothing(tmp_path):
     model, other = sharded_net(), sharded_net(1)
     optimizer, fresh = adam(model), adam(other)
@@ -129,7 +129,7 @@ def test_an_optimizers_own_state_dict_as_a_value_loses_nothing(tmp_path):
     assert_same(other, model)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_dtensor_where_it_would_be_pickled_is_refused(tmp_path):
     weight = sharded_net().norm.weight
     for value in ((weight, 1), {"in": deque([weight])}, checkpoint.PerRank([weight])):
@@ -137,7 +137,7 @@ def test_a_dtensor_where_it_would_be_pickled_is_refused(tmp_path):
             checkpoint.save({"value": value}, tmp_path, step=0)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_format_2_is_an_ordinary_dcp_folder(tmp_path):
     model, other = sharded_net(), sharded_net(1)
     log = {"losses": [torch.ones(2), 3], "epoch": 4}
@@ -213,7 +213,7 @@ def test_a_save_leaves_the_warning_filters_alone_and_flushes_whole_files(tmp_pat
     assert warnings.filters == filters
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_buffers_that_differ_by_rank_get_no_warning_in_a_wrapper_either(tmp_path):
     model = sharded_net()
     model.norm.running_mean.fill_(rank())

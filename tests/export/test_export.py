@@ -19,7 +19,7 @@ from fsdp_ema._base.collective import Ranks
 from fsdp_ema._export import batches, safetensors_header
 from layouts import LAYOUTS
 from models import Net, adam, follow, outputs, shard, sharded_net, train, whole
-from ranks import barrier, on_ranks, rank
+from ranks import barrier, on_ranks, on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same, files, pick, read_export
 from spies import held_writes
 
@@ -32,7 +32,7 @@ def averaged(model=None, **options):
 
 
 @pytest.mark.parametrize("name", ["ema.safetensors", "ema.pt", "ema.bin", "new/folder"])
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_an_export_is_the_whole_model_with_its_current_buffers(name, tmp_path):
     model = sharded_net()
     ema, reference = EMA(model, 0.5), Reference(model, 0.5)
@@ -45,7 +45,7 @@ def test_an_export_is_the_whole_model_with_its_current_buffers(name, tmp_path):
     assert not list(tmp_path.rglob(".*"))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_tensors_have_the_models_dtype_unless_one_is_asked_for(tmp_path):
     model, ema = averaged(Net().bfloat16())
     exact = whole(model) | whole(ema.weights())
@@ -107,7 +107,7 @@ class WithExtraState(nn.Linear):
         self.note = state["note"]
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_extra_state_goes_into_a_pickle_and_is_refused_for_safetensors(tmp_path):
     model, ema = averaged(WithExtraState(2, 3))
     model.note = "kept"
@@ -120,7 +120,7 @@ def test_extra_state_goes_into_a_pickle_and_is_refused_for_safetensors(tmp_path)
     ("value", "dtype", "words"),
     [(math.nan, None, "not finite"), (math.inf, None, "not finite"), (1e6, "fp16", "overflows")],
 )
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_bad_value_on_one_rank_is_refused_on_all(value, dtype, words, tmp_path):
     _, ema = averaged()
     ema.export(tmp_path / "a.safetensors")
@@ -132,7 +132,7 @@ def test_a_bad_value_on_one_rank_is_refused_on_all(value, dtype, words, tmp_path
     assert files(tmp_path) == before
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_plain_experts_that_differ_by_rank_are_refused_by_name(tmp_path):
     model = nn.ModuleDict({"dense": shard(nn.Linear(2, 2)), "expert": nn.Linear(2, 2, bias=False)})
     nn.init.constant_(model["expert"].weight, rank())
@@ -170,7 +170,7 @@ def test_a_failed_write_raises_on_every_rank_and_keeps_the_earlier_export(name, 
     assert_same(read_export(ema.export(tmp_path / name)), whole(model) | whole(ema.weights()))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_bad_arguments_raise_on_every_rank(tmp_path):
     _, ema = averaged()
     os.chdir(tmp_path)
@@ -202,7 +202,7 @@ def test_a_background_export_has_the_average_at_the_call(tmp_path):
         ema.async_export(tmp_path / "a.safetensors/b.pt").result()
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_transform_gets_shards_and_cannot_harm_the_average(tmp_path):
     _, ema = averaged(Net().bfloat16())
     before = whole(ema.weights())
@@ -257,7 +257,7 @@ def test_each_shard_travels_once_and_a_failure_half_way_stops_the_senders(tmp_pa
     assert sum(sent) < 65 * 64 * 4 // 2 and ema.health()["ema/finite"]
 
 
-@on_ranks(0)
+@on_shared_ranks(0)
 def test_a_long_export_shows_a_bar_on_a_terminal_only(tmp_path):
     class Terminal(io.StringIO):
         isatty = staticmethod(lambda: True)

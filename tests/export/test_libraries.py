@@ -17,7 +17,7 @@ from fsdp_ema import EMA
 from huggingface import llama, logits
 from manual import run_example
 from models import follow, mesh
-from ranks import barrier, on_ranks, rank
+from ranks import barrier, on_shared_ranks, rank
 from spies import no_warnings
 
 
@@ -51,7 +51,7 @@ def export_and_look(model, look, folder, **options):
 
 
 @pytest.mark.parametrize("max_shard_size", ["5GB", 700])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_transformers(max_shard_size, tmp_path):
     seen = export_and_look(llama(), logits, tmp_path, max_shard_size=max_shard_size)
     opened, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
@@ -62,14 +62,14 @@ def test_transformers(max_shard_size, tmp_path):
     torch.testing.assert_close(logits(opened), seen)
 
 
-@on_ranks(0)
+@on_shared_ranks(0)
 def test_a_cast_export_opens_in_its_own_dtype(tmp_path):
     EMA(llama()).export(tmp_path, dtype=torch.bfloat16)
     assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("max_shard_size", ["5GB", 4000])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_diffusers(max_shard_size, tmp_path):
     seen = export_and_look(unet(), denoised, tmp_path, max_shard_size=max_shard_size)
     opened, report = UNet2DModel.from_pretrained(tmp_path, output_loading_info=True)
@@ -78,7 +78,7 @@ def test_diffusers(max_shard_size, tmp_path):
     torch.testing.assert_close(denoised(opened), seen)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_diffusers_adapter(tmp_path):
     model, opened = unet(Adaptable), unet(Adaptable)
     model.add_adapter(LoraConfig(r=3, lora_alpha=6, target_modules=["to_q", "to_v"]))
@@ -95,7 +95,7 @@ def test_a_diffusers_adapter(tmp_path):
         ("add_adapter", {}),
     ],
 )
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_peft(way, options, tmp_path):
     def adapted():
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
@@ -119,7 +119,7 @@ def test_peft(way, options, tmp_path):
         assert load_file(ours).keys() == load_file(theirs).keys()
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_the_lora_example_in_the_docs(tmp_path):
     os.chdir(tmp_path)
     given = {"base": llama(), "train": lambda model, ema: follow(model, range(2), ema)}

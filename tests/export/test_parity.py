@@ -19,7 +19,7 @@ from fsdp_ema.posthoc import PostHocEMA
 from huggingface import llama
 from manual import run_example
 from models import follow, mesh
-from ranks import barrier, on_ranks, rank
+from ranks import barrier, on_ranks, on_shared_ranks, rank
 from reference import assert_same, files
 
 BLOCK = {
@@ -194,7 +194,7 @@ def test_the_code_of_a_custom_model_is_copied(tmp_path):
     assert "modeling_tiny.py" in contents(tmp_path / "run")
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_the_config_names_the_models_own_class_under_other_wrappers(tmp_path):
     replicated, simple = replicate(llama()), llama()
     simple.__class__ = type("SimpleFSDPLlamaForCausalLM_1", (type(simple),), {})
@@ -228,7 +228,7 @@ def test_the_command_never_leaves_a_folder_that_opens_with_other_weights(tmp_pat
     assert "no place for" in capsys.readouterr().err
 
 
-@on_ranks(0)
+@on_shared_ranks(0)
 def test_a_lora_average_is_shipped_merged_as_the_manual_says(tmp_path):
     pytest.MonkeyPatch().chdir(tmp_path)
     model = get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj"]))

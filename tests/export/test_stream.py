@@ -15,7 +15,7 @@ from fsdp_ema._base.collective import Ranks
 from fsdp_ema._export import batches
 from layouts import LAYOUTS
 from models import Net, follow, mesh, sharded_net
-from ranks import barrier, on_ranks, rank
+from ranks import barrier, on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same
 
 
@@ -25,7 +25,7 @@ def averaged(model):
     return ema, reference
 
 
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment():
     ema, reference = averaged(model := sharded_net())
     stream = ema.stream()
@@ -41,7 +41,7 @@ def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment(
     assert_same(dict(renamed), {"w": reference.average["gate.weight"].bfloat16()})
 
 
-@on_ranks(4)
+@on_shared_ranks(4)
 def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first():
     follow(plain := Net(), range(2), expected := EMA(plain, 0.5))
     expected = plain.state_dict() | expected.weights()
@@ -52,7 +52,7 @@ def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first():
         assert_same(dict(ema.stream(rank0_only=True)), {} if rank() else expected)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_it_has_the_keys_that_the_models_library_publishes(tmp_path):
     for name in ("qwen3_moe", "llama", "lora"):
         model = fully_shard(MODELS[name](), mesh=mesh())
@@ -63,7 +63,7 @@ def test_it_has_the_keys_that_the_models_library_publishes(tmp_path):
         assert [key for key, _ in items] == [spec.name for spec in stream.specs]
 
 
-@on_ranks(3)
+@on_shared_ranks(3)
 def test_a_loop_that_is_left_early_leaves_no_rank_waiting():
     batches.BATCH_BYTES = 100
     ema, reference = averaged(sharded_net())
@@ -87,7 +87,7 @@ def test_a_loop_that_is_left_early_leaves_no_rank_waiting():
     assert_close(dict(stream), reference.state())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_what_would_give_mixed_or_bad_weights_is_refused():
     ema, _ = averaged(model := sharded_net())
     stream = ema.stream()
@@ -102,7 +102,7 @@ def test_what_would_give_mixed_or_bad_weights_is_refused():
         next(iter(ema.stream()))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_the_way_over_the_training_group_that_an_accelerator_takes():
     def over_training(ranks, device):
         return Ranks(ranks.line, torch.distributed.group.WORLD, device), device

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._base import memory, tensors
 from models import Net, adam, drift, follow, mesh, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_shared_ranks
 from reference import Reference, assert_close, assert_same
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
@@ -131,7 +131,7 @@ def test_which_views_overlap():
     assert register.overlapping(matrix.clone()) == []
 
 
-@on_ranks(0, 2)
+@on_shared_ranks(0, 2)
 def test_a_target_over_the_models_own_memory_is_refused():
     student, teacher = sharded_net(), sharded_net(1)
     teacher.load_state_dict(student.state_dict(), assign=True)
@@ -207,7 +207,7 @@ class SelfSupervised(nn.Module):
         return self.predictor(self.student(x)) - self.teacher(x)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_student_and_a_teacher_whose_parameters_the_root_above_them_owns(tmp_path):
     model, plain = SelfSupervised(), SelfSupervised()
     for module in (model.student[0], model):
@@ -238,7 +238,7 @@ def test_a_student_and_a_teacher_whose_parameters_the_root_above_them_owns(tmp_p
     assert torch.equal(evaluated(), live_output)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_write_drops_the_event_that_the_next_all_gather_would_wait_for_instead():
     model = sharded_net()
     ema = EMA(model, 0.5)

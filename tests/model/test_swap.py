@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._base import tensors
 from models import Net, adam, follow, loss, mesh, outputs, plain_outputs, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_ranks, on_shared_ranks
 from reference import Reference, assert_close, assert_same
 
 
@@ -26,7 +26,7 @@ def trained(decay=0.7, **options):
     return model, optimizer, ema, reference
 
 
-@on_ranks(0, 3)
+@on_shared_ranks(0, 3)
 def test_outputs_are_the_averages_inside_and_the_live_models_after():
     model, optimizer, ema, reference = trained()
     for step in (3, 4):
@@ -40,7 +40,7 @@ def test_outputs_are_the_averages_inside_and_the_live_models_after():
         train(model, optimizer, [step], reference.update)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_pending_prefetch_does_not_bring_back_the_other_weights():
     model, _, ema, reference = trained()
     live, averaged = plain_outputs(whole(model)), plain_outputs(reference.state())
@@ -68,7 +68,7 @@ def test_an_exception_in_the_middle_of_a_forward_leaves_no_trace():
     assert_same(ema.weights(), expected.weights())
 
 
-@on_ranks(0, 2)
+@on_shared_ranks(0, 2)
 def test_autocast_does_not_keep_casts_of_the_other_weights():
     model, _, ema, _ = trained()
     with torch.autocast("cpu"), ema.apply_to_model():
@@ -81,7 +81,7 @@ def test_autocast_does_not_keep_casts_of_the_other_weights():
     assert not torch.equal(live, averaged)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_before_start_step_the_swap_shows_the_current_weights():
     model, _, ema, _ = trained(start_step=100)
     live = plain_outputs(whole(model))
@@ -89,7 +89,7 @@ def test_before_start_step_the_swap_shows_the_current_weights():
         assert torch.equal(outputs(model), live)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_statistics_recalibrated_in_the_swap_are_exported_there_and_gone_after(tmp_path):
     model, _, ema, reference = trained()
     live, plain = whole(model), Net()
@@ -101,7 +101,7 @@ def test_statistics_recalibrated_in_the_swap_are_exported_there_and_gone_after(t
     assert_same(model, live)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_swaps_nest_and_other_readers_still_see_their_own_average(tmp_path):
     model = sharded_net()
     first, second = EMA(model, 0.5), EMA(model, 0.9, include="gate.*")
@@ -118,7 +118,7 @@ def test_swaps_nest_and_other_readers_still_see_their_own_average(tmp_path):
     assert_same(model, live)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_nothing_can_take_averaged_weights_for_the_training_weights(tmp_path):
     model, optimizer, ema, _ = trained()
     other, part = EMA(model), EMA(model.blocks[0])
@@ -246,7 +246,7 @@ class WithChunkedLoss(nn.Module):
 
 
 @pytest.mark.parametrize("by_weight", [True, False])
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_layers_sharded_as_one_list_of_which_forward_calls_only_some(by_weight, tmp_path):
     def logits(model):
         found = model(torch.arange(8.0).view(2, 4), by_weight)

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fsdp_ema import EMA, EMAError
 from models import Net, adam, drift, follow, shard, sharded_net, train, whole
-from ranks import on_ranks
+from ranks import on_ranks, on_shared_ranks
 from reference import Reference, assert_close, assert_same, pick
 
 
@@ -48,7 +48,7 @@ def test_a_model_with_nothing_to_average_is_refused():
         EMA([Net(), Net()])
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_fsdp1_and_zero3_are_refused_by_name():
     wrapped = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"))
     for model in (wrapped, wrapped.module):
@@ -66,7 +66,7 @@ def test_a_tied_tensor_has_one_shadow():
     assert weights["head.weight"] is weights["embed.weight"]
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_frozen_middle_layer_shifts_no_average(tmp_path):
     model = sharded_net()
     model.blocks[1].requires_grad_(False)
@@ -78,7 +78,7 @@ def test_a_frozen_middle_layer_shifts_no_average(tmp_path):
     assert_close(plain, reference.state())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_layer_unfrozen_later_joins_as_a_copy_and_one_frozen_later_stays():
     model = sharded_net()
     model.gate.requires_grad_(False)
@@ -114,7 +114,7 @@ def test_a_child_named_module_keeps_its_name():
 
 
 @pytest.mark.parametrize("how", ["to", "to_empty", "assign", "data", "child"])
-@on_ranks(0, 2)
+@on_shared_ranks(0, 2)
 def test_replaced_parameters_are_followed_by_name(how):
     model = shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1)))
     ema, reference = EMA(model, 0.5), Reference(model, 0.5)
@@ -133,7 +133,7 @@ def test_replaced_parameters_are_followed_by_name(how):
     assert_close(ema.weights(), reference.average)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_ema_made_before_fully_shard_is_refused_at_its_next_call():
     model = Net()
     ema = EMA(model)

@@ -13,7 +13,7 @@ from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema.posthoc import PostHocEMA
 from fsdp_ema.schedules import Power
 from models import Net, adam, follow, outputs, plain_outputs, shard, sharded_net, train, whole
-from ranks import barrier, on_ranks, rank, run
+from ranks import barrier, on_shared_ranks, rank, run
 from reference import Reference, assert_close, assert_same, files
 from spies import Operations, no_warnings
 
@@ -45,7 +45,7 @@ def small():
     return nn.Linear(20, 5)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_32_snapshots_give_the_average_between_two_others(tmp_path):
     plain, model = small(), shard(small())
     posthoc = PostHocEMA(model, tmp_path, snapshot_every=32)
@@ -123,7 +123,7 @@ def test_a_resume_at_another_world_size_leaves_out_the_abandoned_future(plain_dc
     assert_same(load_file(out), unbroken)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_attached_one_communicates_only_for_snapshots_and_its_result_swaps_in(tmp_path):
     model = sharded_net()
     model.blocks[1].requires_grad_(False)
@@ -173,7 +173,7 @@ def test_a_poor_fit_and_a_lost_snapshot_warn(tmp_path):
         assert_close(posthoc.synthesize(0.1).weights(), posthoc.emas[0.1].weights())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_refusals_reach_every_rank_and_change_nothing(tmp_path):
     model = sharded_net()
     posthoc = PostHocEMA(model, tmp_path / "snapshots", snapshot_every=2)

@@ -12,7 +12,7 @@ from fsdp_ema import EMA, EMAError, cli, schedules
 from fsdp_ema._base import storage
 from fsdp_ema.posthoc import PostHocEMA
 from models import adam, shard, sharded_net, train, whole
-from ranks import on_ranks, rank
+from ranks import on_shared_ranks, rank
 from reference import assert_close, assert_same, read_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fit for")
@@ -34,7 +34,7 @@ def walk(folder, steps=256, widths=(), **options):
     return model, posthoc, {width: whole(ema.weights())["weight"] for width, ema in direct.items()}
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_the_search_closes_in_on_the_width_whose_loss_is_lowest_over_all_ranks(tmp_path):
     model, posthoc, direct = walk(tmp_path, widths=[0.085])
 
@@ -52,7 +52,7 @@ def test_the_search_closes_in_on_the_width_whose_loss_is_lowest_over_all_ranks(t
         )
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_training_goes_on_unchanged_after_a_search(tmp_path):
     def trained(searches):
         model, draws = sharded_net(), []
@@ -145,7 +145,7 @@ def test_float16_snapshots_take_half_the_room_and_add_the_error_that_the_manual_
     assert sizes[torch.float16] < 0.65 * sizes[torch.float32]
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_value_that_float16_cannot_hold_is_refused_on_every_rank(tmp_path):
     model = shard(nn.Linear(2, 2))
     posthoc = PostHocEMA(model, tmp_path / "run", snapshot_every=1, snapshot_dtype=torch.float16)

@@ -31,7 +31,7 @@ from models import (
     train,
     whole,
 )
-from ranks import on_ranks, rank, run
+from ranks import on_ranks, on_shared_ranks, rank, run
 from reference import Reference, assert_close, assert_same, pick, read_export
 
 GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
@@ -64,7 +64,7 @@ def test_the_readme_example_stops_and_resumes_on_other_ranks(tmp_path):
     torch.testing.assert_close(seen, plain_outputs(reference.state()))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_making_evaluating_and_recalibrating(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
@@ -83,7 +83,7 @@ def test_making_evaluating_and_recalibrating(tmp_path):
     assert_close(load_file("recalibrated.safetensors"), plain)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_filters_and_the_config():
     model = sharded_net()
     weights = {name for name in model.state_dict() if name.endswith(".weight")}
@@ -97,7 +97,7 @@ def test_filters_and_the_config():
     assert ema.last_decay == pytest.approx(0.00408, abs=1e-5)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_teacher_and_a_copy():
     student, teacher, unsharded = sharded_net(), sharded_net(seed=1), Net(seed=2)
     optimizer, reference = adam(student), Reference(student, 0.996)
@@ -176,7 +176,7 @@ def test_the_schedules_are_drawn(tmp_path, monkeypatch):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_saving_and_exporting(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
@@ -225,7 +225,7 @@ def test_values_of_each_rank_tags_and_preemption(tmp_path):
     assert names["best"].name == "step-4"
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_the_shadow_takes_the_layout_of_the_model():
     ema = run_example("docs/layouts.md", "Layouts", model=(model := Net()), mesh=mesh())["ema"]
     assert ema.weights()["gate.weight"].placements == model.gate.weight.placements
@@ -237,7 +237,7 @@ def test_the_first_schedule():
     assert_close(ema.weights(), reference.average)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_full_mode(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
@@ -248,7 +248,7 @@ def test_full_mode(tmp_path):
     assert_close(torch.load("ema.pt")["shadow"], reference.average)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_choosing_the_length_after_training(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
@@ -294,7 +294,7 @@ def test_the_files_that_the_manual_names_exist():
 TEACHERS = "docs/teachers.md"
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_momentum_teacher():
     ssl = nn.Sequential(OrderedDict(student=Net(), teacher=Net(1)))
     ssl.student.predictor = nn.Linear(2, 2)
@@ -309,7 +309,7 @@ def test_a_momentum_teacher():
     assert "predictor.weight" not in ema.weights()
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_consistency_target():
     model, target = sharded_net(), sharded_net(1)
     optimizer, reference = adam(model), Reference(model, 0.95)
@@ -320,7 +320,7 @@ def test_a_consistency_target():
     assert_close(target, reference.state())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_reference_with_no_second_model():
     model, plain, tokens = sharded_net(), Net(), batch(0)[0]
     given = {"batch": tokens, "objective": lambda policy, reference: (policy * reference).sum()}
@@ -329,7 +329,7 @@ def test_a_reference_with_no_second_model():
     assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_old_policy_adapter():
     model = shard(nn.Sequential(OrderedDict(lora=nn.ModuleDict({"default": Net(), "old": Net(1)}))))
     optimizer, reference = adam(model.lora.default), Reference(model.lora.default, 0.9)
@@ -340,7 +340,7 @@ def test_an_old_policy_adapter():
     assert_close(model.lora.old, reference.state())
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_rollouts():
     model, announced, loaded = sharded_net(), [], {}
     ema, reference = EMA(model, 0.5), Reference(model, 0.5)

@@ -5,7 +5,7 @@ import torch.distributed.checkpoint as dcp
 
 from manual import run_example
 from models import Net, adam, outputs, plain_outputs, sharded_net, train
-from ranks import on_ranks
+from ranks import on_shared_ranks
 from reference import Reference, assert_close
 
 PAGE = "docs/migration.md"
@@ -17,7 +17,7 @@ def trainer(model, *references, optimizer=None):
     return lambda *calls: train(model, optimizer, range(9), *updates, *calls)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_callback_that_goes_by_the_iteration():
     model = sharded_net()
     optimizer, ema_module = adam(model), Net(seed=1)
@@ -41,7 +41,7 @@ def test_a_callback_that_goes_by_the_iteration():
     assert abs(names["beta"] - betas["power"](9)) < 1e-12
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_an_update_interval():
     model = sharded_net()
     old = Reference(model, lambda i: 1 if i % 4 else 0.9)
@@ -50,7 +50,7 @@ def test_an_update_interval():
     assert_close(ema.weights(), old.average)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_a_callers_step_and_decay_and_a_counter_that_restarts():
     model = sharded_net()
     optimizer, old = (
@@ -70,7 +70,7 @@ def test_a_callers_step_and_decay_and_a_counter_that_restarts():
     assert names["ema"].last_decay == 0.7
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_apply_shadow_and_restore():
     model = sharded_net()
     old = Reference(model, 0.9)
@@ -79,7 +79,7 @@ def test_apply_shadow_and_restore():
     torch.testing.assert_close(result, plain_outputs(old.state()))
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_local_shards_a_config_and_an_old_policy(tmp_path):
     model, old_policy = sharded_net(), sharded_net(seed=1)
     copying = Reference(model, lambda i: 0.9 if i > 3 else 0)

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 import benchmark
 import finetune
 import ranks
+import windows
 import world
 from digits import Flow
 from fsdp_ema import checkpoint, cli
@@ -178,11 +179,15 @@ def test_the_student_and_its_teacher_learn_features_with_no_labels():
     assert min(student, teacher) > untrained + 0.01
 
 
-def test_a_window_and_an_annealed_branch_beat_the_live_language_model(tmp_path):
-    run(0, "windows", "--out", tmp_path, "--steps=140", "--every=140", "--window=20", "--lr=0.02")
+def test_a_window_and_an_annealed_branch_beat_the_live_language_model(tmp_path, monkeypatch):
+    for name, smaller in {"LENGTH": 16, "BATCH": 16, "WIDTH": 32, "DEPTH": 1}.items():
+        monkeypatch.setattr(windows, name, smaller)
+    options = "--steps=200", "--every=200", "--window=40", "--lr=0.03"
+    monkeypatch.setattr(sys, "argv", ["windows", "--out", str(tmp_path), *options])
+    windows.main()
     losses = json.loads((tmp_path / "losses.json").read_text())
-    live = losses.pop("live")["140"]
-    assert len(losses) == 4 and all(each["140"] < live for each in losses.values())
+    live = losses.pop("live")["200"]
+    assert len(losses) == 4 and all(each["200"] < live for each in losses.values())
     assert (tmp_path / "windows.png").read_bytes().startswith(b"\x89PNG")
 
 

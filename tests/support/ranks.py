@@ -1,6 +1,8 @@
 """Runs a test function on real ranks.
 
 Ranks are forked from a server that has done the imports, so each test gets fresh ones at once.
+Fresh ranks still spend much of a short test on filling DTensor's caches. So tests that leave their
+process as they found it use `on_shared_ranks`, and run one after another on the same ranks.
 """
 
 import functools
@@ -9,10 +11,13 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
 import traceback
+import warnings
+from contextlib import closing
 from datetime import timedelta
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
@@ -72,7 +77,34 @@ def barrier():
         dist.barrier()
 
 
-def _main(index, world, backend, store, pipe, module, name, args, kwargs):
+def _process_state():
+    """What a test may patch or set, and so spoil for the next test on shared ranks."""
+    owners = [module for name, module in sys.modules.items() if name.startswith("fsdp_ema")]
+    for module in list(owners):
+        classes = [each for each in vars(module).values() if isinstance(each, type)]
+        owners += [each for each in classes if each.__module__ == module.__name__]
+    state = {}
+    for owner in (*owners, os, dist, torch):
+        for name, value in vars(owner).items():
+            if not name.startswith("__"):  # Python keeps caches of its own there
+                state[owner, name] = id(value)
+    handlers = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
+    state["rest"] = handlers, dict(os.environ), dist.is_initialized(), torch.get_default_dtype()
+    return state
+
+
+def _call(module, name, args, kwargs):
+    """The result, and whether the process can take another test."""
+    function = getattr(importlib.import_module(module), name)
+    before, folder = _process_state(), os.getcwd()
+    with warnings.catch_warnings(), torch.random.fork_rng([]):
+        result = getattr(function, "on_each_rank", function)(*args, **kwargs)
+    os.chdir(folder)
+    after = _process_state()
+    return result, all(after.get(key) == value for key, value in before.items())
+
+
+def _main(index, world, backend, store, pipe):
     gc.set_threshold(100_000)
     try:
         torch.set_num_threads(1)
@@ -86,52 +118,94 @@ def _main(index, world, backend, store, pipe, module, name, args, kwargs):
                 world_size=world,
                 timeout=timedelta(seconds=TIMEOUT / 2),
             )
-        function = getattr(importlib.import_module(module), name)
-        result = getattr(function, "on_each_rank", function)(*args, **kwargs)
-        pipe.send_bytes(pickle.dumps((True, result)))
+        while True:
+            call = pickle.loads(pipe.recv_bytes())
+            pipe.send_bytes(pickle.dumps((None, *_call(*call))))
     except BaseException:
-        pipe.send_bytes(pickle.dumps((False, f"On rank {index}:\n{traceback.format_exc()}")))
+        failure = f"On rank {index}:\n{traceback.format_exc()}"
+        pipe.send_bytes(pickle.dumps((failure, None, False)))
     time.sleep(TIMEOUT)  # until the others have finished too
 
 
+class _World:
+    """A `size` of 0 is one process with no process group."""
+
+    def __init__(self, size, backend):
+        self._folder = tempfile.TemporaryDirectory()
+        self._processes, self._pipes, self.is_reusable = [], [], False
+        for index in range(size or 1):
+            ours, theirs = CONTEXT.Pipe()
+            setup = index, size, backend, f"{self._folder.name}/store", theirs
+            self._processes.append(CONTEXT.Process(target=_main, args=setup))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def run(self, function, args, kwargs):
+        self.is_reusable, results, clean = False, {}, []
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function.__module__, function.__name__, args, kwargs)))
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, TIMEOUT)
+            assert ready, f"The ranks {list(map(self._pipes.index, waiting))} hang."
+            for pipe in ready:
+                failure, results[pipe], is_clean = pickle.loads(pipe.recv_bytes())
+                if failure:
+                    pytest.fail(failure, pytrace=False)
+                clean.append(is_clean)
+        self.is_reusable = all(clean)
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
 def run(world, function, *args, backend="gloo", **kwargs):
-    """Each rank's result. A `world` of 0 is one process with no process group."""
-    processes, pipes, results = [], {}, {}
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for index in range(world or 1):
-                ours, theirs = CONTEXT.Pipe(duplex=False)
-                call = function.__module__, function.__name__, args, kwargs
-                setup = index, world, backend, f"{folder}/store", theirs
-                processes.append(CONTEXT.Process(target=_main, args=(*setup, *call)))
-                processes[-1].start()
-                theirs.close()
-                pipes[ours] = index
-            while pipes:
-                ready = wait(pipes, TIMEOUT)
-                assert ready, f"The ranks {list(pipes.values())} hang."
-                for pipe in ready:
-                    passed, result = pickle.loads(pipe.recv_bytes())
-                    if not passed:
-                        pytest.fail(result, pytrace=False)
-                    results[pipes.pop(pipe)] = result
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-    return [results[index] for index in sorted(results)]
+    """Each rank's result, on fresh ranks. A `world` of 0 is one process with no process group."""
+    with closing(_World(world, backend)) as ranks:
+        return ranks.run(function, args, kwargs)
 
 
-def on_ranks(*worlds, backend="gloo"):
-    """Makes a test run on each rank, once for each world size."""
+_shared = {}
 
+
+def run_shared(world, function, *args, **kwargs):
+    """As `run`, on ranks that earlier tests have used. A failure or a patch retires them."""
+    ranks = _shared.pop(world, None) or _World(world, "gloo")
+    try:
+        return ranks.run(function, args, kwargs)
+    finally:
+        if ranks.is_reusable:
+            _shared[world] = ranks
+        else:
+            ranks.close()
+
+
+def close_shared():
+    while _shared:
+        _shared.popitem()[1].close()
+
+
+def _on(worlds, run_there):
     def decorate(function):
         @functools.wraps(function)
         def test(**kwargs):
             for world in worlds:
-                run(world, function, backend=backend, **kwargs)
+                run_there(world, function, **kwargs)
 
         test.on_each_rank = function
         return test
 
     return decorate
+
+
+def on_ranks(*worlds, backend="gloo"):
+    """Makes a test run on each of some fresh ranks, once for each world size."""
+    return _on(worlds, functools.partial(run, backend=backend))
+
+
+def on_shared_ranks(*worlds):
+    return _on(worlds, run_shared)
