@@ -1,5 +1,7 @@
 """The ways to lay out `Net` on 4 ranks."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -12,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from models import mesh, shard
 
 
+@functools.cache  # each new mesh would leave its groups' threads on shared ranks
 def grid():
     shape = dist.get_world_size() // 2, 2
     return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner"))

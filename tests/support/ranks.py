@@ -54,6 +54,9 @@ def start_server():
             os._exit(0)
 
     os.environ["OMP_NUM_THREADS"] = "1"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's compiler uses deprecated parts of torch
+        importlib.import_module("torch._inductor.compile_fx")  # or each rank that compiles would
     tqdm.get_lock()  # one that a rank made would be reported as leaked when the rank is killed
     resource_tracker.ensure_running()
     with patch("multiprocessing.util.spawnv_passfds", fork):
@@ -77,31 +80,40 @@ def barrier():
         dist.barrier()
 
 
-def _process_state():
-    """What a test may patch or set, and so spoil for the next test on shared ranks."""
+@functools.cache
+def _patchable():
+    """The modules and classes that tests patch."""
     owners = [module for name, module in sys.modules.items() if name.startswith("fsdp_ema")]
     for module in list(owners):
         classes = [each for each in vars(module).values() if isinstance(each, type)]
         owners += [each for each in classes if each.__module__ == module.__name__]
-    state = {}
-    for owner in (*owners, os, dist, torch):
-        for name, value in vars(owner).items():
-            if not name.startswith("__"):  # Python keeps caches of its own there
-                state[owner, name] = id(value)
+    return *owners, os, dist, torch
+
+
+def _process_state():
+    """What a test may patch or set, and so spoil for the next test on shared ranks."""
     handlers = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
-    state["rest"] = handlers, dict(os.environ), dist.is_initialized(), torch.get_default_dtype()
-    return state
+    settings = handlers, dict(os.environ), dist.is_initialized(), torch.get_default_dtype()
+    return settings, [dict(vars(owner)) for owner in _patchable()]
+
+
+def _is_unchanged(state):
+    (settings, namespaces), (settings_now, namespaces_now) = state, _process_state()
+    for before, now in zip(namespaces, namespaces_now, strict=True):
+        for name, value in before.items():
+            if now.get(name) is not value and not name.startswith("__"):  # Python's own caches
+                return False
+    return settings == settings_now
 
 
 def _call(module, name, args, kwargs):
     """The result, and whether the process can take another test."""
     function = getattr(importlib.import_module(module), name)
-    before, folder = _process_state(), os.getcwd()
+    state, folder = _process_state(), os.getcwd()
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         result = getattr(function, "on_each_rank", function)(*args, **kwargs)
     os.chdir(folder)
-    after = _process_state()
-    return result, all(after.get(key) == value for key, value in before.items())
+    return result, _is_unchanged(state)
 
 
 def _main(index, world, backend, store, pipe):
