@@ -42,6 +42,10 @@ _OPERATIONS = {
 _GROWTH = 4
 _CONSTANTS = torch.dtype, torch.memory_format, torch.layout
 
+Step = str | list[Any]
+# A source tensor under its key, and the result of a call under the number of its first step.
+Known = dict[str | int, Any]
+
 
 def _refuse(operation: object) -> EMAError:
     return EMAError(
@@ -51,81 +55,110 @@ def _refuse(operation: object) -> EMAError:
     )
 
 
-def record(
-    convert: Callable[[dict[str, Any]], Mapping[str, Any]], specs: Mapping[str, Spec]
-) -> dict[str, Any]:
-    """The notes on what `convert` does to a state dict with these `specs`."""
-    steps: list[Any] = []
-    made: dict[int, Any] = {}  # by the identity of a value, its step or its source key
-    alive: list[Any] = []
+class _Recorder:
+    """Turns the operations that torch reports into steps."""
 
-    def step_of(value: Any) -> int:
-        if id(value) not in made:  # a small constant, such as an order of rows
-            made[id(value)] = len(steps)
-            steps.append(["tensor", [value.tolist()], {"dtype": encode(value.dtype)}, None])
-            alive.append(value)
-        if isinstance(made[id(value)], str):
-            steps.append(made[id(value)])
-            made[id(value)] = len(steps) - 1
-        return made[id(value)]
+    def __init__(self, stand_ins: Mapping[str, object]) -> None:
+        self.steps: list[Step] = []
+        # Both go by the identity of a value, so every value is kept alive until the end.
+        self._source_keys = {id(value): key for key, value in stand_ins.items()}
+        self._numbers: dict[int, int] = {}
+        self._alive: list[object] = []
 
-    def encode(value: Any) -> Any:
+    def _add(self, value: object, step: Step) -> None:
+        self._numbers[id(value)] = len(self.steps)
+        self.steps.append(step)
+        self._alive.append(value)
+
+    def step_of(self, value: Tensor) -> int:
+        if id(value) not in self._numbers:
+            if id(value) in self._source_keys:
+                self._add(value, self._source_keys[id(value)])
+            else:  # a small constant, such as an order of rows
+                options = {"dtype": self._encode(value.dtype)}
+                self._add(value, ["tensor", [value.tolist()], options, None])
+        return self._numbers[id(value)]
+
+    def _encode(self, value: object) -> object:
         if isinstance(value, Tensor):
-            return {"step": step_of(value)}
+            return {"step": self.step_of(value)}
         if isinstance(value, list | tuple):
-            return list(map(encode, value))
+            return list(map(self._encode, value))
         if isinstance(value, _CONSTANTS):
             return {"torch": str(value).removeprefix("torch.")}
-        return None if isinstance(value, torch.device) else value
+        if isinstance(value, torch.device):
+            return None  # the replay has its own
+        return value
 
-    def note(operation: Any, args: Any, kwargs: Any, result: Any) -> None:
-        many = isinstance(result, list | tuple)
-        results = [r for r in (result if many else [result]) if isinstance(r, Tensor)]
+    def note(
+        self, operation: object, args: object, kwargs: Mapping[str, object], result: Any
+    ) -> None:
+        has_many_results = isinstance(result, list | tuple)
+        results = result if has_many_results else [result]
+        results = [each for each in results if isinstance(each, Tensor)]
         if not any(each.is_meta for each in results):
-            return
+            return  # it has nothing to do with the weights
         name = str(operation).removeprefix("aten.")
         if name not in _OPERATIONS:
             raise _refuse(operation)
-        call = name, encode(args), {key: encode(value) for key, value in kwargs.items()}
+        arguments = self._encode(args)
+        options = {key: self._encode(value) for key, value in kwargs.items()}
         for index, each in enumerate(results):
-            made[id(each)] = len(steps)
-            steps.append([*call, index if many else None])
-        alive.extend(results)
+            self._add(each, [name, arguments, options, index if has_many_results else None])
 
-    stand_ins = {
-        key: torch.empty(spec.shape, dtype=spec.dtype, device="meta") if spec.dtype else object()
-        for key, spec in specs.items()
-    }
-    made.update((id(value), key) for key, value in stand_ins.items())
-    with internals.watching_operations(note):
+
+def record(
+    convert: Callable[[dict[str, Any]], Mapping[str, Tensor]], specs: Mapping[str, Spec]
+) -> dict[str, Any]:
+    """The notes on what `convert` does to a state dict with these `specs`."""
+    stand_ins: dict[str, object] = {}
+    for key, (_, shape, dtype) in specs.items():
+        stand_ins[key] = torch.empty(shape, dtype=dtype, device="meta") if dtype else object()
+    recorder = _Recorder(stand_ins)
+    with internals.watching_operations(recorder.note):
         converted = convert(dict(stand_ins))
-    return {"keys": {key: step_of(value) for key, value in converted.items()}, "steps": steps}
+    keys = {key: recorder.step_of(value) for key, value in converted.items()}
+    return {"keys": keys, "steps": recorder.steps}
+
+
+def _steps_in(arguments: object) -> Iterator[int]:
+    """The numbers of the steps whose results are among these encoded arguments."""
+    if isinstance(arguments, list):
+        for each in arguments:
+            yield from _steps_in(each)
+    elif isinstance(arguments, dict) and "step" in arguments:
+        yield arguments["step"]
 
 
 class Conversion:
     """Replays notes. With none, each key is written as it is."""
 
     def __init__(self, notes: Mapping[str, Any] | None, given: Mapping[str, Spec]) -> None:
-        notes = notes or {"steps": list(given), "keys": {key: n for n, key in enumerate(given)}}
-        self._steps, self._given = notes["steps"], given
-        self._needs: list[tuple[str, ...]] = []
+        if not notes:
+            notes = {"steps": list(given), "keys": {key: n for n, key in enumerate(given)}}
+        self._steps: list[Step] = notes["steps"]
+        self._given = given
+        self._needs: list[tuple[str, ...]] = []  # the source keys behind each step
         for step in self._steps:
-            inputs = [] if isinstance(step, str) else self._inputs([step[1], [*step[2].values()]])
-            keys = [step] if isinstance(step, str) else (k for n in inputs for k in self._needs[n])
-            self._needs.append(tuple(dict.fromkeys(keys)))
-        # What is made from a tensor that is left out, as by tracked_only, is left out too.
-        self._keys = {
-            key: n for key, n in notes["keys"].items() if all(k in given for k in self._needs[n])
-        }
-        shapes: dict[Any, Any] = {}
-        self.specs = {key: self._spec(key, shapes) for key in self._keys}
+            self._needs.append(self._needed_by(step))
+        self._keys: dict[str, int] = {}
+        for key, number in notes["keys"].items():
+            # What is made from a tensor that is left out, as by tracked_only, is left out too.
+            if all(source in given for source in self._needs[number]):
+                self._keys[key] = number
+        without_values: Known = {}
+        self.specs = {key: self._spec(key, without_values) for key in self._keys}
 
-    def _inputs(self, value: Any) -> list[int]:
-        if isinstance(value, list):
-            return [step for item in value for step in self._inputs(item)]
-        return [value["step"]] if isinstance(value, dict) and "step" in value else []
+    def _needed_by(self, step: Step) -> tuple[str, ...]:
+        if isinstance(step, str):
+            return (step,)
+        _, args, kwargs, _ = step
+        sources: list[str] = []
+        for number in _steps_in([args, list(kwargs.values())]):
+            sources += self._needs[number]
+        return tuple(dict.fromkeys(sources))
 
-    def _spec(self, key: str, shapes: dict[Any, Any]) -> Spec:
+    def _spec(self, key: str, shapes: Known) -> Spec:
         if source := self.unchanged_from(key):
             return self._given[source]
         for name in self.sources(key):
@@ -162,7 +195,7 @@ class Conversion:
                 yield key, () if sources == at_hand else sources
                 at_hand = sources
 
-    def compute(self, key: str, known: dict[Any, Any], device: str = "cpu") -> Tensor:
+    def compute(self, key: str, known: Known, device: str = "cpu") -> Tensor:
         """`known` has the whole `sources`, and keeps the steps that other keys may share."""
         source_values = sum(math.prod(self._given[name].shape) for name in self.sources(key))
         most_values = max(_GROWTH * source_values, untrusted.SMALL_TENSOR)
@@ -174,7 +207,8 @@ class Conversion:
                 return value
             if "step" in value:
                 return run(value["step"])
-            if not isinstance(constant := vars(torch).get(value["torch"]), _CONSTANTS):
+            constant = vars(torch).get(value["torch"])
+            if not isinstance(constant, _CONSTANTS):
                 raise _refuse(value["torch"])
             return constant
 
@@ -196,10 +230,11 @@ class Conversion:
             step = self._steps[number]
             if isinstance(step, str):
                 return known[step]
-            *what, index = step
+            name, args, kwargs, index = step
             # The results of one call are steps in a row, and the first stands for the call.
-            if (first := number - (index or 0)) not in known:
-                known[first] = call(*what)
+            first = number - (index or 0)
+            if first not in known:
+                known[first] = call(name, args, kwargs)
             return known[first] if index is None else known[first][index]
 
         result = run(self._keys[key])

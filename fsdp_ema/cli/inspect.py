@@ -4,8 +4,8 @@ import json
 import math
 import shlex
 from argparse import Namespace
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NoReturn, TypedDict
 
 import torch
 from tqdm import tqdm
@@ -18,9 +18,45 @@ from ..checkpoint._read.reader import Reader
 from ..errors import listing
 from . import inputs
 
+# These records are what `--json` prints.
 
-def _sizes(reader: Reader, keys: Iterable[str]) -> dict[str, Any]:
-    specs = [spec for key in keys if (spec := reader.spec(key))]
+
+class Sizes(TypedDict):
+    tensors: int
+    values: int
+    bytes: int
+    dtypes: list[str]
+
+
+class ModelReport(Sizes):
+    command: str  # the one that writes its weights
+
+
+class AverageReport(Sizes):
+    """What only our own averages record is None or empty for another trainer's."""
+
+    step: int | None
+    num_updates: int | None
+    last_decay: float | None
+    settings: Mapping[str, object]
+    model_key: str | None  # where its live weights are
+    distance: float | None
+    relative_distance: float | None
+    command: str
+
+
+class Report(TypedDict):
+    path: str
+    step: int | None
+    tags: list[str]
+    keys: dict[str, Sizes]
+    models: dict[str, ModelReport]
+    averages: dict[str, AverageReport]
+    not_finite: dict[str, dict[str, int]]
+
+
+def _sizes(reader: Reader, keys: Iterable[str]) -> Sizes:
+    specs = list(filter(None, map(reader.spec, keys)))
     return {
         "tensors": len(specs),
         "values": sum(math.prod(shape) for shape, _ in specs),
@@ -29,50 +65,65 @@ def _sizes(reader: Reader, keys: Iterable[str]) -> dict[str, Any]:
     }
 
 
-def _command(name: str, reader: Reader, *flags: str) -> str:
-    out = ["--out"] * (name == "merge") + ["out.safetensors"]
-    return shlex.join(["fsdp-ema", name, f"{reader.path}", *out, *flags])
+def _live_weights(reader: Reader, keys: Mapping[str, str]) -> tuple[str | None, Values]:
+    """The model that has all of an average's tensors. `keys` has the stored key of each name."""
 
+    def has(live: Values, name: str) -> bool:
+        spec = reader.spec(keys[name])
+        return name in live and spec is not None and live[name].spec.shape == spec.shape
 
-def _live_weights(reader: Reader, shapes: dict[str, Any]) -> tuple[str | None, Values]:
-    """The model that has all of an average's tensors, by their names."""
-    keys = sorted(weights.live_models(reader), key=lambda key: key != "model")
-    for key in keys:
-        values = weights.model(reader, key)
-        live = values | {lazy.spec.source: lazy for lazy in values.values()}
-        if all(name in live and live[name].spec[1:2] == (shape,) for name, shape in shapes.items()):
-            return key, live
+    usual_first = sorted(weights.live_models(reader), key=lambda key: key != "model")
+    for model_key in usual_first:
+        by_key = weights.model(reader, model_key)
+        by_parameter_name = {lazy.spec.source: lazy for lazy in by_key.values()}
+        live = by_key | by_parameter_name
+        if all(has(live, name) for name in keys):
+            return model_key, live
     return None, {}
 
 
-def _average(reader: Reader, key: str, bar: "tqdm[Any]") -> dict[str, Any]:
-    keys, described, meta = weights.average(reader, key)
-    names = sorted({item.names[0] for item in described.values()})
-    shapes = {name: (reader.spec(keys[name]) or [None])[0] for name in names}
-    model_key, live = _live_weights(reader, shapes)
-    totals = torch.zeros(3, dtype=torch.float64, device="cpu")
-    for name in names if model_key else ():
-        average = reader.value(keys[name])
-        totals += tensors.squared_distance(average, live[name].read(), described[name].buffer)
-        bar.update(average.nbytes)
-    apart, size, _ = totals.tolist()
-    known = model_key and math.isfinite(apart)  # JSON has no NaN
-    flags = ["--model-key", model_key] if model_key else []
-    if not model_key and meta and not meta.whole_model:
-        flags = ["--tracked-only"]
+def _average(reader: Reader, key: str, bar: "tqdm[NoReturn]") -> AverageReport:
+    all_keys, described, meta = weights.average(reader, key)
+    names = sorted({info.names[0] for info in described.values()})  # one for each tied tensor
+    keys = {name: all_keys[name] for name in names}
+    model_key, live = _live_weights(reader, keys)
+
+    distance = relative_distance = None
+    command = ["fsdp-ema", "export", f"{reader.path}", "out.safetensors", "--key", key]
+    if model_key:
+        command += "--model-key", model_key
+        totals = torch.zeros(3, dtype=torch.float64, device="cpu")
+        for name in names:
+            average = reader.value(keys[name])
+            totals += tensors.squared_distance(average, live[name].read(), described[name].buffer)
+            bar.update(average.nbytes)
+        squared_distance, squared_norm, _ = totals.tolist()
+        if math.isfinite(squared_distance):  # JSON has no NaN
+            distance = math.sqrt(squared_distance)
+            relative_distance = math.sqrt(squared_distance / squared_norm) if squared_norm else None
+    elif meta and not meta.whole_model:
+        command.append("--tracked-only")
+
     return {
-        **{n: int(reader.value(f"{key}.{n}")) if meta else None for n in ("step", "num_updates")},
+        "step": int(reader.value(f"{key}.step")) if meta else None,
+        "num_updates": int(reader.value(f"{key}.num_updates")) if meta else None,
         "last_decay": meta.last_decay if meta else None,
         "settings": meta.settings if meta else {},
-        **_sizes(reader, (keys[name] for name in names)),
+        **_sizes(reader, keys.values()),
         "model_key": model_key,
-        "distance": math.sqrt(apart) if known else None,
-        "relative_distance": math.sqrt(apart / size) if known and size else None,
-        "command": _command("export", reader, "--key", key, *flags),
+        "distance": distance,
+        "relative_distance": relative_distance,
+        "command": shlex.join(command),
     }
 
 
-def _not_finite(reader: Reader, bar: "tqdm[Any]") -> dict[str, dict[str, int]]:
+def _model(reader: Reader, key: str) -> ModelReport:
+    command = ["fsdp-ema", "merge", f"{reader.path}", "--out", "out.safetensors", "--key", key]
+    sizes = _sizes(reader, weights.names_at(reader, key).values())
+    return {**sizes, "command": shlex.join(command)}
+
+
+def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, int]]:
     """It reads every item, and so checks every checksum."""
     found: dict[str, dict[str, int]] = {}
     for piece, data in reader.fetch(reader.all_pieces()):
@@ -87,37 +138,37 @@ def _not_finite(reader: Reader, bar: "tqdm[Any]") -> dict[str, dict[str, int]]:
     return found
 
 
-def _report(reader: Reader) -> dict[str, Any]:
-    keys, averages = [*weights.averages(reader), *weights.foreign_averages(reader)], {}
-    size = sum(_sizes(reader, weights.average(reader, key).keys.values())["bytes"] for key in keys)
-    with report.progress(reader.nbytes + size, "reading") as bar:
+def _report(reader: Reader) -> Report:
+    foreign = weights.foreign_averages(reader)
+    average_keys = [*weights.averages(reader), *foreign]
+    to_read = reader.nbytes  # everything once, and then each average again for its distance
+    for key in average_keys:
+        to_read += _sizes(reader, weights.average(reader, key).keys.values())["bytes"]
+    with report.progress(to_read, "reading") as bar:
         not_finite = _not_finite(reader, bar)
-        for key in keys:
-            averages[key] = _average(reader, key, bar)
-    models = {
-        key: _sizes(reader, weights.names_at(reader, key).values())
-        | {"command": _command("merge", reader, "--key", key)}
-        for key in weights.models(reader)
-        if not any(
-            f"{each}.".startswith(f"{key}.") and each not in weights.averages(reader)
-            for each in keys
-        )
-    }
+        averages = {key: _average(reader, key, bar) for key in average_keys}
+
+    models = {}
+    for key in weights.models(reader):
+        # Another trainer's average looks like a model, and is listed among the averages alone.
+        if not any(f"{average}.".startswith(f"{key}.") for average in foreign):
+            models[key] = _model(reader, key)
+
+    top_level = {}
+    for key in reader.top_keys():
+        top_level[key] = _sizes(reader, [key] if key in reader else reader.under(key).values())
     return {
         "path": f"{reader.path}",
         "step": reader.step,
         "tags": reader.manifest.tags if reader.manifest else [],
-        "keys": {
-            key: _sizes(reader, [key] if key in reader else reader.under(key).values())
-            for key in reader.top_keys()
-        },
+        "keys": top_level,
         "models": models,
         "averages": averages,
         "not_finite": not_finite,
     }
 
 
-def _describe(sizes: dict[str, Any]) -> str:
+def _describe(sizes: Sizes) -> str:
     if not sizes["tensors"]:
         return "no tensors"
     return (
@@ -126,7 +177,7 @@ def _describe(sizes: dict[str, Any]) -> str:
     )
 
 
-def _distance(average: dict[str, Any]) -> str:
+def _distance(average: AverageReport) -> str:
     if not average["model_key"]:
         return "unknown: the checkpoint lacks the live weights"
     if average["distance"] is None:
@@ -136,32 +187,50 @@ def _distance(average: dict[str, Any]) -> str:
     return f"{average['distance']:.4g} from {average['model_key']!r}{of_norm}"
 
 
-def _as_text(found: dict[str, Any]) -> str:
-    step = "" if found["step"] is None else f", saved at step {found['step']}"
-    lines = [found["path"] + step + "".join(f", tagged {tag!r}" for tag in found["tags"])]
+def _average_lines(key: str, average: AverageReport) -> Iterator[str]:
+    if average["settings"]:
+        yield f"average {key!r}"
+        yield (
+            f"  step {average['step']}, {average['num_updates']} updates, "
+            f"last decay {average['last_decay']}"
+        )
+        yield "  " + listing(f"{name}={value}" for name, value in average["settings"].items())
+    else:
+        yield f"average {key!r}, another trainer's"
+    yield f"  {_describe(average)}"
+    yield f"  distance {_distance(average)}"
+    yield f"  $ {average['command']}"
+
+
+def _lines(found: Report) -> Iterator[str]:
+    heading = [found["path"]]
+    if found["step"] is not None:
+        heading.append(f"saved at step {found['step']}")
+    heading += [f"tagged {tag!r}" for tag in found["tags"]]
+    yield ", ".join(heading)
+
     # A model at the top level would take a line for each of its tensors.
-    at_top = weights.TOP in found["models"]
-    shown = {k: sizes for k, sizes in found["keys"].items() if not at_top or sizes["tensors"] != 1}
-    lines += [f"  {key}: {_describe(sizes)}" for key, sizes in shown.items()]
+    has_model_at_top = weights.TOP in found["models"]
+    for key, sizes in found["keys"].items():
+        if not (has_model_at_top and sizes["tensors"] == 1):
+            yield f"  {key}: {_describe(sizes)}"
+
     for key, model in found["models"].items():
-        lines += f"model {key!r}", f"  {_describe(model)}", f"  $ {model['command']}"
+        yield f"model {key!r}"
+        yield f"  {_describe(model)}"
+        yield f"  $ {model['command']}"
+
     for key, average in found["averages"].items():
-        lines.append(f"average {key!r}" + ("" if average["settings"] else ", another trainer's"))
-        if average["settings"]:
-            lines += [
-                f"  step {average['step']}, {average['num_updates']} updates, "
-                f"last decay {average['last_decay']}",
-                "  " + listing(f"{name}={value}" for name, value in average["settings"].items()),
-            ]
-        lines += f"  {_describe(average)}", f"  distance {_distance(average)}"
-        lines.append(f"  $ {average['command']}")
+        yield from _average_lines(key, average)
     if not found["averages"]:
-        lines.append("no averages")
-    lines.append("not finite:" if found["not_finite"] else "all values are finite")
-    lines += [f"  {k}: {n['nan']} NaN, {n['inf']} infinite" for k, n in found["not_finite"].items()]
-    return "\n".join(lines)
+        yield "no averages"
+
+    yield "not finite:" if found["not_finite"] else "all values are finite"
+    for key, counts in found["not_finite"].items():
+        yield f"  {key}: {counts['nan']} NaN, {counts['inf']} infinite"
 
 
 def run(args: Namespace) -> tuple[str, int]:
     found = inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), _report)
-    return json.dumps(found, indent=2) if args.json else _as_text(found), 0
+    text = json.dumps(found, indent=2) if args.json else "\n".join(_lines(found))
+    return text, 0

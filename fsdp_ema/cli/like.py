@@ -49,28 +49,36 @@ def folder_like(
     if are_its_own and given.keys() == wanted.keys():
         return folder
     if not folder.can_shard:
-        ours: dict[str, list[str]] = {}
-        for key in given:
-            ours.setdefault(_as_in_an_adapter_file(key), []).append(key)
-        matches = {key: ours.get(key.removeprefix("base_model.model."), []) for key in wanted}
-        matches |= {key: [key] for key in wanted if key in given}
-        folder.conversion = _renaming(
-            {key: own[0] for key, own in matches.items() if len(own) == 1}
-        )
+        folder.conversion = _adapter(wanted, given)
     else:
         folder.conversion = _full_model(config, wanted, given, path)
     made = Conversion(folder.conversion, given).specs
-    unfit = [
-        key
-        for key in wanted
-        if (made[key].shape != wanted[key].shape if key in made else not partial)
-    ]
+    unfit = []
+    for key, spec in wanted.items():
+        fits = made[key].shape == spec.shape if key in made else partial
+        if not fits:
+            unfit.append(key)
     if unfit or not made:
         raise EMAError(
             f"--like {path} has {listing(unfit or wanted)}, which the weights lack or have in "
             f"another shape; they have {listing(given)}. Give a folder of the same model."
         )
     return folder
+
+
+def _adapter(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -> dict[str, object]:
+    """How the keys of a peft folder are made from those `given`, where only one of them fits."""
+    candidates: dict[str, list[str]] = {}
+    for key in given:
+        candidates.setdefault(_as_in_an_adapter_file(key), []).append(key)
+    pairs = {}
+    for key in wanted:
+        fitting = candidates.get(key.removeprefix("base_model.model."), [])
+        if key in given:
+            pairs[key] = key
+        elif len(fitting) == 1:
+            pairs[key] = fitting[0]
+    return _renaming(pairs)
 
 
 def _full_model(

@@ -42,36 +42,41 @@ def _under(values: Values, key: str | None, path: Location) -> Values:
     if key in (None, stored.TOP):
         return values
     start = f"{key}."
-    if not (found := {n[len(start) :]: v for n, v in values.items() if n.startswith(start)}):
+    found = {name.removeprefix(start): values[name] for name in values if name.startswith(start)}
+    if not found:
         raise EMAError(f"{path} has nothing under {key!r}. Its keys: {listing(values)}.")
     return found
 
 
 def _open(path: Location, args: Namespace) -> _Input:
+    """`path` is a weight file, a folder of weight files, or what leads to a checkpoint."""
     present = storage.children(path)
     if not present and not is_folder(path):
-        return _Input(
-            path, _under(weight_files.read_file(path), args.key, path), _step_in(path), Folder
-        )
-    wants_average = args.key == inputs.TRAINER_FOLDER and inputs.root_in(path) != path
+        values = _under(weight_files.read_file(path), args.key, path)
+        return _Input(path, values, _step_in(path), Folder)
+
     files = None if manifest.is_checkpoint(present) else weight_files.find_in_folder(path, present)
+    # A trainer's folder has the live weights as files, and the average in a checkpoint inside.
+    wants_average = args.key == inputs.TRAINER_FOLDER and inputs.root_in(path) != path
     if files and not wants_average:
         values = _under(weight_files.read_folder(path, files), args.key, path)
         specs = {key: lazy.spec for key, lazy in values.items()}
         return _Input(path, values, _step_in(path), partial(folder_like, path, specs, False, True))
-    reader = Reader(inputs.find_checkpoint(path), trusted=False)
-    key, model_key = args.key or stored.default_model(reader) or "model", None
-    known = (*stored.averages(reader), *stored.foreign_averages(reader))
-    if any(f"{each}.".startswith(f"{key}.") for each in known) and key not in stored.live_models(
-        reader
-    ):
+
+    return _open_checkpoint(Reader(inputs.find_checkpoint(path), trusted=False), args)
+
+
+def _open_checkpoint(reader: Reader, args: Namespace) -> _Input:
+    key = args.key or stored.default_model(reader) or "model"
+    averages = (*stored.averages(reader), *stored.foreign_averages(reader))
+    leads_to_average = any(f"{each}.".startswith(f"{key}.") for each in averages)
+    if leads_to_average and key not in stored.live_models(reader):
         values, model_key = stored.averaged_model(reader, key, args.model_key, args.tracked_only)
     else:
-        values = stored.model(reader, key)
+        values, model_key = stored.model(reader, key), None
     step = _step_in(reader.path) if reader.step is None else reader.step
-    return _Input(
-        reader.path, values, step, partial(stored.recorded_folder, reader, key, model_key)
-    )
+    folder = partial(stored.recorded_folder, reader, key, model_key)
+    return _Input(reader.path, values, step, folder)
 
 
 def _shares(count: int, weights: Sequence[float] | None, decay: float | None) -> list[float]:
@@ -123,13 +128,15 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
             result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
         return result
 
-    # Only of an average is it known which tensors are no buffers, and so cannot be masks.
-    return {
-        key: Lazy(lazy.spec, partial(mean, key), True, lazy.is_buffer or not lazy.is_average)
-        if _is_averaged(lazy.spec)
-        else lazy
-        for key, lazy in last.items()
-    }
+    merged = dict(last)
+    for key, lazy in last.items():
+        if _is_averaged(lazy.spec):
+            # Only of an average is it known which tensors are no buffers, and so cannot be masks.
+            may_be_mask = lazy.is_buffer or not lazy.is_average
+            merged[key] = Lazy(
+                lazy.spec, partial(mean, key), is_average=True, is_buffer=may_be_mask
+            )
+    return merged
 
 
 def run(args: Namespace) -> tuple[str, int]:
@@ -149,4 +156,5 @@ def run(args: Namespace) -> tuple[str, int]:
         opened.sort(key=lambda each: each.step or 0)
     for each in opened:
         _require_alike(each, opened[-1])
-    return out.write([_merged(opened, shares)], opened[-1].step, opened[-1].folder) + note, 0
+    written = out.write([_merged(opened, shares)], opened[-1].step, opened[-1].folder)
+    return written + note, 0

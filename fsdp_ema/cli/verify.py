@@ -15,6 +15,23 @@ from ..errors import EMAError, NotFinite, cause, listing
 from . import inputs
 
 
+def _must_be_finite(reader: Reader) -> dict[str, bool]:
+    """The keys of weights and optimizer state, and whether each may be a mask of infinities.
+
+    Plain values are left out: a best loss may be anything.
+    """
+    can_be_mask: dict[str, bool] = {}
+    if not reader.finite:  # or the save has looked at the models, and knew their buffers
+        for key in weights.models(reader):
+            can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
+    for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
+        keys, described, _ = weights.average(reader, key)
+        can_be_mask |= {flat: described[name].buffer for name, flat in keys.items()}
+    for key in filter(is_optimizer_state, reader.keys):
+        can_be_mask[key] = may_be_infinite(key)
+    return can_be_mask
+
+
 def _check(path: Location) -> str:
     """A note on a sound checkpoint. It raises for any other."""
     reader = Reader(path, trusted=False)
@@ -24,15 +41,7 @@ def _check(path: Location) -> str:
     if reader.finite is False:
         reader.verify()
         raise NotFinite("Its checksums are right, but its model or average is not finite.")
-    # Plain values such as a best loss may be anything, and a buffer may be a mask of infinities.
-    can_be_mask: dict[str, bool] = {}
-    for key in [] if reader.finite else weights.models(reader):
-        can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
-    for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
-        keys, described, _ = weights.average(reader, key)
-        can_be_mask |= {flat: described[name].buffer for name, flat in keys.items()}
-    for key in filter(is_optimizer_state, reader.keys):
-        can_be_mask[key] = may_be_infinite(key)
+    can_be_mask = _must_be_finite(reader)
     bad: dict[str, None] = {}
     with report.progress(reader.nbytes, path.name) as bar:
         for piece, data in reader.fetch(reader.all_pieces()):
@@ -48,32 +57,43 @@ def _check(path: Location) -> str:
     return "ok"
 
 
+def _by_step(name: str) -> tuple[int, str]:
+    number = re.search(r"\d+", name)
+    return int(number[0]) if number else -1, name
+
+
+def _checkpoints_in(root: Location) -> dict[Location, bool]:
+    """Each finished checkpoint, and whether it has a manifest. One that lost it is to be named."""
+    present = storage.children(root)
+    found = {}
+    for name in sorted(present, key=_by_step):
+        is_folder = present[name] is None
+        if not is_folder or name.startswith("."):
+            continue
+        files = storage.children(root / name)
+        if manifest.NAME in files:
+            found[root / name] = True
+        elif any(map(manifest.is_ours, files)) and catalog.UNFINISHED + name not in present:
+            found[root / name] = False
+    return found
+
+
 def run(args: Namespace) -> tuple[str, int]:
     path = arguments.path("checkpoint", args.checkpoint)
-    found = [path]
-    had_manifest = [] if inputs.was_pruned(path) else [path]
+    found = {path: not inputs.was_pruned(path)}
     if not manifest.is_checkpoint(storage.children(path)):
-        present = storage.children(root := inputs.root_in(path))
-        names = [n for n, size in present.items() if size is None and not n.startswith(".")]
-        names.sort(key=lambda name: ([int(n) for n in re.findall(r"\d+", name)[:1]], name))
-        inside = {name: storage.children(root / name) for name in names}
-        found = [
-            root / name
-            for name, files in inside.items()
-            if manifest.NAME in files
-            or (any(map(manifest.is_ours, files)) and catalog.UNFINISHED + name not in present)
-        ]
-        had_manifest = [root / name for name, files in inside.items() if manifest.NAME in files]
+        found = _checkpoints_in(inputs.root_in(path))
         if not found:
             Reader(path, trusted=False)  # says what `path` is instead
     lines, status = [], 0
-    for each in found:
+    for each, had_manifest in found.items():
         try:
             lines.append(f"{each}: {_check(each)}")
         except (EMAError, OSError) as error:
-            if each in had_manifest and inputs.was_pruned(each):
+            if had_manifest and inputs.was_pruned(each):
                 lines.append(f"{each}: pruned while it was being read")
-                status = status or int(each == path)
+                if each == path:  # in a root, that is only a running job's retention
+                    status = 1
             else:
                 lines.append(f"{each}: FAILED. {cause(error)}")
                 status = 1

@@ -45,9 +45,12 @@ class Recipe(NamedTuple):
                 f"Nothing was averaged by step {step}: averaging starts after step "
                 f"{points[last].origin}. Ask for a later step."
             )
-        # Before a reset, time was counted from another origin.
-        alike = (p for p in points[: last + 1] if p.origin == points[last].origin and p.end(p.step))
-        chosen = list({point.end(point.step): point for point in alike}.values())
+        by_length: dict[int, Point] = {}
+        for point in points[: last + 1]:
+            # Before a reset, time was counted from another origin.
+            if point.origin == points[last].origin and point.end(point.step):
+                by_length[point.end(point.step)] = point  # the last of those with equal averages
+        chosen = list(by_length.values())
         wanted = Profile(points[last].end(step), Power(sigma_rel).exponent - 1)
         shares, error = profiles.fit([p for point in chosen for p in point.profiles()], wanted)
         return cls(sigma_rel, step, chosen, shares, wanted, error)
@@ -116,9 +119,8 @@ def from_directory(
                 # The run's own average is at least float32, whatever its snapshots are.
                 dtype = torch.promote_types(lazy.spec.dtype or torch.float32, torch.float32)
                 spec = lazy.spec._replace(dtype=dtype_named(item.dtype) if item.dtype else dtype)
-                values[key] = Lazy(
-                    spec, partial(shared.take, number, name, dtype), True, item.buffer
-                )
+                read = partial(shared.take, number, name, dtype)
+                values[key] = Lazy(spec, read, is_average=True, is_buffer=item.buffer)
             elif not tracked_only:
                 values[key] = lazy
         if not tracked_only:

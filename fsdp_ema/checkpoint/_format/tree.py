@@ -33,6 +33,10 @@ def holds_weights(mapping: Mapping[Any, Any]) -> bool:
     return internals.is_module_state(mapping) or any(map(is_weight, mapping.values()))
 
 
+def was_dtensor(node: Node) -> bool:
+    return node[0] == LEAF and bool(node[2])
+
+
 def _is_cut_up(value: Any) -> bool:
     """Whether DCP stores a list item by item."""
     return isinstance(value, list) and any(

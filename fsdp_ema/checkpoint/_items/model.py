@@ -93,50 +93,67 @@ class ModelState(Item, Stateful):
         trainable = frozenset(name for name, e in scan.by_name.items() if e.requires_grad)
         state = capture.describe_model(key, scan, trainable)
         for name, origin in scan.origins(state).items():
-            role = Role.WEIGHT if origin and not origin.is_buffer else Role.BUFFER
-            capture.add_nested(
-                (key, name), state[name], Role.UNCHECKED if is_extra_state(name) else role
-            )
+            if is_extra_state(name):
+                role = Role.UNCHECKED
+            elif origin and not origin.is_buffer:
+                role = Role.WEIGHT
+            else:
+                role = Role.BUFFER
+            capture.add_nested((key, name), state[name], role)
 
     def plan_load(self, key: str, plan: Plan) -> None:
         """Check the stored names, shapes and ties. For `load` to call."""
         scan, reader = self._scan(), plan.reader
         state = scan.state_dict()
-        origins, restorer, others = scan.origins(state), Restorer(plan, in_place=False), {}
-        weights = [n for n, v in state.items() if isinstance(v, Tensor) and not is_extra_state(n)]
-        if missing := [f"{key}.{name}" for name in weights if f"{key}.{name}" not in reader]:
+        origins = scan.origins(state)
+        weights = {}
+        for name, value in state.items():
+            if isinstance(value, Tensor) and not is_extra_state(name):
+                weights[name] = value
+        missing = [f"{key}.{name}" for name in weights if f"{key}.{name}" not in reader]
+        if missing:
             raise plan.lacks(listing(missing), "Load a checkpoint of the same model and state.")
+
+        # Dense weights are filled in place. Sparse ones and extra state are built anew.
         reader.prefetch(key)
-        for name in weights:
-            if state[name].layout == torch.strided:
+        for name, tensor in weights.items():
+            if tensor.layout == torch.strided:
                 origin = origins[name]
-                plan.read_later(f"{key}.{name}", state[name], not origin or origin.is_buffer)
+                plan.read_later(f"{key}.{name}", tensor, is_buffer=not origin or origin.is_buffer)
+        restorer, built_anew = Restorer(plan, in_place=False), {}
         for name, value in state.items():
             if f"{key}.{name}" not in plan.into:
-                others[name] = restorer.restore(f"{key}.{name}", value)
-        _check_ties(key, {name: state[name] for name in weights}, origins, plan)
+                built_anew[name] = restorer.restore(f"{key}.{name}", value)
+        _check_ties(key, weights, origins, plan)
         plan.watch(key, _refuse_extra)
-        plan.steps.append(
-            lambda: self.load_state_dict(state | {name: later() for name, later in others.items()})
-        )
+
+        def load() -> None:
+            self.load_state_dict(state | {name: later() for name, later in built_anew.items()})
+
+        plan.steps.append(load)
 
 
 def _is_expanded(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and 0 in tensor.stride() and tensor.numel() > 1
 
 
+def _names_by_tensor(tensor_of: Mapping[str, object]) -> list[list[str]]:
+    groups: dict[object, list[str]] = {}
+    for name, tensor in tensor_of.items():
+        groups.setdefault(tensor, []).append(name)
+    return list(groups.values())
+
+
 def _check_ties(
     key: str, state: Mapping[str, Tensor], ties: Mapping[str, Entry | None], plan: Plan
 ) -> None:
+    """Compare which names share a tensor in the model with which did when it was saved."""
     reader = plan.reader
     saved = reader.models.sources.get(key, {})
-    now: dict[object, list[str]] = {}
-    then: dict[str, list[str]] = {}
-    for name, tensor in state.items():
-        now.setdefault(ties[name] or id(tensor), []).append(name)
-        then.setdefault(saved.get(name) or name, []).append(name)
-    for names in now.values():
-        if len({saved.get(name) or name for name in names}) == 1:
+    tensor_now = {name: ties[name] or id(tensor) for name, tensor in state.items()}
+    tensor_then = {name: saved.get(name) or name for name in state}
+    for names in _names_by_tensor(tensor_now):
+        if len({tensor_then[name] for name in names}) == 1:
             continue
         first, *others = (sharding.local(reader.value(f"{key}.{n}", state[n])) for n in names)
         if any(tensors.fingerprint(first) != tensors.fingerprint(other) for other in others):
@@ -149,8 +166,8 @@ def _check_ties(
                 f"{listing(names)} were separate, with equal values, and are now one tensor.",
                 stacklevel=2,
             )
-    for names in then.values():
-        if len({ties[name] or id(state[name]) for name in names}) > 1:
+    for names in _names_by_tensor(tensor_then):
+        if len({tensor_now[name] for name in names}) > 1:
             warnings.warn(
                 f"{listing(names)} were one tensor when they were saved, and will now train apart. "
                 "If they should be tied, tie them again after to_empty() or assign=True.",

@@ -8,6 +8,7 @@ between runs.
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -20,17 +21,28 @@ from ..._base import sharding
 from ..._model.scan import Model, Scan, parts_of
 from ...errors import EMAError, listing
 from .._format import tree
+from .._read.contents import StoredSpec
 from .._read.plan import Plan
 from .._write.capture import Capture, Role
 from . import optimizer_fit
 from .item import Item
 from .optimizer_fit import blank_state, group_options
 
-# Whether the parameter has been stepped, its group's options, and the state that belongs to no
-# parameter. DCP stores a tuple in one piece, so its keys need not be known before it is read.
-Settings = tuple[bool, dict[str, Any], dict[Any, Any]]
-# In the state that belongs to no parameter: any further top-level keys of the `state_dict()`.
+# torch's key for a state value that belongs to no parameter is any key that is no number. Under
+# this one we put the further top-level keys that some optimizers add to their `state_dict()`.
 _FURTHER = "__further_keys__"
+
+
+class Settings(NamedTuple):
+    """What is stored beside one parameter's state.
+
+    It is stored as a plain tuple. DCP keeps a tuple in one piece, so the keys of the options need
+    not be known before they are read.
+    """
+
+    stepped: bool  # if not, the stored state is a placeholder
+    options: dict[str, Any]  # of the parameter's group
+    shared: dict[Any, Any]  # state of no parameter; only an optimizer's first parameter has it
 
 
 class _Member(NamedTuple):
@@ -69,7 +81,7 @@ class OptimizerState(Item, Stateful):
             for name, tensor in zip(entry.names, entry.tensors, strict=True):
                 known.setdefault(id(tensor), name)
         names: dict[int, str] = {}
-        for parameter in (p for optimizer in self._optimizers for p in parameters_of(optimizer)):
+        for parameter in chain.from_iterable(map(parameters_of, self._optimizers)):
             if id(parameter) not in known:
                 raise EMAError(
                     f"The optimizer has a parameter of shape {tuple(parameter.shape)} that is "
@@ -89,14 +101,12 @@ class OptimizerState(Item, Stateful):
         names = self._names()
         for optimizer in self._optimizers:
             packed = optimizer.state_dict()
-            shared = {key: v for key, v in packed["state"].items() if not isinstance(key, int)}
-            if further := {k: v for k, v in packed.items() if k not in ("state", "param_groups")}:
-                shared[_FURTHER] = further
+            shared = _state_of_no_parameter(packed)
             for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
                 options = group_options(numbered)
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
                     own = dict(packed["state"].get(number, {}))
-                    settings = bool(own), options, shared
+                    settings = Settings(bool(own), options, shared)
                     yield _Member(names[id(parameter)], parameter, group, optimizer, own, settings)
                     shared = {}
 
@@ -119,7 +129,7 @@ class OptimizerState(Item, Stateful):
         members = list(self._members())
         return {
             "state": {member.name: self._state_or_blank(member) for member in members},
-            "settings": {member.name: member.settings for member in members},
+            "settings": {member.name: tuple(member.settings) for member in members},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -132,42 +142,43 @@ class OptimizerState(Item, Stateful):
         Raises:
             EMAError: It is the state of another kind of optimizer.
         """
-        self._check_options(list(self._members()), state["settings"])
-        self._load(state)
+        settings = {name: Settings(*stored) for name, stored in state["settings"].items()}
+        self._check_options(list(self._members()), settings)
+        self._load(state["state"], settings)
 
     def _check_options(self, members: list[_Member], settings: Mapping[str, Settings]) -> None:
         for optimizer in self._optimizers:
             saved: dict[int, dict[str, Any]] = {id(group): {} for group in optimizer.param_groups}
             for member in members:
                 if member.optimizer is optimizer and member.name in settings:
-                    saved[id(member.group)][member.name] = settings[member.name][1]
+                    saved[id(member.group)][member.name] = settings[member.name].options
             groups = [(group_options(group), saved[id(group)]) for group in optimizer.param_groups]
             optimizer_fit.check_options(optimizer, groups)
 
-    def _load(self, state: Mapping[str, Any]) -> None:
+    def _load(self, state: Mapping[str, Any], settings: Mapping[str, Settings]) -> None:
+        """Turn the state by name into torch's state by position, and load that."""
         names = self._names()
         for optimizer in self._optimizers:
-            packed, loaded = {**optimizer.state_dict(), "state": {}}, {}
+            packed = {**optimizer.state_dict(), "state": {}}
+            loaded = {}
             for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
-                saved_options: dict[str, Any] = {}
+                group_had: dict[str, Any] = {}  # the options of its first saved parameter
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
                     name = names[id(parameter)]
-                    stepped, options, shared = state["settings"].get(name, (False, {}, {}))
-                    saved_options = saved_options or options
-                    packed["state"].update(shared)
-                    if stepped:
-                        packed["state"][number] = loaded[parameter] = state["state"][name]
-                for key, value in saved_options.items():
+                    if name not in settings:
+                        continue
+                    group_had = group_had or settings[name].options
+                    packed["state"].update(settings[name].shared)
+                    if settings[name].stepped:
+                        packed["state"][number] = state[name]
+                        loaded[parameter] = state[name]
+                for key, value in group_had.items():
                     if key not in optimizer_fit.IMPLEMENTATION:
                         numbered[key] = tree.placed_like(value, group.get(key))
             further = packed["state"].pop(_FURTHER, {})
             optimizer.load_state_dict(packed | tree.placed_like(dict(further), packed))
-            # torch casts all state to the parameter's dtype, float32 master weights too.
-            for parameter, own in () if _is_torchs(optimizer) else loaded.items():
-                for key, cast in optimizer.state[parameter].items():
-                    kept = own.get(key)
-                    if isinstance(kept, Tensor) and key != "step" and kept.dtype != cast.dtype:
-                        optimizer.state[parameter][key] = kept.to(cast.device)
+            if not _is_torchs(optimizer):
+                _undo_casts(optimizer, loaded)
 
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's part of the state. For `save` to call."""
@@ -179,7 +190,7 @@ class OptimizerState(Item, Stateful):
             for name in member.state:  # placeholders are never loaded, and may be anything
                 flat = tree.flat((key, "state", member.name, str(name)))
                 capture.may_be_infinite[flat] = optimizer_fit.may_be_infinite(flat)
-            capture.add((key, "settings", member.name), member.settings, Role.UNCHECKED)
+            capture.add((key, "settings", member.name), tuple(member.settings), Role.UNCHECKED)
         capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
 
     def _kinds(self) -> list[str]:
@@ -188,16 +199,10 @@ class OptimizerState(Item, Stateful):
     def plan_load(self, key: str, plan: Plan) -> None:
         """Check that the stored state fits. For `load` to call."""
         reader, members = plan.reader, list(self._members())
-        ours, torchs = reader.under(f"{key}.settings"), reader.under(f"{key}.param_groups")
-        if not ours and not torchs:
+        if not reader.under(f"{key}.settings") and not reader.under(f"{key}.param_groups"):
             raise plan.lacks(f"the optimizer {key!r}", "Check the key, or name it in optional=.")
         reader.prefetch(key)
-        settings: dict[str, Settings] = {}
-        # As torch's get_optimizer_state_dict() has it, for a run that adopts this package.
-        for group in reader.subtree(f"{key}.param_groups"):
-            for name in group["params"]:
-                settings[name] = bool(reader.under(f"{key}.state.{name}")), group_options(group), {}
-        settings |= {each.name: plan.read(ours[each.name]) for each in members if each.name in ours}
+        settings = _read_settings(key, members, plan)
         self._check_options(members, settings)
         kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
         if set(kinds).isdisjoint(self._kinds()):
@@ -207,36 +212,82 @@ class OptimizerState(Item, Stateful):
                 stacklevel=2,
             )
         state = {}
-        # A parameter with no settings was frozen then, and starts fresh.
-        for member in (member for member in members if member.name in settings):
-            prefix = f"{key}.state.{member.name}"
-            if settings[member.name][0]:
-                state[member.name] = _plan_state(member, settings[member.name][1], prefix, plan)
+        for member in members:
+            if member.name not in settings:
+                continue  # it was frozen then, and starts fresh
+            saved, prefix = settings[member.name], f"{key}.state.{member.name}"
+            if saved.stepped:
+                state[member.name] = _plan_state(member, saved.options, prefix, plan)
             else:
                 plan.claim(reader.under(prefix).values())
         plan.watch(f"{key}.state")
-        plan.steps.append(lambda: self._load({"state": state, "settings": settings}))
+        plan.steps.append(lambda: self._load(state, settings))
+
+
+def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:
+    """What torch's `state_dict()` has beyond the groups and each parameter's own state."""
+    shared = {key: value for key, value in packed["state"].items() if not isinstance(key, int)}
+    further = {key: packed[key] for key in packed if key not in ("state", "param_groups")}
+    if further:
+        shared[_FURTHER] = further
+    return shared
+
+
+def _undo_casts(optimizer: Optimizer, loaded: Mapping[Tensor, Mapping[Any, Any]]) -> None:
+    """`load_state_dict` casts all state to the parameter's dtype, float32 master weights too."""
+    for parameter, saved_state in loaded.items():
+        for key, cast in optimizer.state[parameter].items():
+            saved = saved_state.get(key)
+            if isinstance(saved, Tensor) and key != "step" and saved.dtype != cast.dtype:
+                optimizer.state[parameter][key] = saved.to(cast.device)
+
+
+def _read_settings(key: str, members: list[_Member], plan: Plan) -> dict[str, Settings]:
+    reader, settings = plan.reader, {}
+    # A run that adopts this package has what torch's get_optimizer_state_dict() gave: groups that
+    # list their parameters by name.
+    for group in reader.subtree(f"{key}.param_groups"):
+        for name in group["params"]:
+            stepped = bool(reader.under(f"{key}.state.{name}"))
+            settings[name] = Settings(stepped, group_options(group), {})
+    stored_keys = reader.under(f"{key}.settings")
+    for member in members:
+        if member.name in stored_keys:
+            settings[member.name] = Settings(*plan.read(stored_keys[member.name]))
+    return settings
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
 
 
+def _expected_state(
+    member: _Member, options: dict[str, Any], prefix: str, plan: Plan
+) -> dict[Any, Any]:
+    """State to load into: the optimizer's own, or else that of a trial step. It may be empty."""
+    if member.state:
+        return member.state
+    reader, parameter = plan.reader, member.parameter
+    # The state of torch's own optimizers is plain tensors. If each is a step count or is like the
+    # parameter, a trial step could tell nothing more.
+    plain = StoredSpec(parameter.shape, parameter.dtype), StoredSpec((), torch.float32)
+    specs = filter(None, map(reader.spec, reader.under(prefix).values()))
+    if _is_torchs(member.optimizer) and all(spec in plain for spec in specs):
+        return {}
+    group = dict(member.group)
+    for key, value in options.items():
+        group[key] = tree.placed_like(value, member.group.get(key))
+    return blank_state(member.optimizer, group, parameter)
+
+
 def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Plan) -> Any:
     """One parameter's state, with tensors that the plan is going to fill."""
-    reader, parameter = plan.reader, member.parameter
-    specs = [spec for key in reader.under(prefix).values() if (spec := reader.spec(key))]
-    # torch's own optimizers have plain state, so where all of it goes as the parameter does, there
-    # is nothing that a trial step could tell.
-    simple = _is_torchs(member.optimizer) and all(
-        spec in ((parameter.shape, parameter.dtype), ((), torch.float32)) for spec in specs
-    )
-    like = member.state
-    if not like and not simple:
-        placed = {k: tree.placed_like(v, member.group.get(k)) for k, v in options.items()}
-        like = blank_state(member.optimizer, member.group | placed, parameter)
+    reader = plan.reader
+    expected = _expected_state(member, options, prefix, plan)
     saved = reader.children(prefix)
-    if lacking := [key for key in like if str(key) not in saved and isinstance(like[key], Tensor)]:
+    needed = [key for key, value in expected.items() if isinstance(value, Tensor)]
+    lacking = [key for key in needed if str(key) not in saved]
+    if lacking:
         raise EMAError(
             f"The saved state of {member.name} has {listing(saved)}, but this "
             f"{type(member.optimizer).__name__} also needs {listing(lacking)}. Use the optimizer "
@@ -244,9 +295,10 @@ def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Pla
         )
 
     def place(key: str) -> Any:
-        if not (spec := reader.spec(key)):
+        spec = reader.spec(key)
+        if spec is None:
             return plan.read(key)
-        tensor: Any = like.get(key[len(prefix) + 1 :])
+        tensor = expected.get(key.removeprefix(f"{prefix}."))
         if not isinstance(tensor, Tensor):
             tensor = _new_state(key, spec, member)
         plan.read_later(key, tensor)
@@ -255,7 +307,7 @@ def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Pla
     return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), place)
 
 
-def _new_state(key: str, spec: tuple[tuple[int, ...], torch.dtype], member: _Member) -> Tensor:
+def _new_state(key: str, spec: StoredSpec, member: _Member) -> Tensor:
     (shape, dtype), parameter = spec, member.parameter
     if shape == parameter.shape and not key.endswith(".step"):
         return sharding.empty_like(parameter, dtype)

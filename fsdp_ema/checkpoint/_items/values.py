@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from ..._base import internals, sharding, tensors
 from ...errors import EMAError, listing
 from .._format import tree
+from .._read.contents import StoredSpec
 from .._read.plan import Plan
 from .._write.capture import Capture, Role
 from .item import Item
@@ -42,7 +43,12 @@ def refill(container: Any, values: Any) -> Any:
 
 
 class Restorer:
-    """Plans to turn the present value into the saved one, filling the tensors that fit."""
+    """Plans to turn the present value into the saved one, filling the tensors that fit.
+
+    A load changes nothing until every rank has checked everything. So each method only tells the
+    plan what to read, and returns a `Later` that builds the value afterwards. With `in_place`, the
+    present lists and mappings are refilled, since the caller may hold references to them.
+    """
 
     def __init__(self, plan: Plan, in_place: bool) -> None:
         self._plan, self._reader, self._in_place = plan, plan.reader, in_place
@@ -60,68 +66,88 @@ class Restorer:
         return self._by_present_keys(prefix, current)
 
     def _node(self, node: tree.Node, current: Any, is_weight: bool = False) -> Later:
-        if node[0] == tree.LEAF:
-            return self._leaf(node[1], node[2], current, is_weight)
-        if node[0] == tree.MAP:
-            return self._mapping(node[1], dict(node[2]), current)
-        present = dict(enumerate(current)) if isinstance(current, list) else {}
-        items = [self._node(child, present.get(index)) for index, child in enumerate(node[1])]
-        reuse = self._in_place and isinstance(current, list) and self._plan.take(current)
-        return lambda: refill(current if reuse else [], [item() for item in items])
+        kind, *fields = node
+        if kind == tree.LEAF:
+            key, placed = fields
+            return self._leaf(key, placed, current, is_weight)
+        if kind == tree.MAP:
+            twin, slots = fields
+            return self._mapping(twin, dict(slots), current)
+        return self._list(fields[0], current)
+
+    def _list(self, saved: list[tree.Node], current: Any) -> Later:
+        is_list = isinstance(current, list)
+        present = dict(enumerate(current)) if is_list else {}
+        items = [self._node(node, present.get(index)) for index, node in enumerate(saved)]
+        container = current if is_list and self._may_refill(current) else []
+        return lambda: refill(container, [item() for item in items])
 
     def _mapping(self, twin: Any, saved: dict[Any, tree.Node], current: Any) -> Later:
+        """`twin` is an empty mapping of the saved type, or None if that could not be stored."""
         present = dict(current) if isinstance(current, Mapping) else {}
         of_module = internals.is_module_state(current)
         if present and tree.holds_weights(current):
-            if missing := [
-                k for k, v in present.items() if isinstance(v, Tensor) and k not in saved
-            ]:
-                raise self._plan.lacks(listing(missing), _SAME_STATE)
-            # The other pipeline stages' weights have no place here.
-            saved = {
-                key: node
-                for key, node in saved.items()
-                if key in present or not (of_module or (node[0] == tree.LEAF and node[2]))
-            }
+            saved = self._for_this_stage(saved, present, of_module)
         items = {key: self._node(node, present.get(key), of_module) for key, node in saved.items()}
-        alike = isinstance(current, MutableMapping) and type(twin) in (type(current), type(None))
-        if alike and self._in_place and self._plan.take(current):
-            twin = current
-        elif twin is None:
-            twin = tree.empty_twin(current) if alike else None
-        return lambda: refill(
-            {} if twin is None else twin, {k: item() for k, item in items.items()}
-        )
+
+        container = twin
+        if isinstance(current, MutableMapping) and (twin is None or type(twin) is type(current)):
+            if self._may_refill(current):
+                container = current
+            elif twin is None:
+                container = tree.empty_twin(current)
+        if container is None:
+            container = {}
+        return lambda: refill(container, {key: item() for key, item in items.items()})
+
+    def _may_refill(self, container: object) -> bool:
+        return self._in_place and self._plan.take(container)
+
+    def _for_this_stage(
+        self, saved: dict[Any, tree.Node], present: dict[Any, Any], of_module: bool
+    ) -> dict[Any, tree.Node]:
+        """A mapping of weights needs all that it has, and none of the other pipeline stages'."""
+        needed = [key for key, value in present.items() if isinstance(value, Tensor)]
+        missing = [key for key in needed if key not in saved]
+        if missing:
+            raise self._plan.lacks(listing(missing), _SAME_STATE)
+        kept = {}
+        for key, node in saved.items():
+            is_weight = of_module or tree.was_dtensor(node)
+            if key in present or not is_weight:
+                kept[key] = node
+        return kept
 
     def _leaf(self, key: str, placed: str | None, current: Any, is_weight: bool) -> Later:
         plan, spec = self._plan, self._reader.spec(key)
         is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
         if is_tensor:
             sharding.require_known_sharding(key, current)
-        is_weight = is_tensor and (is_weight or tree.is_weight(current))
         same_shape = is_tensor and spec and not current.is_meta and current.shape == spec.shape
-        if same_shape and plan.is_filled(current) and not sharding.is_encoded(current):
-            return self._tied(key, current)
-        if is_weight:
-            plan.read_later(key, current, is_buffer=True)
+        if spec and same_shape and plan.is_filled(current) and not sharding.is_encoded(current):
+            return self._tied(key, spec, current)
+        if is_tensor and (is_weight or tree.is_weight(current)):
+            plan.read_later(key, current, is_buffer=True)  # it must fit: a model holds this memory
             return lambda: current
         if spec is None:
             value = tree.placed_like(plan.read(key), current)
             return lambda: value
-        same_shape = same_shape and 0 not in current.stride() and plan.take(current)
-        if same_shape and current.dtype == spec.dtype:
+
+        # An expanded tensor has a stride of 0, and so no room for each of its values.
+        is_fillable = same_shape and 0 not in current.stride() and plan.take(current)
+        if is_fillable and current.dtype == spec.dtype:
             plan.read_later(key, current)
             return lambda: current
-        fresh = self._new_tensor(key, placed, current if is_tensor else None)
+        fresh = self._new_tensor(key, spec, placed, current if is_tensor else None)
         plan.read_later(key, fresh)
-        if same_shape and current.is_floating_point() and fresh.is_floating_point():
+        if is_fillable and current.is_floating_point() and fresh.is_floating_point():
             # Something else may hold its memory, as a model does that of a detached weight.
             plan.steps.append(partial(tensors.overwrite, current, fresh))
         return lambda: fresh
 
-    def _tied(self, key: str, current: Tensor) -> Later:
+    def _tied(self, key: str, spec: StoredSpec, current: Tensor) -> Later:
         """For a tensor whose memory another key fills. It stays tied only if the values agree."""
-        own = sharding.empty_like(current, (self._reader.spec(key) or ((), None))[1])
+        own = sharding.empty_like(current, spec.dtype)
         self._plan.read_later(key, own)
 
         def choose() -> Tensor:
@@ -130,8 +156,10 @@ class Restorer:
 
         return choose
 
-    def _new_tensor(self, key: str, placed: str | None, current: Tensor | None) -> Tensor:
-        shape, dtype = self._reader.spec(key) or ((), None)
+    def _new_tensor(
+        self, key: str, spec: StoredSpec, placed: str | None, current: Tensor | None
+    ) -> Tensor:
+        shape, dtype = spec
         if placed and current is None:
             # An optimizer's own state_dict() is empty at first, and its state goes as the weights.
             for known in self._plan.into.values():
@@ -154,9 +182,8 @@ class Restorer:
             if key in reader or reader.under(key):
                 # Empty now, it may have grown into a mapping or a list by the time it was saved.
                 of_module = internals.is_module_state(container)
-                steps.append(
-                    (container, slot, self._node(reader.guessed_outline(key), value, of_module))
-                )
+                later = self._node(reader.guessed_outline(key), value, of_module)
+                steps.append((container, slot, later))
             elif not isinstance(value, Mapping):
                 missing.append(key)
         if missing:
@@ -171,21 +198,27 @@ class Restorer:
         return assign
 
 
+def _refuse_nested_items(state: Any, key: str) -> None:
+    for path, holder, slot in tree.leaves(state, key, (key,)):
+        value = holder[slot]
+        items = value if isinstance(value, list | tuple) else [value]
+        for item in items:
+            if isinstance(item, Stateful | Item):
+                raise EMAError(
+                    f"The {type(item).__name__} at {tree.flat(path)} is nested in the state, "
+                    "where DCP would pickle one rank's part of it. Make it a top-level value, "
+                    'as in {"ema": ema}.'
+                )
+
+
 class ValueItem(Item):
     """`state[key]`, for any value that is no item itself."""
 
     def __init__(self, state: Any, key: str) -> None:
         self._state, self._value = state, state[key]
         self._is_stateful = isinstance(self._value, Stateful)
-        for path, holder, slot in () if self._is_stateful else tree.leaves(state, key, (key,)):
-            items = holder[slot] if isinstance(holder[slot], list | tuple) else [holder[slot]]
-            for item in items:
-                if isinstance(item, Stateful | Item):
-                    raise EMAError(
-                        f"The {type(item).__name__} at {tree.flat(path)} is nested in the state, "
-                        "where DCP would pickle one rank's part of it. Make it a top-level value, "
-                        'as in {"ema": ema}.'
-                    )
+        if not self._is_stateful:
+            _refuse_nested_items(state, key)
 
     def _data(self) -> Any:
         return self._value.state_dict() if self._is_stateful else self._value

@@ -213,7 +213,8 @@ def averaged_model(
         item = described[name]
         lazy = stored_value(reader, keys[name], item.names[0])
         dtype = dtype_named(item.dtype) if item.dtype else lazy.spec.dtype
-        return Lazy(lazy.spec._replace(dtype=dtype), lazy.read, True, item.buffer)
+        spec = lazy.spec._replace(dtype=dtype)
+        return Lazy(spec, lazy.read, is_average=True, is_buffer=item.buffer)
 
     if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
         model_key = _own_model(reader, key, described)
