@@ -1,11 +1,19 @@
 """Weighted means of tensors that arrive one at a time."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from .._base import tensors
+
+_PIECE = 1 << 16  # values
+
+
+class Term(NamedTuple):
+    tensor: Tensor
+    weights: Sequence[float]  # its share in each of the means
 
 
 class WeightedMeans:
@@ -19,18 +27,25 @@ class WeightedMeans:
         wide = tensors.widest(anchor)
         self._sums = [tensors.host_buffer(anchor.shape, wide).zero_() for _ in range(count)]
 
-    def add(self, tensor: Tensor, weights: Sequence[float]) -> None:
-        """The anchor's own weight is what the others leave of 1."""
-        if not any(weights):
-            return
-        for piece, anchor, *sums in tensors.in_step(
-            tensor, self._anchor, *self._sums, limit=1 << 16
-        ):
-            distance = piece.to(sums[0].dtype, copy=True).sub_(anchor)
-            scaled = torch.empty_like(distance)
-            for total, weight in zip(sums, weights, strict=True):
-                if weight:  # not `add_(alpha=)`, whose last bit depends on how a tensor is cut
-                    total.add_(torch.mul(distance, weight, out=scaled))
+    @np.errstate(all="ignore")  # a mask's infinities are put right in `results`
+    def add(self, terms: Sequence[Term]) -> None:
+        """The anchor's own weight is what the others leave of 1.
+
+        Terms that come together cost less, since each piece of a sum is in the cache for all.
+        The inner loop is NumPy's, which is quicker here than torch's two calls. One call of
+        `add_(alpha=)` will not do: its last bit depends on how a tensor is cut.
+        """
+        terms = [term for term in terms if any(term.weights)]
+        count, wide = len(self._sums), self._sums[0].dtype
+        given = [term.tensor for term in terms]
+        for anchor, *rest in tensors.in_step(self._anchor, *self._sums, *given, limit=_PIECE):
+            sums, pieces = [total.numpy() for total in rest[:count]], rest[count:]
+            scaled = np.empty_like(sums[0])
+            for piece, term in zip(pieces, terms, strict=True):
+                distance = piece.to(wide, copy=True).sub_(anchor).numpy(force=True)
+                for total, weight in zip(sums, term.weights, strict=True):
+                    if weight:
+                        total += np.multiply(distance, weight, out=scaled)
 
     def results(self) -> list[Tensor]:
         """A mask's infinities have no distances, and stay as the anchor has them."""

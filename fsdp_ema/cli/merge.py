@@ -14,7 +14,7 @@ from .._base.url import Location
 from .._export import weight_files
 from .._export.folder import Folder
 from .._export.placing import is_folder
-from .._export.weighted_mean import WeightedMeans
+from .._export.weighted_mean import Term, WeightedMeans
 from .._export.weights import Lazy, Spec, Values
 from ..checkpoint._format import manifest
 from ..checkpoint._read import weights as stored
@@ -121,7 +121,7 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
         anchor = last[key].read()
         total = WeightedMeans(anchor)
         for each, share in zip(opened[:-1], shares, strict=False):
-            total.add(each.values[key].read(), [share])
+            total.add([Term(each.values[key].read(), [share])])
         (result,) = total.results()
         # An infinity that the last input lacks is no mask.
         if tensors.flaw(result):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.arguments import dtype_named
 from .._base.url import Location
-from .._export.weighted_mean import WeightedMeans
+from .._export.weighted_mean import Term, WeightedMeans
 from .._export.weights import Lazy, Values
 from ..checkpoint._read import weights as stored
 from ..checkpoint._read.reader import Reader
@@ -67,16 +67,17 @@ def mix(
 
     It goes through the snapshots once, from the last, whose values are the anchor of the sums.
     """
-    stored = [(point, label) for point in recipes[0].points for label in point.gammas]
+    # For each stored average, from the last: its share in each of the wanted ones.
+    shares_from_last = zip(*(reversed(recipe.shares) for recipe in recipes), strict=True)
     means: dict[str, WeightedMeans] = {}
-    for position in reversed(range(len(stored))):
-        read = open_average(*stored[position])
-        shares = [recipe.shares[position] for recipe in recipes]
+    for point in reversed(recipes[0].points):
+        labels = reversed(point.gammas)
+        averages = [(open_average(point, label), next(shares_from_last)) for label in labels]
         for name in names:
-            if name in means:
-                means[name].add(read(name), shares)
-            else:
-                means[name] = WeightedMeans(read(name), len(recipes))
+            terms = [Term(read(name), shares) for read, shares in averages]
+            if name not in means:
+                means[name] = WeightedMeans(terms.pop(0).tensor, len(recipes))
+            means[name].add(terms)
     results = {name: mean.results() for name, mean in means.items()}
     return [{name: each[n] for name, each in results.items()} for n in range(len(recipes))]
 
