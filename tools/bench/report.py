@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 from .measure import Row
 
+PEERS = "swa_utils", "ema-pytorch", "diffusers", "full_tensor()"
+
 
 def _figure(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
@@ -40,7 +42,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, group in zip(panels, groups, strict=True):
         names, values = [row.what for row in group], [row.value for row in group]
-        colors = ["tab:blue" if n == "fsdp_ema" or "shadow" in n else "silver" for n in names]
+        colors = ["silver" if name.startswith(PEERS) else "tab:blue" for name in names]
         below, above = zip(
             *((r.value - r.spread[0], r.spread[1] - r.value) for r in group), strict=True
         )
