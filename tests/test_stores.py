@@ -23,6 +23,7 @@ import kills
 import s3_server
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema._base import storage
+from fsdp_ema._base.storage.object_store import S3
 from fsdp_ema.checkpoint._format import manifest
 from fsdp_ema.checkpoint._read import reader
 from fsdp_ema.posthoc import PostHocEMA
@@ -189,6 +190,35 @@ def test_an_export_over_a_folder_is_whole_or_refused(bucket):
     assert cli.main(["export", bucket, f"{bucket}/one"]) == 1  # it fails half-way
     assert_same(load(client().cat(f"{bucket}/one/model.safetensors")), expected)
     assert not client().list_multipart_uploads(bucket.removeprefix("s3://"))
+
+
+def test_an_export_that_another_job_has_just_finished_is_not_overwritten(bucket, monkeypatch):
+    first, second = EMA(Net(1), 0.5), EMA(Net(2), 0.5)
+    first.update(), second.update()
+    folder, claim = f"{bucket}/many", S3.claim
+
+    def claim_after_the_other_job(*args):
+        monkeypatch.undo()
+        first.export(folder, max_shard_size="1KB")
+        return claim(*args)
+
+    monkeypatch.setattr(S3, "claim", claim_after_the_other_job)
+    with pytest.raises(EMAError, match="holds an export"):
+        second.export(folder, max_shard_size="1KB")
+    stored = {}
+    for file in client().glob(f"{folder}/*.safetensors"):
+        stored |= load(client().cat(file))
+    assert_same({name: stored[name] for name in first.weights()}, first.weights())
+
+
+def test_the_lock_of_a_job_that_was_killed_after_its_export_is_cleared(bucket):
+    (ema := EMA(Net(), 0.5)).update()
+    folder = str(ema.export(f"{bucket}/many", max_shard_size="1KB"))
+    whole_export = names_in(folder)
+    client().pipe(f"{folder}/.many.writer", b"process 1 on a host")
+    with pytest.raises(EMAError, match="holds an export"):
+        ema.export(folder, max_shard_size="1KB")
+    assert names_in(folder) == whole_export
 
 
 @on_ranks(2)

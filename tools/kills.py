@@ -33,14 +33,14 @@ from torch.distributed.fsdp import fully_shard
 from tqdm import trange
 
 import s3_server
-from fsdp_ema import EMA, checkpoint
+from fsdp_ema import EMA, EMAError, checkpoint
 
 WORKS = ("save", "overwrite", "prune", "export_file", "export_folder")
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link"}
 STORE_EVENTS = re.compile(r"CALL: (put|delete|create|upload|complete|abort)_")
 UNFINISHED = re.compile(r"\.(?!metadata|catalog).*|.*\.replaced|new-.*")
 CONTEXT = multiprocessing.get_context("forkserver")
-PATIENCE = 60
+TIMEOUT = 60
 
 
 class Kill(NamedTuple):
@@ -171,7 +171,7 @@ def worker(
     os.environ.update(settings[0])
     fsspec.config.conf.update(settings[1])
     torch.set_num_threads(1)
-    store, timeout = f"file://{folder}/store", timedelta(seconds=PATIENCE)
+    store, timeout = f"file://{folder}/store", timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     job = Job(kill.work, out)
     for version in itertools.count(1):
@@ -195,15 +195,15 @@ def trial(kill: Kill, folder: Path, url: str | None = None) -> bool:
     try:
         for process in ranks:
             process.start()
-        assert ours.poll(PATIENCE), "the first write did not return"
+        assert ours.poll(TIMEOUT), "the first write did not return"
         if kill.delay:
             time.sleep(kill.delay)
             ranks[kill.victim].kill()
-        wait([ranks[kill.victim].sentinel], PATIENCE)
+        wait([ranks[kill.victim].sentinel], TIMEOUT)
         for process in ranks if kill.everyone else ():
             process.kill()
         for process in ranks:
-            process.join(2 * PATIENCE)
+            process.join(2 * TIMEOUT)
         assert ranks[kill.victim].exitcode == -signal.SIGKILL
         assert not any(process.is_alive() for process in ranks), "the survivor hangs"
     finally:
@@ -218,8 +218,13 @@ def trial(kill: Kill, folder: Path, url: str | None = None) -> bool:
 def check(job: Job, returned: int) -> bool:
     assert job.read() in (returned, returned + 1), f"not version {returned} or the next"
     unfinished = bool(job.leftovers())
-    if job.in_store and job.work == "export_folder" and not job.is_whole(returned + 1):
-        job.write(returned + 1)  # a folder is cleared by the next export into it
+    if job.in_store and job.work == "export_folder":
+        # A folder is cleared by the next export into it, even one that finds it whole.
+        was_whole = job.is_whole(returned + 1)
+        try:
+            job.write(returned + 1)
+        except EMAError as error:
+            assert was_whole and "holds an export" in str(error), error
     job.write(1000)
     assert job.read() == 1000 and not job.leftovers(), f"left over: {job.leftovers()}"
     return unfinished

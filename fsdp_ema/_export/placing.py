@@ -110,6 +110,7 @@ class _ByRename(Place[Path]):
             if (home, prefix) == self._home_and_prefix():
                 break
             self._lock.release()  # the writer that we waited for has made the folder
+        self._check(storage.children(self.path))  # again, for what that writer has left
         leftovers = self._leftovers(home, prefix)
         if home == self.path:
             leftovers += self._leftovers(home.parent, f".{home.name}")
@@ -189,17 +190,20 @@ class _ByLastObject(Place[Url]):
         return self.path if is_folder(self.path) else self.path.parent
 
     def begin(self) -> None:
-        path, whole = self.path, {self._folder.index_name, f"{self._folder.stem}.safetensors"}
+        path = self.path
+        self._check(storage.children(path))
+        self._lock = WriterLock(self._home / f".{path.name}.writer")
+        # Only a listing from after taking the lock shows an export that another job has just
+        # finished. If we are refused now, `discard` also clears a lock that a killed job has left.
         self._present = storage.children(path)
         self._check(self._present)
-        if (earlier := whole & self._present.keys()) and (
-            self._is_sharded or earlier - {*self._names}
-        ):
+        last_objects = {self._folder.index_name, f"{self._folder.stem}.safetensors"}
+        earlier = last_objects & self._present.keys()
+        if earlier and (self._is_sharded or earlier != set(self._names)):
             raise EMAError(
                 f"{path} holds an export, and a store cannot replace several files at once. Export "
                 "to a new folder, or delete this one first."
             )
-        self._lock = WriterLock(self._home / f".{path.name}.writer")
         storage.of(path).abort_uploads(self._home, self._weights)
 
     @contextmanager
