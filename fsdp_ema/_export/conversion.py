@@ -121,6 +121,11 @@ def record(
     return {"keys": keys, "steps": recorder.steps}
 
 
+def renaming(sources: Mapping[str, str]) -> dict[str, Any]:
+    """The notes that write each key from its source key, unchanged."""
+    return {"steps": list(sources.values()), "keys": {key: n for n, key in enumerate(sources)}}
+
+
 def _steps_in(arguments: object) -> Iterator[int]:
     """The numbers of the steps whose results are among these encoded arguments."""
     if isinstance(arguments, list):
@@ -134,8 +139,7 @@ class Conversion:
     """Replays notes. With none, each key is written as it is."""
 
     def __init__(self, notes: Mapping[str, Any] | None, given: Mapping[str, Spec]) -> None:
-        if not notes:
-            notes = {"steps": list(given), "keys": {key: n for n, key in enumerate(given)}}
+        notes = notes or renaming({key: key for key in given})
         self._steps: list[Step] = notes["steps"]
         self._given = given
         self._needs: list[tuple[str, ...]] = []  # the source keys behind each step

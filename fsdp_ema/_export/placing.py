@@ -191,7 +191,7 @@ class _ByLastObject(Place[Url]):
 
     def begin(self) -> None:
         path = self.path
-        self._check(storage.children(path))
+        self._check(storage.children(path))  # a lock inside would hide that `path` is a file
         self._lock = WriterLock(self._home / f".{path.name}.writer")
         # Only a listing from after taking the lock shows an export that another job has just
         # finished. If we are refused now, `discard` also clears a lock that a killed job has left.

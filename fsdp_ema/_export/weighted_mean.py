@@ -36,6 +36,8 @@ class WeightedMeans:
         `add_(alpha=)` will not do: its last bit depends on how a tensor is cut.
         """
         terms = [term for term in terms if any(term.weights)]
+        if not terms:
+            return
         count, wide = len(self._sums), self._sums[0].dtype
         given = [term.tensor for term in terms]
         for anchor, *rest in tensors.in_step(self._anchor, *self._sums, *given, limit=_PIECE):

@@ -151,7 +151,7 @@ def _report(reader: Reader) -> Report:
     models = {}
     for key in weights.models(reader):
         # Another trainer's average looks like a model, and is listed among the averages alone.
-        if not any(f"{average}.".startswith(f"{key}.") for average in foreign):
+        if not weights.at_or_under(key, foreign):
             models[key] = _model(reader, key)
 
     top_level = {}

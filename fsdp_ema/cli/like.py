@@ -8,7 +8,7 @@ from typing import Any
 from .._base import storage
 from .._base.url import Location
 from .._export import safetensors_header, weight_files
-from .._export.conversion import Conversion
+from .._export.conversion import Conversion, renaming
 from .._export.folder import Folder
 from .._export.weights import Spec
 from ..errors import EMAError, listing
@@ -23,10 +23,6 @@ def _as_in_an_adapter_file(key: str) -> str:
     key = re.sub(r"(\.lora_magnitude_vector)\.[^.]+\.weight$", r"\1", key)
     key = re.sub(r"(\.(lora|ia3)_(?!magnitude)\w+)\.[^.]+", r"\1", key)
     return key.removeprefix("base_model.model.")
-
-
-def _renaming(pairs: Mapping[str, str]) -> dict[str, object]:
-    return {"steps": list(pairs.values()), "keys": {key: n for n, key in enumerate(pairs)}}
 
 
 def folder_like(
@@ -78,7 +74,7 @@ def _adapter(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -> dict[str,
             pairs[key] = key
         elif len(fitting) == 1:
             pairs[key] = fitting[0]
-    return _renaming(pairs)
+    return renaming(pairs)
 
 
 def _full_model(
@@ -91,7 +87,7 @@ def _full_model(
             return notes
     kept = {given[key].source for key in wanted if key in given}
     if not (extra := [key for key, spec in given.items() if spec.source not in kept]):
-        return _renaming({key: key for key in given if key in wanted})
+        return renaming({key: key for key in given if key in wanted})
     raise EMAError(
         f"The weights have {listing(extra)}, which --like {path} has no place for. Give a folder "
         "of the same model; for one of transformers, that package has to be installed."

@@ -69,8 +69,7 @@ def _open(path: Location, args: Namespace) -> _Input:
 def _open_checkpoint(reader: Reader, args: Namespace) -> _Input:
     key = args.key or stored.default_model(reader) or "model"
     averages = (*stored.averages(reader), *stored.foreign_averages(reader))
-    leads_to_average = any(f"{each}.".startswith(f"{key}.") for each in averages)
-    if leads_to_average and key not in stored.live_models(reader):
+    if stored.at_or_under(key, averages) and key not in stored.live_models(reader):
         values, model_key = stored.averaged_model(reader, key, args.model_key, args.tracked_only)
     else:
         values, model_key = stored.model(reader, key), None

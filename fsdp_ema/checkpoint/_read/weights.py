@@ -5,7 +5,7 @@ pattern such as `ema.state.*.value`, whose star stands for the names of the mode
 """
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -112,6 +112,11 @@ def foreign_averages(reader: Reader) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
+def at_or_under(key: str, candidates: Iterable[str]) -> list[str]:
+    """Those of `candidates` that are `key` itself, or lie inside it."""
+    return [each for each in candidates if f"{each}.".startswith(f"{key}.")]
+
+
 def _choices(reader: Reader) -> str:
     known = listing([*averages(reader), *foreign_averages(reader)], 20)
     return f"Its averages: {known}. Its keys: {listing(reader.top_keys(), 20)}."
@@ -125,7 +130,7 @@ def average(reader: Reader, key: str) -> Average:
         described = {name: TensorInfo([name], dtype=None, buffer=False) for name in keys}
         described |= meta.by_name()
         return Average(keys, described, meta)
-    inside = [each for each in foreign_averages(reader) if f"{each}.".startswith(f"{key}.")]
+    inside = at_or_under(key, foreign_averages(reader))
     if len(inside) > 1 and key not in inside:
         raise EMAError(f"{key!r} in {reader.path} holds several averages. {_choices(reader)}")
     keys = names_at(reader, inside[0] if len(inside) == 1 else key)
