@@ -1,7 +1,12 @@
 """The exceptions that the package raises, and the wording that their messages share."""
 
+import inspect
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# A warning points at the first caller that is none of these.
+_NOT_THE_USER = ("fsdp_ema", "torch", "contextlib")
 
 
 class EMAError(RuntimeError):
@@ -18,6 +23,14 @@ class NotFinite(EMAError):
 
 class NewerFormat(EMAError):
     """Stored by a later release. Unlike damage, this is never passed over."""
+
+
+def warn(message: str) -> None:
+    """Give a `UserWarning` that points at the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

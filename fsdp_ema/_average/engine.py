@@ -5,7 +5,6 @@ The engine holds four parts together. The `StepRule` counts steps and turns each
 live model still is. The optional `Target` is a second module that is kept equal to the average.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -19,7 +18,7 @@ from .._model import filters, swap
 from .._model.copying import sharded_alike
 from .._model.load_hooks import Load, LoadHooks
 from .._model.scan import Entry, Model, Place, Scan, parts_of
-from ..errors import EMAError, listing
+from ..errors import EMAError, listing, warn
 from . import notices, optimizer_modes, stored_form
 from .life_cycle import LifeCycle, Phase
 from .loading import Counters
@@ -309,10 +308,9 @@ class Engine:
     def state(self, scan: Scan, averages: Mapping[str, Tensor]) -> dict[str, Any]:
         """The stored form, around the result of `shards` or `whole`."""
         if self.shadow.lost:
-            warnings.warn(
+            warn(
                 f"{listing(self.shadow.lost.values(), 3)}, so this state will not load into the "
-                "model as it is now. To give up those averages, call reset_changed().",
-                stacklevel=3,
+                "model as it is now. To give up those averages, call reset_changed()."
             )
         return stored_form.pack(averages, self.rule, self.shadow, scan, self.life.follows_live)
 

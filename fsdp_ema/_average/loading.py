@@ -3,7 +3,6 @@
 `checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all plan their loads here.
 """
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from .._base import sharding, tensors
 from .._model.scan import Scan
-from ..errors import EMAError, listing
+from ..errors import EMAError, listing, warn
 from .shadow import Shadow
 from .stored_form import Meta
 
@@ -82,14 +81,13 @@ def check_ties(meta: Meta, scan: Scan) -> None:
         if len(set(map(id, entry.tensors))) == 1:
             raise EMAError(f"{problem}, so one would be lost. Untie them, as in the saved run.")
         # Parameters that only share their memory may have been saved one by one, with equal values.
-        warnings.warn(f"{problem}. All go on from that of the first.", stacklevel=2)
+        warn(f"{problem}. All go on from that of the first.")
     for tensor in meta.tensors:
         entries = {scan.by_name[name] for name in tensor.names if name in scan.by_name}
         if len(entries) > 1:
-            warnings.warn(
+            warn(
                 f"{listing(tensor.names)} had one saved average, but are separate tensors in the "
-                "model. Each goes on from a copy of it.",
-                stacklevel=2,
+                "model. Each goes on from a copy of it."
             )
 
 
@@ -100,8 +98,7 @@ def warn_if_not_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
         if tensors.shows_divergence(flaw, scan.by_name[name].is_buffer):
             diverged.append(name)
     if diverged:
-        warnings.warn(
+        warn(
             f"The loaded average of {listing(diverged)} is not finite, and no update can "
-            "repair it. Load an earlier one, or call reset().",
-            stacklevel=4,
+            "repair it. Load an earlier one, or call reset()."
         )

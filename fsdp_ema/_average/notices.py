@@ -1,11 +1,10 @@
 """Warnings of an average that is not what its user takes it for."""
 
-import warnings
-
 import torch
 
 from .._base import internals, sharding, tensors
 from .._model.scan import Scan
+from ..errors import warn
 from .shadow import Shadow
 from .step_rule import StepRule
 
@@ -17,23 +16,21 @@ NEVER_UPDATED = (
 
 def warn_of_spectral_norm(scan: Scan) -> None:
     if any(map(internals.has_spectral_norm, scan.modules)):
-        warnings.warn(
+        warn(
             "The model uses spectral norm, whose vectors do not fit averaged weights. To "
             "recalibrate them, run some batches in train mode inside apply_to_model(), and "
-            "evaluate or export there.",
-            stacklevel=4,
+            "evaluate or export there."
         )
 
 
 def warn_if_not_begun(rule: StepRule) -> None:
     """For an export, which is meant to be the end of a run."""
     if rule.was_never_updated:
-        warnings.warn(NEVER_UPDATED, stacklevel=5)
+        warn(NEVER_UPDATED)
     elif rule.waiting:
-        warnings.warn(
+        warn(
             f"The average is at step {rule.step} and begins at step {rule.first_copy}, so this is "
-            "a copy of the live weights.",
-            stacklevel=5,
+            "a copy of the live weights."
         )
 
 
@@ -51,11 +48,10 @@ class Notices:
         is_replaced = self.holds_given_weights and not decay
         self.holds_given_weights = False
         if is_replaced:
-            warnings.warn(
+            warn(
                 "The weights that the average was given are being replaced by the live ones, since "
                 "its first update is a copy. To keep them, use no start_step and a schedule that "
-                "does not begin at 0, or tell load_weights() how many steps they have seen.",
-                stacklevel=4,
+                "does not begin at 0, or tell load_weights() how many steps they have seen."
             )
 
     def warn_if_stalling(self, rule: StepRule, shadow: Shadow, decay: float) -> None:
@@ -63,11 +59,10 @@ class Notices:
             return
         self._has_checked_stall = True
         if any(average.dtype == torch.float32 for average in shadow.tensors.values()):
-            warnings.warn(
+            warn(
                 f"At a decay of {decay:.8g}, a float32 average stops moving within about "
                 f"{2**-25 / (1 - decay):.2%} of the weights, since a smaller move is rounded away. "
-                "Raise update_every, which makes each move larger, or pass dtype=torch.float64.",
-                stacklevel=4,
+                "Raise update_every, which makes each move larger, or pass dtype=torch.float64."
             )
 
     def warn_if_weights_moved(self, shadow: Shadow, scan: Scan) -> None:
@@ -78,5 +73,5 @@ class Notices:
             start = sharding.local(shadow.tensors[entry.name])
             if not entry.is_buffer and not tensors.has_values(start, sharding.local(entry.tensor)):
                 self._has_warned_of_no_update = True
-                warnings.warn(f"{entry.name} has changed. {NEVER_UPDATED}", stacklevel=5)
+                warn(f"{entry.name} has changed. {NEVER_UPDATED}")
                 return

@@ -1,6 +1,5 @@
 """Optimizer hooks that update the average once the weights have finished a real step."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._base import internals, sharding
 from .._base.arguments import choice
-from ..errors import EMAError
+from ..errors import EMAError, warn
 from .engine import Engine
 
 
@@ -111,11 +110,10 @@ class Handle:
             )
         self._overlap = choice("overlap", overlap, False, True)
         if engines[0].shadow.tensors and not holding_averaged(engines[0], optimizers):
-            warnings.warn(
+            warn(
                 "The optimizer holds none of the averaged parameters, so the average would follow "
                 "the steps of another network. Attach the optimizer that trains this model, made "
-                "after fully_shard(). If this one trains master copies of it, all is well.",
-                stacklevel=3,
+                "after fully_shard(). If this one trains master copies of it, all is well."
             )
         self._engines, self._after_update, self._last = engines, after_update, optimizers[-1]
         self._dummy = self._in_container = self._due = False

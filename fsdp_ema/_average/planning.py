@@ -1,13 +1,12 @@
 """Planning the load of an average. A plan has passed every check, and has changed nothing yet."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from .._base import arguments, sharding
-from ..errors import EMAError
+from ..errors import EMAError, warn
 from . import loading, other_libraries, schedule_digest, stored_form
 from .engine import Engine
 from .loading import Counters, Match
@@ -38,16 +37,14 @@ def plan_load(
     if meta:
         loading.check_ties(meta, scan)
         if meta.settings != (current := stored_form.settings(engine.rule, engine.shadow)):
-            warnings.warn(
+            warn(
                 f"The average was saved with {meta.settings}, and continues with the "
-                f"settings in the code: {current}.",
-                stacklevel=3,
+                f"settings in the code: {current}."
             )
         elif schedule_digest.differs(meta.schedule_digest, engine.rule.schedule_digest):
-            warnings.warn(
+            warn(
                 f"The average was saved with another version of the schedule "
-                f"{current['schedule']}, and continues with the one in the code.",
-                stacklevel=3,
+                f"{current['schedule']}, and continues with the one in the code."
             )
     return match
 

@@ -1,6 +1,5 @@
 """Where the average is stored, and how it keeps up with a model whose tensors get replaced."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -10,7 +9,7 @@ from .._base import internals, memory, sharding
 from .._model.filters import Selection
 from .._model.scan import Entry, Model, Scan, parts_of, require_values
 from .._model.watch import Watch
-from ..errors import EMAError, listing
+from ..errors import EMAError, listing, warn
 from . import following, pinned
 from .following import Tracked
 from .updater import Updater
@@ -76,10 +75,9 @@ class Shadow:
         for entry, earlier in matching.found.items():
             following.finish_pruning(entry, earlier, averages[entry])
         if resized := matching.resized_buffers:
-            warnings.warn(
+            warn(
                 f"The buffer {listing(entry.name for entry in resized)} has changed its shape, so "
-                "its average starts again as a copy.",
-                stacklevel=2,
+                "its average starts again as a copy."
             )
             averages.update(zip(resized, self.new_tensors(resized), strict=True))
         self.lost = matching.lost

@@ -8,7 +8,6 @@ Each of its tensors gets its values in one of four ways:
 - Frozen parameters are copied only when they may have changed.
 """
 
-import warnings
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from .._model import swap
 from .._model.copying import Pair, sharded_alike
 from .._model.load_hooks import Load, LoadHooks
 from .._model.scan import Entry, Place, Scan
-from ..errors import EMAError, listing
+from ..errors import EMAError, listing, warn
 from .life_cycle import LifeCycle, Phase
 from .pairing import Paired, Pairing
 from .shadow import Shadow
@@ -276,11 +275,10 @@ class Target:
         self.check_if_lent()
         self._warn_of_dropped_weights()
         if late := [pair for pair in self._deferred.values() if not pair.copy.is_buffer]:
-            warnings.warn(
+            warn(
                 f"The model was loaded while a state_dict() of the target or the EMA was out, and "
                 f"neither was loaded then. So the target's {listing(p.copy.name for p in late)} "
-                "had the earlier weights for one step. Call reset() after such a load.",
-                stacklevel=4,
+                "had the earlier weights for one step. Call reset() after such a load."
             )
             for pair in late:
                 self._write_one(pair)
@@ -313,12 +311,11 @@ class Target:
         places = [place for place in self._differing if only is None or place in only]
         names = [self._differing.pop(place).copy.name for place in places]
         if names:
-            warnings.warn(
+            warn(
                 f"The weights that were loaded into the target's {listing(names)} are being "
                 "overwritten. To make them the average, call load_weights(target.state_dict()) "
                 "after that load, or pass store_in_target=True. A frozen tensor has an average "
-                'only with include="*".',
-                stacklevel=5,
+                'only with include="*".'
             )
 
 

@@ -2,7 +2,6 @@
 
 import pickle
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -13,7 +12,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from ..errors import EMAError, cause
+from ..errors import EMAError, cause, warn
 from . import connection
 from .connection import LONG_TIMEOUT, Absent, Connection
 
@@ -326,10 +325,9 @@ def _enter(ranks: Ranks, line: Connection, name: str, flag: bool) -> list[tuple[
         if line.group is None and not line.failure:
             line.open()
             if line.failure:
-                warnings.warn(
+                warn(
                     "gloo cannot connect the ranks, so fsdp_ema uses the training group, whose "
-                    f"timeout a slow write may trip. {line.failure}",
-                    stacklevel=2,
+                    f"timeout a slow write may trip. {line.failure}"
                 )
         began = time.monotonic()
         try:

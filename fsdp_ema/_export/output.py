@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice, zip_longest
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from .._base import report, tensors
 from .._base.url import Location
-from ..errors import EMAError, listing
+from ..errors import EMAError, listing, warn
 from . import placing, safetensors_header
 from .conversion import Conversion
 from .folder import Folder
@@ -66,10 +65,9 @@ class Output:
         for key, spec in () if self._pickled else self.specs.items():
             safetensors_header.require_supported(key, spec)
         if folder.left_out:
-            warnings.warn(
+            warn(
                 f"An adapter's folder leaves out the averages of {listing(folder.left_out)}, which "
-                "belong to the base model. To keep them, export to a .safetensors file.",
-                stacklevel=2,
+                "belong to the base model. To keep them, export to a .safetensors file."
             )
         files = {path.name: list(self.specs)}
         if is_folder(path):

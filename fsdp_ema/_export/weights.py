@@ -1,7 +1,6 @@
 """A source of whole weights: what the one writer takes, from a live model or a stored one."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .._base import tensors
 from .._base.arguments import dtype_name
-from ..errors import EMAError
+from ..errors import EMAError, warn
 
 
 class Spec(NamedTuple):
@@ -69,7 +68,7 @@ def check_values(
             "Export from an earlier checkpoint."
         )
     if flaw == "nan":
-        warnings.warn(f"{key} is not averaged, and is exported with NaN in it.", stacklevel=2)
+        warn(f"{key} is not averaged, and is exported with NaN in it.")
 
 
 class Lazy(NamedTuple):

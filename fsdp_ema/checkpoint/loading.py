@@ -1,14 +1,13 @@
 """`load` and `resume`: check everything on every rank, and only then change anything."""
 
 import time
-import warnings
 from collections.abc import Collection, MutableMapping
 from typing import Any, Literal
 
 from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
 from .._base.url import Location
-from ..errors import Damaged, EMAError, NotFinite
+from ..errors import Damaged, EMAError, NotFinite, warn
 from ._items.state import items_of
 from ._read.plan import Plan
 from ._read.reader import Reader
@@ -157,7 +156,5 @@ def resume(
     retention.note_resume(job.where, candidates)
     found.warn_of_denied()
     for reason in reasons:
-        warnings.warn(
-            f"Resuming from step {step}, and passing over another: {reason}", stacklevel=2
-        )
+        warn(f"Resuming from step {step}, and passing over another: {reason}")
     return step or 0

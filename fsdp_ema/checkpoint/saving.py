@@ -1,7 +1,6 @@
 """`save` and `async_save`: taking the state, and storing it as a root's next checkpoint."""
 
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
 from .._base.url import Location
-from ..errors import listing
+from ..errors import listing, warn
 from ._format.manifest import Manifest
 from ._items.state import items_of
 from ._root import retention
@@ -60,11 +59,10 @@ class _Save:
         if ranks.rank == 0:
             report.done("Saved", self.path, self._step, written.nbytes, self._began)
         if written.not_finite:
-            warnings.warn(
+            warn(
                 f"{self.path} was saved with values that are not finite, in "
                 f"{listing(written.not_finite)}. Training has diverged: resume() passes over this "
-                "checkpoint, and the last finite one is kept.",
-                stacklevel=3,
+                "checkpoint, and the last finite one is kept."
             )
 
 

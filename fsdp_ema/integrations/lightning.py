@@ -1,7 +1,6 @@
 """The average as a callback for Lightning, under either of its two package names."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
@@ -25,7 +24,7 @@ from ..checkpoint._items.average import AverageItem
 from ..checkpoint._read.plan import Plan
 from ..checkpoint._read.reader import Reader
 from ..ema import EMA
-from ..errors import EMAError, listing, nearest
+from ..errors import EMAError, listing, nearest, warn
 from ..schedules import Schedule
 from . import missing_extra
 
@@ -89,10 +88,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._suffix = f"_{index}" if (index := siblings.index(self)) else ""
         self._restored = False
         if any(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks):
-            warnings.warn(
+            warn(
                 "With save_weights_only=True, Lightning leaves the average out of checkpoints. "
-                "Turn it off, or call export() on the callback's ema.",
-                stacklevel=2,
+                "Turn it off, or call export() on the callback's ema."
             )
 
     def _average(self, pl_module: Any) -> EMA:
@@ -105,10 +103,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def _ready(self, trainer: Any, pl_module: Any) -> EMA:
         ema = self._average(pl_module)
         if trainer.ckpt_path and not self._restored:
-            warnings.warn(
-                f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.",
-                stacklevel=2,
-            )
+            warn(f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.")
             ema.reset(trainer.global_step)
             self._restored = True
         return ema

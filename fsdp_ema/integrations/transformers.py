@@ -1,6 +1,5 @@
 """The average inside the `Trainer` of transformers."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -16,7 +15,7 @@ from .._model.scan import unwrap
 from ..checkpoint._read.reader import Reader
 from ..config import parse
 from ..ema import EMA
-from ..errors import EMAError
+from ..errors import EMAError, warn
 from . import _reference, missing_extra
 
 if not (find_spec("transformers") and find_spec("accelerate")):
@@ -121,11 +120,10 @@ class EMATrainerMixin:
         target, reference = self._ema_options.get("target"), getattr(self, "ref_model", None)
         if self.ema.validation and target and reference and unwrap(target) is unwrap(reference):
             self.ema.validation = False
-            warnings.warn(
+            warn(
                 "The average's target is the reference model, so evaluating the average would "
                 "compare the reference with itself. Evaluation uses the live policy instead. For a "
-                "reference that follows the policy, pass reference_ema= in place of ema=.",
-                stacklevel=2,
+                "reference that follows the policy, pass reference_ema= in place of ema=."
             )
 
     def _stop_averaging(self) -> None:
@@ -139,15 +137,10 @@ class EMATrainerMixin:
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
         if self.ema and "ema" not in state:
-            warnings.warn(
-                f"{folder} holds no average, so it starts from the loaded weights.", stacklevel=2
-            )
+            warn(f"{folder} holds no average, so it starts from the loaded weights.")
             self.ema.reset(self._trainer.state.global_step)
         if self.reference_ema and "reference_ema" not in state:
-            warnings.warn(
-                f"{folder} holds no reference_ema, so it starts from the trainer's reference.",
-                stacklevel=2,
-            )
+            warn(f"{folder} holds no reference_ema, so it starts from the trainer's reference.")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._base._load_optimizer_and_scheduler(checkpoint)

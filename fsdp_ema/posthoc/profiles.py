@@ -3,13 +3,13 @@
 A profile is the share that each training step has in an average.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import warn
 from ..schedules import Power
 
 POOR_FIT = 0.01
@@ -48,11 +48,10 @@ def warn_if_poor(stored: Sequence[Profile], wanted: Profile, error: float) -> No
     if error <= POOR_FIT:
         return
     widths = sorted({round(Power(gamma=each.gamma).sigma_rel or 0, 6) for each in stored})
-    warnings.warn(
+    warn(
         f"The fit for sigma_rel={Power(gamma=wanted.gamma).sigma_rel:.4g} is poor: its profile "
         f"error is {error:.2g}, where {POOR_FIT} or less is good. It has "
         f"{len({each.end for each in stored})} snapshot times of sigma_rels {widths}. Ask for a "
         "sigma_rel nearer to those and for the step of a snapshot, or train with a smaller "
-        "snapshot_every.",
-        stacklevel=3,
+        "snapshot_every."
     )

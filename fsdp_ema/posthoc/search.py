@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from .._base import arguments, collective, sharding
 from ..ema import EMA
-from ..errors import EMAError
+from ..errors import EMAError, warn
 from ..schedules import Power
 from .profiles import POOR_FIT
 from .synthesis import Recipe
@@ -120,8 +119,7 @@ class Trials:
     def warn_if_best_is_at_an_end(self) -> None:
         best = self.best()[0].sigma_rel
         if best in (min(self.losses), max(self.losses)):
-            warnings.warn(
+            warn(
                 f"The best width, {best}, is at an end of those that were tried, so a better one "
-                "may lie beyond it. Pass sigma_rels= to try others.",
-                stacklevel=3,
+                "may lie beyond it. Pass sigma_rels= to try others."
             )

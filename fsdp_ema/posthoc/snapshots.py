@@ -7,7 +7,6 @@ first step, last step, count), so those of an abandoned future stay but are neve
 """
 
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ from ..checkpoint._read.reader import Reader
 from ..checkpoint._root import catalog
 from ..checkpoint._write import writer
 from ..checkpoint._write.capture import Capture, Role
-from ..errors import Damaged, EMAError, listing
+from ..errors import Damaged, EMAError, listing, warn
 from .profiles import Profile
 
 
@@ -292,4 +291,4 @@ def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:
 
 
 def _warn_of_lost(which: str, directory: Location) -> None:
-    warnings.warn(f"{which} are no longer in {directory}; the fit leaves them out.", stacklevel=3)
+    warn(f"{which} are no longer in {directory}; the fit leaves them out.")

@@ -1,6 +1,5 @@
 """A model's weights as a value of a checkpoint."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from ..._base import sharding, tensors
 from ..._model import swap
 from ..._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
-from ...errors import EMAError, listing
+from ...errors import EMAError, listing, warn
 from .._read.plan import Plan
 from .._write.capture import Capture, Role
 from .item import Item
@@ -162,16 +161,12 @@ def _check_ties(
                 f"{reader.path}, so some would be lost. Untie them, as in the saved run."
             )
         if saved:
-            warnings.warn(
-                f"{listing(names)} were separate, with equal values, and are now one tensor.",
-                stacklevel=2,
-            )
+            warn(f"{listing(names)} were separate, with equal values, and are now one tensor.")
     for names in _names_by_tensor(tensor_then):
         if len({tensor_now[name] for name in names}) > 1:
-            warnings.warn(
+            warn(
                 f"{listing(names)} were one tensor when they were saved, and will now train apart. "
-                "If they should be tied, tie them again after to_empty() or assign=True.",
-                stacklevel=2,
+                "If they should be tied, tie them again after to_empty() or assign=True."
             )
 
 

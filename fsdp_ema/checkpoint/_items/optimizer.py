@@ -6,7 +6,6 @@ Nothing goes by position, so pipeline stages do not collide and layers may be fr
 between runs.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from torch.optim import Optimizer
 from ..._average.optimizer_hooks import each_optimizer, parameters_of
 from ..._base import sharding
 from ..._model.scan import Model, Scan, parts_of
-from ...errors import EMAError, listing
+from ...errors import EMAError, listing, warn
 from .._format import tree
 from .._read.contents import StoredSpec
 from .._read.plan import Plan
@@ -206,10 +205,9 @@ class OptimizerState(Item, Stateful):
         self._check_options(members, settings)
         kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
         if set(kinds).isdisjoint(self._kinds()):
-            warnings.warn(
+            warn(
                 f"The state of {listing(kinds)} is loaded into {listing(self._kinds())}. To start "
-                "that fresh, leave it out of the state.",
-                stacklevel=2,
+                "that fresh, leave it out of the state."
             )
         state = {}
         for member in members:

@@ -1,7 +1,6 @@
 """Whether saved optimizer state fits the optimizer at hand, and what it has to be loaded into."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._base import internals, sharding
-from ...errors import EMAError, listing
+from ...errors import EMAError, listing, warn
 
 _MEMBERS = ("params", "param_names")
 # These choose an implementation, and not the algorithm. A load leaves them as the run has them.
@@ -116,10 +115,9 @@ def _warn_of_switches(group: _Group) -> None:
 def _warn_of_joined_groups(group: _Group, saved_by_name: Mapping[str, Options]) -> None:
     for name, saved in saved_by_name.items():
         if keys := _differences(saved, group.saved):
-            warnings.warn(
+            warn(
                 f"{name} was saved with {_shown(saved, keys)}, but is now in one group with "
-                f"{group.name}, and goes on with its {_shown(group.saved, keys)}.",
-                stacklevel=2,
+                f"{group.name}, and goes on with its {_shown(group.saved, keys)}."
             )
             return
 
@@ -137,8 +135,7 @@ def _warn_of_split_group(group: _Group, earlier: Sequence[_Group]) -> None:
 
 
 def _warn(saved: str, in_code: str) -> None:
-    warnings.warn(
+    warn(
         f"{saved}, where the code has {in_code}. The saved options hold; to use others, set them "
-        "in optimizer.param_groups after loading.",
-        stacklevel=2,
+        "in optimizer.param_groups after loading."
     )

@@ -1,6 +1,5 @@
 """A value of which each rank has its own, such as a data loader or a random state."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ..._base import tensors
+from ...errors import warn
 from .._format import tree
 from .._read.plan import Plan
 from .._write.capture import Capture, Role
@@ -64,10 +64,9 @@ class PerRank(Item):
             reader.prefetch(key)
             saved = [reader.value(f"{key}.rank{rank}")[0] for rank in range(size)]
             how = f"by {size} ranks"
-        warnings.warn(
+        warn(
             f"{key!r} was saved {how}, and there are {ranks.size} now, so it keeps its present "
-            "value. The saved states are in the PerRank's `saved`.",
-            stacklevel=2,
+            "value. The saved states are in the PerRank's `saved`."
         )
         plan.steps.append(lambda: self._go_without(saved))
 

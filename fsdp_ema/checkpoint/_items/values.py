@@ -1,6 +1,5 @@
 """Plain data, and objects with a `state_dict()`: they come back as they were saved."""
 
-import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ..._base import internals, sharding, tensors
-from ...errors import EMAError, listing
+from ...errors import EMAError, listing, warn
 from .._format import tree
 from .._read.contents import StoredSpec
 from .._read.plan import Plan
@@ -165,10 +164,9 @@ class Restorer:
             for known in self._plan.into.values():
                 if (known.shape, sharding.placed(known)) == (shape, placed):
                     return sharding.empty_like(known, dtype)
-            warnings.warn(
+            warn(
                 f"{key} was saved as a DTensor, and comes back whole. To get it sharded, put a "
-                "DTensor in its place before loading.",
-                stacklevel=2,
+                "DTensor in its place before loading."
             )
         device = "cpu" if current is None or current.is_meta else current.device
         return torch.empty(shape, dtype=dtype, device=device)

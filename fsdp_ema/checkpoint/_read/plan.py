@@ -1,6 +1,5 @@
 """What a load will do on this rank. Making a plan reads the checkpoint, and changes nothing."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,15 +8,14 @@ from torch import Tensor
 from ..._base import memory, sharding, tensors
 from ..._base.arguments import dtype_name
 from ..._base.collective import Ranks
-from ...errors import EMAError, listing
+from ...errors import EMAError, listing, warn
 from .reader import Filling, Reader
 
 
 def warn_of_unclaimed(keys: list[str]) -> None:
-    warnings.warn(
+    warn(
         f"The checkpoint has {listing(keys)}, which the state has no place for. Those values are "
-        "not loaded.",
-        stacklevel=2,
+        "not loaded."
     )
 
 
@@ -31,10 +29,7 @@ def _warn_of_rounding(reader: Reader, into: dict[str, Tensor]) -> None:
         if not is_widened:
             rounded.append(f"{key} ({dtype_name(spec.dtype)} to {dtype_name(tensor.dtype)})")
     if rounded:
-        warnings.warn(
-            f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes.",
-            stacklevel=2,
-        )
+        warn(f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes.")
 
 
 class Plan:

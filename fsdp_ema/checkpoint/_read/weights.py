@@ -4,7 +4,6 @@ A *key* says where weights are in any DCP checkpoint: a dotted prefix, "." for t
 pattern such as `ema.state.*.value`, whose star stands for the names of the model.
 """
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, cast
@@ -17,7 +16,7 @@ from ..._base.internals import without_wrappers
 from ..._export.folder import Folder
 from ..._export.weights import Lazy, Spec, Values
 from ..._model.scan import is_extra_state
-from ...errors import Damaged, EMAError, listing
+from ...errors import Damaged, EMAError, listing, warn
 from .._format import tree
 from .reader import Reader
 
@@ -188,10 +187,9 @@ def _own_model(reader: Reader, key: str, names: Collection[str]) -> str | None:
         return None  # the save knew that model, and it is another
     fitting = [each for each in live_models(reader) if names_at(reader, each).keys() >= set(names)]
     if len(fitting) > 1:
-        warnings.warn(
+        warn(
             f"What {key!r} does not average is taken from {guess!r}, though {listing(fitting)} all "
-            "fit. To choose, pass --model-key.",
-            stacklevel=2,
+            "fit. To choose, pass --model-key."
         )
     return guess
 
@@ -212,7 +210,7 @@ def averaged_model(
     """What `export` gave for the average at `key`, and the key of the model that had the rest."""
     keys, described, meta = average(reader, key)
     if meta and int(reader.value(f"{key}.step")) == meta.reset_step:
-        warnings.warn(NEVER_UPDATED, stacklevel=2)
+        warn(NEVER_UPDATED)
 
     def averaged(name: str) -> Lazy:
         item = described[name]

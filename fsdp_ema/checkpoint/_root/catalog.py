@@ -6,13 +6,12 @@ shortcut: what it lacks is read from the manifests, and a checkpoint is checked 
 
 import json
 import re
-import warnings
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..._base import arguments, storage
 from ..._base.url import Location
-from ...errors import Damaged, EMAError, cause, listing
+from ...errors import Damaged, EMAError, cause, listing, warn
 from .._format import manifest
 
 CHECKPOINT = r"step-(\d+)(?:\.replaced)?"
@@ -121,7 +120,7 @@ class Catalog:
     def warn_of_denied(self) -> None:
         for name, error in self._denied.items():
             note = f"{self.root / name} cannot be read, and is left alone ({cause(error)})."
-            warnings.warn(note, stacklevel=3)
+            warn(note)
 
     def _summary(self) -> dict[str, Saved]:
         with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
@@ -211,9 +210,7 @@ def latest(root: arguments.StrPath, *, tag: str | None = None) -> Location | Non
             f"{damages[0]}"
         )
     for damage in damages:
-        warnings.warn(
-            f"Using {found and found.path}, and not a damaged one: {damage}", stacklevel=2
-        )
+        warn(f"Using {found and found.path}, and not a damaged one: {damage}")
     if strangers:
-        warnings.warn(catalog.stranger_note(strangers), stacklevel=2)
+        warn(catalog.stranger_note(strangers))
     return found.path if found else None

@@ -5,7 +5,6 @@ own, and it is whatever the manifest names, which is written last. All of this r
 """
 
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from ..._base.storage import disk
 from ..._base.storage.interface import Where
 from ..._base.url import Location, Url
 from ..._base.writer_lock import WriterLock
-from ...errors import Damaged, EMAError, cause
+from ...errors import Damaged, EMAError, cause, warn
 from .._format import manifest
 from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, UNFINISHED, Catalog
 
@@ -44,7 +43,7 @@ def housekeeping(doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        warnings.warn(f"Could not {doing}: {cause(error)}", stacklevel=2)
+        warn(f"Could not {doing}: {cause(error)}")
 
 
 class Commit(ABC, Generic[Where]):

@@ -1,13 +1,12 @@
 """Which checkpoints a save may delete or replace. Never the last one to go on from."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..._base import storage
 from ..._base.url import Location
-from ...errors import EMAError
+from ...errors import EMAError, warn
 from .._format import manifest
 from .._read.reader import Reader
 from .catalog import Catalog, Saved
@@ -74,10 +73,9 @@ def _was_missed_by_resume(checkpoint: Saved) -> bool:
         lineage.prunable.add(checkpoint.identity)
         return False
     lineage.spared.add(checkpoint.identity)
-    warnings.warn(
+    warn(
         f"{checkpoint.path} is sound, but this run did not resume from it or save it, so it is not "
-        "pruned. To go on from it, give it to checkpoint.load(); else delete it.",
-        stacklevel=2,
+        "pruned. To go on from it, give it to checkpoint.load(); else delete it."
     )
     return True
 

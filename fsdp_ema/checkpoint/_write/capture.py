@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import Enum
@@ -22,7 +21,7 @@ from ..._export import libraries
 from ..._export.folder import Folder
 from ..._export.weights import Spec, specs_of
 from ..._model.scan import Scan
-from ...errors import EMAError, cause, listing
+from ...errors import EMAError, cause, listing, warn
 from .._format import manifest, tree
 
 
@@ -224,11 +223,10 @@ class Capture:
                 plain.append(key.removeprefix(tree.OUTLINES))
         replicas.refuse_differing(refused)
         if plain:
-            warnings.warn(
+            warn(
                 f"The ranks have different values of {listing(plain)}, and only one value is "
                 "stored for all. To give each its own back, make that a top-level value "
-                "of the state, wrapped in checkpoint.PerRank(...).",
-                stacklevel=2,
+                "of the state, wrapped in checkpoint.PerRank(...)."
             )
 
     def _key_of_model(self, wanted: Scan) -> str | None:
