@@ -59,6 +59,14 @@ def _word(name: str, value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _validation(name: str, value: Any) -> bool | str:
+    if _word(name, value) == "both":
+        return "both"
+    if str(value).strip().lower() not in _BOOLEANS:
+        raise ValueError(f"{name} must be true, false or both, not {value!r}.")
+    return _boolean(name, value)
+
+
 def _as_is(name: str, value: Any) -> Any:
     return value
 
@@ -95,7 +103,7 @@ def _decay(name: str, value: Any) -> Any:
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "enabled": _boolean,
-    "validation": _boolean,
+    "validation": _validation,
     "decay": _decay,
     "device": _word,
     "mode": _word,
@@ -113,40 +121,19 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "target_names": _as_is,
     "backup_device": _word,
 }
-_WARMUP = "decay: {type: warmup, max_decay: ..., inv_gamma: ..., power: ..., min_decay: ...}"
-# Other libraries' keys, and what stands for them here.
-_EQUIVALENTS = {
-    "update_interval every_n_steps update_every_n_steps update_freq update_frequency frequency "
-    "interval apply_ema_every_n_steps ema_update_freq": "Use update_every=k. Here the decay is for "
-    "each step, and not each update, so the same average takes decay ** (1 / k).",
+# Other libraries' keys that have one meaning everywhere, and that need a conversion here.
+_INTERVAL = (
+    "Use update_every=k. Here the decay is for each step, and not each update, so the same average "
+    "takes decay ** (1 / k)."
+)
+_ADVICE = {
+    "every_n_steps": _INTERVAL,
+    "update_every_n_steps": _INTERVAL,
+    "update_interval": _INTERVAL,
     "beta": "Use decay. ema-pytorch's beta is for each update, so with update_every=k the same "
     "average takes beta ** (1 / k).",
-    "ema_decay rate ema_rate smoothing max_decay": "Use decay.",
-    "momentum": "Use decay. For a momentum near 0, as mmengine's is, that is 1 - momentum.",
-    "half_life halflife ema_halflife_kimg": "Use decay: {type: half_life, steps: ...}, or give "
-    "that samples and batch_size.",
-    "min_decay min_value inv_gamma power use_ema_warmup use_warmup warmup_gamma warmup_power": (
-        f"That belongs to the warm-up schedule: use {_WARMUP}."
-    ),
-    "use_num_updates": "For that warm-up, use decay: {type: rational, max_decay: ...}.",
-    "sigma_rel s": "Use decay: {type: power, sigma_rel: ...}.",
-    "start_iter begin_iter ema_start update_starting_at_step ema_start_update start": (
-        "Use start_step, counted in optimizer steps."
-    ),
-    "cpu_offload offload offload_ema": 'To keep the average in host memory, use device: "cpu".',
-    "use_buffers": 'To average the buffers too, use buffers: "*".',
-    "exclude_buffers": 'Buffers are left out, unless you give buffers: "*".',
-    "ignore_names ignore_startswith_names param_or_buffer_names_no_ema": (
-        'Use exclude, with globs such as "head.*".'
-    ),
-    "foreach use_foreach": "Take it out: the update always uses multi-tensor kernels.",
-    "enable use_ema": "Use enabled.",
-    "evaluate_ema_weights_instead validate": "Use validation.",
-    "validate_original_weights": "Use validation, with the opposite value.",
-    "_target_ _partial_ _recursive_ _convert_": "That is Hydra's. Take it out, or build the EMA "
-    "with hydra.utils.instantiate(config, model) in place of from_config.",
+    "sigma_rel": "Use decay: {type: power, sigma_rel: ...}.",
 }
-_ADVICE = {key: advice for keys, advice in _EQUIVALENTS.items() for key in keys.split()}
 
 
 def _refuse_unknown(settings: Mapping[str, Any]) -> None:

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from . import config as configs
 from ._average import across_ranks, planning, stored_form
 from ._average.engine import Engine, HasEngine
-from ._average.optimizer_hooks import Handle
+from ._average.optimizer_hooks import Handle, watch_optimizers_for
 from ._average.pairing import Pairing, TargetNames
 from ._average.shadow import Shadow
-from ._average.step_rule import StepRule
+from ._average.step_rule import FORGETTING, LASTING, StepRule
 from ._average.target import TargetSettings
 from ._base import arguments, background, collective, sharding
 from ._base.url import Location, Url
@@ -36,7 +36,8 @@ class EMA(HasEngine, Stateful):
 
     Args:
         model: The model, after `fully_shard`; or a list of this rank's pipeline parts.
-        decay: A number, or a schedule from `fsdp_ema.schedules`.
+        decay: A number, or a schedule from `fsdp_ema.schedules`. None is `Rational(0.9999)`; or
+            0.9999 with a target, and after `load_weights` with no step.
         device: Where the average lives. None is beside each parameter.
         mode: What `weights()` and `state_dict()` give: shards, or whole CPU tensors.
         dtype: The average's dtype. None is float32, or the tensor's own if that is wider.
@@ -44,7 +45,8 @@ class EMA(HasEngine, Stateful):
         update_every: Average at every such step only, with the decays in between multiplied.
         include: Globs or a function that pick parameters. None is those that require grad.
         exclude: Tensors to leave out.
-        buffers: Buffers to average too. The others are read live.
+        buffers: Buffers to average too. The others are read live. None is the running statistics
+            of the normalization layers that are averaged; or with a target, no buffer.
         target: A second module, sharded alike, to keep equal to the average.
         target_buffers: Whether the target's buffers follow the model's or are its own.
         fused: Cast and average 16-bit weights in one `torch.compile` kernel.
@@ -55,7 +57,7 @@ class EMA(HasEngine, Stateful):
 
     Attributes:
         validation: Whether a trainer should evaluate the average, and not the live weights. It is
-            True unless a config says otherwise.
+            True unless a config says False or "both".
 
     Raises:
         ValueError: An argument is bad, or a glob matches nothing.
@@ -64,11 +66,12 @@ class EMA(HasEngine, Stateful):
     """
 
     _starts_from_target = False
+    validation: bool | Literal["both"] = True
 
     def __init__(
         self,
         model: Model,
-        decay: float | Schedule = 0.9999,
+        decay: float | Schedule | None = None,
         device: torch.device | str | None = None,
         *,
         mode: Literal["local_shard", "full"] = "local_shard",
@@ -88,10 +91,12 @@ class EMA(HasEngine, Stateful):
         self._model = model if isinstance(model, nn.Module) else nn.ModuleList(parts_of(model))
         self._mode = arguments.choice("mode", mode, "local_shard", "full")
         follow = arguments.choice("target_buffers", target_buffers, "follow", "own") == "follow"
-        rule = StepRule.checked(decay, start_step, update_every)
+        rule = StepRule.checked(
+            decay, start_step, update_every, FORGETTING if target is None else LASTING
+        )
         shadow = Shadow(
             model,
-            Selection(include, exclude, buffers),
+            Selection(include, exclude, buffers, has_target=target is not None),
             arguments.device(device),
             arguments.float_dtype(dtype),
             arguments.choice("fused", fused, False, True),
@@ -105,8 +110,17 @@ class EMA(HasEngine, Stateful):
         elif store_in_target or target_names is not None:
             raise ValueError("store_in_target and target_names are for a target. Pass target= too.")
         self._engine = Engine(rule, shadow, settings)
+        watch_optimizers_for(self._engine)
         self._applied: swap.Swap | None = None
-        self.validation = True
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # A subclass may have attributes of its own.
+        if type(self) is EMA and not name.startswith("_") and not hasattr(EMA, name):
+            raise AttributeError(
+                f"EMA has no attribute {name!r}, so assigning it would have no effect. Only decay "
+                "and validation can be assigned; pass other settings to the constructor."
+            )
+        super().__setattr__(name, value)
 
     @classmethod
     def from_config(cls, model: Model, config: Any, **overrides: Any) -> "EMA | None":
@@ -133,6 +147,15 @@ class EMA(HasEngine, Stateful):
         return ema
 
     @property
+    def decay(self) -> Schedule:
+        """The schedule. Assign a number or a schedule to use it from the next update on."""
+        return self._engine.rule.schedule
+
+    @decay.setter
+    def decay(self, decay: float | Schedule) -> None:
+        self._engine.rule.choose(decay)
+
+    @property
     def step(self) -> int:
         """Optimizer steps seen."""
         return self._engine.rule.step
@@ -151,12 +174,14 @@ class EMA(HasEngine, Stateful):
         """The counters, for a logger. It touches no tensor.
 
         Returns:
-            "ema/step", "ema/update_count" and "ema/decay", which is 0 until there has been one.
+            "ema/step", "ema/update_count"; "ema/decay", which is 0 until there has been an update;
+            and "ema/start_share", the share of its starting weights that the average still has.
         """
         return {
             "ema/step": float(self.step),
             "ema/update_count": float(self.num_updates),
             "ema/decay": float(self.last_decay or 0),
+            "ema/start_share": float(self._engine.rule.start_share),
         }
 
     def health(self, *, process_group: collective.Group = None) -> dict[str, float]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import fsdp_ema
 from accelerator import (
@@ -35,8 +36,14 @@ def large(kind, offloaded=False, dtype=torch.float32):
     return sharded_on(kind, model, offloaded)
 
 
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def places(ema):
-    return {tensor.to_local().device.type for tensor in ema.weights().values()}
+    return {
+        local(tensor).device.type for name, tensor in ema.weights().items() if "running" not in name
+    }
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
@@ -70,7 +77,7 @@ def test_the_whole_loop_in_each_row_of_the_device_table(
     assert_same(resumed[2].weights(), ema.weights())
     assert places(ema) == places(resumed[2]) == {where}
     if device == "cpu":
-        assert all(tensor.to_local().is_pinned() for tensor in ema.weights().values())
+        assert all(local(tensor).is_pinned() for tensor in ema.weights().values())
 
 
 def overwrite_the_weights_right_after_each_update(kind, offloaded):

@@ -76,7 +76,7 @@ def test_overrides_win():
         ({"enabled": "maybe"}, "true or false"),
         ({"update_every": 1.5}, "integer"),
         ({"start_step": 1, "update_after_step": 2}, "differ"),
-        ({"validation": "often"}, "true or false"),
+        ({"validation": "often"}, "true, false or both"),
         ({"update_interval": 4}, "update_every"),
         (0.999, "mapping"),
     ],
@@ -112,11 +112,8 @@ def test_all_unknown_keys_are_reported_at_once_each_with_advice_that_keeps_its_m
     advice = {
         "every_n_steps": r"update_every=k.*\*\* \(1 / k\)",
         "beta": "for each update",
-        "min_decay": "type: warmup",
-        "inv_gamma": "type: warmup",
-        "cpu_offload": 'device: "cpu"',
-        "momentum": "1 - momentum",
-        "_target_": "Hydra",
+        "min_decay": "",
+        "rate": "",  # Cosmos means a sigma_rel by it, and others a decay
         "exlude": "Did you mean 'exclude'",
     }
     with pytest.raises(ValueError) as caught:
@@ -124,7 +121,7 @@ def test_all_unknown_keys_are_reported_at_once_each_with_advice_that_keeps_its_m
     notes = str(caught.value).split("It also has")
     for (key, words), note in zip(advice.items(), notes, strict=True):
         assert re.search(f"'{key}'.*{words}", note)
-    assert str(caught.value).count("Did you mean") == 1
+    assert str(caught.value).count("Did you mean") == 1 and "Use" not in notes[3]
 
 
 @pytest.mark.parametrize("key", ["end_step", "update_until_step", "final_decay", "update", "lr"])

@@ -113,7 +113,7 @@ def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
         holders.update(dict.fromkeys(names, len(some)))
 
     def sums() -> list[float]:
-        lives, averages = swap.unswapped(scan, None), engine.shards(scan)
+        lives, averages = swap.unswapped(scan), engine.shards(scan)
         # The sums stay on their devices until the end, so that the host waits only once for each.
         by_device: dict[torch.device, torch.Tensor] = {}
         for entry in entries:

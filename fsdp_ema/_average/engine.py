@@ -19,12 +19,12 @@ from .._model.copying import sharded_alike
 from .._model.load_hooks import Load, LoadHooks
 from .._model.scan import Entry, Model, Place, Scan, parts_of
 from ..errors import EMAError, listing, warn
+from ..schedules import Schedule
 from . import notices, optimizer_modes, stored_form
 from .life_cycle import LifeCycle, Phase
-from .loading import Counters
 from .notices import Notices
 from .shadow import Shadow
-from .step_rule import StepRule
+from .step_rule import Counters, StepRule
 from .target import Target, TargetSettings
 
 
@@ -39,6 +39,8 @@ class Engine:
         # Told the step at which a reset or a load has put the average, which may be an earlier one.
         self.on_step_set: Callable[[int], None] | None = None
         self._notices = Notices()
+        # Untracked tensors that a search has fitted to this average. They last until it moves.
+        self.refitted: dict[str, Tensor] = {}
 
         scan = self.scan_live("create an EMA")
         self._target = Target(target.pairing, shadow, self.life, scan) if target else None
@@ -55,7 +57,6 @@ class Engine:
         self._follow_loads(scan)
         if target and target.keeps_its_weights:
             self._note_step_or_load()
-        notices.warn_of_spectral_norm(scan)
 
     @property
     def is_attached(self) -> bool:
@@ -107,9 +108,17 @@ class Engine:
             self._target.check_if_lent()
         self.shadow.restart(but_for=self._target.warm_started if self._target else ())
 
-    def take_starting_point(self) -> None:
+    def take_starting_buffers(self) -> None:
+        for entry in self._tracked_at.values():
+            if entry.is_buffer and entry.name in self.shadow.tensors:
+                sharding.local(self.shadow.tensors[entry.name]).copy_(sharding.local(entry.tensor))
+
+    def take_starting_point(self, joining: bool = True) -> None:
         """Copy the live weights, which the first optimizer step is about to change."""
-        self._restart()
+        if joining:
+            self._restart()
+        elif not self._target:
+            self.shadow.copy_live(self.shadow.rescan())
         self.life.on_starting_point_taken()
 
     # Refusals
@@ -157,8 +166,6 @@ class Engine:
         # This is None if the step leaves the shadow alone: before `start_step`, between the steps
         # that `update_every` picks, and between windows.
         decay = self.rule.decay_for(step, decay)
-        if decay is not None:
-            self._notices.warn_if_stalling(self.rule, self.shadow, decay)
 
         # Before `start_step` the average is the live model, and so moves with every step.
         average_moves = decay is not None or self.rule.waiting
@@ -179,7 +186,8 @@ class Engine:
                 self._notices.warn_if_given_weights_are_replaced(decay)
 
             if decay is not None:
-                self.shadow.average(decay, step, overlap)
+                self.shadow.average(decay, step, step // self.rule.update_every, overlap)
+                self.refitted = {}
             self.rule.move(step, decay)
             self._note_step_or_load()
             if target:
@@ -194,7 +202,9 @@ class Engine:
         if self._target:
             self._target.prepare()
         self.shadow.restart()
-        self.rule.set(step, reset_step=step)
+        self.rule.set(Counters(step, reset_step=step, start_share=1.0))
+        self.rule.schedule = self.rule.default or self.rule.schedule
+        self.refitted = {}
         self.life.on_reset()
         self._notices.holds_given_weights = False
         self._load_hooks.remove()
@@ -211,16 +221,23 @@ class Engine:
         return dropped
 
     def finish_load(
-        self, counters: Counters, is_from_elsewhere: bool = False, comes_last: bool = False
+        self,
+        counters: Counters,
+        schedule: Schedule | None = None,
+        is_from_elsewhere: bool = False,
+        comes_last: bool = False,
     ) -> None:
         """Call this once the shadow holds the loaded average.
 
         Args:
             counters: Those of the loaded average.
+            schedule: The one to go on with. None keeps the present one.
             is_from_elsewhere: The weights are another library's, or a user's.
             comes_last: It is known that no load of the target follows.
         """
-        self.rule.set(*counters)
+        self.rule.set(counters)
+        self.rule.schedule = schedule or self.rule.schedule
+        self.refitted = {}
         self._note_step_or_load()
         self._notices.holds_given_weights = is_from_elsewhere
         if self._target:
@@ -231,27 +248,36 @@ class Engine:
         if self.on_step_set:
             self.on_step_set(self.rule.step)
 
+    def refit(self, values: Mapping[str, Tensor]) -> None:
+        """Make `values`, which were fitted to the average inside a swap, a part of it."""
+        self.shadow.finish()
+        for name, value in values.items():
+            if name in self.shadow.tensors:
+                sharding.local(self.shadow.tensors[name]).copy_(sharding.local(value))
+            else:
+                self.refitted[name] = value
+
     # Reading
 
     def model_values(self, scan: Scan) -> dict[str, Tensor]:
         """Every tensor of the averaged model, under its first name."""
-        values = swap.unswapped(scan, self)
+        if swap.applied_by(scan) is self:
+            # Inside our own swap, the user may have refitted a tensor, such as a statistic.
+            return {entry.name: entry.tensor for entry in scan.entries}
+        values = swap.unswapped(scan)
         if not self.life.follows_live:
-            is_applied = swap.applied_by(scan) is self
             for entry in self.shadow.tracked(scan):
-                # Inside our own swap the user may have recomputed a buffer, such as BatchNorm's.
-                if not (is_applied and entry.is_buffer):
-                    values[entry.name] = self.shadow.tensors[entry.name]
-        return values
+                values[entry.name] = self.shadow.tensors[entry.name]
+        return values | {name: value for name, value in self.refitted.items() if name in values}
 
-    def warn_if_not_begun(self) -> None:
-        notices.warn_if_not_begun(self.rule)
+    def warn_if_mostly_the_start(self) -> None:
+        notices.warn_if_mostly_the_start(self.rule)
 
     def warn_if_left_behind(self, scan: Scan) -> None:
         """Warn if the weights have moved, and nothing has updated the average or is going to."""
         if self.is_attached or not self.rule.was_never_updated:
             return
-        is_fresh = self.life.phase in (Phase.FRESH, Phase.LENT)
+        is_fresh = self.life.phase in (Phase.FRESH, Phase.LENT, Phase.FIRST_STEP)
         if is_fresh and not self.life.is_stored_in_target and not swap.over(scan.modules):
             self._notices.warn_if_weights_moved(self.shadow, scan)
 
@@ -281,7 +307,7 @@ class Engine:
 
         # The average is the live model for now, and the shadow may not hold those values.
         self.warn_if_left_behind(scan)
-        live_values = swap.unswapped(scan, None)
+        live_values = swap.unswapped(scan)
         for entry in self.shadow.tracked(scan):
             held = sharding.local(shards[entry.name])
             live = sharding.local(live_values[entry.name]).detach()

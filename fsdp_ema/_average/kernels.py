@@ -1,4 +1,14 @@
-"""Arithmetic on lists of plain tensors that share a device."""
+"""Arithmetic on lists of plain tensors that share a device.
+
+[Note: slow decays]
+An update moves the average by `weight = 1 - decay` of its distance from the live value. In float32,
+a move of under half a unit in the last place is rounded away, so with a tiny weight the average
+stops short of the live value. Dither cures that. Scaling the live value by
+`gain = 1 + g * eps / weight` adds about `g` units in the last place to the sum before it is
+rounded, and a small move then tips the rounding with just the right chance. `g` is one normal draw
+for the whole update, and the next update takes `-g`, so the noise does not pile up. It depends only
+on the count of steps: it needs no memory, and gives the same bits for any sharding and resume.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -20,11 +30,31 @@ DEVICE_SCRATCH_BYTES = 64 << 20
 FUSED_FROM = 1 << 18
 # Tensors in one compiled call, which costs tens of microseconds however much it does.
 FUSED_AT_ONCE = 16
+# Decays above 0.9999 are dithered. The margin keeps out a 0.9999 that is a product of decays.
+_DITHERED_BELOW = 0.999999e-4
+_DITHER_DEVIATION = 0.6 * torch.finfo(torch.float32).eps
+
+
+class Move(NamedTuple):
+    """One update: `shadow.lerp_(live * gain, weight)`."""
+
+    weight: float
+    gain: float  # 1, but for a float32 shadow at a slow decay
+    seed: str  # for rounding a 16-bit shadow
+
+
+def dither_gain(weight: float, count: int) -> float:
+    """The gain of a float32 shadow's `count`-th update. See [Note: slow decays]."""
+    if weight >= _DITHERED_BELOW:
+        return 1.0
+    pair, is_second = divmod(count, 2)
+    noise = random.Random(pair).gauss(0, _DITHER_DEVIATION)
+    return 1 + (-noise if is_second else noise) / weight
 
 
 class Kernel(Protocol):
-    def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
-        """Move the shadows that it was made for by `weight` towards `lives`."""
+    def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
+        """Move the shadows that it was made for towards `lives`."""
 
 
 class Batches:
@@ -89,11 +119,19 @@ class Scratch:
 
 
 class _Direct:
-    def __init__(self, shadows: Sequence[Tensor]) -> None:
-        self._shadows = list(shadows)
+    """For shadows of the live dtype."""
 
-    def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
-        internals.foreach_lerp(self._shadows, lives, weight)
+    def __init__(self, shadows: Sequence[Tensor], scratch: Scratch) -> None:
+        self._shadows = list(shadows)
+        self._batches = Batches(shadows, scratch.limit(shadows[0].dtype, 2))
+        self._shadow_batches = self._batches.of(shadows)
+
+    def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
+        if move.gain == 1:
+            internals.foreach_lerp(self._shadows, lives, move.weight)
+            return
+        for shadows, batch in zip(self._shadow_batches, self._batches.of(lives), strict=True):
+            internals.foreach_lerp(shadows, internals.foreach_mul(batch, move.gain), move.weight)
 
 
 class _Casting:
@@ -102,13 +140,15 @@ class _Casting:
     def __init__(self, shadows: Sequence[Tensor], scratch: Scratch) -> None:
         dtype = shadows[0].dtype
         self._batches = Batches(shadows, scratch.limit(dtype, 1))
-        (flat,) = scratch.take(dtype, 1, self._batches.largest)
-        self._work = [(batch, lay_out(flat, batch)) for batch in self._batches.of(shadows)]
+        (self._flat,) = scratch.take(dtype, 1, self._batches.largest)
+        self._work = [(batch, lay_out(self._flat, batch)) for batch in self._batches.of(shadows)]
 
-    def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
+    def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
         for (shadows, cast), batch in zip(self._work, self._batches.of(lives), strict=True):
             internals.foreach_copy(cast, batch)
-            internals.foreach_lerp(shadows, cast, weight)
+            if move.gain != 1:
+                self._flat.mul_(move.gain)
+            internals.foreach_lerp(shadows, cast, move.weight)
 
 
 class _WideBatch(NamedTuple):
@@ -145,25 +185,26 @@ class _Widening:
             store = rounding.prepare(batch, flat, views, spare=flat_live)
             self._work.append(_WideBatch(batch, flat, flat_live, views, live_views, store))
 
-    def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
-        draws = random.Random(seed)  # its own generator, which leaves all others alone
+    def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
+        draws = random.Random(move.seed)  # its own generator, which leaves all others alone
         for work, batch in zip(self._work, self._batches.of(lives), strict=True):
             internals.foreach_copy(work.views, work.shadows)
             if self._copies_live:
                 internals.foreach_copy(work.live_views, batch)
-                work.flat.lerp_(work.flat_live, weight)
+                live = work.flat_live if move.gain == 1 else work.flat_live * move.gain
+                work.flat.lerp_(live, move.weight)
             else:
-                internals.foreach_lerp(work.views, batch, weight)
+                internals.foreach_lerp(work.views, batch, move.weight)
             if self._are_buffers:
                 torch.where(work.flat.isfinite(), work.flat, work.flat_live, out=work.flat)
             work.store(draws.getrandbits(32))
 
 
 @cache
-def _compiled_lerp() -> Callable[[list[Tensor], list[Tensor], Tensor], None]:
-    def lerp(shadows: list[Tensor], lives: list[Tensor], weight: Tensor) -> None:
+def _compiled_lerp() -> Callable[[list[Tensor], list[Tensor], Tensor, Tensor], None]:
+    def lerp(shadows: list[Tensor], lives: list[Tensor], weight: Tensor, gain: Tensor) -> None:
         for shadow, live in zip(shadows, lives, strict=True):
-            shadow.add_((live.to(shadow.dtype) - shadow) * weight)
+            shadow.add_((live.to(shadow.dtype) * gain - shadow) * weight)
 
     # With AVX-512, Inductor reads 16-bit values by masked loads, and 256-bit vectors are faster.
     narrower = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -184,15 +225,16 @@ class _Fused:
         spares = [shadows[0].new_zeros(2) for _ in range(-len(shadows) % FUSED_AT_ONCE)]
         self._shadows = [*map(_flat, shadows), *spares]
         self._spare_lives = [spare.to(live_dtype) for spare in spares]
-        self._weight = shadows[0].new_empty(())
+        self._weight, self._gain = shadows[0].new_empty(()), shadows[0].new_empty(())
 
-    def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
+    def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
         lerp, flat = _compiled_lerp(), [*map(_flat, lives), *self._spare_lives]
-        self._weight.fill_(weight)
+        self._weight.fill_(move.weight)
+        self._gain.fill_(move.gain)
         with internals.independent_sizes():
             for start in range(0, len(flat), FUSED_AT_ONCE):
                 span = slice(start, start + FUSED_AT_ONCE)
-                lerp(self._shadows[span], flat[span], self._weight)
+                lerp(self._shadows[span], flat[span], self._weight, self._gain)
 
 
 def can_fuse(shadow: Tensor, live: Tensor) -> bool:
@@ -211,7 +253,7 @@ def make(
     if buffers or shadows[0].dtype.itemsize < 4:
         return _Widening(shadows, live_dtype, scratch, buffers)
     if live_dtype == shadows[0].dtype:
-        return _Direct(shadows)
+        return _Direct(shadows, scratch)
     if fused and all(shadow.numel() > 1 and shadow.is_contiguous() for shadow in shadows):
         return _Fused(shadows, live_dtype)
     return _Casting(shadows, scratch)

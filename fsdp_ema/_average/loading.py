@@ -4,22 +4,15 @@
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 from torch import Tensor
 
 from .._base import sharding, tensors
+from .._model.filters import is_spectral_vector
 from .._model.scan import Scan
 from ..errors import EMAError, listing, warn
 from .shadow import Shadow
 from .stored_form import Meta
-
-
-class Counters(NamedTuple):
-    step: int
-    reset_step: int = 0
-    num_updates: int = 0
-    last_decay: float | None = None
 
 
 def refuse_unused(names: Collection[str]) -> None:
@@ -36,6 +29,7 @@ class Match:
     - A tensor is found under any of its tied names.
     - One that is frozen now is taken on, unless the filters leave it out.
     - One that is tracked but was not saved is refused, or with `reset_missing` starts as a copy.
+      A normalization statistic that is tracked by default always starts so.
     - Saved names that are not in `used` would be lost. The caller refuses them, since only it
       knows what the other pipeline stages use.
     """
@@ -48,13 +42,20 @@ class Match:
         found = {}
         for entry in scan.entries:
             names = [name for name in entry.names if name in saved]
+            if is_spectral_vector(entry):
+                self.used.update(names)  # release 0.1 may have averaged it
             if names and (entry.name in shadow.tensors or shadow.selection.allows(entry)):
                 found[names[0]] = entry
                 self.used.update(entry.names)
         self._lacking = shadow.tensors.keys() - self.used
-        if self._lacking and not reset_missing:
+        refused = [
+            name
+            for name in sorted(self._lacking)
+            if not shadow.selection.is_default_statistic(scan.by_name[name])
+        ]
+        if refused and not reset_missing:
             raise EMAError(
-                f"The saved average lacks {listing(sorted(self._lacking))}, which this EMA tracks. "
+                f"The saved average lacks {listing(refused)}, which this EMA tracks. "
                 'If they were unfrozen or added since, checkpoint.load(..., missing_ema="reset") '
                 "starts them from the loaded weights. Otherwise this is another model's average."
             )

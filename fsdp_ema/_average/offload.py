@@ -113,13 +113,13 @@ class Staged:
             transfers = _joined(batch, flat) if shadow_is_remote else []
             self._work.append((staged, transfers, make_kernel(staged if transfers else batch)))
 
-    def __call__(self, lives: Sequence[Tensor], weight: float, seed: str) -> None:
+    def __call__(self, lives: Sequence[Tensor], move: kernels.Move) -> None:
         self._bus.begin(lives)
         for index, batch in enumerate(self._batches.of(lives)):
             staged, transfers, kernel = self._work[index]
             with self._bus.uploading(index % 2):
                 for host, place in transfers or zip(batch, staged, strict=True):
                     place.copy_(host, non_blocking=True)
-                kernel(batch if transfers else staged, weight, f"{seed}/{index}")
+                kernel(batch if transfers else staged, move._replace(seed=f"{move.seed}/{index}"))
             if transfers:
                 self._bus.download(index % 2, transfers)

@@ -1,11 +1,14 @@
 """Optimizer hooks that update the average once the weights have finished a real step."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._base import internals, sharding
 from .._base.arguments import choice
@@ -89,6 +92,28 @@ def _is_dummy(optimizer: Optimizer, closure: object) -> bool:
     return not any(rates) and not any(grad.any() for grad in grads)
 
 
+_engines: WeakSet[Engine] = WeakSet()
+
+
+def watch_optimizers_for(engine: Engine) -> None:
+    """An average starts from the values just before the first optimizer step, attached or not."""
+    _register_process_wide_hook()
+    _engines.add(engine)
+
+
+@cache
+def _register_process_wide_hook() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_any_step))
+
+
+def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for engine in list(_engines):
+        if engine.is_attached or not engine.life.needs_starting_point or internals.in_backward():
+            continue
+        if holding_averaged(engine, [optimizer]) and not _is_dummy(optimizer, None):
+            engine.take_starting_point(joining=False)
+
+
 class Handle:
     """Ties averages to optimizers. `attach()` returns one."""
 
@@ -161,6 +186,8 @@ class Handle:
             # Taking it reshards, which FSDP2 does not survive in the middle of a backward pass.
             if not (internals.in_backward() and engine.shadow.is_sharded):
                 engine.take_starting_point()
+            else:
+                engine.take_starting_buffers()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._dummy or internals.is_nested_step(optimizer):

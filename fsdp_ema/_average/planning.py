@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .._base import arguments, sharding
 from ..errors import EMAError, warn
-from . import loading, other_libraries, schedule_digest, stored_form
+from ..schedules import Schedule
+from . import loading, other_libraries, stored_form
 from .engine import Engine
-from .loading import Counters, Match
+from .loading import Match
+from .step_rule import LASTING, Counters
 
 
 class PlannedLoad:
@@ -20,12 +22,13 @@ class PlannedLoad:
     ) -> None:
         self._engine, self._match, self._shards, self._counters = engine, match, shards, counters
         self.is_from_elsewhere = False
+        self.schedule: Schedule | None = None
 
     def run(self) -> None:
         for name, into in self._match.into.items():
             sharding.local(into).copy_(self._shards[name])
         self._match.finish()
-        self._engine.finish_load(self._counters, self.is_from_elsewhere)
+        self._engine.finish_load(self._counters, self.schedule, self.is_from_elsewhere)
 
 
 def plan_load(
@@ -36,15 +39,13 @@ def plan_load(
     match = Match(engine.shadow, scan, saved, reset_missing)
     if meta:
         loading.check_ties(meta, scan)
-        if meta.settings != (current := stored_form.settings(engine.rule, engine.shadow)):
+        current = stored_form.settings(engine.rule, engine.shadow)
+        if engine.rule.default:
+            current["schedule"] = repr(engine.rule.schedule_after(meta.settings["schedule"]))
+        if meta.settings != current:
             warn(
                 f"The average was saved with {meta.settings}, and continues with the "
                 f"settings in the code: {current}."
-            )
-        elif schedule_digest.differs(meta.schedule_digest, engine.rule.schedule_digest):
-            warn(
-                f"The average was saved with another version of the schedule "
-                f"{current['schedule']}, and continues with the one in the code."
             )
     return match
 
@@ -77,16 +78,26 @@ def plan_state(
     """Plan to load the stored form."""
     meta = stored_form.meta_of(state)
     step, updates = (arguments.integer(key, state[key]) for key in ("step", "num_updates"))
-    counters = Counters(step, meta.reset_step, updates, meta.last_decay)
-    return plan_tensors(engine, state["shadow"], counters, meta, reset_missing)
+    given = state["shadow"]
+    if not engine.shadow.is_pipeline:  # there, plain dcp.save keeps only one stage's meta
+        # A partial dcp.load leaves the tensors that the checkpoint lacks as they were.
+        saved = meta.by_name()
+        given = {
+            name: tensor
+            for name, tensor in given.items()
+            if name in saved or name not in engine.shadow.tensors
+        }
+    load = plan_tensors(engine, given, meta.counters(step, updates), meta, reset_missing)
+    load.schedule = engine.rule.schedule_after(meta.settings["schedule"])
+    return load
 
 
 def plan_weights(engine: Engine, weights: object, step: int | None) -> PlannedLoad:
     """Plan to load another library's average. With no `step`, the counters stay."""
     rule = engine.rule
+    schedule = LASTING if rule.default and step is None else rule.default
     if step is None:
-        step = rule.step
-        counters = Counters(step, rule.reset_step, rule.num_updates, rule.last_decay)
+        step, counters = rule.step, rule.counters
     else:
         counters = Counters(step, 0, (step - rule.start_step) // rule.update_every)
     if step < rule.start_step:
@@ -99,6 +110,6 @@ def plan_weights(engine: Engine, weights: object, step: int | None) -> PlannedLo
     found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
     # Few libraries average buffers, and `find_average` has refused any other gap.
     load = plan_tensors(engine, found, counters, reset_missing=True)
-    load.is_from_elsewhere = True
+    load.is_from_elsewhere, load.schedule = True, schedule
     loading.warn_if_not_finite(found, scan)
     return load

@@ -10,7 +10,7 @@ from .._model.filters import Selection
 from .._model.scan import Entry, Model, Scan, parts_of, require_values
 from .._model.watch import Watch
 from ..errors import EMAError, listing, warn
-from . import following, pinned
+from . import following, kernels, pinned
 from .following import Tracked
 from .updater import Updater
 
@@ -202,8 +202,11 @@ class Shadow:
         self.join(scan)
         self.copy_live(scan, self.tensors.keys() - set(but_for))
 
-    def average(self, decay: float, step: int, overlap: bool) -> None:
-        """`shadow.lerp_(live, 1 - decay)`. With `overlap`, the caller calls `release_weights`."""
+    def average(self, decay: float, step: int, count: int, overlap: bool) -> None:
+        """`shadow.lerp_(live, 1 - decay)`. With `overlap`, the caller calls `release_weights`.
+
+        `step` and `count`, which rises by 1 with each update, seed the noise of rounding.
+        """
         if decay == 0:
             self.restart()  # lerp_ with weight 1 would keep a NaN
             return
@@ -213,7 +216,8 @@ class Shadow:
             live_shards = self.updater.watch.shards()
         assert self.updater and live_shards is not None
         if decay < 1:
-            self.updater.run(live_shards, 1 - decay, step, overlap)
+            move = kernels.Move(1 - decay, kernels.dither_gain(1 - decay, count), str(step))
+            self.updater.run(live_shards, move, overlap)
 
     def _plan(self) -> Updater:
         scan = self.rescan()

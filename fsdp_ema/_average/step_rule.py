@@ -3,18 +3,26 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._base.arguments import fraction, integer
 from ..errors import EMAError
-from ..schedules import Constant, Cosine, Schedule, Window
-from . import schedule_digest
+from ..schedules import Constant, Rational, Schedule, Window
 
-# Below this share, a float32 average stops moving while it is still 0.15% off the weights.
-SMALLEST_MOVE = 2e-5
+# With no decay given, an average forgets its initial weights, unless those were given to it.
+FORGETTING, LASTING = Rational(0.9999), Constant(0.9999)
 
 
 def _is_one_value(value: object) -> bool:
     return isinstance(value, str) or math.prod(getattr(value, "shape", [0])) == 1
+
+
+class Counters(NamedTuple):
+    step: int
+    reset_step: int = 0
+    num_updates: int = 0
+    last_decay: float | None = None
+    start_share: float = 0.0
 
 
 @dataclass
@@ -28,13 +36,27 @@ class StepRule:
     num_updates: int = 0
     last_decay: float | None = None
     reset_step: int = 0
-
-    def __post_init__(self) -> None:
-        # Taken now, before a schedule with state of its own has been called.
-        self.schedule_digest = schedule_digest.of(self.schedule)
+    start_share: float = 1.0  # of the weights that the average started from
+    default: Schedule | None = None  # set if the user has chosen no decay
 
     @classmethod
-    def checked(cls, decay: float | Schedule, start_step: int, update_every: int) -> "StepRule":
+    def checked(
+        cls,
+        decay: float | Schedule | None,
+        start_step: int,
+        update_every: int,
+        default: Schedule = FORGETTING,
+    ) -> "StepRule":
+        rule = cls(
+            default, integer("start_step", start_step), integer("update_every", update_every, 1)
+        )
+        rule.default = default
+        if decay is not None:
+            rule.choose(decay)
+        return rule
+
+    def choose(self, decay: float | Schedule) -> None:
+        """Take the user's decay."""
         if isinstance(decay, type):
             raise ValueError(f"decay is the class {decay.__name__}. Pass {decay.__name__}(...).")
         if isinstance(decay, Iterable) and not callable(decay) and not _is_one_value(decay):
@@ -44,14 +66,19 @@ class StepRule:
                 "lambda n: momenta[min(n, len(momenta)) - 1]."
             )
         schedule = decay if callable(decay) else Constant(decay)
-        every = integer("update_every", update_every, 1)
+        every = self.update_every
         if isinstance(schedule, Window) and (schedule.steps % every or schedule.gap % every):
             raise ValueError(
                 f"update_every={every} does not fit a window of {schedule.steps} steps every "
                 f"{schedule.every}, whose ends would fall between two updates. Make both multiples "
                 "of it."
             )
-        return cls(schedule, integer("start_step", start_step), every)
+        self.schedule, self.default = schedule, None
+
+    def schedule_after(self, saved: str) -> Schedule:
+        """The schedule to go on with after loading an average whose schedule had this `repr`."""
+        defaults: dict[str, Schedule] = {repr(each): each for each in (FORGETTING, LASTING)}
+        return defaults.get(saved, self.default) if self.default else self.schedule
 
     @property
     def origin(self) -> int:
@@ -110,23 +137,19 @@ class StepRule:
         except ValueError as error:
             raise EMAError(f"The schedule {self.schedule!r} fails at n={n}. {error}") from None
 
-    def may_stall(self, decay: float) -> bool:
-        """Whether a move of this size is one that float32 would lose, and that matters."""
-        if isinstance(self.schedule, Cosine) and self.schedule.end == 1:
-            return False  # a teacher that is meant to come to rest
-        if isinstance(self.schedule, Window):  # a curve's last shares may be tiny by right
-            return self.update_every / self.schedule.steps < SMALLEST_MOVE
-        return 0 < 1 - decay < SMALLEST_MOVE
-
     def move(self, step: int, decay: float | None) -> None:
         # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
         if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
             self.num_updates += 1
             self.last_decay = decay
+            self.start_share *= decay
         self.step = step
 
-    def set(
-        self, step: int, reset_step: int, num_updates: int = 0, last_decay: float | None = None
-    ) -> None:
-        self.step, self.reset_step = step, reset_step
-        self.num_updates, self.last_decay = num_updates, last_decay
+    @property
+    def counters(self) -> Counters:
+        return Counters(
+            self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share
+        )
+
+    def set(self, counters: Counters) -> None:
+        self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share = counters

@@ -16,7 +16,7 @@ from .._base.arguments import dtype_name
 from .._model.scan import Scan
 from ..errors import Damaged, EMAError, NewerFormat, listing
 from .shadow import Shadow
-from .step_rule import StepRule
+from .step_rule import Counters, StepRule
 
 FORMAT = 1
 KEYS = ("shadow", "step", "num_updates", "meta")
@@ -50,7 +50,7 @@ class Meta:
     last_decay: float | None
     follows_live: bool
     settings: Settings
-    schedule_digest: str | None
+    start_share: float | None  # release 0.1 did not store it
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
@@ -68,7 +68,14 @@ class Meta:
             ]
         except (TypeError, KeyError) as error:
             raise Damaged(f"{what} is damaged ({error!r}). Use another copy.") from error
-        return cls(**known, schedule_digest=fields.get("schedule_digest"))
+        return cls(**known, start_share=fields.get("start_share"))
+
+    def counters(self, step: int, num_updates: int) -> Counters:
+        share = self.start_share
+        if share is None:  # of the usual schedules, only a constant one keeps much of the start
+            is_constant = self.settings["schedule"].startswith("Constant")
+            share = (self.last_decay or 0) ** num_updates if is_constant or not num_updates else 0
+        return Counters(step, self.reset_step, num_updates, self.last_decay, share)
 
     def by_name(self) -> dict[str, TensorInfo]:
         """Each tensor under all of its tied names."""
@@ -111,7 +118,7 @@ def pack(
         last_decay=rule.last_decay,
         follows_live=follows_live,
         settings=settings(rule, shadow),
-        schedule_digest=rule.schedule_digest,
+        start_share=rule.start_share,
     )
     return {
         "shadow": dict(averages),

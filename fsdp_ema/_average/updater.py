@@ -15,6 +15,8 @@ from .._model.scan import Entry
 from .._model.watch import Watch
 from . import kernels, offload
 
+_SINGLE_PRECISION = (torch.float32, torch.complex64)
+
 
 class _Kind(NamedTuple):
     """What the tensors of one group have in common."""
@@ -36,7 +38,7 @@ class _Group:
     pick: Callable[[list[Tensor]], Sequence[Tensor]]  # its live shards, from the watch's
     kernel: kernels.Kernel
     bus: offload.Bus | None
-    is_buffer: bool
+    kind: _Kind
 
 
 def _picker(positions: list[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
@@ -82,19 +84,21 @@ class Updater:
             device = kind.live_device
             scratch = self._scratches.setdefault(device, kernels.Scratch(device))
             kernel = make_kernel(shards, scratch=scratch)
-            return _Group(names[0], pick, kernel, None, kind.is_buffer)
+            return _Group(names[0], pick, kernel, None, kind)
         if route.device not in self.buses:
             self.buses[route.device] = offload.Bus(route.device)
         bus = self.buses[route.device]
         make_kernel = partial(make_kernel, scratch=bus.scratch)
         kernel = offload.Staged(shards, kind.live_dtype, bus, make_kernel, route.shadow_is_remote)
-        return _Group(names[0], pick, kernel, bus, kind.is_buffer)
+        return _Group(names[0], pick, kernel, bus, kind)
 
     @torch.no_grad()
-    def run(self, live_shards: list[Tensor], weight: float, step: int, overlap: bool) -> None:
-        """`average.lerp_(live, weight)`. With `overlap`, it reads on after it has returned."""
+    def run(self, live_shards: list[Tensor], move: kernels.Move, overlap: bool) -> None:
+        """With `overlap`, it goes on reading the live shards after it has returned."""
         for group in self._groups:
-            group.kernel(group.pick(live_shards), weight, f"{step}/{group.name}")
+            gain = move.gain if group.kind.average_dtype in _SINGLE_PRECISION else 1.0
+            own_move = kernels.Move(move.weight, gain, f"{move.seed}/{group.name}")
+            group.kernel(group.pick(live_shards), own_move)
             # The forward pass writes buffers, so they are never left to overlap with it.
-            if group.bus and (group.is_buffer or not overlap):
+            if group.bus and (group.kind.is_buffer or not overlap):
                 group.bus.release_weights()

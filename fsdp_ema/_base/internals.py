@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from importlib import import_module
 from operator import attrgetter
-from types import FrameType
+from pathlib import Path
+from types import FrameType, SimpleNamespace
 from typing import IO, Any, cast
 
 import torch
@@ -77,9 +78,14 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def has_spectral_norm(module: nn.Module) -> bool:
-    found = module, *module._forward_pre_hooks.values()
-    return any(type(each).__name__ in ("_SpectralNorm", "SpectralNorm") for each in found)
+def is_spectral_vector(module: nn.Module, buffer: str) -> bool:
+    """Whether a buffer is a vector of either of torch's two spectral norms."""
+    if type(module).__name__ == "_SpectralNorm":
+        return True
+    hooks: list[Any] = [
+        h for h in module._forward_pre_hooks.values() if type(h).__name__ == "SpectralNorm"
+    ]
+    return any(buffer in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks)
 
 
 def is_module_state(mapping: object) -> bool:
@@ -181,6 +187,10 @@ def foreach_lerp(into: list[Tensor], values: Sequence[Tensor], weight: float) ->
     torch._foreach_lerp_(into, cast(list[Tensor], values), weight)
 
 
+def foreach_mul(values: list[Tensor], factor: float) -> Sequence[Tensor]:
+    return torch._foreach_mul(values, factor)
+
+
 def independent_sizes() -> AbstractContextManager[None]:
     """Inside, `torch.compile` does not take sizes that happen to be equal to be equal always."""
     with needed_for("fused=True"):
@@ -225,6 +235,30 @@ def unregistered_gloo_group(store: dist.Store, rank: int, size: int, timeout: ti
     group._set_default_backend(kind.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), kind.BackendType.GLOO, backend)
     return group
+
+
+# torch.save
+
+
+@needed_for("Reading a stored value")
+def safe_global(full_name: str) -> object | None:
+    """What `torch.load(weights_only=True)` allows under this name, or the user has added."""
+    theirs = import_module("torch._weights_only_unpickler")
+    return theirs._get_allowed_globals().get(full_name) or theirs._get_user_allowed_globals().get(
+        full_name
+    )
+
+
+def load_archive(source: Path | IO[bytes], unpickler: type) -> object:
+    """`torch.load` with this unpickler, and without its turn to TorchScript for some archives."""
+    with needed_for("Reading a stored value"):
+        load, open_archive = torch.serialization._load, torch.serialization._open_zipfile_reader
+    mapped = None
+    if isinstance(source, Path):
+        mapped = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
+    opened: Any = str(source) if isinstance(source, Path) else source
+    with open_archive(opened) as archive, torch.sparse.check_sparse_tensor_invariants():
+        return load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), overall_storage=mapped)
 
 
 # torch.distributed.checkpoint

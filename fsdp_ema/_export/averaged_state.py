@@ -1,6 +1,6 @@
 """The state dict of a running job's averaged model, and which rank sends each part of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from typing import NamedTuple, cast
 
@@ -85,15 +85,22 @@ class AveragedState:
             origins = self.scan.origins(state)
         # What a hook computes has the shadow's dtype, so the live model has to tell its own.
         live = self.scan.state_dict() if None in origins.values() else {}
+        float32 = self._kept_in_float32(state)
         items = {}
         for key, value in state.items():
             origin, dtype = origins[key], None
             if isinstance(value, Tensor):
                 own = origin.tensor if origin else live.get(key, value)
-                dtype = Spec(key, (), own.dtype).cast(self._dtype).dtype
+                dtype = Spec(key, (), own.dtype).cast(self._dtype, key in float32).dtype
             if sharding.is_held(value):
                 items[key] = _Item(value, dtype, origin)
         return items
+
+    def _kept_in_float32(self, keys: Collection[str]) -> set[str]:
+        if self._dtype is None:
+            return set()
+        by_part = (libraries.kept_in_float32(part, keys) for part in self.scan.parts)
+        return {key for kept in by_part for key in kept.get(arguments.dtype_name(self._dtype), ())}
 
     def specs(self) -> dict[str, Spec]:
         own = specs_of({key: item.value for key, item in self._items.items()})
@@ -159,10 +166,13 @@ class AveragedState:
             raise ValueError(
                 f"transform must return a dict from name to tensor, not a {type(result).__name__}."
             )
+        # A tensor that was kept in float32 stays so under a new name.
+        float32 = self._kept_in_float32(state)
+        kept = {id(state[key]) for key in float32}
         self._items = {}
         for key, spec in specs_of(result).items():
             if sharding.is_held(value := result[key]):
-                dtype = spec.cast(self._dtype).dtype
+                dtype = spec.cast(self._dtype, key in float32 or id(value) in kept).dtype
                 self._items[key] = _Item(value, dtype, origins.get(id(value)))
 
     def share_out(self) -> Shards:

@@ -15,6 +15,11 @@ STEMS = "model", "diffusion_pytorch_model", "adapter_model", "pytorch_lora_weigh
 _WEIGHTS = re.compile(
     rf"(?:new-[0-9a-f]{{8}}-)?({'|'.join(STEMS)})(?:-\d{{5}}-of-\d{{5}})?\.safetensors(?:\.index\.json)?"
 )
+# The text files of a tokenizer or a processor.
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|\w*processor_config)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.(jinja|json)"
+)
 
 
 def stem_of(name: str) -> str | None:
@@ -33,6 +38,8 @@ class Folder:
     index: dict[str, Any] = field(default_factory=dict)  # for the index of the shards
     config_has_dtype: bool = False
     left_out: list[str] = field(default_factory=list)  # averaged, but no part of an adapter
+    # The model's keys that stay in float32, by the name of the dtype that is asked.
+    float32: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # It may come from a stranger's checkpoint, and must not lead out of the folder.

@@ -6,7 +6,8 @@ private names of theirs that we use.
 
 import copy
 import json
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from .._base import fsdp
+from .._base import fsdp, internals
 from .._base.arguments import dtype_name
 from ..errors import EMAError, listing
 from . import conversion
@@ -31,7 +32,7 @@ def _is_a(model: object, package: str, name: str) -> bool:
     return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
 
 
-def _has_adapter(model: object) -> bool:
+def has_adapter(model: object) -> bool:
     return _is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
 
 
@@ -43,18 +44,38 @@ def _written_by(write: Callable[[str], object]) -> dict[str, str]:
         return {file.name: file.read_text(encoding="utf-8") for file in found}
 
 
+def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str]]:
+    """The keys that `from_pretrained` loads in float32, by the name of the dtype that is asked."""
+    patterns: dict[str, list[str]] = {"float16": [], "bfloat16": []}
+    for path, module in model.named_modules():
+        always = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        usually = list(getattr(module, "_keep_in_fp32_modules", None) or ())
+        if not always and not usually:
+            continue
+        if _is_a(module, "diffusers", "ModelMixin"):  # its names are whole words, for any dtype
+            always, usually = [rf"(?<![^.]){re.escape(name)}(?![^.])" for name in usually], []
+        start = re.escape(internals.without_wrappers(path))
+        for dtype, globs in (("float16", always + usually), ("bfloat16", always)):
+            patterns[dtype] += [f"{start}.*{glob.replace('*', '.*')}" for glob in globs]
+    matchers = {dtype: re.compile("|".join(each)) for dtype, each in patterns.items() if each}
+    keys = list(keys)
+    return {dtype: list(filter(matcher.match, keys)) for dtype, matcher in matchers.items()}
+
+
 def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
     """How `model`'s own library stores a state dict with these `specs`.
 
     With None, the keys are the caller's affair, and only the config is the library's.
     """
     with fsdp.own_classes(model):
-        return _describe(model, specs, tracked)
+        folder = _describe(model, specs, tracked)
+    folder.float32 = kept_in_float32(model, specs or ())
+    return folder
 
 
 def _describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
-    if _has_adapter(model) and specs is not None:
-        return _adapter(model, specs, tracked)
+    if has_adapter(model) and specs is not None:
+        return _adapter(model, _adapter_name(model, tracked), specs, tracked)
     if _is_a(model, "peft", "PeftModel"):
         model = model.get_base_model()
     if _is_a(model, "transformers", "PreTrainedModel"):
@@ -129,10 +150,16 @@ def _adapter_name(model: Any, tracked: Collection[str]) -> str:
     return names[0]
 
 
-def _adapter(model: Any, specs: Mapping[str, Spec], tracked: Collection[str]) -> Folder:
+def adapter_keys(model: Any, specs: Mapping[str, Spec], tracked: Collection[str]) -> set[str]:
+    """The keys that go into the folder of any of the model's adapters."""
+    with fsdp.own_classes(model):
+        folders = [_adapter(model, name, specs, tracked) for name in model.peft_config]
+    return {key for folder in folders for key in folder.sources() or ()}
+
+
+def _adapter(model: Any, name: str, specs: Mapping[str, Spec], tracked: Collection[str]) -> Folder:
     from peft import get_peft_model_state_dict
 
-    name = _adapter_name(model, tracked)
     is_peft, is_diffusers = (
         _is_a(model, "peft", "PeftModel"),
         _is_a(model, "diffusers", "ModelMixin"),

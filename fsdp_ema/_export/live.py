@@ -36,7 +36,7 @@ class Export:
         self.path, self._limit, self._dtype, *_ = ranks.agree_on(read)
         self._where, self._doing = self.path.absolute(), f"export to {self.path}"
         state = AveragedState(ranks, engine, options, self._doing)
-        engine.warn_if_not_begun()
+        engine.warn_if_mostly_the_start()
         self._folder = state.describe_folder() if is_folder(self.path) else Folder()
         state.select(ranks.broadcast(self._folder.sources()))
         self._shards = state.share_out()

@@ -64,6 +64,8 @@ class WeightStream:
             self._wanted = folder.sources()
             state.select(self._wanted)
             self._sources = state.specs()
+        if engine.rule.num_updates:  # a stream may be made before training, and read later
+            engine.warn_if_mostly_the_start()
         self._conversion = Conversion(folder.conversion, self._sources)
         self.specs: tuple[TensorSpec, ...] = tuple(self._specs())
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .._base import storage, tensors, untrusted
+from .._base import pickles, storage, tensors, untrusted
 from .._base.storage import Listing
 from .._base.url import Location
 from ..errors import EMAError, cause, listing
@@ -59,30 +58,31 @@ def _safetensors(file: Location) -> Values:
     return values
 
 
-def _unpickled(file: Location) -> object:
+def unpickled(file: Location) -> object:
+    """Objects of classes that are not allowed, such as a trainer's config, are passed over."""
     path = storage.of(file).local_path(file)
     source: Path | io.BytesIO = path or io.BytesIO(storage.read(file))
     try:
-        untrusted.check_archive(source)
-        state = torch.load(source, "cpu", weights_only=True, mmap=path is not None)
-        untrusted.check_containers(state)
+        state = pickles.load(source, ignore_unsafe=True)
         for key, tensor in _tensors_in(state):
+            if not isinstance(tensor, Tensor):
+                continue
             if tensor.layout != torch.strided or tensor.is_meta:
                 raise ValueError(f"{key} has no plain values")
             untrusted.check_tensor_size(key, tensor.numel(), tensor.untyped_storage().nbytes())
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # a pickle can raise anything
-        is_limit = type(error) in (ValueError, zipfile.BadZipFile)
-        reason = f" ({error})" if is_limit else ", or reading it would run code"
         raise EMAError(
-            f"{file} is no file of plain weights{reason}. Save its tensors as .safetensors."
+            f"{file} is no file of plain weights ({cause(error)}). Save its tensors as "
+            ".safetensors."
         ) from error
     return state
 
 
-def _tensors_in(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
+def _tensors_in(value: object, path: str = "") -> Iterator[tuple[str, Tensor | pickles.Ignored]]:
+    """What was passed over may have been a tensor of a subclass, so it is listed too."""
+    if isinstance(value, Tensor | pickles.Ignored):
         yield path, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
@@ -94,7 +94,11 @@ def read_file(file: Location) -> Values:
     if file.suffix.lower() not in PICKLES:
         return _safetensors(file)
     values = {}
-    for key, tensor in _tensors_in(_unpickled(file)):
+    for key, tensor in _tensors_in(unpickled(file)):
+        if not isinstance(tensor, Tensor):
+            raise EMAError(
+                f"Reading {key} in {file} would run code. Save its tensors as .safetensors."
+            )
         values[key] = Lazy(Spec(key, tuple(tensor.shape), tensor.dtype), tensor.detach)
     return values
 
@@ -152,5 +156,5 @@ def _load(path: Location) -> tuple[object, int | None]:
     elif path.suffix.lower() == ".safetensors":
         values = read_file(path)
     else:
-        return _unpickled(path), None
+        return unpickled(path), None
     return {key: lazy.read() for key, lazy in values.items()}, step

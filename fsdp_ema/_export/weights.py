@@ -1,7 +1,7 @@
 """A source of whole weights: what the one writer takes, from a live model or a stored one."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -23,8 +23,10 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
 
-    def cast(self, asked: torch.dtype | None) -> "Spec":
+    def cast(self, asked: torch.dtype | None, keeps_float32: bool = False) -> "Spec":
         """As it is written when the caller has `asked` for a dtype."""
+        if keeps_float32 and self.dtype == torch.float32:
+            return self
         casts = asked and self.dtype and self.dtype.is_floating_point
         return self._replace(dtype=asked) if casts else self
 
@@ -88,9 +90,11 @@ Values = dict[str, Lazy]
 class LazyWeights:
     """Weights that one process reads or works out, one whole tensor at a time."""
 
-    def __init__(self, values: Mapping[str, Lazy], dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, values: Mapping[str, Lazy], dtype: torch.dtype | None, float32: Container[str] = ()
+    ) -> None:
         self._values = values
-        self.specs = {key: lazy.spec.cast(dtype) for key, lazy in values.items()}
+        self.specs = {key: lazy.spec.cast(dtype, key in float32) for key, lazy in values.items()}
 
     def stream(self, keys: Sequence[str]) -> Iterator[Tensor]:
         for key in keys:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor
 
-from .._base import tensors
+from .._base import internals, tensors
 from ..errors import listing
 from .scan import Entry, Scan
 
@@ -41,12 +41,27 @@ class _Matcher:
         }
 
 
+def is_spectral_vector(entry: Entry) -> bool:
+    """The mean of spectral norm's vectors is no unit vector, so they are never averaged."""
+    return entry.is_buffer and internals.is_spectral_vector(entry.owners[0], entry.slots[0][1])
+
+
+def _layer_has_parameters(entry: Entry) -> bool:
+    return any(each is not None for each in internals.parameters(entry.owners[0]).values())
+
+
 class Selection:
     """Which of a model's tensors the filters pick."""
 
     def __init__(
-        self, include: Filter | None, exclude: Filter | None, buffers: Filter | None
+        self,
+        include: Filter | None,
+        exclude: Filter | None,
+        buffers: Filter | None,
+        has_target: bool,
     ) -> None:
+        self._has_target = has_target
+        self._takes_statistics = buffers is None
         self._by_grad = include is None
         self._include = _Matcher("include", include)
         self._exclude = _Matcher("exclude", exclude)
@@ -54,18 +69,28 @@ class Selection:
         # Tensors of the model that a target writes. They are never tracked.
         self.reserved: set[str] = set()
 
+    def is_default_statistic(self, entry: Entry) -> bool:
+        """With `buffers` left out, a layer's running statistics go with its parameters."""
+        return self._takes_statistics and entry.persistent and bool(entry.statistic_of)
+
     def allows(self, entry: Entry) -> bool:
         """Whether `entry` is picked, or would be if it were not frozen."""
         if entry.name in self.reserved or not tensors.is_inexact(entry.tensor.dtype):
             return False
-        if entry.is_buffer:
-            picked = entry.persistent and self._buffers(entry)
+        if self.is_default_statistic(entry):
+            # A layer with no parameters is told apart from its neighbours by its own name.
+            is_named = self._by_grad or _layer_has_parameters(entry) or self._include(entry)
+            picked = is_named and any(map(self.allows, entry.statistic_of))
+        elif entry.is_buffer:
+            picked = entry.persistent and self._buffers(entry) and not is_spectral_vector(entry)
         else:
             picked = self._by_grad or self._include(entry)
         return picked and not self._exclude(entry)
 
     def held_back(self, entry: Entry) -> bool:
-        """Whether `entry` waits to be unfrozen."""
+        """Whether `entry` is tracked only once it is unfrozen, or if a loaded average has it."""
+        if self.is_default_statistic(entry):
+            return self._has_target or not any(map(self.picks, entry.statistic_of))
         return self._by_grad and not entry.is_buffer and not entry.requires_grad
 
     def picks(self, entry: Entry) -> bool:

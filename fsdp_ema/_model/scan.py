@@ -1,6 +1,7 @@
 """Which tensors a model has now, under the names of the bare model, with their ties."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ class Entry:
     owners: list[nn.Module]
     is_buffer: bool
     persistent: bool = False
+    # For the running mean or variance of a normalization layer: the parameters of that layer. If it
+    # has none, those of the nearest module above it that has some.
+    statistic_of: Sequence["Entry"] = ()
 
     @property
     def name(self) -> str:
@@ -118,6 +122,13 @@ def _tie_key(tensor: Tensor) -> object:
     return id(tensor) if sharding.is_sharded(tensor) else memory.key_of(tensor)
 
 
+def _is_statistic(entry: Entry) -> bool:
+    """A layer such as FrozenBatchNorm2d has these buffers too, but no parameter or momentum."""
+    if not entry.is_buffer or entry.slots[0][1] not in ("running_mean", "running_var"):
+        return False
+    return bool(internals.parameters(entry.owners[0])) or hasattr(entry.owners[0], "momentum")
+
+
 class Scan:
     """A model's tensors as they stand now. Scanning reshards the model."""
 
@@ -134,6 +145,20 @@ class Scan:
                 self._add(prefix, module, internals.parameters(module), is_buffer=False)
                 self._add(prefix, module, internals.buffers(module), is_buffer=True)
         self.entries = list(self._by_tie.values())
+        self._link_statistics()
+
+    def _link_statistics(self) -> None:
+        statistics = list(filter(_is_statistic, self.entries))
+        below: dict[str, list[Entry]] = defaultdict(list)  # the parameters, by a module's name
+        for name, entry in self.by_name.items() if statistics else ():
+            while name and not entry.is_buffer:
+                name = name.rpartition(".")[0]
+                below[name].append(entry)
+        for entry in statistics:
+            layer = entry.name.rpartition(".")[0]
+            while layer and layer not in below:
+                layer = layer.rpartition(".")[0]
+            entry.statistic_of = below[layer]
 
     def _add(self, prefix: str, module: nn.Module, table: Table, is_buffer: bool) -> None:
         for key, tensor in table.items():

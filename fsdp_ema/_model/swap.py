@@ -59,15 +59,10 @@ def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
         )
 
 
-def unswapped(scan: Scan, reader: object) -> dict[str, Tensor]:
-    """Each tensor as `reader` should see it live: as it was before any swap.
-
-    Inside the reader's own swap, buffers are the model's present ones, which is how statistics
-    are recalibrated for an average.
-    """
+def unswapped(scan: Scan) -> dict[str, Tensor]:
+    """The live value of each tensor: what it was before any swap."""
     values = {entry.name: entry.tensor for entry in scan.entries}
     swaps = over(scan.modules)
-    is_own_swap = applied_by(scan) is reader
     if not swaps:
         return values
     for entry in scan.entries:
@@ -75,7 +70,7 @@ def unswapped(scan: Scan, reader: object) -> dict[str, Tensor]:
         if not backups:
             continue
         backup = backups[0]  # the outermost swap that touched a tensor has its live value
-        if entry.is_buffer and (is_own_swap or backup.values.shape != entry.tensor.shape):
+        if entry.is_buffer and backup.values.shape != entry.tensor.shape:
             continue
         values[entry.name] = backup.values
     return values

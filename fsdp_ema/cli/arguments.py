@@ -30,7 +30,9 @@ def _numbers(text: str) -> list[float]:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fsdp-ema", description="Work on checkpoints, with no GPU or model code.")
     commands = parser.add_subparsers(dest="command", required=True)
-    checkpoint = "a DCP folder, or a root whose latest checkpoint is meant; a path or a URL"
+    checkpoint = (
+        "a DCP folder, a root whose latest is meant, or a trainer's checkpoint; a path or a URL"
+    )
     out = "a .safetensors, .pt, .pth or .bin file, or else a folder"
     key = "a dotted prefix, or . for the top level"
 
@@ -47,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a checkpoint's average as whole weights")
     export.add_argument("checkpoint", help=checkpoint)
     export.add_argument("out", help=out)
-    export.add_argument("--key", default="ema", help=f"the average: {key} (default: ema)")
+    export.add_argument("--key", help=f"the average: {key} (default: ema, or the only one)")
 
     merge = command("merge", "average the weights of several checkpoints")
     text = f"{checkpoint}; or a weight file or model folder"

@@ -12,12 +12,14 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from itertools import count
 
 import torch
 from torch import nn
 
 from .._export import libraries
+from .._export.folder import Folder
 from .._export.weights import Spec, specs_of
 
 # Keys that choose an implementation, or something to load.
@@ -81,10 +83,10 @@ def _confined(most_modules: int) -> Iterator[None]:
         handle.remove()
 
 
-def conversion_for(
-    config: Mapping[str, object], given: Mapping[str, Spec]
-) -> dict[str, object] | None:
-    """How transformers turns the `given` keys into those of its files. None if it cannot tell."""
+def describe(config: Mapping[str, object], given: Mapping[str, Spec]) -> Folder | None:
+    """How transformers stores a model that has the `given` keys. None if it cannot tell."""
+    if not config or not find_spec("transformers"):
+        return None
     import transformers
 
     names = config.get("architectures")
@@ -98,4 +100,7 @@ def conversion_for(
     except (_Stopped, Exception):  # the library's own code, on a config that may be anything
         return None
     specs = specs_of(model.state_dict(keep_vars=True))
-    return libraries.describe(model, specs, ()).conversion if given.keys() <= specs.keys() else None
+    folder = libraries.describe(model, specs, ())
+    if not given.keys() <= specs.keys():
+        folder.conversion = None
+    return folder

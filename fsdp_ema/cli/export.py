@@ -1,9 +1,9 @@
 """`fsdp-ema export`: a checkpoint's average as whole weights."""
 
 from argparse import Namespace
-from functools import partial
 
 from .._base import arguments
+from .._export.folder import Folder
 from ..checkpoint._read import weights
 from ..checkpoint._read.reader import Reader
 from . import inputs
@@ -14,9 +14,15 @@ def run(args: Namespace) -> tuple[str, int]:
     out = Destination(args)
 
     def export(reader: Reader) -> str:
-        values, model = weights.averaged_model(reader, args.key, args.model_key, args.tracked_only)
-        return out.write(
-            [values], reader.step, partial(weights.recorded_folder, reader, args.key, model)
-        )
+        key = args.key or weights.default_average(reader)
+        values, model = weights.averaged_model(reader, key, args.model_key, args.tracked_only)
+
+        def recorded() -> Folder | None:
+            folder = weights.recorded_folder(reader, key, model)
+            if folder and not args.tracked_only:
+                folder.files |= inputs.tokenizer_files(reader.path)
+            return folder
+
+        return out.write([values], reader.step, recorded)
 
     return inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), export), 0

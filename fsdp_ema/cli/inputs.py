@@ -1,12 +1,15 @@
 """Finding the checkpoint that a command was given, and following a root that is being pruned."""
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
 from .._base import storage
 from .._base.url import Location
+from .._export.folder import TOKENIZER_FILE
 from ..checkpoint import latest
 from ..checkpoint._format import manifest
+from ..checkpoint._read.one_file import FileReader
 from ..checkpoint._read.reader import Reader
 from ..errors import EMAError
 
@@ -16,13 +19,34 @@ TRAINER_FOLDER = "ema"
 _ATTEMPTS = 4
 
 
+def _last_trainer_checkpoint(path: Location) -> Location:
+    """The latest finished checkpoint-N in a Trainer's output folder. For any other, `path`."""
+    names = [name for name in storage.children(path) if re.fullmatch(r"checkpoint-\d+", name)]
+    for name in sorted(names, key=lambda name: int(name.partition("-")[2]), reverse=True):
+        if storage.is_file(path / name / "trainer_state.json"):
+            return path / name
+    return path
+
+
 def root_in(path: Location) -> Location:
-    """`path`, or the root of the average inside a trainer's checkpoint."""
-    present = storage.children(path)
-    in_trainer = "trainer_state.json" in present or not any(n.startswith("step-") for n in present)
-    inside = storage.children(path / TRAINER_FOLDER) if TRAINER_FOLDER in present else {}
-    has_steps = any(name.startswith("step-") for name in inside)
-    return path / TRAINER_FOLDER if in_trainer and has_steps else path
+    """`path`, or the root of the average inside a Trainer's checkpoint or output folder."""
+    if any(name.startswith("step-") for name in storage.children(path)):
+        return path
+    root = _last_trainer_checkpoint(path) / TRAINER_FOLDER
+    return root if any(name.startswith("step-") for name in storage.children(root)) else path
+
+
+def tokenizer_files(checkpoint: Location) -> dict[str, str]:
+    """Those beside a checkpoint of ours that is inside a Trainer's."""
+    folder = checkpoint.parent.parent
+    present = storage.children(folder) if checkpoint.parent.name == TRAINER_FOLDER else {}
+    names = [name for name in present if TOKENIZER_FILE.fullmatch(name)]
+    return {name: storage.read(folder / name).decode() for name in names}
+
+
+def open_checkpoint(path: Location) -> Reader:
+    is_one_file = path.suffix != ".safetensors" and storage.is_file(path)
+    return FileReader(path) if is_one_file else Reader(path, trusted=False)
 
 
 def find_checkpoint(path: Location) -> Location:
@@ -44,7 +68,7 @@ def with_checkpoint(path: Location, work: Callable[[Reader], T]) -> T:
         chosen = find_checkpoint(path)
         was_ours = chosen != path or not was_pruned(chosen)
         try:
-            return work(Reader(chosen, trusted=False))
+            return work(open_checkpoint(chosen))
         except (EMAError, OSError):
             if not (was_ours and was_pruned(chosen)):
                 raise

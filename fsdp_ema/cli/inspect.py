@@ -72,8 +72,7 @@ def _live_weights(reader: Reader, keys: Mapping[str, str]) -> tuple[str | None, 
         spec = reader.spec(keys[name])
         return name in live and spec is not None and live[name].spec.shape == spec.shape
 
-    usual_first = sorted(weights.live_models(reader), key=lambda key: key != "model")
-    for model_key in usual_first:
+    for model_key in weights.live_models(reader):
         by_key = weights.model(reader, model_key)
         by_parameter_name = {lazy.spec.source: lazy for lazy in by_key.values()}
         live = by_key | by_parameter_name
@@ -126,15 +125,14 @@ def _model(reader: Reader, key: str) -> ModelReport:
 def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, int]]:
     """It reads every item, and so checks every checksum."""
     found: dict[str, dict[str, int]] = {}
-    for piece, data in reader.fetch(reader.all_pieces()):
-        values = reader.plain_tensor(piece, data)
+    for key, values, length in reader.each_chunk():
         if values is not None and tensors.flaw(values):
-            counts = found.setdefault(piece.key, {"nan": 0, "inf": 0})
+            counts = found.setdefault(key, {"nan": 0, "inf": 0})
             for (part,) in tensors.in_step(values):
                 wide = part.to(tensors.widest(part))
                 counts["nan"] += int(wide.isnan().sum())
                 counts["inf"] += int(wide.isinf().sum())
-        bar.update(len(data))
+        bar.update(length)
     return found
 
 

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from importlib.util import find_spec
-from typing import Any
 
 from .._base import storage
 from .._base.url import Location
@@ -81,10 +79,10 @@ def _full_model(
     config: dict[str, object], wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
 ) -> dict[str, object] | None:
     """How the keys of a folder are made from those `given`, none of which may get lost."""
-    if config and find_spec("transformers"):
-        notes: Any = empty_model.conversion_for(config, given)
-        if notes and notes["keys"].keys() == wanted.keys():
-            return notes
+    described = empty_model.describe(config, given)
+    notes = described and described.conversion
+    if notes and notes["keys"].keys() == wanted.keys():
+        return notes
     kept = {given[key].source for key in wanted if key in given}
     if not (extra := [key for key, spec in given.items() if spec.source not in kept]):
         return renaming({key: key for key in given if key in wanted})

@@ -56,14 +56,14 @@ def _open(path: Location, args: Namespace) -> _Input:
         return _Input(path, values, _step_in(path), Folder)
 
     files = None if manifest.is_checkpoint(present) else weight_files.find_in_folder(path, present)
-    # A trainer's folder has the live weights as files, and the average in a checkpoint inside.
-    wants_average = args.key == inputs.TRAINER_FOLDER and inputs.root_in(path) != path
-    if files and not wants_average:
+    # A trainer's folder has its model as files, and a checkpoint of ours inside.
+    wants_inner = args.key in ("ema", "model") and inputs.root_in(path) != path
+    if files and not wants_inner:
         values = _under(weight_files.read_folder(path, files), args.key, path)
         specs = {key: lazy.spec for key, lazy in values.items()}
         return _Input(path, values, _step_in(path), partial(folder_like, path, specs, False, True))
 
-    return _open_checkpoint(Reader(inputs.find_checkpoint(path), trusted=False), args)
+    return _open_checkpoint(inputs.open_checkpoint(inputs.find_checkpoint(path)), args)
 
 
 def _open_checkpoint(reader: Reader, args: Namespace) -> _Input:

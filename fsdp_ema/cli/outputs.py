@@ -1,14 +1,18 @@
 """Writing what a command has put together."""
 
+import json
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from .._base import arguments, report
 from .._export.folder import Folder
 from .._export.output import Output, write_alone
 from .._export.placing import is_folder
 from .._export.weights import LazyWeights, Values
+from ..errors import EMAError
+from . import empty_model
 from .like import folder_like
 
 
@@ -31,15 +35,30 @@ class Destination:
     ) -> str:
         """`each` has the values for each path. `recorded` gives what the input knows of the
         model's library."""
-        sources = [LazyWeights(values, self._dtype) for values in each]
-        specs, folder = sources[0].specs, None
+        folder = Folder()
         if self._like:
-            folder = folder_like(self._like, specs, self._partial)
+            folder = folder_like(self._like, LazyWeights(each[0], None).specs, self._partial)
         elif self._is_folder:
-            folder = recorded()
-        folder = folder or Folder()
+            folder = recorded() or folder
+        float32 = self._kept_in_float32(folder, recorded, each[0])
+        sources = [LazyWeights(values, self._dtype, float32) for values in each]
+        specs = sources[0].specs
         outputs = [Output(path, specs, self._limit, folder, self._dtype) for path in self._paths]
         write_alone(outputs, sources)
         for path in self._paths:
             report.done("Exported", path, step, outputs[0].nbytes, self._began)
         return "\n".join(f"Wrote {len(outputs[0].specs)} tensors to {path}" for path in self._paths)
+
+    def _kept_in_float32(
+        self, folder: Folder, recorded: Callable[[], Folder | None], values: Values
+    ) -> set[str]:
+        if self._dtype is None or self._dtype.itemsize > 2:
+            return set()
+        if not self._is_folder:
+            with suppress(EMAError):  # a file can do without the description of a folder
+                folder = recorded() or folder
+        if not folder.float32 and "config.json" in folder.files:
+            # A model folder does not list them, but its config leads to the class that does.
+            config = json.loads(folder.files["config.json"])
+            folder = empty_model.describe(config, LazyWeights(values, None).specs) or folder
+        return set(folder.float32.get(arguments.dtype_name(self._dtype), ()))

@@ -1,20 +1,21 @@
 """The average as a callback for Lightning, under either of its two package names."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._average import across_ranks, planning, stored_form
 from .._average.engine import Engine, engine_of
 from .._average.optimizer_hooks import Handle, holding_averaged
 from .._average.step_rule import StepRule
-from .._base import arguments, collective, replicas, sharding, storage
+from .._base import arguments, collective, memory, replicas, sharding, storage
 from .._base.collective import Ranks
 from .._base.internals import without_wrappers
 from .._model.scan import Scan, unwrap
@@ -23,6 +24,7 @@ from ..checkpoint._format import manifest
 from ..checkpoint._items.average import AverageItem
 from ..checkpoint._read.plan import Plan
 from ..checkpoint._read.reader import Reader
+from ..checkpoint._read.weights import MODEL_IS_AVERAGE
 from ..ema import EMA
 from ..errors import EMAError, listing, nearest, warn
 from ..schedules import Schedule
@@ -39,7 +41,10 @@ _BASES = [
 if not _BASES:
     raise missing_extra("lightning")
 
+_LOADING = "load the average from ckpt_path"
 _OLDER_KEY = "ema_shadow_params"
+# Where the live weights go, as with Lightning's own WeightAveraging, when the average is the model.
+_LIVE_KEY = "current_model_state"
 
 
 class EMACallback(*_BASES):  # type: ignore[misc]
@@ -48,8 +53,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     Its methods are Lightning's hooks, for the trainer to call.
 
     Args:
-        decay: A number, or a schedule.
-        validate: Whether validation, test and predict see the average.
+        decay: A number or a schedule. None is the default of `EMA`.
+        validate: Whether validation, test and predict see the average. It is then also the
+            `state_dict` of each checkpoint.
         **ema_options: Keywords of `EMA`. `target` may be a submodule of the LightningModule, or
             its name there.
 
@@ -63,7 +69,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     """
 
     def __init__(
-        self, decay: float | Schedule = 0.9999, *, validate: bool = True, **ema_options: Any
+        self, decay: float | Schedule | None = None, *, validate: bool = True, **ema_options: Any
     ) -> None:
         super().__init__()
         self._options = {"decay": decay, **ema_options}
@@ -76,7 +82,6 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._handle: Handle | None = None
         self._suffix = ""
         self._restored = self._swapped = False
-        self._shadowed_save: Any = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         siblings = [each for each in trainer.callbacks if isinstance(each, EMACallback)]
@@ -87,11 +92,12 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             )
         self._suffix = f"_{index}" if (index := siblings.index(self)) else ""
         self._restored = False
-        if any(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks):
-            warn(
-                "With save_weights_only=True, Lightning leaves the average out of checkpoints. "
-                "Turn it off, or call export() on the callback's ema."
-            )
+        # Lightning reads the weights before it calls any hook, and for save_weights_only it calls
+        # none. So the one method that makes every checkpoint gets a wrapper.
+        connector = trainer._checkpoint_connector
+        if self.validate:
+            dump = partial(type(connector).dump_checkpoint, connector)
+            connector.dump_checkpoint = partial(self._dump_checkpoint, trainer, dump)
 
     def _average(self, pl_module: Any) -> EMA:
         """Made on first use, which is after `configure_model` has sharded the module."""
@@ -103,7 +109,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def _ready(self, trainer: Any, pl_module: Any) -> EMA:
         ema = self._average(pl_module)
         if trainer.ckpt_path and not self._restored:
-            warn(f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.")
+            if trainer.state.fn == "fit":
+                warn(f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.")
             ema.reset(trainer.global_step)
             self._restored = True
         return ema
@@ -145,28 +152,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def _swap_in(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
-        if not ema.validation:
-            return
-        ema.apply_shadow()
-        save = trainer.save_checkpoint
-
-        def save_the_live_weights(*args: Any, **kwargs: Any) -> None:
-            ema.restore()
-            try:
-                save(*args, **kwargs)
-            finally:
-                ema.apply_shadow()
-
-        # Lightning reads the weights and the optimizers before it calls any hook.
-        self._swapped, self._shadowed_save = True, vars(trainer).get("save_checkpoint")
-        trainer.save_checkpoint = save_the_live_weights
+        if ema.validation:
+            ema.apply_shadow()
+            self._swapped = True
 
     def _swap_out(self, trainer: Any, pl_module: Any) -> None:
         if self._swapped and self.ema:
-            del trainer.save_checkpoint
-            if self._shadowed_save:
-                trainer.save_checkpoint = self._shadowed_save
-            self._swapped, self._shadowed_save = False, None
+            self._swapped = False
             self.ema.restore()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -184,8 +176,30 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def _key(self) -> str:
         return f"fsdp_ema{self._suffix}"
 
+    def _dump_checkpoint(
+        self,
+        trainer: Any,
+        dump: Callable[[bool | None], dict[str, Any]],
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        ema = self.ema
+        if ema is None or not ema.validation or self not in trainer.callbacks:
+            return dump(weights_only)
+        ema.restore()
+        try:
+            if not weights_only:
+                return dump(weights_only)
+            with ema.apply_to_model():
+                checkpoint = dump(weights_only)
+                checkpoint["state_dict"] = _outlasting_the_swap(checkpoint["state_dict"], ema)
+            return checkpoint | {MODEL_IS_AVERAGE: True}
+        finally:
+            if self._swapped:
+                ema.apply_shadow()
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        engine, sharded = engine_of(self._average(pl_module)), _saves_shards(trainer.strategy)
+        ema, sharded = self._average(pl_module), _saves_shards(trainer.strategy)
+        engine = engine_of(ema)
         with collective.call("Trainer.save_checkpoint", None) as ranks:
             scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
             shards = engine.shards(scan)
@@ -199,50 +213,103 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             metas = (meta for _, meta in ranks.distinct(state["meta"]))
             state["meta"] = stored_form.merge_metas(metas)
         # Only the state dict goes through DCP. The rest is pickled by rank 0.
-        (checkpoint["state_dict"] if sharded else checkpoint)[self._key] = state
+        place = checkpoint["state_dict"] if sharded else checkpoint
+        if ema.validation:
+            with ema.apply_to_model():
+                averaged = _outlasting_the_swap(trainer.strategy.lightning_module_state_dict(), ema)
+            live = {
+                key: checkpoint["state_dict"][key]
+                for key in averaged
+                if key in checkpoint["state_dict"]
+            }
+            if self._swapped:  # the swap goes on while Lightning writes the checkpoint
+                live = _outlasting_the_swap(live, ema)
+            checkpoint["state_dict"].update({key: averaged[key] for key in live})
+            place[_LIVE_KEY] = live
+            # With an entry here, Lightning warns whoever resumes without this callback.
+            checkpoint["callbacks"][self.state_key] = {MODEL_IS_AVERAGE: True}
+        place[self._key] = state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         engine, step = engine_of(self._average(pl_module)), checkpoint.get("global_step", 0)
-        doing = "load the average from ckpt_path"
-        places = [checkpoint, *checkpoint.get("callbacks", {}).values()]
-        theirs = [p[_OLDER_KEY] for p in places if isinstance(p, Mapping) and p.get(_OLDER_KEY)]
-        # Lightning's WeightAveraging stores the average as the model, which is loaded by now.
-        live = checkpoint.get("current_model_state")
-        theirs += [] if live is None else [ModelState(pl_module).state_dict()]
         with collective.call("Trainer.fit(ckpt_path=...)", None) as ranks:
+            if reader := _open_shards(ranks, trainer):
+                self._restored = self._load_shards(ranks, reader, engine, pl_module)
+            theirs = None if self._restored else _average_of_another_callback(checkpoint, pl_module)
+            if self._key not in checkpoint and theirs:
+                started = step >= engine.rule.start_step
+                if load := ranks.together(
+                    lambda: started and planning.plan_weights(engine, theirs, step), _LOADING
+                ):
+                    load.run()
+                else:
+                    engine.reset(step)
+                self._restored = True
+            if _LIVE_KEY in checkpoint and not self._suffix:
+                live = checkpoint[_LIVE_KEY]
+                ranks.together(lambda: _load_live(trainer, pl_module, live), _LOADING)
             if self._key in checkpoint:
                 state = checkpoint[self._key]
                 ranks.together(
-                    lambda: planning.plan_state(engine, state, reset_missing=True), doing
+                    lambda: planning.plan_state(engine, state, reset_missing=True), _LOADING
                 ).run()
-            elif theirs:
-                started = step >= engine.rule.start_step
-                load = ranks.together(
-                    lambda: started and planning.plan_weights(engine, theirs[0], step), doing
-                )
-                if load:
-                    load.run()
-                if live is not None:
-                    ranks.together(lambda: ModelState(pl_module).load_state_dict(live), doing)
-                if not load:
-                    engine.reset(step)
-            elif not self._load_shards(ranks, engine, trainer, doing):
-                return
-        self._restored = True
+                self._restored = True
 
-    def _load_shards(self, ranks: Ranks, engine: Engine, trainer: Any, doing: str) -> bool:
-        if not _is_model_parallel(trainer.strategy):
-            return False
-        path = arguments.path("ckpt_path", trainer.ckpt_path)
-        if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(storage.children(path)), doing):
-            return False
-        reader, key = ranks.together(lambda: Reader(path), doing), f"state_dict.{self._key}"
-        if not reader.has(key):
-            return False
+    def _load_shards(self, ranks: Ranks, reader: Reader, engine: Engine, pl_module: Any) -> bool:
+        """Returns whether the checkpoint has this callback's average."""
         plan = Plan(ranks, reader, reset_missing=True)
-        ranks.together(lambda: AverageItem(engine).plan_load(key, plan), doing)
+        average_key, live_key = f"state_dict.{self._key}", f"state_dict.{_LIVE_KEY}"
+
+        def make_plan() -> None:
+            if reader.has(live_key) and not self._suffix:
+                ModelState(pl_module).plan_load(live_key, plan)
+            if reader.has(average_key):
+                AverageItem(engine).plan_load(average_key, plan)
+
+        ranks.together(make_plan, _LOADING)
         plan.run()
-        return True
+        return reader.has(average_key)
+
+
+def _outlasting_the_swap(state: dict[str, Any], ema: EMA) -> dict[str, Any]:
+    """`state`, with copies in place of the model's memory that either end of a swap overwrites."""
+    shadow = engine_of(ema).shadow
+    changing = [e for e in shadow.rescan().entries if e.is_buffer or e.name in shadow.tensors]
+    to_copy = {memory.key_of(entry.tensor) for entry in changing}
+    copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties
+    outlasting = copy(state)
+    for key, value in state.items():
+        if (tie := memory.key_of(value)) in to_copy:
+            if tie not in copies:
+                copies[tie] = sharding.clone(value, device="cpu")
+            outlasting[key] = copies[tie]
+    return outlasting
+
+
+def _open_shards(ranks: Ranks, trainer: Any) -> Reader | None:
+    """Collective. None unless the checkpoint that is being loaded is a DCP folder."""
+    if not _is_model_parallel(trainer.strategy):
+        return None
+    path = arguments.path("ckpt_path", trainer.ckpt_path)
+    if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(storage.children(path)), _LOADING):
+        return None
+    return ranks.together(lambda: Reader(path), _LOADING)
+
+
+def _average_of_another_callback(checkpoint: Mapping[str, Any], pl_module: Any) -> object:
+    for place in (checkpoint, *checkpoint.get("callbacks", {}).values()):
+        if isinstance(place, Mapping) and place.get(_OLDER_KEY):
+            return place[_OLDER_KEY]
+    # Lightning's WeightAveraging stores the average as the model, which is loaded by now.
+    is_lightnings = _LIVE_KEY in checkpoint and "fsdp_ema" not in checkpoint
+    return ModelState(pl_module).state_dict() if is_lightnings else None
+
+
+def _load_live(trainer: Any, pl_module: Any, live: Mapping[str, Any]) -> None:
+    if _is_model_parallel(trainer.strategy):
+        ModelState(pl_module).load_state_dict({without_wrappers(k): v for k, v in live.items()})
+    else:
+        pl_module.load_state_dict(live, strict=pl_module.strict_loading)
 
 
 def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 from .. import ema as core
 from .._average import planning
 from .._average.engine import engine_of
-from .._average.loading import Counters
-from .._base import arguments
+from .._average.step_rule import Counters
+from .._base import arguments, collective, storage
 from .._base.url import Location
+from .._export.folder import TOKENIZER_FILE
 from .._model.scan import Scan
 from ..config import parse
 from ..errors import EMAError, listing, nearest
@@ -106,6 +108,7 @@ class EMA(theirs.EMA):
         self.model_parts = model_parts
         self._first_update = config.start_step + config.update_every_n_steps
         self._own_keys = set(config.schedules)
+        self.validated: str | None = None  # the key of the average that a Validator evaluates
         self._has_counters = False  # whether the schedules know at which step they are
         shared: dict[str, Any] = {
             "device": "cpu" if config.offload_to_cpu else None,
@@ -203,6 +206,20 @@ class EMA(theirs.EMA):
         root: Location = arguments.path("folder", folder)
         for key, average in self.averages.items():
             average.export(root / key, transform=adapter and adapter.to_hf, **options)
+            if assets := getattr(adapter, "hf_assets_path", None):
+                with collective.call("EMA.export", options.get("process_group")) as ranks:
+                    copy = partial(
+                        _copy_assets, arguments.path("hf_assets_path", assets), root / key
+                    )
+                    ranks.on_rank_zero(copy, "copy the config and the tokenizer")
+
+
+def _copy_assets(assets: Location, folder: Location) -> None:
+    """So that `from_pretrained` opens the folder by itself."""
+    for name in storage.children(assets):
+        is_config = name in ("config.json", "generation_config.json", "tokenizer.model")
+        if is_config or TOKENIZER_FILE.fullmatch(name):
+            storage.write(folder / name, storage.read(assets / name))
 
 
 def _stored_key(name: str, average_key: str) -> str:
@@ -235,6 +252,12 @@ class Validator(validator.Validator):
         average: str | None = None
         """The key of the average to validate. None is the first."""
 
+    def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        # The trainer has just built its averages. A resumed run may end before it validates.
+        for averages in list(_by_first_part.values())[-1:]:
+            averages.validated = config.average or averages.ema_keys[0]
+
     def validate(self, model_parts: list[nn.Module], step: int) -> None:
         """As torchtitan's own, on the average."""
         averages = _by_first_part.get(id(model_parts[0]))
@@ -249,7 +272,7 @@ class Validator(validator.Validator):
 
 class CheckpointManager(checkpointer.CheckpointManager):
     """At the last step, also exports each average to `<folder>/ema/<key>`, in Hugging Face names
-    and in `export_dtype`. torchtitan's own last checkpoint has only the live weights by default."""
+    and in `export_dtype`. If the last checkpoint has the model alone, that is the validated one."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(checkpointer.CheckpointManager.Config):
@@ -257,8 +280,12 @@ class CheckpointManager(checkpointer.CheckpointManager):
 
     def save(self, curr_step: int, last_step: bool = False) -> bool:
         """As torchtitan's own, with the export at the last step."""
-        has_saved = super().save(curr_step, last_step)
         averages = self.states.get(checkpointer.EMA)
-        if has_saved and last_step and curr_step > 0 and isinstance(averages, EMA):
+        if not (last_step and curr_step > 0 and isinstance(averages, EMA)):
+            return super().save(curr_step, last_step)
+        is_the_model = averages.validated and self.last_save_model_only
+        with averages.applied(averages.validated, curr_step) if is_the_model else nullcontext():
+            has_saved = super().save(curr_step, last_step)
+        if has_saved:
             averages.export(f"{self.folder}/ema", self.sd_adapter, dtype=self.export_dtype)
         return has_saved

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from torch import nn
@@ -11,7 +13,10 @@ from torch import nn
 from .. import checkpoint
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import Handle
-from .._model.scan import unwrap
+from .._base.randomness import same_random_state
+from .._export import libraries
+from .._export.weights import specs_of
+from .._model.scan import Scan, unwrap
 from ..checkpoint._read.reader import Reader
 from ..config import parse
 from ..ema import EMA
@@ -27,6 +32,36 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 __all__ = ["EMATrainer", "EMATrainerMixin"]
 
 _FOLDER = "ema"
+# The key of the live weights in that folder. The trainer's own files may hold the average.
+_LIVE = "model"
+
+
+def _live_weights(ema: EMA) -> object:
+    """The model; or of a model with an adapter, all but the frozen base."""
+    shadow = engine_of(ema).shadow
+    scan = shadow.rescan()
+    if not libraries.has_adapter(scan.parts[0]):
+        return scan.parts[0]
+    state = scan.state_dict()
+    in_adapter = libraries.adapter_keys(scan.parts[0], specs_of(state), shadow.tensors)
+    return {
+        key: value for key, value in state.items() if key in in_adapter or key in shadow.tensors
+    }
+
+
+def _load_live_weights(model: nn.Module, folder: str) -> None:
+    path = checkpoint.latest(Path(folder, _FOLDER))
+    if path is None or not (reader := Reader(path)).has(_LIVE):
+        return  # the trainer's own files are the live weights
+    live: object = unwrap(model)
+    if _LIVE not in reader.models.sources:
+        saved = reader.under(_LIVE)
+        live = {key: value for key, value in Scan(model).state_dict().items() if key in saved}
+    checkpoint.load({_LIVE: live}, path)
+
+
+def _saves_whole_weights(trainer: Any) -> bool:
+    return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
 
 
 class _TrainingHooks(TrainerCallback):
@@ -43,11 +78,12 @@ class _TrainingHooks(TrainerCallback):
 
 
 class EMATrainerMixin:
-    """Goes before any `Trainer` subclass. Evaluation uses the average, and checkpoints carry it.
+    """Goes before any `Trainer` subclass. The average is what it evaluates and saves as the model.
 
     Args:
         ema: Settings as `EMA.from_config` takes them. None or False turns the average off. With
-            `validation: false`, evaluation uses the live weights.
+            `validation: false`, the live weights are evaluated and saved. With `validation: both`,
+            they are evaluated too, as `eval_live_*`.
         reference_ema: Settings of the same kind, for a trainer of TRL. Its reference model, or
             under LoRA its reference adapter, is then an average of the policy.
         *args: The trainer's own.
@@ -70,7 +106,7 @@ class EMATrainerMixin:
         self.reference_ema: EMA | None = None
         self._ema_handles: list[Handle] = []
         self._ema_resumes_from: str | None = None
-        self._ema_applied = False
+        self._ema_applied = self._ema_in_checkpoint = False
         self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
         if self._ema_options is None and self._reference_options is None:
@@ -146,9 +182,14 @@ class EMATrainerMixin:
         self._base._load_optimizer_and_scheduler(checkpoint)
         self._ema_resumes_from = checkpoint
 
+    def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
+        self._base._load_from_checkpoint(folder, *args, **kwargs)
+        _load_live_weights(self._trainer.model, folder)
+
     def _load_best_model(self) -> None:
         self._base._load_best_model()
         if self._averages:
+            _load_live_weights(self._trainer.model, self._trainer.state.best_model_checkpoint)
             self._load_averages(self._trainer.state.best_model_checkpoint)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -159,8 +200,32 @@ class EMATrainerMixin:
                 folder = Path(
                     self._trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}"
                 )
-                checkpoint.save(self._averages, folder / _FOLDER, step=step)
-            self._base._save_checkpoint(model, trial, *args, **kwargs)
+                live = {_LIVE: _live_weights(self.ema)} if self.ema else {}
+                checkpoint.save(self._averages | live, folder / _FOLDER, step=step)
+            self._ema_in_checkpoint = True
+            try:
+                self._base._save_checkpoint(model, trial, *args, **kwargs)
+            finally:
+                self._ema_in_checkpoint = False
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """As the trainer's own, with the weights that it evaluates."""
+        trainer = self._trainer
+        if self.ema and self.ema.validation and not self._ema_in_checkpoint:
+            if trainer.is_fsdp_enabled and not _saves_whole_weights(trainer):
+                self._export(self.ema, output_dir or trainer.args.output_dir)
+            else:
+                engine_of(self.ema).warn_if_mostly_the_start()
+        with self._showing_average(True):
+            self._base.save_model(output_dir, *args, **kwargs)
+
+    def _export(self, ema: EMA, folder: str) -> None:
+        """With sharded state dicts, the trainer's own `save_model` writes nothing at all."""
+        trainer = self._trainer
+        ema.export(folder)
+        tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        if trainer.args.should_save and tokenizer:
+            tokenizer.save_pretrained(folder)
 
     @contextmanager
     def _showing_average(self, wanted: bool) -> Iterator[None]:
@@ -193,10 +258,25 @@ class EMATrainerMixin:
         with self._showing_average(True):
             return self._base.predict(*args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """As the trainer's own, on the average."""
+    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        """As the trainer's own, on the average, and for `validation: both` on the live weights."""
+        loop = partial(self._base.evaluation_loop, dataloader, description, *args, **kwargs)
+        wants_both = self.ema and self.ema.validation == "both" and description == "Evaluation"
+        live = self._live_metrics(loop) if wants_both else {}
         with self._showing_average(True):
-            return self._base.evaluation_loop(*args, **kwargs)
+            output = loop()
+        if live:
+            output.metrics.update(live)
+        return output
+
+    def _live_metrics(self, loop: Callable[[], Any]) -> dict[str, float]:
+        with self._showing_average(False), same_random_state(self._trainer.args.device):
+            metrics = dict(loop().metrics)
+        # TRL collects figures of its own, and would log their mean over both evaluations.
+        collected = getattr(self, "_metrics", {}).get("eval", {})
+        metrics |= {f"eval_{name}": fmean(values) for name, values in collected.items() if values}
+        collected.clear()
+        return {name.replace("_", "_live_", 1): value for name, value in metrics.items()}
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """As the trainer's own, with the average's figures added."""

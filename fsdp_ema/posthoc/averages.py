@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from .._average import across_ranks, planning, stored_form
 from .._average.engine import engine_of
-from .._average.loading import Counters
 from .._average.optimizer_hooks import Handle
+from .._average.step_rule import Counters
 from .._base import arguments, background, collective, sharding
 from .._model.scan import Model
 from ..checkpoint._items.average import RESET_ADVICE, AverageItem
@@ -215,7 +215,7 @@ class PostHocEMA(Item, Stateful):
             process_group: As for `synthesize`.
 
         Returns:
-            The best average, its width, and the loss of each width.
+            The best average, with what `loss` refitted for it; its width; and each width's loss.
 
         Raises:
             ValueError: An argument is bad, or nothing was averaged yet.
@@ -241,10 +241,10 @@ class PostHocEMA(Item, Stateful):
             try_each(search.well_fitted(self._fit(coarse, None, group), kept=self.emas))
             try_each(search.well_fitted(self._fit(trials.around_best(), None, group)))
             trials.warn_if_best_is_at_an_end()
-        recipe, mixed = trials.best()
-        return Search(
-            self._as_ema(recipe, mixed), recipe.sigma_rel, dict(sorted(trials.losses.items()))
-        )
+        recipe, mixed, refitted = trials.best()
+        best = self._as_ema(recipe, mixed)
+        engine_of(best).refit(refitted)
+        return Search(best, recipe.sigma_rel, dict(sorted(trials.losses.items())))
 
     def _fit(
         self, sigma_rels: Sequence[float], step: int | None, group: collective.Group

@@ -1,8 +1,7 @@
 """Choosing the width of a post-hoc average by a loss: which to try, and how each is measured."""
 
 import math
-import random
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -11,7 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._base import arguments, collective, sharding
+from .._average.engine import engine_of
+from .._base import arguments, collective, sharding, tensors
+from .._base.randomness import same_random_state
+from .._model import swap
+from .._model.copying import sharded_alike
+from .._model.scan import Scan
 from ..ema import EMA
 from ..errors import EMAError, warn
 from ..schedules import Power
@@ -56,17 +60,31 @@ def well_fitted(recipes: Sequence[Recipe], kept: Container[float] = ()) -> list[
 def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
     """Afterwards, the random states and each module's train or eval mode are what they were."""
     modes = [(module, module.training) for part in parts for module in part.modules()]
-    in_python, in_numpy = random.getstate(), np.random.get_state()
     device = sharding.home_device(each for part in parts for each in part.parameters())
-    devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
     try:
-        with torch.random.fork_rng(devices, device_type=kind), torch.no_grad():
+        with same_random_state(device), torch.no_grad():
             yield
     finally:
-        random.setstate(in_python)
-        np.random.set_state(in_numpy)
         for module, was_training in modes:
             module.training = was_training
+
+
+class Candidate(NamedTuple):
+    recipe: Recipe
+    shards: dict[str, Tensor]
+    refitted: dict[str, Tensor]  # what `loss` has written into the model, such as statistics
+
+
+def _refitted(scan: Scan, applied: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the model's tensors that no longer have the `applied` values."""
+    changed = {}
+    for name, value in applied.items():
+        now = scan.by_name[name].tensor
+        if now is value or not sharded_alike(now, value) or sharding.is_encoded(now):
+            continue
+        if not tensors.has_values(sharding.local(now), sharding.local(value)):
+            changed[name] = sharding.clone(now)
+    return changed
 
 
 class Trials:
@@ -77,14 +95,18 @@ class Trials:
     ) -> None:
         self.losses: dict[float, float] = {}
         self._loss, self._parts, self._group = loss, parts, group
-        self._best: tuple[Recipe, dict[str, Tensor]] | None = None
+        self._best: Candidate | None = None
 
     def measure(self, recipe: Recipe, shards: dict[str, Tensor], average: EMA) -> None:
         """Collective. The user's function runs outside our call, since it may make one itself."""
         outcome: float | Exception
+        refitted = {}
         try:
             with _leaving_no_trace(self._parts), average.apply_to_model():
                 outcome = float(self._loss())
+                shadow = engine_of(average).shadow
+                scan = shadow.rescan()
+                refitted = _refitted(scan, swap.unswapped(scan) | shadow.tensors)
         except Exception as error:
             outcome = error
 
@@ -96,19 +118,19 @@ class Trials:
         with collective.call("PostHocEMA.search", self._group) as ranks:
             own = ranks.together(own_loss, "get a number from loss()")
             mean = ranks.reduce([own], dist.ReduceOp.SUM)[0] / ranks.size
-        lowest = self.losses[self._best[0].sigma_rel] if self._best else math.inf
+        lowest = self.losses[self._best.recipe.sigma_rel] if self._best else math.inf
         self.losses[recipe.sigma_rel] = mean
         if math.isfinite(mean) and mean < lowest:
-            self._best = recipe, shards
+            self._best = Candidate(recipe, shards, refitted)
 
-    def best(self) -> tuple[Recipe, dict[str, Tensor]]:
+    def best(self) -> Candidate:
         if self._best is None:
             raise EMAError(f"The loss is not finite for any width: {self.losses}. Check loss().")
         return self._best
 
     def around_best(self) -> list[float]:
         """Two more widths between the best and each of its neighbours."""
-        tried, best = sorted(self.losses), self.best()[0].sigma_rel
+        tried, best = sorted(self.losses), self.best().recipe.sigma_rel
         position = tried.index(best)
         neighbours = tried[max(position - 1, 0) : position + 2]
         closer = {
@@ -117,7 +139,7 @@ class Trials:
         return sorted(closer - set(tried))
 
     def warn_if_best_is_at_an_end(self) -> None:
-        best = self.best()[0].sigma_rel
+        best = self.best().recipe.sigma_rel
         if best in (min(self.losses), max(self.losses)):
             warn(
                 f"The best width, {best}, is at an end of those that were tried, so a better one "

@@ -32,6 +32,8 @@ from ..checkpoint._write.capture import Capture, Role
 from ..errors import Damaged, EMAError, listing, warn
 from .profiles import Profile
 
+_LONGEST_VECTOR = 1 << 16
+
 
 class Point(NamedTuple):
     """The averages of a run at one step: a snapshot, or with no `folder` those in memory."""
@@ -261,7 +263,10 @@ class History:
 
 def _as_float16(name: str, average: Tensor) -> Tensor:
     shard = sharding.local(average)
-    if shard.is_complex():
+    # The gains of norm layers sit near 1, and move by less than float16 can tell there. Such
+    # vectors take next to no room, so they stay in float32.
+    is_vector = average.numel() == max(average.shape, default=1) <= _LONGEST_VECTOR
+    if shard.is_complex() or is_vector:
         return average
     narrow = sharding.clone(average, torch.float16, "cpu")
     if tensors.flaw(sharding.local(narrow)) and not tensors.flaw(shard):

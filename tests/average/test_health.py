@@ -14,7 +14,7 @@ from reference import Reference
 def test_the_distance_counts_each_value_once_in_any_layout_also_inside_a_swap():
     plain = Net()
     follow(plain, range(3), reference := Reference(plain, 0.5))
-    live = dict(plain.named_parameters())
+    live = dict(plain.named_parameters()) | dict(list(plain.named_buffers())[:2])
     apart = torch.cat([(reference.average[name] - live[name]).flatten() for name in live])
     expected = (apart.norm() / torch.cat([p.flatten() for p in live.values()]).norm()).item()
     for layout in ("hsdp", "fsdp_tp", "experts", "some_plain", "ddp"):

@@ -2,7 +2,6 @@
 
 import gc
 import math
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from fsdp_ema import EMA, checkpoint, cli, schedules
+from fsdp_ema import EMA, checkpoint, cli
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, drift, follow, sharded_net, train, whole
 from ranks import on_shared_ranks
-from reference import Reference, assert_close, assert_same
+from reference import Reference, assert_close, assert_same, averaged_by_default
 from spies import no_warnings
 
 
@@ -28,7 +27,7 @@ def test_a_reset_average_starts_from_weights_that_are_loaded_next(attached):
     ema.reset()
     model.load_state_dict(sharded_net(5).state_dict())
     assert_same(teacher, model)
-    reference = Reference(model, 0.9)
+    reference = Reference(model, 0.9, statistics=False)
     train(model, optimizer, range(2), *updates, reference.update)
     assert_close(ema.weights(), reference.average)
 
@@ -64,7 +63,7 @@ def test_an_export_before_start_step_says_that_it_is_the_live_model(tmp_path):
 
 def test_an_attached_average_goes_on_writing_its_teacher_with_no_name_left():
     model, teacher = Net(), Net(1)
-    optimizer, reference = adam(model), Reference(model, 0.5)
+    optimizer, reference = adam(model), Reference(model, 0.5, statistics=False)
     EMA(model, 0.5, target=teacher).attach(optimizer)
     gc.collect()
     train(model, optimizer, range(2), reference.update)
@@ -85,37 +84,6 @@ def test_snapshots_from_before_a_reset_are_not_mixed_in(reset_to, tmp_path):
     assert cli.main(["posthoc", str(tmp_path), "--sigma-rel", "0.2", "--out", str(out)]) == 0
     assert_close(load_file(out), {"weight": torch.ones(2, 2)})
     assert_close(posthoc.synthesize(0.2).weights(), {"weight": torch.ones(2, 2)})
-
-
-def constant(decay):
-    return lambda n: decay
-
-
-class Table:
-    def __init__(self, *decays):
-        self.decays = np.array(decays)
-
-    def __call__(self, n):
-        return self.decays[n % 2]
-
-
-@pytest.mark.parametrize(
-    ("saved", "same", "changed"),
-    [
-        (lambda n: 0.5, lambda n: 0.5, lambda n: 0.6),
-        (lambda n: n / (n + 2), lambda n: n / (n + 2), lambda n: n / (n * 2)),
-        (constant(0.5), constant(0.5), constant(0.6)),
-        (Table(0.1, 0.2), Table(0.1, 0.2), Table(0.1, 0.3)),
-        [schedules.Shifted(constant(decay), 2) for decay in (0.5, 0.5, 0.6)],
-        [partial(lambda table, n: table(n), Table(0.1, decay)) for decay in (0.5, 0.5, 0.6)],
-    ],
-)
-def test_a_changed_schedule_of_the_users_own_gets_a_warning(saved, same, changed):
-    follow(model := Net(), [0], ema := EMA(model, saved))
-    with no_warnings():
-        EMA(model, same).load_state_dict(ema.state_dict())
-    with pytest.warns(UserWarning, match="another version of the schedule"):
-        EMA(model, changed).load_state_dict(ema.state_dict())
 
 
 def test_a_save_does_not_call_a_schedule_that_draws_from_an_iterator():
@@ -181,7 +149,7 @@ def test_mode_switches_of_a_schedule_free_optimizer_inside_a_swap_come_after_it(
                 ema.apply_shadow()
             optimizer.eval()
             if with_ema:
-                assert_same(dict(model.named_parameters(remove_duplicate=False)), ema.weights())
+                assert_same(averaged_by_default(model), ema.weights())
             ema.restore()
         return model
 

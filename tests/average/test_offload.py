@@ -99,13 +99,6 @@ def test_the_fused_kernel_takes_shadows_that_share_the_staging_buffer(kind):
     assert_close(ema.weights(), reference.average)
 
 
-def test_the_fused_kernel_takes_views_of_one_buffer():
-    shadows = list(torch.zeros(30).split(10))
-    kernel = kernels.make(shadows, torch.bfloat16, kernels.Scratch(shadows[0].device), False, True)
-    kernel([torch.full((10,), value, dtype=torch.bfloat16) for value in (2, 4, 6)], 0.5, "")
-    assert [shadow.unique().tolist() for shadow in shadows] == [[1], [2], [3]]
-
-
 def decoder(layers, width, inner, vocabulary, key_width):
     layer = [width * width] * 2 + [width * key_width] * 2 + [width * inner] * 3
     layer += [width] * 3 + [key_width] * 2

@@ -32,7 +32,7 @@ def test_accumulating_4_over_12_batches_makes_3_updates():
 def test_a_step_that_grad_scaler_skips_does_not_count(fused):
     model = Net()
     optimizer, scaler = adam(model, fused=fused), torch.amp.GradScaler("cpu")
-    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    ema, reference = EMA(model, 0.5, buffers=[]), Reference(model, 0.5, statistics=False)
     ema.attach(optimizer)
     for step, factor in enumerate([math.inf, 1, math.inf, 1]):
         scaler.scale(loss(model, step) * factor).backward()

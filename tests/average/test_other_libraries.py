@@ -16,7 +16,7 @@ from fsdp_ema import EMA, EMAError, schedules
 from manual import run_example
 from models import Net, drift, follow, shard, sharded_net, whole
 from ranks import on_shared_ranks, rank
-from reference import Reference, assert_close, assert_same
+from reference import Reference, assert_close, assert_same, averaged_by_default
 
 
 def by_swa_utils(model):
@@ -85,7 +85,7 @@ def test_a_plain_shadow_loads_and_the_schedule_goes_on_from_its_step():
     model, old = sharded_net(), Net(seed=1)
     ema = EMA(model, schedules.Uniform())
     ema.load_weights({"shadow": dict(old.named_parameters()), "decay": 0.9}, step=9)
-    assert_same(ema.weights(), dict(old.named_parameters(remove_duplicate=False)))
+    assert_same(ema.weights(), averaged_by_default(old))
     ema.update()
     assert ema.last_decay == pytest.approx(0.9)
 
@@ -154,7 +154,7 @@ def test_the_average_is_found_beside_the_live_weights(layout):
     live, average = (dict(Net(seed).named_parameters()) for seed in (1, 2))
     ema = EMA(Net())
     ema.load_weights(SAVED[layout](live, average), step=5)
-    assert_same(ema.weights(), dict(Net(2).named_parameters(remove_duplicate=False)))
+    assert_same(ema.weights(), averaged_by_default(Net(2)))
 
 
 def test_an_average_of_the_network_fits_the_module_around_it():
@@ -187,7 +187,7 @@ def test_weights_that_may_be_the_live_ones_are_refused(save, words):
     ema = EMA(Net())
     with pytest.raises(EMAError, match=words):
         ema.load_weights(save(dict(Net(1).named_parameters())), step=5)
-    assert_same(ema.weights(), dict(Net().named_parameters(remove_duplicate=False)))
+    assert_same(ema.weights(), averaged_by_default(Net()))
 
 
 @pytest.mark.parametrize("nested", [False, True])

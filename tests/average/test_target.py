@@ -68,7 +68,7 @@ def test_a_target_may_be_narrower_lack_parts_and_own_its_buffers(tmp_path):
         return model, teacher, EMA(model, 0.999, target=shard(teacher), target_buffers="own")
 
     model, teacher, ema = start(0)
-    reference = Reference(model, 0.999)
+    reference = Reference(model, 0.999, statistics=False)
     train(model, adam(model), range(3), ema.update, reference.update)
     assert_close(ema.weights(), reference.average)
     parameters = dict(teacher.named_parameters())

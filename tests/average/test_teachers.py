@@ -42,8 +42,8 @@ both_ways = pytest.mark.parametrize("stored", [False, True], ids=["shadow", "sto
 @on_shared_ranks(0, 3)
 def test_an_average_that_is_stored_in_the_target_is_the_same_average_with_no_copy(tmp_path):
     model, teacher = sharded_net(), shard(Net(1, blocks=2))  # it lacks the third block
-    optimizer, reference = adam(model), Reference(model, 0.5)
-    ema, plain = EMA(model, 0.5, target=teacher, store_in_target=True), EMA(model, 0.5)
+    optimizer, reference = adam(model), Reference(model, 0.5, statistics=False)
+    ema, plain = EMA(model, 0.5, target=teacher, store_in_target=True), EMA(model, 0.5, buffers=[])
     for step in range(3):
         train(model, optimizer, [step], reference.update, plain.update)
         outputs(teacher)
@@ -123,8 +123,8 @@ def test_a_stored_teacher_may_start_from_other_weights_than_its_student(order):
     with no_warnings():
         for module, pretrained in loads if order == "teacher first" else reversed(loads):
             module.load_state_dict(pretrained.state_dict())
-        reference = Reference(model, 0.5)
-        reference.average = Reference(Net(2), 0.5).average
+        reference = Reference(model, 0.5, statistics=False)
+        reference.average = Reference(Net(2), 0.5, statistics=False).average
         assert_close(ema.weights(), reference.average)
         train(model, optimizer, range(2), reference.update)
     assert_close(teacher, reference.state())

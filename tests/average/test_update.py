@@ -14,7 +14,7 @@ from fsdp_ema import EMA, EMAError, schedules
 from models import Net, adam, drift, follow, outputs, shard, sharded_net, train, whole
 from ranks import on_shared_ranks, run
 from reference import Reference, assert_close, assert_same, pick
-from spies import Operations, no_warnings
+from spies import Operations
 
 
 @on_shared_ranks(0, 1, 2, 3, 4)
@@ -25,7 +25,8 @@ def test_the_average_follows_the_reference_through_real_training():
     ema, reference = EMA(model, schedule), Reference(model, schedule)
     train(model, optimizer, range(6), lambda: outputs(model), ema.update, reference.update)
     assert_close(ema.weights(), reference.average)
-    assert ema.metrics() == {"ema/step": 6, "ema/update_count": 6, "ema/decay": schedule(6)}
+    counts = {"ema/step": 6, "ema/update_count": 6}
+    assert ema.metrics() == counts | {"ema/decay": schedule(6), "ema/start_share": 0}
 
 
 @on_shared_ranks(3)
@@ -37,9 +38,9 @@ def test_the_shadow_is_sharded_as_the_model_and_float32():
         assert isinstance(held, DTensor) and held.dtype == torch.float32
         assert (held.placements, held.device_mesh) == (parameter.placements, parameter.device_mesh)
         assert (held.shape, held.to_local().shape) == (parameter.shape, parameter.to_local().shape)
-    size = sum(4 * parameter.to_local().numel() for parameter in model.parameters())
-    assert f"17 tensors, {size:,} bytes on this rank, on cpu" in repr(ema)
-    assert "Constant(decay=0.9999), mode='local_shard'" in repr(ema)
+    size = 2 * 8 * 4 + sum(4 * parameter.to_local().numel() for parameter in model.parameters())
+    assert f"19 tensors, {size:,} bytes on this rank, on cpu" in repr(ema)
+    assert "Rational(max_decay=0.9999), mode='local_shard'" in repr(ema)
 
 
 def average_of_drift(dtype):
@@ -235,20 +236,3 @@ def test_plain_dcp_may_load_the_model_after_it_has_filled_the_average(tmp_path):
     other.load_state_dict(Net(2).state_dict())
     fresh.update()
     assert_same(fresh.weights(), pick(whole(Net(2)), fresh.weights()))
-
-
-def test_a_decay_at_which_float32_stalls_warns_once_and_the_advice_helps():
-    def moved(**options):
-        model = nn.ParameterList([torch.ones(1)])
-        ema = EMA(model, 0.99999, **options)
-        model[0].data.fill_(1.002)
-        for _ in range(1000):
-            ema.update()
-        return (ema.weights()["0"].item() - 1) / (0.002 * (1 - 0.99999**1000))
-
-    with pytest.warns(UserWarning, match="update_every.*float64") as caught:
-        assert moved() == 0
-    assert len(caught) == 1
-    with no_warnings():
-        assert moved(dtype=torch.float64) == pytest.approx(1, abs=1e-3)
-        assert moved(update_every=100) == pytest.approx(1, abs=0.05)

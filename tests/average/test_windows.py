@@ -12,7 +12,7 @@ from fsdp_ema import EMA, checkpoint, cli
 from fsdp_ema.schedules import Shifted, Uniform, Window
 from models import Net, drift, follow, sharded_net, whole
 from ranks import on_shared_ranks, run
-from reference import assert_close, assert_same, pick
+from reference import assert_close, assert_same, averaged_by_default, pick
 from spies import Operations, no_warnings
 
 CURVES = {
@@ -25,10 +25,7 @@ CURVES = {
 
 def live_at(step):
     drift(model := Net(), step)
-    return {
-        name: each.detach().double()
-        for name, each in model.named_parameters(remove_duplicate=False)
-    }
+    return {name: each.double() for name, each in averaged_by_default(model).items()}
 
 
 def merged(curve, start, sampled):

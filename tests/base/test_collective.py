@@ -111,7 +111,7 @@ def test_where_gloo_cannot_connect_blocking_calls_warn_once_and_use_the_training
         path = checkpoint.save({"ema": ema}, tmp_path, step=0)
     with no_warnings():
         checkpoint.load({"ema": ema}, path)
-        assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
+    assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
     with pytest.raises(EMAError, match="use the blocking call"):
         checkpoint.async_save({"ema": ema}, tmp_path, step=1)
 

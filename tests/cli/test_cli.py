@@ -99,6 +99,7 @@ def test_inspect_finds_the_averages_and_their_distance_from_the_live_weights(liv
     assert (report["step"], sorted(report["averages"])) == (3, ["ema", "slow"])
     slow, exported = report["averages"]["slow"], load_file("slow-3.safetensors")
     names = [name for name, _ in Net().named_parameters() if "blocks.1" not in name]
+    names += ["norm.running_mean", "norm.running_var"]
     apart = torch.cat([(exported[name] - lives[-1][name]).flatten() for name in names])
     assert slow["distance"] == pytest.approx(apart.norm().item(), rel=1e-5)
     assert (slow["step"], slow["values"], slow["dtypes"]) == (3, len(apart), ["float32"])

@@ -11,13 +11,14 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DeepseekV3Config, DeepseekV3ForCausalLM
 
-from fsdp_ema import EMA
+from fsdp_ema import EMA, checkpoint, cli
 from huggingface import llama, logits
 from manual import run_example
 from models import follow, mesh
 from ranks import barrier, on_shared_ranks, rank
+from reference import read_export
 from spies import no_warnings
 
 
@@ -40,7 +41,7 @@ def denoised(model):
 def export_and_look(model, look, folder, **options):
     """The outputs of the average, which differ from those of the live weights."""
     ema = EMA(fully_shard(model, mesh=mesh()), 0.5)
-    follow(model, range(2), ema)
+    follow(model, range(4), ema)
     assert all(isinstance(value, DTensor) for value in ema.weights().values())
     with ema.apply_to_model():
         seen = look(model)
@@ -128,3 +129,32 @@ def test_the_lora_example_in_the_docs(tmp_path):
     with names["ema"].apply_to_model() as model:
         seen = logits(model)
     torch.testing.assert_close(logits(PeftModel.from_pretrained(llama(), "adapter")), seen)
+
+
+def test_a_narrower_dtype_leaves_in_float32_what_transformers_keeps_so(tmp_path):
+    sizes = {"vocab_size": 11, "hidden_size": 8, "moe_intermediate_size": 4, "num_hidden_layers": 1}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    heads = {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "q_lora_rank": 4,
+        "kv_lora_rank": 4,
+    }
+    config = DeepseekV3Config(**sizes, **experts, **heads, first_k_dense_replace=0)
+    model = DeepseekV3ForCausalLM(config)
+    follow(model, range(4), ema := EMA(model, 0.5))
+    full = ema.export(tmp_path / "full")
+    theirs = DeepseekV3ForCausalLM.from_pretrained(full, dtype=torch.bfloat16).state_dict()
+    kept = {key for key, value in theirs.items() if value.dtype == torch.float32}
+    assert "model.layers.0.mlp.gate.e_score_correction_bias" in kept
+
+    checkpoint.save({"model": model, "ema": ema}, tmp_path / "run", step=4)
+    for command in (f"export {tmp_path}/run", f"merge {full} --out"):
+        for out in ("out", "out.safetensors"):
+            assert cli.main(f"{command} {tmp_path}/{command[0]}{out} --dtype bf16".split()) == 0
+    results = [read_export(path) for path in tmp_path.glob("?out*")]
+    results.append(read_export(ema.export(tmp_path / "half", dtype=torch.bfloat16)))
+    results.append(dict(ema.stream(dtype=torch.bfloat16)))
+    assert len(results) == 6
+    for result in results:
+        assert {key for key, value in result.items() if value.dtype == torch.float32} == kept

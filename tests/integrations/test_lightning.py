@@ -8,6 +8,7 @@ import lightning.pytorch
 import pytest
 import pytorch_lightning
 import torch
+import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
@@ -19,7 +20,7 @@ from fsdp_ema.integrations.lightning import EMACallback
 from manual import run_example
 from models import Net, adam, loss, outputs, plain_outputs, shard, whole
 from ranks import barrier, on_ranks, rank, run, world_size
-from reference import Reference, assert_close, assert_same
+from reference import Reference, assert_close, assert_same, pick
 
 SCHEDULE = schedules.Rational()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -130,6 +131,8 @@ def whole_loop(folder, strategy):
         getattr(its_trainer, stage)(alone, batches(1), ckpt_path=folder / "step=6.ckpt")
         seen.alone.append((alone.seen, whole(alone)))
 
+    trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
+    seen.live_after_saves = whole(module)
     seen.exported = load_file(callback.ema.export(folder / "ema.safetensors"))
     return seen
 
@@ -170,11 +173,50 @@ def test_validate_test_and_predict_alone_see_a_checkpoints_average(each_rank):
             assert_same(live, seen.live)
 
 
+def test_a_checkpoints_model_is_the_average_also_with_weights_only(each_rank):
+    seen = each_rank[0]
+    assert_same(seen.live_after_saves, seen.live)
+    for name in ("step=6.ckpt", "weights.ckpt"):
+        if seen.strategy == "fsdp_sharded":
+            stored = {"state_dict": whole(seen.live)}
+            dcp.load(stored, checkpoint_id=seen.folder / name, no_dist=True)
+        else:
+            stored = type(make_module()).load_from_checkpoint(seen.folder / name)
+            stored = {"state_dict": stored.state_dict()}
+        assert_same(stored["state_dict"], seen.exported)
+
+
+def test_a_file_with_unknown_classes_or_weights_only_exports_with_no_flag(tmp_path):
+    module, callback = make_module(), EMACallback()
+    module.net.embed.requires_grad_(False)
+    module.on_save_checkpoint = lambda checkpoint: checkpoint.update(config=AlreadyLaunched())
+    trainer = make_trainer(tmp_path, callback)
+    trainer.fit(module, batches(3))
+    expected = load_file(callback.ema.export(tmp_path / "expected.safetensors"))
+    for weights_only in (False, True):
+        trainer.save_checkpoint(tmp_path / "last.ckpt", weights_only=weights_only)
+        assert cli.main(["export", f"{tmp_path}/last.ckpt", f"{tmp_path}/out.safetensors"]) == 0
+        assert_same(load_file(tmp_path / "out.safetensors"), expected)
+
+
+def test_a_resume_without_the_callback_warns_and_without_validation_the_model_is_live(tmp_path):
+    for validate in (False, True):
+        trainer = make_trainer(tmp_path, EMACallback(validate=validate))
+        trainer.fit(module := make_module(), batches(3))
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        stored = torch.load(tmp_path / "last.ckpt")
+        assert_same(stored["current_model_state" if validate else "state_dict"], module)
+    with pytest.warns(UserWarning, match="add the following callbacks.*EMACallback"):
+        make_trainer(tmp_path).fit(make_module(), batches(3), ckpt_path=tmp_path / "last.ckpt")
+
+
 def test_the_export_is_the_averaged_module(each_rank, tmp_path):
     for seen in each_rank:
         assert_close(seen.exported, {f"net.{k}": v for k, v in seen.expected_state.items()})
+    last, out = seen.folder / "step=6.ckpt", tmp_path / "offline.safetensors"
+    assert cli.main(["inspect", str(last)]) == cli.main(["export", str(last), str(out)]) == 0
+    assert_same(load_file(out), seen.exported)
     if seen.strategy == "fsdp_sharded":
-        last, out = seen.folder / "step=6.ckpt", tmp_path / "offline.safetensors"
         keys = "--key", "state_dict.fsdp_ema", "--model-key", "state_dict"
         assert cli.main(["export", str(last), str(out), *keys]) == 0
         assert_same(load_file(out), seen.exported)
@@ -423,7 +465,8 @@ def test_a_teacher_inside_the_module_follows_its_student_and_resumes(way, tmp_pa
 
     unbroken, _ = fit(0, epochs=2)
     if way != "own average":
-        assert_close(unbroken.teacher, unbroken.reference.state())
+        parameters = dict(unbroken.teacher.named_parameters())
+        assert_close(parameters, pick(unbroken.reference.average, parameters))
     fit(0, epochs=1)[1].save_checkpoint(tmp_path / "half.ckpt")
     resumed, _ = fit(5, epochs=2, ckpt_path=tmp_path / "half.ckpt")
     assert_same(resumed.teacher, unbroken.teacher)

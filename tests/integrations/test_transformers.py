@@ -5,8 +5,18 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, Seq2SeqTrainingArguments, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+    Seq2SeqTrainingArguments,
+    TrainerCallback,
+    default_data_collator,
+)
 from transformers import Seq2SeqTrainer as OtherTrainer
 
 from accelerator import no_host_waits, on_an_accelerator
@@ -15,7 +25,7 @@ from fsdp_ema.integrations.transformers import EMATrainer, EMATrainerMixin
 from huggingface import TOKENS, as_launched, llama, logits
 from manual import run_example
 from models import whole
-from ranks import on_ranks, world_size
+from ranks import barrier, on_ranks, run, world_size
 from reference import Reference, assert_close, assert_same
 
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -75,6 +85,10 @@ def test_train_evaluate_resume_and_export(fsdp, tmp_path):
     assert losses[-1] == pytest.approx(averaged(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
     assert losses[-1] != pytest.approx(plain(live)(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
     torch.testing.assert_close(torch.tensor(trainer.predict(DATA).predictions), logits(averaged))
+    trainer.save_model(tmp_path / "saved")
+    barrier()
+    for name in ("saved", "run/checkpoint-6")[: 1 if fsdp == "SHARDED_STATE_DICT" else 2]:
+        assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / name), averaged)
     assert_same(trainer.model, live)
 
     resumed = start(tmp_path / "resumed", 1, **options)
@@ -159,3 +173,69 @@ def test_logging_a_training_step_adds_no_wait_for_the_device(kind, tmp_path):
         trainer.ema.update()
         trainer.log({"loss": 1.0})
     assert trainer.state.log_history[-1]["ema/step"] == 2
+
+
+def partly_trained(kind):
+    model = llama()
+    if kind == "lora":
+        return get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+def opened(kind, folder):
+    if kind == "lora":
+        return PeftModel.from_pretrained(llama(), folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", ["frozen", "lora"])
+@pytest.mark.parametrize(
+    ("world", "fsdp"), [(0, None), (2, "FULL_STATE_DICT"), (2, "SHARDED_STATE_DICT")]
+)
+def test_every_way_out_gives_the_model_that_was_evaluated(kind, world, fsdp, tmp_path):
+    seen = run(world, train_a_part, tmp_path, kind, fsdp)[0]
+    assert cli.main(["inspect", f"{tmp_path}/run"]) == 0
+    assert cli.main(["export", f"{tmp_path}/run", f"{tmp_path}/exported"]) == 0
+    in_checkpoint = [] if fsdp == "SHARDED_STATE_DICT" else ["run/checkpoint-3"]
+    for name in ("saved", "exported", *in_checkpoint):
+        torch.testing.assert_close(logits(opened(kind, tmp_path / name)), seen)
+        if in_checkpoint or name == "saved":
+            assert AutoTokenizer.from_pretrained(tmp_path / name)("a")["input_ids"] == [1]
+
+
+def train_a_part(folder, kind, fsdp):
+    if fsdp:
+        as_launched(fsdp)
+    words = Tokenizer(WordLevel({"?": 0, "a": 1}, unk_token="?"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")
+
+    def make(name, **options):
+        given = arguments(folder / name, fsdp, num_train_epochs=1, label_names=["labels"])
+        data = {"train_dataset": DATA, "data_collator": default_data_collator}
+        return EMATrainer(
+            partly_trained(kind), given, processing_class=tokenizer, **data, **options
+        )
+
+    trainer = make("run")
+    trainer.train()
+    trainer.save_model(folder / "saved")
+    for ema in (True, None):
+        resumed = make("resumed", ema=ema)
+        resumed.train(resume_from_checkpoint=str(folder / "run/checkpoint-2"))
+        assert_same(resumed.model, trainer.model)
+    return torch.tensor(trainer.predict(DATA).predictions)
+
+
+@on_ranks(0)
+def test_validation_of_both_logs_the_live_figures_beside_the_averages(tmp_path):
+    def train(validation):
+        options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "no"}
+        trainer = start(tmp_path, 0, ema={"validation": validation}, **options)
+        trainer.train()
+        last = [log for log in trainer.state.log_history if "eval_loss" in log][-1]
+        return last, torch.get_rng_state()
+
+    (both, stream), (averaged, same_stream), (live, _) = map(train, ("both", True, False))
+    assert both["eval_loss"] == averaged["eval_loss"] != live["eval_loss"] == both["eval_live_loss"]
+    assert torch.equal(stream, same_stream)

@@ -15,7 +15,7 @@ from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._base import tensors
 from models import Net, adam, follow, loss, mesh, outputs, plain_outputs, sharded_net, train, whole
 from ranks import on_ranks, on_shared_ranks
-from reference import Reference, assert_close, assert_same
+from reference import Reference, assert_close, assert_same, averaged_by_default
 
 
 def trained(decay=0.7, **options):
@@ -222,9 +222,7 @@ def test_an_open_swap_lives_as_long_as_its_model_and_is_not_copied_with_it():
     gc.collect()
     with pytest.raises(EMAError, match="averaged weights are applied"):
         EMA(model)
-    assert_same(
-        EMA(copy.deepcopy(model)).weights(), dict(model.named_parameters(remove_duplicate=False))
-    )
+    assert_same(EMA(copy.deepcopy(model)).weights(), averaged_by_default(model))
     alive, model = weakref.ref(model), None
     gc.collect()
     assert alive() is None

@@ -16,7 +16,10 @@ from reference import Reference, assert_close, assert_same, pick
     ("options", "names"),
     [
         ({"include": "gate.*"}, {"gate.weight", "gate.bias"}),
-        ({"include": ["gate.*", "norm.*"], "exclude": "*.weight"}, {"gate.bias", "norm.bias"}),
+        (
+            {"include": ["gate.*", "norm.*"], "exclude": ["*.weight", "*.running_*"]},
+            {"gate.bias", "norm.bias"},
+        ),
         ({"include": "head.*"}, {"embed.weight", "head.weight"}),
         ({"include": lambda name, tensor: len(tensor) == 1}, {"gate.weight", "gate.bias"}),
         (
@@ -181,14 +184,8 @@ def test_wide_and_complex_parameters_keep_their_dtype(dtype):
 
 
 @pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
-def test_spectral_norm_warns_once_and_can_be_recalibrated(wrap):
+def test_spectral_norms_vectors_are_never_averaged(wrap):
     torch.manual_seed(0)
     model = wrap(nn.Linear(6, 6))
-    with pytest.warns(UserWarning, match="recalibrate") as caught:
-        ema = EMA(model, 0.5)
-    assert len(caught) == 1
-    follow(model, range(3), ema)
-    with ema.apply_to_model():
-        for _ in range(100):
-            model(torch.ones(6))
-        assert torch.linalg.matrix_norm(model.weight, 2).item() == pytest.approx(1, abs=1e-3)
+    ema = EMA(model, 0.5, buffers="*")
+    assert ema.weights().keys() == dict(model.named_parameters()).keys()

@@ -149,8 +149,8 @@ def test_float16_snapshots_take_half_the_room_and_add_the_error_that_the_manual_
 def test_a_value_that_float16_cannot_hold_is_refused_on_every_rank(tmp_path):
     model = shard(nn.Linear(2, 2))
     posthoc = PostHocEMA(model, tmp_path / "run", snapshot_every=1, snapshot_dtype=torch.float16)
-    model.bias.to_local().data.fill_(70_000 * rank())
-    with pytest.raises(EMAError, match=r"bias has values over 65,504.*float32"):
+    model.weight.to_local().data.fill_(70_000 * rank())
+    with pytest.raises(EMAError, match=r"weight has values over 65,504.*float32"):
         posthoc.update()
     assert not (tmp_path / "run").exists()
     with pytest.raises(ValueError, match="snapshot_dtype must be"):

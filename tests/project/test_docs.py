@@ -91,7 +91,7 @@ def test_filters_and_the_config():
     assert filtered.weights().keys() == weights | {"norm.running_mean", "norm.running_var"}
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / GUIDE).read_text(), re.S)[1])
     ema = run_example(GUIDE, "From a config file", model=model, config=config)["ema"]
-    assert ema.weights().keys() == weights
+    assert ema.weights().keys() == filtered.weights().keys()
     ema.update(step=1000)
     ema.update(step=1002)
     assert ema.last_decay == pytest.approx(0.00408, abs=1e-5)
@@ -100,7 +100,7 @@ def test_filters_and_the_config():
 @on_shared_ranks(2)
 def test_a_teacher_and_a_copy():
     student, teacher, unsharded = sharded_net(), sharded_net(seed=1), Net(seed=2)
-    optimizer, reference = adam(student), Reference(student, 0.996)
+    optimizer, reference = adam(student), Reference(student, 0.996, statistics=False)
     given = {"student": student, "teacher": teacher, "unsharded": unsharded}
     run_example(
         GUIDE,
@@ -312,8 +312,8 @@ def test_a_momentum_teacher():
 @on_shared_ranks(2)
 def test_a_consistency_target():
     model, target = sharded_net(), sharded_net(1)
-    optimizer, reference = adam(model), Reference(model, 0.95)
-    reference.average = Reference(Net(2), 0).average
+    optimizer, reference = adam(model), Reference(model, 0.95, statistics=False)
+    reference.average = Reference(Net(2), 0, statistics=False).average
     given = {"model": model, "target": target, "pretrained": sharded_net(2).state_dict()}
     run_example(TEACHERS, "A consistency target", optimizer=optimizer, **given)
     train(model, optimizer, range(2), reference.update)

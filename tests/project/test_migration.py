@@ -83,7 +83,7 @@ def test_apply_shadow_and_restore():
 def test_local_shards_a_config_and_an_old_policy(tmp_path):
     model, old_policy = sharded_net(), sharded_net(seed=1)
     copying = Reference(model, lambda i: 0.9 if i > 3 else 0)
-    ramp = Reference(model, lambda i: min(i * 0.1, 0.5))
+    ramp = Reference(model, lambda i: min(i * 0.1, 0.5), statistics=False)
     given = {"model": model, "train": trainer(model, copying, ramp), "evaluate": outputs}
     heading = "Local shards, a config and an old policy"
     names = run_example(PAGE, heading, old_policy=old_policy, **given)

@@ -1,18 +1,37 @@
 """The recurrence in float64 on whole copies of the weights, and comparisons with it."""
 
 import json
+import weakref
 
 import torch
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from models import whole
 
+_references = weakref.WeakSet()
+
+
+def _start_statistics(optimizer, *_):
+    """Unlike weights, statistics move before the first optimizer step, where an average starts."""
+    for reference in _references:
+        if reference.n == 0 and isinstance(reference._model, torch.nn.Module):
+            for name, value in reference._model.named_buffers():
+                if name in reference.average:
+                    reference.average[name] = value.detach().cpu().double()
+
+
+register_optimizer_step_pre_hook(torch.compiler.disable(_start_statistics))
+
 
 class Reference:
-    def __init__(self, model, decay, read=whole):
-        self._live = lambda: read(model)
+    """With `statistics`, BatchNorm's are averaged too."""
+
+    def __init__(self, model, decay, read=whole, statistics=True):
+        self._model, self._live = model, lambda: read(model)
+        _references.add(self)
         self._decay = decay if callable(decay) else lambda n: decay
-        self._buffers = ("running_mean", "running_var", "num_batches_tracked")
+        self._buffers = ("num_batches_tracked", *["running_mean", "running_var"] * (not statistics))
         self.restart()
 
     def restart(self):
@@ -43,6 +62,11 @@ def assert_close(actual, expected, tolerance=2e-6):
 def assert_same(actual, expected):
     """The same names, dtypes and bits."""
     torch.testing.assert_close(whole(actual), whole(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def averaged_by_default(model):
+    """The parameters of a plain model, and BatchNorm's statistics."""
+    return {k: v for k, v in model.state_dict().items() if not k.endswith("num_batches_tracked")}
 
 
 def pick(state, names):

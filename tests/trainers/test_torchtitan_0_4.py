@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
 
@@ -163,6 +164,13 @@ def by_the_manual(folder, steps, tensor_parallel, start=None):
     exported = load_file(folder / "checkpoint/ema/power/model.safetensors")
     assert "model.layers.0.self_attn.q_proj.weight" in exported
     assert_same(exported, in_their_names)
+    assert (folder / "checkpoint/ema/power/tokenizer.json").exists()
+    last = {"norm.weight": torch.empty(model.norm.weight.shape)}
+    dcp.load(last, checkpoint_id=folder / f"checkpoint/step-{steps}")
+    if config.checkpointer.last_save_model_only:
+        assert_close(last, {"norm.weight": reference.average["norm.weight"]})
+    else:
+        assert_same(last, {"norm.weight": whole(model)["norm.weight"]})
     return reference.average, reference.n
 
 

@@ -43,6 +43,10 @@ class AverageItem(Item):
             plan.read_later(saved[name], tensor, is_buffer=name in buffers)
         plan.claim(saved[name] for name in match.used if name in saved)
         plan.watch(f"{key}.shadow", loading.refuse_unused)
-        counters = loading.Counters(step, meta.reset_step, updates, meta.last_decay)
+        counters = meta.counters(step, updates)
+        schedule = engine.rule.schedule_after(meta.settings["schedule"])
         plan.steps.insert(0, engine.life.on_state_dict_taken)
-        plan.last_steps += match.finish, partial(engine.finish_load, counters, comes_last=True)
+        plan.last_steps += (
+            match.finish,
+            partial(engine.finish_load, counters, schedule, comes_last=True),
+        )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._base import internals, sharding
+from ..._base.randomness import same_random_state
 from ...errors import EMAError, listing, warn
 
 _MEMBERS = ("params", "param_names")
@@ -53,9 +54,7 @@ def blank_state(optimizer: Optimizer, group: Options, parameter: Tensor) -> dict
         stand_in = nn.Parameter(sharding.clone(parameter))
         stand_in.grad = torch.zeros_like(stand_in)
         twin = internals.blank_twin(optimizer, {**group, "params": [stand_in]})
-        device = sharding.local(parameter).device
-        others = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        with same_random_state(sharding.local(parameter).device):
             try:
                 twin.step()
             except torch.OutOfMemoryError:

@@ -241,6 +241,11 @@ class Reader(Contents):
             return None
         return None if sharding.is_encoded(tensor) else tensor
 
+    def each_chunk(self) -> Iterator[tuple[str, Tensor | None, int]]:
+        """Every stored piece, checked: its key, its `plain_tensor`, and its length in bytes."""
+        for piece, data in self.fetch(self.all_pieces()):
+            yield piece.key, self.plain_tensor(piece, data), len(data)
+
     def verify(self) -> None:
         """Check every checksum."""
         for _ in self.fetch(self.all_pieces()):

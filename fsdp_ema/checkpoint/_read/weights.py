@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, cast
 
-from ..._average import other_libraries
-from ..._average.notices import NEVER_UPDATED
+from ..._average import notices, other_libraries
 from ..._average.stored_form import Meta, TensorInfo
 from ..._base.arguments import dtype_named
 from ..._base.internals import without_wrappers
@@ -21,6 +20,11 @@ from .._format import tree
 from .reader import Reader
 
 TOP = "."
+# Where the loop of the manual, and our Lightning callback, put an average and the live weights.
+_USUAL_AVERAGES = ("ema", "fsdp_ema", "state_dict.fsdp_ema")
+_USUAL_MODELS = ("model", "current_model_state", "state_dict.current_model_state")
+# In a Lightning checkpoint, it says that "state_dict" is the average.
+MODEL_IS_AVERAGE = "fsdp_ema_is_state_dict"
 
 
 class Average(NamedTuple):
@@ -38,6 +42,15 @@ def averages(reader: Reader) -> list[str]:
         for prefix in reader.prefixes()
         if all(f"{prefix}.{name}" in reader for name in ("meta", "step", "num_updates"))
     ]
+
+
+def default_average(reader: Reader) -> str:
+    ours = averages(reader)
+    if usual := [key for key in _USUAL_AVERAGES if key in ours]:
+        return usual[0]
+    if reader.has(MODEL_IS_AVERAGE):
+        return "state_dict"
+    return ours[0] if len(ours) == 1 and not reader.has("ema") else "ema"
 
 
 def names_at(reader: Reader, key: str) -> dict[str, str]:
@@ -86,7 +99,9 @@ def models(reader: Reader) -> list[str]:
 
 
 def live_models(reader: Reader) -> list[str]:
-    return [key for key in models(reader) if not other_libraries.is_marked(key)]
+    """The usual ones come first."""
+    found = [key for key in models(reader) if not other_libraries.is_marked(key)]
+    return sorted(found, key=lambda key: key not in _USUAL_MODELS)
 
 
 def foreign_averages(reader: Reader) -> dict[str, str]:
@@ -167,7 +182,9 @@ def default_model(reader: Reader, names: Collection[str] | None = None) -> str |
     found = live_models(reader)
     if names is not None:
         found = [key for key in found if not names_at(reader, key).keys().isdisjoint(names)]
-    if "model" in found or (len(found) != 1 and names_at(reader, "model")):
+    if usual := [key for key in _USUAL_MODELS if key in found]:
+        return usual[0]
+    if len(found) != 1 and names_at(reader, "model"):
         return "model"
     if len(found) > 1:
         raise EMAError(
@@ -186,7 +203,7 @@ def _own_model(reader: Reader, key: str, names: Collection[str]) -> str | None:
     if key in recorded and guess in reader.models.sources:
         return None  # the save knew that model, and it is another
     fitting = [each for each in live_models(reader) if names_at(reader, each).keys() >= set(names)]
-    if len(fitting) > 1:
+    if len(fitting) > 1 and guess not in _USUAL_MODELS[1:]:  # Lightning has the model twice
         warn(
             f"What {key!r} does not average is taken from {guess!r}, though {listing(fitting)} all "
             "fit. To choose, pass --model-key."
@@ -210,7 +227,9 @@ def averaged_model(
     """What `export` gave for the average at `key`, and the key of the model that had the rest."""
     keys, described, meta = average(reader, key)
     if meta and int(reader.value(f"{key}.step")) == meta.reset_step:
-        warn(NEVER_UPDATED)
+        warn(notices.NEVER_UPDATED)
+    elif meta and not meta.follows_live and (meta.start_share or 0) > notices.MOST_START_SHARE:
+        warn(notices.start_share_note(meta.start_share or 0))
 
     def averaged(name: str) -> Lazy:
         item = described[name]
@@ -226,7 +245,8 @@ def averaged_model(
         if meta and not meta.whole_model and not tracked_only:
             raise EMAError(
                 f"{reader.path} has no model of the average {key!r}, to hold what is not averaged. "
-                f"Its keys: {listing(reader.top_keys(), 20)}. Pass --model-key, or --tracked-only."
+                f"Its keys: {listing(reader.top_keys(), 20)}. Pass --model-key; or --tracked-only "
+                "for a part of the model, to be loaded over the rest."
             )
         own = refuse_computed(sources.get(key) or {name: name for name in described})
         return {name: averaged(source) for name, source in own.items() if source in described}, None
