@@ -42,6 +42,7 @@ CASES = {
     "7b_64": (scale.simulated, 64),
     "7b_512": (scale.simulated, 512),
     "rounding": (precision.rounding, 1),
+    "slow_decays": (precision.slow_decays, 1),
     "bandwidth": (gpu.bandwidth, 1),
     "offload": (gpu.offload, 1),
 }

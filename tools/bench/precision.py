@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from fsdp_ema import EMA
+from fsdp_ema import EMA, schedules
 
 from .measure import Row, Setup
 
@@ -34,3 +34,32 @@ def rounding(setup: Setup) -> Iterator[Row]:
     for name, average in found.items():
         error = ((average - exact).norm() / (exact - start).norm()).item()
         yield Row("error, 20,000 steps at decay 0.9999", name, error, "of the distance moved")
+
+
+@torch.no_grad()
+def slow_decays(setup: Setup) -> Iterator[Row]:
+    """256 gains near 1 drift by 0.002 over a million steps, and jitter ever less as they go."""
+    steps = 1_000_000 // setup.shrink
+    model = nn.LayerNorm(256, bias=False, device=setup.device)
+    start = model.weight.uniform_(0.5, 2).clone()
+    drift = 0.002 * torch.randn_like(start)
+    decays = {
+        "0.9999, for comparison": schedules.Constant(0.9999),
+        "0.99999": schedules.Constant(0.99999),
+        "Power(sigma_rel=0.1)": schedules.Power(sigma_rel=0.1),
+        "Uniform()": schedules.Uniform(),
+        "one Window": schedules.Window(steps),
+    }
+    emas = [EMA(model, decay) for decay in decays.values()]
+    exact = start.double().repeat(len(emas), 1)
+    for n in range(1, steps + 1):
+        torch.add(start, drift, alpha=n / steps, out=model.weight)
+        model.weight.add_(torch.randn_like(start), alpha=1e-4 * (1 - n / steps))
+        weights = exact.new_tensor([[1 - decay(n)] for decay in decays.values()])
+        exact.lerp_(model.weight.double(), weights)
+        for ema in emas:
+            ema.update()
+    for name, ema, wanted in zip(decays, emas, exact, strict=True):
+        error = (ema.weights()["weight"] / wanted - 1).abs().max().item()
+        target = None if "comparison" in name else 1e-4
+        yield Row(f"largest error, {steps:,} steps", name, error, "of the value", at_most=target)

@@ -13,6 +13,7 @@ from . import contenders, shapes
 from .measure import Row, Setup, ratio
 
 VALUES = 100_000_000
+SLOW = "fsdp_ema at a decay of 0.99999"  # the case "slow_decays" checks its values
 FLAT = "x flat lerp_"
 
 
@@ -20,8 +21,10 @@ def float32(setup: Setup) -> Iterator[Row]:
     case, model = "100M float32 values", shapes.transformer(VALUES // setup.shrink, setup.mesh)
     peers = contenders.peers(model)
     entrants = {"limit": contenders.flat(model), "fsdp_ema": contenders.ours(model), **peers}
+    entrants[SLOW] = contenders.Contender(EMA(model, 0.99999).update, None)
     times = contenders.race(model, entrants, setup.rounds)
     yield ratio(case, "fsdp_ema", times["fsdp_ema"], times["limit"], FLAT, at_most=1.15)
+    yield ratio(case, SLOW, times[SLOW], times["limit"], FLAT, at_most=2)
     for name in peers:
         yield ratio(case, name, times[name], times["limit"], FLAT)
     best = min(peers, key=lambda name: np.median(times[name]))
