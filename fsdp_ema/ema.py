@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -12,9 +12,9 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from . import config as configs
-from ._average import across_ranks, planning, stored_form
+from ._average import across_ranks, loading, stored_form
 from ._average.engine import Engine, HasEngine
-from ._average.optimizer_hooks import Handle, watch_optimizers_for
+from ._average.optimizer_hooks import Handle, watch_all_optimizers
 from ._average.pairing import Pairing, TargetNames
 from ._average.shadow import Shadow
 from ._average.step_rule import FORGETTING, LASTING, StepRule
@@ -28,6 +28,7 @@ from ._export.stream import WeightStream
 from ._model import swap
 from ._model.filters import Filter, Selection
 from ._model.scan import Model, Scan, parts_of
+from .checkpoint._read.weights import StandIns
 from .schedules import Schedule
 
 
@@ -51,6 +52,7 @@ class EMA(HasEngine, Stateful):
         target_buffers: Whether the target's buffers follow the model's or are its own.
         fused: Cast and average 16-bit weights in one `torch.compile` kernel.
         store_in_target: The target's own shards are the average, so there is no second copy.
+            None is wherever they have the dtype and the device that the shadow would have.
         target_names: A tensor's name in the target: parts of names to replace, or a function. With
             it, the target may be the model itself or a part of it.
         backup_device: Where a swap keeps the live weights. None is `device`.
@@ -84,7 +86,7 @@ class EMA(HasEngine, Stateful):
         target: nn.Module | None = None,
         target_buffers: Literal["follow", "own"] = "follow",
         fused: bool = False,
-        store_in_target: bool = False,
+        store_in_target: bool | None = None,
         target_names: TargetNames | None = None,
         backup_device: torch.device | str | None = None,
     ) -> None:
@@ -102,7 +104,7 @@ class EMA(HasEngine, Stateful):
             arguments.choice("fused", fused, False, True),
         )
         self._backup_device = arguments.device(backup_device, "backup_device") or shadow.device
-        arguments.choice("store_in_target", store_in_target, False, True)
+        arguments.choice("store_in_target", store_in_target, None, False, True)
         settings = None
         if target is not None:
             pairing = Pairing(target, target_names, follow)
@@ -110,7 +112,7 @@ class EMA(HasEngine, Stateful):
         elif store_in_target or target_names is not None:
             raise ValueError("store_in_target and target_names are for a target. Pass target= too.")
         self._engine = Engine(rule, shadow, settings)
-        watch_optimizers_for(self._engine)
+        watch_all_optimizers()
         self._applied: swap.Swap | None = None
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -335,19 +337,24 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: The model was resharded, or the ranks do not hold one average.
         """
-        return self._read("weights", process_group, live=False)[1]
+        with self._reading("weights", process_group, live=False) as scan:
+            shards = self._engine.shards(scan)
+            return stored_form.whole_tensors(shards) if self._mode == "full" else shards
 
-    def _read(self, call: str, group: collective.Group, live: bool) -> tuple[Scan, dict[str, Any]]:
+    @contextmanager
+    def _reading(self, call: str, group: collective.Group, live: bool) -> Iterator[Scan]:
         engine, action = self._engine, f"take the EMA's {call}()"
-        if self._mode == "full":
-            with collective.call(f"EMA.{call}", group) as ranks:
+        with (
+            collective.call(f"EMA.{call}", group)
+            if self._mode == "full"
+            else nullcontext() as ranks
+        ):
+            if ranks:
                 scan = across_ranks.scan_together(ranks, engine, action, live, allow_lost=True)
-                return scan, engine.whole(scan)
-        if live:
-            scan = engine.scan_live(action, allow_lost=True)
-        else:
-            scan = engine.shadow.rescan(allow_lost=True)
-        return scan, engine.shards(scan)
+            else:
+                scan = engine.scan_live(action, True) if live else engine.scan(allow_lost=True)
+            engine.warn_if_left_behind(scan)
+            yield scan
 
     def copy_to(self, module: nn.Module | None, *, process_group: collective.Group = None) -> None:
         """Write the averaged model into `module`. Collective unless that is sharded alike.
@@ -478,10 +485,9 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: An average is applied to the model; or as for `weights`.
         """
-        state = self._engine.state(*self._read("state_dict", process_group, live=True))
-        if self._mode == "local_shard":
-            self._engine.life.on_state_dict_taken()
-        return state
+        with self._reading("state_dict", process_group, live=True) as scan:
+            state = self._engine.state(scan, may_be_filled=True)
+            return stored_form.whole_state(state) if self._mode == "full" else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load an average. The settings stay those of the code, with a warning if they differ.
@@ -492,7 +498,7 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: `state` does not fit, or an average is applied. Nothing has changed.
         """
-        planning.plan_state(self._engine, state).run()
+        loading.plan_state(self._engine, state)()
 
     def load_weights(
         self,
@@ -505,18 +511,23 @@ class EMA(HasEngine, Stateful):
         Args:
             weights: Names with tensors; tensors in the order of `parameters()`; what another
                 library or trainer saved, in which one set of weights is marked as the average; or
-                the path of a weights file or a model folder.
+                the path of a weights file, a model folder or a DCP folder.
             step: How many optimizer steps that average has seen. None is the count in a folder of
-                diffusers' `EMAModel`, and otherwise leaves this average's counters as they are.
+                ours or of diffusers, and otherwise leaves this average's counters as they are.
 
         Raises:
-            ValueError: `step` is before `start_step`, or `weights` is none of these.
+            ValueError: `weights` is none of these, or averaging would replace them unused.
             EMAError: No set of weights fits, several do, or the one that fits may be the live
                 model. Nothing has changed.
         """
         found: object = weights
+        read = None
         if isinstance(weights, str | os.PathLike | Url):
-            found, saved_step = weight_files.load(arguments.path("weights", weights))
+            path = arguments.path("weights", weights)
+            if stand_ins := StandIns.of(path):
+                found, read, saved_step = stand_ins.state, stand_ins.read, stand_ins.step
+            else:
+                found, saved_step = weight_files.load(path)
             step = saved_step if step is None else step
         step = None if step is None else arguments.integer("step", step)
-        planning.plan_weights(self._engine, found, step).run()
+        loading.plan_weights(self._engine, found, step, read)()

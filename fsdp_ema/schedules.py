@@ -351,12 +351,13 @@ class Window:
         """The steps before each window."""
         return (self.every or self.steps) - self.steps
 
-    def decay_over(self, after: int, until: int) -> float:
+    def decay_over(self, after: int, until: int, since: int = 0) -> float:
         """Give the product of the decays of several steps.
 
         Args:
             after: The last `n` that is not among them.
             until: The last `n` that is.
+            since: The steps up to this `n` are not in the average. The others share their part.
 
         Returns:
             The decay that gives the weights at `until` the shares of all those steps.
@@ -366,10 +367,10 @@ class Window:
         start = (until - self.gap - 1) // period * period + self.gap
         if start < 0:
             return 1.0
-        before, now = (
-            annealing.share_until(self.anneal, n - start, self.steps) for n in (after, until)
+        missed, before, now = (
+            annealing.share_until(self.anneal, n - start, self.steps) for n in (since, after, until)
         )
-        return min(before / now, 1.0) if now else 1.0
+        return min((before - missed) / (now - missed), 1.0) if now > missed else 1.0
 
     def __call__(self, n: int) -> float:
         return self.decay_over(n - 1, n)

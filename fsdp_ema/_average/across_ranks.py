@@ -38,7 +38,7 @@ def _view(engine: Engine, scan: Scan) -> _RankView:
             "last reset": rule.reset_step,
             "update count": rule.num_updates,
             "last decay": rule.last_decay,
-            "state": "started" if engine.life.has_started else "not started",
+            "state": "not started" if engine.start else "started",
         },
         is_tracked={name: name in shadow.tensors for name in scan.by_name},
         matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
@@ -97,7 +97,7 @@ def scan_together(
     """Collective. How every reader of one average begins. With `live`, a swap is refused."""
 
     def scan_here() -> Scan:
-        return engine.scan_live(action, allow_lost) if live else engine.shadow.rescan(allow_lost)
+        return engine.scan_live(action, allow_lost) if live else engine.scan(allow_lost)
 
     scan = ranks.together(scan_here, action)
     require_one_average(ranks, {"ema": (engine, scan)})
@@ -137,7 +137,7 @@ def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
 
 def copy_to(engine: Engine, module: nn.Module | None, group: collective.Group) -> None:
     """Collective, unless `module` can be filled from this rank's shards alone."""
-    scan = engine.shadow.rescan()
+    scan = engine.scan()
     engine.warn_if_left_behind(scan)
     other = Scan(module) if isinstance(module, nn.Module | list | tuple) else None
 

@@ -1,125 +1,90 @@
 """One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
 
-The engine holds four parts together. The `StepRule` counts steps and turns each into a decay. The
-`Shadow` holds the averaged tensors. The `LifeCycle` says whether those are the average yet, or the
-live model still is. The optional `Target` is a second module that is kept equal to the average.
+The `StepRule` counts steps and turns each into a decay. The `Shadow` holds the averaged tensors. A
+`Start` keeps the shadow ready until the first step. The optional `Target` is a second module that
+holds the average.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.profiler import record_function
 
 from .._base import sharding, tensors
 from .._model import filters, swap
-from .._model.copying import sharded_alike
-from .._model.load_hooks import Load, LoadHooks
-from .._model.scan import Entry, Model, Place, Scan, parts_of
+from .._model.scan import Model, Scan, parts_of
 from ..errors import EMAError, listing, warn
-from ..schedules import Schedule
 from . import notices, optimizer_modes, stored_form
-from .life_cycle import LifeCycle, Phase
-from .notices import Notices
 from .shadow import Shadow
+from .start import Start
 from .step_rule import Counters, StepRule
 from .target import Target, TargetSettings
 
+# All averages of the process. The optimizer hook goes through them, and so does a new target.
+living: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
 
 class Engine:
-    """Nothing here communicates, except `whole`."""
+    """Nothing here communicates."""
 
     def __init__(self, rule: StepRule, shadow: Shadow, target: TargetSettings | None) -> None:
-        self.rule = rule
-        self.shadow = shadow
-        self.life = LifeCycle(is_stored_in_target=bool(target and target.stores_average))
+        self.rule, self.shadow = rule, shadow
+        self.start: Start | None = None
+        self.target: Target | None = None
+        self.changes = 0  # how often the average was stepped, reset or loaded
         self.optimizers: list[object] = []  # those that it is attached to, and their proxies
+        self.optimizer_steps: Counter[Hashable] = Counter()  # since our last; see [Note: the steps]
         # Told the step at which a reset or a load has put the average, which may be an earlier one.
         self.on_step_set: Callable[[int], None] | None = None
-        self._notices = Notices()
         # Untracked tensors that a search has fitted to this average. They last until it moves.
-        self.refitted: dict[str, Tensor] = {}
+        self._refitted: dict[str, Tensor] = {}
+        self._holds_given_weights = False
+        self._last_state: Callable[[], object] = object  # a weak reference to its "step"
 
         scan = self.scan_live("create an EMA")
-        self._target = Target(target.pairing, shadow, self.life, scan) if target else None
+        # A target reserves tensors of the model, so it comes before the filters are checked.
+        checked_target = target and Target(target, shadow, scan)
         # A pipeline stage may lack what a glob is for. The first collective call checks those.
         if not shadow.is_pipeline:
             tracks_any = any(map(shadow.selection.picks, scan.entries))
             filters.require_matches(shadow.selection.matches(scan), scan.by_name, tracks_any)
-        if target and self._target:
+        if target:
             scan = shadow.rescan()  # now the shadow knows which tensors the target stores
-            shadow.join(scan, copy_into_target=False)
-            self._target.start(target.keeps_its_weights)
-        else:
-            shadow.join(scan)
-        self._follow_loads(scan)
-        if target and target.keeps_its_weights:
-            self._note_step_or_load()
+        shadow.join(scan, follows_live=True)
+        if target and checked_target:
+            checked_target.start(target.is_loaded, [each.target for each in living if each.target])
+            self.target = checked_target
+        self.start = Start(shadow, self.target, scan)
+        living.add(self)
 
     @property
     def is_attached(self) -> bool:
         return bool(self.optimizers)
 
+    def scan(self, allow_lost: bool = False) -> Scan:
+        """How every use of the average begins, but for an update."""
+        scan = self.shadow.rescan(allow_lost)
+        if self.target:
+            self.target.notice_loads()
+            with suppress(EMAError):  # a target that no longer fits stops only those who write it
+                self.target.prepare()
+        return scan
+
     def scan_live(self, action: str, allow_lost: bool = False) -> Scan:
-        """Reshard and scan the model, for an `action` that needs its training weights in place."""
+        """As `scan`, for an `action` that needs the model's training weights in place."""
         swap.refuse_if_applied(self.shadow.parts, action)
-        return self.shadow.rescan(allow_lost)
+        return self.scan(allow_lost)
 
-    # The starting point
-    #
-    # People make the EMA first, and load pretrained weights afterwards. An average that kept its
-    # copy from construction would then mix in the random initialisation for thousands of steps. So
-    # until the first step, a hook copies each load of the model into the shadow.
-
-    def _follow_loads(self, scan: Scan) -> None:
-        tracked = self.shadow.tracked(scan)
-        self._tracked_at: dict[Place, Entry] = {}
-        modules: list[nn.Module] = []
-        for entry in tracked:
-            self._tracked_at.update(dict.fromkeys(entry.places, entry))
-            modules += entry.owners
-        self._load_hooks = LoadHooks(modules, self._start_from_loaded)
-
-    def _start_from_loaded(self, load: Load) -> None:
-        if swap.over([load.module]):
-            return  # the swap's end will undo this load
-        self.life.on_model_loaded()
-        if self.life.phase is not Phase.FRESH:
-            return
-        for place in load.places:
-            entry = self._tracked_at.get(place)
-            if entry is None or self.shadow.is_in_target(entry):
-                continue
-            average = self.shadow.tensors.get(entry.name)
-            live = entry.present
-            if average is not None and live is not None and sharded_alike(average, live):
-                sharding.local(average).copy_(sharding.local(live).detach())
-
-    def _note_step_or_load(self) -> None:
-        self._load_hooks.remove()
-        self.life.on_step_or_load(self.rule.waiting)
-
-    def _restart(self) -> None:
-        """Copy the live weights, but not over those that were loaded into the target."""
-        if self._target:
-            self._target.prepare()
-            self._target.check_if_lent()
-        self.shadow.restart(but_for=self._target.warm_started if self._target else ())
-
-    def take_starting_buffers(self) -> None:
-        for entry in self._tracked_at.values():
-            if entry.is_buffer and entry.name in self.shadow.tensors:
-                sharding.local(self.shadow.tensors[entry.name]).copy_(sharding.local(entry.tensor))
-
-    def take_starting_point(self, joining: bool = True) -> None:
-        """Copy the live weights, which the first optimizer step is about to change."""
-        if joining:
-            self._restart()
-        elif not self._target:
-            self.shadow.copy_live(self.shadow.rescan())
-        self.life.on_starting_point_taken()
+    def scan_to_load(self) -> Scan:
+        scan = self.scan_live("load an average")
+        if self.target:
+            self.target.prepare()
+        return scan
 
     # Refusals
 
@@ -160,93 +125,85 @@ class Engine:
     def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
         """Take in the next step, or the caller's `step`."""
         self.require_ready("update the average")
-        step = self.rule.next_step(step)
-        if step == self.rule.step:
+        rule, target = self.rule, self.target
+        step = rule.next_step(step)
+        if step == rule.step:
             return
         # This is None if the step leaves the shadow alone: before `start_step`, between the steps
         # that `update_every` picks, and between windows.
-        decay = self.rule.decay_for(step, decay)
-
+        decay = rule.decay_for(step, decay)
         # Before `start_step` the average is the live model, and so moves with every step.
-        average_moves = decay is not None or self.rule.waiting
-        # The target stands still when its average does. The first step writes it in any case.
-        target = self._target if average_moves or not self.life.has_started else None
-        touches_tensors = decay is not None or target is not None
-        with record_function("fsdp_ema.update") if touches_tensors else nullcontext():
-            # All that can refuse the step comes before anything is written or counted.
-            if target:
-                target.prepare()
-            if self.life.phase is Phase.OUTDATED:
-                self._restart()  # a step late, but with no trace of the earlier weights
-            if target:
-                if not self.life.has_started and target.warm_started:
-                    self._notices.holds_given_weights = True
-                target.before_step()
-            if average_moves:
-                self._notices.warn_if_given_weights_are_replaced(decay)
+        was_waiting, moves = rule.waiting, decay is not None or rule.waiting
+        if target and (moves or self.start):
+            target.prepare()  # the last thing that can refuse the step
+        if self.start:
+            self._end_start()
+        if moves:
+            if self._holds_given_weights and not decay:
+                notices.warn_of_replaced_weights()
+            self._holds_given_weights, self._refitted = False, {}
+        if decay is not None or (target and moves):
+            writing = target.updating(to_live=decay is None) if target else nullcontext()
+            with record_function("fsdp_ema.update"), writing:
+                if decay is not None:
+                    self.shadow.average(decay, step, step // rule.update_every, overlap)
+        rule.move(step, decay)
+        if was_waiting:
+            self.shadow.set_following(rule.waiting)
+        self.changes += 1
+        self.optimizer_steps.clear()
 
-            if decay is not None:
-                self.shadow.average(decay, step, step // self.rule.update_every, overlap)
-                self.refitted = {}
-            self.rule.move(step, decay)
-            self._note_step_or_load()
-            if target:
-                target.refresh(self.life.follows_live, untracked_too=average_moves)
-        if self._target:
-            self._target.awaits_first_step = False
+    def _end_start(self) -> None:
+        assert self.start
+        if self.target:
+            self.shadow.finish()
+            self.target.end_of_start()
+            self._holds_given_weights |= (
+                self.rule.was_never_updated and self.target.holds_loaded_average
+            )
+        self.start.hooks.remove()
+        self.start = None
+        self.shadow.set_following(False)
 
-    def reset(self, step: int) -> None:
-        """Become a new average of the live weights, whose count is `step`."""
+    def reset(self, step: int, from_loaded_target: bool = False) -> None:
+        """Become a new average of the live weights, whose count is `step`.
+
+        With `from_loaded_target`, it starts from what was just loaded into the target, if anything.
+        """
         self.scan_live("reset the average", allow_lost=True)
         self.shadow.drop_lost()
-        if self._target:
-            self._target.prepare()
-        self.shadow.restart()
-        self.rule.set(Counters(step, reset_step=step, start_share=1.0))
+        kept: set[str] = set()
+        if self.target:
+            self.target.prepare()
+            self.target.after_reset(from_loaded_target)
+            kept = self.target.names_just_loaded() if from_loaded_target else set()
+        self.shadow.join(self.shadow.rescan(), follows_live=True)
+        self.shadow.set_following(True, but_for=kept)
         self.rule.schedule = self.rule.default or self.rule.schedule
-        self.refitted = {}
-        self.life.on_reset()
-        self._notices.holds_given_weights = False
-        self._load_hooks.remove()
-        self._follow_loads(self.shadow.rescan())
-        if self._target:
-            self._target.after_reset()
-        if self.on_step_set:
-            self.on_step_set(step)
+        self.start_again(Counters(step, reset_step=step, start_share=1.0))
 
     def reset_changed(self) -> list[str]:
         self.scan_live("reset averages", allow_lost=True)
         dropped = self.shadow.drop_lost()
         self.shadow.join(self.shadow.rescan())
+        self.changes += 1
         return dropped
 
-    def finish_load(
-        self,
-        counters: Counters,
-        schedule: Schedule | None = None,
-        is_from_elsewhere: bool = False,
-        comes_last: bool = False,
-    ) -> None:
-        """Call this once the shadow holds the loaded average.
-
-        Args:
-            counters: Those of the loaded average.
-            schedule: The one to go on with. None keeps the present one.
-            is_from_elsewhere: The weights are another library's, or a user's.
-            comes_last: It is known that no load of the target follows.
-        """
+    def start_again(self, counters: Counters, holds_given_weights: bool = False) -> None:
+        """The end of a reset or a load, once each record says whether it follows the model."""
+        scan = self.shadow.rescan()
+        self.shadow.copy_following(scan)
+        if self.target:
+            self.target.write_all()
+        if self.start:
+            self.start.hooks.remove()
+        self.start = Start(self.shadow, self.target, scan)
         self.rule.set(counters)
-        self.rule.schedule = schedule or self.rule.schedule
-        self.refitted = {}
-        self._note_step_or_load()
-        self._notices.holds_given_weights = is_from_elsewhere
-        if self._target:
-            buffers_lag = self.rule.update_every > 1 and not self.rule.waiting
-            self._target.after_average_loaded(
-                self.life.follows_live, buffers_lag and not comes_last
-            )
+        self._holds_given_weights, self._refitted = holds_given_weights, {}
+        self.changes += 1
+        self.optimizer_steps.clear()
         if self.on_step_set:
-            self.on_step_set(self.rule.step)
+            self.on_step_set(counters.step)
 
     def refit(self, values: Mapping[str, Tensor]) -> None:
         """Make `values`, which were fitted to the average inside a swap, a part of it."""
@@ -255,7 +212,7 @@ class Engine:
             if name in self.shadow.tensors:
                 sharding.local(self.shadow.tensors[name]).copy_(sharding.local(value))
             else:
-                self.refitted[name] = value
+                self._refitted[name] = value
 
     # Reading
 
@@ -265,24 +222,20 @@ class Engine:
             # Inside our own swap, the user may have refitted a tensor, such as a statistic.
             return {entry.name: entry.tensor for entry in scan.entries}
         values = swap.unswapped(scan)
-        if not self.life.follows_live:
-            for entry in self.shadow.tracked(scan):
-                values[entry.name] = self.shadow.tensors[entry.name]
-        return values | {name: value for name, value in self.refitted.items() if name in values}
+        for record in self.shadow.records:
+            if not record.follows_live:
+                values[record.names[0]] = record.average
+        return values | {name: value for name, value in self._refitted.items() if name in values}
 
     def warn_if_mostly_the_start(self) -> None:
         notices.warn_if_mostly_the_start(self.rule)
 
     def warn_if_left_behind(self, scan: Scan) -> None:
-        """Warn if the weights have moved, and nothing has updated the average or is going to."""
-        if self.is_attached or not self.rule.was_never_updated:
-            return
-        is_fresh = self.life.phase in (Phase.FRESH, Phase.LENT, Phase.FIRST_STEP)
-        if is_fresh and not self.life.is_stored_in_target and not swap.over(scan.modules):
-            self._notices.warn_if_weights_moved(self.shadow, scan)
+        if self.rule.was_never_updated and not self.is_attached and not swap.over(scan.modules):
+            notices.warn_if_weights_moved(self.shadow, scan)
 
     def swap_in(self, backup_device: torch.device | None) -> swap.Swap:
-        scan = self.shadow.rescan()
+        scan = self.scan()
         self.warn_if_left_behind(scan)
         values = self.model_values(scan)
         applied = swap.Swap(self, scan, values, self.shadow.tensors, backup_device)
@@ -296,57 +249,51 @@ class Engine:
             if each.is_ending:
                 each.restore()
 
-    def shards(self, scan: Scan) -> dict[str, Tensor]:
-        """The average of each tracked tensor, under all its names."""
+    def shards(self, scan: Scan, may_be_filled: bool = False) -> dict[str, Tensor]:
+        """The average of each tracked tensor, under all its names.
+
+        One that is still the live tensor comes as a copy, unless its shadow can serve. That must
+        not change, or reading would change the start. Nor may it go to a caller who will fill it,
+        as `dcp.load` does, since a load of the model would overwrite it before that call ends.
+        """
         shards = {}
         for lost in self.shadow.lost:  # the model no longer has these, but they stay readable
             shards.update(dict.fromkeys(lost.names, lost.average))
         shards |= self.shadow.tensors
-        if not self.life.follows_live:
-            return shards
-
-        # The average is the live model for now, and the shadow may not hold those values.
-        self.warn_if_left_behind(scan)
-        live_values = swap.unswapped(scan)
-        for entry in self.shadow.tracked(scan):
-            held = sharding.local(shards[entry.name])
-            live = sharding.local(live_values[entry.name]).detach()
-            if self.life.phase is Phase.WAITING:
-                held.copy_(live)  # harmless, since `start_step` will overwrite it
-            elif not tensors.has_values(held, live):
-                # The first update starts from the copy made at construction. Reading must not
-                # change that, or an evaluation would change the run.
-                copy = sharding.clone(live_values[entry.name], held.dtype, held.device)
-                shards.update(dict.fromkeys(entry.names, copy))
+        following = [record for record in self.shadow.records if record.follows_live]
+        live_values = swap.unswapped(scan) if following else {}
+        for record in following:
+            held, live = sharding.local(record.average), live_values[record.names[0]]
+            if self.start is None and not self.shadow.is_in_target(scan.by_name[record.names[0]]):
+                tensors.overwrite(held, sharding.local(live))  # `start_step` will overwrite it
+            elif may_be_filled or not tensors.has_values(held, sharding.local(live)):
+                copy = sharding.clone(live, held.dtype, held.device)
+                shards.update(dict.fromkeys(record.names, copy))
         return shards
 
-    def whole(self, scan: Scan, keep: bool = True) -> dict[str, Any]:
-        """Collective on the meshes. `shards` as whole CPU tensors, or as None without `keep`."""
-        shards = self.shards(scan)
-        gathered: dict[str, Tensor | None] = {}
-        for record in (*self.shadow.records, *self.shadow.lost):
-            name = record.names[0]
-            tensor = sharding.gather(name, shards[name])
-            on_cpu = tensor.to("cpu", copy=True) if keep else None
-            gathered.update(dict.fromkeys(record.names, on_cpu))
-        return gathered
-
-    def state(self, scan: Scan, averages: Mapping[str, Tensor]) -> dict[str, Any]:
-        """The stored form, around the result of `shards` or `whole`."""
+    def state(self, scan: Scan, may_be_filled: bool = False) -> dict[str, Any]:
+        """The stored form, with this rank's shards."""
         if self.shadow.lost:
             warn(
                 f"{listing(self.shadow.lost.values(), 3)}, so this state will not load into the "
                 "model as it is now. To give up those averages, call reset_changed()."
             )
-        return stored_form.pack(averages, self.rule, self.shadow, scan, self.life.follows_live)
+        lagging = self.target.lagging() if self.target and self.rule.skips_steps else {}
+        lagging = {name: sharding.clone(tensor) for name, tensor in lagging.items()}
+        shards = self.shards(scan, may_be_filled)
+        state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan)
+        if self.target and may_be_filled:
+            self._last_state = weakref.ref(state["step"])
+            self.target.just_loaded.clear()
+        return state
 
-    # Loading
+    def loaded_along_with(self, state: Mapping[str, Any]) -> set[str]:
+        """The names whose target tensors were loaded by the same `dcp.load` as `state`.
 
-    def scan_to_load(self) -> Scan:
-        scan = self.scan_live("load an average")
-        if self._target:
-            self._target.prepare()
-        return scan
+        That call takes our `state_dict()`, fills everything in place, and hands the state back.
+        """
+        is_handed_back = self._last_state() is state["step"]
+        return self.target.names_just_loaded() if self.target and is_handed_back else set()
 
 
 class TopLevelOnly:

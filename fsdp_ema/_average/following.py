@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base import memory, sharding
-from .._model.scan import Entry, Scan, require_values
+from .._model.scan import Entry, Scan, Table, require_values
 from ..errors import EMAError
 
 # torch.nn.utils.prune renames `weight` to `weight_orig`, and puts a buffer `weight_mask` beside it.
@@ -27,13 +27,15 @@ class Tracked:
 
     average: Tensor
     names: list[str]
+    slots: list[tuple[Table, str]]
     view: memory.View | None
     live_dtype: torch.dtype
     is_buffer: bool
     masks: dict[str, Tensor]  # if it is pruned: the mask, by the name that it had before
+    follows_live: bool  # see [Note: the start]
 
     @classmethod
-    def of(cls, entry: Entry, average: Tensor) -> "Tracked":
+    def of(cls, entry: Entry, average: Tensor, follows_live: bool) -> "Tracked":
         masks = {}
         for name, (_, key), owner in zip(entry.names, entry.slots, entry.owners, strict=True):
             if key.endswith(_PRUNED):
@@ -42,7 +44,16 @@ class Tracked:
                     masks[name.removesuffix(_PRUNED)] = mask
         tensor = entry.tensor
         view = memory.view_of(tensor)
-        return cls(average, entry.names, view, tensor.dtype, entry.is_buffer, masks)
+        return cls(
+            average,
+            entry.names,
+            entry.slots,
+            view,
+            tensor.dtype,
+            entry.is_buffer,
+            masks,
+            follows_live,
+        )
 
 
 @dataclass

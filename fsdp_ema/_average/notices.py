@@ -33,32 +33,19 @@ def start_share_note(share: float) -> str:
     )
 
 
-class Notices:
-    """The warnings that one average gives only once, though their cause comes at every step."""
+def warn_of_replaced_weights() -> None:
+    warn(
+        "The weights that the average was given are being replaced by the live ones, since its "
+        "first update is a copy. To keep them, use no start_step and a schedule that does not "
+        "begin at 0, or tell load_weights() how many steps they have seen."
+    )
 
-    def __init__(self) -> None:
-        # The shadow holds weights from elsewhere, which no update has averaged yet.
-        self.holds_given_weights = False
-        self._has_warned_of_no_update = False
 
-    def warn_if_given_weights_are_replaced(self, decay: float | None) -> None:
-        """At a step that moves the average. With a `decay` of None or 0, that step is a copy."""
-        is_replaced = self.holds_given_weights and not decay
-        self.holds_given_weights = False
-        if is_replaced:
-            warn(
-                "The weights that the average was given are being replaced by the live ones, since "
-                "its first update is a copy. To keep them, use no start_step and a schedule that "
-                "does not begin at 0, or tell load_weights() how many steps they have seen."
-            )
-
-    def warn_if_weights_moved(self, shadow: Shadow, scan: Scan) -> None:
-        """For a shadow that still holds the copy which it started from."""
-        if self._has_warned_of_no_update:
+def warn_if_weights_moved(shadow: Shadow, scan: Scan) -> None:
+    """For an average that nothing has updated, or is going to."""
+    for entry in shadow.tracked(scan):
+        record = shadow.by_name[entry.name]
+        start, live = sharding.local(record.average), sharding.local(entry.tensor)
+        if record.follows_live and not entry.is_buffer and not tensors.has_values(start, live):
+            warn(f"{entry.name} has changed. {NEVER_UPDATED}")
             return
-        for entry in shadow.tracked(scan):
-            start = sharding.local(shadow.tensors[entry.name])
-            if not entry.is_buffer and not tensors.has_values(start, sharding.local(entry.tensor)):
-                self._has_warned_of_no_update = True
-                warn(f"{entry.name} has changed. {NEVER_UPDATED}")
-                return

@@ -1,19 +1,31 @@
-"""Optimizer hooks that update the average once the weights have finished a real step."""
+"""Optimizer hooks that update the average once the weights have finished a real step.
 
-from collections.abc import Callable, Iterator, Sequence
+[Note: the steps]
+An attached average steps after the last optimizer that was listed. One hook on all optimizers of
+the process keeps the average from standing still in silence: it counts the steps that write
+tracked weights, and refuses the optimizer that has made too many with no step of the average. The
+same hook tells an average where it starts, and tells a trainer whether a batch has had a step.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._base import internals, sharding
 from .._base.arguments import choice
 from ..errors import EMAError, warn
-from .engine import Engine
+from .engine import Engine, living
+
+MOST_STEPS_UNAVERAGED = 100
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -92,26 +104,82 @@ def _is_dummy(optimizer: Optimizer, closure: object) -> bool:
     return not any(rates) and not any(grad.any() for grad in grads)
 
 
-_engines: WeakSet[Engine] = WeakSet()
+def _identity(engine: Engine, optimizer: Optimizer) -> tuple[object, int] | None:
+    """What an optimizer is to an average, also if it is made anew for each step: its class and the
+    first tracked tensor that it holds. None if it holds none."""
+    slots = (slot for record in engine.shadow.records for slot in record.slots)
+    tracked = {id(table.get(key)) for table, key in slots}
+    held = (id(parameter) for parameter in parameters_of(optimizer) if id(parameter) in tracked)
+    return next(((type(optimizer), first) for first in held), None)
 
 
-def watch_optimizers_for(engine: Engine) -> None:
-    """An average starts from the values just before the first optimizer step, attached or not."""
-    _register_process_wide_hook()
-    _engines.add(engine)
-
-
-@cache
-def _register_process_wide_hook() -> None:
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_any_step))
+def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Engine, Hashable]]:
+    found = [(e, _identity(e, optimizer)) for e in list(living) if e.start or e.is_attached]
+    found = [(engine, identity) for engine, identity in found if identity]
+    closure = kwargs.get("closure", [*args, None][1])
+    if not found or internals.is_nested_step(optimizer) or _is_dummy(optimizer, closure):
+        return []
+    return found
 
 
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for engine in list(_engines):
-        if engine.is_attached or not engine.life.needs_starting_point or internals.in_backward():
-            continue
-        if holding_averaged(engine, [optimizer]) and not _is_dummy(optimizer, None):
-            engine.take_starting_point(joining=False)
+    averages = _real_step_for(optimizer, args, kwargs)
+    for engine, identity in averages:
+        is_in_trainer = engine.optimizers and isinstance(engine.optimizers[0], TrainerSteps)
+        if engine.optimizer_steps[identity] >= MOST_STEPS_UNAVERAGED and not is_in_trainer:
+            raise EMAError(
+                f"This {type(optimizer).__name__} has stepped averaged weights "
+                f"{MOST_STEPS_UNAVERAGED} times with no step of the attached average, which steps "
+                "only after the last optimizer given to attach(). Call remove() on the handle, and"
+                " attach it to the optimizer that steps now, or call update() yourself."
+            )
+    for engine, identity in averages:
+        # An average that is not attached must not stop the optimizer. Its update() will say why.
+        with nullcontext() if engine.is_attached else suppress(EMAError):
+            engine.shadow.release_weights()
+            engine.require_ready("step the optimizer")
+            if engine.start and not engine.rule.waiting:
+                engine.start.before_step(identity)
+        if engine.is_attached:
+            engine.optimizer_steps[identity] += 1
+
+
+def _after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """A fused optimizer's step and hooks run even when GradScaler skips the step."""
+    if hasattr(optimizer, "found_inf"):
+        for engine in [each for each in living if each.optimizer_steps]:
+            identity = _identity(engine, optimizer)
+            if identity and not internals.is_nested_step(optimizer) and optimizer.found_inf:
+                engine.optimizer_steps[identity] -= 1
+
+
+@cache
+def watch_all_optimizers() -> None:
+    # A compiled optimizer.step must run the hooks as they are, and not trace them.
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_any_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_any_step))
+
+
+class TrainerSteps:
+    """Ties an average to a trainer, which says when to step and may change its optimizers."""
+
+    def __init__(self, engine: Engine, optimizers: Sequence[Any]) -> None:
+        self._engine = engine
+        self.follow(optimizers)
+
+    def follow(self, optimizers: Sequence[Any]) -> None:
+        self._engine.optimizers = [self, *_with_proxies(optimizers)]
+
+    def end_batch(self, otherwise: Callable[[], bool]) -> None:
+        """Step if tracked weights were stepped. If no optimizer of torch's has, ask `otherwise`."""
+        steps = self._engine.optimizer_steps
+        if steps.total() if steps else otherwise():
+            self._engine.advance(None, None)
+        steps.clear()
+
+    def remove(self) -> None:
+        self._engine.optimizers = []
+        self._engine.optimizer_steps.clear()
 
 
 class Handle:
@@ -128,6 +196,11 @@ class Handle:
             raise ValueError("attach() needs an optimizer, as in ema.attach(optimizer).")
         if len(set(map(id, optimizers))) < len(optimizers):
             raise ValueError("attach() was given the same optimizer twice. List each one once.")
+        if not internals.takes_step_hooks(optimizers[-1]):
+            raise ValueError(
+                f"{type(optimizers[-1]).__name__} never ran Optimizer.__init__, so it has no step "
+                "hooks. Attach the optimizer that it wraps, or call update() after each step."
+            )
         if any(engine.is_attached for engine in engines):
             raise EMAError(
                 "This EMA is already attached, and would be updated twice a step. List all "
@@ -141,9 +214,10 @@ class Handle:
                 "after fully_shard(). If this one trains master copies of it, all is well."
             )
         self._engines, self._after_update, self._last = engines, after_update, optimizers[-1]
+        self._listed = optimizers
         self._dummy = self._in_container = self._due = False
         self._hooks: list[Any] = []
-        for optimizer in optimizers:
+        for optimizer in filter(internals.takes_step_hooks, optimizers):
             self._hook(optimizer, self._before_step, self._after_step)
         outermost = given
         while isinstance(outermost, list | tuple):
@@ -156,7 +230,6 @@ class Handle:
     def _hook(
         self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]
     ) -> None:
-        # A compiled optimizer.step must run the hooks as they are, and not trace them.
         first = optimizer.register_step_pre_hook(torch.compiler.disable(before))
         # Ahead of the user's hooks, which may write the weights or make the optimizer's state.
         first.hooks_dict_ref().move_to_end(first.id, last=False)
@@ -169,6 +242,7 @@ class Handle:
         for engine in self._engines:
             engine.shadow.release_weights()
             engine.optimizers = []
+            engine.optimizer_steps.clear()
         self._hooks, self._engines = [], []
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -181,13 +255,9 @@ class Handle:
             return
         for engine in self._engines:
             engine.require_ready("step the optimizer")
-            if not engine.life.needs_starting_point:
-                continue
-            # Taking it reshards, which FSDP2 does not survive in the middle of a backward pass.
-            if not (internals.in_backward() and engine.shadow.is_sharded):
-                engine.take_starting_point()
-            else:
-                engine.take_starting_buffers()
+            # The hook on all optimizers passes over one that trains master copies of the weights.
+            if engine.start and not any(_identity(engine, each) for each in self._listed):
+                engine.start.before_step(id(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._dummy or internals.is_nested_step(optimizer):
@@ -199,9 +269,6 @@ class Handle:
         elif optimizer is self._last:
             # A fused optimizer's step and hooks run even when GradScaler skips the step.
             self._due = not getattr(optimizer, "found_inf", None)
-            if not self._due:
-                for engine in self._engines:
-                    engine.life.on_step_skipped()
             if not self._in_container:
                 self._update_if_due()
 

@@ -5,7 +5,7 @@ same text before and after each. The average is the one copy whose text marks it
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple, TypeGuard
 
@@ -17,7 +17,7 @@ from .._model.scan import Entry, Scan
 from ..errors import EMAError, listing
 
 _AVERAGE = re.compile(
-    r"(?<![a-z])(ema|swa(?![a-z])|shadow|averaged?(?![a-z]))|(?<!sch)ema(?![a-z])"
+    r"(?<![a-z])(ema|swa(?![a-z])|shadow|average[ds]?(?![a-z]))|(?<!sch)ema(?![a-z])"
     r"|(?<!exp_)(?<!square_)(?<!grad_)(?<![a-z])avg(?![a-z])"
 )
 # What the libraries call the training weights that they keep inside an average's state.
@@ -32,6 +32,35 @@ def is_marked(text: str) -> bool:
     if any("student" in word and not _AVERAGE.search(word) for word in text.split(".")):
         return False
     return bool(_AVERAGE.search(text)) and not _LIVE.search(text) and not is_optimizer_state(text)
+
+
+def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
+    """`is_marked` for these keys. If nothing else is, a teacher is the average of its student."""
+    has_student = any("student" in key.lower() for key in keys)
+    if has_student and not any(map(is_marked, keys)):
+        return lambda text: "teacher" in text.lower() and not is_optimizer_state(text)
+    return is_marked
+
+
+def model_is_the_average(top_keys: Collection[str]) -> bool:
+    """Lightning's WeightAveraging, and our callback, move the live weights out of "state_dict"."""
+    return "current_model_state" in top_keys and "state_dict" in top_keys
+
+
+def may_be_exchanged(keys: Collection[str]) -> str | None:
+    """The name of a trainer that exchanges the two sets when it saves, so that marks mislead."""
+    top_keys = {key.partition(".")[0] for key in keys}
+    if "ema_state_dict" in top_keys and {"meta", "message_hub"} & top_keys:
+        return "mmengine"
+    return "Composer" if any(key.endswith("ema_weights_active") for key in keys) else None
+
+
+def of_a_lightning_callback(checkpoint: Mapping[str, Any]) -> object:
+    """The average that an earlier callback has put into a checkpoint of Lightning's, or None."""
+    for place in (checkpoint, *checkpoint.get("callbacks", {}).values()):
+        if isinstance(place, Mapping) and place.get("ema_shadow_params"):
+            return place["ema_shadow_params"]
+    return None
 
 
 def is_optimizer_state(key: str) -> bool:
@@ -126,16 +155,13 @@ def _by_position(weights: Sequence[Tensor], scan: Scan) -> dict[str, Tensor]:
 
 
 def _without_exchange(weights: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Some trainers exchange the two sets when they save, so that the marks mislead."""
-    if "current_model_state" in weights and "state_dict" in weights:  # Lightning's WeightAveraging
+    if model_is_the_average(weights):
         return weights["state_dict"]
-    is_mmengine = "ema_state_dict" in weights and {"meta", "message_hub"} & weights.keys()
-    is_composer = any(k.endswith("ema_weights_active") and v for k, v in _leaves(weights))
-    if is_mmengine or is_composer:
+    keys = [*map(str, weights), *(key for key, value in _leaves(weights) if value is not False)]
+    if trainer := may_be_exchanged(keys):
         raise EMAError(
-            f"This looks like a checkpoint of {'mmengine' if is_mmengine else 'Composer'}, which "
-            "can store the live weights under its EMA's key and the average as the model. Pass "
-            "only the entry that is the average."
+            f"This looks like a checkpoint of {trainer}, which can store the live weights under "
+            "its EMA's key and the average as the model. Pass only the entry that is the average."
         )
     return weights
 
@@ -151,13 +177,6 @@ def _most_literal(patterns: list[Pattern]) -> list[Pattern]:
     """Without its start, a name such as gate.weight fits every other layer too."""
     least = min((len(pattern.outer) for pattern in patterns), default=0)
     return [pattern for pattern in patterns if len(pattern.outer) == least]
-
-
-def _teachers(unmarked: list[Pattern]) -> list[Pattern]:
-    """Beside a student with the same tensors, as DINO saves them, a teacher is its average."""
-    if not any("student" in str(pattern).lower() for pattern in unmarked):
-        return []
-    return [pattern for pattern in unmarked if "teacher" in str(pattern).lower()]
 
 
 def _refuse_doubtful_copy(
@@ -226,14 +245,16 @@ def _by_name(
         elif _is_list_of_tensors(value) and value and is_marked(key):
             marked_lists[key] = value
 
-    marked, unmarked = [], []
-    for pattern in copies(tensors, [entry.names for entry in needed]):
-        if is_marked(str(pattern)):
-            marked.append(pattern)
-        elif not is_optimizer_state(str(pattern)):
-            unmarked.append(pattern)
+    # Names that are exactly the model's own are taken as they are, whatever words they have.
+    has_all = all(not tensors.keys().isdisjoint(entry.names) for entry in needed)
+    if has_all and not marked_lists and tensors.keys() <= {*scan.by_name, *scan.state_dict()}:
+        return tensors
+
+    patterns = copies(tensors, [entry.names for entry in needed])
+    marks = marks_among(list(map(str, patterns)))
+    marked = _most_literal([each for each in patterns if marks(str(each))])
+    unmarked = [p for p in patterns if not marks(str(p)) and not is_optimizer_state(str(p))]
     unmarked = _most_literal(unmarked)
-    marked = _most_literal(marked) or _teachers(unmarked)
 
     # If the model itself has the marked keys, they may be a teacher inside it, and no average.
     if marked and unmarked and marked[0].dots and marked[0].key(needed[0].name) in scan.by_name:

@@ -1,6 +1,7 @@
 """Where the average is stored, and how it keeps up with a model whose tensors get replaced."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -32,19 +33,16 @@ class Shadow:
         self.device = device
         self.dtype = dtype
         self.records: list[Tracked] = []
+        self.by_name: dict[str, Tracked] = {}
         self.tensors: dict[str, Tensor] = {}  # their averages, a tied one under each of its names
         # Averages whose tensor has left the model or has another shape, with what happened.
         self.lost: dict[Tracked, str] = {}
         self.accelerators: set[str] = set()  # the kinds of device that the weights are on
         self.updater: Updater | None = None
-        # Set for `store_in_target`. It gives the target's tensor that holds each entry's average.
+        # Set by a target. It gives the target's tensor that holds each entry's average.
         self.find_homes: Callable[[Scan], dict[Entry, Tensor]] | None = None
         self._homes: dict[str, Tensor] = {}  # as of the last scan, by the name in the model
         self._fused = fused
-
-    @property
-    def is_sharded(self) -> bool:
-        return any(map(sharding.is_sharded, self.tensors.values()))
 
     def tracked(self, scan: Scan) -> list[Entry]:
         return [entry for entry in scan.entries if entry.name in self.tensors]
@@ -81,7 +79,8 @@ class Shadow:
             )
             averages.update(zip(resized, self.new_tensors(resized), strict=True))
         self.lost = matching.lost
-        self._set([Tracked.of(e, averages[e]) for e in scan.entries if e in averages])
+        live = {entry for entry, earlier in matching.found.items() if earlier.follows_live}
+        self._set([Tracked.of(e, averages[e], e in live) for e in scan.entries if e in averages])
         return scan
 
     def _placed(self, found: dict[Entry, Tracked]) -> dict[Entry, Tensor]:
@@ -111,6 +110,7 @@ class Shadow:
             self.tensors[name] is average for name, average in tensors.items()
         )
         self.records = records
+        self.by_name = {name: record for record in records for name in record.names}
         if not is_unchanged:  # those who keep plans tell by the identity of `tensors`
             self.tensors, self.updater = tensors, None
 
@@ -121,7 +121,22 @@ class Shadow:
         self.lost = {}
         return names
 
+    def drop(self, names: Collection[str]) -> None:
+        self._set([record for record in self.records if record.names[0] not in names])
+
+    def leave_homes(self) -> None:
+        """Move the averages that the target stores into memory of their own."""
+        for record in self.records:
+            if record.names[0] in self._homes:
+                record.average = sharding.clone(record.average)
+        self.find_homes, self._homes = None, {}
+        self._set(self.records)
+
     # Making averages
+
+    def would_make(self, tensor: Tensor, entry: Entry) -> bool:
+        """Whether `tensor` has the dtype and the place that the average of `entry` would have."""
+        return tensor.dtype == self.dtype_for(entry) and self._is_in_place(tensor, entry)
 
     def _place(self, entry: Entry) -> tuple[torch.device, bool]:
         """Where the average of `entry` lives, and whether that is pinned memory."""
@@ -130,7 +145,7 @@ class Shadow:
         is_offloaded = device.type == "cpu" and not live.is_cpu
         return device, is_offloaded and live.numel() > 0
 
-    def _dtype(self, entry: Entry) -> torch.dtype:
+    def dtype_for(self, entry: Entry) -> torch.dtype:
         own = entry.tensor.dtype
         if own.is_complex:
             return torch.promote_types(own, torch.complex64)
@@ -168,20 +183,24 @@ class Shadow:
                     "exclude=, or train it unquantized."
                 )
         homeless = [entry for entry in entries if entry.name not in self._homes]
-        copies = iter(self._copies([(e, e.tensor, self._dtype(e)) for e in homeless]))
+        copies = iter(self._copies([(e, e.tensor, self.dtype_for(e)) for e in homeless]))
         return [
             _alias(self._homes[e.name]) if e.name in self._homes else next(copies) for e in entries
         ]
 
-    def add(self, entries: Sequence[Entry], averages: Sequence[Tensor]) -> None:
-        self._set([*self.records, *map(Tracked.of, entries, averages)])
+    def add(self, entries: Sequence[Entry], averages: Sequence[Tensor], follow_live: bool) -> None:
+        added = map(partial(Tracked.of, follows_live=follow_live), entries, averages)
+        self._set([*self.records, *added])
 
-    def join(self, scan: Scan, copy_into_target: bool = True) -> None:
-        """Start to track what the filters pick now, as a copy."""
+    def join(self, scan: Scan, follows_live: bool = False) -> None:
+        """Start to track what the filters pick now, as a copy.
+
+        With `follows_live`, it is left to the target to write the tensors that it stores.
+        """
         untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
         joining = list(filter(self.selection.picks, untracked))
-        self.add(joining, self.new_tensors(joining))
-        if copy_into_target:
+        self.add(joining, self.new_tensors(joining), follows_live)
+        if not follows_live:
             self.copy_live(scan, {entry.name for entry in joining} & self._homes.keys())
         self.accelerators = {sharding.local(e.tensor).device.type for e in self.tracked(scan)}
         self.accelerators.discard("cpu")
@@ -196,11 +215,14 @@ class Shadow:
             [sharding.local(entry.tensor) for entry in entries],
         )
 
-    def restart(self, but_for: Collection[str] = ()) -> None:
-        """Become a copy of the live weights."""
-        scan = self.rescan()
-        self.join(scan)
-        self.copy_live(scan, self.tensors.keys() - set(but_for))
+    def set_following(self, follows_live: bool, but_for: Collection[str] = ()) -> None:
+        for record in self.records:
+            record.follows_live = follows_live and record.names[0] not in but_for
+
+    def copy_following(self, scan: Scan) -> None:
+        """Copy the live values of the tensors that follow them, but not into the target."""
+        names = {name for name, record in self.by_name.items() if record.follows_live}
+        self.copy_live(scan, names - self._homes.keys())
 
     def average(self, decay: float, step: int, count: int, overlap: bool) -> None:
         """`shadow.lerp_(live, 1 - decay)`. With `overlap`, the caller calls `release_weights`.
@@ -208,7 +230,8 @@ class Shadow:
         `step` and `count`, which rises by 1 with each update, seed the noise of rounding.
         """
         if decay == 0:
-            self.restart()  # lerp_ with weight 1 would keep a NaN
+            self.join(scan := self.rescan())
+            self.copy_live(scan)  # lerp_ with weight 1 would keep a NaN
             return
         live_shards = self.updater.watch.shards() if self.updater else None
         if live_shards is None:
@@ -243,5 +266,8 @@ class Shadow:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """A tensor over the same memory, which stays there when FSDP2 unshards the parameter."""
-    return sharding.wrap(sharding.local(tensor).detach(), tensor)
+    """A tensor over the same memory, which stays there when FSDP2 unshards the parameter.
+
+    It has a version counter of its own, so that our writes do not look like loads of the target.
+    """
+    return sharding.wrap(sharding.local(tensor).data, tensor)

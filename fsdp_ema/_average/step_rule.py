@@ -83,14 +83,22 @@ class StepRule:
     @property
     def origin(self) -> int:
         """The step at which the average is a copy, and from which its schedule counts."""
+        if isinstance(self.schedule, Window):
+            return self.start_step  # a reset does not move the windows
         return max(self.start_step, self.reset_step)
 
     @property
     def first_copy(self) -> int:
         """The step at which the average stops being the live model."""
-        if isinstance(self.schedule, Window):
-            return self.origin + self.schedule.gap + self.update_every
-        return self.origin
+        if not isinstance(self.schedule, Window):
+            return self.origin
+        gap, missed = self.schedule.gap, self.averaged_steps(self.reset_step)
+        rest_of_gap = max(gap - missed % (gap + self.schedule.steps), 0)
+        return self.origin + missed + rest_of_gap + self.update_every
+
+    @property
+    def skips_steps(self) -> bool:
+        return self.update_every > 1 or isinstance(self.schedule, Window)
 
     @property
     def waiting(self) -> bool:
@@ -126,7 +134,7 @@ class StepRule:
         if given is not None:
             return given
         if isinstance(self.schedule, Window):
-            decay = self.schedule.decay_over(before, last)
+            decay = self.schedule.decay_over(before, last, self.averaged_steps(self.reset_step))
             return None if decay == 1 else decay
         return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
 

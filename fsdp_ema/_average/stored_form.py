@@ -1,6 +1,8 @@
 """The stored form of an average: format 1.
 
 {"shadow": {name: tensor}, "step": tensor, "num_updates": tensor, "meta": JSON text}
+
+If a target has tensors that lag behind the model, they are under a further key, "target".
 """
 
 import json
@@ -12,6 +14,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from .._base import sharding
 from .._base.arguments import dtype_name
 from .._model.scan import Scan
 from ..errors import Damaged, EMAError, NewerFormat, listing
@@ -20,6 +23,7 @@ from .step_rule import Counters, StepRule
 
 FORMAT = 1
 KEYS = ("shadow", "step", "num_updates", "meta")
+TENSOR_KEYS = ("shadow", "target")
 
 
 class Settings(TypedDict):
@@ -51,6 +55,8 @@ class Meta:
     follows_live: bool
     settings: Settings
     start_share: float | None  # release 0.1 did not store it
+    joining: list[str]  # unfrozen since the last update: stored live, and not tracked yet
+    lagging: list[str]  # the names under "target"
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
@@ -68,7 +74,8 @@ class Meta:
             ]
         except (TypeError, KeyError) as error:
             raise Damaged(f"{what} is damaged ({error!r}). Use another copy.") from error
-        return cls(**known, start_share=fields.get("start_share"))
+        lists = {key: fields.get(key, []) for key in ("joining", "lagging")}
+        return cls(**known, **lists, start_share=fields.get("start_share"))
 
     def counters(self, step: int, num_updates: int) -> Counters:
         share = self.start_share
@@ -99,33 +106,69 @@ def merge_metas(texts: Iterable[str]) -> str:
     for stage in stages:
         for tensor in stage.tensors:
             tensors[tensor.names[0]] = tensor
-    whole_model = all(stage.whole_model for stage in stages)
-    return replace(stages[0], tensors=list(tensors.values()), whole_model=whole_model).to_json()
+    merged = replace(
+        stages[0],
+        tensors=list(tensors.values()),
+        whole_model=all(stage.whole_model for stage in stages),
+        follows_live=all(stage.follows_live for stage in stages),
+        joining=sorted({name for stage in stages for name in stage.joining}),
+        lagging=sorted({name for stage in stages for name in stage.lagging}),
+    )
+    return merged.to_json()
 
 
 def pack(
-    averages: Mapping[str, Tensor], rule: StepRule, shadow: Shadow, scan: Scan, follows_live: bool
+    averages: Mapping[str, Tensor],
+    lagging: Mapping[str, Tensor],
+    rule: StepRule,
+    shadow: Shadow,
+    scan: Scan,
 ) -> dict[str, Any]:
-    tensors = []
+    averages, tensors, joining = dict(averages), [], []
     for record in (*shadow.records, *shadow.lost):
         tensors.append(
             TensorInfo(list(record.names), dtype_name(record.live_dtype), record.is_buffer)
         )
+    # The same program will track these from its start when it resumes, and so will ask for them.
+    for entry in filter(shadow.selection.picks, scan.entries):
+        if entry.name not in averages and not shadow.lost:
+            live = sharding.clone(entry.tensor, shadow.dtype_for(entry), shadow.device)
+            averages.update(dict.fromkeys(entry.names, live))
+            tensors.append(TensorInfo(entry.names, dtype_name(entry.tensor.dtype), entry.is_buffer))
+            joining += entry.names
     meta = Meta(
         tensors=tensors,
         whole_model=all(entry.name in averages for entry in scan.entries if entry.persistent),
         reset_step=rule.reset_step,
         last_decay=rule.last_decay,
-        follows_live=follows_live,
+        follows_live=all(record.follows_live for record in shadow.records),
         settings=settings(rule, shadow),
         start_share=rule.start_share,
+        joining=joining,
+        lagging=list(lagging),
     )
-    return {
-        "shadow": dict(averages),
+    state = {
+        "shadow": averages,
         "step": torch.tensor(rule.step, device="cpu"),
         "num_updates": torch.tensor(rule.num_updates, device="cpu"),
         "meta": meta.to_json(),
     }
+    return state | {"target": dict(lagging)} if lagging else state
+
+
+def whole_tensors(shards: Mapping[str, Tensor], keep: bool = True) -> dict[str, Any]:
+    """Collective on the meshes. Whole CPU tensors with the same ties, or None without `keep`."""
+    gathered: dict[int, Tensor | None] = {}
+    for name, shard in shards.items():
+        if id(shard) not in gathered:
+            whole = sharding.gather(name, shard)
+            gathered[id(shard)] = whole.to("cpu", copy=True) if keep else None
+    return {name: gathered[id(shard)] for name, shard in shards.items()}
+
+
+def whole_state(state: Mapping[str, Any], keep: bool = True) -> dict[str, Any]:
+    parts = [key for key in TENSOR_KEYS if key in state]
+    return {**state, **{key: whole_tensors(state[key], keep) for key in parts}}
 
 
 def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict[str, Any]:

@@ -1,26 +1,32 @@
 """`target=`: a module that is kept equal to the averaged model, with no communication.
 
-Each of its tensors gets its values in one of four ways:
+[Note: the target]
+A target's parameters hold the average; a shadow beside them only adds precision. So weights that
+anyone loads into the target become the average. We learn of a load in three ways:
 
-- With `store_in_target`, its shard is the average itself, and there is nothing to copy.
-- Otherwise the average is copied from the shadow, whenever that moves.
-- Buffers, and parameters that are trained but not averaged, are copied from the model then too.
-- Frozen parameters are copied only when they may have changed.
+- `load_state_dict` has a hook, which names the tensors.
+- A fill in place, as by `dcp.load`, raises a parameter's version counter. That does not depend on
+  the values, so all ranks come to the same verdict.
+- A write through `.data` raises no counter. It is looked for only until the first step, when we
+  would otherwise overwrite it with the model's weights, by a hash of what we last wrote.
+
+A forward pass writes buffers, and is no load. So buffers are never stored in the target, and a fill
+of them counts only together with a fill of parameters.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base import internals, memory, sharding, tensors
 from .._model import swap
 from .._model.copying import Pair, sharded_alike
-from .._model.load_hooks import Load, LoadHooks
+from .._model.load_hooks import LoadHooks
 from .._model.scan import Entry, Place, Scan
-from ..errors import EMAError, listing, warn
-from .life_cycle import LifeCycle, Phase
+from ..errors import EMAError
 from .pairing import Paired, Pairing
 from .shadow import Shadow
 from .target_plan import TargetPlan
@@ -30,51 +36,55 @@ _AVERAGE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 class TargetSettings(NamedTuple):
     pairing: Pairing
-    stores_average: bool
-    keeps_its_weights: bool  # the average starts from them, and not from the model's
+    stores_average: bool | None  # None is wherever that loses no precision
+    is_loaded: bool  # the average starts from its weights, and not from the model's
 
 
 class Target:
-    """Making one checks the target. `start` then writes it for the first time."""
+    """Making one checks the target, and changes nothing. `start` then takes it over."""
 
-    def __init__(self, pairing: Pairing, shadow: Shadow, life: LifeCycle, model: Scan) -> None:
-        self._pairing, self._shadow, self._life = pairing, shadow, life
-        self.stores_average = life.is_stored_in_target
+    def __init__(self, settings: TargetSettings, shadow: Shadow, model: Scan) -> None:
+        self._pairing, self._stores_average, _ = settings
+        self._shadow = shadow
         if not shadow.is_pipeline:
-            pairing.require_matches(model)
-        self._first = self._pair(model)
-        for copy, origin in self._first.pairs:
+            self._pairing.require_matches(model)
+        for copy, origin in self._pair(model).pairs:
             if copy.tensor.shape != origin.tensor.shape:
                 raise EMAError(
                     f"The target has {copy.name} with shape {tuple(copy.tensor.shape)}, but the "
                     f"model's has {tuple(origin.tensor.shape)}. Give both the same sizes."
                 )
-        if self.stores_average:
+        if self._stores_average is not False:
             shadow.find_homes = self._homes
             self._homes(model)
-        self._hooked: set[int] = set()
-        self._hooks: list[LoadHooks] = []
-        # For each frozen tensor of the target: what it and its origin were when it was written.
-        self._frozen_written: dict[Place, object] = {}
-        self._frozen_are_due = True
-        self.awaits_first_step = True  # since the average was made, reset or loaded
-        self._forget_loads()
+        self._plan: TargetPlan
+        self._hooks: LoadHooks | None = None
+        self._pairs: dict[Place, Pair] = {}  # by each place in the target
+        self._loaded: set[Place] = set()  # since the last update
+        self.just_loaded: set[Place] = set()  # the engine clears it where a load of its own begins
+        self._hashes: dict[Place, tuple[object, int]] = {}  # of what we wrote, until the first step
+        self._checked: set[Place] = set()
+        self._frozen_written: dict[Place, object] = {}  # what the model's tensor was then
+        self._lost_to_newer: str | None = None
 
-    def start(self, keeps_its_weights: bool) -> None:
-        for pair in self._first.pairs:
+    def start(self, is_loaded: bool, others: Iterable["Target"]) -> None:
+        self._replan()
+        for other in others:
+            other.give_up(self._pairs)
+        for pair in self._plan.pairs:
             for tensor in pair.copy.tensors:
                 tensor.requires_grad_(False)
-        del self._first
-        self._replan()
-        if keeps_its_weights:
-            self._start_from_target()
-        else:
-            self.refresh(from_live=True)
+        if is_loaded:
+            self._take(self._plan.pairs)
+        self.write_all()
 
-    def _start_from_target(self) -> None:
-        copies = self._plan.from_shadow
-        internals.foreach_copy(copies.sources, copies.destinations)
-        self._note_differences(self._plan.frozen)
+    def give_up(self, places: Collection[Place]) -> None:
+        """If a newer average is going to write any of our tensors, keep ours in a shadow."""
+        taken = [pair for place, pair in self._pairs.items() if place in places]
+        if taken:
+            self.notice_loads()
+            self._lost_to_newer, self._pairs = taken[0].copy.name, {}
+            self._shadow.leave_homes()
 
     # Planning
 
@@ -84,20 +94,23 @@ class Target:
         return paired
 
     def _homes(self, model: Scan) -> dict[Entry, Tensor]:
-        """For `store_in_target`: the target's tensor for each of the model's that it can hold."""
+        """For each of the model's parameters, the tensor of the target that stores its average."""
         paired = self._pair(model)
-        _refuse_if_swapped(paired.pairs)
         homes: dict[Entry, Tensor] = {}
         for copy, origin in paired.pairs:
-            if origin.name in self._shadow.tensors or self._shadow.selection.allows(origin):
-                if self._shadow.wants(origin):
-                    self._require_fit_to_store(copy)
-                if sharded_alike(copy.tensor, origin.tensor):
-                    homes.setdefault(origin, copy.tensor)
+            may_be_tracked = self._shadow.wants(origin) or self._shadow.selection.allows(origin)
+            if may_be_tracked and not copy.is_buffer and self._can_store(copy, origin, paired.scan):
+                _refuse_if_swapped([copy])
+                homes.setdefault(origin, copy.tensor)
         return homes
 
-    def _require_fit_to_store(self, copy: Entry) -> None:
+    def _can_store(self, copy: Entry, origin: Entry, target: Scan) -> bool:
         shard = sharding.local(copy.tensor)
+        if self._stores_average is None:
+            is_plain = not sharding.is_encoded(shard) and not target.modes.may_rewrite(copy.owners)
+            return is_plain and self._shadow.would_make(copy.tensor, origin)
+        if not self._shadow.wants(origin):
+            return True
         if not (shard.dtype in _AVERAGE_DTYPES or shard.is_complex()):
             raise EMAError(
                 f"The target's {copy.name} is {shard.dtype}, which cannot hold an average. Leave "
@@ -110,217 +123,235 @@ class Target:
                     f"{argument}={asked} does not go with store_in_target=True: the average is the "
                     f"target, whose {copy.name} has {found}. Leave {argument} out."
                 )
+        return True
 
     def _replan(self) -> None:
         model = self._shadow.rescan()
         paired = self._pair(model)
         for pair in paired.pairs:
             _follow_resized_buffer(pair)
-        if self.stores_average:
-            self._shadow.rescan()  # a buffer that was resized just now is a new home
-        self._plan = TargetPlan(model, paired, self._shadow.tensors)
-        self._frozen_are_due = True
-        self._by_copy = {place: pair for pair in paired.pairs for place in pair.copy.places}
-        self._by_origin: dict[Place, list[Pair]] = {}
-        for pair in paired.pairs:
-            for place in pair.origin.places:
-                self._by_origin.setdefault(place, []).append(pair)
-        self._hook(paired.pairs)
-
-    def _hook(self, pairs: list[Pair]) -> None:
-        in_model = [module for pair in pairs for module in pair.origin.owners]
-        in_target = [module for pair in pairs for module in pair.copy.owners]
-        hooked = set(map(id, in_model + in_target))
-        if hooked != self._hooked:
-            for hooks in self._hooks:
-                hooks.remove()
-            self._hooked = hooked
-            self._hooks = [
-                LoadHooks(in_model, self._on_model_loaded, self._on_model_state_dict),
-                LoadHooks(in_target, self._on_target_loaded, self._on_target_state_dict),
-            ]
+        views = self._plan.views if self._pairs else {}
+        self._plan = plan = TargetPlan(model, paired, self._shadow.tensors)
+        self._pairs = {place: pair for pair in plan.pairs for place in pair.copy.places}
+        for pair in plan.from_shadow.pairs:
+            place = pair.copy.place
+            if not pair.copy.is_buffer and place in views and views[place] != plan.views[place]:
+                self._adopt(pair)  # the tensor was replaced, perhaps by one with other values
+        if self._hooks:
+            self._hooks.remove()
+        watched = [pair.copy for pair in plan.pairs] + [pair.origin for pair in plan.frozen]
+        self._hooks = LoadHooks((each for entry in watched for each in entry.owners), self._on_load)
 
     def prepare(self) -> None:
         """Call this before the shadow is written. It refuses a target that no longer fits."""
+        if self._lost_to_newer:
+            raise EMAError(
+                f"A newer EMA has taken over {self._lost_to_newer} of this EMA's target, and one "
+                "tensor holds one average. Give each its own target; or drop this EMA, after "
+                "remove() on the handle that attach() returned."
+            )
+        _refuse_if_swapped(pair.copy for pair in self._plan.pairs)
+        self._plan.model.fsdp.reshard()
+        self.notice_loads(by_hash=False)
+        if self._plan.averages is not self._shadow.tensors or not self._plan.still_holds():
+            self._replan()
+
+    # Loads into the target
+
+    def _on_load(self, module: nn.Module, places: list[Place]) -> None:
+        if not swap.over([module]):  # or else the end of the swap will undo this load
+            self._take([self._pairs[place] for place in places if place in self._pairs])
+
+    def notice_loads(self, by_hash: bool = True, among: Iterable[Pair] | None = None) -> None:
+        """Find the fills in place. Only the search `by_hash` makes the host wait."""
         plan = self._plan
-        _refuse_if_swapped(plan.pairs)
+        if self._lost_to_newer or swap.holds_any(pair.copy for pair in plan.parameters):
+            return
         plan.scan.fsdp.reshard()
-        plan.model.fsdp.reshard()
-        if plan.averages is not self._shadow.tensors or not plan.still_holds():
-            self._replan()
-        if self.stores_average:
-            self._plan.prepare_to_write()
+        filled = plan.filled(among)
+        if by_hash:
+            others = set(plan.parameters if among is None else among).difference(filled)
+            # A zero bias may be the same in both sets of weights, so one change stands for all.
+            filled = plan.parameters if any(map(self._has_another_hash, others)) else filled
+        if filled:
+            self._take([*filled, *(pair for pair in plan.pairs if pair.copy.is_buffer)])
 
-    # Writing
+    def _has_another_hash(self, pair: Pair) -> bool:
+        written, tensor = self._hashes.get(pair.copy.place), pair.copy.present
+        if written is None or tensor is None:
+            return False
+        kind, digest = _hash(tensor)
+        return kind == written[0] and digest != written[1]
 
-    def refresh(self, from_live: bool, untracked_too: bool = True) -> None:
-        """Make the target the averaged model, or with `from_live` the live one."""
+    def _take(self, pairs: Collection[Pair]) -> None:
+        """Make what was loaded into these tensors the average."""
         self._shadow.finish()
-        if self._plan.averages is not self._shadow.tensors:
-            self._replan()
-        plan = self._plan
-        plan.prepare_to_write()
-        (plan.tracked_from_live if from_live else plan.from_shadow).run()
-        if untracked_too:
-            plan.from_live.run()
-            if self._frozen_are_due:
-                self._write_changed_frozen()
-
-    def _write_changed_frozen(self) -> None:
-        self._frozen_are_due = False
-        for copy, origin in self._plan.frozen:
-            if copy.place in self._loaded:
-                self._frozen_are_due = True  # the model's own load may be yet to come
-                continue
-            versions = internals.versions([origin.tensor, sharding.local(origin.tensor)])
-            state = memory.key_of(copy.tensor), memory.key_of(origin.tensor), versions
-            if self._frozen_written.get(copy.place) != state:
-                tensors.overwrite(sharding.local(copy.tensor), sharding.local(origin.tensor))
-                self._frozen_written[copy.place] = state
-
-    def _distrust_frozen(self) -> None:
-        self._frozen_written = {}
-        self._frozen_are_due = True
-
-    # Loads
-    #
-    # A resume loads the model, the target and the average in any order, so no single load can tell
-    # whether the target's loaded weights are about to be lost. Each load only notes what differs.
-    # The next update, or load of the average, warns if something still does.
-
-    def _forget_loads(self) -> None:
-        # The target's `state_dict()` was taken, so `dcp.load` may have filled it without a word.
-        self._is_lent = False
-        self._loaded: set[Place] = set()
-        self._differing: dict[Place, Pair] = {}  # loaded, with other values than it is to have
-        self._deferred: dict[Place, Pair] = {}  # the model's loaded values have not reached it
-
-    @property
-    def warm_started(self) -> set[str]:
-        """The names in the model whose average was loaded into the target."""
-        pairs = (self._by_copy.get(place) for place in self._loaded)
-        return {pair.origin.name for pair in pairs if pair in self._plan.stored and pair}
-
-    def _on_model_state_dict(self, keep_vars: bool) -> None:
-        if not keep_vars:  # a write into detached shards would bump no version that we see
-            self._distrust_frozen()
-
-    def _on_target_state_dict(self, keep_vars: bool) -> None:
-        self._is_lent = True
-
-    def _on_target_loaded(self, load: Load) -> None:
-        pairs = [self._by_copy[place] for place in load.places if place in self._by_copy]
+        self._plan.note_versions(pairs)
         for pair in pairs:
             self._loaded.add(pair.copy.place)
-            self._deferred.pop(pair.copy.place, None)
-            if self._frozen_written.pop(pair.copy.place, None):
-                self._frozen_are_due = True
-        self._note_differences(pairs)
+            self.just_loaded.add(pair.copy.place)
+            self._hashes.pop(pair.copy.place, None)
+            if record := self._shadow.by_name.get(pair.origin.name):
+                self._adopt(pair, exactly=record.follows_live)
+                record.follows_live = False
 
-    def _on_model_loaded(self, load: Load) -> None:
-        """Between a start or a resume and the next step, the model's new weights have to be in the
-        target for its first forward pass. Otherwise they come with the next update."""
-        self._distrust_frozen()
-        if not self.awaits_first_step or swap.over([load.module]):
+    def _adopt(self, pair: Pair, exactly: bool = False) -> None:
+        """Unless `exactly`, a value of the shadow that rounds to the target's keeps its precision.
+
+        A resume depends on that, since it may load the target after the average.
+        """
+        average, copy = self._shadow.tensors[pair.origin.name], pair.copy.present
+        if copy is None or memory.is_same(average, copy) or not sharded_alike(average, copy):
             return
+        for ours, theirs in tensors.in_step(sharding.local(average), sharding.local(copy).detach()):
+            theirs = theirs.to(ours.device)
+            ours.copy_(theirs if exactly else torch.where(ours.to(theirs) == theirs, ours, theirs))
+
+    @property
+    def holds_loaded_average(self) -> bool:
+        return any(pair.copy.place in self._loaded for pair in self._plan.tracked_from_live.pairs)
+
+    def names_just_loaded(self) -> set[str]:
+        """The model's names for them."""
+        return {self._pairs[at].origin.name for at in self.just_loaded if at in self._pairs}
+
+    def hashes(self, places: Collection[Place]) -> dict[Place, object]:
+        """Of the averaged parameters among these, for telling whether a write changes them."""
+        copies = (pair.copy for pair in self._plan.tracked_from_live.pairs)
+        return {c.place: _hash(c.tensor) for c in copies if c.place in places and not c.is_buffer}
+
+    # Writing it between steps
+
+    def rewriting(self) -> AbstractContextManager[None]:
+        """Around any write to the target."""
         self._plan.scan.fsdp.reshard()
-        tracked_follow_live = self._life.phase is not Phase.RUNNING
-        may_hold_a_load = self._is_lent and load.was_in_place
-        for pair in (each for place in load.places for each in self._by_origin.get(place, ())):
-            if pair.origin.name in self._shadow.tensors and not tracked_follow_live:
-                continue
-            is_lent_average = pair in self._plan.stored and self._life.is_lent
-            if pair.copy.place in self._loaded:
-                self._note_differences([pair], from_live=self._life.phase is Phase.FRESH)
-            elif may_hold_a_load or is_lent_average:
-                self._deferred[pair.copy.place] = pair
-            else:
-                self._write_one(pair)
+        return self._plan.scan.rewriting(self._plan.needing_care)
 
-    def _write_one(self, pair: Pair) -> None:
-        copy, origin = pair.copy.present, pair.origin.present
-        if copy is not None and origin is not None and sharded_alike(copy, origin):
-            swap.write(self._plan.scan, [(copy, origin)])
+    def follow(self, origins: Iterable[Entry]) -> None:
+        """The model's `origins` have new values. They go where nobody has loaded others."""
+        pairs = [pair for entry in origins for pair in self._plan.by_origin.get(entry.place, ())]
+        pairs = [pair for pair in pairs if self._follows_live(pair)]
+        if not pairs or self._lost_to_newer or swap.holds_any(pair.copy for pair in pairs):
+            return
+        # A load comes module by module. All of the target is looked at for its first module only.
+        places = {pair.copy.place for pair in pairs}
+        self.notice_loads(among=pairs if places <= self._checked else None)
+        self._checked = (self._checked if places <= self._checked else set(self._pairs)) - places
+        self._write(filter(self._follows_live, pairs))
 
-    def _note_differences(self, pairs: Iterable[Pair], from_live: bool = False) -> None:
-        """Compare loaded tensors of the target with what the next write would put there."""
-        self._shadow.finish()
-        self._plan.model.fsdp.reshard()
-        for pair in list(pairs):
-            copy, wanted = pair.copy.present, pair.origin.present
-            average = self._shadow.tensors.get(pair.origin.name)
-            follows_each_step = average is None and (
-                pair.copy.is_buffer or pair.origin.requires_grad
-            )
-            if average is not None and not from_live:
-                wanted = average
-            self._differing.pop(pair.copy.place, None)
-            if copy is None or wanted is None or pair in self._plan.stored or follows_each_step:
-                continue
-            if sharding.is_encoded(copy) or not sharded_alike(copy, wanted):
-                continue
-            if not tensors.has_values(sharding.local(copy), sharding.local(wanted)):
-                self._differing[pair.copy.place] = pair
+    def _follows_live(self, pair: Pair) -> bool:
+        record = self._shadow.by_name.get(pair.origin.name)
+        return record.follows_live if record else pair.copy.place not in self._loaded
 
-    def check_if_lent(self) -> None:
-        """Before the first step, find what `dcp.load(target.state_dict())` has filled in."""
-        if self._is_lent and self._life.phase in (Phase.FRESH, Phase.LENT):
-            self._plan.scan.fsdp.reshard()
-            known = self._loaded | self._deferred.keys()
-            self._note_differences(p for p in self._plan.pairs if p.copy.place not in known)
-            self._is_lent = False
+    def write_all(self) -> None:
+        """After the average was made, reset or loaded."""
+        if self._plan.averages is not self._shadow.tensors:
+            self._replan()
+        self._hashes, self._checked = {}, set()
+        tracked = self._shadow.tensors
+        self._write(
+            p for p in self._plan.pairs if p.origin.name in tracked or self._follows_live(p)
+        )
 
-    def before_step(self) -> None:
-        """Say what has become of the loads since the last step, and forget them."""
-        self.check_if_lent()
-        self._warn_of_dropped_weights()
-        if late := [pair for pair in self._deferred.values() if not pair.copy.is_buffer]:
-            warn(
-                f"The model was loaded while a state_dict() of the target or the EMA was out, and "
-                f"neither was loaded then. So the target's {listing(p.copy.name for p in late)} "
-                "had the earlier weights for one step. Call reset() after such a load."
-            )
-            for pair in late:
-                self._write_one(pair)
-        self._forget_loads()
+    def _write(self, pairs: Iterable[Pair], values: Mapping[str, Tensor] | None = None) -> None:
+        """Each tensor is looked up anew, since the model may be in the middle of a load."""
+        pairs = list(pairs)
+        with self.rewriting():
+            for pair in pairs:
+                copy, origin = pair
+                follows = self._follows_live(pair)
+                source = (
+                    origin.present if follows else (values or self._shadow.tensors)[origin.name]
+                )
+                into = copy.present
+                if source is not None and into is not None and sharded_alike(into, source):
+                    tensors.overwrite(sharding.local(into), sharding.local(source))
+                    self._frozen_written[copy.place] = _state_of(pair)
+        for copy, _ in filter(self._follows_live, pairs):
+            if not copy.is_buffer and copy.present is not None:
+                self._hashes[copy.place] = _hash(copy.tensor)
 
-    def after_average_loaded(self, from_live: bool, buffers_lag: bool) -> None:
-        """With `buffers_lag`, `dcp.load` may have filled the target's buffers with values that are
-        older than the model's by right, since they move only with the average."""
-        self.prepare()
-        tracked = self._plan.tracked_from_live.pairs
-        places = {pair.copy.place for pair in tracked}
-        self._note_differences(pair for at, pair in self._differing.items() if at in places)
-        self._warn_of_dropped_weights(places)
-        self._loaded -= places
-        self._deferred = {}
-        self._distrust_frozen()
-        has_own_buffers = bool(self._loaded) or (buffers_lag and self._is_lent)
-        self.refresh(from_live, untracked_too=not has_own_buffers)
-        self._write_changed_frozen()
-        self.awaits_first_step = True
+    def after_reset(self, keeps_just_loaded: bool) -> None:
+        self._loaded &= self.just_loaded if keeps_just_loaded else set()
 
-    def after_reset(self) -> None:
-        self._distrust_frozen()
-        self._warn_of_dropped_weights()
-        self._forget_loads()
-        self.refresh(from_live=True)
-        self.awaits_first_step = True
+    def after_average_loaded(self, lagging: Mapping[str, Tensor] | None, kept: set[str]) -> None:
+        """`kept` are the names that the target wins. For `lagging`, see `lagging()`."""
+        if self._plan.averages is not self._shadow.tensors:
+            self._replan()
+        self._take([pair for pair in self._plan.pairs if pair.origin.name in kept])
+        self._loaded -= {pair.copy.place for pair in self._plan.tracked_from_live.pairs}
+        untracked = [pair for pair in self._plan.from_live.pairs if pair.origin.name not in kept]
+        if lagging is None:
+            self._loaded -= {pair.copy.place for pair in untracked}
+        else:
+            saved = [pair for pair in untracked if pair.origin.name in lagging]
+            self._loaded |= {pair.copy.place for pair in saved}
+            self._write(saved, lagging)
 
-    def _warn_of_dropped_weights(self, only: Container[Place] | None = None) -> None:
-        places = [place for place in self._differing if only is None or place in only]
-        names = [self._differing.pop(place).copy.name for place in places]
-        if names:
-            warn(
-                f"The weights that were loaded into the target's {listing(names)} are being "
-                "overwritten. To make them the average, call load_weights(target.state_dict()) "
-                "after that load, or pass store_in_target=True. A frozen tensor has an average "
-                'only with include="*".'
-            )
+    def lagging(self) -> dict[str, Tensor]:
+        """The tensors that are copied from the model at updates, by the model's names.
+
+        If not every step is an update, they lag behind the model, and a resume needs them.
+        """
+        return {
+            origin.name: copy.tensor
+            for copy, origin in self._pairs.values()
+            if origin.name not in self._shadow.tensors and copy.persistent
+            if origin.present is not None and (origin.is_buffer or origin.requires_grad)
+        }
+
+    # Writing it at a step
+
+    def end_of_start(self) -> None:
+        """At the first step, which must not make the host wait."""
+        for pair in self._plan.from_shadow.pairs:
+            if pair.copy.place in self._hashes:
+                self._adopt(pair)  # a write through .data
+        self._hashes = {}
+
+    @contextmanager
+    def updating(self, to_live: bool) -> Iterator[None]:
+        """Around an update of the shadow, which is the target's memory where it stores that."""
+        with self.rewriting():
+            yield
+            self._shadow.finish()
+            if self._plan.averages is not self._shadow.tensors:
+                self._replan()
+            plan = self._plan
+            (plan.tracked_from_live if to_live else plan.from_shadow).run()
+            plan.from_live.run()
+            if plan.is_new or self._loaded:
+                self._write_changed_frozen()
+        plan.note_update()
+        self._loaded = set()
+
+    def _write_changed_frozen(self) -> None:
+        """One that was loaded into the target stays, until the model's changes at a later step."""
+        for pair in self._plan.frozen:
+            copy, origin = pair
+            if copy.place not in self._loaded and self._frozen_written.get(copy.place) != _state_of(
+                pair
+            ):
+                tensors.overwrite(sharding.local(copy.tensor), sharding.local(origin.tensor))
+            self._frozen_written[copy.place] = _state_of(pair)
 
 
-def _refuse_if_swapped(pairs: list[Pair]) -> None:
-    if swap.holds_any(pair.copy for pair in pairs if not pair.copy.is_buffer):
+def _state_of(pair: Pair) -> object:
+    """It changes when the model's tensor is replaced or written."""
+    tensor = pair.origin.tensor
+    return memory.key_of(tensor), internals.versions(sharding.with_versions(tensor))
+
+
+def _hash(tensor: Tensor) -> tuple[object, int]:
+    """Two hashes can be compared only if their first parts are equal."""
+    shard = sharding.local(tensor)
+    return (shard.dtype, shard.device, shard.shape), hash(
+        tuple(map(tensors.fingerprint, sharding.memory_of(tensor)))
+    )
+
+
+def _refuse_if_swapped(copies: Iterable[Entry]) -> None:
+    if swap.holds_any(copy for copy in copies if not copy.is_buffer):
         raise EMAError(
             "Cannot use the target while another average is applied to it. Leave that "
             "apply_to_model(), or call restore(), first."

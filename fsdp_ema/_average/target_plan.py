@@ -1,13 +1,15 @@
 """The plan of one refresh of a target: its tensors, sorted by where their values come from."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .._base import internals, memory, sharding
 from .._model.copying import Pair
-from .._model.scan import Scan
+from .._model.scan import Place, Scan
 from .._model.watch import Watch
 from .pairing import Paired
 
@@ -22,7 +24,7 @@ class Copies:
 
     def add(self, pair: Pair, source: Tensor) -> None:
         self.pairs.append(pair)
-        self.destinations.append(sharding.local(pair.copy.tensor).detach())
+        self.destinations.append(sharding.local(pair.copy.tensor).data)
         self.sources.append(sharding.local(source).detach())
 
     def run(self) -> None:
@@ -39,17 +41,18 @@ class TargetPlan:
         self.tracked_from_live = Copies()  # in place of the above, before `start_step`
         self.from_live = Copies()  # buffers, and parameters that are trained but not averaged
         self.frozen: list[Pair] = []
-        self.stored: set[Pair] = set()
+        self.by_origin: dict[Place, list[Pair]] = defaultdict(list)
+        self.views = {pair.copy.place: memory.view_of(pair.copy.tensor) for pair in self.pairs}
+        self.is_new = True  # until an update has used it
         for pair in paired.pairs:
             copy, origin = pair
+            self.by_origin[origin.place].append(pair)
             average = averages.get(origin.name)
             if average is not None:
                 self.tracked_from_live.add(pair, origin.tensor)
-                if memory.is_same(average, copy.tensor):
-                    self.stored.add(pair)
-                else:
+                if not memory.is_same(average, copy.tensor):
                     self.from_shadow.add(pair, average)
-            elif _changes_seldom(pair):
+            elif _changes_seldom(pair, self.scan):
                 self.frozen.append(pair)
             else:
                 self.from_live.add(pair, origin.tensor)
@@ -60,27 +63,60 @@ class TargetPlan:
             Watch(paired.scan, [pair.copy for pair in plain]),
             Watch(model, [pair.origin for pair in plain], frozen_origins + paired.shared),
         )
-        # A write through a DTensor counts on the DTensor, and one through its shard on the shard.
-        self._versioned: list[Tensor] = []
-        for origin in frozen_origins:
-            self._versioned += origin.tensor, sharding.local(origin.tensor)
-        self._versions = internals.versions(self._versioned)
+        self._frozen = [
+            t for origin in frozen_origins for t in sharding.with_versions(origin.tensor)
+        ]
+        self._frozen_versions = internals.versions(self._frozen)
         copies = (pair.copy.tensor for pair in paired.pairs)
-        self._needing_care = list(filter(sharding.needs_care_before_a_write, copies))
+        self.needing_care = list(filter(sharding.needs_care_before_a_write, copies))
+
+        # The version counters of all parameters are in one list, which an update compares at once.
+        self.parameters = [pair for pair in self.pairs if not pair.copy.is_buffer]
+        self._counted: list[Tensor] = []
+        self._spans: dict[Pair, slice] = {}
+        for pair in self.parameters:
+            first = len(self._counted)
+            self._counted += sharding.with_versions(pair.copy.tensor)
+            self._spans[pair] = slice(first, len(self._counted))
+        self._versions = internals.versions(self._counted)
+        moving = self.tracked_from_live.pairs + self.from_live.pairs
+        self._moving = [t for pair in moving for t in sharding.with_versions(pair.copy.tensor)[:1]]
 
     def still_holds(self) -> bool:
         """Whether no tensor was replaced or unfrozen, and no frozen one was written."""
         if any(watch.shards() is None for watch in self._watches):
             return False
-        return internals.versions(self._versioned) == self._versions
+        return internals.versions(self._frozen) == self._frozen_versions
 
-    def prepare_to_write(self) -> None:
-        self.scan.prepare_to_overwrite(self._needing_care)
+    def filled(self, among: Iterable[Pair] | None) -> list[Pair]:
+        """The target's parameters that were written in place since their versions were noted."""
+        if among is None and internals.versions(self._counted) == self._versions:
+            return []
+        spans = {pair: self._spans.get(pair, slice(0)) for pair in among or self.parameters}
+        return [
+            pair
+            for pair, span in spans.items()
+            if internals.versions(self._counted[span]) != self._versions[span]
+        ]
+
+    def note_versions(self, pairs: Iterable[Pair]) -> None:
+        for pair in self._spans.keys() & pairs:
+            span, now = self._spans[pair], sharding.with_versions(pair.copy.tensor)
+            if len(now) == len(self._counted[span]):
+                self._counted[span] = now  # a load with assign=True replaces the tensor
+            self._versions[span] = internals.versions(self._counted[span])
+
+    def note_update(self) -> None:
+        """Count our write, so that autograd refuses a backward pass that needs the old values."""
+        torch.autograd.graph.increment_version(self._moving)
+        self._versions, self.is_new = internals.versions(self._counted), False
 
 
-def _changes_seldom(pair: Pair) -> bool:
+def _changes_seldom(pair: Pair, target: Scan) -> bool:
     tensor = pair.origin.tensor
     if sharding.is_encoded(tensor):
         return True
+    if target.modes.may_rewrite(pair.copy.owners):
+        return False  # or merging and unmerging would add a rounding error at each update
     # A tensor that was made in inference mode does not count its writes.
     return not (pair.origin.is_buffer or pair.origin.requires_grad or tensor.is_inference())

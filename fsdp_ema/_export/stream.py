@@ -113,14 +113,13 @@ class WeightStream:
         sources: Iterator[Tensor],
         device: torch.device,
     ) -> Iterator[tuple[str, Tensor]]:
-        rule = self._engine.rule
-        step = rule.step
+        changes = self._engine.changes
         known: dict[str | int, Tensor] = {}
         for name, to_read in steps:
-            if rule.step != step:
+            if self._engine.changes != changes:
                 raise EMAError(
-                    "The average was updated in the middle of a stream, whose tensors would be of "
-                    "two steps. Finish the loop first."
+                    "The average was updated, reset or loaded in the middle of a stream, whose "
+                    "tensors would be of two averages. Finish the loop first."
                 )
             if to_read:
                 known.clear()

@@ -148,7 +148,7 @@ def _load(path: Location) -> tuple[object, int | None]:
         if files is None:
             raise EMAError(
                 f"{path} has no weight files, only {listing(sorted(present))}. Give a folder of "
-                "save_pretrained(); for a checkpoint, use checkpoint.load()."
+                "save_pretrained(), or one checkpoint, as checkpoint.latest() finds it."
             )
         values = read_folder(path, files)
         if "config.json" in present:

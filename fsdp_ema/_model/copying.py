@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._base import sharding, tensors
@@ -112,17 +112,15 @@ def copy(
     destinations: dict[str, list[Entry]] = defaultdict(list)
     for entry, origin in pairs:
         destinations[origin.name].append(entry)
-    if other:
-        other.prepare_to_overwrite(entry.tensor for entry, _ in pairs)
-    for name, value in values.items():
-        if name in gathered:
-            value = sharding.gather(name, value)
-        for entry in destinations[name]:
-            if sharded_alike(value, entry.tensor):
-                shard = sharding.local(value)
-            else:
-                shard = sharding.shard_of(entry.name, value, entry.tensor)
-            tensors.overwrite(sharding.local(entry.tensor), shard)
-            if not entry.is_buffer and not entry.requires_grad and not entry.tensor.is_inference():
-                # This is how a target of that module learns that a frozen tensor has changed.
-                torch.autograd.graph.increment_version(entry.tensor)
+    written = [entry.tensor for entry, _ in pairs]
+    with other.rewriting(written) if other else nullcontext():
+        for name, value in values.items():
+            if name in gathered:
+                value = sharding.gather(name, value)
+            for entry in destinations[name]:
+                if sharded_alike(value, entry.tensor):
+                    shard = sharding.local(value)
+                else:
+                    shard = sharding.shard_of(entry.name, value, entry.tensor)
+                tensors.overwrite(sharding.local(entry.tensor), shard)
+    sharding.count_write(e.tensor for e, _ in pairs if not e.is_buffer and not e.requires_grad)

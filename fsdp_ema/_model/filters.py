@@ -27,16 +27,21 @@ class _Matcher:
                 f"(name, tensor) -> bool, not {given!r}."
             )
         self.globs = list(globs)
+        # Plain names are looked up, so that thousands of them take no longer than a few.
+        self._patterns = {glob for glob in globs if not set(glob).isdisjoint("*?[")}
+        self._names = set(globs)
 
     def __call__(self, entry: Entry) -> bool:
         if self.test:
             return any(self.test(name, entry.tensor) for name in entry.names)
-        return any(fnmatchcase(name, glob) for name in entry.names for glob in self.globs)
+        if not self._names.isdisjoint(entry.names):
+            return True
+        return any(fnmatchcase(name, glob) for name in entry.names for glob in self._patterns)
 
     def matches(self, entries: Iterable[Entry]) -> dict[tuple[str, str], bool]:
-        names = [name for entry in entries for name in entry.names]
+        names = {name for entry in entries for name in entry.names}
         return {
-            (self.argument, glob): any(fnmatchcase(name, glob) for name in names)
+            (self.argument, glob): glob in names or any(fnmatchcase(name, glob) for name in names)
             for glob in self.globs
         }
 

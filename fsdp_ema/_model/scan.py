@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from operator import getitem
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from .._base import fsdp, internals, memory, sharding
 from ..errors import EMAError
+from .modes import Modes
 
 _MAY_BE_WRAPPED = re.compile("|".join(["module", *internals.WRAPPER_NAMES])).search
 
@@ -184,6 +186,22 @@ class Scan:
         self.fsdp.note_write()
         # Until the outermost autocast ends, it would go on using its casts of the old weights.
         torch.clear_autocast_cache()
+
+    @cached_property
+    def modes(self) -> Modes:
+        return Modes(self.modules)
+
+    @contextmanager
+    def rewriting(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """Around a write of weights. See [Note: derived weights]."""
+        self.prepare_to_overwrite(tensors)
+        modes = self.modes.get() if self.modes.any_derived() else None
+        try:
+            self.modes.drop_derived()
+            yield
+        finally:
+            if modes:
+                self.modes.set(modes)
 
     def state_dicts(self) -> Iterator[tuple[nn.Module, dict[str, Any], dict[str, str]]]:
         """Each part, its own `state_dict()`, and the bare form of each of its keys."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -21,20 +22,12 @@ from torch import Tensor, nn
 
 from .._base import sharding, tensors
 from ..errors import EMAError, cause, listing
+from . import modes
 from .scan import Entry, Place, Scan
 
 # The open swaps, outermost first, for finding those of a module's ancestors and children.
 _open: WeakValueDictionary[int, "Swap"] = WeakValueDictionary()
 _numbers = count()
-
-
-def write(scan: Scan, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Copy the shard of each second tensor into the first, which is a tensor of `scan`."""
-    pairs = list(pairs)
-    scan.prepare_to_overwrite(tensor for tensor, _ in pairs)
-    # Values, not pointers: FSDP2 gathers from storage of its own that the shards are views of.
-    for tensor, value in pairs:
-        tensors.overwrite(sharding.local(tensor), sharding.local(value))
 
 
 def over(modules: Iterable[nn.Module]) -> list["Swap"]:
@@ -155,25 +148,37 @@ class Swap:
         self.afterwards: list[Callable[[], object]] = []  # called once the live weights are back
         self.is_ending = False
         self._scan = scan
+        self._modes_before = scan.modes.get()
+        self._modes_after: dict[nn.Module, bool] | None = None
+        self._had_derived = scan.modes.any_derived()
         writes = []
         for entry in scan.entries:
             tensor = entry.tensor
             changes = values[entry.name] is not tensor
             if changes:
                 writes.append((tensor, values[entry.name]))
-            # A forward pass in train mode writes buffers, so those are backed up though untouched.
-            may_change = entry.name in tracked or (entry.is_buffer and _can_be_copied(tensor))
+            # A forward pass writes buffers, and a change of mode may write frozen weights.
+            is_volatile = entry.is_buffer or scan.modes.may_rewrite(entry.owners)
+            may_change = entry.name in tracked or (is_volatile and _can_be_copied(tensor))
             if changes or may_change:
                 copy = sharding.clone(tensor, device=backup_device)
                 scale = sharding.scale_of(tensor)
                 self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
                 self.owners.update(map(id, entry.owners))
+        if self._merged_layers():
+            raise EMAError(
+                "Cannot apply the average while a peft adapter is merged into the base weights, "
+                "which then hold the live adapter. Call unmerge_adapter() first."
+            )
         self._number = next(_numbers)
         self._anchor_name = f"_fsdp_ema_swap_{self._number}"
         try:
             vars(scan.parts[0])[self._anchor_name] = _Anchor(self)
             _open[self._number] = self
-            write(scan, writes)
+            with scan.rewriting(tensor for tensor, _ in writes):
+                # Values, not pointers: FSDP2 gathers from storage that the shards are views of.
+                for tensor, value in writes:
+                    tensors.overwrite(sharding.local(tensor), sharding.local(value))
         except BaseException:
             self.restore()
             raise
@@ -181,6 +186,10 @@ class Swap:
     @property
     def is_open(self) -> bool:
         return self._number in _open
+
+    def _merged_layers(self) -> list[Any]:
+        merged = modes.merged_layers(self._scan.modules)
+        return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
 
     def _inner(self) -> list["Swap"]:
         later = (swap for number, swap in _open.items() if number > self._number)
@@ -215,14 +224,19 @@ class Swap:
             self._scan.fsdp.reshard()
         with _noting(failures):
             self._scan.prepare_to_overwrite(b.originals[0] for b in self.backups.values())
-        reshaped = []
-        for backup in self.backups.values():
-            with _noting(failures):
-                for tensor in backup.destinations():
-                    if sharding.layout(tensor) == sharding.layout(backup.values):
-                        backup.put_into(tensor)
-                    else:
-                        reshaped.append(backup.entry.name)
+        with _noting(failures):
+            for layer in self._merged_layers():
+                layer.unmerge()  # while it still holds the adapter that was merged
+            self._modes_after = self._modes_after or self._scan.modes.get()
+            self._scan.modes.drop_derived()
+        reshaped = self._put_back(failures)
+        # The backups are of the modes at the start. In those, the modules derive once more, and get
+        # the backups again, since those have it already. Only then do they take the user's modes.
+        with _noting(failures):
+            self._scan.modes.set(self._modes_before)
+            if self._had_derived:
+                self._put_back(failures)
+            self._scan.modes.set(self._modes_after or self._modes_before)
         if failures:
             # The swap stays open, so that the backups last and no step or save can follow.
             raise EMAError(
@@ -236,6 +250,18 @@ class Swap:
                 "the live value no longer fits. All other tensors have theirs back. Change the "
                 "model outside a swap."
             )
+
+    def _put_back(self, failures: list[Exception]) -> list[str]:
+        """Returns the names whose backups no longer fit."""
+        reshaped = []
+        for backup in self.backups.values():
+            with _noting(failures):
+                for tensor in backup.destinations():
+                    if sharding.layout(tensor) == sharding.layout(backup.values):
+                        backup.put_into(tensor)
+                    else:
+                        reshaped.append(backup.entry.name)
+        return reshaped
 
     def _close(self) -> None:
         del _open[self._number]

@@ -17,8 +17,8 @@ _CONFLICTS = {
 }
 
 
-class _Reference(EMA):
-    """The trainer's reference may be another model than the policy, and that is where it starts."""
+class EMAFromTarget(EMA):
+    """For a target that the trainer has loaded, such as its reference. The average starts there."""
 
     _starts_from_target = True
 
@@ -67,6 +67,6 @@ def average(trainer: Any, model: nn.Module, options: dict[str, Any]) -> EMA:
     """Once the policy is sharded. It is stored in the reference, unless `options` say otherwise."""
     settings = {"store_in_target": not {"device", "dtype"} & options.keys(), **options}
     if trainer.ref_model is not None:
-        return _Reference(model, target=unwrap(trainer.ref_model), **settings)
+        return EMAFromTarget(model, target=unwrap(trainer.ref_model), **settings)
     names = partial(_name_in_reference, str(model.active_adapter))
-    return _Reference(model, target=model, target_names=names, **settings)
+    return EMAFromTarget(model, target=model, target_names=names, **settings)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._average import across_ranks, planning, stored_form
+from .._average import across_ranks, loading, other_libraries, stored_form
 from .._average.engine import Engine, engine_of
-from .._average.optimizer_hooks import Handle, holding_averaged
+from .._average.optimizer_hooks import TrainerSteps, holding_averaged
 from .._average.step_rule import StepRule
 from .._base import arguments, collective, memory, replicas, sharding, storage
 from .._base.collective import Ranks
@@ -29,6 +29,7 @@ from ..ema import EMA
 from ..errors import EMAError, listing, nearest, warn
 from ..schedules import Schedule
 from . import missing_extra
+from ._reference import EMAFromTarget
 
 __all__ = ["EMACallback"]
 
@@ -42,7 +43,6 @@ if not _BASES:
     raise missing_extra("lightning")
 
 _LOADING = "load the average from ckpt_path"
-_OLDER_KEY = "ema_shadow_params"
 # Where the live weights go, as with Lightning's own WeightAveraging, when the average is the model.
 _LIVE_KEY = "current_model_state"
 
@@ -79,7 +79,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         )
         self.validate = arguments.choice("validate", validate, True, False)
         self.ema: EMA | None = None
-        self._handle: Handle | None = None
+        self._steps: TrainerSteps | None = None
+        self._global_step = 0  # at the end of the last batch
         self._suffix = ""
         self._restored = self._swapped = False
 
@@ -102,7 +103,14 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def _average(self, pl_module: Any) -> EMA:
         """Made on first use, which is after `configure_model` has sharded the module."""
         if self.ema is None or not engine_of(self.ema).is_for(pl_module):
-            self.ema = EMA(pl_module, **self._options | _target_options(pl_module, self._options))
+            options = self._options | _target_options(pl_module, self._options)
+            # A teacher inside the module may have been loaded from ckpt_path by now.
+            is_loaded = (
+                pl_module._trainer
+                and pl_module.trainer.ckpt_path
+                and _is_inside(options["target"], pl_module)
+            )
+            self.ema = (EMAFromTarget if is_loaded else EMA)(pl_module, **options)
             self.ema.validation = self.validate
         return self.ema
 
@@ -111,7 +119,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if trainer.ckpt_path and not self._restored:
             if trainer.state.fn == "fit":
                 warn(f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.")
-            ema.reset(trainer.global_step)
+            engine_of(ema).reset(trainer.global_step, from_loaded_target=True)
             self._restored = True
         return ema
 
@@ -122,15 +130,26 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
-        # A discriminator's steps are not those of the generator's average.
-        proxies = pl_module.optimizers()  # as the module's own hooks get them
-        optimizers = proxies if isinstance(proxies, list) else [proxies]
-        self._handle = ema.attach(holding_averaged(engine_of(ema), optimizers) or optimizers)
+        self._steps = TrainerSteps(engine_of(ema), _optimizers(pl_module))
+        self._global_step = trainer.global_step
+
+    def _end_batch(self, trainer: Any, pl_module: Any) -> None:
+        """One step for a batch in which tracked weights were stepped. A critic's steps are not."""
+
+        def has_stepped_master_copies() -> bool:
+            if trainer.global_step == self._global_step:
+                return False
+            return not holding_averaged(engine_of(self._average(pl_module)), trainer.optimizers)
+
+        if self._steps:
+            self._steps.end_batch(has_stepped_master_copies)
+            self._global_step = trainer.global_step
 
     def _named(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         return {name.replace("/", f"{self._suffix}/"): value for name, value in metrics.items()}
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        self._end_batch(trainer, pl_module)
         metrics = self._named(self._average(pl_module).metrics())
         # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
         pl_module.log_dict({k: torch.tensor(value, device="cpu") for k, value in metrics.items()})
@@ -140,9 +159,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             pl_module.log_dict(self._named(self._average(pl_module).health()), sync_dist=True)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._handle:
-            self._handle.remove()
-        self._handle = None
+        if self._steps:
+            self._steps.remove()
+        self._steps = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._swap_out(trainer, pl_module)
@@ -152,6 +171,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def _swap_in(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
+        if self._steps:
+            self._steps.follow(_optimizers(pl_module))
         if ema.validation:
             ema.apply_shadow()
             self._swapped = True
@@ -199,17 +220,20 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         ema, sharded = self._average(pl_module), _saves_shards(trainer.strategy)
-        engine = engine_of(ema)
+        engine, batches = engine_of(ema), trainer.fit_loop.epoch_loop.batch_progress.current
+        if batches.processed == batches.ready:  # an earlier callback saves at the end of a batch
+            self._end_batch(trainer, pl_module)
         with collective.call("Trainer.save_checkpoint", None) as ranks:
             scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
-            shards = engine.shards(scan)
+            state = engine.state(scan)
             claims = {
                 name: replicas.claims(ranks, shard, sharding.chunks(name, shard), compare=True)
-                for name, shard in shards.items()
+                for name, shard in state["shadow"].items()
                 if not scan.by_name[name].is_buffer and sharding.mesh_size(shard) < ranks.size
             }
             replicas.refuse_differing(replicas.assign(ranks, claims).differing)
-            state = engine.state(scan, shards if sharded else engine.whole(scan, ranks.rank == 0))
+            if not sharded:
+                state = stored_form.whole_state(state, keep=ranks.rank == 0)
             metas = (meta for _, meta in ranks.distinct(state["meta"]))
             state["meta"] = stored_form.merge_metas(metas)
         # Only the state dict goes through DCP. The rest is pickled by rank 0.
@@ -237,13 +261,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 self._restored = self._load_shards(ranks, reader, engine, pl_module)
             theirs = None if self._restored else _average_of_another_callback(checkpoint, pl_module)
             if self._key not in checkpoint and theirs:
-                started = step >= engine.rule.start_step
-                if load := ranks.together(
-                    lambda: started and planning.plan_weights(engine, theirs, step), _LOADING
-                ):
-                    load.run()
-                else:
-                    engine.reset(step)
+                ranks.together(lambda: loading.plan_weights(engine, theirs, step), _LOADING)()
                 self._restored = True
             if _LIVE_KEY in checkpoint and not self._suffix:
                 live = checkpoint[_LIVE_KEY]
@@ -251,8 +269,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             if self._key in checkpoint:
                 state = checkpoint[self._key]
                 ranks.together(
-                    lambda: planning.plan_state(engine, state, reset_missing=True), _LOADING
-                ).run()
+                    lambda: loading.plan_state(engine, state, reset_missing=True), _LOADING
+                )()
                 self._restored = True
 
     def _load_shards(self, ranks: Ranks, reader: Reader, engine: Engine, pl_module: Any) -> bool:
@@ -297,12 +315,10 @@ def _open_shards(ranks: Ranks, trainer: Any) -> Reader | None:
 
 
 def _average_of_another_callback(checkpoint: Mapping[str, Any], pl_module: Any) -> object:
-    for place in (checkpoint, *checkpoint.get("callbacks", {}).values()):
-        if isinstance(place, Mapping) and place.get(_OLDER_KEY):
-            return place[_OLDER_KEY]
-    # Lightning's WeightAveraging stores the average as the model, which is loaded by now.
-    is_lightnings = _LIVE_KEY in checkpoint and "fsdp_ema" not in checkpoint
-    return ModelState(pl_module).state_dict() if is_lightnings else None
+    if _LIVE_KEY in checkpoint and "fsdp_ema" not in checkpoint:
+        # Lightning's WeightAveraging stores the average as the model, which is loaded by now.
+        return ModelState(pl_module).state_dict()
+    return other_libraries.of_a_lightning_callback(checkpoint)
 
 
 def _load_live(trainer: Any, pl_module: Any, live: Mapping[str, Any]) -> None:
@@ -320,12 +336,25 @@ def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[st
         if target not in submodules:
             raise ValueError(f"target={target!r} is no submodule. {nearest(target, submodules)}")
         target = submodules[target]
-    is_inside = isinstance(target, nn.Module) and unwrap(target) in submodules.values()
-    if not is_inside or options.get("target_names") is not None or target is pl_module:
+    if (
+        not _is_inside(target, pl_module)
+        or options.get("target_names") is not None
+        or target is pl_module
+    ):
         return {"target": target}
     assert target is not None
     prefix = _student_prefix(Scan(pl_module), Scan(target))
     return {"target": target, "target_names": partial(_without_prefix, prefix)}
+
+
+def _is_inside(target: object, pl_module: nn.Module) -> bool:
+    return isinstance(target, nn.Module) and unwrap(target) in pl_module.modules()
+
+
+def _optimizers(pl_module: Any) -> list[Any]:
+    """As the module's own hooks get them."""
+    proxies = pl_module.optimizers()
+    return proxies if isinstance(proxies, list) else [proxies]
 
 
 def _without_prefix(prefix: str, name: str) -> str | None:

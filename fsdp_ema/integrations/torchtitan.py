@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ema as core
-from .._average import planning
+from .._average import loading
 from .._average.engine import engine_of
 from .._average.step_rule import Counters
 from .._base import arguments, collective, storage
@@ -141,9 +141,9 @@ class EMA(theirs.EMA):
             if key not in self._own_keys:
                 # torchtitan stores no counters. It goes by the trainer's step, and so do we.
                 if average.step != before:
-                    engine_of(average).finish_load(Counters(before))
+                    engine_of(average).rule.set(Counters(before))
             elif not self._has_counters and before:
-                engine_of(average).finish_load(Counters(before, reset_step=before))
+                engine_of(average).rule.set(Counters(before, reset_step=before))
             average.update()
         self._has_counters = True
 
@@ -191,9 +191,9 @@ class EMA(theirs.EMA):
             shards = {name: state_dict[flat] for name, flat in keys.items() if flat in state_dict}
             # Any step will do for torchtitan's kind, since `step` sets it.
             counters = state_dict[f"counters.{key}"].tolist() if key in self._own_keys else [1]
-            loads.append(planning.plan_tensors(engine_of(average), shards, Counters(*counters)))
+            loads.append(loading.plan_tensors(engine_of(average), shards, Counters(*counters)))
         for load in loads:
-            load.run()
+            load()
 
     def export(self, folder: arguments.StrPath, adapter: Any = None, **options: Any) -> None:
         """Collective. Write each average to `folder/<key>`.

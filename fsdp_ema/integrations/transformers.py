@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import checkpoint
 from .._average.engine import engine_of
-from .._average.optimizer_hooks import Handle
+from .._average.optimizer_hooks import TrainerSteps
 from .._base.randomness import same_random_state
 from .._export import libraries
 from .._export.weights import specs_of
@@ -67,8 +67,13 @@ def _saves_whole_weights(trainer: Any) -> bool:
 class _TrainingHooks(TrainerCallback):
     """`on_train_begin` is the first moment at which the model is both sharded and loaded."""
 
-    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
-        self._begin, self._end = begin, end
+    def __init__(
+        self, begin: Callable[[], None], step: Callable[[], None], end: Callable[[], None]
+    ) -> None:
+        self._begin, self._step, self._end = begin, step, end
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._step()
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._begin()
@@ -104,7 +109,7 @@ class EMATrainerMixin:
         self._reference_options = parse(reference_ema)
         self.ema: EMA | None = None
         self.reference_ema: EMA | None = None
-        self._ema_handles: list[Handle] = []
+        self._ema_handles: list[TrainerSteps] = []
         self._ema_resumes_from: str | None = None
         self._ema_applied = self._ema_in_checkpoint = False
         self._ema_health: dict[str, float] = {}
@@ -115,7 +120,7 @@ class EMATrainerMixin:
             raise EMAError("The average does not work under DeepSpeed. Use FSDP2 or DDP.")
         if self._reference_options is not None:
             _reference.prepare(self._trainer, self._reference_options)
-        hooks = _TrainingHooks(self._begin_averaging, self._stop_averaging)
+        hooks = _TrainingHooks(self._begin_averaging, self._step_averages, self._stop_averaging)
         self._trainer.callback_handler.callbacks.insert(0, hooks)
 
     @property
@@ -141,8 +146,13 @@ class EMATrainerMixin:
         if folder:
             self._load_averages(folder)
         self._ema_handles = [
-            each.attach(self._trainer.optimizer) for each in self._averages.values()
+            TrainerSteps(engine_of(each), [self._trainer.optimizer])
+            for each in self._averages.values()
         ]
+
+    def _step_averages(self) -> None:
+        for steps in self._ema_handles:
+            steps.end_batch(lambda: not self._trainer.accelerator.optimizer_step_was_skipped)
 
     def _make_averages(self, model: nn.Module) -> None:
         if self._reference_options is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from .._average import across_ranks, planning, stored_form
+from .._average import across_ranks, loading, stored_form
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import Handle
 from .._average.step_rule import Counters
@@ -286,7 +286,7 @@ class PostHocEMA(Item, Stateful):
         counters = Counters(recipe.step, reset_step, recipe.wanted.end // last.update_every)
         like = self._first.shadow.tensors
         shards = {name: sharding.wrap(shard, like[name]) for name, shard in mixed.items()}
-        planning.plan_tensors(engine, shards, counters, reset_missing=True).run()
+        loading.plan_tensors(engine, shards, counters, reset_missing=True)()
         return result
 
     def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
@@ -330,9 +330,9 @@ class PostHocEMA(Item, Stateful):
             )
         history = self._parse_record(state[_RECORD])
         for load in [
-            planning.plan_state(engine, state[label]) for label, engine in self._engines.items()
+            loading.plan_state(engine, state[label]) for label, engine in self._engines.items()
         ]:
-            load.run()
+            load()
         self._history.continue_from(history)
 
     def capture(self, key: str, capture: Capture) -> None:

@@ -6,10 +6,11 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 
-from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema import EMA, checkpoint, cli, schedules
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, drift, follow, sharded_net, train, whole
 from ranks import on_shared_ranks
@@ -165,3 +166,26 @@ def test_a_reset_average_reads_as_a_new_one_does():
         assert_same(used.weights(), new.weights())
     follow(model, [8], used, new)
     assert_same(used.weights(), new.weights())
+
+
+@on_shared_ranks(2)
+def test_a_partial_load_with_no_average_starts_it_from_the_loaded_weights(tmp_path):
+    dcp.save({"model": sharded_net(3)}, checkpoint_id=tmp_path)
+    ema = EMA(model := sharded_net(), 0.9)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"model": model, "ema": ema}, checkpoint_id=tmp_path, planner=planner)
+    follow(model, [0], ema, reference := Reference(model, 0.9))
+    assert_close(ema.weights(), reference.average)
+
+
+@pytest.mark.parametrize("decay", [0.5, schedules.Window(4, every=8)])
+def test_a_run_that_unfroze_a_layer_between_updates_resumes_with_the_same_bits(decay, tmp_path):
+    (model := Net()).gate.requires_grad_(False)
+    follow(model, range(9), ema := EMA(model, decay, update_every=4))
+    model.gate.requires_grad_(True)
+    follow(model, [9], ema)
+    checkpoint.save({"model": model, "ema": ema}, tmp_path, step=10)
+    resumed = EMA(other := Net(1), decay, update_every=4)
+    checkpoint.resume({"model": other, "ema": resumed}, tmp_path)
+    follow(model, range(10, 16), ema), follow(other, range(10, 16), resumed)
+    assert_same(resumed.weights(), ema.weights())

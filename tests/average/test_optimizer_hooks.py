@@ -221,3 +221,42 @@ def test_an_optimizer_of_another_network_gets_a_warning():
         EMA(generator).attach(adam(discriminator))
     with no_warnings():
         EMA(generator).attach([adam(generator), adam(discriminator)])
+
+
+@pytest.mark.parametrize("how", ["replaced", "made anew for each step", "the last joins late"])
+def test_an_attached_average_that_stands_still_stops_the_optimizer(how):
+    model, critic = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    first, last, other = (torch.optim.SGD(each.parameters()) for each in (model, critic, model))
+    (ema := EMA(model, 0.5)).attach([first, last] if "late" in how else first)
+    model(torch.ones(2)).sum().backward()
+
+    def step():
+        made = torch.optim.SGD(model.parameters())
+        (first if "late" in how else other if how == "replaced" else made).step()
+
+    for _ in range(100):
+        step()
+    before = whole(model)
+    with pytest.raises(EMAError, match="100 times with no step of the attached average"):
+        step()
+    assert_same(model, before)
+    assert ema.step == 0
+
+
+def test_optimizers_that_step_in_turn_are_never_stopped():
+    model = torch.nn.Linear(2, 2)
+    generator, critic = torch.optim.SGD([model.weight]), torch.optim.SGD([model.bias])
+    (ema := EMA(model, 0.5)).attach(critic, generator)
+    for _ in range(30):
+        for optimizer in [critic] * 5 + [generator]:
+            optimizer.step()
+    assert ema.step == 30
+
+
+def test_a_wrapper_with_no_step_hooks_is_refused():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups = inner, inner.param_groups
+
+    with pytest.raises(ValueError, match="Attach the optimizer that it wraps"):
+        EMA(model := Net()).attach(Wrapper(adam(model)))

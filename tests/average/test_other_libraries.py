@@ -8,11 +8,12 @@ from pathlib import Path
 import ema_pytorch
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch_ema
 from diffusers.training_utils import EMAModel
 from torch.optim import swa_utils
 
-from fsdp_ema import EMA, EMAError, schedules
+from fsdp_ema import EMA, EMAError, cli, schedules
 from manual import run_example
 from models import Net, drift, follow, shard, sharded_net, whole
 from ranks import on_shared_ranks, rank
@@ -197,7 +198,39 @@ def test_an_ema_of_one_layer_takes_that_layer_from_a_whole_models_average(nested
     assert_same(ema.weights(), {name: average[name] for name in ("gate.weight", "gate.bias")})
 
 
-def test_a_model_with_a_teacher_of_its_own_inside_is_asked_which_is_meant():
-    model = torch.nn.ModuleDict({"net": Net(), "ema_net": Net(1).requires_grad_(False)})
-    with pytest.raises(EMAError, match="several prefixes"):
-        EMA(model).load_weights(model.state_dict(), step=1)
+@pytest.mark.parametrize("names", [("net", "ema_net"), ("opt", "teacher", "student")])
+def test_names_that_fit_the_model_exactly_are_taken_as_they_are(names):
+    def make(seed):
+        return torch.nn.ModuleDict({name: Net(seed + at) for at, name in enumerate(names)})
+
+    ema = EMA(make(0))
+    ema.load_weights(make(5).state_dict(), step=1)
+    assert_same(ema.weights(), averaged_by_default(make(5)))
+
+
+@pytest.mark.parametrize("kind", ["ours", "averages", "teacher"])
+@on_shared_ranks(2)
+def test_load_weights_and_the_command_find_the_same_average_in_a_dcp_folder(kind, tmp_path):
+    follow(model := sharded_net(), range(4), saved := EMA(model, 0.5))
+    states = {
+        "ours": {"model": model, "ema": saved},
+        "averages": {"model": model, "num_updates": 4, "averages": saved.weights()},
+        "teacher": {"student": model, "teacher": saved.weights()},
+    }
+    dcp.save(states[kind], checkpoint_id=tmp_path / "run")
+    (ema := EMA(sharded_net(1), 0.5)).load_weights(tmp_path / "run")
+    assert_same(ema.weights(), saved.weights())
+    assert ema.step == (4 if kind == "ours" else 0)
+    out = tmp_path / f"{rank()}.pt"
+    assert cli.main(["export", str(tmp_path / "run"), str(out), "--tracked-only"]) == 0
+    assert_same(torch.load(out), saved.weights())
+
+
+def test_weights_from_before_averaging_began_are_passed_over_or_refused():
+    ema = EMA(Net(), 0.5, start_step=10)
+    ema.load_weights(Net(1).state_dict(), step=4)
+    assert ema.step == 4
+    assert_same(ema.weights(), averaged_by_default(Net()))
+    for waiting in (ema, EMA(Net(), schedules.Window(2, every=9))):
+        with pytest.raises(ValueError, match="would never be used"):
+            waiting.load_weights(Net(1).state_dict())

@@ -51,6 +51,16 @@ class Rule:
             self.shadow.setdefault(name, self.live[name])
         self.shadow = {k: decay * v + (1 - decay) * self.live[k] for k, v in self.shadow.items()}
 
+    def before_optimizer_step(self):
+        if self.is_starting and self.step >= self.origin:
+            self.shadow |= {name: self.live[name] for name in self.following}
+            self.join()
+
+    def join(self):
+        joining = set(NAMES) - self.frozen - self.shadow.keys()
+        self.shadow |= {name: self.live[name] for name in joining}
+        self.following |= joining
+
     def update(self, step, decay=None):
         passed = [n for n in range(self.step + 1 - self.origin, step + 1 - self.origin) if n >= 0]
         due = [n for n in passed if n % self.every == 0]
@@ -60,24 +70,30 @@ class Rule:
             product = math.prod(self.schedule(due[-1] - back) for back in range(self.every))
             self.mix(product if decay is None else decay)
             self.updates += 1
-        self.begun |= step > self.step
+        if step > self.step:
+            self.is_starting = False
+            self.following = set(self.shadow) if step < self.origin else set()
         self.step = step
 
     def reset(self, step):
         self.mix(0)
-        self.step, self.origin, self.updates, self.begun = step, max(self.start, step), 0, False
+        self.step, self.origin, self.updates = step, max(self.start, step), 0
+        self.is_starting, self.following = True, set(self.shadow)
 
     def average(self):
-        return self.live | (self.shadow if self.begun and self.step >= self.origin else {})
+        return self.live | {k: v for k, v in self.shadow.items() if k not in self.following}
 
     def saved(self):
         shadow = {name: self.average()[name] for name in self.shadow}
-        return shadow, self.step, self.origin, self.updates
+        joining = set(NAMES) - self.frozen - shadow.keys()
+        is_live = self.following == shadow.keys()
+        return shadow, self.step, self.origin, self.updates, joining, is_live
 
     def load(self, saved):
-        shadow, self.step, self.origin, self.updates = saved
-        self.shadow = {name: self.live[name] for name in self.shadow} | shadow
-        self.begun = True
+        shadow, self.step, self.origin, self.updates, joining, is_live = saved
+        tracked = (self.shadow.keys() - joining) | shadow.keys()
+        self.is_starting, self.following = True, tracked if is_live else tracked - shadow.keys()
+        self.shadow = shadow | {name: self.live[name] for name in self.following}
 
 
 def tensors(numbers):
@@ -154,8 +170,10 @@ class Machine(RuleBasedStateMachine):
         first, *others = self.rules
         if self.handles:
             jump = decay = None
-            for each in self.rules:
-                each.mix(0) if not each.begun else None  # it starts from the weights before a step
+        for each in self.rules:
+            each.before_optimizer_step()
+        if first.is_starting and first.step >= first.origin:
+            self.in_target = first.average()
         self.optimizer.step(to=numbers(value))
         self.live.update(numbers(value))
         step, updates, waited = (
@@ -166,13 +184,11 @@ class Machine(RuleBasedStateMachine):
         if not self.handles:
             self.ema.update(step=None if jump is None else step, decay=decay)
             self.second.update(), self.posthoc.update()
-        was_fresh, counts = not first.begun, step > first.step
+        counts = step > first.step
         first.update(step, decay)
         self.awaits_step &= not counts
         if counts and (waited or first.updates > updates):
             self.in_target = first.average()
-        elif counts and was_fresh:
-            self.in_target |= first.shadow
         for each in others:
             each.update(each.step + 1)
         if others[1].step % 2 == 0:
@@ -215,8 +231,7 @@ class Machine(RuleBasedStateMachine):
         self.model.load_state_dict(tensors(numbers(value)))
         self.live.update(numbers(value))
         for each in self.rules:
-            if not each.begun:
-                each.shadow = {name: self.live[name] for name in each.shadow}
+            each.shadow |= {name: self.live[name] for name in each.following}
         if self.awaits_step:
             self.in_target = self.rules[0].average()
 

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
-from fsdp_ema._average import planning
+from fsdp_ema._average import loading
 from fsdp_ema._average.engine import engine_of
 from models import Net, adam, follow, full_state, sharded_net, train, whole
 from ranks import barrier, on_shared_ranks, rank
@@ -168,9 +168,7 @@ def loaders(saved, tmp_path):
     return [
         lambda ema: checkpoint.load({"ema": ema}, path),
         lambda ema: ema.load_state_dict(state),
-        lambda ema: planning.plan_state(
-            engine_of(ema), state, reset_missing=True
-        ).run(),  # Lightning's
+        lambda ema: loading.plan_state(engine_of(ema), state, reset_missing=True)(),  # Lightning's
     ]
 
 

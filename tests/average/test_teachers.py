@@ -132,9 +132,10 @@ def test_a_stored_teacher_may_start_from_other_weights_than_its_student(order):
 
 def test_a_load_that_has_nothing_for_the_teacher_is_no_warm_start():
     both = nn.ModuleDict({"teacher": Net(1), "student": Net()})
-    EMA(both.student, target=both.teacher, store_in_target=True)
+    ema = EMA(both.student, target=both.teacher, store_in_target=True)
     both.load_state_dict({f"student.{k}": v for k, v in whole(Net(2)).items()}, strict=False)
     assert_same(both.teacher, Net(2))
+    assert ema.step == 0
 
 
 @pytest.mark.parametrize("options", [{"decay": schedules.Power(0.1)}, {"start_step": 3}], ids=str)
@@ -145,23 +146,22 @@ def test_a_warm_start_that_the_first_update_would_replace_gets_a_warning(options
         ema.update()
 
 
-@pytest.mark.parametrize("how", ["load_state_dict", "in place", "in mid-run"])
-def test_weights_loaded_into_a_target_with_a_shadow_are_not_dropped_in_silence(how):
-    ema = EMA(model := Net(), 0.5, target=(teacher := Net(1)))
+@both_ways
+@pytest.mark.parametrize("how", ["load_state_dict", "in place", "through .data", "in mid-run"])
+def test_weights_that_are_loaded_into_a_target_are_the_average(stored, how):
+    ema = EMA(model := Net(), 0.5, target=(teacher := Net(1)), store_in_target=stored)
+    loaded = whole(Net(2))  # its norm has the weights of the model's, and must stay all the same
     if how == "in mid-run":
         follow(model, [0], ema)
-    if how == "in place":
-        teacher.state_dict()["gate.bias"].fill_(3)
-    else:
-        teacher.load_state_dict(whole(Net(2)))
-    with pytest.warns(UserWarning, match=r"load_weights\(target.state_dict\(\)\).*store_in_target"):
-        ema.update()
-
-    teacher.load_state_dict(whole(Net(2)))
+    if how in ("load_state_dict", "in mid-run"):
+        teacher.load_state_dict(loaded)
+    for name, tensor in teacher.named_parameters() if how in ("in place", "through .data") else ():
+        (tensor.data if how == "through .data" else tensor).copy_(loaded[name])
+    model.load_state_dict({name: value + 2 for name, value in loaded.items()})
     with no_warnings():
-        ema.load_weights(teacher.state_dict())
         ema.update()
-    assert torch.equal(teacher.gate.bias, torch.lerp(Net(2).gate.bias, model.gate.bias, 0.5))
+    parameters = dict(teacher.named_parameters())
+    assert_close(parameters, {name: loaded[name] + 1 for name in parameters})
 
 
 @both_ways
@@ -409,3 +409,63 @@ def test_an_exception_in_a_forward_pass_inside_a_swap_keeps_the_accumulated_grad
     with pytest.raises(IndexError), ema.apply_to_model():
         model(torch.tensor([99]))
     assert_same({name: each.grad for name, each in model.named_parameters()}, before)
+
+
+@on_shared_ranks(2)
+def test_a_default_teacher_stores_the_average_unless_it_is_narrower():
+    for dtype in (torch.float32, torch.bfloat16):
+        teacher = shard(Net(1).to(dtype))
+        average = EMA(sharded_net(), target=teacher).weights()["embed.weight"].to_local()
+        is_stored = average.data_ptr() == teacher.embed.weight.to_local().data_ptr()
+        assert average.dtype == torch.float32 and is_stored == (dtype == torch.float32)
+
+
+@both_ways
+@on_shared_ranks(2)
+def test_a_fill_of_the_teacher_counts_alike_on_a_rank_that_it_does_not_change(stored, tmp_path):
+    model, teacher, saved = sharded_net(), sharded_net(1), Net()
+    saved.gate.bias.data += 1  # the only difference, and all of it is on rank 0
+    ema = EMA(model, 0.5, target=teacher, store_in_target=stored)
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(teacher.state_dict(), checkpoint_id=tmp_path)
+    model.load_state_dict(sharded_net(2).state_dict())
+    assert_same(teacher, saved)
+    assert_same(ema.weights(), pick(saved.state_dict(), ema.weights()))
+
+
+@both_ways
+def test_resume_starts_from_a_loaded_teacher_but_prefers_a_saved_average(stored, tmp_path):
+    follow(student := Net(), range(2), saved := EMA(student, 0.5, buffers=[]))
+    checkpoint.save({"student": student, "teacher": Net(7), "old": saved}, tmp_path, step=2)
+    ema = EMA(model := Net(1), 0.5, target=(teacher := Net(2)), store_in_target=stored)
+    state = {"student": model, "teacher": teacher}
+    checkpoint.resume(state | {"new": ema}, tmp_path, missing_ema="reset")
+    assert_same(teacher, Net(7))
+    with pytest.warns(UserWarning, match="target differed from the loaded average 'old'"):
+        checkpoint.resume(state | {"old": ema}, tmp_path)
+    assert_same(pick(whole(teacher), saved.weights()), saved.weights())
+
+
+@pytest.mark.parametrize("keys", ["aez", "zea"])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_narrow_teacher_that_is_loaded_too_costs_the_average_no_bit(keys, tmp_path):
+    def start(seed):
+        model, teacher = Net(seed), Net(seed + 1).bfloat16()
+        return dict(zip(keys, (model, EMA(model, 0.9, target=teacher), teacher), strict=True))
+
+    saved, resumed = start(0), start(5)
+    follow(saved[keys[0]], range(3), saved["e"])
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(resumed, checkpoint_id=tmp_path)
+    assert_same(resumed["e"].weights(), saved["e"].weights())
+
+
+def test_a_newer_average_takes_a_target_over_and_the_older_one_keeps_its_values():
+    model, teacher = Net(), Net(1)
+    follow(model, range(2), older := EMA(model, 0.5, target=teacher))
+    before, newer = whole(older.weights()), EMA(model, 0.9, target=teacher)
+    follow(model, [2], newer)
+    with pytest.raises(EMAError, match="newer EMA has taken over"):
+        older.update()
+    assert_same(older.weights(), before)
+    assert_same(pick(whole(teacher), before), newer.weights())

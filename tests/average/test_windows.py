@@ -158,3 +158,12 @@ def test_a_target_stands_still_between_windows():
     follow(model, range(1, 8), EMA(model, Window(2, 5), target=teacher, store_in_target=True))
     expected = merged("linear", 3, [4, 5])
     assert_close(pick(whole(teacher), expected), expected)
+
+
+@pytest.mark.parametrize(("reset_at", "sampled"), [(15, range(17, 21)), (18, range(19, 21))])
+def test_a_reset_does_not_move_the_windows(reset_at, sampled):
+    (ema := EMA(model := Net(), Window(4, every=10))).reset(reset_at)
+    follow(model, range(reset_at + 1, 27), ema)
+    assert_close(ema.weights(), merged("linear", sampled[0] - 1, sampled))
+    follow(model, range(27, 31), ema)
+    assert_close(ema.weights(), merged("linear", 26, range(27, 31)))

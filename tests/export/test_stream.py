@@ -91,7 +91,7 @@ def test_a_loop_that_is_left_early_leaves_no_rank_waiting():
 def test_what_would_give_mixed_or_bad_weights_is_refused():
     ema, _ = averaged(model := sharded_net())
     stream = ema.stream()
-    with pytest.raises(EMAError, match="updated in the middle"):
+    with pytest.raises(EMAError, match="updated, reset or loaded in the middle"):
         for _ in stream:
             ema.update()
     model.double()
@@ -123,3 +123,11 @@ def test_the_tensors_come_on_the_models_device(kind, offloaded):
     weights = dict(ema.stream())
     assert {tensor.device.type for tensor in weights.values()} == {kind}
     assert_close(weights, reference.state())
+
+
+@pytest.mark.parametrize("change", [EMA.reset, lambda ema: ema.load_weights(Net(1).state_dict())])
+def test_a_reset_or_a_load_inside_the_loop_is_refused(change):
+    follow(model := Net(), range(4), ema := EMA(model, 0.5))
+    with pytest.raises(EMAError, match="in the middle of a stream"):
+        for _ in ema.stream():
+            change(ema)

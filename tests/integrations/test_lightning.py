@@ -478,3 +478,28 @@ def test_a_teacher_that_could_follow_two_parts_of_the_module_asks_which(tmp_path
     module.twin = Net(3)
     with pytest.raises(ValueError, match=r"'net\.', 'twin\.'.*target_names"):
         make_trainer(tmp_path, EMACallback(target="teacher")).fit(module, batches(1))
+
+
+def test_a_gan_has_one_update_for_each_batch_in_which_its_weights_were_stepped(tmp_path):
+    class Gan(type(make_module())):
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters()) for part in (self.net.blocks, self.net.gate)]
+
+        def training_step(self, _, index):
+            self.manual_backward(loss(self.net, index))
+            if index == 5:
+                self.trainer.optimizers = self.configure_optimizers()
+            for optimizer in self.trainer.optimizers[: (0, 1, 1, 2)[min(index, 3)]]:
+                optimizer.step()
+
+    (module := Gan()).automatic_optimization = False
+    make_trainer(tmp_path, callback := EMACallback(0.5)).fit(module, batches(8))
+    assert callback.ema.step == 7
+
+
+def test_a_resume_with_no_average_keeps_the_teacher_of_the_checkpoint(tmp_path):
+    (trainer := make_trainer(tmp_path)).fit(first := self_supervised(0), batches(1))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    resumed, trainer = self_supervised(5), make_trainer(tmp_path, EMACallback(target="teacher"))
+    trainer.validate(resumed, batches(1), ckpt_path=tmp_path / "last.ckpt")
+    assert_same(resumed.teacher, first.teacher)

@@ -199,7 +199,7 @@ def add_it_later(folder, steps, with_average):
         assert (average.step, len(seen)) == (steps, 3)
         assert_close({"w": average.weights()["norm.weight"]}, {"w": sum(seen) / 3})
         window = trainer.engine.optim.ema.averages["window"]
-        assert_close({"w": window.weights()["norm.weight"]}, {"w": sum(seen[1:]) / 2})
+        assert_close({"w": window.weights()["norm.weight"]}, {"w": seen[2]})
 
 
 def test_an_average_that_is_added_to_a_run_counts_from_there(tmp_path):

@@ -1,10 +1,11 @@
 """An average as a value of a checkpoint."""
 
+from collections.abc import Callable
 from functools import partial
 
-from ..._average import loading, planning, stored_form
+from ..._average import loading, stored_form
 from ..._average.engine import Engine
-from ...errors import EMAError
+from ...errors import EMAError, warn
 from .._read.plan import Plan
 from .._write.capture import Capture
 from .item import Item
@@ -22,8 +23,10 @@ class AverageItem(Item):
 
     def plan_load(self, key: str, plan: Plan) -> None:
         reader, engine = plan.reader, self._engine
+        engine.scan_to_load()
+        if engine.target:
+            engine.target.just_loaded.clear()
         if f"{key}.meta" not in reader:
-            engine.scan_to_load()
             if reader.has(key):
                 raise EMAError(
                     f"{key!r} in {reader.path} is not the state of an EMA. Check the key; for "
@@ -32,21 +35,29 @@ class AverageItem(Item):
             if not plan.reset_missing:
                 raise plan.lacks(f"the average {key!r}", RESET_ADVICE)
             step = engine.rule.step if reader.step is None else reader.step
-            plan.last_steps.append(partial(engine.reset, step))
+            plan.last_steps.append(partial(engine.reset, step, from_loaded_target=True))
             return
         meta = stored_form.Meta.from_json(plan.read(f"{key}.meta"))
         step, updates = (int(plan.read(f"{key}.{name}")) for name in ("step", "num_updates"))
         saved = reader.under(f"{key}.shadow")
-        match = planning.plan_load(engine, saved, meta, plan.reset_missing)
+        load = loading.Load(engine, saved, meta.counters(step, updates), meta, plan.reset_missing)
         buffers = {name for name, info in meta.by_name().items() if info.buffer}
-        for name, tensor in match.into.items():
+        for name, tensor in load.into.items():
             plan.read_later(saved[name], tensor, is_buffer=name in buffers)
-        plan.claim(saved[name] for name in match.used if name in saved)
+        for name, flat in reader.under(f"{key}.target").items():
+            if engine.target and (entry := load.scan.by_name.get(name)):
+                load.lagging[name] = reader.value(flat, entry.tensor)
+        plan.claim(saved[name] for name in load.used if name in saved)
         plan.watch(f"{key}.shadow", loading.refuse_unused)
-        counters = meta.counters(step, updates)
-        schedule = engine.rule.schedule_after(meta.settings["schedule"])
-        plan.steps.insert(0, engine.life.on_state_dict_taken)
-        plan.last_steps += (
-            match.finish,
-            partial(engine.finish_load, counters, schedule, comes_last=True),
-        )
+        # The average is read last, so that it wins over a target that is loaded too.
+        fill = plan.read_apart(saved[name] for name in load.into)
+        plan.last_steps.append(partial(self._run, key, load, fill))
+
+    def _run(self, key: str, load: loading.Load, fill: Callable[[], None]) -> None:
+        target = self._engine.target
+        if target:
+            target.notice_loads()
+        before = target.hashes(target.just_loaded) if target else {}
+        load.run(fill)
+        if target and target.hashes(before) != before:
+            warn(f"The loaded target differed from the loaded average {key!r}, which replaces it.")

@@ -47,6 +47,8 @@ class Plan:
         self._looks_at_values = finite_only and reader.finite is None
         self._weights: dict[str, bool] = {}
         self._claimed: set[str] = set()
+        self._apart: list[dict[str, Tensor]] = []
+        self._fillings: list[Filling] = []
         self._filled: memory.Register[None] = memory.Register()
         self._watched: dict[str, Callable[[list[str]], None]] = {}
 
@@ -62,6 +64,12 @@ class Plan:
         self._filled.add(tensor, None)
         if is_buffer is not None and self._looks_at_values:
             self._weights[key] = is_buffer
+
+    def read_apart(self, keys: Iterable[str]) -> Callable[[], None]:
+        """Take keys of `read_later` out of the first fill. Returns the call that fills them."""
+        self._apart.append({key: self.into[key] for key in keys})
+        number = len(self._apart)
+        return lambda: self._fillings[number].run()
 
     def is_filled(self, value: object) -> bool:
         """Whether the load writes into the memory of `value` already, under some other key."""
@@ -94,8 +102,10 @@ class Plan:
             keys = reader.under(prefix).values()
             unclaimed[prefix] = [key for key in keys if key not in self._claimed]
         stages = [found for _, found in self.ranks.distinct(unclaimed)]
+        apart = {key for into in self._apart for key in into}
+        first = {key: tensor for key, tensor in self.into.items() if key not in apart}
 
-        def check() -> Filling:
+        def check() -> None:
             for prefix, complain in self._watched.items():
                 # A key that this rank has no place for may belong to another pipeline stage.
                 by_stage = [set(stage[prefix]) for stage in stages if prefix in stage]
@@ -103,17 +113,18 @@ class Plan:
                 if lost:
                     complain([key for key in unclaimed[prefix] if key in lost])
             _warn_of_rounding(reader, self.into)
-            filling = Filling(reader, self.into)
-            filling.check(self._weights)
-            return filling
+            for into in (first, *self._apart):
+                self._fillings.append(Filling(reader, into))
+                self._fillings[-1].check(self._weights)
 
         def change() -> None:
             sharding.prepare_to_overwrite(self.into.values())
-            filling.run()
+            self._fillings[0].run()
+            sharding.count_write(first.values())
             for step in (*self.steps, *self.last_steps):
                 step()
 
-        filling = self.ranks.together(check, doing)
+        self.ranks.together(check, doing)
         try:
             self.ranks.together(change, doing)
         except EMAError as error:

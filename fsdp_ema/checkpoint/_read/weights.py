@@ -8,15 +8,20 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, cast
 
+import torch
+from torch import Tensor
+
 from ..._average import notices, other_libraries
 from ..._average.stored_form import Meta, TensorInfo
+from ..._base import storage
 from ..._base.arguments import dtype_named
 from ..._base.internals import without_wrappers
+from ..._base.url import Location
 from ..._export.folder import Folder
 from ..._export.weights import Lazy, Spec, Values
 from ..._model.scan import is_extra_state
 from ...errors import Damaged, EMAError, listing, warn
-from .._format import tree
+from .._format import manifest, tree
 from .reader import Reader
 
 TOP = "."
@@ -35,6 +40,32 @@ class Average(NamedTuple):
     meta: Meta | None
 
 
+class StandIns:
+    """A DCP folder as the nested state that was saved, with tensors that have no values yet."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._keys = reader, dict[int, str]()
+        outlines = {key: reader.guessed_outline(key) for key in reader.top_keys()}
+        self.state = {key: tree.build(each, self._stand_in) for key, each in outlines.items()}
+        ours = averages(reader)
+        self.step = int(reader.value(f"{ours[0]}.step")) if len(ours) == 1 else None
+
+    @classmethod
+    def of(cls, path: Location) -> "StandIns | None":
+        is_checkpoint = manifest.is_checkpoint(storage.children(path))
+        return cls(Reader(path, trusted=False)) if is_checkpoint else None
+
+    def _stand_in(self, key: str) -> Tensor | None:
+        if not (spec := self._reader.spec(key)):
+            return None
+        stand_in = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+        self._keys[id(stand_in)] = key
+        return stand_in
+
+    def read(self, stand_in: Tensor, like: Tensor) -> Tensor:
+        return self._reader.value(self._keys[id(stand_in)], like)
+
+
 def averages(reader: Reader) -> list[str]:
     """The keys of all our averages in a checkpoint."""
     return [
@@ -48,8 +79,9 @@ def default_average(reader: Reader) -> str:
     ours = averages(reader)
     if usual := [key for key in _USUAL_AVERAGES if key in ours]:
         return usual[0]
-    if reader.has(MODEL_IS_AVERAGE):
+    if reader.has(MODEL_IS_AVERAGE) or other_libraries.model_is_the_average(reader.top_keys()):
         return "state_dict"
+    ours = ours or list(foreign_averages(reader))
     return ours[0] if len(ours) == 1 and not reader.has("ema") else "ema"
 
 
@@ -107,11 +139,11 @@ def live_models(reader: Reader) -> list[str]:
 def foreign_averages(reader: Reader) -> dict[str, str]:
     """Other trainers' averages: the key of each, with that of the model whose names it has."""
     ours, found = tuple(f"{key}." for key in averages(reader)), {}
-    marked = {
-        key
-        for key in reader.keys
-        if reader.spec(key) and other_libraries.is_marked(key) and not key.startswith(ours)
-    }
+    tensors = [key for key in reader.keys if reader.spec(key) and not key.startswith(ours)]
+    is_marked = other_libraries.marks_among(tensors)
+    marked = (
+        set() if other_libraries.may_be_exchanged(reader.keys) else set(filter(is_marked, tensors))
+    )
     for model_key in live_models(reader):
         names = names_at(reader, model_key)
         plain = [name for name, flat in names.items() if flat not in marked and reader.spec(flat)]
@@ -120,7 +152,7 @@ def foreign_averages(reader: Reader) -> dict[str, str]:
         for name in sample:
             for pattern in other_libraries.copies(marked, [[name]]):
                 key = str(pattern) if pattern.after else pattern.before.removesuffix(".")
-                fits = pattern.dots and not pattern.outer and other_libraries.is_marked(key)
+                fits = pattern.dots and not pattern.outer and is_marked(key)
                 if fits and key not in found and names_at(reader, key).keys() <= names.keys():
                     found[key] = model_key
     return dict(sorted(found.items()))
@@ -239,7 +271,8 @@ def averaged_model(
         return Lazy(spec, lazy.read, is_average=True, is_buffer=item.buffer)
 
     if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
-        model_key = _own_model(reader, key, described)
+        of_foreign = None if meta else foreign_averages(reader).get(key)
+        model_key = of_foreign or _own_model(reader, key, described)
     sources = reader.models.sources
     if model_key is None or (tracked_only and not names_at(reader, model_key)):
         if meta and not meta.whole_model and not tracked_only:

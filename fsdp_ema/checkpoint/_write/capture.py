@@ -166,12 +166,14 @@ class Capture:
     ) -> Scan:
         """`narrow` gives what to store in place of a parameter's average."""
         scan = engine.scan_live("save the average")
-        state = engine.state(scan, engine.shards(scan))
+        state = engine.state(scan)
         for name, shard in state["shadow"].items():
             role = Role.BUFFER if scan.by_name[name].is_buffer else Role.WEIGHT
             if narrow and role is Role.WEIGHT:
                 shard = narrow(name, shard)
             self.add((*path, "shadow", name), shard, role)
+        for name, tensor in state.get("target", {}).items():
+            self.add((*path, "target", name), tensor, Role.BUFFER)
         for name in ("step", "num_updates"):
             self.add((*path, name), state[name], Role.UNCHECKED)
         self._averages[tree.flat(path)] = engine, scan
