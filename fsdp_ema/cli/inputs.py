@@ -9,9 +9,9 @@ from .._base.url import Location
 from .._export.folder import TOKENIZER_FILE
 from ..checkpoint import latest
 from ..checkpoint._format import manifest
-from ..checkpoint._read.one_file import FileReader
 from ..checkpoint._read.reader import Reader
 from ..errors import EMAError
+from .one_file import FileReader
 
 T = TypeVar("T")
 # Where the transformers Trainer, with our mixin, keeps the average in each checkpoint-N.

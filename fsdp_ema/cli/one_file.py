@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata
 
-from ..._base.url import Location
-from ..._export import weight_files
-from .._format import tree
-from .contents import Contents
-from .reader import Reader
+from .._base.url import Location
+from .._export import weight_files
+from ..checkpoint._format import tree
+from ..checkpoint._read.contents import Contents
+from ..checkpoint._read.reader import Reader
 
 
 class FileReader(Reader):
