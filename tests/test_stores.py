@@ -1,5 +1,7 @@
 """Checkpoints, snapshots and exports in an object store: s3fs, and moto's server on loopback."""
 
+import contextlib
+import itertools
 import json
 import logging
 import math
@@ -348,22 +350,6 @@ def test_a_delete_that_is_denied_gets_a_warning(bucket, monkeypatch):
         storage.remove(checkpoint.latest(bucket), ["fsdp_ema.json", ".metadata"])
 
 
-def test_a_save_that_another_job_overtakes_says_so_and_leaves_that_ones_whole(bucket, monkeypatch):
-    write = storage.write
-
-    def overtaken(file, data):
-        if file.name == manifest.NAME:
-            monkeypatch.setattr(storage, "write", write)
-            checkpoint.save({"a": "second"}, bucket, step=2)
-        write(file, data)
-
-    monkeypatch.setattr(storage, "write", overtaken)
-    with pytest.raises(EMAError, match="Another job is writing"):
-        checkpoint.save({"a": "first"}, bucket, step=1)
-    assert checkpoint.resume(state := {"a": ""}, bucket) == 2
-    assert state == {"a": "second"}
-
-
 class StandInForGCS(MemoryFileSystem):
     """Answers as gcsfs does for a bucket: its metadata, or that there is no such file."""
 
@@ -382,3 +368,33 @@ def test_a_mistyped_and_a_zonal_gcs_bucket_are_refused(monkeypatch):
         checkpoint.resume({"a": 0}, "gs://regoinal/run")
     with pytest.raises(EMAError, match=r"zonal bucket.*Cloud Storage FUSE"):
         checkpoint.save({"a": 0}, "gs://zonal/run", step=1)
+
+
+@pytest.mark.parametrize("new_step", [1, 2, 3], ids=["the old one's prey", "its step", "another"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_save_stays_whole_wherever_the_job_that_it_overtook_was_paused(new_step, bucket):
+    """The old job saves step 2 and prunes step 1. Its n-th request waits for all of the new job."""
+    connect = S3.client
+    first = checkpoint.save({"job": "first"}, f"{bucket}/first", step=1)
+    files = client().cat(str(first), recursive=True)
+
+    def pausing(store, url):
+        if next(requests) == pause_at:
+            patch.undo()
+            checkpoint.save({"job": "new"}, root, step=new_step, keep=1)
+        return connect(store, url)
+
+    for pause_at in itertools.count(1):  # the first request takes the lock
+        root, requests = f"{bucket}/{pause_at}", itertools.count()
+        client().pipe({f"{root}/step-1/{name.rpartition('/')[2]}": b for name, b in files.items()})
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(EMAError):
+            patch.setattr(S3, "client", pausing)
+            checkpoint.save({"job": "old"}, root, step=2, keep=1)
+        if next(requests) <= pause_at:
+            break
+        assert checkpoint.resume(state := {"job": ""}, root) == new_step, pause_at
+        assert state == {"job": "new"}
+        index = json.loads(client().cat(f"{root}/step-{new_step}/fsdp_ema.json"))["index"]
+        found = [client().cat(f"{root}/step-{new_step}/{name}") for name in (index, ".metadata")]
+        assert found[0] == found[1], pause_at  # the second is what dcp.load opens
+    assert pause_at > 20

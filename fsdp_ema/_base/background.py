@@ -46,8 +46,16 @@ def wait(leaving: int = 0) -> None:
 # Python closes all thread pools before it waits for them, and a store's client needs one to look up
 # a host. These calls run before that, the last one first; those of `atexit` would come too late.
 threading._register_atexit(wait)  # type: ignore[attr-defined]  # noqa: SLF001
-# A forked process, such as a data loader's worker, has no thread that would ever finish the work.
-os.register_at_fork(after_in_child=_pending.clear)
+
+
+def _forget_the_parents_thread() -> None:
+    """A forked process has no thread that would finish the pending work, or take new work."""
+    global _thread
+    _thread = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
+    _pending.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_thread)
 
 
 def wait_for_room() -> None:

@@ -15,6 +15,7 @@ from operator import attrgetter
 from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import IO, Any, cast
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -88,6 +89,10 @@ def is_spectral_vector(module: nn.Module, buffer: str) -> bool:
     return any(buffer in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks)
 
 
+def has_own_loading(module: nn.Module) -> bool:
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+
+
 def is_module_state(mapping: object) -> bool:
     """Whether a mapping came from a module's `state_dict()`, and so holds its very memory."""
     return isinstance(mapping, OrderedDict) and hasattr(mapping, "_metadata")
@@ -144,6 +149,16 @@ def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
     twin._optimizer_step_pre_hooks = OrderedDict()
     twin._optimizer_step_post_hooks = OrderedDict()
     return twin
+
+
+@contextmanager
+def no_process_wide_step_hooks() -> Iterator[None]:
+    theirs = import_module("torch.optim.optimizer")
+    with (
+        patch.dict(theirs._global_optimizer_pre_hooks, clear=True),
+        patch.dict(theirs._global_optimizer_post_hooks, clear=True),
+    ):
+        yield
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -21,6 +21,7 @@ import uuid
 from typing import IO, Any, ClassVar
 
 import numpy as np
+import torch
 
 from ..errors import EMAError
 from . import internals, untrusted
@@ -30,7 +31,7 @@ _VALUE_TYPES = (
     *(collections.deque, collections.defaultdict, types.SimpleNamespace, argparse.Namespace),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
     *(decimal.Decimal, fractions.Fraction, uuid.UUID, random.Random),
-    *(pathlib.PosixPath, pathlib.PurePosixPath),
+    *(pathlib.PosixPath, pathlib.PurePosixPath, torch.Generator),
 )
 
 
@@ -113,12 +114,24 @@ class _IgnoringUnpickler(_Unpickler):
         return Ignored
 
 
-def load(source: pathlib.Path | IO[bytes], ignore_unsafe: bool = False) -> Any:
+def load(
+    source: pathlib.Path | IO[bytes], ignore_unsafe: bool = False, is_bounded: bool = True
+) -> Any:
     """The value in an archive, with its tensors on the CPU. A file is mapped into memory.
 
-    A class that is not allowed raises `UnsafeClass` with its name, or else becomes `Ignored`.
+    A class that is not allowed raises `UnsafeClass` with its name, or else becomes `Ignored`. With
+    `is_bounded`, the limits on a stranger's file hold too.
     """
-    untrusted.check_archive(source)
+    if is_bounded:
+        untrusted.check_archive(source)
     value = internals.load_archive(source, _IgnoringUnpickler if ignore_unsafe else _Unpickler)
-    untrusted.check_containers(value)
+    if is_bounded:
+        untrusted.check_containers(value)
     return value
+
+
+def how_to_allow(name: object) -> str:
+    return (
+        f"If you trust {name}, allow it with torch.serialization.add_safe_globals; or if you trust "
+        "the whole checkpoint, load it with weights_only=False."
+    )

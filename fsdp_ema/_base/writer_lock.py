@@ -9,6 +9,7 @@ the name is still its own then, any other writer comes later, and sees the finis
 import os
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from uuid import uuid4
 
@@ -26,6 +27,7 @@ class WriterLock:
     def __init__(self, file: Location) -> None:
         self._file = file
         self._name = f"process {os.getpid()} on {socket.gethostname()} ({uuid4().hex[:8]})"
+        self._unlock: list[Callable[[], None]] = []
         place = storage.of(file)
         place.prepare_to_write(file.parent)
         deadline = time.monotonic() + WAIT_SECONDS
@@ -42,6 +44,8 @@ class WriterLock:
             return name[:length].decode(errors="replace")
         except FileNotFoundError:
             return ""
+        except PermissionError:  # on an SMB mount, a locked file cannot be read
+            return self._name if self._unlock else "its lock file cannot be read"
 
     def _conflict(self, holder: str) -> EMAError:
         return EMAError(

@@ -9,9 +9,11 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -23,8 +25,9 @@ from . import conversion
 from .folder import Folder
 from .weights import Spec
 
-# Whether peft saves a model's embeddings. It asks the hub, so it is asked once.
-_saves_embeddings: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
+# How transformers converts each model's keys, with the specs that this was worked out for. For a
+# mixture of experts that takes seconds, and each save needs it.
+_conversions: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
 
 
 def _is_a(model: object, package: str, name: str) -> bool:
@@ -131,8 +134,22 @@ def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
     )
     if specs is not None:
         kept = {key: specs[key] for key in _without_ties(model, specs)}
-        folder.conversion = conversion.record(lambda s: revert_weight_conversion(model, s), kept)
+        if model not in _conversions or _conversions[model][0] != kept:
+            notes = conversion.record(partial(revert_weight_conversion, model), kept)
+            _conversions[model] = kept, notes
+        folder.conversion = _conversions[model][1]
     return folder
+
+
+def _has_new_vocabulary(model: Any, base_name: str | None) -> bool:
+    """Whether the embeddings were resized. The base's config is in its folder or the cache."""
+    if not base_name:
+        return False
+    try:
+        base = type(model.config).from_pretrained(base_name, local_files_only=True)
+        return bool(base.get_text_config().vocab_size != model.config.get_text_config().vocab_size)
+    except (OSError, ValueError, TypeError, AttributeError):  # no base, or no language model
+        return False
 
 
 def _adapter_name(model: Any, tracked: Collection[str]) -> str:
@@ -173,11 +190,11 @@ def _adapter(model: Any, name: str, specs: Mapping[str, Spec], tracked: Collecti
 
         return conversion.record(convert, specs)
 
-    known = _saves_embeddings.setdefault(model, {})
-    if name not in known:
-        known[name] = pick("auto")["keys"].keys() != pick(False)["keys"].keys()
     # A deep copy would change the order in which peft writes the config's sets.
-    notes, config = pick(known[name]), copy.copy(model.peft_config[name])
+    config = copy.copy(model.peft_config[name])
+    # peft would ask the hub whether the vocabulary has grown, if it knew the base model's name.
+    with patch.object(model.peft_config[name], "base_model_name_or_path", None):
+        notes = pick(_has_new_vocabulary(model, config.base_model_name_or_path) or "auto")
     kept = {specs[step].source for step in notes["steps"] if isinstance(step, str)}
     folder = Folder("adapter_model", can_shard=False, conversion=notes)
     folder.left_out = [

@@ -80,8 +80,6 @@ class Lazy(NamedTuple):
     read: Callable[[], Any]
     is_average: bool = False
     is_buffer: bool = False
-    # In place of `read`, for a value that is no tensor and goes into a .pt file. It may run code.
-    unpickle: Callable[[], Any] | None = None
 
 
 Values = dict[str, Lazy]
@@ -109,4 +107,4 @@ class LazyWeights:
             del value
 
     def other(self, key: str) -> Any:
-        return (self._values[key].unpickle or self._values[key].read)()
+        return self._values[key].read()

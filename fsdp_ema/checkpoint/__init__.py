@@ -3,7 +3,6 @@
 They are ordinary folders of `torch.distributed.checkpoint` (DCP), on a disk or in an object store.
 """
 
-from . import _flat_names
 from ._items.model import ModelState
 from ._items.optimizer import OptimizerState
 from ._items.per_rank import PerRank
@@ -23,5 +22,3 @@ __all__ = [
     "resume",
     "save",
 ]
-
-_flat_names.register(__name__)

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Collection, MutableMapping
+from itertools import accumulate
 from typing import Any, Literal
 
 from .._base import arguments, background, collective, report
 from .._base.collective import Ranks
 from .._base.url import Location
-from ..errors import Damaged, EMAError, NotFinite, warn
+from ..errors import Damaged, EMAError, NotFinite, listing, warn
+from ._format import tree
+from ._format.archives import Trust
 from ._items.state import items_of
 from ._read.plan import Plan
 from ._read.reader import Reader
-from ._root import catalog, retention
+from ._root import catalog
 
 
 class _Load:
@@ -24,22 +27,25 @@ class _Load:
         where: tuple[str, object],
         missing_ema: object,
         optional: object,
+        weights_only: object,
     ) -> None:
         def read() -> dict[str, object]:
             self._items = items_of(state)
             return {
                 where[0]: arguments.path(*where),
                 "missing_ema": arguments.choice("missing_ema", missing_ema, "error", "reset"),
+                "weights_only": arguments.choice("weights_only", weights_only, True, False),
             }
 
         self._ranks = ranks
-        self.where, self._missing_ema = ranks.agree_on(read)
-        self._optional = ranks.together(lambda: arguments.words("optional", optional), "load")
+        self.where, self._missing_ema, weights_only = ranks.agree_on(read)
+        self._trust = Trust.WEIGHTS_ONLY if weights_only else Trust.FULL
+        self._optional = set(ranks.together(lambda: arguments.words("optional", optional), "load"))
 
     def run(self, path: Location, resumed_step: int | None = None) -> int | None:
         """Collective. `resumed_step` is the step that rank 0 has found `path` to have."""
         ranks, began = self._ranks, time.perf_counter()
-        reader = ranks.together(lambda: Reader(path), f"open {path}")
+        reader = ranks.together(lambda: Reader(path, self._trust), f"open {path}")
         versions = ranks.distinct(reader.version)
         if len(versions) > 1 or resumed_step not in (None, reader.step):
             raise EMAError(
@@ -49,8 +55,11 @@ class _Load:
         plan = Plan(ranks, reader, self._missing_ema == "reset", resumed_step is not None)
 
         def make_plan() -> None:
+            self._take_own_values(reader)
             for key, item in self._items.items():
-                is_optional = any(f"{key}.".startswith(f"{each}.") for each in self._optional)
+                is_optional = not self._optional.isdisjoint(
+                    accumulate(key.split("."), "{}.{}".format)
+                )
                 if is_optional and not reader.has(key):
                     item.plan_absence(plan)
                 else:
@@ -60,7 +69,21 @@ class _Load:
         plan.run()
         if ranks.rank == 0:
             report.done("Loaded", path, reader.step, reader.nbytes, began)
+        if reader.step is not None:
+            catalog.last_steps[path.absolute().parent] = reader.step
         return reader.step
+
+    def _take_own_values(self, reader: Reader) -> None:
+        if tree.DIFFERING not in reader:
+            return
+        size, keys = reader.value(tree.DIFFERING)
+        if size == self._ranks.size:
+            reader.take_own_values(self._ranks.rank)
+        elif wanted := self._items.keys() & keys:
+            warn(
+                f"{listing(sorted(wanted))} differed between the {size} ranks that saved it. There "
+                f"are {self._ranks.size} now, so each gets the value of rank 0."
+            )
 
 
 def load(
@@ -69,6 +92,7 @@ def load(
     *,
     missing_ema: Literal["error", "reset"] = "error",
     optional: Collection[str] = (),
+    weights_only: bool = True,
     process_group: collective.Group = None,
 ) -> int | None:
     """Collective. Load one checkpoint into `state`, at any world size and layout.
@@ -77,10 +101,12 @@ def load(
 
     Args:
         state: As for `save`. Plain values are put back into this dict.
-        path: A DCP folder or its URL. Loading can run code from it, so it must be one you trust.
+        path: A DCP folder or its URL.
         missing_ema: With "reset", what the checkpoint lacks of an average starts from the loaded
             weights.
         optional: Keys of `state` that the checkpoint may lack. They then keep their values.
+        weights_only: Unpickle only tensors, plain values, and the classes that were given to
+            `torch.serialization.add_safe_globals`. With False, a checkpoint can run code.
         process_group: The ranks that make the call. None is all.
 
     Returns:
@@ -92,10 +118,8 @@ def load(
     """
     background.wait()
     with collective.call("checkpoint.load", process_group) as ranks:
-        job = _Load(ranks, state, ("path", path), missing_ema, optional)
-        step = job.run(job.where)
-    retention.note_load(job.where)
-    return step
+        job = _Load(ranks, state, ("path", path), missing_ema, optional, weights_only)
+        return job.run(job.where)
 
 
 def resume(
@@ -104,6 +128,7 @@ def resume(
     *,
     missing_ema: Literal["error", "reset"] = "error",
     optional: Collection[str] = (),
+    weights_only: bool = True,
     process_group: collective.Group = None,
 ) -> int:
     """Collective. Load the newest checkpoint in `root` that is sound and finite.
@@ -115,6 +140,7 @@ def resume(
         root: The folder or URL that `save` was given.
         missing_ema: As for `load`.
         optional: As for `load`.
+        weights_only: As for `load`.
         process_group: The ranks that make the call. None is all.
 
     Returns:
@@ -127,7 +153,7 @@ def resume(
     """
     background.wait()
     with collective.call("checkpoint.resume", process_group) as ranks:
-        job = _Load(ranks, state, ("root", root), missing_ema, optional)
+        job = _Load(ranks, state, ("root", root), missing_ema, optional, weights_only)
         doing = f"list the checkpoints in {job.where}"
         found = ranks.on_rank_zero(lambda: catalog.open_root(job.where), doing)
         reasons, step = [str(error) for error in found.damaged], None
@@ -153,7 +179,6 @@ def resume(
             f"No checkpoint in {job.where} can be resumed; to start afresh, move them away. "
             + " ".join(reasons[:3])
         )
-    retention.note_resume(job.where, candidates)
     found.warn_of_denied()
     for reason in reasons:
         warn(f"Resuming from step {step}, and passing over another: {reason}")

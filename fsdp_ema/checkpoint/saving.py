@@ -12,7 +12,7 @@ from ..errors import listing, warn
 from ._format.manifest import Manifest
 from ._items.state import items_of
 from ._root import retention
-from ._root.catalog import Catalog
+from ._root.catalog import Catalog, last_steps
 from ._write import writer
 from ._write.capture import Capture
 
@@ -43,12 +43,13 @@ class _Save:
         self._where, self.capture = self.path.absolute(), Capture(ranks)
         ranks.together(take, "take the state to save")
         self.capture.settle()
+        self._after = last_steps.get(self._where.parent)
+        last_steps[self._where.parent] = self._step
 
     def _manifest(self, finite: bool) -> Manifest:
-        catalog = Catalog(self._where.parent)
+        catalog = Catalog(self._where.parent, is_quick=True)
         tags = retention.inherited_tags(catalog, self._where, finite).union(self._tags)
-        retention.note_save(self._where, catalog.next_order)
-        return Manifest(self._step, catalog.next_order, sorted(tags))
+        return Manifest(self._step, catalog.next_order, sorted(tags), after=self._after)
 
     def store(self, ranks: Ranks) -> None:
         """Collective."""
@@ -82,8 +83,8 @@ def save(
             with a `state_dict()`, and plain data as the values.
         root: A folder that all ranks share, or a URL such as `s3://bucket/run`.
         step: The checkpoint's number. An existing one is replaced.
-        keep: Once this checkpoint is stored, delete all but so many of those saved last. The
-            newest holder of each tag and the newest finite checkpoint stay too.
+        keep: Once this checkpoint is stored, delete all but so many of those saved last. Each
+            tag's newest holder, the newest finite checkpoint, and any of a higher step stay too.
         tag: One or more names for it, such as "best".
         process_group: The ranks that make the call. None is all.
 

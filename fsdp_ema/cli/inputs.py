@@ -9,6 +9,7 @@ from .._base.url import Location
 from .._export.folder import TOKENIZER_FILE
 from ..checkpoint import latest
 from ..checkpoint._format import manifest
+from ..checkpoint._format.archives import Trust
 from ..checkpoint._read.reader import Reader
 from ..errors import EMAError
 from .one_file import FileReader
@@ -46,7 +47,7 @@ def tokenizer_files(checkpoint: Location) -> dict[str, str]:
 
 def open_checkpoint(path: Location) -> Reader:
     is_one_file = path.suffix != ".safetensors" and storage.is_file(path)
-    return FileReader(path) if is_one_file else Reader(path, trusted=False)
+    return FileReader(path) if is_one_file else Reader(path, Trust.STRANGER)
 
 
 def find_checkpoint(path: Location) -> Location:

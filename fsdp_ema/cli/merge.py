@@ -155,5 +155,8 @@ def run(args: Namespace) -> tuple[str, int]:
         opened.sort(key=lambda each: each.step or 0)
     for each in opened:
         _require_alike(each, opened[-1])
+    # An input with no share must not reach the sums, where 0 times infinity is no 0.
+    opened = [each for each, share in zip(opened, shares, strict=True) if share]
+    shares = list(filter(None, shares))
     written = out.write([_merged(opened, shares)], opened[-1].step, opened[-1].folder)
     return written + note, 0

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint import metadata
 from .._base.url import Location
 from .._export import weight_files
 from ..checkpoint._format import tree
+from ..checkpoint._format.archives import Trust
 from ..checkpoint._read.contents import Contents
 from ..checkpoint._read.reader import Reader
 
@@ -17,7 +18,7 @@ from ..checkpoint._read.reader import Reader
 class FileReader(Reader):
     def __init__(self, path: Location) -> None:
         self.path, self.manifest, self.nbytes = path, None, 0
-        self._trusted = False
+        self._trust = Trust.STRANGER
         self._values: dict[str, object] = {}
         described = metadata.Metadata({}, {}, {})
         state = weight_files.unpickled(path)
@@ -29,7 +30,7 @@ class FileReader(Reader):
                 self.nbytes += value.nbytes if isinstance(value, Tensor) else 0
         Contents.__init__(self, described)
 
-    def value(self, key: str, like: Tensor | None = None, trusted: bool = False) -> Any:
+    def value(self, key: str, like: Tensor | None = None) -> Any:
         value = self._values[key]
         return value.detach() if isinstance(value, Tensor) else value
 

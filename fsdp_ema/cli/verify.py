@@ -7,6 +7,7 @@ from .._average.other_libraries import is_optimizer_state
 from .._base import arguments, report, storage, tensors
 from .._base.url import Location
 from ..checkpoint._format import manifest
+from ..checkpoint._format.archives import Trust
 from ..checkpoint._items.optimizer_fit import may_be_infinite
 from ..checkpoint._read import weights
 from ..checkpoint._read.reader import Reader
@@ -26,7 +27,11 @@ def _must_be_finite(reader: Reader) -> dict[str, bool]:
             can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
     for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
         keys, described, _ = weights.average(reader, key)
-        can_be_mask |= {flat: described[name].buffer for name, flat in keys.items()}
+        can_be_mask |= {
+            flat: described[name].buffer
+            for name, flat in keys.items()
+            if not (reader.finite and described[name].buffer)
+        }
     for key in filter(is_optimizer_state, reader.keys):
         can_be_mask[key] = may_be_infinite(key)
     return can_be_mask
@@ -34,7 +39,7 @@ def _must_be_finite(reader: Reader) -> dict[str, bool]:
 
 def _check(path: Location) -> str:
     """A note on a sound checkpoint. It raises for any other."""
-    reader = Reader(path, trusted=False)
+    reader = Reader(path, Trust.STRANGER)
     named = re.match(catalog.CHECKPOINT + "$", path.name) or re.match(catalog.SNAPSHOT, path.name)
     if named and reader.step not in (None, int(named[1])):
         raise EMAError(f"Its manifest says step {reader.step}.")
@@ -57,16 +62,11 @@ def _check(path: Location) -> str:
     return "ok"
 
 
-def _by_step(name: str) -> tuple[int, str]:
-    number = re.search(r"\d+", name)
-    return int(number[0]) if number else -1, name
-
-
 def _checkpoints_in(root: Location) -> dict[Location, bool]:
     """Each finished checkpoint, and whether it has a manifest. One that lost it is to be named."""
     present = storage.children(root)
     found = {}
-    for name in sorted(present, key=_by_step):
+    for name in sorted(present, key=lambda name: (catalog.step_in(name), name)):
         is_folder = present[name] is None
         if not is_folder or name.startswith("."):
             continue
@@ -84,7 +84,7 @@ def run(args: Namespace) -> tuple[str, int]:
     if not manifest.is_checkpoint(storage.children(path)):
         found = _checkpoints_in(inputs.root_in(path))
         if not found:
-            Reader(path, trusted=False)  # says what `path` is instead
+            Reader(path, Trust.STRANGER)  # says what `path` is instead
     lines, status = [], 0
     for each, had_manifest in found.items():
         try:

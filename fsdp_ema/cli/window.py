@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._base import annealing, storage
 from .._base.url import Location
+from ..checkpoint._format import manifest
 from ..checkpoint._root.catalog import Catalog
 from ..errors import EMAError, listing
 
@@ -37,7 +38,16 @@ def _by_step(root: Location) -> dict[int, Location]:
 
 def _require_one_run(root: Location, steps: Sequence[int]) -> None:
     """After a run went back, the root still has the later checkpoints that it gave up."""
-    saved = sorted((each.step, each.order) for each in Catalog(root).saved if each.step in steps)
+    inside = [each for each in Catalog(root).saved if each.step in steps]
+    saved = sorted((each.step, each.order) for each in inside)
+    for each in inside:
+        record = manifest.read(each.path)
+        after = each.step if record is None or record.after is None else record.after
+        if abandoned := [step for step, _ in saved if after < step < each.step]:
+            raise EMAError(
+                f"In {root}, step {each.step} goes on from step {after}, so step "
+                f"{listing(abandoned)} is of a run that was given up. Move that away."
+            )
     for (step, order), (next_step, next_order) in pairwise(saved):
         if next_order < order:
             raise EMAError(

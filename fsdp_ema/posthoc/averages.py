@@ -17,6 +17,7 @@ from .._average.optimizer_hooks import Handle
 from .._average.step_rule import Counters
 from .._base import arguments, background, collective, sharding
 from .._model.scan import Model
+from ..checkpoint._format.archives import Trust
 from ..checkpoint._items.average import RESET_ADVICE, AverageItem
 from ..checkpoint._items.item import Item
 from ..checkpoint._read.plan import Plan
@@ -291,7 +292,7 @@ class PostHocEMA(Item, Stateful):
 
     def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
         """Reads this rank's shards, with one snapshot open at a time."""
-        opened = lru_cache(1)(partial(Snapshot, trusted=True))
+        opened = lru_cache(1)(partial(Snapshot, trust=Trust.WEIGHTS_ONLY))
 
         def open_average(point: Point, label: str) -> Callable[[str], Tensor]:
             if point.folder is None:

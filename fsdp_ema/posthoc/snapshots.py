@@ -24,11 +24,12 @@ from .._base.collective import Ranks
 from .._base.url import Location
 from .._model.scan import is_extra_state
 from ..checkpoint._format import manifest
+from ..checkpoint._format.archives import Trust
 from ..checkpoint._format.manifest import Manifest, SnapshotInfo
 from ..checkpoint._read.reader import Reader
 from ..checkpoint._root import catalog
 from ..checkpoint._write import writer
-from ..checkpoint._write.capture import Capture, Role
+from ..checkpoint._write.capture import Capture, Role, role_of
 from ..errors import Damaged, EMAError, listing, warn
 from .profiles import Profile
 
@@ -84,11 +85,11 @@ def _parts(name: str) -> tuple[int, str]:
 
 
 class Snapshot:
-    """One snapshot, open for reading. Only a run trusts its own."""
+    """One snapshot, open for reading."""
 
-    def __init__(self, folder: Location, trusted: bool = False) -> None:
-        self._trusted = trusted
-        self.reader = Reader(folder, trusted)
+    def __init__(self, folder: Location, trust: Trust = Trust.STRANGER) -> None:
+        self._trust = trust
+        self.reader = Reader(folder, trust)
 
     @cached_property
     def _frozen(self) -> Reader | None:
@@ -101,7 +102,7 @@ class Snapshot:
                 f"The snapshot {self.reader.path} says that its frozen parameters are in {name!r}, "
                 "which is no folder that PostHocEMA writes. Delete that snapshot."
             )
-        return Reader(self.reader.path.parent / name, self._trusted)
+        return Reader(self.reader.path.parent / name, self._trust)
 
     def find(self, name: str, label: str) -> tuple[Reader, str]:
         """Where a tensor is. One that was frozen at the time was its own average."""
@@ -202,8 +203,7 @@ class History:
                 if not entry.persistent or entry.name in tracked:
                     continue
                 if entry.is_buffer or entry.requires_grad:
-                    role = Role.BUFFER if entry.is_buffer else Role.WEIGHT
-                    capture.add(("untracked", entry.name), entry.tensor, role)
+                    capture.add(("untracked", entry.name), entry.tensor, role_of(entry))
                 else:
                     frozen[entry.name] = entry.tensor
             return Point.of(engines)

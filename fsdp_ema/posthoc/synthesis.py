@@ -1,5 +1,6 @@
 """An average of any length from snapshots: one fit and one mix, for the run and for the command."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -20,6 +21,9 @@ from .snapshots import History, Point, Snapshot
 
 # For a point and the label of one of its averages: the call that reads a tensor of that, by name.
 Opener = Callable[[Point, str], Callable[[str], Tensor]]
+# The time of a fit grows with the cube of its snapshots. So it takes this many of the latest, which
+# narrow averages need, and as many spread over the rest.
+_RECENT = 128
 
 
 class Recipe(NamedTuple):
@@ -51,6 +55,9 @@ class Recipe(NamedTuple):
             if point.origin == points[last].origin and point.end(point.step):
                 by_length[point.end(point.step)] = point  # the last of those with equal averages
         chosen = list(by_length.values())
+        if len(chosen) > 2 * _RECENT:
+            older, recent = chosen[:-_RECENT], chosen[-_RECENT:]
+            chosen = older[:: math.ceil(len(older) / _RECENT)] + recent
         wanted = Profile(points[last].end(step), Power(sigma_rel).exponent - 1)
         shares, error = profiles.fit([p for point in chosen for p in point.profiles()], wanted)
         return cls(sigma_rel, step, chosen, shares, wanted, error)

@@ -5,7 +5,6 @@ import fcntl
 import os
 import shutil
 import threading
-import warnings
 from pathlib import Path
 
 import pytest
@@ -102,13 +101,11 @@ def test_a_sound_checkpoint_that_resume_missed_is_not_pruned(fault, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         inject(patch, *FAULTS[fault], times=99)
         step = resumed(root)
-    with warnings.catch_warnings(record=True) as caught:
-        for later in range(step + 1, step + 4):
-            save(root, later, keep=2)
+    for later in range(step + 1, step + 4):
+        save(root, later, keep=2)
     left = {int(name.removeprefix("step-")) for name in os.listdir(root)}
     unseen = {each for each in (100, 200) if each > step}
     assert left == {step + 2, step + 3} | unseen
-    assert sum("is sound" in str(warning.message) for warning in caught) == len(unseen)
 
 
 def denied(result):

@@ -11,12 +11,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema.checkpoint import PerRank
+from fsdp_ema.checkpoint._format import manifest
 from models import Net, adam, follow, full_state, shard, sharded_net, whole
 from ranks import barrier, on_ranks, on_shared_ranks, rank, run, world_size
 from reference import assert_same, files
@@ -266,3 +268,96 @@ def test_verify_checks_every_checkpoint_of_a_root(tmp_path, capsys):
     )
     assert all(re.search(*pair) for pair in zip(verdicts, lines, strict=True))
     assert cli.main(["verify", str(tmp_path / "step-1")]) == 0 and files(tmp_path) == before
+
+
+def test_plain_values_that_differ_come_back_to_their_ranks(tmp_path):
+    run(3, save_and_load_own_values, tmp_path)
+    with pytest.warns(UserWarning, match="data differed between the 3 ranks.*rank 0"):
+        checkpoint.resume(state := {"data": None, "epoch": 0}, tmp_path)
+    torch.testing.assert_close(state, own_values(0))
+
+
+def own_values(index):
+    data = {"position": index, "order": torch.arange(index + 2), "seen": {index: 1}, "same": 1}
+    return {"data": data, "epoch": 4}
+
+
+def save_and_load_own_values(root):
+    with no_warnings():
+        checkpoint.save(own_values(rank()), root, step=1)
+        checkpoint.resume(state := {"data": None, "epoch": 0}, root)
+    torch.testing.assert_close(state, own_values(rank()))
+
+
+def test_keep_spares_a_checkpoint_until_the_run_has_passed_its_step(tmp_path):
+    for step, left in ((200, {200}), (101, {101, 200}), (102, {102, 200}), (201, {201})):
+        checkpoint.save({"value": step}, tmp_path, step=step, keep=1)
+        assert {path.name for path in tmp_path.iterdir()} == {f"step-{each}" for each in left}
+
+
+def test_a_save_reads_no_earlier_manifest_to_its_end(tmp_path, monkeypatch):
+    for step in range(3):
+        checkpoint.save({"value": 1}, tmp_path, step=step)
+    monkeypatch.setattr(manifest, "decode", None)
+    checkpoint.save({"value": 1}, tmp_path, step=0)
+    monkeypatch.undo()
+    assert checkpoint.latest(tmp_path).name == "step-0"
+
+
+def test_merging_steps_refuses_a_checkpoint_that_the_run_gave_up(tmp_path, capsys):
+    state = {"model": torch.nn.Linear(2, 2)}
+    for step in (100, 200, 250):
+        checkpoint.save(state, tmp_path, step=step)
+    checkpoint.load(state, tmp_path / "step-200")
+    checkpoint.save(state, tmp_path, step=300)
+    assert (
+        cli.main(["merge", str(tmp_path), "--steps", "100:300", "--out", f"{tmp_path}/a.pt"]) == 1
+    )
+    assert "step 250 is of a run that was given up" in capsys.readouterr().err
+
+
+def test_merging_passes_over_an_input_with_no_share(tmp_path):
+    for name, value in (("a", 1.0), ("b", torch.inf)):
+        torch.save({"w": torch.full((2,), value)}, tmp_path / f"{name}.pt")
+    assert (
+        cli.main(
+            f"merge {tmp_path}/a.pt {tmp_path}/b.pt --weights 1 0 --out {tmp_path}/c.pt".split()
+        )
+        == 0
+    )
+    assert torch.load(tmp_path / "c.pt")["w"].tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_that_grew_their_buffers_and_a_buffer_that_is_nan_resume(tmp_path):
+    def make():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4))
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+        model.register_buffer("unknown", torch.tensor(torch.nan))
+        return torch.ao.quantization.prepare_qat(model)
+
+    (model := make())(torch.ones(2, 3))
+    checkpoint.save({"model": model}, tmp_path, step=1)
+    checkpoint.resume({"model": (resumed := make())}, tmp_path)
+    assert_same(resumed, model)
+
+
+def test_an_objects_own_value_error_says_that_the_state_is_partly_loaded(tmp_path):
+    class Refusing:
+        def state_dict(self):
+            return {"a": 1}
+
+        def load_state_dict(self, state):
+            raise ValueError("No.")
+
+    checkpoint.save({"object": Refusing()}, tmp_path, step=1)
+    with pytest.raises(EMAError, match=r"No\. The state is now partly loaded"):
+        checkpoint.resume({"object": Refusing()}, tmp_path)
+
+
+def test_a_save_fires_no_optimizer_hook_of_the_process(tmp_path):
+    model, fired = torch.nn.Linear(2, 2), []
+    optimizer = checkpoint.OptimizerState(model, torch.optim.SGD(model.parameters()))
+    with register_optimizer_step_post_hook(lambda *_: fired.append(1)):
+        checkpoint.save({"optimizer": optimizer}, tmp_path, step=0)
+    assert not fired

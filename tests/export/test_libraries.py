@@ -3,6 +3,7 @@
 import json
 import os
 
+import peft
 import pytest
 import torch
 from diffusers import UNet2DModel
@@ -158,3 +159,17 @@ def test_a_narrower_dtype_leaves_in_float32_what_transformers_keeps_so(tmp_path)
     assert len(results) == 6
     for result in results:
         assert {key for key, value in result.items() if value.dtype == torch.float32} == kept
+
+
+def test_a_peft_model_is_saved_and_exported_with_no_network(tmp_path, monkeypatch):
+    llama().save_pretrained(tmp_path / "base")
+    monkeypatch.setattr(peft.utils.save_and_load, "check_file_exists_on_hf_hub", None)
+    for name, size in (("a/hub-name", 11), (str(tmp_path / "base"), 12)):
+        (base := llama()).resize_token_embeddings(size)
+        base.name_or_path = name
+        model = get_peft_model(base, LoraConfig(target_modules=["q_proj"]))
+        follow(model, range(4), ema := EMA(model, 0.5))
+        checkpoint.save({"ema": ema, "model": model}, tmp_path / "run", step=4)
+        assert cli.main(["export", f"{tmp_path}/run", f"{tmp_path}/out"]) == 0
+        exported = read_export(tmp_path / "out/adapter_model.safetensors")
+        assert any("embed_tokens" in key for key in exported) == (size == 12)

@@ -2,7 +2,6 @@
 
 import inspect
 from concurrent.futures import Future
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -72,14 +71,3 @@ def test_released_arguments_keep_their_names_and_places(name, released):
     names = list(inspect.signature(CALLS[name]).parameters)
     assert names[: len(positional.split())] == positional.split()
     assert set(keywords.split()) <= set(names)
-
-
-def test_the_released_modules_of_the_checkpoint_package_are_still_found():
-    released = (
-        "archives average capture catalog commit index item loading manifest model optimizer "
-        "optimizer_fit per_rank plan reader retention saving state stop_signal tree values weights "
-        "writer"
-    )
-    for name in released.split():
-        assert import_module(f"fsdp_ema.checkpoint.{name}") is getattr(checkpoint, name)
-    assert checkpoint.model.ModelState is checkpoint.ModelState

@@ -5,8 +5,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from uuid import uuid4
@@ -88,35 +87,61 @@ class Disk(Storage[Path]):
 
     def claim(self, file: Path, name: bytes) -> Callable[[], None] | None:
         """The operating system lets go of a killed writer's lock."""
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            is_ours = _lock(descriptor) and _is_still_named(descriptor, file)
-            if is_ours:
-                if os.fstat(descriptor).st_size:
-                    os.ftruncate(descriptor, 0)
-                os.write(descriptor, name)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        if not is_ours:
-            os.close(descriptor)
+            descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+        except PermissionError:
+            if not file.exists():
+                raise
+            _remove_if_nobody_holds(file)
             return None
-        return partial(_unlock, descriptor)
+        _lock_descriptors.add(descriptor)
+        with ExitStack() as failing:
+            failing.callback(_unlock, descriptor)
+            if not (_lock(descriptor) and _is_still_named(descriptor, file)):
+                return None
+            if os.fstat(descriptor).st_size:
+                os.ftruncate(descriptor, 0)
+            os.write(descriptor, name)
+            return failing.pop_all().close
+
+
+# A lock lasts until the last copy of its descriptor is closed. So a forked process, such as a data
+# loader's worker, closes its copies: it may outlive the writer.
+_lock_descriptors: set[int] = set()
+
+
+def _close_lock_descriptors() -> None:
+    while _lock_descriptors:
+        os.close(_lock_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_close_lock_descriptors)
 
 
 def _lock(descriptor: int) -> bool:
+    """False if another process holds the lock."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        # Some cluster file systems are mounted without locks. There the last writer to come wins.
-        return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+        # File systems without locks have errors of every kind. There the last writer to come wins.
+        return error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
     return True
 
 
 def _unlock(descriptor: int) -> None:
-    with suppress(OSError):  # closing is not enough: a forked data loader may have it open too
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+    if descriptor in _lock_descriptors:
+        _lock_descriptors.remove(descriptor)
+        os.close(descriptor)
+
+
+def _remove_if_nobody_holds(file: Path) -> None:
+    """For a lock file that another user's killed job has left."""
+    with suppress(FileNotFoundError), ExitStack() as stack:
+        with suppress(PermissionError):
+            descriptor = stack.enter_context(file.open("rb")).fileno()
+            if not (_lock(descriptor) and _is_still_named(descriptor, file)):
+                return
+        file.unlink()
 
 
 def _is_still_named(descriptor: int, file: Path) -> bool:

@@ -112,6 +112,23 @@ class ObjectStore(Storage[Url]):
         with self.client(file) as (client, path):
             client.pipe_file(path, data)
 
+    def version(self, file: Url) -> str | None:
+        """What `replace` needs to know of the object as it is now. None if there is none."""
+        with suppress(FileNotFoundError), self.client(file) as (client, path):
+            return str(client.info(path).get("ETag", ""))
+        return None
+
+    def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
+        """Write the object, or with no `data` delete it, only if it still has this `version`.
+
+        Of any store, fsspec offers that only for an object which does not exist yet.
+        """
+        if data is None:
+            self.remove(file.parent, [file.name] if version is not None else [])
+            return
+        with self.client(file) as (client, path):
+            client.pipe_file(path, data, mode="create" if version is None else "overwrite")
+
     def remove(self, folder: Url, names: Sequence[str]) -> None:
         for name in names:
             with suppress(FileNotFoundError), self.client(folder / name) as (client, path):
@@ -183,6 +200,14 @@ class S3(ObjectStore):
             # A single delete raises.
             names = sorted(self.children(folder).keys() & set(names))
         super().remove(folder, names)
+
+    def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
+        if version is None:
+            return super().replace(file, version, data)
+        with self.client(file) as (client, path):
+            bucket, _, key = path.partition("/")
+            call, body = ("delete_object", {}) if data is None else ("put_object", {"Body": data})
+            client.call_s3(call, Bucket=bucket, Key=key, IfMatch=version, **body)
 
     def abort_uploads(self, folder: Url, names: Sequence[str] | None = None) -> None:
         """S3 keeps the parts of an unfinished upload, unlisted, and bills for them."""

@@ -5,13 +5,22 @@ import math
 import struct
 import zipfile
 import zlib
+from enum import Enum
 from typing import Any, Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
-from ..._base import internals, sharding, tensors, untrusted
+from ..._base import internals, pickles, sharding, tensors, untrusted
+
+
+class Trust(Enum):
+    """How the pickles of a checkpoint are read."""
+
+    STRANGER = "only allowed classes, and within the limits on a stranger's file"
+    WEIGHTS_ONLY = "only allowed classes"
+    FULL = "anything, which can run code"
 
 
 class Place(Protocol):
@@ -82,29 +91,29 @@ def is_sound(data: memoryview, place: Place, is_tensor: bool) -> bool:
     except Exception:  # a damaged header can raise anything
         return False
     try:
-        value = load(data, trusted=False) if is_tensor else None
+        value = load(data, Trust.STRANGER) if is_tensor else None
     except Exception as error:
-        return "Unsupported" in str(error)  # sound, but of a class that is not known here
+        return isinstance(
+            error, pickles.UnsafeClass
+        )  # sound, but of a class that is not known here
     if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
         return True
     stored = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
     return zlib.crc32(stored.numpy().data) in {member.CRC for member in members}
 
 
-def load(data: memoryview, trusted: bool) -> Any:
-    """Unless the data is `trusted`, only tensors and plain values are built."""
-    if trusted:
+def load(data: memoryview, trust: Trust) -> Any:
+    if trust is Trust.FULL:
         return torch.load(_stream(data), map_location="cpu", weights_only=False)
-    untrusted.check_archive(_stream(data))
-    value = torch.load(_stream(data), map_location="cpu", weights_only=True)
-    untrusted.check_containers(value)
-    return value
+    return pickles.load(_stream(data), is_bounded=trust is Trust.STRANGER)
 
 
-def tensor(data: memoryview, place: Place, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def tensor(
+    data: memoryview, place: Place, dtype: torch.dtype, shape: tuple[int, ...], trust: Trust
+) -> Tensor:
     """A stored chunk of a tensor. It may be a view of `data`."""
     if not is_plain(place):
-        found = load(data, trusted=False)
+        found = load(data, trust)
         if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, shape):
             raise ValueError("it is not the tensor that is stored")
         return sharding.local(found)

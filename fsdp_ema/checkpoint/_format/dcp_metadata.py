@@ -11,19 +11,10 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata
 
-from ..._base import internals, untrusted
+from ..._base import internals, pickles, untrusted
 from ..._base.sharding import Chunk
 
 _MOST_CUT_DIMENSIONS = 8
-
-
-class _Ignored:
-    """Stands in for an object that the metadata does not need, such as the path of the save."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """It takes anything, and keeps nothing."""
-
-    __setstate__ = __init__
 
 
 class _Unpickler(pickle.Unpickler):
@@ -39,14 +30,14 @@ class _Unpickler(pickle.Unpickler):
                 return found
         elif (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        return _Ignored
+        return pickles.Ignored  # such as the path of the save
 
 
-def parse(parts: Sequence[bytes], trusted: bool) -> metadata.Metadata:
+def parse(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadata:
     """Merge the metadata files in `parts`. There are several if each rank wrote its own."""
     merged = metadata.Metadata({}, {}, {})
     for data in parts:
-        if not trusted:
+        if is_bounded:
             untrusted.check_pickle(data)
         found = _Unpickler(io.BytesIO(data)).load()
         if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):

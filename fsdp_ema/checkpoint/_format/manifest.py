@@ -22,6 +22,7 @@ FORMAT = 2
 
 _START = b'{\n "format": 2,'
 _END = b',\n "crc32": "%08x"\n}\n'
+_HEAD_BYTES = 4096
 _NONE = type(None)
 _REQUIRED = {"step": int, "order": int, "files": dict, "index_crc32": int, "sources": dict}
 _OPTIONAL: dict[str, type | tuple[type, ...]] = {
@@ -35,6 +36,7 @@ _OPTIONAL: dict[str, type | tuple[type, ...]] = {
     "gammas": dict,
     "earlier": list,
     "stretches": list,
+    "after": (int, _NONE),
     "frozen": (str, _NONE),
 }
 
@@ -71,6 +73,7 @@ class Manifest:
     order: int  # of saving, within the root
     tags: list[str] = field(default_factory=list)
     snapshot: SnapshotInfo | None = None
+    after: int | None = None  # the step that the run had last saved or loaded in this root
     # The writer fills in the rest.
     finite: bool | None = None  # format 1 does not say
     models: Models = field(default_factory=Models)
@@ -86,6 +89,7 @@ class Manifest:
         fields |= {
             "tags": self.tags,
             "finite": self.finite,
+            "after": self.after,
             "sources": self.models.sources,
             "libraries": self.models.libraries,
             "models": self.models.own_model,
@@ -106,6 +110,7 @@ class Manifest:
             order=fields["order"],
             tags=fields.get("tags", []),
             snapshot=snapshot,
+            after=fields.get("after"),
             finite=fields.get("finite"),
             models=Models(fields["sources"], fields.get("libraries", {}), fields.get("models", {})),
             files=fields["files"],
@@ -115,7 +120,8 @@ class Manifest:
 
 
 def encode(fields: dict[str, object]) -> bytes:
-    body = json.dumps({"format": FORMAT, **fields}, indent=1).encode().removesuffix(b"\n}")
+    lines = (f'\n "{name}": {json.dumps(value)}' for name, value in fields.items())
+    body = _START + ",".join(lines).encode()
     return body + _END % zlib.crc32(body)
 
 
@@ -145,6 +151,19 @@ def decode(data: bytes, folder: Location) -> Manifest:
     if "index" in record and record["index"] not in record["files"]:
         raise damaged("its metadata is none of its files")
     return Manifest.from_fields(record)
+
+
+def read_head(folder: Location) -> Manifest | None:
+    """The step, order, tags and `finite` alone, unchecked. They stand before the long fields."""
+    head = bytearray(_HEAD_BYTES)
+    with suppress(OSError, ValueError, KeyError):
+        storage.of(folder).read_into(memoryview(head), folder / NAME, 0)
+        if head.startswith(_START):
+            fields = json.loads(head[: head.index(b',\n "sources"')] + b"}")
+            return Manifest(
+                fields["step"], fields["order"], fields["tags"], finite=fields["finite"]
+            )
+    return None
 
 
 def stated_step(data: bytes) -> int | None:

@@ -18,6 +18,13 @@ Path = tuple[str | int, ...]
 Node = tuple[Any, ...]
 MAP, LIST, LEAF = "map", "list", "leaf"
 OUTLINES = "__fsdp_ema__."  # the start of an outline's flat key
+# If plain values differ by rank: the world size, and the top-level keys of those values.
+DIFFERING = OUTLINES + "__differing__"
+
+
+def own_key(rank: int, key: str) -> str:
+    """Where a rank stores its own value of `key`. Rank 0's is under `key` itself."""
+    return f"{OUTLINES}__rank{rank}__.{key}"
 
 
 def flat(path: Path) -> str:

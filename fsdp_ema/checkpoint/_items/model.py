@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
-from ..._base import sharding, tensors
+from ..._base import internals, sharding, tensors
 from ..._model import swap
 from ..._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
 from ...errors import EMAError, listing, warn
 from .._read.plan import Plan
-from .._write.capture import Capture, Role
+from .._write.capture import Capture, Role, role_of
 from .item import Item
 from .values import Restorer
 
@@ -92,12 +92,9 @@ class ModelState(Item, Stateful):
         trainable = frozenset(name for name, e in scan.by_name.items() if e.requires_grad)
         state = capture.describe_model(key, scan, trainable)
         for name, origin in scan.origins(state).items():
+            role = role_of(origin) if origin else Role.BUFFER
             if is_extra_state(name):
                 role = Role.UNCHECKED
-            elif origin and not origin.is_buffer:
-                role = Role.WEIGHT
-            else:
-                role = Role.BUFFER
             capture.add_nested((key, name), state[name], role)
 
     def plan_load(self, key: str, plan: Plan) -> None:
@@ -116,8 +113,9 @@ class ModelState(Item, Stateful):
         # Dense weights are filled in place. Sparse ones and extra state are built anew.
         reader.prefetch(key)
         for name, tensor in weights.items():
-            if tensor.layout == torch.strided:
-                origin = origins[name]
+            origin, spec = origins[name], reader.spec(f"{key}.{name}")
+            is_resized = origin and spec and spec.shape != tensor.shape and _may_resize(origin)
+            if tensor.layout == torch.strided and not is_resized:
                 plan.read_later(f"{key}.{name}", tensor, is_buffer=not origin or origin.is_buffer)
         restorer, built_anew = Restorer(plan, in_place=False), {}
         for name, value in state.items():
@@ -130,6 +128,12 @@ class ModelState(Item, Stateful):
             self.load_state_dict(state | {name: later() for name, later in built_anew.items()})
 
         plan.steps.append(load)
+
+
+def _may_resize(entry: Entry) -> bool:
+    """A quantization observer gives its buffers the saved shapes when it is loaded."""
+    is_own_buffer = entry.is_buffer and not entry.statistic_of
+    return is_own_buffer and internals.has_own_loading(entry.owners[0])
 
 
 def _is_expanded(tensor: Tensor) -> bool:

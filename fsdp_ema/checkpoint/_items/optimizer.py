@@ -151,8 +151,9 @@ class OptimizerState(Item, Stateful):
             for member in members:
                 if member.optimizer is optimizer and member.name in settings:
                     saved[id(member.group)][member.name] = settings[member.name].options
-            groups = [(group_options(group), saved[id(group)]) for group in optimizer.param_groups]
-            optimizer_fit.check_options(optimizer, groups)
+            for group in optimizer.param_groups:
+                if saved[id(group)]:
+                    optimizer_fit.check_options(optimizer, group_options(group), saved[id(group)])
 
     def _load(self, state: Mapping[str, Any], settings: Mapping[str, Settings]) -> None:
         """Turn the state by name into torch's state by position, and load that."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,6 @@ IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _HARMLESS = (*IMPLEMENTATION, "train_mode")
 
 Options = Mapping[str, Any]  # a parameter group's, such as `lr`
-
-
-class _Group(NamedTuple):
-    """A parameter group. A load gives it the saved options of its first parameter."""
-
-    name: str  # of that parameter
-    options: Options  # as the code has them
-    saved: Options
 
 
 def group_options(group: Options) -> dict[str, Any]:
@@ -54,7 +46,10 @@ def blank_state(optimizer: Optimizer, group: Options, parameter: Tensor) -> dict
         stand_in = nn.Parameter(sharding.clone(parameter))
         stand_in.grad = torch.zeros_like(stand_in)
         twin = internals.blank_twin(optimizer, {**group, "params": [stand_in]})
-        with same_random_state(sharding.local(parameter).device):
+        with (
+            same_random_state(sharding.local(parameter).device),
+            internals.no_process_wide_step_hooks(),
+        ):
             try:
                 twin.step()
             except torch.OutOfMemoryError:
@@ -73,25 +68,11 @@ def _shown(options: Options, keys: Sequence[str]) -> str:
 
 
 def check_options(
-    optimizer: Optimizer, groups: Sequence[tuple[Options, Mapping[str, Options]]]
+    optimizer: Optimizer, options: Options, saved_by_name: Mapping[str, Options]
 ) -> None:
-    """`groups` has the options of each group, and the saved ones of each of its parameters."""
-    earlier: list[_Group] = []
-    for options, saved_by_name in groups:
-        if not saved_by_name:
-            continue
-        first_name = next(iter(saved_by_name))
-        group = _Group(first_name, options, saved_by_name[first_name])
-        _require_same_optimizer(optimizer, group)
-        _warn_of_switches(group)
-        _warn_of_joined_groups(group, saved_by_name)
-        _warn_of_split_group(group, earlier)
-        earlier.append(group)
-
-
-def _require_same_optimizer(optimizer: Optimizer, group: _Group) -> None:
-    """Releases add options and schedulers add rates, so it takes a difference on both sides."""
-    name, options, saved = group
+    """For one group, which a load gives the saved options of its first parameter."""
+    name, saved = next(iter(saved_by_name.items()))
+    # Releases add options and schedulers add rates, so it takes a difference on both sides.
     lacking = [key for key in optimizer.defaults if key not in saved and key not in _HARMLESS]
     foreign = [key for key in saved if key not in options and not key.endswith("_lr")]
     if lacking and foreign:
@@ -100,41 +81,10 @@ def _require_same_optimizer(optimizer: Optimizer, group: _Group) -> None:
             f"where this {type(optimizer).__name__} has {_shown(options, lacking)}. Use the "
             "optimizer of the saved run, or leave it out of the state to start it fresh."
         )
-
-
-def _warn_of_switches(group: _Group) -> None:
-    """A number such as `lr` differs by right on a resume. A switch such as `amsgrad` does not."""
-    name, options, saved = group
-    differing = _differences(saved, options)
-    switches = [key for key in differing if isinstance(options[key], bool) and key not in _HARMLESS]
-    if switches:
-        _warn(f"{name} was saved with {_shown(saved, switches)}", _shown(options, switches))
-
-
-def _warn_of_joined_groups(group: _Group, saved_by_name: Mapping[str, Options]) -> None:
-    for name, saved in saved_by_name.items():
-        if keys := _differences(saved, group.saved):
+    for other, its_saved in saved_by_name.items():
+        if keys := _differences(its_saved, saved):
             warn(
-                f"{name} was saved with {_shown(saved, keys)}, but is now in one group with "
-                f"{group.name}, and goes on with its {_shown(group.saved, keys)}."
+                f"{other} was saved with {_shown(its_saved, keys)}, but is now in one group with "
+                f"{name}, and goes on with its {_shown(saved, keys)}."
             )
             return
-
-
-def _warn_of_split_group(group: _Group, earlier: Sequence[_Group]) -> None:
-    name, options, saved = group
-    for other in earlier:
-        keys = [key for key in _differences(options, other.options) if key in saved]
-        if keys and not _differences(saved, other.saved):
-            _warn(
-                f"{name} was saved in one group with {other.name}, with {_shown(saved, keys)}",
-                f"{_shown(other.options, keys)} and {_shown(options, keys)}",
-            )
-            return
-
-
-def _warn(saved: str, in_code: str) -> None:
-    warn(
-        f"{saved}, where the code has {in_code}. The saved options hold; to use others, set them "
-        "in optimizer.param_groups after loading."
-    )

@@ -127,6 +127,6 @@ class Plan:
         self.ranks.together(check, doing)
         try:
             self.ranks.together(change, doing)
-        except EMAError as error:
+        except (EMAError, ValueError) as error:
             # Of the plain class, so that `resume` does not go on as if nothing had changed.
             raise EMAError(f"{error} The state is now partly loaded.") from error

@@ -12,12 +12,12 @@ import numpy as np
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from ..._base import sharding, storage, tensors
+from ..._base import pickles, sharding, storage, tensors
 from ..._base.sharding import Chunk
 from ..._base.url import Location
 from ...errors import Damaged, EMAError, NotFinite, cause, listing
 from .._format import archives, dcp_metadata, manifest, tree
-from .._format.archives import Place
+from .._format.archives import Place, Trust
 from .contents import Contents
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
@@ -31,6 +31,10 @@ class StoredPiece(NamedTuple):
     chunk: Chunk | None  # None if the value is no tensor
 
 
+def _index(piece: StoredPiece) -> MetadataIndex:
+    return MetadataIndex(piece.key, piece.chunk.offsets if piece.chunk else None)
+
+
 @dataclass
 class _Span:
     """Pieces that follow each other in one file, and so take one read or one request."""
@@ -42,21 +46,17 @@ class _Span:
 
 
 class Reader(Contents):
-    """A DCP folder whose metadata is sound and whose files are all there.
+    """A DCP folder whose metadata is sound and whose files are all there."""
 
-    Unless it is `trusted`, no value is read that would run code.
-    """
-
-    def __init__(self, path: Location, trusted: bool = True) -> None:
-        self.path = path
-        self._trusted = trusted
+    def __init__(self, path: Location, trust: Trust = Trust.WEIGHTS_ONLY) -> None:
+        self.path, self._trust = path, trust
         self._prefetched: dict[str, bytes] = {}
         try:
             metadata = storage.look_twice(self._open)
         except FileNotFoundError as error:
             raise self._vanished(error) from error
         super().__init__(metadata)
-        self._places: Mapping[MetadataIndex, Place] = metadata.storage_data
+        self._places: dict[MetadataIndex, Place] = metadata.storage_data
 
     # Opening
 
@@ -81,7 +81,7 @@ class Reader(Contents):
         self.version = (self.manifest.order if self.manifest else None, checksums)
 
         try:
-            metadata = dcp_metadata.parse(parts, self._trusted)
+            metadata = dcp_metadata.parse(parts, self._trust is Trust.STRANGER)
             data_sizes = dcp_metadata.file_ends(metadata)
         except Exception as error:  # a pickle can raise anything
             raise self._damaged(listing(metadata_files), cause(error)) from error
@@ -115,6 +115,15 @@ class Reader(Contents):
 
     def _damaged(self, name: str, how: str) -> Damaged:
         return Damaged(f"{self.path / name} is damaged ({how}). Use another copy or checkpoint.")
+
+    def take_own_values(self, rank: int) -> None:
+        """Put a rank's own values in place of rank 0's. Call this before reading any other."""
+        start = tree.own_key(rank, "")
+        for own in [key for key in self._items if key.startswith(start)]:
+            key = own.removeprefix(start)
+            self._items[key] = self._items[own]
+            for piece in self.pieces(own):
+                self._places[_index(piece._replace(key=key))] = self._place(piece)
 
     # What the manifest says
 
@@ -161,8 +170,7 @@ class Reader(Contents):
         return [piece for key in self._items for piece in self.pieces(key)]
 
     def _place(self, piece: StoredPiece) -> Place:
-        offsets = piece.chunk.offsets if piece.chunk else None
-        return self._places[MetadataIndex(piece.key, offsets)]
+        return self._places[_index(piece)]
 
     def _spans(self, pieces: Iterable[StoredPiece]) -> list[_Span]:
         """Group `pieces` into few reads. In a store, each read is a slow request."""
@@ -218,14 +226,19 @@ class Reader(Contents):
         spec = self.spec(piece.key)
         assert spec and piece.chunk
         try:
-            return archives.tensor(data, self._place(piece), spec.dtype, piece.chunk.sizes)
+            return archives.tensor(
+                data, self._place(piece), spec.dtype, piece.chunk.sizes, self._trust
+            )
         except ValueError as error:
             raise self._damaged(manifest.METADATA, f"{piece.key}: {error}") from error
-        except pickle.UnpicklingError:
-            raise EMAError(
-                f"{piece.key} in {self.path} is a tensor of a class that is not known here. Load "
-                "the checkpoint in a program that has imported that class, and export there."
-            ) from None
+        except pickles.UnsafeClass as error:
+            raise self._refusal(piece.key, error) from None
+
+    def _refusal(self, key: str, unsafe: pickles.UnsafeClass) -> EMAError:
+        fix = pickles.how_to_allow(unsafe)
+        if self._trust is Trust.STRANGER:
+            fix = "The command never does. Load the checkpoint in Python, and export there."
+        return pickles.UnsafeClass(f"Reading {key} in {self.path} would run code: {unsafe}. {fix}")
 
     def is_known_plain(self, piece: StoredPiece) -> bool:
         """Whether the metadata vouches that the piece is a plain tensor."""
@@ -259,11 +272,11 @@ class Reader(Contents):
         pieces = [StoredPiece(key, None) for key in keys if not self.spec(key)]
         self._prefetched = {piece.key: bytes(data) for piece, data in self.fetch(pieces)}
 
-    def value(self, key: str, like: Tensor | None = None, trusted: bool = False) -> Any:
+    def value(self, key: str, like: Tensor | None = None) -> Any:
         """One checked value. A tensor comes to the CPU, whole or else sharded as `like`."""
         spec = self.spec(key)
         if spec is None:
-            return self._unpickle(key, trusted or self._trusted)
+            return self._unpickle(key)
         if like is None:
             tensor = tensors.host_buffer(spec.shape, spec.dtype)
         else:
@@ -272,27 +285,21 @@ class Reader(Contents):
         Filling(self, {key: tensor}).run(check=True)
         return tensor
 
-    def _unpickle(self, key: str, trusted: bool) -> object:
+    def _unpickle(self, key: str) -> object:
         data = self._prefetched.get(key)
         if not data:
             _, view = next(self.fetch([StoredPiece(key, None)]))
             data = bytes(view)
         try:
-            return archives.load(memoryview(data), trusted)
-        except pickle.UnpicklingError:
-            if trusted:
-                raise
-            raise EMAError(
-                f"Reading {key} in {self.path} would run code, which the command never does. Load "
-                "the checkpoint in Python, if you trust it."
-            ) from None
+            return archives.load(memoryview(data), self._trust)
+        except pickles.UnsafeClass as error:
+            raise self._refusal(key, error) from None
 
-    def subtree(self, prefix: str, trusted: bool = False) -> Any:
+    def subtree(self, prefix: str) -> Any:
         """Whatever was saved at `prefix`, with its tensors whole."""
         # An outline holds pickled containers, so a stranger's is not read.
-        outline = self.outline(prefix) if self._trusted else None
-        read = partial(self.value, trusted=trusted)
-        return tree.build(outline or self.guessed_outline(prefix), read)
+        outline = None if self._trust is Trust.STRANGER else self.outline(prefix)
+        return tree.build(outline or self.guessed_outline(prefix), self.value)
 
 
 class _Target(NamedTuple):

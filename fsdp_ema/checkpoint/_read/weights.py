@@ -22,6 +22,7 @@ from ..._export.weights import Lazy, Spec, Values
 from ..._model.scan import is_extra_state
 from ...errors import Damaged, EMAError, listing, warn
 from .._format import manifest, tree
+from .._format.archives import Trust
 from .reader import Reader
 
 TOP = "."
@@ -53,7 +54,7 @@ class StandIns:
     @classmethod
     def of(cls, path: Location) -> "StandIns | None":
         is_checkpoint = manifest.is_checkpoint(storage.children(path))
-        return cls(Reader(path, trusted=False)) if is_checkpoint else None
+        return cls(Reader(path, Trust.STRANGER)) if is_checkpoint else None
 
     def _stand_in(self, key: str) -> Tensor | None:
         if not (spec := self._reader.spec(key)):
@@ -188,10 +189,7 @@ def average(reader: Reader, key: str) -> Average:
 
 
 def stored_value(reader: Reader, key: str, source: str) -> Lazy:
-    read = partial(reader.subtree, key)
-    # A module's extra state can be any object. It is the one thing that is read as trusted.
-    unpickle = partial(read, trusted=True) if is_extra_state(key) else None
-    return Lazy(Spec(source, *(reader.spec(key) or ())), read, unpickle=unpickle)
+    return Lazy(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
 
 
 def model(reader: Reader, key: str) -> Values:

@@ -19,10 +19,12 @@ SNAPSHOT = r"step-(\d+)-[0-9a-f]{8}"
 FROZEN = r"frozen-[0-9a-f]{8}"
 # In a store, an empty object that says: the folder of this name may hold unfinished work.
 UNFINISHED = ".unfinished-"
-_SUMMARY = ".catalog.json"
+SUMMARY = ".catalog.json"
+# For each root, the step that this process last saved or loaded there. A manifest records it.
+last_steps: dict[Location, int] = {}
 
 
-def _step_in(name: str) -> int:
+def step_in(name: str) -> int:
     number = re.search(r"\d+", name)
     return int(number[0]) if number else -1
 
@@ -37,11 +39,6 @@ class Saved(NamedTuple):
     @classmethod
     def of(cls, path: Location, record: manifest.Manifest) -> "Saved":
         return cls(record.order, path, record.step, record.finite, record.tags)
-
-    @property
-    def identity(self) -> tuple[str, int]:
-        """It differs from that of a checkpoint which replaces this one."""
-        return self.path.name, self.order
 
     def damage(self) -> Damaged | None:
         """What the manifest and the sizes of the files give away."""
@@ -61,7 +58,8 @@ class Saved(NamedTuple):
 class Catalog:
     """The folders in `root` that were saved under a name like `pattern`, and what else is there."""
 
-    def __init__(self, root: Location, pattern: str = CHECKPOINT) -> None:
+    def __init__(self, root: Location, pattern: str = CHECKPOINT, is_quick: bool = False) -> None:
+        """With `is_quick`, as for a save, only the head of a manifest on a disk is read."""
         self.root = root
         self._present = storage.look_twice(lambda: storage.children(root))
         if storage.of(root).has_stale_listings or not self._present:
@@ -72,6 +70,7 @@ class Catalog:
         self._denied: dict[str, OSError] = {}  # they may be sound, but cannot be read
         self._others: list[str] = []
         known = self._summary() if pattern == CHECKPOINT else {}
+        reads_heads = is_quick and not storage.of(root).is_remote
         unread = []
         for name in sorted(name for name, size in self._present.items() if size is None):
             if not re.fullmatch(pattern, name):
@@ -79,6 +78,12 @@ class Catalog:
                     self._others.append(name)
             elif name in known and UNFINISHED + name not in self._present:
                 self.saved.append(known[name])
+            elif (
+                reads_heads
+                and (head := manifest.read_head(root / name))
+                and head.step == step_in(name)
+            ):
+                self.saved.append(Saved.of(root / name, head))
             else:
                 unread.append(name)
         manifests = storage.read_each([root / name / manifest.NAME for name in unread])
@@ -97,7 +102,7 @@ class Catalog:
             if record is None:
                 data = storage.read(path / manifest.NAME)
             assert data is not None
-            if manifest.stated_step(data) in (_step_in(name), None):
+            if manifest.stated_step(data) in (step_in(name), None):
                 self.saved.append(Saved.of(path, record or manifest.decode(data, path)))
             else:
                 self._others.append(name)  # a renamed copy
@@ -111,7 +116,7 @@ class Catalog:
     def require_none_denied_after(self, step: int) -> None:
         """A checkpoint that cannot be read is not damaged, so no older one may stand in for it."""
         for name, error in self._denied.items():
-            if _step_in(name) > step:
+            if step_in(name) > step:
                 raise EMAError(
                     f"{self.root / name} may be the newest checkpoint, but cannot be read "
                     f"({cause(error)}). Make it readable, or move it away."
@@ -124,14 +129,13 @@ class Catalog:
 
     def _summary(self) -> dict[str, Saved]:
         with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
-            if _SUMMARY in self._present:
-                rows = json.loads(storage.read(self.root / _SUMMARY)).items()
+            if SUMMARY in self._present:
+                rows = json.loads(storage.read(self.root / SUMMARY)).items()
                 return {name: Saved(row[0], self.root / name, *row[1:]) for name, row in rows}
         return {}
 
-    def write_summary(self) -> None:
-        rows = {each.path.name: [each.order, *each[2:]] for each in self.saved}
-        storage.write(self.root / _SUMMARY, json.dumps(rows).encode())
+    def summary(self) -> bytes:
+        return json.dumps({each.path.name: [each.order, *each[2:]] for each in self.saved}).encode()
 
     @property
     def next_order(self) -> int:
@@ -142,7 +146,7 @@ class Catalog:
         name has a higher step."""
         found = []
         for name in self._others:
-            if after is None or _step_in(name) > after:
+            if after is None or step_in(name) > after:
                 with suppress(PermissionError):  # such as lost+found
                     if any(map(manifest.is_ours, storage.children(self.root / name))):
                         found.append(name)

@@ -7,19 +7,20 @@ own, and it is whatever the manifest names, which is written last. All of this r
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 from uuid import uuid4
 
 from ..._base import storage
 from ..._base.storage import disk
 from ..._base.storage.interface import Where
+from ..._base.storage.object_store import ObjectStore
 from ..._base.url import Location, Url
 from ..._base.writer_lock import WriterLock
 from ...errors import Damaged, EMAError, cause, warn
 from .._format import manifest
-from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, UNFINISHED, Catalog
+from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, SUMMARY, UNFINISHED, Catalog
 
 # A folder cannot replace another in one step. The old one waits under this suffix, complete.
 _REPLACED = ".replaced"
@@ -133,23 +134,35 @@ class _ByRename(Commit[Path]):
 
 
 class _ByManifest(Commit[Url]):
+    """A job that was overtaken may still have a request on its way, which can land at any time.
+
+    It does no harm to a file with a name of that job's own. The names that jobs share are changed
+    by `_replace` alone. And files are deleted only from a listing that was made under the lock.
+    """
+
+    def _replace(self, file: Url, data: bytes | None) -> None:
+        """Any job that overtakes us after the check of the lock changes the file's version."""
+        store = cast(ObjectStore, storage.of(file))
+        for is_last_try in (False, True):
+            version = store.version(file)
+            self.lock.confirm()
+            # It may be a late request of an older job that has changed the version.
+            with nullcontext() if is_last_try else suppress(OSError):
+                return store.replace(file, version, data)
+
     def begin(self) -> Stage:
         for name in storage.children(self.root):
             if re.fullmatch(rf"{re.escape(UNFINISHED)}({CHECKPOINT}|{SNAPSHOT}|{FROZEN})", name):
                 folder = self.root / name.removeprefix(UNFINISHED)
                 with housekeeping(f"clear up {folder}"):
                     self._tidy(folder)
-        present = storage.children(self.path)
-        self._refuse_foreign(present)
+        self._refuse_foreign(storage.children(self.path))
         storage.write(self.root / (UNFINISHED + self.path.name), b"")
         token = f".{self._id[:12]}"
-        # The checkpoint that is being replaced needs its metadata until the commit.
-        return Stage(
-            self.path.name, token, manifest.METADATA + token if present else manifest.METADATA
-        )
+        return Stage(self.path.name, token, manifest.METADATA + token)
 
     def finish(self, record: bytes) -> None:
-        storage.write(self.path / manifest.NAME, record)
+        self._replace(self.path / manifest.NAME, record)
         self.lock.confirm()
         with housekeeping(f"clear up after saving {self.path}"):
             self._tidy(self.path, manifest.decode(record, self.path))
@@ -161,7 +174,7 @@ class _ByManifest(Commit[Url]):
 
     def delete(self, old: Url) -> None:
         storage.write(self.root / (UNFINISHED + old.name), b"")
-        storage.remove(old, [manifest.NAME])
+        self._replace(old / manifest.NAME, None)
         self._tidy(old)
 
     def _tidy(self, folder: Url, record: manifest.Manifest | None = None) -> None:
@@ -177,14 +190,18 @@ class _ByManifest(Commit[Url]):
         if record:
             if record.metadata_file != manifest.METADATA:  # dcp.load looks for the usual name
                 metadata = storage.read(folder / record.metadata_file)
-                storage.write(folder / manifest.METADATA, metadata)
+                self._replace(folder / manifest.METADATA, metadata)
             kept = {manifest.NAME, manifest.METADATA, *record.files}
             ours = filter(manifest.is_ours, present)
             storage.remove(folder, [name for name in ours if name not in kept])
         elif not is_damaged:
-            place.remove_tree(folder)
+            self._replace(folder / manifest.METADATA, None)
+            files = [name for name, size in present.items() if size is not None]
+            storage.remove(folder, [name for name in files if name != manifest.METADATA])
+            for name in present.keys() - files:
+                place.remove_tree(folder / name)
         if re.fullmatch(CHECKPOINT, folder.name):
-            Catalog(self.root).write_summary()
+            self._replace(self.root / SUMMARY, Catalog(self.root).summary())
         storage.remove(self.root, [UNFINISHED + folder.name])
 
 

@@ -1,12 +1,11 @@
 """Which checkpoints a save may delete or replace. Never the last one to go on from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 from ..._base import storage
 from ..._base.url import Location
-from ...errors import EMAError, warn
+from ...errors import EMAError
 from .._format import manifest
 from .._read.reader import Reader
 from .catalog import Catalog, Saved
@@ -14,37 +13,6 @@ from .commit import Commit, housekeeping
 
 # Checking a checkpoint for lost files costs a listing, so only so many recent ones are checked.
 _RECENT = 10
-
-
-@dataclass
-class _Lineage:
-    """What this process knows of a root that it resumed from.
-
-    A fault of the storage can make `resume` miss a sound checkpoint, or pass over it. The saves
-    that follow would take it for an old one, and prune the run's best progress. So whatever is
-    neither behind the resume nor saved by this process is read in full before it may go.
-    """
-
-    prunable: set[tuple[str, int]]  # by `Saved.identity`
-    spared: set[tuple[str, int]] = field(default_factory=set)
-
-
-_lineages: dict[Location, _Lineage] = {}
-
-
-def note_resume(root: Location, behind: Sequence[Saved]) -> None:
-    """`behind` is the checkpoint that was resumed, if any, and the older ones."""
-    _lineages[root.absolute()] = _Lineage({each.identity for each in behind})
-
-
-def note_load(path: Location) -> None:
-    """The user has chosen where to go on from, and so has given up whatever came later."""
-    _lineages.pop(path.absolute().parent, None)
-
-
-def note_save(path: Location, order: int) -> None:
-    if lineage := _lineages.get(path.parent):
-        lineage.prunable.add((path.name, order))
 
 
 def _is_complete(checkpoint: Saved) -> bool:
@@ -60,23 +28,6 @@ def _is_sound(checkpoint: Saved) -> bool:
         Reader(checkpoint.path).verify()
     except (EMAError, OSError):
         return False
-    return True
-
-
-def _was_missed_by_resume(checkpoint: Saved) -> bool:
-    lineage = _lineages.get(checkpoint.path.parent)
-    if lineage is None or checkpoint.identity in lineage.prunable:
-        return False
-    if checkpoint.identity in lineage.spared:
-        return True
-    if checkpoint.finite is False or not _is_sound(checkpoint):
-        lineage.prunable.add(checkpoint.identity)
-        return False
-    lineage.spared.add(checkpoint.identity)
-    warn(
-        f"{checkpoint.path} is sound, but this run did not resume from it or save it, so it is not "
-        "pruned. To go on from it, give it to checkpoint.load(); else delete it."
-    )
     return True
 
 
@@ -135,11 +86,16 @@ def _is_unchanged(checkpoint: Saved) -> bool:
     return record is not None and Saved.of(checkpoint.path, record) == checkpoint
 
 
-def prune(commit: Commit[Any], keep: int) -> None:
-    """After a save. It spares the newest holder of each tag, and the newest finite checkpoint."""
-    catalog = Catalog(commit.root)
+def prune(commit: Commit[Any], keep: int, step: int) -> None:
+    """After the save of `step`. It spares each tag's newest holder, and the newest finite one."""
+    catalog = Catalog(commit.root, is_quick=True)
     catalog.warn_of_denied()
-    newest_first = [each for each in reversed(catalog.saved) if not _was_missed_by_resume(each)]
+    # A fault of the storage can make `resume` miss the run's best progress. So a checkpoint stays
+    # until the run has passed its step.
+    ahead = {
+        each.path.name for each in catalog.saved if each.step > step and each.finite is not False
+    }
+    newest_first = [each for each in reversed(catalog.saved) if each.path.name not in ahead]
     if len(newest_first) <= keep:
         return
     doomed = _beyond_keep(newest_first, keep)

@@ -3,7 +3,6 @@
 import io
 import pickle
 from collections.abc import Callable
-from dataclasses import asdict
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,14 +13,14 @@ from torch import Tensor
 
 from ..._average import across_ranks, stored_form
 from ..._average.engine import Engine
-from ..._base import memory, replicas, sharding, tensors
+from ..._base import memory, pickles, replicas, sharding, tensors
 from ..._base.collective import Ranks
 from ..._base.sharding import Chunk
 from ..._export import libraries
 from ..._export.folder import Folder
 from ..._export.weights import Spec, specs_of
-from ..._model.scan import Scan
-from ...errors import EMAError, cause, listing, warn
+from ..._model.scan import Entry, Scan
+from ...errors import EMAError, cause, warn
 from .._format import manifest, tree
 
 
@@ -31,8 +30,15 @@ class Role(Enum):
     WEIGHT = "refused if it differs; must be finite"
     BUFFER = "rank 0's is stored, as BatchNorm's differ; must hold no NaN"
     SHARD_STATE = "an optimizer's, for a sharded parameter: refused if it differs"
-    PLAIN = "a warning if it differs"
+    PLAIN = "each rank's is stored if it differs"
     UNCHECKED = "the lowest rank's is stored"
+
+
+def role_of(entry: Entry) -> Role:
+    """A buffer may be NaN on purpose. Only a normalization statistic shows divergence by that."""
+    if not entry.is_buffer:
+        return Role.WEIGHT
+    return Role.BUFFER if entry.statistic_of else Role.UNCHECKED
 
 
 class Piece(NamedTuple):
@@ -67,6 +73,13 @@ def _archive(value: object) -> bytes:
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
+
+
+def _warn_if_unsafe(key: str, archive: bytes) -> None:
+    try:
+        pickles.load(io.BytesIO(archive), is_bounded=False)
+    except pickles.UnsafeClass as name:
+        warn(f"{key} is saved, but a load will refuse it by default. {pickles.how_to_allow(name)}")
 
 
 def _is_dense(value: Any) -> bool:
@@ -110,6 +123,7 @@ class Capture:
         # The items whose values tell whether training has diverged, and whether each may be a mask.
         self.may_be_infinite: dict[str, bool] = {}
         self._claims: dict[str, replicas.Claims] = {}
+        self._loadable: set[int] = set()  # the digests of the values that were tried
         self._roles: dict[str, Role] = {}
         self._averages: dict[str, tuple[Engine, Scan]] = {}
         self._metas: dict[str, tuple[tree.Path, str]] = {}
@@ -131,7 +145,10 @@ class Capture:
         if not _is_dense(value):
             digest = _digest(key, value)
             self._claims[key] = replicas.Claims(None, {None: digest})
-            self.pieces.append(Piece(key, None, _archive(value)))
+            self.pieces.append(Piece(key, None, archive := _archive(value)))
+            if digest not in self._loadable:
+                _warn_if_unsafe(key, archive)
+                self._loadable.add(digest)
             return tree.LEAF, key, None
         if sharding.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
@@ -168,12 +185,12 @@ class Capture:
         scan = engine.scan_live("save the average")
         state = engine.state(scan)
         for name, shard in state["shadow"].items():
-            role = Role.BUFFER if scan.by_name[name].is_buffer else Role.WEIGHT
+            role = role_of(scan.by_name[name])
             if narrow and role is Role.WEIGHT:
                 shard = narrow(name, shard)
             self.add((*path, "shadow", name), shard, role)
         for name, tensor in state.get("target", {}).items():
-            self.add((*path, "target", name), tensor, Role.BUFFER)
+            self.add((*path, "target", name), tensor, Role.UNCHECKED)
         for name in ("step", "num_updates"):
             self.add((*path, name), state[name], Role.UNCHECKED)
         self._averages[tree.flat(path)] = engine, scan
@@ -200,36 +217,41 @@ class Capture:
         if ranks.rank == 0:
             self._describe(stages)
         assignment = replicas.assign(ranks, self._claims)
-        self._judge(assignment.differing)
+        plain = self._judge(assignment.differing)
 
         def is_ours_to_write(piece: Piece) -> bool:
             # Pipeline stages have different containers. Without an outline, each loads its own.
             if piece.key.startswith(tree.OUTLINES) and piece.key in assignment.differing:
-                return False
+                return piece.key in plain and piece.chunk in assignment.own.get(piece.key, ())
             return piece.chunk in assignment.own.get(piece.key, ())
 
+        ours = [piece for piece in self.pieces if piece.key in plain and ranks.rank]
         self.pieces = list(filter(is_ours_to_write, self.pieces))
+        for piece in ours:
+            key = tree.own_key(ranks.rank, piece.key)
+            self.paths[key] = (key,)
+            if piece.chunk:
+                self.tensors[key] = self.tensors[piece.key]
+            self.pieces.append(piece._replace(key=key))
+        if plain and ranks.rank == 0:
+            self.add((tree.DIFFERING,), (ranks.size, sorted(set(plain.values()))), Role.UNCHECKED)
         self._averages, self._models, self._claims = {}, {}, {}
 
-    def _judge(self, differing: dict[str, int]) -> None:
-        """Collective. Refuse or warn of the values that differ by rank, as their roles say."""
-        own = {key: self._roles[key] for key in differing if key in self._roles}
-        roles: dict[str, Role] = {}
+    def _judge(self, differing: dict[str, int]) -> dict[str, str]:
+        """Collective. Refuse weights that differ by rank. Returns the plain values that do, each
+        with its top-level key."""
+        own = {
+            key: (self._roles[key], self.paths[key][0]) for key in differing if key in self._roles
+        }
+        refused, plain = {}, {}
         for _, found in self.ranks.distinct(own):
-            roles |= found
-        refused, plain = {}, []
-        for key, role in roles.items():
-            if role in (Role.WEIGHT, Role.SHARD_STATE):
-                refused[key] = differing[key]
-            elif role is Role.PLAIN:
-                plain.append(key.removeprefix(tree.OUTLINES))
+            for key, (role, top_key) in found.items():
+                if role in (Role.WEIGHT, Role.SHARD_STATE):
+                    refused[key] = differing[key]
+                elif role is Role.PLAIN:
+                    plain[key] = str(top_key).removeprefix(tree.OUTLINES)
         replicas.refuse_differing(refused)
-        if plain:
-            warn(
-                f"The ranks have different values of {listing(plain)}, and only one value is "
-                "stored for all. To give each its own back, make that a top-level value "
-                "of the state, wrapped in checkpoint.PerRank(...)."
-            )
+        return plain
 
     def _key_of_model(self, wanted: Scan) -> str | None:
         """Where the state has the model of an average, which may be a part of a larger one."""
@@ -255,15 +277,19 @@ class Capture:
                 specs.setdefault(key, {}).update(model.specs)
         # A model and its average mostly want the same folder, and a library is slow to tell it.
         folders: dict[tuple[int, frozenset[str]], dict[str, object]] = {}
-        for key, (scan, _, tracked) in self._models.items():
+        for key in sorted(self._models, key=self._averages.__contains__):
+            scan, _, tracked = self._models[key]
             question = id(scan.parts[0]), tracked
             if question not in folders:
                 try:
                     folder = libraries.describe(scan.parts[0], specs[key], tracked)
-                    folders[question] = asdict(folder)
+                    folders[question] = vars(folder)
                 except Exception as error:  # a library's own code, and no reason to lose a save
                     folders[question] = {"error": cause(error)}
-            if folders[question] != asdict(Folder()):
+            is_its_models = folders[question] == described.libraries.get(
+                described.own_model.get(key) or ""
+            )
+            if folders[question] != vars(Folder()) and not is_its_models:
                 described.libraries[key] = folders[question]
 
     def copy_to_host(self) -> None:

@@ -185,7 +185,7 @@ def write(
         commits[0].finish(record.to_bytes())
         if keep:
             with commit.housekeeping(f"prune {path.parent}"):
-                retention.prune(commits[0], keep)
+                retention.prune(commits[0], keep, record.step)
         commits[0].lock.release()
         return Written(sum(files.values()), list(diverged))
 
