@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._base import internals, memory, sharding
+from .._base import internals, memory, pinned, sharding
 from .._model.filters import Selection
 from .._model.scan import Entry, Model, Scan, parts_of, require_values
 from .._model.watch import Watch
 from ..errors import EMAError, listing, warn
-from . import following, kernels, pinned
+from . import following, kernels
 from .following import Tracked
 from .updater import Updater
 

@@ -8,8 +8,9 @@ from torch import nn
 import simulated_device
 from accelerator import on_an_accelerator, on_cuda, on_the_simulation, sharded_on
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema._average import kernels, offload, pinned
+from fsdp_ema._average import kernels, offload
 from fsdp_ema._average.engine import engine_of
+from fsdp_ema._base import pinned
 from models import Net, adam, drift, follow, loss, outputs, plain_outputs, train, whole
 from reference import Reference, assert_close, assert_same
 from simulated_device import State

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._base import sharding
+from . import sharding
 
 
 def _rounded_up(size: int) -> int:
