@@ -16,6 +16,7 @@ test: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
+	$(BIN)/torchrun --standalone --nproc-per-node gpu -m fsdp_ema check
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt

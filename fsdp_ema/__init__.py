@@ -2,6 +2,7 @@
 
 from . import checkpoint, posthoc, schedules
 from ._average.optimizer_hooks import Handle
+from ._base.report import __version__
 from ._base.url import Url
 from ._export.stream import TensorSpec, WeightStream
 from ._model.filters import Filter
@@ -18,6 +19,7 @@ __all__ = [
     "TensorSpec",
     "Url",
     "WeightStream",
+    "__version__",
     "checkpoint",
     "posthoc",
     "schedules",

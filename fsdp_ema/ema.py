@@ -50,7 +50,8 @@ class EMA(HasEngine, Stateful):
             of the normalization layers that are averaged; or with a target, no buffer.
         target: A second module, sharded alike, to keep equal to the average.
         target_buffers: Whether the target's buffers follow the model's or are its own.
-        fused: Cast and average 16-bit weights in one `torch.compile` kernel.
+        fused: Make the update one pass: a Triton kernel on CUDA, and elsewhere a `torch.compile`
+            kernel for 16-bit weights.
         store_in_target: The target's own shards are the average, so there is no second copy.
             None is wherever they have the dtype and the device that the shadow would have.
         target_names: A tensor's name in the target: parts of names to replace, or a function. With

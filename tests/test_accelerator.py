@@ -10,9 +10,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import fsdp_ema
+import simulated_device
 from accelerator import (
+    as_one_rank_of_two,
     capturing,
     keep_busy,
+    needs_simulation,
     no_host_waits,
     on_an_accelerator,
     on_cuda,
@@ -23,6 +26,7 @@ from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._average import kernels, offload
 from fsdp_ema.checkpoint._read.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
+from ranks import run
 from reference import Reference, assert_close, assert_same
 from simulated_device import State
 
@@ -124,6 +128,91 @@ def test_a_queued_forward_pass_sees_the_weights_of_the_moment_it_was_queued(kind
     read_outputs_only_after_the_swap(kind)
 
 
+def swap_between_a_forward_and_a_backward_pass():
+    torch.manual_seed(0)
+    model = as_one_rank_of_two(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
+    ema, inputs, gradients = EMA(model, 0.5), torch.ones(2, 4).to("sim"), []
+    ema.update()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.to_local().add_(1)
+    ema.update()
+    for has_swap in (False, True):
+        loss = model(inputs).square().sum()
+        if has_swap:
+            with torch.no_grad(), ema.apply_to_model():
+                model(inputs).cpu()
+        loss.backward()
+        gradients.append([parameter.grad.to_local().cpu() for parameter in model.parameters()])
+        model.zero_grad()
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@on_the_simulation
+def test_a_swap_between_a_forward_and_a_backward_pass_leaves_the_gradients_exact(kind):
+    swap_between_a_forward_and_a_backward_pass()
+
+
+@pytest.mark.parametrize("options", [{}, {"store_in_target": False}], ids=str)
+@on_the_simulation
+def test_a_teachers_block_gathers_what_the_update_wrote(kind, options):
+    model, teacher = (as_one_rank_of_two(nn.Sequential(nn.Linear(4, 4, False))) for _ in "ab")
+    ema, inputs = EMA(model, 0.5, target=teacher, **options), torch.ones(4).to(kind)
+    ema.update()
+    with torch.no_grad():
+        before = teacher(inputs).cpu()
+        model[0].weight.to_local().mul_(3)
+        ema.update()
+        # Only a pass through the root would wait by itself.
+        torch.testing.assert_close(teacher[0](inputs).cpu(), 2 * before)
+
+
+def many_tensors(kind):
+    return sharded_on(kind, nn.Sequential(*(nn.Linear(4, 4) for _ in range(12))))
+
+
+def swap(ema):
+    with ema.apply_to_model():
+        pass
+
+
+CALLS = {
+    "save": ({}, lambda ema, state, folder: checkpoint.save(state, folder, step=1)),
+    "async_save": ({}, lambda _, state, to: checkpoint.async_save(state, to, step=1).result()),
+    "export": ({}, lambda ema, state, folder: ema.export(folder / "a.safetensors")),
+    "async_export": ({}, lambda ema, _, to: ema.async_export(to / "a.safetensors").result()),
+    "stream": ({}, lambda ema, state, folder: list(ema.stream())),
+    "health": ({}, lambda ema, state, folder: ema.health()),
+    "swap": ({"backup_device": "cpu"}, lambda ema, state, folder: swap(ema)),
+    "teacher": ({"device": "cpu", "target": True}, lambda ema, state, folder: ema.update()),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@on_the_simulation
+def test_the_host_does_not_wait_for_each_tensor(kind, name, tmp_path):
+    (options, call), model = CALLS[name], many_tensors(kind)
+    teacher = {"target": many_tensors(kind)} if "target" in options else {}
+    optimizer, ema = adam(model), EMA(model, 0.01, **options | teacher)
+    model(torch.ones(4).to(kind)).sum().backward()
+    optimizer.step(), ema.update()
+    before = State.host_waits
+    call(ema, full_state(model, optimizer, ema), tmp_path)
+    assert State.host_waits - before <= 8, State.host_waits - before
+
+
+def export_behind_queued_work(kind, folder):
+    model = many_tensors(kind)
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    follow(model, range(2), ema, reference)
+    assert_close(load_file(ema.async_export(folder / "a.safetensors").result()), reference.state())
+
+
+@on_an_accelerator
+def test_an_export_has_the_work_that_was_queued_before_it(kind, tmp_path):
+    export_behind_queued_work(kind, tmp_path)
+
+
 WAITS = [
     pytest.param((str(file), number), id=f"{file.name}: {line.strip()}")
     for file in sorted(Path(fsdp_ema.__file__).parent.rglob("*.py"))
@@ -132,14 +221,22 @@ WAITS = [
 ]
 
 
-@pytest.mark.parametrize("wait", WAITS)
-@on_the_simulation
-def test_taking_out_any_one_wait_of_the_package_fails_the_tests_above(kind, wait):
+def scenarios_without(wait, folder):
+    simulated_device.install()
     State.ignored_wait = wait
-    with pytest.raises(AssertionError):
-        overwrite_the_weights_right_after_each_update(kind, offloaded=False)
-        overwrite_the_weights_right_after_each_update(kind, offloaded=True)
-        read_outputs_only_after_the_swap(kind)
+    with pytest.raises((AssertionError, EMAError)):
+        overwrite_the_weights_right_after_each_update("sim", offloaded=False)
+        overwrite_the_weights_right_after_each_update("sim", offloaded=True)
+        read_outputs_only_after_the_swap("sim")
+        export_behind_queued_work("sim", folder)
+        State.order = "early"
+        swap_between_a_forward_and_a_backward_pass()
+
+
+@needs_simulation
+@pytest.mark.parametrize("wait", WAITS)
+def test_taking_out_any_one_wait_of_the_package_fails_the_tests_above(wait, tmp_path):
+    run(1, scenarios_without, wait, tmp_path)
 
 
 @on_an_accelerator

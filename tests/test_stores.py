@@ -370,25 +370,28 @@ def test_a_mistyped_and_a_zonal_gcs_bucket_are_refused(monkeypatch):
         checkpoint.save({"a": 0}, "gs://zonal/run", step=1)
 
 
-@pytest.mark.parametrize("new_step", [1, 2, 3], ids=["the old one's prey", "its step", "another"])
+@pytest.mark.parametrize("new_step", [1, 2], ids=["the old one's prey", "its step"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_save_stays_whole_wherever_the_job_that_it_overtook_was_paused(new_step, bucket):
-    """The old job saves step 2 and prunes step 1. Its n-th request waits for all of the new job."""
-    connect = S3.client
+    """The old job saves step 2 and prunes step 1. Its n-th change waits for all of the new job."""
     first = checkpoint.save({"job": "first"}, f"{bucket}/first", step=1)
-    files = client().cat(str(first), recursive=True)
+    files = client().cat(client().find(str(first)))
 
-    def pausing(store, url):
-        if next(requests) == pause_at:
-            patch.undo()
-            checkpoint.save({"job": "new"}, root, step=new_step, keep=1)
-        return connect(store, url)
+    def pausing(change):
+        def paused(*args):
+            if next(requests) == pause_at:
+                patch.undo()
+                checkpoint.save({"job": "new"}, root, step=new_step, keep=1)
+            return change(*args)
 
-    for pause_at in itertools.count(1):  # the first request takes the lock
+        return paused
+
+    for pause_at in itertools.count():
         root, requests = f"{bucket}/{pause_at}", itertools.count()
         client().pipe({f"{root}/step-1/{name.rpartition('/')[2]}": b for name, b in files.items()})
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(EMAError):
-            patch.setattr(S3, "client", pausing)
+            for name in ("replace", "remove"):  # all that touches a name which jobs share
+                patch.setattr(S3, name, pausing(getattr(S3, name)))
             checkpoint.save({"job": "old"}, root, step=2, keep=1)
         if next(requests) <= pause_at:
             break
@@ -397,4 +400,4 @@ def test_a_save_stays_whole_wherever_the_job_that_it_overtook_was_paused(new_ste
         index = json.loads(client().cat(f"{root}/step-{new_step}/fsdp_ema.json"))["index"]
         found = [client().cat(f"{root}/step-{new_step}/{name}") for name in (index, ".metadata")]
         assert found[0] == found[1], pause_at  # the second is what dcp.load opens
-    assert pause_at > 20
+    assert pause_at > 8

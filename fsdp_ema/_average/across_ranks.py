@@ -1,20 +1,20 @@
 """What only all ranks together can tell of an average: that it is one, and how it is doing."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from .._base import collective, sharding, tensors
+from .._base import collective, internals, sharding, tensors
 from .._base.collective import Ranks
 from .._model import copying, filters, swap
 from .._model.scan import Scan
 from ..errors import EMAError, listing
-from . import stored_form
+from . import kernels, stored_form
 from .engine import Engine
 
 _SAME_CALLS = "Call update() and reset() on every rank."
@@ -104,6 +104,21 @@ def scan_together(
     return scan
 
 
+def _squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: bool) -> Tensor:
+    """`tensors.squared_distance` over all `(average, live)`, with few calls for many tensors."""
+    averages, lives = zip(*pairs, strict=True)
+    scratch, dtype = kernels.Scratch(lives[0].device), torch.result_type(averages[0], lives[0])
+    batches = kernels.Batches(lives, scratch.limit(dtype, 1))
+    rows = scratch.take(dtype, 2, batches.largest)
+    total = torch.zeros(3, dtype=torch.float64, device=scratch.device)
+    for both in zip(batches.of(averages), batches.of(lives), strict=True):
+        for row, batch in zip(rows, both, strict=True):
+            internals.foreach_copy(kernels.lay_out(row, batch), batch)
+        average, live = rows[:, : sum(piece.numel() for piece in both[0])]
+        total += tensors.squared_distance(average, live, is_buffer)
+    return total
+
+
 def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
     """Collective."""
     scan = scan_together(ranks, engine, "measure the average")
@@ -114,19 +129,19 @@ def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
 
     def sums() -> list[float]:
         lives, averages = swap.unswapped(scan), engine.shards(scan)
-        # The sums stay on their devices until the end, so that the host waits only once for each.
-        by_device: dict[torch.device, torch.Tensor] = {}
+        alike: dict[tuple[float, bool, object], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for entry in entries:
             live = sharding.local(lives[entry.name]).detach()
             average = sharding.local(averages[entry.name]).detach()
             # Each shard counts once, however many ranks hold it.
             share = sharding.shard_count(entry.tensor) / holders[entry.name]
-            own = share * tensors.squared_distance(average, live, entry.is_buffer)
-            by_device[own.device] = own + by_device.get(own.device, 0)
-        total = torch.zeros(3, device="cpu")
-        for own in by_device.values():
-            total = total + own.cpu()
-        return total.tolist()
+            kind = live.device, live.dtype, average.dtype
+            alike[share, entry.is_buffer, kind].append((average, live))
+        parts = [
+            share * _squared_distance(pairs, is_buffer)
+            for (share, is_buffer, _), pairs in alike.items()
+        ]
+        return [sum(column) for column in zip([0.0] * 3, *tensors.read_all(parts), strict=True)]
 
     apart, size, own_size = ranks.reduce(
         ranks.together(sums, "measure the average"), dist.ReduceOp.SUM

@@ -8,7 +8,8 @@ holds the average.
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -143,10 +144,15 @@ class Engine:
                 notices.warn_of_replaced_weights()
             self._holds_given_weights, self._refitted = False, {}
         if decay is not None or (target and moves):
-            writing = target.updating(to_live=decay is None) if target else nullcontext()
-            with record_function("fsdp_ema.update"), writing:
-                if decay is not None:
-                    self.shadow.average(decay, step, step // rule.update_every, overlap)
+            count = step // rule.update_every
+            average = (
+                None if decay is None else partial(self.shadow.average, decay, step, count, overlap)
+            )
+            with record_function("fsdp_ema.update"):
+                if target:
+                    target.update(average)
+                elif average:
+                    average()
         rule.move(step, decay)
         if was_waiting:
             self.shadow.set_following(rule.waiting)

@@ -114,8 +114,10 @@ def _identity(engine: Engine, optimizer: Optimizer) -> tuple[object, int] | None
 
 
 def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Engine, Hashable]]:
-    found = [(e, _identity(e, optimizer)) for e in list(living) if e.start or e.is_attached]
-    found = [(engine, identity) for engine, identity in found if identity]
+    found: list[tuple[Engine, Hashable]] = []
+    for engine in list(living):
+        if (engine.start or engine.is_attached) and (identity := _identity(engine, optimizer)):
+            found.append((engine, identity))
     closure = kwargs.get("closure", [*args, None][1])
     if not found or internals.is_nested_step(optimizer) or _is_dummy(optimizer, closure):
         return []

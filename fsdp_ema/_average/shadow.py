@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._base import internals, memory, pinned, sharding
+from .._base import memory, pinned, sharding, tensors
 from .._model.filters import Selection
 from .._model.scan import Entry, Model, Scan, parts_of, require_values
 from .._model.watch import Watch
@@ -42,6 +42,8 @@ class Shadow:
         # Set by a target. It gives the target's tensor that holds each entry's average.
         self.find_homes: Callable[[Scan], dict[Entry, Tensor]] | None = None
         self._homes: dict[str, Tensor] = {}  # as of the last scan, by the name in the model
+        # The target's tensors that get a copy of an average, which a fused update can write too.
+        self.mirrors: dict[str, Tensor] = {}
         self._fused = fused
 
     def tracked(self, scan: Scan) -> list[Entry]:
@@ -105,14 +107,14 @@ class Shadow:
         return averages
 
     def _set(self, records: list[Tracked]) -> None:
-        tensors = {name: record.average for record in records for name in record.names}
-        is_unchanged = tensors.keys() == self.tensors.keys() and all(
-            self.tensors[name] is average for name, average in tensors.items()
+        averages = {name: record.average for record in records for name in record.names}
+        is_unchanged = averages.keys() == self.tensors.keys() and all(
+            self.tensors[name] is average for name, average in averages.items()
         )
         self.records = records
         self.by_name = {name: record for record in records for name in record.names}
         if not is_unchanged:  # those who keep plans tell by the identity of `tensors`
-            self.tensors, self.updater = tensors, None
+            self.tensors, self.updater = averages, None
 
     def drop_lost(self) -> list[str]:
         """Give up the averages that no longer fit the model. Returns their names."""
@@ -210,10 +212,9 @@ class Shadow:
     @torch.no_grad()
     def copy_live(self, scan: Scan, only: Collection[str] | None = None) -> None:
         entries = [entry for entry in self.tracked(scan) if only is None or entry.name in only]
-        internals.foreach_copy(
-            [sharding.local(self.tensors[entry.name]) for entry in entries],
-            [sharding.local(entry.tensor) for entry in entries],
-        )
+        averages = (sharding.local(self.tensors[entry.name]) for entry in entries)
+        lives = (sharding.local(entry.tensor) for entry in entries)
+        tensors.overwrite_all(zip(averages, lives, strict=True))
 
     def set_following(self, follows_live: bool, but_for: Collection[str] = ()) -> None:
         for record in self.records:
@@ -224,15 +225,16 @@ class Shadow:
         names = {name for name, record in self.by_name.items() if record.follows_live}
         self.copy_live(scan, names - self._homes.keys())
 
-    def average(self, decay: float, step: int, count: int, overlap: bool) -> None:
+    def average(self, decay: float, step: int, count: int, overlap: bool) -> Collection[str]:
         """`shadow.lerp_(live, 1 - decay)`. With `overlap`, the caller calls `release_weights`.
 
-        `step` and `count`, which rises by 1 with each update, seed the noise of rounding.
+        `step` and `count`, which rises by 1 with each update, seed the noise of rounding. Returns
+        the names whose `mirrors` it has written.
         """
         if decay == 0:
             self.join(scan := self.rescan())
             self.copy_live(scan)  # lerp_ with weight 1 would keep a NaN
-            return
+            return ()
         live_shards = self.updater.watch.shards() if self.updater else None
         if live_shards is None:
             self.updater = self._plan()
@@ -241,6 +243,7 @@ class Shadow:
         if decay < 1:
             move = kernels.Move(1 - decay, kernels.dither_gain(1 - decay, count), str(step))
             self.updater.run(live_shards, move, overlap)
+        return self.updater.mirrored if decay < 1 else ()
 
     def _plan(self) -> Updater:
         scan = self.rescan()
@@ -250,7 +253,13 @@ class Shadow:
         frozen = list(filter(self.selection.allows, untracked))
         is_pruned = any(record.masks for record in self.records)
         masks = following.pruning_masks(scan) if is_pruned else []
-        return Updater(tracked, self.tensors, Watch(scan, tracked + masks, frozen), self._fused)
+        watch = Watch(scan, tracked + masks, frozen)
+        return Updater(tracked, self.tensors, self.mirrors, watch, self._fused)
+
+    def set_mirrors(self, mirrors: dict[str, Tensor]) -> None:
+        if self._fused:
+            self.finish()
+            self.mirrors, self.updater = mirrors, None
 
     def release_weights(self) -> None:
         """After this, whatever writes the weights does so only once the update has read them."""

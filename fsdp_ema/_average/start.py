@@ -55,8 +55,10 @@ class Start:
     def _follow(self, entries: Iterable[Entry], into_target: bool = True) -> None:
         if self._target and into_target:
             self._target.follow(entries)  # first, since it may find that the target was loaded
+        copies = []
         for entry in entries:
             record, live = self._shadow.by_name.get(entry.name), entry.present
             is_ours = record and record.follows_live and not self._shadow.is_in_target(entry)
             if record and is_ours and live is not None and sharded_alike(record.average, live):
-                tensors.overwrite(sharding.local(record.average), sharding.local(live))
+                copies.append((sharding.local(record.average), sharding.local(live)))
+        tensors.overwrite_all(copies)

@@ -14,8 +14,8 @@ A forward pass writes buffers, and is no load. So buffers are never stored in th
 of them counts only together with a fill of parameters.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -62,7 +62,7 @@ class Target:
         self._pairs: dict[Place, Pair] = {}  # by each place in the target
         self._loaded: set[Place] = set()  # since the last update
         self.just_loaded: set[Place] = set()  # the engine clears it where a load of its own begins
-        self._hashes: dict[Place, tuple[object, int]] = {}  # of what we wrote, until the first step
+        self._hashes: dict[Place, _Hash] = {}  # of what we wrote, until the first step
         self._checked: set[Place] = set()
         self._frozen_written: dict[Place, object] = {}  # what the model's tensor was then
         self._lost_to_newer: str | None = None
@@ -137,6 +137,7 @@ class Target:
             place = pair.copy.place
             if not pair.copy.is_buffer and place in views and views[place] != plan.views[place]:
                 self._adopt(pair)  # the tensor was replaced, perhaps by one with other values
+        self._shadow.set_mirrors(plan.mirrors())
         if self._hooks:
             self._hooks.remove()
         watched = [pair.copy for pair in plan.pairs] + [pair.origin for pair in plan.frozen]
@@ -172,16 +173,15 @@ class Target:
         if by_hash:
             others = set(plan.parameters if among is None else among).difference(filled)
             # A zero bias may be the same in both sets of weights, so one change stands for all.
-            filled = plan.parameters if any(map(self._has_another_hash, others)) else filled
+            filled = plan.parameters if self._any_has_another_hash(others) else filled
         if filled:
             self._take([*filled, *(pair for pair in plan.pairs if pair.copy.is_buffer)])
 
-    def _has_another_hash(self, pair: Pair) -> bool:
-        written, tensor = self._hashes.get(pair.copy.place), pair.copy.present
-        if written is None or tensor is None:
-            return False
-        kind, digest = _hash(tensor)
-        return kind == written[0] and digest != written[1]
+    def _any_has_another_hash(self, pairs: Iterable[Pair]) -> bool:
+        for place, now in _hashes(p.copy for p in pairs if p.copy.place in self._hashes).items():
+            if now.kind == self._hashes[place].kind and now != self._hashes[place]:
+                return True
+        return False
 
     def _take(self, pairs: Collection[Pair]) -> None:
         """Make what was loaded into these tensors the average."""
@@ -215,10 +215,10 @@ class Target:
         """The model's names for them."""
         return {self._pairs[at].origin.name for at in self.just_loaded if at in self._pairs}
 
-    def hashes(self, places: Collection[Place]) -> dict[Place, object]:
+    def hashes(self, places: Collection[Place]) -> Mapping[Place, object]:
         """Of the averaged parameters among these, for telling whether a write changes them."""
         copies = (pair.copy for pair in self._plan.tracked_from_live.pairs)
-        return {c.place: _hash(c.tensor) for c in copies if c.place in places and not c.is_buffer}
+        return _hashes(copy for copy in copies if copy.place in places)
 
     # Writing it between steps
 
@@ -255,7 +255,7 @@ class Target:
 
     def _write(self, pairs: Iterable[Pair], values: Mapping[str, Tensor] | None = None) -> None:
         """Each tensor is looked up anew, since the model may be in the middle of a load."""
-        pairs = list(pairs)
+        pairs, copies = list(pairs), []
         with self.rewriting():
             for pair in pairs:
                 copy, origin = pair
@@ -265,11 +265,10 @@ class Target:
                 )
                 into = copy.present
                 if source is not None and into is not None and sharded_alike(into, source):
-                    tensors.overwrite(sharding.local(into), sharding.local(source))
+                    copies.append((sharding.local(into), sharding.local(source)))
                     self._frozen_written[copy.place] = _state_of(pair)
-        for copy, _ in filter(self._follows_live, pairs):
-            if not copy.is_buffer and copy.present is not None:
-                self._hashes[copy.place] = _hash(copy.tensor)
+            tensors.overwrite_all(copies)
+        self._hashes |= _hashes(p.copy for p in pairs if self._follows_live(p))
 
     def after_reset(self, keeps_just_loaded: bool) -> None:
         self._loaded &= self.just_loaded if keeps_just_loaded else set()
@@ -309,16 +308,16 @@ class Target:
                 self._adopt(pair)  # a write through .data
         self._hashes = {}
 
-    @contextmanager
-    def updating(self, to_live: bool) -> Iterator[None]:
-        """Around an update of the shadow, which is the target's memory where it stores that."""
+    def update(self, average: Callable[[], Collection[str]] | None) -> None:
+        """`average` updates the shadow, which is the target's memory where it stores that. It
+        returns the names that it has copied into the target. With None, the average is live."""
         with self.rewriting():
-            yield
-            self._shadow.finish()
+            copied = average() if average else ()
             if self._plan.averages is not self._shadow.tensors:
                 self._replan()
             plan = self._plan
-            (plan.tracked_from_live if to_live else plan.from_shadow).run()
+            self._shadow.finish()
+            plan.from_shadow.run(but_for=copied) if average else plan.tracked_from_live.run()
             plan.from_live.run()
             if plan.is_new or self._loaded:
                 self._write_changed_frozen()
@@ -342,12 +341,22 @@ def _state_of(pair: Pair) -> object:
     return memory.key_of(tensor), internals.versions(sharding.with_versions(tensor))
 
 
-def _hash(tensor: Tensor) -> tuple[object, int]:
-    """Two hashes can be compared only if their first parts are equal."""
-    shard = sharding.local(tensor)
-    return (shard.dtype, shard.device, shard.shape), hash(
-        tuple(map(tensors.fingerprint, sharding.memory_of(tensor)))
-    )
+class _Hash(NamedTuple):
+    kind: object  # hashes of different kinds say nothing of each other
+    digest: int
+
+
+def _hashes(entries: Iterable[Entry]) -> dict[Place, _Hash]:
+    """Of the plain parameters among `entries`."""
+    present = ((entry.place, entry.present) for entry in entries if not entry.is_buffer)
+    shards = {
+        at: sharding.local(t) for at, t in present if t is not None and not sharding.is_encoded(t)
+    }
+    digests = tensors.fingerprints(list(shards.values()))
+    return {
+        place: _Hash((shard.dtype, shard.device, shard.shape), digest)
+        for (place, shard), digest in zip(shards.items(), digests, strict=True)
+    }
 
 
 def _refuse_if_swapped(copies: Iterable[Entry]) -> None:

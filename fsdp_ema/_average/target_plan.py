@@ -1,13 +1,14 @@
 """The plan of one refresh of a target: its tensors, sorted by where their values come from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress, repeat
 
 import torch
 from torch import Tensor
 
-from .._base import internals, memory, sharding
+from .._base import internals, memory, sharding, tensors
 from .._model.copying import Pair
 from .._model.scan import Place, Scan
 from .._model.watch import Watch
@@ -21,14 +22,24 @@ class Copies:
     pairs: list[Pair] = field(default_factory=list)
     destinations: list[Tensor] = field(default_factory=list)
     sources: list[Tensor] = field(default_factory=list)
+    _crossing: list[Tensor] = field(default_factory=list)
 
     def add(self, pair: Pair, source: Tensor) -> None:
         self.pairs.append(pair)
         self.destinations.append(sharding.local(pair.copy.tensor).data)
         self.sources.append(sharding.local(source).detach())
+        if self.destinations[-1].device != self.sources[-1].device:
+            self._crossing += self.destinations[-1], self.sources[-1]
 
-    def run(self) -> None:
-        internals.foreach_copy(self.destinations, self.sources)
+    def run(self, but_for: Collection[str] = ()) -> None:
+        """`but_for` are names in the model."""
+        wanted = (
+            [pair.origin.name not in but_for for pair in self.pairs] if but_for else repeat(True)
+        )
+        internals.foreach_copy(
+            list(compress(self.destinations, wanted)), list(compress(self.sources, wanted))
+        )
+        tensors.wait_for_transfers(self._crossing)
 
 
 class TargetPlan:
@@ -81,6 +92,13 @@ class TargetPlan:
         self._versions = internals.versions(self._counted)
         moving = self.tracked_from_live.pairs + self.from_live.pairs
         self._moving = [t for pair in moving for t in sharding.with_versions(pair.copy.tensor)[:1]]
+
+    def mirrors(self) -> dict[str, Tensor]:
+        """For each average that has just one copy in the target, that copy."""
+        copies = zip(self.from_shadow.pairs, self.from_shadow.destinations, strict=True)
+        return {
+            p.origin.name: into for p, into in copies if len(self.by_origin[p.origin.place]) == 1
+        }
 
     def still_holds(self) -> bool:
         """Whether no tensor was replaced or unfrozen, and no frozen one was written."""

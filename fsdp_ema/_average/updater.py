@@ -15,6 +15,7 @@ from .._model.scan import Entry
 from .._model.watch import Watch
 from . import kernels, offload
 
+TRITON_DEVICES = ("cuda",)
 _SINGLE_PRECISION = (torch.float32, torch.complex64)
 
 
@@ -27,6 +28,7 @@ class _Kind(NamedTuple):
     average_device: torch.device
     is_buffer: bool
     fused: bool
+    mirror_dtype: torch.dtype | None  # set if the kernel writes the target too
     # A 16-bit value's rounding noise depends on its position in the group. Ranks that hold
     # replicas must round alike, so 16-bit averages on different meshes are kept apart.
     mesh_and_placements: object
@@ -48,34 +50,75 @@ def _picker(positions: list[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     return itemgetter(span) if is_one_run else itemgetter(*positions)
 
 
-def _kind_of(entry: Entry, average: Tensor, may_fuse: bool) -> _Kind:
+def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
+    """Whether the Triton kernel can take the two tensors as flat memory, value for value."""
+    is_dense = other.is_contiguous() or other.is_contiguous(memory_format=torch.channels_last)
+    has_same_order = live.stride() == other.stride() or (
+        live.is_contiguous() and other.is_contiguous()
+    )
+    are_floats = {live.dtype, other.dtype} <= {torch.float16, torch.bfloat16, torch.float32}
+    return is_dense and has_same_order and are_floats and live.device == other.device
+
+
+def _kind_of(entry: Entry, average: Tensor, mirror: Tensor | None, may_fuse: bool) -> _Kind:
     live, shard = sharding.local(entry.tensor), sharding.local(average)
-    # An offloaded update is bound by the bus, and each of its batches would be compiled anew.
-    fused = may_fuse and live.device == shard.device and kernels.can_fuse(shard, live)
-    spread = sharding.layout(entry.tensor)[1:] if shard.itemsize < 4 else None
-    return _Kind(live.dtype, live.device, shard.dtype, shard.device, entry.is_buffer, fused, spread)
+    mirror_dtype = None
+    if live.device.type in TRITON_DEVICES:
+        fused = may_fuse and _fits_one_pass(live, shard)
+        if fused and mirror is not None and _fits_one_pass(live, mirror):
+            mirror_dtype = mirror.dtype
+    else:
+        # An offloaded update is bound by the bus, and each of its batches would be compiled anew.
+        fused = may_fuse and live.device == shard.device and kernels.can_fuse(shard, live)
+    layout = sharding.layout(entry.tensor)[1:] if shard.itemsize < 4 else None
+    return _Kind(
+        live.dtype,
+        live.device,
+        shard.dtype,
+        shard.device,
+        entry.is_buffer,
+        fused,
+        mirror_dtype,
+        layout,
+    )
 
 
 class Updater:
     """Moves `averages` towards the live tensors. It is good for as long as `watch` holds."""
 
     def __init__(
-        self, entries: Sequence[Entry], averages: Mapping[str, Tensor], watch: Watch, fused: bool
+        self,
+        entries: Sequence[Entry],
+        averages: Mapping[str, Tensor],
+        mirrors: Mapping[str, Tensor],
+        watch: Watch,
+        fused: bool,
     ) -> None:
-        self.watch = watch
+        self.watch, self._mirrors = watch, mirrors
+        self.mirrored: set[str] = set()  # the names whose `mirrors` an update writes
         self.buses: dict[torch.device, offload.Bus] = {}
         self._scratches: dict[torch.device, kernels.Scratch] = {}
         alike: dict[_Kind, list[str]] = defaultdict(list)
         # Buffers go first, since an overlapped update has to wait for them.
         for entry in sorted(entries, key=lambda entry: not entry.is_buffer):
             if sharding.local(entry.tensor).numel():
-                alike[_kind_of(entry, averages[entry.name], fused)].append(entry.name)
+                alike[_kind_of(entry, averages[entry.name], mirrors.get(entry.name), fused)].append(
+                    entry.name
+                )
         with torch.inference_mode(False):
             self._groups = [self._group(kind, names, averages) for kind, names in alike.items()]
 
     def _group(self, kind: _Kind, names: list[str], averages: Mapping[str, Tensor]) -> _Group:
         shards = [sharding.local(averages[name]) for name in names]
         pick = _picker([self.watch.index[name] for name in names])
+        kernel: kernels.Kernel
+        if kind.fused and kind.live_device.type in TRITON_DEVICES:
+            from .triton_kernel import OnePass  # importing Triton takes a second
+
+            mirrors = [self._mirrors[name] for name in names if kind.mirror_dtype]
+            self.mirrored.update(names if mirrors else ())
+            kernel = OnePass(shards, pick(self.watch.shards() or []), mirrors, kind.is_buffer)
+            return _Group(names[0], pick, kernel, None, kind)
         make_kernel = partial(
             kernels.make, live_dtype=kind.live_dtype, buffers=kind.is_buffer, fused=kind.fused
         )

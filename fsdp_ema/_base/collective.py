@@ -1,6 +1,7 @@
 """Steps that all ranks take together, so that a failure on one is raised on every one."""
 
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from ..errors import EMAError, cause, warn
+from ..errors import EMAError, cause
 from . import connection
 from .connection import LONG_TIMEOUT, Absent, Connection
 
@@ -22,6 +23,17 @@ Group = dist.ProcessGroup | None
 
 class LostContact(EMAError):
     """Another rank ended, or left the call."""
+
+
+@contextmanager
+def _noticing_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostContact(
+            "Lost contact with another rank, which ended or was interrupted in the middle of this "
+            f"call ({cause(error)[:200]}). Its own log has the reason."
+        ) from None
 
 
 def _pack(value: Any) -> Tensor:
@@ -42,83 +54,49 @@ class Ranks:
     With no arguments, it is one process by itself.
     """
 
-    def __init__(
-        self,
-        line: Connection | None = None,
-        training: Group = None,
-        device: torch.device | None = None,
-    ) -> None:
-        """With a `device`, tensors go through it and over the `training` group."""
-        self.line, self._training, self._device = line, training, device
+    def __init__(self, line: Connection | None = None, training: Group = None) -> None:
+        self.line, self.training = line, training
         self.rank, self.size = (line.rank, line.size) if line else (0, 1)
-        self.any_flagged = False  # whether any rank entered the call with `flag` set
 
-    # Tensors
+    def device_to_send_from(self, device: torch.device) -> torch.device:
+        """For a collective on the training group: `device`, if that group can send from there."""
+        kinds = self.line.training_device_types if self.line else [device.type]
+        return device if device.type in kinds else torch.empty(0, device=kinds[0]).device
 
-    def _training_device(self) -> torch.device | None:
-        """Set if tensors go over the training group, which may send from one device only."""
-        if self._device is None and self.line and self.line.failure:
-            return self.line.training_device
-        return self._device
+    # Tensors. The connection is only made between rank 0 and each other rank, and for a ring and a
+    # tree, so nothing else is offered.
 
-    def for_tensors_on(self, device: torch.device) -> tuple["Ranks", torch.device]:
-        """These ranks on the quickest way for tensors of `device`, and the device to send from."""
-        if self.line and device.type != "cpu" and device.type in self.line.training_device_types:
-            return Ranks(self.line, self._training, device), device
-        return self, torch.device("cpu")
-
-    def _start(self, begin: Callable[[Any, Tensor], Any], tensor: Tensor) -> Callable[[], None]:
-        """Begin to send or to fill `tensor`. Returns the call that waits for the end of that."""
-        line, device = self.line, self._training_device()
-        assert line
-        wire = tensor.to(device) if device else tensor
-
-        def watched(step: Callable[[], Any]) -> Any:
-            try:
-                return step()
-            except RuntimeError as error:
-                raise LostContact(
-                    "Lost contact with another rank, which ended or was interrupted in the middle "
-                    f"of this call ({cause(error)[:200]}). Its own log has the reason."
-                ) from None
-
-        def start() -> Any:
-            if (group := self._training if device else line.group) is None:
+    def _start(self, begin: Callable[[Any], Any]) -> Callable[[], None]:
+        """Begin an operation on our own group. Returns the call that waits for its end."""
+        assert self.line
+        with _noticing_lost_contact():
+            if self.line.group is None:
                 raise RuntimeError("the connection is closed")
-            return begin(group, wire)
-
-        started = [watched(start)]
+            started = [begin(self.line.group)]
 
         def finish() -> None:
-            watched(lambda: started.pop().wait(*() if device else [LONG_TIMEOUT]))
-            if wire is not tensor:
-                tensor.copy_(wire)
+            with _noticing_lost_contact():
+                started.pop().wait(LONG_TIMEOUT)
 
         return finish
 
-    def _options(self, options: Any, timeout: timedelta = LONG_TIMEOUT) -> Any:
-        if not self._training_device():
-            options.timeout = timeout
-        return options
-
     def send(self, tensor: Tensor, to: int) -> Callable[[], None]:
-        return self._start(lambda group, wire: group.send([wire], to, 0), tensor)
+        return self._start(lambda group: group.send([tensor], to, 0))
 
     def receive(self, tensor: Tensor, source: int) -> Callable[[], None]:
-        return self._start(lambda group, wire: group.recv([wire], source, 0), tensor)
+        return self._start(lambda group: group.recv([tensor], source, 0))
 
-    def spread(self, tensor: Tensor, source: int) -> Callable[[], None]:
-        """Collective. Begin to fill `tensor` with that of the rank `source`."""
-        options = self._options(dist.BroadcastOptions())
-        options.rootRank = source
-        return self._start(lambda group, wire: group.broadcast([wire], options), tensor)
+    def _broadcast_tensor(self, tensor: Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, LONG_TIMEOUT
+        self._start(lambda group: group.broadcast([tensor], options))()
 
     def start_reduce(
         self, tensor: Tensor, op: dist.ReduceOp.RedOpType, timeout: timedelta = LONG_TIMEOUT
     ) -> Callable[[], None]:
-        options = self._options(dist.AllreduceOptions(), timeout)
-        options.reduceOp = op
-        return self._start(lambda group, wire: group.allreduce([wire], options), tensor)
+        options: Any = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = op, timeout
+        return self._start(lambda group: group.allreduce([tensor], options))
 
     def reduce(
         self,
@@ -142,13 +120,16 @@ class Ranks:
         """Collective. The `value` of the rank `source`."""
         if self.size == 1:
             return value
-        if self.rank == source:
+        if source and self.rank == source:
+            self._send_value(value, 0)
+        if self.rank == 0:
+            value = self._receive_value(source) if source else value
             data = _pack(value)
-            self.spread(_number(len(data)), source)()
-            self.spread(data, source)()
+            self._broadcast_tensor(_number(len(data)))
+            self._broadcast_tensor(data)
             return value
-        self.spread(size := _number(), source)()
-        self.spread(data := torch.empty(int(size), dtype=torch.uint8, device="cpu"), source)()
+        self._broadcast_tensor(size := _number())
+        self._broadcast_tensor(data := torch.empty(int(size), dtype=torch.uint8, device="cpu"))
         return _unpack(data)
 
     def _send_value(self, value: Any, to: int) -> None:
@@ -175,28 +156,19 @@ class Ranks:
             self._send_value(values[rank], rank)
         return values[0]
 
-    def distinct(self, value: T) -> list[tuple[list[int], T]]:
-        """Collective. Each different `value`, with the ranks that have it, lowest rank first."""
-        return self.compare(value, False, LONG_TIMEOUT)[0]
-
-    def compare(
-        self, value: T, flag: bool, timeout: timedelta
-    ) -> tuple[list[tuple[list[int], T]], bool]:
-        """Collective. `distinct(value)` and `any(flag)`, in one all-reduce if the values are equal.
+    def distinct(self, value: T, timeout: timedelta = LONG_TIMEOUT) -> list[tuple[list[int], T]]:
+        """Collective. Each different `value`, with the ranks that have it, lowest rank first.
 
         Most ranks agree, so they compare digests, and each value travels once.
         """
         digest = xxhash.xxh3_64_intdigest(pickle.dumps(value)) >> 12  # exact in a float64
-        highest, negated_lowest, any_flag = self.reduce(
-            [digest, -digest, flag], dist.ReduceOp.MAX, timeout
-        )
+        highest, negated_lowest = self.reduce([digest, -digest], dist.ReduceOp.MAX, timeout)
         if highest == -negated_lowest:
-            return [(list(range(self.size)), value)], bool(any_flag)
+            return [(list(range(self.size)), value)]
         holders: dict[int, list[int]] = {}
         for rank, found in enumerate(self.broadcast(self.gather(digest))):
             holders.setdefault(found, []).append(rank)
-        values = [(ranks, self.broadcast(value, ranks[0])) for ranks in holders.values()]
-        return values, bool(any_flag)
+        return [(ranks, self.broadcast(value, ranks[0])) for ranks in holders.values()]
 
     # Failing together
 
@@ -270,16 +242,11 @@ class Ranks:
 
     def for_the_background(self) -> "Ranks":
         """Collective. The same ranks, on a connection that only the background thread uses."""
-        if self.line is None or self._training is None:
+        if self.line is None or self.training is None:
             return self
-        line = connection.beside(self._training, "background")
-        if not self.line.failure and self.any(line.group is None):
+        line = connection.beside(self.training, "background")
+        if self.any(line.group is None):
             line.open()
-        if failure := self.line.failure or line.failure:
-            raise EMAError(
-                f"Background work needs a gloo group, and gloo cannot connect the ranks. {failure} "
-                "Or use the blocking call."
-            )
         return Ranks(line)
 
 
@@ -313,25 +280,20 @@ class Rounds:
     def _leave(self) -> None:
         line, was_over = self._ranks.line, self._is_over
         self._is_over = True
-        if line and not was_over:
+        if line and not was_over and not sys.is_finalizing():
             with suppress(LostContact):
                 has_left = torch.ones(1, dtype=torch.float64, device="cpu")
                 line.before_next_call.append(self._ranks.start_reduce(has_left, dist.ReduceOp.MAX))
 
 
-def _enter(ranks: Ranks, line: Connection, name: str, flag: bool) -> list[tuple[list[int], str]]:
+def _enter(ranks: Ranks, line: Connection, name: str) -> list[tuple[list[int], str]]:
     """The calls that the ranks have entered."""
     while True:
-        if line.group is None and not line.failure:
+        if line.group is None:
             line.open()
-            if line.failure:
-                warn(
-                    "gloo cannot connect the ranks, so fsdp_ema uses the training group, whose "
-                    f"timeout a slow write may trip. {line.failure}"
-                )
         began = time.monotonic()
         try:
-            calls, ranks.any_flagged = ranks.compare(name, flag, line.entry_timeout)
+            calls = ranks.distinct(name, line.entry_timeout)
         except LostContact:
             # A rank that only saw another one go must not promise to return: the remaining ranks
             # would take the dead one for alive, and wait for it.
@@ -345,7 +307,7 @@ def _enter(ranks: Ranks, line: Connection, name: str, flag: bool) -> list[tuple[
 
 
 @contextmanager
-def call(name: str, process_group: Group, flag: bool = False) -> Iterator[Ranks]:
+def call(name: str, process_group: Group, purpose: str = "foreground") -> Iterator[Ranks]:
     """Enter the collective call `name`, once every rank of the group has."""
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
         raise ValueError(
@@ -354,19 +316,15 @@ def call(name: str, process_group: Group, flag: bool = False) -> Iterator[Ranks]
         )
     training = process_group or (dist.group.WORLD if dist.is_initialized() else None)
     if training is None or training.size() == 1:
-        alone = Ranks()
-        alone.any_flagged = flag
-        yield alone
+        yield Ranks()
         return
-    line = connection.beside(training, "foreground")
-    while line.before_next_call:
-        with suppress(LostContact):  # entering the call finds that out too
-            line.before_next_call.pop(0)()
+    line = connection.beside(training, purpose)
+    line.finish_unfinished()
     ranks = Ranks(line, training)
     advice = "It is collective: every rank must make it, in the same order."
     with ranks.in_step():
         try:
-            (_, first), *others = _enter(ranks, line, name, flag)
+            (_, first), *others = _enter(ranks, line, name)
         except Absent:
             raise EMAError(
                 f"{name}() was called on rank {line.rank}, but other ranks have ended or did not "
@@ -376,3 +334,27 @@ def call(name: str, process_group: Group, flag: bool = False) -> Iterator[Ranks]
             (rank, *_), other = others[0]
             raise EMAError(f"Rank 0 called {first}(), but rank {rank} called {other}(). {advice}")
         yield ranks
+
+
+class Poll:
+    """A question to all ranks at every step, whose answer travels while the next step runs."""
+
+    def __init__(self, name: str, process_group: Group) -> None:
+        """Collective."""
+        with call(name, process_group, purpose="poll") as self._ranks:
+            self._flags = torch.zeros(1, dtype=torch.float64, device="cpu")
+            self._wait: Callable[[], None] | None = None
+
+    def any(self, flag: bool) -> bool:
+        """Collective. Whether `flag` was set on any rank at an earlier call."""
+        line = self._ranks.line
+        if line is None:
+            return flag
+        if self._wait in line.before_next_call:
+            line.before_next_call.remove(self._wait)
+            self._wait()
+        answer = bool(self._flags)
+        self._flags = torch.tensor([flag or answer], dtype=torch.float64, device="cpu")
+        self._wait = self._ranks.start_reduce(self._flags, dist.ReduceOp.MAX, line.entry_timeout)
+        line.before_next_call.append(self._wait)
+        return answer

@@ -1,23 +1,29 @@
 """A gloo group of our own beside a training group.
 
 On it, a slow disk never trips NCCL's watchdog, and background work never meets FSDP's collectives.
+It connects only the pairs of ranks that it uses: rank 0 with each other, a ring and a tree.
 """
 
+import atexit
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from ..errors import cause
+from ..errors import EMAError, cause
 from . import internals, sockets
 
 # A rank that dies closes its sockets, so this only has to outlast the slowest write.
 LONG_TIMEOUT = timedelta(hours=24)
-# A group takes a socket for each rank. This leaves room for its own few, and for our files.
-_SPARE_DESCRIPTORS = 32
+# The ranks have just met through the store, so connecting is quick if it works at all. gloo waits
+# five times as long as it is told.
+CONNECT_TIMEOUT = timedelta(seconds=10)
+# Rank 0 takes a socket for each rank. This leaves room for the ring, the tree and our files.
+_SPARE_DESCRIPTORS = 64
 
 
 class Absent(Exception):
@@ -29,12 +35,9 @@ class Connection:
 
     def __init__(self, training: dist.ProcessGroup, purpose: str) -> None:
         store, self.training_device_types, self.entry_timeout = internals.group_facts(training)
-        kinds = self.training_device_types
-        self.training_device = torch.device("cpu" if "cpu" in kinds else kinds[0])
         self.before_next_call: list[Callable[[], None]] = []  # what a loop has left unfinished
         self.rank, self.size = training.rank(), training.size()
         self.group: dist.ProcessGroup | None = None
-        self.failure: str | None = None  # why gloo cannot connect
         self._store = dist.PrefixStore(f"fsdp_ema/{purpose}", store)
         self._meetings = 0
 
@@ -52,32 +55,51 @@ class Connection:
             raise Absent
 
     def open(self) -> None:
-        """Collective. Afterwards `group` is set on every rank, or else `failure` is."""
+        """Collective. Afterwards `group` is set on every rank, or else all raise."""
         try:
             self._meet()
             own = dist.PrefixStore(f"{self._meetings}/gloo", self._store)
             # gloo aborts the process when it runs out of descriptors, so all ranks check first.
-            if shortage := sockets.make_room(self.size + _SPARE_DESCRIPTORS):
+            if shortage := sockets.make_room((0 if self.rank else self.size) + _SPARE_DESCRIPTORS):
                 own.set("failure", shortage)
             self._meet()
             group = None if own.check(["failure"]) else self._connect(own)
             self._meet()
-            if own.check(["failure"]):
-                self.failure = own.get("failure").decode()
-            else:
-                self.group = group
+            failure = own.get("failure").decode() if own.check(["failure"]) else None
         except RuntimeError as error:  # the rank that served the store has ended
             raise Absent from error
+        if failure:
+            raise EMAError(f"gloo cannot connect the ranks. {failure}")
+        self.group = group
 
     def _connect(self, store: dist.Store) -> dist.ProcessGroup | None:
         try:
             with sockets.kept_from_forks():
-                timeout = self.entry_timeout / 2
-                return internals.unregistered_gloo_group(store, self.rank, self.size, timeout)
+                group = internals.lazy_gloo_group(store, self.rank, self.size, CONNECT_TIMEOUT)
+                self._use_each_pair(group)
         except RuntimeError as error:
             advice = "Set GLOO_SOCKET_IFNAME to an interface that all machines share."
-            store.set("failure", f"({cause(error)}) {advice}")
+            store.compare_set("failure", "", f"({cause(error)[:300]}) {advice}")
             return None
+        return group
+
+    def _use_each_pair(self, group: Any) -> None:
+        """Connect now, or a failure would show late, and a forked worker would keep the socket."""
+        timeout, number = 3 * CONNECT_TIMEOUT, torch.zeros(1, device="cpu")
+        if self.rank:
+            group.send([number], 0, 0).wait(timeout)
+        for rank in range(1, self.size) if self.rank == 0 else ():
+            group.recv([number], rank, 0).wait(timeout)
+        reducing, broadcasting = dist.AllreduceOptions(), dist.BroadcastOptions()
+        # The others wait here while rank 0 takes all their connections.
+        reducing.timeout = broadcasting.timeout = timeout
+        group.allreduce([number], reducing).wait()
+        group.broadcast([number], broadcasting).wait()
+
+    def finish_unfinished(self) -> None:
+        while self.before_next_call:
+            with suppress(EMAError):  # the next call finds out too that a rank has gone
+                self.before_next_call.pop(0)()
 
     def close(self, will_return: bool) -> None:
         """After this no rank waits for this one, and the next call opens a new connection."""
@@ -102,3 +124,11 @@ def beside(training: dist.ProcessGroup, purpose: str) -> Connection:
     if purpose not in connections:
         connections[purpose] = Connection(training, purpose)
     return connections[purpose]
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    """gloo aborts the process if it still works on a tensor when Python ends."""
+    for connections in list(_known.values()):
+        for each in connections.values():
+            each.finish_unfinished()  # the other ranks answer, or end

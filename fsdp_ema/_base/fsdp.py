@@ -121,14 +121,19 @@ class Owners:
                     group.reshard()
 
     @internals.needed_for(_RESHARDING)
-    def note_write(self) -> None:
-        """Have the next all-gather wait for a write to the shards that is being queued now.
+    def after_write(self) -> None:
+        """Have the next all-gather wait for the writes to the shards that are queued by now.
 
-        After `set_post_optim_event`, FSDP2 waits only for that earlier event. With no event, it
-        waits for all the work on the current stream.
+        FSDP2's streams wait for the current one only before a forward pass of the root, and after
+        `set_post_optim_event` not even there. A backward pass would gather what was there before.
         """
         for state in self._states:
             state._state_ctx.post_optim_event = None
+        for context in {state._comm_ctx for state in self._states}:
+            if hasattr(context, "all_gather_stream"):  # from the first forward pass on
+                current = context.device_handle.current_stream()
+                for stream in (context.all_gather_copy_in_stream, context.all_gather_stream):
+                    stream.wait_stream(current)
 
     @internals.needed_for(_RESHARDING)
     def forget_interrupted_pass(self) -> None:

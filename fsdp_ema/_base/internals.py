@@ -5,6 +5,8 @@ None is looked up at import, so a missing one fails only the feature that needs 
 """
 
 import copy
+import math
+import os
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -194,8 +196,14 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """It does not wait for a copy to or from the host. See `tensors.wait_for_transfers`."""
     if into:
-        torch._foreach_copy_(list(into), list(values))
+        torch._foreach_copy_(list(into), list(values), non_blocking=True)
+
+
+def foreach_largest(values: list[Tensor]) -> Sequence[Tensor]:
+    """The largest magnitude in each tensor, or NaN."""
+    return torch._foreach_norm(values, math.inf)
 
 
 def foreach_lerp(into: list[Tensor], values: Sequence[Tensor], weight: float) -> None:
@@ -242,10 +250,11 @@ def group_facts(group: Any) -> tuple[dist.Store, list[str], timedelta]:
 
 
 @needed_for("A gloo group beside the training group")
-def unregistered_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def lazy_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Unlike one from `new_group`, it needs only its members, and outlives the default group."""
     kind: Any = dist.ProcessGroup
-    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    with patch.dict(os.environ, TORCH_GLOO_LAZY_INIT="1"):  # it connects a pair at its first use
+        backend = dist.ProcessGroupGloo(store, rank, size, timeout)
     group = kind(store, rank, size)
     group._set_default_backend(kind.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), kind.BackendType.GLOO, backend)

@@ -1,15 +1,17 @@
-"""Pinned host memory for offloaded shadows.
+"""Pinned host memory for offloaded shadows, backups and copies that are being saved.
 
 Torch rounds each pinned allocation up to a power of two, which would nearly double a shadow. So
 the tensors are cut from a few slabs of such sizes. Neighbours in a slab also cross the bus as one.
+Torch keeps a slab that is freed, and hands it out again for the next of its size.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 
-from . import sharding
+from . import sharding, tensors
 
 
 def _rounded_up(size: int) -> int:
@@ -44,6 +46,7 @@ def pack(sizes: Sequence[int]) -> list[list[int]]:
 def copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
     """A pinned copy of each tensor in the dtype beside it, sharded as the tensor is."""
     made: dict[int, Tensor] = {}
+    transfers = []
     for dtype in dict.fromkeys(dtype for _, dtype in wanted):
         indices = [index for index, (_, own) in enumerate(wanted) if own == dtype]
         shards = [sharding.local(wanted[index][0]).detach() for index in indices]
@@ -52,6 +55,23 @@ def copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
             with torch.inference_mode(False):
                 memory = torch.empty(sum(sizes), dtype=dtype, device="cpu", pin_memory=True)
                 for at, part in zip(slab, memory.split(sizes), strict=True):
-                    copy = part.view(shards[at].shape).copy_(shards[at])
+                    copy = part.view(shards[at].shape)
+                    transfers.append((copy, shards[at]))
                     made[indices[at]] = sharding.wrap(copy, wanted[indices[at]][0])
+    tensors.overwrite_all(transfers)
     return [made[index] for index in range(len(wanted))]
+
+
+def on_host(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
+    """As `copies`, but only what comes from a device is pinned."""
+    is_pinned = [
+        not sharding.local(tensor).is_cpu and sharding.local(tensor).numel() > 0
+        for tensor, _ in wanted
+    ]
+    from_device = iter(copies(list(compress(wanted, is_pinned))))
+    return [
+        next(from_device)
+        if pins
+        else sharding.wrap(tensors.host_copy(sharding.local(each), dtype), each)
+        for (each, dtype), pins in zip(wanted, is_pinned, strict=True)
+    ]

@@ -1,6 +1,8 @@
 """Choosing the one rank that writes each chunk which several hold, and checking that they agree."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import math
+import zlib
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from ..errors import EMAError, listing
 from . import sharding, tensors
 from .collective import Ranks
+from .sharding import Chunk
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -16,6 +19,12 @@ Name = TypeVar("Name", bound=Hashable)
 # A chunk's offsets and sizes, as a plain tuple, which is less to send. None stands for a value that
 # is no tensor.
 Box = tuple[tuple[int, ...], tuple[int, ...]] | None
+
+
+class Held(NamedTuple):
+    tensor: Tensor
+    chunks: Mapping[Chunk, Tensor]  # those that this rank offers
+    compare: bool  # whether it matters that other ranks have the same values
 
 
 class Claims(NamedTuple):
@@ -34,39 +43,55 @@ class Assignment(Generic[Name]):
     differing: dict[Name, int]  # the first rank whose values differ, for each such name
 
 
-def claims(
-    ranks: Ranks, tensor: Tensor, chunks: Iterable[tuple[sharding.Chunk, Tensor]], compare: bool
-) -> Claims:
-    """Replicas within one mesh are torch's to keep equal, so only the first is claimed."""
-    may_be_on_other_meshes = sharding.mesh_size(tensor) < ranks.size
-    needs_hash = compare and may_be_on_other_meshes and not sharding.is_encoded(tensor)
-    claimed = Claims(tuple(tensor.shape), {})
-    if sharding.is_first_replica(tensor):
-        for chunk, values in chunks:
-            digest = tensors.fingerprint(values) if needs_hash else None
-            claimed.chunks[chunk.offsets, chunk.sizes] = digest
-    return claimed
+def chosen_replica(name: str, tensor: Tensor) -> bool:
+    """Whether this rank writes its shard. The replicas in a mesh take the tensors in turn."""
+    index, count = sharding.replica(tensor)
+    return index == zlib.crc32(name.encode()) % count
 
 
-def assign(ranks: Ranks, held: Mapping[Name, Claims]) -> Assignment[Name]:
-    """Collective. Give each chunk to the lowest rank that claims it."""
+def claims(ranks: Ranks, held: Mapping[Name, Held]) -> dict[Name, Claims]:
+    """Replicas within one mesh are torch's to keep equal. Others get a hash to be compared by."""
+    found, to_hash = {}, []
+    for name, (tensor, chunks, compare) in held.items():
+        found[name] = Claims(tuple(tensor.shape), dict.fromkeys(map(_box, chunks)))
+        may_be_on_other_meshes = sharding.mesh_size(tensor) < ranks.size
+        if compare and may_be_on_other_meshes and not sharding.is_encoded(tensor):
+            to_hash += [(name, chunk, values) for chunk, values in chunks.items()]
+    digests = tensors.fingerprints([values for _, _, values in to_hash])
+    for (name, chunk, _), digest in zip(to_hash, digests, strict=True):
+        found[name].chunks[_box(chunk)] = digest
+    return found
+
+
+def _box(chunk: Chunk) -> Box:
+    return chunk.offsets, chunk.sizes
+
+
+def assign(ranks: Ranks, held: Mapping[Name, Claims], shares: bool = False) -> Assignment[Name]:
+    """Collective. Give each chunk to the lowest rank that claims it. With `shares`, the ranks that
+    are known to hold equal values take the chunks in turn."""
     shapes: dict[Name, tuple[int, ...] | None] = {}
-    hashes: dict[tuple[Name, Box], int | None] = {}
+    claimants: dict[tuple[Name, Box], tuple[int | None, list[int]]] = {}  # with the first's hash
     differing: dict[Name, int] = {}
-    by_rank: list[dict[Name, list[Box]]] = []
-    for rank, claimed in enumerate(ranks.gather(held)):
-        granted: dict[Name, list[Box]] = {}
+    gathered = ranks.gather(held)
+    for rank, claimed in enumerate(gathered):
         for name, (shape, chunks) in claimed.items():
             if shapes.setdefault(name, shape) != shape:
                 differing.setdefault(name, rank)
                 continue
             for box, digest in chunks.items():
-                if (name, box) not in hashes:
-                    hashes[name, box] = digest
-                    granted.setdefault(name, []).append(box)
-                elif hashes[name, box] != digest:
+                first_digest, holders = claimants.setdefault((name, box), (digest, []))
+                holders.append(rank)
+                if digest != first_digest:
                     differing.setdefault(name, rank)
-        by_rank.append(granted)
+    by_rank: list[dict[Name, list[Box]]] = [{} for _ in gathered]
+    loads = [0] * len(gathered)
+    for (name, box), (digest, holders) in claimants.items():
+        rank = holders[0]
+        if shares and box and digest is not None and name not in differing:
+            rank = min(holders, key=loads.__getitem__)
+            loads[rank] += math.prod(box[1])
+        by_rank[rank].setdefault(name, []).append(box)
     own, differing = ranks.scatter([(granted, differing) for granted in by_rank])
     return Assignment(own, by_rank, differing)
 

@@ -1,4 +1,4 @@
-"""What the operator sees: the log and progress bars."""
+"""What the operator sees: the version, the log and progress bars."""
 
 import logging
 import time
@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from .url import Location
 
+__version__ = "0.2.0"
 log = logging.getLogger("fsdp_ema")
 DELAY = 1  # seconds before a bar shows
 

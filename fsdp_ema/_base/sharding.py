@@ -262,10 +262,13 @@ def position(tensor: Tensor) -> Hashable:
     return tuple(at for placement, _, at in _places(tensor) if not placement.is_replicate())
 
 
-def is_first_replica(tensor: Tensor) -> bool:
-    if not isinstance(tensor, DTensor) or not any(p.is_replicate() for p in tensor.placements):
-        return True
-    return not any(at for placement, _, at in _places(tensor) if placement.is_replicate())
+def replica(tensor: Tensor) -> tuple[int, int]:
+    """Which of the replicas of its shard this rank holds, and how many its mesh has."""
+    index, count = 0, 1
+    for placement, size, at in _places(tensor):
+        if placement.is_replicate():
+            index, count = index * size + at, count * size
+    return index, count
 
 
 def _chunk_bounds(length: int, count: int, index: int) -> tuple[int, int]:

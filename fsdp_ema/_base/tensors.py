@@ -1,15 +1,19 @@
 """Work on plain tensors of any size in bounded memory: pieces, hashes and bad values."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from . import internals
+
 # Values that are cast to `widest` at a time.
 WIDE_PIECE = 1 << 17
+_HOST = torch.device("cpu")
 
 
 def pieces(tensor: Tensor, limit: int) -> Sequence[Tensor]:
@@ -66,7 +70,7 @@ def from_bytes(data: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor
     return data.view(dtype).view(tuple(shape))
 
 
-def overwrite(into: Tensor, values: Tensor) -> None:
+def overwrite(into: Tensor, values: Tensor, non_blocking: bool = False) -> None:
     """`into.copy_(values)`, unseen by autograd, and also where `into` is expanded."""
     if into.layout == torch.strided:
         # An in-place write to a parameter would bump its version and break a pending backward.
@@ -75,7 +79,33 @@ def overwrite(into: Tensor, values: Tensor) -> None:
             once = tuple(slice(None if stride else 1) for stride in into.stride())
             into, values = into[once], values[once]
     with torch.inference_mode(into.is_inference()):
-        into.copy_(values.detach())
+        into.copy_(values.detach(), non_blocking)
+
+
+def wait_for_transfers(tensors: Iterable[Tensor]) -> None:
+    """After copies among `tensors` that did not block: one wait, if any was to or from the host."""
+    devices = {tensor.device for tensor in tensors}
+    for device in devices - {_HOST} if _HOST in devices else ():
+        torch.get_device_module(device).current_stream(device).synchronize()
+
+
+def overwrite_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """`overwrite` for each `(into, values)`, with one wait for all that cross the bus."""
+    crossing: list[Tensor] = []
+    for into, values in pairs:
+        overwrite(into, values, non_blocking=True)
+        if into.device != values.device:
+            crossing += into, values
+    wait_for_transfers(crossing)
+
+
+def read_all(numbers: Sequence[Tensor]) -> list[Any]:
+    """`tolist()` of each of some small tensors of one shape, with one wait for each device."""
+    found: dict[int, Any] = {}
+    for device in {each.device for each in numbers}:
+        there = [index for index, each in enumerate(numbers) if each.device == device]
+        found.update(zip(there, torch.stack([numbers[at] for at in there]).tolist(), strict=True))
+    return [found[index] for index in range(len(numbers))]
 
 
 def has_values(tensor: Tensor, values: Tensor) -> bool:
@@ -93,17 +123,51 @@ def _flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def fingerprint(tensor: Tensor) -> int:
-    """A hash of the tensor's bits, computed where it lives. It depends on the kind of device."""
+def _host_fingerprint(tensor: Tensor) -> int:
     total = 0
     for piece in _flat_pieces(tensor):
-        if piece.is_cpu:
-            total = xxhash.xxh3_64_intdigest(as_bytes(piece).numpy().data, total)
-            continue
-        kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[piece.itemsize]
-        odd = torch.arange(1, 2 * len(piece), 2, device=piece.device)
-        total = hash((total, int(odd.mul_(piece.view(kind)).sum())))
+        total = xxhash.xxh3_64_intdigest(as_bytes(piece).numpy().data, total)
     return total
+
+
+def _device_sums(tensor: Tensor) -> Tensor:
+    """Sums of the bits, with no copy. Those of every second and third word tell the order too."""
+    data = as_bytes(tensor)
+    words = (
+        data.view(torch.int16 if tensor.itemsize == 2 else torch.int32)
+        if tensor.itemsize > 1
+        else data
+    )
+    return torch.stack([words[::step].sum(dtype=torch.int64) for step in (1, 2, 3)])
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
+    """A hash of each tensor's bits, computed where it lives. It depends on the kind of device."""
+    sums = iter(read_all([_device_sums(each) for each in tensors if not each.is_cpu]))
+    return [_host_fingerprint(each) if each.is_cpu else hash(tuple(next(sums))) for each in tensors]
+
+
+def fingerprint(tensor: Tensor) -> int:
+    return fingerprints([tensor])[0]
+
+
+def known_sound(tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[bool]:
+    """Which tensors on a device have no `flaw` in the dtype beside them, with a single wait."""
+    by_kind: dict[object, list[int]] = {}
+    for index, (tensor, _) in enumerate(tensors):
+        if (
+            not tensor.is_cpu
+            and tensor.is_floating_point()
+            and tensor.itemsize > 1
+            and tensor.numel()
+        ):
+            by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
+    sound = [False] * len(tensors)
+    for indices in by_kind.values():
+        largest = internals.foreach_largest([tensors[index][0].detach() for index in indices])
+        for index, size in zip(indices, read_all(largest), strict=True):
+            sound[index] = size <= torch.finfo(tensors[index][1]).max
+    return sound
 
 
 def flaw(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
@@ -138,7 +202,7 @@ def squared_distance(average: Tensor, live: Tensor, is_buffer: bool) -> Tensor:
     Where a buffer has the same infinity in both, it is a mask, and is left out.
     """
     total = torch.zeros(3, dtype=torch.float64, device=live.device)
-    for pair in in_step(average, live, limit=WIDE_PIECE if live.is_cpu else 1 << 21):
+    for pair in in_step(average, live, limit=WIDE_PIECE if live.is_cpu else 1 << 24):
         ours, theirs = (piece.to(live.device).to(widest(live)) for piece in pair)
         if is_buffer:
             mask = ours.isinf() & (ours == theirs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._average import across_ranks
 from .._average.engine import Engine
-from .._base import arguments, replicas, sharding
+from .._base import arguments, replicas, sharding, tensors
 from .._base.collective import Ranks
 from .._base.sharding import Chunk
 from .._model.scan import Entry, is_extra_state, require_values
@@ -52,6 +52,7 @@ class Shards(NamedTuple):
     own: dict[str, dict[Chunk, Tensor]]  # what this rank sends
     by_rank: list[dict[str, list[Chunk]]]  # what every rank sends; empty but on rank 0
     others: dict[str, object]  # the values that are no tensors; empty but on rank 0
+    whole: dict[str, dict[Chunk, Tensor]]  # the parameters that this rank has whole, as under DDP
 
 
 def _merge_stages(found: list[tuple[list[int], dict[str, Spec]]]) -> dict[str, Spec]:
@@ -132,8 +133,21 @@ class AveragedState:
     def _is_average(self, key: str, item: _Item) -> bool:
         return item.origin.name in self._averaged if item.origin else not is_extra_state(key)
 
-    def _checked(self, key: str, item: _Item) -> Tensor:
-        """The item's tensor, if it is fit to ship."""
+    def _checked(self) -> dict[str, Tensor]:
+        """Each item's tensor, if all are fit to ship."""
+        items = {key: item for key, item in self._items.items() if item.dtype}
+        found = {key: self._plain(key, item) for key, item in items.items()}
+        shards = [
+            (sharding.local(found[key]), cast(torch.dtype, items[key].dtype)) for key in items
+        ]
+        sound = tensors.known_sound(shards)
+        for (key, item), (shard, dtype), is_sound in zip(items.items(), shards, sound, strict=True):
+            if not is_sound:
+                is_buffer = item.origin is None or item.origin.is_buffer
+                check_values(key, shard, dtype, self._is_average(key, item), is_buffer)
+        return found
+
+    def _plain(self, key: str, item: _Item) -> Tensor:
         assert item.dtype and isinstance(item.value, Tensor)
         sharding.require_known_sharding(key, item.value)
         tensor = sharding.reduced(item.value)
@@ -145,19 +159,15 @@ class AveragedState:
                 "cannot hold. Pass tracked_only=True, and load the result over the quantized "
                 "model with strict=False."
             )
-        is_buffer = item.origin is None or item.origin.is_buffer
-        check_values(
-            key, sharding.local(tensor), item.dtype, self._is_average(key, item), is_buffer
-        )
         return tensor
 
     def _transform(self, transform: Transform) -> None:
         """It gets copies, so that nothing it does in place can reach the model or the average."""
         copies: dict[int, Tensor] = {}  # by the identity of the original, which keeps the ties
-        state, origins = {}, {}
+        state, origins, checked = {}, {}, self._checked()
         for key, item in self._items.items():
             if item.dtype and id(item.value) not in copies:
-                copies[id(item.value)] = sharding.clone(self._checked(key, item), item.dtype)
+                copies[id(item.value)] = sharding.clone(checked[key], item.dtype)
             state[key] = cast(Tensor, copies.get(id(item.value), item.value))
             origins[id(state[key])] = item.origin
         with torch.no_grad():
@@ -182,17 +192,18 @@ class AveragedState:
         keys = list(specs)
         numbers = {key: number for number, key in enumerate(keys)}
         chunks: dict[str, dict[Chunk, Tensor]] = {}
+        whole: dict[str, dict[Chunk, Tensor]] = {}
 
         def claim() -> dict[int, replicas.Claims]:
-            claims = {}
-            for key, item in self._items.items():
-                if item.dtype:
-                    tensor = self._checked(key, item)
-                    own = sharding.chunks(key, tensor)
-                    chunks[key] = dict(own)
-                    is_parameter = bool(item.origin and not item.origin.is_buffer)
-                    claims[numbers[key]] = replicas.claims(self._ranks, tensor, own, is_parameter)
-            return claims
+            held = {}
+            for key, tensor in self._checked().items():
+                chunks[key], origin = dict(sharding.chunks(key, tensor)), self._items[key].origin
+                is_parameter = bool(origin and not origin.is_buffer)
+                if not sharding.replica(tensor)[0]:
+                    held[numbers[key]] = replicas.Held(tensor, chunks[key], compare=is_parameter)
+                if is_parameter and not sharding.is_sharded(tensor):
+                    whole[key] = chunks[key]
+            return replicas.claims(self._ranks, held)
 
         def by_key(granted: dict[int, list[replicas.Box]]) -> dict[str, list[Chunk]]:
             found = {}
@@ -208,7 +219,7 @@ class AveragedState:
             own[key] = {chunk: chunks[key][chunk] for chunk in granted}
         by_rank = [by_key(granted) for granted in assignment.by_rank]
         has_others = any(spec.dtype is None for spec in specs.values())
-        return Shards(specs, own, by_rank, self._others() if has_others else {})
+        return Shards(specs, own, by_rank, self._others() if has_others else {}, whole)
 
     def _others(self) -> dict[str, object]:
         own = {key: item.value for key, item in self._items.items() if not item.dtype}

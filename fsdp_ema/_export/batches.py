@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base import tensors
 from .._base.sharding import Chunk
 from ..errors import EMAError
 from .weights import Spec
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = 8 << 20  # of an export
 _ALIGNMENT = 16  # the widest dtype's
 
 # The chunks that this rank sends, with their values, by key.
@@ -63,17 +64,20 @@ def _padded(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def cut(specs: Mapping[str, Spec], keys: Sequence[str]) -> list[Batch]:
+def cut(
+    specs: Mapping[str, Spec], keys: Sequence[str], limit: int, longest_slice: int
+) -> list[Batch]:
+    """Batches of `limit` bytes. A longer slice is a batch by itself."""
     batches: list[Batch] = []
     room = 0
     for key in keys:
         _, shape, dtype = specs[key]
         assert dtype
-        for chunk in _runs(shape, max(BATCH_BYTES // dtype.itemsize, 1)):
+        for chunk in _runs(shape, max(longest_slice // dtype.itemsize, 1)):
             part = Slice(key, chunk, dtype)
             if part.nbytes > room:
                 batches.append([])
-                room = BATCH_BYTES
+                room = limit
             batches[-1].append(part)
             room -= _padded(part.nbytes)
     return batches
@@ -117,9 +121,13 @@ class Message:
                     self.size += _padded(chunk.numel * dtype.itemsize)
 
     def pack(self, own: Own, buffer: Tensor) -> None:
-        for position, shard, chunk, start in self._parts:
-            key, _, dtype = self._batch[position]
-            view(buffer, start, chunk, dtype).copy_(chunk.cut(own[key][shard], shard))
+        tensors.overwrite_all(
+            (
+                view(buffer, start, chunk, self._batch[at].dtype),
+                chunk.cut(own[self._batch[at].key][shard], shard),
+            )
+            for at, shard, chunk, start in self._parts
+        )
 
     def add_received(self, pieces: Pieces, buffer: Tensor) -> None:
         for position, _, chunk, start in self._parts:

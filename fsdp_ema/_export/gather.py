@@ -34,11 +34,16 @@ class GatheredWeights:
 
     def prepare(self, keys: Sequence[str]) -> None:
         """Take all the memory now, while a failure can still be shared. `keys` will be streamed."""
-        self._batches = batches.cut(self.specs, keys)
+        self._batches = batches.cut(self.specs, keys, batches.BATCH_BYTES, batches.BATCH_BYTES)
         size = batches.buffer_size(self._batches, self._by_rank or [self._own])
         # Rank 0 receives into two buffers in turn, and puts pieces together in a third.
         count = 3 if self._ranks.rank == 0 else 1
         self._buffers = [tensors.host_buffer([size], torch.uint8) for _ in range(count)]
+        # Shards on a device reach the host batch by batch, through pinned memory.
+        self._is_on_device = not all(t.is_cpu for own in self._own.values() for t in own.values())
+        if self._is_on_device:
+            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._buffers = [*self._buffers, pinned] if self._ranks.rank == 0 else [pinned]
 
     def serve(self) -> None:
         """Send each batch when rank 0 asks for it, until it has all or says to stop."""
@@ -96,7 +101,12 @@ class GatheredWeights:
             self._wait_for_batch()
             arrived, coming = coming, self._ask_for_next_batch()
             pieces: Pieces = [[] for _ in batch]
-            Message(batch, self._own).add_own(pieces, self._own)
+            own = Message(batch, self._own)
+            if self._is_on_device:
+                own.pack(self._own, self._buffers[3])
+                own.add_received(pieces, self._buffers[3])
+            else:
+                own.add_own(pieces, self._own)
             for message, room in arrived:
                 message.add_received(pieces, room)
             for part, found in zip(batch, pieces, strict=True):

@@ -1,9 +1,12 @@
 """Exporting the average of a running job to a file or a folder."""
 
 import time
+from typing import cast
+
+import torch
 
 from .._average.engine import Engine
-from .._base import arguments, report, tensors
+from .._base import arguments, pinned, report
 from .._base.collective import Ranks
 from ..errors import EMAError
 from .averaged_state import AveragedState, Options
@@ -43,9 +46,13 @@ class Export:
 
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""
-        for key, chunks in self._shards.own.items():
-            for chunk, values in chunks.items():
-                chunks[chunk] = tensors.host_copy(values, self._shards.specs[key].dtype)
+        own, specs = self._shards.own, self._shards.specs
+        held = [(key, chunk) for key in own for chunk in own[key]]
+        copies = pinned.on_host(
+            [(own[key][c], cast(torch.dtype, specs[key].dtype)) for key, c in held]
+        )
+        for (key, chunk), copy in zip(held, copies, strict=True):
+            own[key][chunk] = copy
 
     def write(self, ranks: Ranks) -> None:
         """Collective."""

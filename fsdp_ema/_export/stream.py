@@ -1,14 +1,16 @@
 """Handing the average to an inference engine as whole tensors, with no disk in between.
 
-The keys, the values and the batches are those of a folder export. Only the destination differs:
-each rank's message goes to all receivers, on the model's device.
+The keys and the values are those of a folder export. Only the destination differs:
+each rank's message goes to all ranks, on the model's device, in one collective for each batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._average.engine import Engine
@@ -22,6 +24,10 @@ from .batches import Batch, Message, Pieces
 from .conversion import Conversion
 
 _DOING = "stream the average"
+# A host's caches want small batches, and a device's collectives large ones. A tensor is cut only
+# past the second size. The memory beyond the results is at most 1.5 times that.
+HOST_BATCH_BYTES = 16 << 20
+DEVICE_BATCH_BYTES = 256 << 20
 
 
 class TensorSpec(NamedTuple):
@@ -42,7 +48,8 @@ class WeightStream:
     """The averaged model as `(name, whole tensor)` pairs. `EMA.stream()` makes one.
 
     Iterating is collective, and gives the average of that moment. Each tensor is the caller's to
-    keep. A loop may be left early; if others still receive, they get an `EMAError`.
+    keep. A loop may be left early; if others still receive, they get an `EMAError`. With
+    `with ema.stream() as pairs:`, they get it as soon as this rank leaves the block.
 
     Attributes:
         specs: The name, shape and dtype of each pair, in their order, on every rank.
@@ -52,6 +59,7 @@ class WeightStream:
         self, engine: Engine, options: Options, rank0_only: bool, group: collective.Group
     ) -> None:
         self._engine, self._options, self._group = engine, options, group
+        self._entered: Generator[Any, None, None] | None = None
 
         def read() -> dict[str, object]:
             only_first = arguments.choice("rank0_only", rank0_only, False, True)
@@ -76,7 +84,23 @@ class WeightStream:
                 raise EMAError(f"{name} is not a tensor. Leave it out with a transform.")
             yield TensorSpec(name, torch.Size(shape), dtype)
 
+    def __enter__(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective. Begin one pass, which ends with the block."""
+        self._entered = self._pass()
+        next(self._entered)
+        return self._entered
+
+    def __exit__(self, *_: object) -> None:
+        if self._entered:
+            self._entered.close()
+
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        with closing(self._pass()) as pairs:
+            next(pairs)
+            yield from pairs
+
+    def _pass(self) -> Generator[Any, None, None]:
+        """It gives None once the ranks have begun, and then the pairs."""
         steps = list(self._conversion.reading_plan([spec.name for spec in self.specs]))
         keys = [source for _, sources in steps for source in sources]
         with collective.call("WeightStream.__iter__", self._group) as ranks:
@@ -86,11 +110,15 @@ class WeightStream:
             shards = state.share_out()
             self._require_unchanged(shards)
             shards = shards._replace(by_rank=ranks.broadcast(shards.by_rank))
+            # Under DDP every rank has the parameters, and they have just been compared.
+            _, *other_stages = ranks.distinct(list(shards.whole))
+            shards = shards._replace(whole={} if other_stages else shards.whole)
             device = sharding.home_device(entry.tensor for entry in state.scan.entries)
             transfer = ranks.together(
                 lambda: _Transfer(ranks, shards, keys, device, self._rank0_only), _DOING
             )
         with transfer.rounds:
+            yield None
             if transfer.receives:
                 yield from self._converted(steps, transfer.whole_tensors(), device)
             else:
@@ -145,47 +173,49 @@ class _Transfer:
     ) -> None:
         self.receives = ranks.rank == 0 or not rank0_only
         self.rounds = collective.Rounds(ranks)
-        self._shards, self._keys, self._device, self._rank0_only = shards, keys, device, rank0_only
-        self._wire, wire_device = ranks.for_tensors_on(device)
+        self._ranks, self._shards, self._keys, self._device = ranks, shards, keys, device
         for key in set(keys):
             chunks = (chunk for held in shards.by_rank for chunk in held.get(key, ()))
             batches.require_complete(key, prod(shards.specs[key].shape), chunks)
-        self._batches = batches.cut(shards.specs, keys)
-        size = batches.buffer_size(self._batches, shards.by_rank)
-        self._buffer = torch.empty(size, dtype=torch.uint8, device=wire_device)
+        self._wire = ranks.device_to_send_from(device)
+        limit = HOST_BATCH_BYTES if self._wire.type == "cpu" else DEVICE_BATCH_BYTES
+        sent = [key for key in keys if key not in shards.whole]
+        self._batches = batches.cut(shards.specs, sent, limit, DEVICE_BATCH_BYTES)
+        size = batches.buffer_size(self._batches, shards.by_rank) if ranks.size > 1 else 0
+        self._buffer = torch.empty(size + size // 2, dtype=torch.uint8, device=self._wire)
 
     def _exchange(self, batch: Batch) -> Pieces:
         """Collective. The pieces are good until the next batch."""
-        wire, own = self._wire, self._shards.own
+        rank, own = self._ranks.rank, self._shards.own
+        messages = [Message(batch, held) for held in self._shards.by_rank]
+        sizes = [message.size for message in messages]
+        # An all-gather pads each message to the longest. Where few ranks have most of a batch, as
+        # in a pipeline, the messages stand side by side and the ranks add up their buffers.
+        is_even = max(sizes) * len(sizes) <= len(self._buffer)
+        room = [max(sizes)] * len(sizes) if is_even else sizes
         pieces: Pieces = [[] for _ in batch]
-        waits: list[Callable[[], None]] = []
-        free = self._buffer
-        for rank, held in enumerate(self._shards.by_rank):
-            message = Message(batch, held)
-            is_mine = rank == wire.rank
-            if not message.size or not (is_mine or self.receives):
-                continue
-            room, free = free[: message.size], free[message.size :]
-            if is_mine:
-                message.add_own(pieces, own)
-                if wire.size == 1 or (self._rank0_only and rank == 0):
-                    continue
-                message.pack(own, room)
-            else:
-                message.add_received(pieces, room)
-            if not self._rank0_only:
-                waits.append(wire.spread(room, rank))
-            else:
-                waits.append(wire.send(room, 0) if is_mine else wire.receive(room, rank))
-        for wait in waits:
-            wait()
+        messages[rank].add_own(pieces, own)
+        if len(messages) == 1:
+            return pieces
+        everything = self._buffer[: sum(room)]
+        parts = everything.split(room)
+        if not is_even:
+            everything.zero_()
+        messages[rank].pack(own, parts[rank])
+        if is_even:
+            dist.all_gather_into_tensor(everything, parts[rank], self._ranks.training)
+        else:
+            dist.all_reduce(everything.view(torch.int32), group=self._ranks.training)
+        for sender, message in enumerate(messages if self.receives else ()):
+            if sender != rank:
+                message.add_received(pieces, parts[sender])
         return pieces
 
     def only_send(self) -> None:
         for batch in self._batches:
             if not self.rounds.all_go_on():
                 return
-            with self._wire.in_step():
+            with self._ranks.in_step():
                 self._exchange(batch)
 
     def _slices(self) -> Iterator[tuple[Chunk, list[tuple[Chunk, Tensor]]]]:
@@ -195,7 +225,7 @@ class _Transfer:
                     "The stream has ended before all of the average arrived: another rank left its "
                     "loop, or another collective call of fsdp_ema was made inside the loop."
                 )
-            with self._wire.in_step():
+            with self._ranks.in_step():
                 pieces = self._exchange(batch)
             for part, found in zip(batch, pieces, strict=True):
                 yield part.chunk, found
@@ -215,9 +245,11 @@ class _Transfer:
         else:
             whole = torch.empty(shape, dtype=dtype, device=self._device)
         everything, missing = Chunk.whole(shape), whole.numel()
+        if key in self._shards.whole:
+            return whole.copy_(self._shards.whole[key][everything], non_blocking=not whole.is_cpu)
         while missing:
             filled, pieces = next(slices)
-            for chunk, values in pieces:
-                chunk.cut(whole, everything).copy_(values)
+            into = [chunk.cut(whole, everything) for chunk, _ in pieces]
+            tensors.overwrite_all(zip(into, (values for _, values in pieces), strict=True))
             missing -= filled.numel
         return whole

@@ -181,9 +181,8 @@ class Scan:
             self.by_name[name] = entry
 
     def prepare_to_overwrite(self, tensors: Iterable[Tensor]) -> None:
-        """Call this before any write into the memory of the model's `tensors`."""
+        """Call this before a write into the model's `tensors`, and `fsdp.after_write` after it."""
         sharding.prepare_to_overwrite(tensors)
-        self.fsdp.note_write()
         # Until the outermost autocast ends, it would go on using its casts of the old weights.
         torch.clear_autocast_cache()
 
@@ -202,6 +201,7 @@ class Scan:
         finally:
             if modes:
                 self.modes.set(modes)
+            self.fsdp.after_write()
 
     def state_dicts(self) -> Iterator[tuple[nn.Module, dict[str, Any], dict[str, str]]]:
         """Each part, its own `state_dict()`, and the bare form of each of its keys."""

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .._base import sharding, tensors
+from .._base import pinned, sharding, tensors
 from ..errors import EMAError, cause, listing
 from . import modes
 from .scan import Entry, Place, Scan
@@ -79,6 +79,19 @@ def _can_be_copied(buffer: Tensor) -> bool:
     return not buffer.is_meta and not sharding.is_encoded(buffer)
 
 
+def _copies(entries: list[Entry], device: torch.device | None) -> list[Tensor]:
+    def leaves_its_device(shard: Tensor) -> bool:
+        return device == torch.device("cpu") and not shard.is_cpu and shard.layout == torch.strided
+
+    leaving = [entry for entry in entries if leaves_its_device(sharding.local(entry.tensor))]
+    on_host = dict(
+        zip(leaving, pinned.on_host([(e.tensor, e.tensor.dtype) for e in leaving]), strict=True)
+    )
+    return [
+        on_host[e] if e in on_host else sharding.clone(e.tensor, device=device) for e in entries
+    ]
+
+
 class _Anchor:
     """On a module, it keeps a swap alive for as long as the model. A copy of the model has none."""
 
@@ -127,7 +140,9 @@ class _Backup:
         return [original]
 
     def put_into(self, tensor: Tensor) -> None:
-        tensors.overwrite(sharding.local(tensor), sharding.local(self.values))
+        # A backup is never written again, so a copy from the host needs no wait.
+        into = sharding.local(tensor)
+        tensors.overwrite(into, sharding.local(self.values), non_blocking=not into.is_cpu)
         sharding.set_scale(tensor, self.scale)
 
 
@@ -151,7 +166,7 @@ class Swap:
         self._modes_before = scan.modes.get()
         self._modes_after: dict[nn.Module, bool] | None = None
         self._had_derived = scan.modes.any_derived()
-        writes = []
+        writes, to_back_up = [], []
         for entry in scan.entries:
             tensor = entry.tensor
             changes = values[entry.name] is not tensor
@@ -161,15 +176,16 @@ class Swap:
             is_volatile = entry.is_buffer or scan.modes.may_rewrite(entry.owners)
             may_change = entry.name in tracked or (is_volatile and _can_be_copied(tensor))
             if changes or may_change:
-                copy = sharding.clone(tensor, device=backup_device)
-                scale = sharding.scale_of(tensor)
-                self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
+                to_back_up.append(entry)
                 self.owners.update(map(id, entry.owners))
         if self._merged_layers():
             raise EMAError(
                 "Cannot apply the average while a peft adapter is merged into the base weights, "
                 "which then hold the live adapter. Call unmerge_adapter() first."
             )
+        for entry, copy in zip(to_back_up, _copies(to_back_up, backup_device), strict=True):
+            scale = sharding.scale_of(entry.tensor)
+            self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
         self._number = next(_numbers)
         self._anchor_name = f"_fsdp_ema_swap_{self._number}"
         try:
@@ -177,8 +193,7 @@ class Swap:
             _open[self._number] = self
             with scan.rewriting(tensor for tensor, _ in writes):
                 # Values, not pointers: FSDP2 gathers from storage that the shards are views of.
-                for tensor, value in writes:
-                    tensors.overwrite(sharding.local(tensor), sharding.local(value))
+                tensors.overwrite_all((sharding.local(t), sharding.local(v)) for t, v in writes)
         except BaseException:
             self.restore()
             raise
@@ -237,6 +252,7 @@ class Swap:
             if self._had_derived:
                 self._put_back(failures)
             self._scan.modes.set(self._modes_after or self._modes_before)
+            self._scan.fsdp.after_write()
         if failures:
             # The swap stays open, so that the backups last and no step or save can follow.
             raise EMAError(

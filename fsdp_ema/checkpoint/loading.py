@@ -5,7 +5,7 @@ from collections.abc import Collection, MutableMapping
 from itertools import accumulate
 from typing import Any, Literal
 
-from .._base import arguments, background, collective, report
+from .._base import arguments, background, collective, report, storage
 from .._base.collective import Ranks
 from .._base.url import Location
 from ..errors import Damaged, EMAError, NotFinite, listing, warn
@@ -45,7 +45,10 @@ class _Load:
     def run(self, path: Location, resumed_step: int | None = None) -> int | None:
         """Collective. `resumed_step` is the step that rank 0 has found `path` to have."""
         ranks, began = self._ranks, time.perf_counter()
-        reader = ranks.together(lambda: Reader(path, self._trust), f"open {path}")
+        listed = ranks.on_rank_zero(
+            lambda: storage.look_twice(lambda: storage.children(path)), f"open {path}"
+        )
+        reader = ranks.together(lambda: Reader(path, self._trust, listed), f"open {path}")
         versions = ranks.distinct(reader.version)
         if len(versions) > 1 or resumed_step not in (None, reader.step):
             raise EMAError(

@@ -23,13 +23,17 @@ class StopSignal:
         if refused := wanted - (signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}):
             raise ValueError(f"signals has {refused}, which cannot be caught. Try signal.SIGTERM.")
         self._caught = False
+        self._polls: dict[collective.Group, collective.Poll] = {}
         self._before = {number: signal.signal(number, self._catch) for number in wanted}
 
     def _catch(self, number: int, frame: object) -> None:
         self._caught = True
 
     def requested(self, *, process_group: collective.Group = None) -> bool:
-        """Collective. Whether any rank has caught a signal. It never waits for a device.
+        """Collective. Whether any rank has caught a signal. It waits for no device or rank.
+
+        Each call starts an exchange and takes the result of the one before. So with several ranks,
+        the answer comes one call after the signal.
 
         Args:
             process_group: The ranks that make the call. None is all.
@@ -40,8 +44,9 @@ class StopSignal:
         Raises:
             EMAError: Some rank did not make the call.
         """
-        with collective.call("StopSignal.requested", process_group, self._caught) as ranks:
-            return ranks.any_flagged
+        if process_group not in self._polls:
+            self._polls[process_group] = collective.Poll("StopSignal.requested", process_group)
+        return self._polls[process_group].any(self._caught)
 
     def close(self) -> None:
         """Give the signals their earlier handlers back."""

@@ -1,4 +1,4 @@
-"""The `fsdp-ema` command. It works in one process, with no GPU and no model code."""
+"""The `fsdp-ema` command. But for `check`, it works in one process with no GPU or model code."""
 
 from .arguments import main
 

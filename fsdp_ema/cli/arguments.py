@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .._base import annealing
+from .._base.report import __version__
 from ..errors import cause
-from . import export, inspect, merge, posthoc, verify
+from . import check, export, inspect, merge, posthoc, verify
 
 _COMMANDS = {
-    each.__name__.rpartition(".")[2]: each for each in (export, inspect, merge, posthoc, verify)
+    each.__name__.rpartition(".")[2]: each
+    for each in (check, export, inspect, merge, posthoc, verify)
 }
 
 
@@ -29,6 +31,7 @@ def _numbers(text: str) -> list[float]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fsdp-ema", description="Work on checkpoints, with no GPU or model code.")
+    parser.add_argument("--version", action="version", version=f"fsdp-ema {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     checkpoint = (
         "a DCP folder, a root whose latest is meant, or a trainer's checkpoint; a path or a URL"
@@ -38,6 +41,11 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text)
+
+    check = command("check", "run every path on this machine's devices; start it with torchrun")
+    text = "where it may write: a folder that all ranks share, or a URL (default: .)"
+    check.add_argument("--folder", metavar="DIR_OR_URL", help=text)
+    check.add_argument("--json", action="store_true", help="print JSON")
 
     inspect = command("inspect", "show a checkpoint's models, averages and non-finite values")
     inspect.add_argument("checkpoint", help=checkpoint)
@@ -109,5 +117,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     for warning in caught:
         print(f"fsdp-ema {args.command}: warning: {warning.message}", file=sys.stderr)
-    print(text)
+    if text:
+        print(text, flush=True)
     return status

@@ -226,12 +226,14 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         with collective.call("Trainer.save_checkpoint", None) as ranks:
             scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
             state = engine.state(scan)
-            claims = {
-                name: replicas.claims(ranks, shard, sharding.chunks(name, shard), compare=True)
+            held = {
+                name: replicas.Held(shard, dict(sharding.chunks(name, shard)), compare=True)
                 for name, shard in state["shadow"].items()
                 if not scan.by_name[name].is_buffer and sharding.mesh_size(shard) < ranks.size
             }
-            replicas.refuse_differing(replicas.assign(ranks, claims).differing)
+            replicas.refuse_differing(
+                replicas.assign(ranks, replicas.claims(ranks, held)).differing
+            )
             if not sharded:
                 state = stored_form.whole_state(state, keep=ranks.rank == 0)
             metas = (meta for _, meta in ranks.distinct(state["meta"]))

@@ -15,12 +15,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import collective, storage, tensors
+from fsdp_ema._base import collective, connection, storage, tensors
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, shard, sharded_net, train
 from ranks import CONTEXT, barrier, on_ranks, rank, run
 from reference import Reference, assert_close, assert_same, files
-from spies import held_writes, no_warnings
+from spies import held_writes
 
 
 def averaged(**options):
@@ -104,16 +104,17 @@ def test_a_rank_that_cannot_allocate_in_an_export_makes_all_raise(failing, tmp_p
 
 
 @on_ranks(2)
-def test_where_gloo_cannot_connect_blocking_calls_warn_once_and_use_the_training_group(tmp_path):
+def test_where_gloo_cannot_connect_every_rank_names_the_setting_and_a_later_call_works(tmp_path):
     _, ema, expected = averaged()
-    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-    with pytest.warns(UserWarning, match="gloo cannot connect.*GLOO_SOCKET_IFNAME"):
-        path = checkpoint.save({"ema": ema}, tmp_path, step=0)
-    with no_warnings():
-        checkpoint.load({"ema": ema}, path)
+    if rank() == 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    connection.CONNECT_TIMEOUT = timedelta(seconds=0.2)
+    with pytest.raises(EMAError, match=r"gloo cannot connect.*GLOO_SOCKET_IFNAME"):
+        checkpoint.save({"ema": ema}, tmp_path, step=0)
+    assert not files(tmp_path)
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    connection.CONNECT_TIMEOUT = timedelta(seconds=10)
     assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
-    with pytest.raises(EMAError, match="use the blocking call"):
-        checkpoint.async_save({"ema": ema}, tmp_path, step=1)
 
 
 @on_ranks(2)
@@ -232,13 +233,16 @@ def test_a_ranks_traffic_does_not_grow_with_the_world_size(tmp_path):
 
 
 @on_ranks(2)
-def test_asking_for_a_stop_takes_one_all_reduce():
-    stop, reduce, calls = checkpoint.StopSignal(), collective.Ranks.reduce, []
-    collective.Ranks.reduce = lambda *args: (calls.append(args), reduce(*args))[1]
+def test_asking_for_a_stop_does_not_wait_for_a_rank_that_is_a_step_behind():
+    stop = checkpoint.StopSignal()
     assert not stop.requested()
+    if rank() == 0:
+        assert not stop.requested()
+    barrier()  # rank 1 has not asked again yet
     if rank() == 1:
         signal.raise_signal(signal.SIGTERM)
-    assert stop.requested() and len(calls) == 2
+        assert not stop.requested()
+    assert stop.requested()
 
 
 @pytest.mark.parametrize("can_be_raised", [True, False])
@@ -250,10 +254,8 @@ def test_too_few_file_descriptors_are_raised_or_named_before_gloo_connects(can_b
     if can_be_raised:
         assert checkpoint.async_save({"a": 1}, tmp_path, step=1).result().name == "step-1"
         return
-    with pytest.warns(UserWarning, match="ulimit -n"):
-        checkpoint.save({"a": 1}, tmp_path, step=1)
     with pytest.raises(EMAError, match="ulimit -n"):
-        checkpoint.async_save({"a": 1}, tmp_path, step=2)
+        checkpoint.save({"a": 1}, tmp_path, step=1)
 
 
 def survive_a_dead_rank(index, folder, with_a_worker, results):

@@ -41,6 +41,7 @@ def test_interleaved_shards_are_exported_saved_and_loaded(tmp_path):
 
     values = torch.arange(24.0).view(8, 3)
     ema, loaded = EMA(packed(values)), EMA(packed(0 * values))
+    ema.update()
     assert_same(load_file(ema.export(tmp_path / "a.safetensors")), {"fused": values})
     plain = EMA(nn.ParameterDict({"fused": 0 * values}))
     checkpoint.load({"ema": plain}, checkpoint.save({"ema": ema}, tmp_path, step=0))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
+from layouts import LAYOUTS
 from models import adam, follow, full_state, outputs, shard, sharded_net, train, whole
 from ranks import on_shared_ranks, run
 from reference import Reference, assert_close, assert_same, files, pick
@@ -136,7 +137,9 @@ def test_latest_and_keep_go_by_the_order_of_saving(tmp_path):
         checkpoint.save({"step": step}, tmp_path, step=step, keep=2)
     os.utime(checkpoint.save({"step": 210}, tmp_path, step=210, keep=2), (0, 0))
     assert checkpoint.latest(tmp_path) == tmp_path / "step-210"
-    assert sorted(os.listdir(tmp_path)) == ["step-210", "step-300"]
+    assert sorted(os.listdir(tmp_path)) == ["step-200", "step-210", "step-300"]
+    checkpoint.save({"step": 310}, tmp_path, step=310, keep=2)  # the run has now passed step 300
+    assert sorted(os.listdir(tmp_path)) == ["step-210", "step-310"]
 
 
 def test_a_step_is_replaced_and_other_folders_are_left_alone(tmp_path):
@@ -246,3 +249,14 @@ def test_bad_arguments_write_nothing(tmp_path):
     with pytest.raises(ValueError, match="path is None, and must be a path"):
         checkpoint.load(run.state, checkpoint.latest(tmp_path))
     assert not files(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "hsdp"])
+@on_shared_ranks(4)
+def test_replicas_share_the_writing(layout, tmp_path):
+    model, loaded = LAYOUTS[layout](Net()), Net(1)
+    path = checkpoint.save({"model": model}, tmp_path / layout, step=0)
+    sizes = [file.stat().st_size for file in path.glob("*.distcp")]
+    assert len(sizes) == 4 and max(sizes) < 0.5 * sum(sizes)
+    checkpoint.load({"model": loaded}, path)
+    assert_same(loaded, Net())

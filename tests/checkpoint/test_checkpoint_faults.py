@@ -141,6 +141,8 @@ def test_a_checkpoint_that_is_damaged_for_one_rank(words, tmp_path):
     shutil.copytree(path, "copy")
     if rank() == 1:
         DAMAGES[words](Path("copy"))
+    # Rank 0 lists the folder for all, so rank 1 finds these two out when it reads.
+    words = {"truncated": "ended after", "distcp is missing": "went away"}.get(words, words)
     with job.step().refused(f"{words}.*rank 1", tmp_path):
         checkpoint.load(job.state, "copy")
 
@@ -210,9 +212,9 @@ def test_a_save_waits_for_those_in_the_background(tmp_path):
     gate = held_writes()
     future = checkpoint.async_save({"a": 2}, tmp_path, step=2)
     threading.Timer(0.3, gate.set).start()
-    checkpoint.save({"a": 1}, tmp_path, step=1, keep=1)
+    checkpoint.save({"a": 3}, tmp_path, step=3, keep=1)
     assert future.done() and future.result() == tmp_path / "step-2"
-    assert os.listdir(tmp_path) == ["step-1"]
+    assert os.listdir(tmp_path) == ["step-3"]
 
 
 @on_shared_ranks(2)

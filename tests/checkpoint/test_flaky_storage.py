@@ -116,7 +116,8 @@ def test_an_old_checkpoint_that_cannot_be_read_gets_a_warning_and_a_new_one_an_e
     tmp_path, monkeypatch
 ):
     save(tmp_path, 1), save(tmp_path, 2)
-    inject(monkeypatch, "read", "step-1/fsdp_ema.json", denied, times=99)
+    for method in ("read", "read_into"):
+        inject(monkeypatch, method, "step-1/fsdp_ema.json", denied, times=99)
     inject(monkeypatch, "children", "step-1", denied, times=99)
     for call in (resumed, checkpoint.latest, lambda root: save(root, 3, keep=1)):
         with pytest.warns(UserWarning, match="step-1 cannot be read"):

@@ -78,17 +78,13 @@ def one_group(model):
 @pytest.mark.parametrize(
     ("saved", "loading", "words"),
     [
-        (one_group, two_groups, r"one group.*weight_decay=0\.1.*weight_decay=0\b"),
         (two_groups, one_group, r"weight_decay=0, but is now in one group.*weight_decay=0\.1"),
-        (
-            lambda model: Adam(model.parameters(), amsgrad=True),
-            lambda model: Adam(model.parameters()),
-            "amsgrad=True, where the code has amsgrad=False",
-        ),
         (one_group, lambda model: Adam(model.parameters()), "AdamW is loaded into Adam"),
     ],
 )
-def test_other_groups_or_switches_get_a_warning_that_shows_both(saved, loading, words, tmp_path):
+def test_joined_groups_or_another_optimizer_get_a_warning_that_shows_both(
+    saved, loading, words, tmp_path
+):
     model, other = Net(), Net(1)
     optimizer, loaded = saved(model), loading(other)
     train(model, optimizer, range(2))

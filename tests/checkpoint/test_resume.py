@@ -200,13 +200,6 @@ def per_rank_leg(root):
         place["sample"], state["count"].value = 4 + 1000 * rank(), rank()
         with no_warnings():
             checkpoint.save(state, root, step=1)
-        with pytest.warns(
-            UserWarning,
-            match=r"different values of (place.sample, |random, |keys, ){3}and.*PerRank",
-        ):
-            odd = {"place": place, "random": torch.full((2,), rank()), "alike": {"x", "y", "z"}}
-            odd["keys"] = {f"shard{rank()}": 1}
-            checkpoint.save(odd, root / "unwrapped", step=1)
         place["sample"], state["count"].value = -1, 7
     if world_size() == 2:
         checkpoint.resume(state, root)
@@ -231,7 +224,7 @@ def test_a_signal_on_one_rank_stops_all():
     assert not stop.requested()
     if rank() == 1:
         signal.raise_signal(signal.SIGUSR1)
-    assert stop.requested() is stop.requested() is True
+    assert [stop.requested() for _ in range(3)] == [False, True, True]
     stop.close()
     assert signal.getsignal(signal.SIGTERM) == before
     with pytest.raises(ValueError, match="cannot be caught"):

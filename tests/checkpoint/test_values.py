@@ -21,6 +21,7 @@ from reference import assert_same
 from spies import held_writes, no_warnings
 
 Pair = namedtuple("Pair", "left right")
+torch.serialization.add_safe_globals([Pair])
 
 
 def tensor(shape, dtype):

@@ -2,21 +2,29 @@
 
 import itertools
 import math
+import subprocess
+import sys
+from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from test_parity import MODELS
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from accelerator import on_an_accelerator, sharded_on
 from fsdp_ema import EMA, EMAError
-from fsdp_ema._base.collective import Ranks
-from fsdp_ema._export import batches
+from fsdp_ema._export import stream as streaming
 from layouts import LAYOUTS
-from models import Net, follow, mesh, sharded_net
+from models import Net, follow, mesh, shard, sharded_net
 from ranks import barrier, on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same
+from spies import Operations
+
+
+def small_batches():
+    streaming.HOST_BATCH_BYTES = streaming.DEVICE_BATCH_BYTES = 100
 
 
 def averaged(model):
@@ -45,7 +53,7 @@ def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment(
 def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first():
     follow(plain := Net(), range(2), expected := EMA(plain, 0.5))
     expected = plain.state_dict() | expected.weights()
-    batches.BATCH_BYTES = 100
+    small_batches()
     for layout in ["hsdp", "fsdp_tp", "shard_1", "experts"]:
         follow(model := LAYOUTS[layout](Net()), range(2), ema := EMA(model, 0.5))
         assert_same(dict(ema.stream()), expected)
@@ -65,7 +73,7 @@ def test_it_has_the_keys_that_the_models_library_publishes(tmp_path):
 
 @on_shared_ranks(3)
 def test_a_loop_that_is_left_early_leaves_no_rank_waiting():
-    batches.BATCH_BYTES = 100
+    small_batches()
     ema, reference = averaged(sharded_net())
     stream = ema.stream()
     for _ in ema.stream(rank0_only=True):
@@ -103,15 +111,50 @@ def test_what_would_give_mixed_or_bad_weights_is_refused():
 
 
 @on_shared_ranks(2)
-def test_the_way_over_the_training_group_that_an_accelerator_takes():
-    def over_training(ranks, device):
-        return Ranks(ranks.line, torch.distributed.group.WORLD, device), device
-
-    Ranks.for_tensors_on = over_training
+def test_a_block_that_raises_on_one_rank_tells_the_others_at_once():
+    small_batches()
     ema, reference = averaged(sharded_net())
-    expected = reference.state()
-    assert_close(dict(ema.stream()), expected)
-    assert_close(dict(ema.stream(rank0_only=True)), {} if rank() else expected)
+    with (
+        pytest.raises(KeyError if rank() else EMAError) as caught,
+        ema.stream() as pairs,
+    ):
+        for _ in pairs:
+            if rank():
+                raise KeyError("the engine has failed")
+    barrier()  # `caught` still holds the frames, and so the iterator
+    assert caught.value
+    with ema.stream() as pairs:
+        assert_close(dict(pairs), reference.state())
+
+
+@pytest.mark.parametrize("rank0_only", [False, True])
+@on_shared_ranks(3)
+def test_it_sends_with_collectives_alone_and_fewer_than_one_for_each_tensor(rank0_only):
+    model = shard(nn.ParameterList(torch.rand(7, 5) for _ in range(40)))
+    streaming.HOST_BATCH_BYTES = 1400
+    stream = EMA(model).stream(rank0_only=rank0_only)
+    with Operations() as seen, stream as pairs:
+        before = len(seen.names)
+        assert len(list(pairs)) == (0 if rank0_only and rank() else 40)
+    sent = Counter(name for name in seen.names[before:] if "c10d" in name)
+    # Each batch has one gather, and one vote on whether all ranks go on.
+    assert sent.keys() == {"c10d._allgather_base_.default", "c10d.allreduce_.default"}
+    assert sent.total() < 12
+
+
+def test_an_iterator_that_is_unfinished_at_exit_does_no_harm(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        """
+import torch, torch.distributed as dist, fsdp_ema
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo")
+ema = fsdp_ema.EMA(fully_shard(torch.nn.Linear(4, 4)))
+next(held := iter(ema.stream()))
+"""
+    )
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = subprocess.run([*command, script], capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("offloaded", [False, True])

@@ -184,7 +184,7 @@ def test_a_failed_write_does_not_stop_the_others_and_can_be_made_again(monkeypat
     model, ema, averages = averaged_layers()
     live, overwrite = whole(model), tensors.overwrite
 
-    def fail_once(into, values):
+    def fail_once(*args, **kwargs):
         monkeypatch.setattr(tensors, "overwrite", overwrite)
         raise torch.OutOfMemoryError
 

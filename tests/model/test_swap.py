@@ -200,10 +200,10 @@ def test_ctrl_c_while_a_swap_is_undone_leaves_the_live_weights(interruptions, mo
     model, _, ema, _ = trained()
     live, overwrite, calls = whole(model), tensors.overwrite, itertools.count(1)
 
-    def interrupted(*args):
+    def interrupted(*args, **kwargs):
         if (call := next(calls)) % 5 == 0 and call <= 5 * interruptions:
             raise KeyboardInterrupt
-        overwrite(*args)
+        overwrite(*args, **kwargs)
 
     with pytest.raises(KeyboardInterrupt), ema.apply_to_model():
         monkeypatch.setattr(tensors, "overwrite", interrupted)

@@ -68,7 +68,7 @@ def test_the_readme_example_stops_and_resumes_on_other_ranks(tmp_path):
 def test_making_evaluating_and_recalibrating(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
-    optimizer, reference = adam(model), Reference(model, 0.999)
+    optimizer, reference = adam(model), Reference(model, schedules.Rational(0.9999))
     names = run_example(GUIDE, "Make an average", model=model, optimizer=optimizer)
     train(model, optimizer, range(3), reference.update)
     before, batches = whole(model), [batch(step + 2 * rank())[0] for step in (7, 8)]
@@ -220,9 +220,9 @@ def test_values_of_each_rank_tags_and_preemption(tmp_path):
 
     given = {"state": state, "done": 0, "steps": 9, "train_step": train_step}
     run_example(CHECKPOINTS, "Preemption", **GIVEN, **given)
-    assert checkpoint.resume(state, "runs/a") == 3 and state["loader"].restored
-    names = run_example(CHECKPOINTS, "What is kept", **GIVEN, state=state, step=4, improved=True)
-    assert names["best"].name == "step-4"
+    assert checkpoint.resume(state, "runs/a") == 4 and state["loader"].restored
+    names = run_example(CHECKPOINTS, "What is kept", **GIVEN, state=state, step=5, improved=True)
+    assert names["best"].name == "step-5"
 
 
 @on_shared_ranks(2)

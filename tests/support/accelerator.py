@@ -5,7 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.distributed.fsdp import CPUOffloadPolicy
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ranks
 import simulated_device
@@ -22,9 +25,14 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 def _on(*kinds):
     def decorate(function):
         def on_each_rank(kind, **kwargs):
-            if kind == "sim":
-                simulated_device.install()
-            function(kind=kind, **kwargs)
+            if kind == "cuda":
+                return function(kind=kind, **kwargs)
+            simulated_device.install()
+            for State.order in simulated_device.ORDERS:
+                folders = (
+                    {"tmp_path": kwargs["tmp_path"] / State.order} if "tmp_path" in kwargs else {}
+                )
+                function(kind=kind, **kwargs | folders)
 
         @functools.wraps(function)
         def test(kind, **kwargs):
@@ -37,13 +45,39 @@ def _on(*kinds):
     return decorate
 
 
-# The test runs on one rank, and gets the device's type as `kind`.
+# The test runs on one rank, and gets the device's type as `kind`. The simulation runs each order.
 on_an_accelerator, on_the_simulation, on_cuda = _on(SIMULATED, CUDA), _on(SIMULATED), _on(CUDA)
 
 
 def sharded_on(kind, model, offloaded=False):
     policy = {"offload_policy": CPUOffloadPolicy()} if offloaded else {}
     return shard(model.to(kind), mesh=mesh(kind), **policy)
+
+
+class _TwinRank:
+    """Stands in for FSDP2's collectives with a second rank that has the same shards."""
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, op=None, async_op=False):
+        if op is None:
+            output_tensor.chunk(2)[1].copy_(input_tensor)
+        else:
+            output_tensor.copy_(input_tensor.chunk(2)[0])
+
+
+def as_one_rank_of_two(model):
+    """A simulation. On one rank, FSDP2 would use none of its all-gather streams."""
+    if dist.get_world_size() == 1:
+        dist.destroy_process_group()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    two = DeviceMesh.from_group(dist.group.WORLD, "sim")
+    for module in [*model.to("sim"), model]:
+        fully_shard(module, mesh=two)
+        module.set_custom_all_gather(_TwinRank())
+        module.set_custom_reduce_scatter(_TwinRank())
+    return model
 
 
 @contextmanager

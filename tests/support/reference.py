@@ -17,6 +17,7 @@ def _start_statistics(optimizer, *_):
     for reference in _references:
         if reference.n == 0 and isinstance(reference._model, torch.nn.Module):
             for name, value in reference._model.named_buffers():
+                name = name.removeprefix("module.").replace("_orig_mod.", "")
                 if name in reference.average:
                     reference.average[name] = value.detach().cpu().double()
 

@@ -1,13 +1,15 @@
-"""An accelerator "sim" in host memory, whose streams run their work as late as CUDA's may.
+"""An accelerator "sim" in host memory, whose streams run in any order that CUDA's may.
 
 Its tensors are ordinary ones on torch's PrivateUse1 backend. Every operation is queued on the
-current stream and runs only when something waits for it, so a missing wait gives wrong values every
-time. New memory holds NaN. It has one device, never reuses freed memory, and says nothing of speed.
+current stream. `ORDERS` has the moments at which it may run, so a missing wait gives wrong values
+every time. New memory holds NaN. It has one device, never reuses freed memory, and says nothing of
+speed.
 
 `install()` changes torch for good, so call it on a forked rank only.
 """
 
 import contextlib
+import random
 import sys
 import types
 from collections import deque
@@ -20,10 +22,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 NAME = "sim"
 IS_SUPPORTED = torch.__version__ >= "2.13"  # before that, a backend in Python cannot hold storage
 
+ORDERS = (
+    "late",  # only when something waits for it
+    "early",  # at once on a side stream, and late on the main one
+    "random",  # after each operation, some stream runs some of its work
+)
+
 aten, CPU = torch.ops.aten, torch._C.DispatchKey.CPU
 
 
 class State:
+    order = "late"
+    chance = random.Random(0)
+    operations = 0
     host_waits = 0
     bus_copies = 0
     capturing = False
@@ -49,9 +60,15 @@ class Stream:
     def add(self, work):
         self._work.append(work)
         self._queued += 1
+        State.operations += 1
+        if State.order == "early" and self is not _current[0]:
+            self.run(self._queued)
+        elif State.order == "random":
+            stream = State.chance.choice(_streams[-8:] + _current[:1])
+            stream.run(min(stream._done + State.chance.randrange(3), stream._queued))
 
     def run(self, until):
-        with torch.no_grad():
+        with torch.no_grad(), torch._C._DisableTorchDispatch():
             while self._done < until:
                 self._done += 1
                 self._work.popleft()()
@@ -96,14 +113,16 @@ class Event:
         (stream or _current[-1]).wait_event(self)
 
     def synchronize(self):
-        State.host_waits += 1
-        self.reach()
+        if not _is_ignored():
+            State.host_waits += 1
+            self.reach()
 
 
 def _synchronize(device=None):
     if not _is_ignored():
+        State.host_waits += 1
         for stream in _streams:
-            stream.synchronize()
+            stream.mark()()
 
 
 _streams = []
@@ -293,6 +312,7 @@ def install():
     torch.Tensor.is_pinned = _is_pinned
     torch.Tensor.record_stream = lambda self, stream: None
     torch.UntypedStorage.resize_ = _resize_storage
+    torch.accelerator.current_stream = module.current_stream
     torch.accelerator.empty_cache = lambda: None
     torch.Tensor.__deepcopy__ = _deep_copy
     torch.__future__.set_swap_module_params_on_conversion(True)  # or to() would cut ties

@@ -77,12 +77,15 @@ class ObjectStore(Storage[Url]):
             return int(client.size(path))
 
     def read(self, file: Url) -> bytes:
-        with self.client(file) as (client, path):
+        if data := self.read_each([file])[0]:
+            return data
+        with self.client(file) as (client, path):  # it is empty, or this says what is wrong
             return client.cat_file(path)
 
     def read_each(self, files: Sequence[Url]) -> list[bytes | None]:
         with self.client(files[0]) as (client, _):
-            found = client.cat_ranges(list(map(str, files)), None, None, on_error="return")
+            # Reading a range saves the request for the size.
+            found = client.cat_ranges(list(map(str, files)), 0, None, on_error="return")
         return [None if isinstance(item, Exception) else item for item in found]
 
     def read_into(self, buffer: memoryview, file: Url, start: int) -> int:
@@ -114,9 +117,7 @@ class ObjectStore(Storage[Url]):
 
     def version(self, file: Url) -> str | None:
         """What `replace` needs to know of the object as it is now. None if there is none."""
-        with suppress(FileNotFoundError), self.client(file) as (client, path):
-            return str(client.info(path).get("ETag", ""))
-        return None
+        return "any" if self.is_file(file) else None
 
     def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
         """Write the object, or with no `data` delete it, only if it still has this `version`.
@@ -200,6 +201,12 @@ class S3(ObjectStore):
             # A single delete raises.
             names = sorted(self.children(folder).keys() & set(names))
         super().remove(folder, names)
+
+    def version(self, file: Url) -> str | None:
+        with suppress(FileNotFoundError), self.client(file) as (client, path):
+            bucket, _, key = path.partition("/")
+            return str(client.call_s3("head_object", Bucket=bucket, Key=key)["ETag"])
+        return None
 
     def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
         if version is None:

@@ -1,10 +1,12 @@
 """DCP's `.metadata` file. It is a pickle, which is read here without running any code."""
 
+import gc
 import io
 import math
 import pickle
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -33,6 +35,19 @@ class _Unpickler(pickle.Unpickler):
         return pickles.Ignored  # such as the path of the save
 
 
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """With a thousand ranks the metadata has millions of objects, and none of them is garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_garbage_collection()
 def parse(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadata:
     """Merge the metadata files in `parts`. There are several if each rank wrote its own."""
     merged = metadata.Metadata({}, {}, {})
@@ -48,7 +63,9 @@ def parse(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadata:
             known = merged.state_dict_metadata.setdefault(key, item)
             if known is not item and isinstance(item, metadata.TensorStorageMetadata):
                 assert isinstance(known, metadata.TensorStorageMetadata)
-                known.chunks += [chunk for chunk in item.chunks if chunk not in known.chunks]
+                known.chunks = known.chunks + [
+                    chunk for chunk in item.chunks if chunk not in known.chunks
+                ]
     return merged
 
 

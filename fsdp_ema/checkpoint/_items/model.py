@@ -85,6 +85,7 @@ class ModelState(Item, Stateful):
                 part.load_state_dict(own)
         for name, values in expanded.items():
             tensors.overwrite(scan.by_name[name].tensor, values)
+        scan.fsdp.after_write()
 
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's shards. For `save` to call."""

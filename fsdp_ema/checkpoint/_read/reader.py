@@ -48,7 +48,15 @@ class _Span:
 class Reader(Contents):
     """A DCP folder whose metadata is sound and whose files are all there."""
 
-    def __init__(self, path: Location, trust: Trust = Trust.WEIGHTS_ONLY) -> None:
+    def __init__(
+        self,
+        path: Location,
+        trust: Trust = Trust.WEIGHTS_ONLY,
+        listed: storage.Listing | None = None,
+    ) -> None:
+        """`listed` is a listing of `path` that another rank has made for all."""
+        self._listed = listed
+        self._chunks: dict[object, list[Chunk]] = {}
         self.path, self._trust = path, trust
         self._prefetched: dict[str, bytes] = {}
         try:
@@ -61,7 +69,7 @@ class Reader(Contents):
     # Opening
 
     def _open(self) -> Metadata:
-        present = storage.children(self.path)
+        present, self._listed = self._listed or storage.children(self.path), None  # a retry lists
         # Another tool's checkpoint has no manifest.
         self.manifest = manifest.read(self.path, present)
         if self.manifest:
@@ -157,14 +165,23 @@ class Reader(Contents):
 
     # Bytes
 
-    def pieces(self, key: str) -> list[StoredPiece]:
+    def chunks(self, key: str) -> list[Chunk]:
+        """Those of a tensor. Tensors that are cut alike may share one list."""
         item = self._items[key]
-        if not isinstance(item, TensorStorageMetadata):
-            return [StoredPiece(key, None)]
-        chunks = [Chunk(tuple(each.offsets), tuple(each.sizes)) for each in item.chunks]
-        if not dcp_metadata.is_tiled(tuple(item.size), chunks):
-            raise self._damaged(manifest.METADATA, f"it lists only some of the shards of {key}")
-        return [StoredPiece(key, chunk) for chunk in chunks]
+        assert isinstance(item, TensorStorageMetadata)
+        if (cut := (id(item.chunks), item.size)) not in self._chunks:
+            chunks = [Chunk(tuple(each.offsets), tuple(each.sizes)) for each in item.chunks]
+            if not dcp_metadata.is_tiled(tuple(item.size), chunks):
+                raise self._damaged(manifest.METADATA, f"it lists only some of the shards of {key}")
+            self._chunks[cut] = chunks
+        return self._chunks[cut]
+
+    def pieces(self, key: str) -> list[StoredPiece]:
+        return (
+            [StoredPiece(key, c) for c in self.chunks(key)]
+            if self.spec(key)
+            else [StoredPiece(key, None)]
+        )
 
     def all_pieces(self) -> list[StoredPiece]:
         return [piece for key in self._items for piece in self.pieces(key)]
@@ -325,12 +342,16 @@ class Filling:
         self._is_remote = storage.of(reader.path).is_remote
         self._targets: dict[StoredPiece, list[_Target]] = {}
         self._kept: dict[StoredPiece, memoryview] = {}
+        overlapping: dict[tuple[int, Chunk], list[Chunk]] = {}
         for key, tensor in into.items():
-            own = sharding.chunks(key, tensor) if sharding.is_held(tensor) else []
-            for piece in reader.pieces(key):
-                for chunk, values in own:
-                    if piece.chunk and piece.chunk.overlap(chunk):
-                        self._targets.setdefault(piece, []).append(_Target(chunk, values))
+            stored = reader.chunks(key)
+            for chunk, values in sharding.chunks(key, tensor) if sharding.is_held(tensor) else ():
+                if (id(stored), chunk) not in overlapping:
+                    overlapping[id(stored), chunk] = list(filter(chunk.overlap, stored))
+                for each in overlapping[id(stored), chunk]:
+                    self._targets.setdefault(StoredPiece(key, each), []).append(
+                        _Target(chunk, values)
+                    )
 
     def _overlaps(self, piece: StoredPiece, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of one shape, as (destination, source)."""

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from enum import Enum
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import xxhash
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._average import across_ranks, stored_form
 from ..._average.engine import Engine
-from ..._base import memory, pickles, replicas, sharding, tensors
+from ..._base import memory, pickles, pinned, replicas, sharding, tensors
 from ..._base.collective import Ranks
 from ..._base.sharding import Chunk
 from ..._export import libraries
@@ -123,6 +123,7 @@ class Capture:
         # The items whose values tell whether training has diverged, and whether each may be a mask.
         self.may_be_infinite: dict[str, bool] = {}
         self._claims: dict[str, replicas.Claims] = {}
+        self._held: dict[str, replicas.Held] = {}
         self._loadable: set[int] = set()  # the digests of the values that were tried
         self._roles: dict[str, Role] = {}
         self._averages: dict[str, tuple[Engine, Scan]] = {}
@@ -154,11 +155,19 @@ class Capture:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
         if sharding.is_held(value):
             value = sharding.reduced(value)
-            chunks = sharding.chunks(key, value)
-            compare = role in (Role.WEIGHT, Role.SHARD_STATE, Role.PLAIN)
+            chunks = dict(sharding.chunks(key, value))
             self.tensors[key] = tuple(value.shape), value.dtype
-            self._claims[key] = replicas.claims(self.ranks, value, chunks, compare)
-            self.pieces += [Piece(key, chunk, values) for chunk, values in chunks]
+            # Buffers and plain values may differ between replicas, and the first one's count.
+            takes_turns = role in (Role.WEIGHT, Role.SHARD_STATE)
+            if (
+                replicas.chosen_replica(key, value)
+                if takes_turns
+                else not sharding.replica(value)[0]
+            ):
+                self.pieces += [Piece(key, chunk, values) for chunk, values in chunks.items()]
+                # If its mesh has all ranks, no other can claim these chunks, and none need ask.
+                if sharding.mesh_size(value) != self.ranks.size:
+                    self._held[key] = replicas.Held(value, chunks, compare=True)
         return tree.LEAF, key, sharding.placed(value)
 
     def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
@@ -216,10 +225,13 @@ class Capture:
             self.add((*path, "meta"), stored_form.merge_metas(metas), Role.UNCHECKED)
         if ranks.rank == 0:
             self._describe(stages)
-        assignment = replicas.assign(ranks, self._claims)
+        self._claims |= ranks.together(lambda: replicas.claims(ranks, self._held), "hash the state")
+        assignment = replicas.assign(ranks, self._claims, shares=True)
         plain = self._judge(assignment.differing)
 
         def is_ours_to_write(piece: Piece) -> bool:
+            if piece.key not in self._claims:
+                return True
             # Pipeline stages have different containers. Without an outline, each loads its own.
             if piece.key.startswith(tree.OUTLINES) and piece.key in assignment.differing:
                 return piece.key in plain and piece.chunk in assignment.own.get(piece.key, ())
@@ -235,7 +247,7 @@ class Capture:
             self.pieces.append(piece._replace(key=key))
         if plain and ranks.rank == 0:
             self.add((tree.DIFFERING,), (ranks.size, sorted(set(plain.values()))), Role.UNCHECKED)
-        self._averages, self._models, self._claims = {}, {}, {}
+        self._averages, self._models, self._claims, self._held = {}, {}, {}, {}
 
     def _judge(self, differing: dict[str, int]) -> dict[str, str]:
         """Collective. Refuse weights that differ by rank. Returns the plain values that do, each
@@ -294,14 +306,17 @@ class Capture:
 
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""
-        copies: dict[object, Tensor | bytes] = {}
-        for at, piece in enumerate(self.pieces):
-            if not isinstance(value := piece.value, Tensor):
-                continue
-            if sharding.is_encoded(value):
-                self.pieces[at] = piece._replace(value=_archive(value))
-                continue
-            tie = memory.key_of(value)
-            if tie not in copies:
-                copies[tie] = tensors.host_copy(value)
-            self.pieces[at] = piece._replace(value=copies[tie])
+        self.pieces = on_host(self.pieces)
+
+
+def on_host(pieces: list[Piece]) -> list[Piece]:
+    """The pieces with copies of their values in host memory. Tied ones share their copy."""
+    ties = [memory.view_of(piece.value) for piece in pieces]
+    plain = {tie: cast(Tensor, piece.value) for tie, piece in zip(ties, pieces, strict=True) if tie}
+    copies = dict(zip(plain, pinned.on_host([(t, t.dtype) for t in plain.values()]), strict=True))
+    copied = []
+    for tie, piece in zip(ties, pieces, strict=True):
+        if isinstance(piece.value, Tensor):
+            piece = piece._replace(value=copies[tie] if tie else _archive(piece.value))
+        copied.append(piece)
+    return copied

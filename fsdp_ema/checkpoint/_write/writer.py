@@ -6,7 +6,7 @@ of all that a rank writes, and asks torch for the ranks at a time when they may 
 
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple, cast
 
 import torch
@@ -20,10 +20,11 @@ from ..._base.sharding import Chunk
 from ..._base.url import Location
 from ...errors import Damaged, EMAError
 from .._format import manifest, tree
-from .._format.dcp_metadata import is_tiled
+from .._format.dcp_metadata import is_tiled, without_garbage_collection
 from .._root import commit, retention
-from .capture import Capture, Piece
+from .capture import Capture, Piece, on_host
 
+DEVICE_BATCH_BYTES = 200 << 20
 _ARCHIVE_OVERHEAD = 2048  # bytes, roughly
 
 
@@ -64,6 +65,9 @@ def _on_host(values: Tensor) -> Tensor:
     """Contiguous and with memory of its own, since `torch.save` writes all of that."""
     whole = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
     plain = values.is_cpu and not values.is_conj() and not values.is_neg()
+    if plain and values.is_contiguous() and not whole:  # such as a part of a pinned slab
+        data = torch.from_numpy(tensors.as_bytes(values).numpy())
+        return tensors.from_bytes(data, values.dtype, values.shape)
     return values if whole and plain else tensors.host_copy(values)
 
 
@@ -108,15 +112,36 @@ def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
     except FileNotFoundError:
         raise _not_shared(file.parent) from None
     with storage.create(file, size) as stream:
-        return [_write_piece(capture, piece, stream) for piece in pieces]
+        return [_write_piece(capture, piece, stream) for piece in _from_devices(pieces)]
 
 
-def _metadata(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, dict[str, int]]:
-    """DCP's metadata, with a checksum beside each piece's place, and the size of each data file."""
+def _from_devices(pieces: list[Piece]) -> Iterator[Piece]:
+    """What is on a device comes to the host in batches, with one wait for each."""
+    batch, size = [], 0
+    for piece in pieces:
+        if isinstance(piece.value, bytes) or piece.value.is_cpu:
+            yield piece
+            continue
+        batch.append(piece)
+        size += piece.value.nbytes
+        if size >= DEVICE_BATCH_BYTES:
+            yield from on_host(batch)
+            batch, size = [], 0
+    yield from on_host(batch)
+
+
+@without_garbage_collection()
+def _metadata(
+    stage: commit.Stage, by_rank: list[list[_Row]], first_keys: Iterable[str]
+) -> tuple[bytes, dict[str, int]]:
+    """DCP's metadata, with a checksum beside each piece's place, and the size of each data file.
+
+    The tensors have the order of `first_keys`, whichever ranks wrote them.
+    """
     result = metadata.Metadata({}, {}, {}, version="1.0.0")
     place_class = internals.dcp_place_class()
     files: dict[str, int] = {}
-    tensor_rows: dict[str, list[_Row]] = {}
+    tensor_rows: dict[str, list[_Row]] = {key: [] for key in first_keys}
     for rank, rows in enumerate(by_rank):
         file = stage.data_file(rank)
         for row in rows:
@@ -128,21 +153,29 @@ def _metadata(stage: commit.Stage, by_rank: list[list[_Row]]) -> tuple[bytes, di
             result.planner_data[row.key] = row.path
             offsets = row.chunk.offsets if row.chunk else None
             result.storage_data[metadata.MetadataIndex(row.key, offsets)] = place
-            result.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
             if row.chunk:
                 tensor_rows.setdefault(row.key, []).append(row)
+            else:
+                result.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
+    # Many tensors are cut alike. They share one list of chunks, which is checked and stored once.
+    described: dict[object, list[metadata.ChunkStorageMetadata]] = {}
     for key, rows in tensor_rows.items():
+        if not rows:
+            continue
         assert rows[0].spec
         shape, dtype = rows[0].spec
-        chunks = [row.chunk for row in rows if row.chunk]
-        if not is_tiled(shape, chunks):
-            raise EMAError(
-                f"The ranks of this call do not hold each value of {key} exactly once. Make the "
-                "call on all ranks of its mesh, and shard it the same way on all."
-            )
-        described = [metadata.ChunkStorageMetadata(*map(torch.Size, chunk)) for chunk in chunks]
+        chunks = tuple(row.chunk for row in rows if row.chunk)
+        if (shape, chunks) not in described:
+            if not is_tiled(shape, chunks):
+                raise EMAError(
+                    f"The ranks of this call do not hold each value of {key} exactly once. Make "
+                    "the call on all ranks of its mesh, and shard it the same way on all."
+                )
+            described[shape, chunks] = [
+                metadata.ChunkStorageMetadata(*map(torch.Size, c)) for c in chunks
+            ]
         result.state_dict_metadata[key] = metadata.TensorStorageMetadata(
-            metadata.TensorProperties(dtype), torch.Size(shape), described
+            metadata.TensorProperties(dtype), torch.Size(shape), described[shape, chunks]
         )
     return pickle.dumps(result), files
 
@@ -166,7 +199,7 @@ def write(
         return commits[0].begin()
 
     def finish(by_rank: list[list[_Row]]) -> Written:
-        metadata_bytes, files = _metadata(stage, by_rank)
+        metadata_bytes, files = _metadata(stage, by_rank, capture.tensors)
         try:
             storage.look_twice(
                 lambda: manifest.require_sizes(folder, files, storage.children(folder))
