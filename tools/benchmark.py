@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing import start_processes
 from tqdm import tqdm
 
-from bench import gpu, memory, precision, report, scale, speed, teachers, writing
+from bench import counted, gpu, memory, precision, report, scale, speed, teachers, writing
 from bench.measure import Row, Setup
 
 # Each case with its world size. Above 2, one rank runs on the fake process group.
@@ -41,6 +41,11 @@ CASES = {
     "values": (scale.values, 2),
     "7b_64": (scale.simulated, 64),
     "7b_512": (scale.simulated, 512),
+    "launches": (counted.updates, 1),
+    "host_waits": (counted.host_waits, 1),
+    "collectives": (counted.collectives, 2),
+    "planning_8": (counted.planning, 8),
+    "planning_1024": (counted.planning, 1024),
     "rounding": (precision.rounding, 1),
     "slow_decays": (precision.slow_decays, 1),
     "bandwidth": (gpu.bandwidth, 1),

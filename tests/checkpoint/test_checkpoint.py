@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from layouts import LAYOUTS
-from models import adam, follow, full_state, outputs, shard, sharded_net, train, whole
+from models import Net, adam, follow, full_state, outputs, shard, sharded_net, train, whole
 from ranks import on_shared_ranks, run
 from reference import Reference, assert_close, assert_same, files, pick
 from spies import no_warnings

@@ -214,12 +214,12 @@ def test_a_fine_tuned_export_has_the_perplexity_that_was_reported(lora, tmp_path
 
 def test_the_benchmark_runs_and_checks_its_results(tmp_path, monkeypatch):
     cases = ["float32", "tiny", "memory", "export", "checkpoint", "7b_512", "rounding", "offload"]
-    cases += ["teacher", "frozen", "swap", "stream"]
+    cases += ["teacher", "frozen", "swap", "stream", "launches", "planning_8"]
     options = ["--out", str(tmp_path), "--device=cpu", "--rounds=2", "--shrink=1000"]
     monkeypatch.setattr(sys, "argv", ["benchmark", *options, "--cases", *cases])
     benchmark.main()
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert len({row["case"] for row in rows}) == len(cases) + 3  # "export" has three, "stream" two
+    assert len({row["case"] for row in rows}) == len(cases) + 4  # three cases have several
     assert all(row["what"] in (tmp_path / "results.md").read_text() for row in rows)
     assert (tmp_path / "update.png").read_bytes().startswith(b"\x89PNG")
 

@@ -44,7 +44,7 @@ def linears(tensors: int, width: int, mesh: DeviceMesh) -> nn.Module:
     return _shard(blocks, mesh, torch.float32)
 
 
-def seven_b(layers: int, mesh: DeviceMesh) -> nn.Module:
+def seven_b_blocks(layers: int) -> list[nn.Module]:
     """With 32 layers, the 291 tensors and 6.7B values of Llama 2 7B."""
 
     def block() -> nn.Module:
@@ -54,5 +54,12 @@ def seven_b(layers: int, mesh: DeviceMesh) -> nn.Module:
 
     with torch.device("meta"):
         head = nn.Sequential(nn.RMSNorm(4096), nn.Linear(4096, 32000, bias=False))
-        blocks = [nn.Embedding(32000, 4096), *(block() for _ in range(layers)), head]
+        return [nn.Embedding(32000, 4096), *(block() for _ in range(layers)), head]
+
+
+def seven_b(layers: int, mesh: DeviceMesh, is_empty: bool = False) -> nn.Module:
+    """With `is_empty`, it stays on the meta device."""
+    blocks = seven_b_blocks(layers)
+    if is_empty:
+        return fully_shard(nn.Sequential(*blocks), mesh=mesh)
     return _shard(blocks, mesh, torch.float32)

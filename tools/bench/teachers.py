@@ -34,7 +34,7 @@ def teacher(setup: Setup) -> Iterator[Row]:
     extra = worst_rank(peak_mib(create_and_update, setup.device))
     noise = 0.8 / setup.rounds**0.5  # rounding's share of the way shrinks with the way
     narrow = make(setup.mesh, torch.bfloat16)
-    entrants["a shadow of its own"] = _into(make(setup.mesh), model)
+    entrants["a shadow of its own"] = _into(make(setup.mesh), model, store_in_target=False)
     entrants["store_in_target, bfloat16"] = _into(narrow, model, noise, store_in_target=True)
     times = contenders.race(model, entrants, setup.rounds)
     limit = times.pop("limit")
@@ -51,7 +51,7 @@ def mostly_frozen(setup: Setup) -> Iterator[Row]:
         block.self_attn.out_proj.requires_grad_(True)
     emas = {
         "none": EMA(model, DECAY),
-        "a target": EMA(model, DECAY, target=make()),
+        "a target": EMA(model, DECAY, target=make(), store_in_target=False),
         "store_in_target": EMA(model, DECAY, target=make(), store_in_target=True),
     }
     times = interleave({name: ema.update for name, ema in emas.items()}, 5 * setup.rounds)
