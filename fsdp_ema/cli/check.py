@@ -44,7 +44,7 @@ def _model(mesh: DeviceMesh, dtype: torch.dtype = torch.float32, seed: int = 0) 
 def _loss(model: nn.Module) -> Tensor:
     like = next(model.parameters())
     inputs = torch.arange(4 * _WIDTH, device=like.device).view(4, _WIDTH).sin()
-    return model(inputs.to(like.dtype)).square().mean()
+    return (model(inputs.to(like.dtype)) - 1).square().mean()
 
 
 def _whole(source: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -75,7 +75,7 @@ class _Run:
         **options: Any,
     ) -> None:
         self.model = model = _model(mesh, weights)
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
         self.ema = EMA(model, decay, **options)
         self.ema.attach(self.optimizer, overlap=overlap)
         self.exact = _whole(model)

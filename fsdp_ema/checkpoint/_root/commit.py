@@ -151,12 +151,14 @@ class _ByManifest(Commit[Url]):
                 return store.replace(file, version, data)
 
     def begin(self) -> Stage:
-        for name in storage.children(self.root):
+        names = storage.children(self.root)
+        for name in names:
             if re.fullmatch(rf"{re.escape(UNFINISHED)}({CHECKPOINT}|{SNAPSHOT}|{FROZEN})", name):
                 folder = self.root / name.removeprefix(UNFINISHED)
                 with housekeeping(f"clear up {folder}"):
                     self._tidy(folder)
-        self._refuse_foreign(storage.children(self.path))
+        if self.path.name in names:
+            self._refuse_foreign(storage.children(self.path))
         storage.write(self.root / (UNFINISHED + self.path.name), b"")
         token = f".{self._id[:12]}"
         return Stage(self.path.name, token, manifest.METADATA + token)
