@@ -222,10 +222,3 @@ def test_the_benchmark_runs_and_checks_its_results(tmp_path, monkeypatch):
     assert len({row["case"] for row in rows}) == len(cases) + 4  # three cases have several
     assert all(row["what"] in (tmp_path / "results.md").read_text() for row in rows)
     assert (tmp_path / "update.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_tool_runs_from_its_link_among_the_examples():
-    command = [sys.executable, "scripts/kills.py", "--help"]
-    assert "--kills" in subprocess.check_output(command, cwd=ROOT, text=True)
-    links = [path for path in (ROOT / "scripts").iterdir() if path.is_symlink()]
-    assert [link.resolve().parent.name for link in links] == 4 * ["tools"]

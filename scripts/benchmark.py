@@ -1,1 +1,0 @@
-../tools/benchmark.py

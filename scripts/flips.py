@@ -1,1 +1,0 @@
-../tools/flips.py
