@@ -234,7 +234,7 @@ class Engine:
         return values | {name: value for name, value in self._refitted.items() if name in values}
 
     def warn_if_mostly_the_start(self) -> None:
-        notices.warn_if_mostly_the_start(self.rule)
+        notices.warn_if_mostly_the_start(self.rule.counters, self.rule.waiting)
 
     def warn_if_left_behind(self, scan: Scan) -> None:
         if self.rule.was_never_updated and not self.is_attached and not swap.over(scan.modules):

@@ -72,8 +72,8 @@ class Load:
                 'If they were unfrozen or added since, checkpoint.load(..., missing_ema="reset") '
                 "starts them from the loaded weights. Otherwise this is another model's average."
             )
+        self._differences = _changed_ties(meta, scan) if meta else []
         if meta:
-            _check_ties(meta, scan)
             self._take_settings(meta.settings)
         self._fresh = [entry for entry in found.values() if entry.name not in shadow.tensors]
         self._made = shadow.new_tensors(self._fresh)
@@ -88,7 +88,7 @@ class Load:
             self.schedule = rule.schedule_after(saved["schedule"])
             current["schedule"] = repr(self.schedule)
         if saved != current:
-            warn(
+            self._differences.append(
                 f"The average was saved with {saved}, and continues with the settings in the "
                 f"code: {current}."
             )
@@ -116,11 +116,13 @@ class Load:
             lagging = self.lagging if rule.skips_steps and not is_live else None
             target.after_average_loaded(lagging, self.kept)
         engine.start_again(self._counters, holds_given_weights=self.is_from_elsewhere)
+        if self._differences:
+            warn(" ".join(self._differences))
 
 
-def _check_ties(meta: Meta, scan: Scan) -> None:
-    """Refuse or warn of tensors that are tied in only one of the saved average and the model."""
-    saved = meta.by_name()
+def _changed_ties(meta: Meta, scan: Scan) -> list[str]:
+    """Refuse or describe tensors that are tied in only one of the saved average and the model."""
+    saved, changes = meta.by_name(), []
     for entry in scan.entries:
         saved_as = {saved[name].names[0] for name in entry.names if name in saved}
         if len(saved_as) <= 1:
@@ -129,27 +131,25 @@ def _check_ties(meta: Meta, scan: Scan) -> None:
         if len(set(map(id, entry.tensors))) == 1:
             raise EMAError(f"{problem}, so one would be lost. Untie them, as in the saved run.")
         # Parameters that only share their memory may have been saved one by one, with equal values.
-        warn(f"{problem}. All go on from that of the first.")
+        changes.append(f"{problem}. All go on from that of the first.")
     for tensor in meta.tensors:
         entries = {scan.by_name[name] for name in tensor.names if name in scan.by_name}
         if len(entries) > 1:
-            warn(
+            changes.append(
                 f"{listing(tensor.names)} had one saved average, but are separate tensors in the "
                 "model. Each goes on from a copy of it."
             )
+    return changes
 
 
-def _warn_if_not_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
-    diverged = []
+def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
     for name, tensor in weights.items():
         flaw = tensors.flaw(sharding.local(tensor))
         if tensors.shows_divergence(flaw, scan.by_name[name].is_buffer):
-            diverged.append(name)
-    if diverged:
-        warn(
-            f"The loaded average of {listing(diverged)} is not finite, and no update can "
-            "repair it. Load an earlier one, or call reset()."
-        )
+            raise EMAError(
+                f"The given average of {name} is not finite, and no update could repair it. Load "
+                "an earlier one."
+            )
 
 
 def _from_memory(
@@ -229,5 +229,5 @@ def plan_weights(
     if rule.default:
         load.schedule = LASTING if step is None else rule.default
     run = _from_memory(load, engine, found)
-    _warn_if_not_finite(found, scan)
+    _require_finite(found, scan)
     return run

@@ -4,33 +4,30 @@ from .._base import sharding, tensors
 from .._model.scan import Scan
 from ..errors import warn
 from .shadow import Shadow
-from .step_rule import StepRule
+from .step_rule import Counters
 
-MOST_START_SHARE = 0.1
-NEVER_UPDATED = (
+_MOST_START_SHARE = 0.1
+_NEVER_UPDATED = (
     "The average was never updated since it was made or reset, so it has averaged nothing. Call "
     "attach(optimizer) before training, or update() after each optimizer step."
 )
 
 
-def warn_if_mostly_the_start(rule: StepRule) -> None:
-    """For an average that is being handed out."""
-    if rule.was_never_updated:
-        warn(NEVER_UPDATED)
-    elif rule.waiting:
-        warn(
-            f"The average is at step {rule.step} and begins at step {rule.first_copy}, so this is "
-            "a copy of the live weights."
+def warn_if_mostly_the_start(counters: Counters, is_live: bool) -> None:
+    """For an average that is being handed out, from a run or from a checkpoint."""
+    note = None
+    if counters.step == counters.reset_step:
+        note = _NEVER_UPDATED
+    elif is_live:
+        note = f"At step {counters.step}, averaging has not begun, so these are the live weights."
+    elif counters.start_share > _MOST_START_SHARE:
+        note = (
+            f"The average is still {counters.start_share:.0%} the weights that it started from. "
+            "Unless that is meant, leave decay out or use a schedule such as "
+            "Power(sigma_rel=0.1), which forget the start."
         )
-    elif rule.start_share > MOST_START_SHARE:
-        warn(start_share_note(rule.start_share))
-
-
-def start_share_note(share: float) -> str:
-    return (
-        f"The average is still {share:.0%} the weights that it started from. Unless that is meant, "
-        "leave decay out or use a schedule such as Power(sigma_rel=0.1), which forget the start."
-    )
+    if note:
+        warn(note)
 
 
 def warn_of_replaced_weights() -> None:
@@ -47,5 +44,5 @@ def warn_if_weights_moved(shadow: Shadow, scan: Scan) -> None:
         record = shadow.by_name[entry.name]
         start, live = sharding.local(record.average), sharding.local(entry.tensor)
         if record.follows_live and not entry.is_buffer and not tensors.has_values(start, live):
-            warn(f"{entry.name} has changed. {NEVER_UPDATED}")
+            warn(f"{entry.name} has changed. {_NEVER_UPDATED}")
             return

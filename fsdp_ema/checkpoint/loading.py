@@ -8,7 +8,7 @@ from typing import Any, Literal
 from .._base import arguments, background, collective, report, storage
 from .._base.collective import Ranks
 from .._base.url import Location
-from ..errors import Damaged, EMAError, NotFinite, listing, warn
+from ..errors import Damaged, EMAError, NotFinite, listing
 from ._format import tree
 from ._format.archives import Trust
 from ._items.state import items_of
@@ -58,7 +58,7 @@ class _Load:
         plan = Plan(ranks, reader, self._missing_ema == "reset", resumed_step is not None)
 
         def make_plan() -> None:
-            self._take_own_values(reader)
+            self._take_own_values(plan)
             for key, item in self._items.items():
                 is_optional = not self._optional.isdisjoint(
                     accumulate(key.split("."), "{}.{}".format)
@@ -76,14 +76,15 @@ class _Load:
             catalog.last_steps[path.absolute().parent] = reader.step
         return reader.step
 
-    def _take_own_values(self, reader: Reader) -> None:
+    def _take_own_values(self, plan: Plan) -> None:
+        reader = plan.reader
         if tree.DIFFERING not in reader:
             return
         size, keys = reader.value(tree.DIFFERING)
         if size == self._ranks.size:
             reader.take_own_values(self._ranks.rank)
         elif wanted := self._items.keys() & keys:
-            warn(
+            plan.differences.append(
                 f"{listing(sorted(wanted))} differed between the {size} ranks that saved it. There "
                 f"are {self._ranks.size} now, so each gets the value of rank 0."
             )
@@ -182,7 +183,5 @@ def resume(
             f"No checkpoint in {job.where} can be resumed; to start afresh, move them away. "
             + " ".join(reasons[:3])
         )
-    found.warn_of_denied()
-    for reason in reasons:
-        warn(f"Resuming from step {step}, and passing over another: {reason}")
+    found.warn_of_passed_over(f"Resuming from step {step}", reasons)
     return step or 0

@@ -182,11 +182,10 @@ class EMATrainerMixin:
         state = {key: average for key, average in self._averages.items() if key in saved}
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
+        for key in self._averages.keys() - state.keys():
+            warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
         if self.ema and "ema" not in state:
-            warn(f"{folder} holds no average, so it starts from the loaded weights.")
             self.ema.reset(self._trainer.state.global_step)
-        if self.reference_ema and "reference_ema" not in state:
-            warn(f"{folder} holds no reference_ema, so it starts from the trainer's reference.")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._base._load_optimizer_and_scheduler(checkpoint)

@@ -241,7 +241,6 @@ class PostHocEMA(Item, Stateful):
             coarse = sorted({*search.COARSE, *self.emas})
             try_each(search.well_fitted(self._fit(coarse, None, group), kept=self.emas))
             try_each(search.well_fitted(self._fit(trials.around_best(), None, group)))
-            trials.warn_if_best_is_at_an_end()
         recipe, mixed, refitted = trials.best()
         best = self._as_ema(recipe, mixed)
         engine_of(best).refit(refitted)

@@ -17,7 +17,7 @@ from .._model import swap
 from .._model.copying import sharded_alike
 from .._model.scan import Scan
 from ..ema import EMA
-from ..errors import EMAError, warn
+from ..errors import EMAError
 from ..schedules import Power
 from .profiles import POOR_FIT
 from .synthesis import Recipe
@@ -137,11 +137,3 @@ class Trials:
             round(best + (other - best) * part / 3, 4) for other in neighbours for part in (1, 2)
         }
         return sorted(closer - set(tried))
-
-    def warn_if_best_is_at_an_end(self) -> None:
-        best = self.best().recipe.sigma_rel
-        if best in (min(self.losses), max(self.losses)):
-            warn(
-                f"The best width, {best}, is at an end of those that were tried, so a better one "
-                "may lie beyond it. Pass sigma_rels= to try others."
-            )

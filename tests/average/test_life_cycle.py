@@ -58,7 +58,7 @@ def test_evaluating_and_saving_before_the_first_step_is_no_mistake(tmp_path):
 
 def test_an_export_before_start_step_says_that_it_is_the_live_model(tmp_path):
     follow(model := Net(), range(2), ema := EMA(model, start_step=5))
-    with pytest.warns(UserWarning, match="begins at step 5"):
+    with pytest.warns(UserWarning, match="averaging has not begun"):
         ema.export(tmp_path / "a.pt")
 
 
@@ -105,10 +105,10 @@ def test_no_path_is_refused_with_where_it_may_have_come_from(tmp_path):
         checkpoint.load({"ema": EMA(Net())}, checkpoint.latest(tmp_path))
 
 
-def test_loading_weights_that_are_not_finite_warns():
+def test_loading_weights_that_are_not_finite_is_refused():
     weights = whole(model := Net())
     weights["gate.bias"].fill_(math.nan)
-    with pytest.warns(UserWarning, match=r"gate\.bias is not finite"):
+    with pytest.raises(EMAError, match=r"gate\.bias is not finite"):
         EMA(model).load_weights(weights, step=3)
 
 

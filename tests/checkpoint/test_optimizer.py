@@ -75,23 +75,23 @@ def one_group(model):
     return AdamW(model.parameters(), weight_decay=0.1)
 
 
-@pytest.mark.parametrize(
-    ("saved", "loading", "words"),
-    [
-        (two_groups, one_group, r"weight_decay=0, but is now in one group.*weight_decay=0\.1"),
-        (one_group, lambda model: Adam(model.parameters()), "AdamW is loaded into Adam"),
-    ],
-)
-def test_joined_groups_or_another_optimizer_get_a_warning_that_shows_both(
-    saved, loading, words, tmp_path
-):
+def test_joining_groups_whose_options_differ_is_refused(tmp_path):
     model, other = Net(), Net(1)
-    optimizer, loaded = saved(model), loading(other)
+    train(model, optimizer := two_groups(model), range(2))
+    path = checkpoint.save(state(model, optimizer), tmp_path, step=2)
+    with pytest.raises(EMAError, match=r"weight_decay=0, but is now in one group.*decay=0\.1"):
+        checkpoint.load(state(other, one_group(other)), path)
+    assert torch.equal(other.gate.weight, Net(1).gate.weight)
+
+
+def test_a_related_optimizer_gets_a_warning_that_shows_both(tmp_path):
+    model, other = Net(), Net(1)
+    optimizer, loaded = one_group(model), Adam(other.parameters())
     train(model, optimizer, range(2))
     path = checkpoint.save(state(model, optimizer), tmp_path, step=2)
     with no_warnings():
-        checkpoint.load(state(other, saved(other)), path)
-    with pytest.warns(UserWarning, match=words):
+        checkpoint.load(state(other, one_group(other)), path)
+    with pytest.warns(UserWarning, match="AdamW is loaded into Adam"):
         checkpoint.load(state(other, loaded), path)
     train(model, optimizer, [2]), train(other, loaded, [2])
     assert torch.equal(other.gate.weight, model.gate.weight)

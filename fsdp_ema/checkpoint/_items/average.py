@@ -5,7 +5,7 @@ from functools import partial
 
 from ..._average import loading, stored_form
 from ..._average.engine import Engine
-from ...errors import EMAError, warn
+from ...errors import EMAError
 from .._read.plan import Plan
 from .._write.capture import Capture
 from .item import Item
@@ -51,13 +51,15 @@ class AverageItem(Item):
         plan.watch(f"{key}.shadow", loading.refuse_unused)
         # The average is read last, so that it wins over a target that is loaded too.
         fill = plan.read_apart(saved[name] for name in load.into)
-        plan.last_steps.append(partial(self._run, key, load, fill))
+        plan.last_steps.append(partial(self._run, key, load, fill, plan))
 
-    def _run(self, key: str, load: loading.Load, fill: Callable[[], None]) -> None:
+    def _run(self, key: str, load: loading.Load, fill: Callable[[], None], plan: Plan) -> None:
         target = self._engine.target
         if target:
             target.notice_loads()
         before = target.hashes(target.just_loaded) if target else {}
         load.run(fill)
         if target and target.hashes(before) != before:
-            warn(f"The loaded target differed from the loaded average {key!r}, which replaces it.")
+            plan.differences.append(
+                f"The loaded target differed from the loaded average {key!r}, which replaces it."
+            )

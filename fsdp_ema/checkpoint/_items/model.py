@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from ..._base import internals, sharding, tensors
 from ..._model import swap
 from ..._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
-from ...errors import EMAError, listing, warn
+from ...errors import EMAError, listing
 from .._read.plan import Plan
 from .._write.capture import Capture, Role, role_of
 from .item import Item
@@ -166,10 +166,10 @@ def _check_ties(
                 f"{reader.path}, so some would be lost. Untie them, as in the saved run."
             )
         if saved:
-            warn(f"{listing(names)} were separate, with equal values, and are now one tensor.")
+            plan.differences.append(f"{listing(names)} were equal, and are now one tensor.")
     for names in _names_by_tensor(tensor_then):
         if len({tensor_now[name] for name in names}) > 1:
-            warn(
+            plan.differences.append(
                 f"{listing(names)} were one tensor when they were saved, and will now train apart. "
                 "If they should be tied, tie them again after to_empty() or assign=True."
             )

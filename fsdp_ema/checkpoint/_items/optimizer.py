@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..._average.optimizer_hooks import each_optimizer, parameters_of
 from ..._base import sharding
 from ..._model.scan import Model, Scan, parts_of
-from ...errors import EMAError, listing, warn
+from ...errors import EMAError, listing
 from .._format import tree
 from .._read.contents import StoredSpec
 from .._read.plan import Plan
@@ -206,7 +206,7 @@ class OptimizerState(Item, Stateful):
         self._check_options(members, settings)
         kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
         if set(kinds).isdisjoint(self._kinds()):
-            warn(
+            plan.differences.append(
                 f"The state of {listing(kinds)} is loaded into {listing(self._kinds())}. To start "
                 "that fresh, leave it out of the state."
             )

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..._base import internals, sharding
 from ..._base.randomness import same_random_state
-from ...errors import EMAError, listing, warn
+from ...errors import EMAError, listing
 
 _MEMBERS = ("params", "param_names")
 # These choose an implementation, and not the algorithm. A load leaves them as the run has them.
@@ -83,8 +83,7 @@ def check_options(
         )
     for other, its_saved in saved_by_name.items():
         if keys := _differences(its_saved, saved):
-            warn(
+            raise EMAError(
                 f"{other} was saved with {_shown(its_saved, keys)}, but is now in one group with "
-                f"{name}, and goes on with its {_shown(saved, keys)}."
+                f"{name}, which had {_shown(saved, keys)}. Load into the groups of the saved run."
             )
-            return

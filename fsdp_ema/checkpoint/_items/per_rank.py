@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ..._base import tensors
-from ...errors import warn
 from .._format import tree
 from .._read.plan import Plan
 from .._write.capture import Capture, Role
@@ -64,7 +63,7 @@ class PerRank(Item):
             reader.prefetch(key)
             saved = [reader.value(f"{key}.rank{rank}")[0] for rank in range(size)]
             how = f"by {size} ranks"
-        warn(
+        plan.differences.append(
             f"{key!r} was saved {how}, and there are {ranks.size} now, so it keeps its present "
             "value. The saved states are in the PerRank's `saved`."
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ..._base import internals, sharding, tensors
-from ...errors import EMAError, listing, warn
+from ...errors import EMAError, listing
 from .._format import tree
 from .._read.contents import StoredSpec
 from .._read.plan import Plan
@@ -164,7 +164,7 @@ class Restorer:
             for known in self._plan.into.values():
                 if (known.shape, sharding.placed(known)) == (shape, placed):
                     return sharding.empty_like(known, dtype)
-            warn(
+            self._plan.differences.append(
                 f"{key} was saved as a DTensor, and comes back whole. To get it sharded, put a "
                 "DTensor in its place before loading."
             )

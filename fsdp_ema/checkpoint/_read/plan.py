@@ -12,14 +12,7 @@ from ...errors import EMAError, listing, warn
 from .reader import Filling, Reader
 
 
-def warn_of_unclaimed(keys: list[str]) -> None:
-    warn(
-        f"The checkpoint has {listing(keys)}, which the state has no place for. Those values are "
-        "not loaded."
-    )
-
-
-def _warn_of_rounding(reader: Reader, into: dict[str, Tensor]) -> None:
+def _rounded(reader: Reader, into: dict[str, Tensor]) -> list[str]:
     rounded = []
     for key, tensor in into.items():
         spec = reader.spec(key)
@@ -28,8 +21,7 @@ def _warn_of_rounding(reader: Reader, into: dict[str, Tensor]) -> None:
         is_widened = spec.dtype.itemsize < tensor.itemsize and tensors.is_inexact(tensor.dtype)
         if not is_widened:
             rounded.append(f"{key} ({dtype_name(spec.dtype)} to {dtype_name(tensor.dtype)})")
-    if rounded:
-        warn(f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes.")
+    return rounded
 
 
 class Plan:
@@ -40,6 +32,8 @@ class Plan:
     ) -> None:
         self.ranks, self.reader, self.reset_missing = ranks, reader, reset_missing
         self.into: dict[str, Tensor] = {}
+        # How the loaded state is going to differ from the saved one. A load that works says so.
+        self.differences: list[str] = []
         self.steps: list[Callable[[], object]] = []
         # An average may start from the loaded weights, or hand them to its target.
         self.last_steps: list[Callable[[], object]] = []
@@ -50,7 +44,7 @@ class Plan:
         self._apart: list[dict[str, Tensor]] = []
         self._fillings: list[Filling] = []
         self._filled: memory.Register[None] = memory.Register()
-        self._watched: dict[str, Callable[[list[str]], None]] = {}
+        self._watched: dict[str, Callable[[list[str]], None] | None] = {}
 
     def read(self, key: str) -> Any:
         self._claimed.add(key)
@@ -86,9 +80,9 @@ class Plan:
         """These have a place, though they are not read."""
         self._claimed.update(keys)
 
-    def watch(self, prefix: str, complain: Callable[[list[str]], None] = warn_of_unclaimed) -> None:
-        """Call `complain` with the stored keys under `prefix` that no rank has a place for."""
-        self._watched[prefix] = complain
+    def watch(self, prefix: str, refuse: Callable[[list[str]], None] | None = None) -> None:
+        """Stored keys under `prefix` that no rank has a place for are a difference, or `refuse`d."""
+        self._watched[prefix] = refuse
 
     def lacks(self, what: str, advice: str) -> EMAError:
         keys = listing(map(repr, self.reader.top_keys()), 20)
@@ -106,13 +100,20 @@ class Plan:
         first = {key: tensor for key, tensor in self.into.items() if key not in apart}
 
         def check() -> None:
-            for prefix, complain in self._watched.items():
+            for prefix, refuse in self._watched.items():
                 # A key that this rank has no place for may belong to another pipeline stage.
                 by_stage = [set(stage[prefix]) for stage in stages if prefix in stage]
-                lost = set.intersection(*by_stage)
-                if lost:
-                    complain([key for key in unclaimed[prefix] if key in lost])
-            _warn_of_rounding(reader, self.into)
+                lost = sorted(set.intersection(*by_stage))
+                if lost and refuse:
+                    refuse(lost)
+                elif lost:
+                    self.differences.append(
+                        f"It has {listing(lost)}, which the state has no place for."
+                    )
+            if rounded := _rounded(reader, self.into):
+                self.differences.append(
+                    f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes."
+                )
             for into in (first, *self._apart):
                 self._fillings.append(Filling(reader, into))
                 self._fillings[-1].check(self._weights)
@@ -130,3 +131,5 @@ class Plan:
         except (EMAError, ValueError) as error:
             # Of the plain class, so that `resume` does not go on as if nothing had changed.
             raise EMAError(f"{error} The state is now partly loaded.") from error
+        if self.differences:
+            warn(f"{reader.path} was not loaded just as it was saved. {' '.join(self.differences)}")

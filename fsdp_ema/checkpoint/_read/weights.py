@@ -256,10 +256,9 @@ def averaged_model(
 ) -> tuple[Values, str | None]:
     """What `export` gave for the average at `key`, and the key of the model that had the rest."""
     keys, described, meta = average(reader, key)
-    if meta and int(reader.value(f"{key}.step")) == meta.reset_step:
-        warn(notices.NEVER_UPDATED)
-    elif meta and not meta.follows_live and (meta.start_share or 0) > notices.MOST_START_SHARE:
-        warn(notices.start_share_note(meta.start_share or 0))
+    if meta:
+        step, updates = (int(reader.value(f"{key}.{name}")) for name in ("step", "num_updates"))
+        notices.warn_if_mostly_the_start(meta.counters(step, updates), meta.follows_live)
 
     def averaged(name: str) -> Lazy:
         item = described[name]

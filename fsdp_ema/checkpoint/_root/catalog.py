@@ -6,6 +6,7 @@ shortcut: what it lacks is read from the manifests, and a checkpoint is checked 
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -122,10 +123,14 @@ class Catalog:
                     f"({cause(error)}). Make it readable, or move it away."
                 )
 
-    def warn_of_denied(self) -> None:
-        for name, error in self._denied.items():
-            note = f"{self.root / name} cannot be read, and is left alone ({cause(error)})."
-            warn(note)
+    def warn_of_passed_over(self, doing: str, reasons: Iterable[object] = ()) -> None:
+        """Of the checkpoints that cannot be read, and of those that the caller has `reasons` for."""
+        denied = [
+            f"{self.root / name} cannot be read, and is left alone ({cause(error)})."
+            for name, error in self._denied.items()
+        ]
+        for reason in (*denied, *reasons):
+            warn(f"{doing}, and passing over another: {reason}")
 
     def _summary(self) -> dict[str, Saved]:
         with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
@@ -207,14 +212,11 @@ def latest(root: arguments.StrPath, *, tag: str | None = None) -> Location | Non
             f"Could not read the checkpoints in {catalog.root}: {cause(error)}"
         ) from error
     catalog.require_none_denied_after(found.step if found else -1)
-    catalog.warn_of_denied()
     if damages and not found:
         raise EMAError(
             f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "
             f"{damages[0]}"
         )
-    for damage in damages:
-        warn(f"Using {found and found.path}, and not a damaged one: {damage}")
-    if strangers:
-        warn(catalog.stranger_note(strangers))
+    notes = [catalog.stranger_note(strangers)] if strangers else []
+    catalog.warn_of_passed_over(f"Using {found and found.path}", [*damages, *notes])
     return found.path if found else None

@@ -89,7 +89,7 @@ def _is_unchanged(checkpoint: Saved) -> bool:
 def prune(commit: Commit[Any], keep: int, step: int) -> None:
     """After the save of `step`. It spares each tag's newest holder, and the newest finite one."""
     catalog = Catalog(commit.root, is_quick=True)
-    catalog.warn_of_denied()
+    catalog.warn_of_passed_over(f"Keeping {keep} checkpoints")
     # A fault of the storage can make `resume` miss the run's best progress. So a checkpoint stays
     # until the run has passed its step.
     ahead = {
