@@ -114,7 +114,7 @@ class Ranks:
         """Collective. Whether `flag` is set on any rank."""
         return bool(self.reduce([flag], dist.ReduceOp.MAX)[0])
 
-    # Python values
+    # Python values. torch's send_object_list refuses a group that is not registered with it.
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """Collective. The `value` of the rank `source`."""
@@ -235,9 +235,10 @@ class Ranks:
         try:
             yield
         except BaseException as error:
-            shared = isinstance(error, EMAError | ValueError) and not isinstance(error, LostContact)
-            if self.line and not shared:
-                self.line.close(will_return=not isinstance(error, LostContact))
+            is_lost = isinstance(error, LostContact)
+            may_be_shared = isinstance(error, EMAError | ValueError) and not is_lost
+            if self.line and not (may_be_shared and self.line.have_all_raised()):
+                self.line.close(will_return=not is_lost)
             raise
 
     def for_the_background(self) -> "Ranks":

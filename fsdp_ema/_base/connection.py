@@ -22,6 +22,8 @@ LONG_TIMEOUT = timedelta(hours=24)
 # The ranks have just met through the store, so connecting is quick if it works at all. gloo waits
 # five times as long as it is told.
 CONNECT_TIMEOUT = timedelta(seconds=10)
+# The ranks raise a shared refusal straight after an exchange, and so at nearly the same moment.
+REFUSAL_TIMEOUT = timedelta(seconds=20)
 # Rank 0 takes a socket for each rank. This leaves room for the ring, the tree and our files.
 _SPARE_DESCRIPTORS = 64
 
@@ -39,7 +41,7 @@ class Connection:
         self.rank, self.size = training.rank(), training.size()
         self.group: dist.ProcessGroup | None = None
         self._store = dist.PrefixStore(f"fsdp_ema/{purpose}", store)
-        self._meetings = 0
+        self._meetings = self._refusals = 0
 
     def _meet(self) -> None:
         """Wait for all ranks through the store. A meeting that some missed counts for none."""
@@ -70,7 +72,7 @@ class Connection:
             raise Absent from error
         if failure:
             raise EMAError(f"gloo cannot connect the ranks. {failure}")
-        self.group = group
+        self.group, self._refusals = group, 0
 
     def _connect(self, store: dist.Store) -> dist.ProcessGroup | None:
         try:
@@ -100,6 +102,20 @@ class Connection:
         while self.before_next_call:
             with suppress(EMAError):  # the next call finds out too that a rank has gone
                 self.before_next_call.pop(0)()
+
+    def have_all_raised(self) -> bool:
+        """From a rank that is raising a refusal: whether all the others soon do that too."""
+        if self.group is None:
+            return False
+        self._refusals += 1
+        count = f"{self._meetings}/refusal {self._refusals}"
+        try:
+            if self._store.add(count, 1) == self.size:
+                self._store.set(f"{count}/all", "yes")
+            self._store.wait([f"{count}/all"], REFUSAL_TIMEOUT)
+        except RuntimeError:
+            return False
+        return True
 
     def close(self, will_return: bool) -> None:
         """After this no rank waits for this one, and the next call opens a new connection."""

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 
-from fsdp_ema import EMA, checkpoint, cli, schedules
+from fsdp_ema import EMA, EMAError, checkpoint, cli, schedules
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, drift, follow, sharded_net, train, whole
 from ranks import on_shared_ranks

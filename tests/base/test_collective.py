@@ -163,6 +163,18 @@ def test_a_rank_that_is_interrupted_in_a_call_does_not_leave_the_others_waiting(
     train(model, adam(model), [0], ema.update)
 
 
+@pytest.mark.parametrize("alone", [0, 1])
+@on_ranks(2)
+def test_a_refusal_on_one_rank_alone_does_not_leave_the_others_waiting(alone):
+    connection.REFUSAL_TIMEOUT = timedelta(seconds=0.2)
+    with pytest.raises(EMAError, match="alone" if rank() == alone else "Lost contact"):  # noqa: SIM117
+        with collective.call("a call", None) as ranks:
+            if rank() == alone:
+                raise EMAError("alone")
+            ranks.any(False)
+    assert averaged()[1].health()["ema/finite"]
+
+
 def more_updates(model):
     ema = EMA(model, 0.5, mode="full")
     follow(model, range(1 if rank() else 10), ema)

@@ -81,7 +81,7 @@ class Plan:
         self._claimed.update(keys)
 
     def watch(self, prefix: str, refuse: Callable[[list[str]], None] | None = None) -> None:
-        """Stored keys under `prefix` that no rank has a place for are a difference, or `refuse`d."""
+        """Keys under `prefix` that no rank has a place for are a difference, or go to `refuse`."""
         self._watched[prefix] = refuse
 
     def lacks(self, what: str, advice: str) -> EMAError:
@@ -112,7 +112,7 @@ class Plan:
                     )
             if rounded := _rounded(reader, self.into):
                 self.differences.append(
-                    f"Loading rounds {listing(rounded, 3)}. To keep every bit, use the saved dtypes."
+                    f"Loading rounds {listing(rounded, 3)}. The saved dtypes keep every bit."
                 )
             for into in (first, *self._apart):
                 self._fillings.append(Filling(reader, into))

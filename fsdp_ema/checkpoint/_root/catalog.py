@@ -124,7 +124,7 @@ class Catalog:
                 )
 
     def warn_of_passed_over(self, doing: str, reasons: Iterable[object] = ()) -> None:
-        """Of the checkpoints that cannot be read, and of those that the caller has `reasons` for."""
+        """Of the checkpoints that cannot be read, and of those with one of these `reasons`."""
         denied = [
             f"{self.root / name} cannot be read, and is left alone ({cause(error)})."
             for name, error in self._denied.items()
