@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from . import config as configs
 from ._average import across_ranks, loading, stored_form
-from ._average.engine import Engine, HasEngine
+from ._average.engine import Engine, HasEngine, Use
 from ._average.optimizer_hooks import Handle, watch_all_optimizers
 from ._average.pairing import Pairing, TargetNames
 from ._average.shadow import Shadow
@@ -339,7 +339,7 @@ class EMA(HasEngine, Stateful):
             EMAError: The model was resharded, or the ranks do not hold one average.
         """
         with self._reading("weights", process_group, live=False) as scan:
-            shards = self._engine.shards(scan)
+            shards = self._engine.shards(scan, Use.KEEP)
             return stored_form.whole_tensors(shards) if self._mode == "full" else shards
 
     @contextmanager
@@ -487,7 +487,7 @@ class EMA(HasEngine, Stateful):
             EMAError: An average is applied to the model; or as for `weights`.
         """
         with self._reading("state_dict", process_group, live=True) as scan:
-            state = self._engine.state(scan, may_be_filled=True)
+            state = self._engine.state(scan, Use.FILL)
             return stored_form.whole_state(state) if self._mode == "full" else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

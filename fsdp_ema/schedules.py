@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from ._base import annealing, pickles
+from ._base import annealing
 from ._base.arguments import fraction, integer, positive
 
 Schedule = Callable[[int], float]
@@ -403,7 +403,3 @@ class Shifted:
 
     def __call__(self, n: int) -> float:
         return self.schedule(max(n + self.steps, 1))
-
-
-# A user's checkpoint may hold a schedule.
-pickles.allow(*(globals()[name] for name in __all__ if name != "Schedule"))

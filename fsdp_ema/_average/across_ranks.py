@@ -15,7 +15,7 @@ from .._model import copying, filters, swap
 from .._model.scan import Scan
 from ..errors import EMAError, listing
 from . import kernels, stored_form
-from .engine import Engine
+from .engine import Engine, Use
 
 _SAME_CALLS = "Call update() and reset() on every rank."
 
@@ -128,7 +128,7 @@ def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
         holders.update(dict.fromkeys(names, len(some)))
 
     def sums() -> list[float]:
-        lives, averages = swap.unswapped(scan), engine.shards(scan)
+        lives, averages = swap.unswapped(scan), engine.shards(scan, Use.READ)
         alike: dict[tuple[float, bool, object], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for entry in entries:
             live = sharding.local(lives[entry.name]).detach()

@@ -9,8 +9,9 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +27,16 @@ from .start import Start
 from .step_rule import Counters, StepRule
 from .target import Target, TargetSettings
 
-# All averages of the process. The optimizer hook goes through them, and so does a new target.
-living: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+# The optimizer hook goes through these too, and so does a new target.
+living = cast("weakref.WeakSet[Engine]", sharding.averages)
+
+
+class Use(Enum):
+    """What a caller will do with an average. It matters for one that is still the live tensor."""
+
+    READ = "read it at once, so the live tensor can serve"
+    KEEP = "keep it, so it gets the shadow if that has the live values, and else a copy"
+    FILL = "fill it, as dcp.load does; a load of the model must not overwrite it, so it gets a copy"
 
 
 class Engine:
@@ -66,6 +75,9 @@ class Engine:
     @property
     def is_attached(self) -> bool:
         return bool(self.optimizers)
+
+    def release_weights(self) -> None:
+        self.shadow.release_weights()
 
     def scan(self, allow_lost: bool = False) -> Scan:
         """How every use of the average begins, but for an update."""
@@ -255,13 +267,8 @@ class Engine:
             if each.is_ending:
                 each.restore()
 
-    def shards(self, scan: Scan, may_be_filled: bool = False) -> dict[str, Tensor]:
-        """The average of each tracked tensor, under all its names.
-
-        One that is still the live tensor comes as a copy, unless its shadow can serve. That must
-        not change, or reading would change the start. Nor may it go to a caller who will fill it,
-        as `dcp.load` does, since a load of the model would overwrite it before that call ends.
-        """
+    def shards(self, scan: Scan, use: Use) -> dict[str, Tensor]:
+        """The average of each tracked tensor, under all its names. It changes nothing."""
         shards = {}
         for lost in self.shadow.lost:  # the model no longer has these, but they stay readable
             shards.update(dict.fromkeys(lost.names, lost.average))
@@ -270,14 +277,16 @@ class Engine:
         live_values = swap.unswapped(scan) if following else {}
         for record in following:
             held, live = sharding.local(record.average), live_values[record.names[0]]
-            if self.start is None and not self.shadow.is_in_target(scan.by_name[record.names[0]]):
-                tensors.overwrite(held, sharding.local(live))  # `start_step` will overwrite it
-            elif may_be_filled or not tensors.has_values(held, sharding.local(live)):
-                copy = sharding.clone(live, held.dtype, held.device)
-                shards.update(dict.fromkeys(record.names, copy))
+            if use is Use.READ and live.dtype == held.dtype:
+                value = sharding.wrap(sharding.local(live).detach(), live)
+            elif use is Use.FILL or not tensors.has_values(held, sharding.local(live)):
+                value = sharding.clone(live, held.dtype, held.device)
+            else:
+                continue
+            shards.update(dict.fromkeys(record.names, value))
         return shards
 
-    def state(self, scan: Scan, may_be_filled: bool = False) -> dict[str, Any]:
+    def state(self, scan: Scan, use: Use = Use.READ) -> dict[str, Any]:
         """The stored form, with this rank's shards."""
         if self.shadow.lost:
             warn(
@@ -286,9 +295,9 @@ class Engine:
             )
         lagging = self.target.lagging() if self.target and self.rule.skips_steps else {}
         lagging = {name: sharding.clone(tensor) for name, tensor in lagging.items()}
-        shards = self.shards(scan, may_be_filled)
+        shards = self.shards(scan, use)
         state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan)
-        if self.target and may_be_filled:
+        if self.target and use is Use.FILL:
             self._last_state = weakref.ref(state["step"])
             self.target.just_loaded.clear()
         return state

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base import sharding
 from . import kernels
 
 STAGING_BYTES = 128 << 20
@@ -40,7 +39,6 @@ class Bus:
         self._downloaded: list[Any] = [None, None]  # for each half, the event that frees it
         # Keeps the weights' memory from being freed and reused while a stream reads it.
         self._reading: list[Sequence[Tensor]] = []
-        sharding.late_readers.add(self)
 
     def begin(self, lives: Sequence[Tensor]) -> None:
         """Put what follows behind all that the caller has queued, such as the optimizer's step."""

@@ -138,7 +138,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for engine, identity in averages:
         # An average that is not attached must not stop the optimizer. Its update() will say why.
         with nullcontext() if engine.is_attached else suppress(EMAError):
-            engine.shadow.release_weights()
+            engine.release_weights()
             engine.require_ready("step the optimizer")
             if engine.start and not engine.rule.waiting:
                 engine.start.before_step(identity)
@@ -242,14 +242,14 @@ class Handle:
         for hook in self._hooks:
             hook.remove()
         for engine in self._engines:
-            engine.shadow.release_weights()
+            engine.release_weights()
             engine.optimizers = []
             engine.optimizer_steps.clear()
         self._hooks, self._engines = [], []
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for engine in self._engines:
-            engine.shadow.release_weights()
+            engine.release_weights()
         if internals.is_nested_step(optimizer):
             return
         self._dummy = _is_dummy(optimizer, kwargs.get("closure", [*args, None][1]))
@@ -277,7 +277,7 @@ class Handle:
     def _enter_container(self, *_: Any) -> None:
         self._in_container = True
         for engine in self._engines:
-            engine.shadow.release_weights()
+            engine.release_weights()
 
     def _leave_container(self, *_: Any) -> None:
         """A container's own `step` may write the weights after those of its members."""

@@ -120,6 +120,9 @@ def is_being_called(modules: Sequence[nn.Module]) -> bool:
 
 def is_nested_step(optimizer: Optimizer) -> bool:
     """From a step hook: whether it was fired by a subclass's `super().step()`."""
+    own_steps = (vars(kind).get("step") for kind in type(optimizer).__mro__)
+    if sum(getattr(step, "hooked", False) for step in own_steps) < 2:
+        return False  # as for nearly every optimizer, which thus never pays for the walk
     hooked = Optimizer.profile_hook_step(lambda: None).__code__
     steps = (frame for frame in _callers() if frame.f_code is hooked)
     return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1

@@ -7,10 +7,8 @@ storage that they cover. A DTensor stands for this rank's shard.
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from types import SimpleNamespace
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -39,31 +37,10 @@ class View(NamedTuple):
         return self.offset * self.dtype.itemsize
 
     @property
-    def length(self) -> int:
-        """The bytes from the first value to the end of the last, with any gaps between them."""
-        if 0 in self.shape:
-            return 0
+    def end(self) -> int:
+        """The byte after the last value."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.dtype.itemsize
-
-    def overlaps(self, other: "View") -> bool:
-        if self.storage != other.storage:
-            return False
-        # Two columns of one matrix interleave without sharing a value, which NumPy can work out.
-        return self == other or np.shares_memory(_outline(self), _outline(other))
-
-
-def _outline(view: View) -> np.ndarray:
-    """An array with the view's geometry at a made-up address. It must never be read."""
-    width = view.dtype.itemsize
-    interface = {
-        "version": 3,
-        "data": (4096 + view.start, True),
-        "shape": tuple(view.shape),
-        "strides": tuple(step * width for step in view.strides),
-        "typestr": f"|V{width}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return self.start + (0 if 0 in self.shape else (last + 1) * self.dtype.itemsize)
 
 
 def view_of(value: object) -> View | None:
@@ -108,16 +85,19 @@ class Register(Generic[Label]):
             return
         insort(self._regions[view.storage], _Region(view.start, len(self._labels), view))
         self._labels.append(label)
-        self._longest[view.storage] = max(self._longest[view.storage], view.length)
+        self._longest[view.storage] = max(self._longest[view.storage], view.end - view.start)
 
     def overlapping(self, value: object) -> list[Label]:
-        """The labels of the tensors that a write to `value` would change."""
+        """The labels of the tensors whose bytes, with any gaps, meet those of `value`."""
         view = view_of(value)
         if view is None:
             return self._by_identity.get(id(value), (None, []))[1]
         # All of a model's parameters may be cut from one flat buffer, so only neighbours are tried.
         regions = self._regions.get(view.storage, [])
         first = bisect_left(regions, (view.start - self._longest[view.storage],))
-        last = bisect_left(regions, (view.start + view.length + 1,))
-        near = regions[first:last]
-        return [self._labels[region.number] for region in near if region.view.overlaps(view)]
+        last = bisect_left(regions, (view.end + 1,))
+        return [
+            self._labels[number]
+            for start, number, other in regions[first:last]
+            if other == view or max(start, view.start) < min(other.end, view.end)
+        ]

@@ -16,8 +16,10 @@ import fractions
 import pathlib
 import pickle
 import random
+import sys
 import types
 import uuid
+from dataclasses import is_dataclass
 from typing import IO, Any, ClassVar
 
 import numpy as np
@@ -33,6 +35,7 @@ _VALUE_TYPES = (
     *(decimal.Decimal, fractions.Fraction, uuid.UUID, random.Random),
     *(pathlib.PosixPath, pathlib.PurePosixPath, torch.Generator),
 )
+_SCHEDULES = "fsdp_ema.schedules"  # a user's checkpoint may hold a schedule
 
 
 class UnsafeClass(EMAError):
@@ -68,15 +71,12 @@ def _numpy_globals() -> dict[str, object]:
 _ALLOWED = {f"{kind.__module__}.{kind.__name__}": kind for kind in _VALUE_TYPES} | _numpy_globals()
 
 
-def allow(*kinds: type) -> None:
-    """For this package's own value types, which the layers above define."""
-    _ALLOWED.update({f"{kind.__module__}.{kind.__name__}": kind for kind in kinds})
-
-
 def find_allowed(module: str, name: str) -> object | None:
     # torch.save uses protocol 2, which has the names of Python 2.
     module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
     full_name = f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}.{name}"
+    if module == _SCHEDULES and is_dataclass(kind := vars(sys.modules[module]).get(name)):
+        return kind
     return internals.safe_global(full_name) or _ALLOWED.get(full_name)
 
 

@@ -1,6 +1,5 @@
 """Choosing the one rank that writes each chunk which several hold, and checking that they agree."""
 
-import math
 import zlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -16,11 +15,6 @@ from .sharding import Chunk
 Name = TypeVar("Name", bound=Hashable)
 
 
-# A chunk's offsets and sizes, as a plain tuple, which is less to send. None stands for a value that
-# is no tensor.
-Box = tuple[tuple[int, ...], tuple[int, ...]] | None
-
-
 class Held(NamedTuple):
     tensor: Tensor
     chunks: Mapping[Chunk, Tensor]  # those that this rank offers
@@ -31,15 +25,15 @@ class Claims(NamedTuple):
     """What a rank holds of one value: its chunks, each with a hash if ranks must be compared."""
 
     shape: tuple[int, ...] | None
-    chunks: dict[Box, int | None]
+    chunks: dict[Chunk | None, int | None]  # the chunk None is a value that is no tensor
 
 
 @dataclass
 class Assignment(Generic[Name]):
     """Which rank writes or sends each chunk."""
 
-    own: dict[Name, list[Box]]
-    by_rank: list[dict[Name, list[Box]]]  # on rank 0; empty on the others
+    own: dict[Name, list[Chunk | None]]
+    by_rank: list[dict[Name, list[Chunk | None]]]  # on rank 0; empty on the others
     differing: dict[Name, int]  # the first rank whose values differ, for each such name
 
 
@@ -53,25 +47,23 @@ def claims(ranks: Ranks, held: Mapping[Name, Held]) -> dict[Name, Claims]:
     """Replicas within one mesh are torch's to keep equal. Others get a hash to be compared by."""
     found, to_hash = {}, []
     for name, (tensor, chunks, compare) in held.items():
-        found[name] = Claims(tuple(tensor.shape), dict.fromkeys(map(_box, chunks)))
+        found[name] = Claims(tuple(tensor.shape), dict.fromkeys(chunks))
         may_be_on_other_meshes = sharding.mesh_size(tensor) < ranks.size
         if compare and may_be_on_other_meshes and not sharding.is_encoded(tensor):
             to_hash += [(name, chunk, values) for chunk, values in chunks.items()]
     digests = tensors.fingerprints([values for _, _, values in to_hash])
     for (name, chunk, _), digest in zip(to_hash, digests, strict=True):
-        found[name].chunks[_box(chunk)] = digest
+        found[name].chunks[chunk] = digest
     return found
-
-
-def _box(chunk: Chunk) -> Box:
-    return chunk.offsets, chunk.sizes
 
 
 def assign(ranks: Ranks, held: Mapping[Name, Claims], shares: bool = False) -> Assignment[Name]:
     """Collective. Give each chunk to the lowest rank that claims it. With `shares`, the ranks that
     are known to hold equal values take the chunks in turn."""
     shapes: dict[Name, tuple[int, ...] | None] = {}
-    claimants: dict[tuple[Name, Box], tuple[int | None, list[int]]] = {}  # with the first's hash
+    claimants: dict[
+        tuple[Name, Chunk | None], tuple[int | None, list[int]]
+    ] = {}  # with the first's hash
     differing: dict[Name, int] = {}
     gathered = ranks.gather(held)
     for rank, claimed in enumerate(gathered):
@@ -79,19 +71,19 @@ def assign(ranks: Ranks, held: Mapping[Name, Claims], shares: bool = False) -> A
             if shapes.setdefault(name, shape) != shape:
                 differing.setdefault(name, rank)
                 continue
-            for box, digest in chunks.items():
-                first_digest, holders = claimants.setdefault((name, box), (digest, []))
+            for chunk, digest in chunks.items():
+                first_digest, holders = claimants.setdefault((name, chunk), (digest, []))
                 holders.append(rank)
                 if digest != first_digest:
                     differing.setdefault(name, rank)
-    by_rank: list[dict[Name, list[Box]]] = [{} for _ in gathered]
+    by_rank: list[dict[Name, list[Chunk | None]]] = [{} for _ in gathered]
     loads = [0] * len(gathered)
-    for (name, box), (digest, holders) in claimants.items():
+    for (name, chunk), (digest, holders) in claimants.items():
         rank = holders[0]
-        if shares and box and digest is not None and name not in differing:
+        if shares and chunk and digest is not None and name not in differing:
             rank = min(holders, key=loads.__getitem__)
-            loads[rank] += math.prod(box[1])
-        by_rank[rank].setdefault(name, []).append(box)
+            loads[rank] += chunk.numel
+        by_rank[rank].setdefault(name, []).append(chunk)
     own, differing = ranks.scatter([(granted, differing) for granted in by_rank])
     return Assignment(own, by_rank, differing)
 

@@ -152,20 +152,20 @@ def memory_of(tensor: Tensor) -> list[Tensor]:
     ]
 
 
-class LateReader(Protocol):
+class Average(Protocol):
     def release_weights(self) -> None:
         """After this, whatever writes the weights does so only once they have been read."""
 
 
-# An overlapped update still reads a model's weights after it has returned. Every write of this
-# package waits for all such readers, since it may come from another average of the same model.
-late_readers: WeakSet[LateReader] = WeakSet()
+# All averages of the process. An overlapped update still reads a model's weights after it has
+# returned. Every write of this package waits for all of them, since it may come from another one.
+averages: WeakSet[Average] = WeakSet()
 
 
 def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
     """Call this before writing into the `local` memory of a model's tensors."""
-    for reader in list(late_readers):
-        reader.release_weights()
+    for average in list(averages):
+        average.release_weights()
     uploading = set()
     for tensor in tensors:
         shard = _shard(tensor)

@@ -1,4 +1,8 @@
-"""The file descriptors of our gloo groups: having enough, and keeping them from forked workers."""
+"""File descriptors: having enough for gloo, and keeping our sockets and locks from forked workers.
+
+Other processes learn of this one's death when its sockets close and its locks end. A data loader's
+worker that had inherited them would hold them open.
+"""
 
 import os
 import resource
@@ -6,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-# The inode of each of our sockets, by its descriptor.
+# The inode behind each of those descriptors, which tells if its number has been used again.
 _ours: dict[int, int] = {}
 
 
@@ -36,21 +40,27 @@ def _open_sockets() -> dict[int, int]:
 
 @contextmanager
 def kept_from_forks() -> Iterator[None]:
-    """A forked process lets go of the sockets that are opened inside this block.
-
-    The other ranks learn of a rank's death when its sockets close. A data loader's worker that had
-    inherited them would hold them open.
-    """
+    """A forked process lets go of the sockets that are opened inside this block."""
     before = _open_sockets()
     yield
     _ours.update(_open_sockets().items() - before.items())
+
+
+def keep_from_forks(descriptor: int) -> None:
+    _ours[descriptor] = os.fstat(descriptor).st_ino
+
+
+def close(descriptor: int) -> None:
+    """One that was given to `keep_from_forks`."""
+    _ours.pop(descriptor, None)
+    os.close(descriptor)
 
 
 def _let_go() -> None:
     for descriptor, inode in _ours.items():
         with suppress(OSError):
             if os.fstat(descriptor).st_ino == inode:
-                # The number stays taken, since gloo's objects in this process still name it.
+                # The number stays taken, since objects in this process still name it.
                 with open(os.devnull) as nothing:
                     os.dup2(nothing.fileno(), descriptor)
     _ours.clear()

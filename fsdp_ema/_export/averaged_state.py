@@ -205,11 +205,8 @@ class AveragedState:
                     whole[key] = chunks[key]
             return replicas.claims(self._ranks, held)
 
-        def by_key(granted: dict[int, list[replicas.Box]]) -> dict[str, list[Chunk]]:
-            found = {}
-            for number, boxes in granted.items():
-                found[keys[number]] = [Chunk(*box) for box in boxes if box]
-            return found
+        def by_key(granted: dict[int, list[Chunk | None]]) -> dict[str, list[Chunk]]:
+            return {keys[number]: list(filter(None, own)) for number, own in granted.items()}
 
         assignment = replicas.assign(self._ranks, self._ranks.together(claim, self._doing))
         differing = {keys[number]: rank for number, rank in assignment.differing.items()}

@@ -11,6 +11,7 @@ from ..checkpoint import latest
 from ..checkpoint._format import manifest
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._read.reader import Reader
+from ..checkpoint._root.catalog import step_in
 from ..errors import EMAError
 from .one_file import FileReader
 
@@ -23,7 +24,7 @@ _ATTEMPTS = 4
 def _last_trainer_checkpoint(path: Location) -> Location:
     """The latest finished checkpoint-N in a Trainer's output folder. For any other, `path`."""
     names = [name for name in storage.children(path) if re.fullmatch(r"checkpoint-\d+", name)]
-    for name in sorted(names, key=lambda name: int(name.partition("-")[2]), reverse=True):
+    for name in sorted(names, key=step_in, reverse=True):
         if storage.is_file(path / name / "trainer_state.json"):
             return path / name
     return path

@@ -19,6 +19,7 @@ from .._export.weights import Lazy, Spec, Values
 from ..checkpoint._format import manifest
 from ..checkpoint._read import weights as stored
 from ..checkpoint._read.reader import Reader
+from ..checkpoint._root import catalog
 from ..errors import EMAError, listing
 from . import inputs, window
 from .like import folder_like
@@ -34,8 +35,8 @@ class _Input(NamedTuple):
 
 def _step_in(path: Location) -> int | None:
     """The step in a name such as step-800 or checkpoint-800, or in that of the folder above."""
-    found = re.findall(r"(?:step|checkpoint|iter)[-_=]?(\d+)", f"{path.parent.name}/{path.name}")
-    return int(found[-1]) if found else None
+    names = f"{path.parent.name}/{path.name}"
+    return catalog.step_in(names) if re.search(rf"{catalog.STEP_WORD}\d", names) else None
 
 
 def _under(values: Values, key: str | None, path: Location) -> Values:

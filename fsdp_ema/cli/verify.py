@@ -41,7 +41,7 @@ def _check(path: Location) -> str:
     """A note on a sound checkpoint. It raises for any other."""
     reader = Reader(path, Trust.STRANGER)
     named = re.match(catalog.CHECKPOINT + "$", path.name) or re.match(catalog.SNAPSHOT, path.name)
-    if named and reader.step not in (None, int(named[1])):
+    if named and reader.step not in (None, catalog.step_in(path.name)):
         raise EMAError(f"Its manifest says step {reader.step}.")
     if reader.finite is False:
         reader.verify()

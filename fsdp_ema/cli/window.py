@@ -8,10 +8,10 @@ from typing import NamedTuple
 from .._base import annealing, storage
 from .._base.url import Location
 from ..checkpoint._format import manifest
-from ..checkpoint._root.catalog import Catalog
+from ..checkpoint._root.catalog import STEP_WORD, Catalog, step_in
 from ..errors import EMAError, listing
 
-_NAME = re.compile(r"(?:step|checkpoint|iter)[-_=]?(\d+)(?:\.(?:safetensors|pt|pth|bin))?")
+_NAME = re.compile(rf"{STEP_WORD}\d+(\.(safetensors|pt|pth|bin))?")
 
 
 class Share(NamedTuple):
@@ -29,8 +29,8 @@ def _parse(text: str) -> tuple[int, int]:
 def _by_step(root: Location) -> dict[int, Location]:
     found: dict[int, Location] = {}
     for name in sorted(storage.children(root)):
-        if match := _NAME.fullmatch(name):
-            known = found.setdefault(int(match[1]), root / name)
+        if _NAME.fullmatch(name):
+            known = found.setdefault(step_in(name), root / name)
             if known.name != name:
                 raise EMAError(f"{root} has both {known.name} and {name}. Move one of them away.")
     return found

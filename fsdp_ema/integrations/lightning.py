@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._average import across_ranks, loading, other_libraries, stored_form
-from .._average.engine import Engine, engine_of
+from .._average.engine import Engine, Use, engine_of
 from .._average.optimizer_hooks import TrainerSteps, holding_averaged
 from .._average.step_rule import StepRule
 from .._base import arguments, collective, memory, replicas, sharding, storage
@@ -225,7 +225,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             self._end_batch(trainer, pl_module)
         with collective.call("Trainer.save_checkpoint", None) as ranks:
             scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
-            state = engine.state(scan)
+            state = engine.state(scan, Use.KEEP)
             held = {
                 name: replicas.Held(shard, dict(sharding.chunks(name, shard)), compare=True)
                 for name, shard in state["shadow"].items()

@@ -80,8 +80,8 @@ def _decode(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInf
 
 
 def _parts(name: str) -> tuple[int, str]:
-    _, step, token = name.split("-")
-    return int(step), token
+    """A snapshot's step and token."""
+    return catalog.step_in(name), name.rpartition("-")[2]
 
 
 class Snapshot:

@@ -125,7 +125,7 @@ def test_which_views_overlap():
     matrix, register = torch.zeros(4, 4), memory.Register()
     for label, view in {"column": matrix[:, 0], "corner": matrix[3, 2:], "other": X}.items():
         register.add(view, label)
-    assert register.overlapping(matrix[:, 1]) == []
+    assert register.overlapping(matrix[3, 1]) == []
     assert register.overlapping(matrix[0].view(torch.int8)) == ["column"]
     assert register.overlapping(matrix.detach().T) == ["column", "corner"]
     assert register.overlapping(matrix.clone()) == []

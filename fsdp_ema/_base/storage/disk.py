@@ -11,6 +11,7 @@ from typing import IO
 from uuid import uuid4
 
 from ...errors import EMAError, cause
+from .. import sockets
 from .interface import Listing, Storage
 
 
@@ -94,28 +95,15 @@ class Disk(Storage[Path]):
                 raise
             _remove_if_nobody_holds(file)
             return None
-        _lock_descriptors.add(descriptor)
+        sockets.keep_from_forks(descriptor)
         with ExitStack() as failing:
-            failing.callback(_unlock, descriptor)
+            failing.callback(sockets.close, descriptor)
             if not (_lock(descriptor) and _is_still_named(descriptor, file)):
                 return None
             if os.fstat(descriptor).st_size:
                 os.ftruncate(descriptor, 0)
             os.write(descriptor, name)
             return failing.pop_all().close
-
-
-# A lock lasts until the last copy of its descriptor is closed. So a forked process, such as a data
-# loader's worker, closes its copies: it may outlive the writer.
-_lock_descriptors: set[int] = set()
-
-
-def _close_lock_descriptors() -> None:
-    while _lock_descriptors:
-        os.close(_lock_descriptors.pop())
-
-
-os.register_at_fork(after_in_child=_close_lock_descriptors)
 
 
 def _lock(descriptor: int) -> bool:
@@ -126,12 +114,6 @@ def _lock(descriptor: int) -> bool:
         # File systems without locks have errors of every kind. There the last writer to come wins.
         return error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
     return True
-
-
-def _unlock(descriptor: int) -> None:
-    if descriptor in _lock_descriptors:
-        _lock_descriptors.remove(descriptor)
-        os.close(descriptor)
 
 
 def _remove_if_nobody_holds(file: Path) -> None:

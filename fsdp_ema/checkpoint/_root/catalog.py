@@ -17,6 +17,7 @@ from .._format import manifest
 
 CHECKPOINT = r"step-(\d+)(?:\.replaced)?"
 SNAPSHOT = r"step-(\d+)-[0-9a-f]{8}"
+STEP_WORD = r"(?:step|checkpoint|iter)[-_=]?"  # what stands before the step in any tool's name
 FROZEN = r"frozen-[0-9a-f]{8}"
 # In a store, an empty object that says: the folder of this name may hold unfinished work.
 UNFINISHED = ".unfinished-"
@@ -26,8 +27,9 @@ last_steps: dict[Location, int] = {}
 
 
 def step_in(name: str) -> int:
-    number = re.search(r"\d+", name)
-    return int(number[0]) if number else -1
+    """The step in any tool's name, such as step-800 or checkpoint-800.pt. -1 if it has none."""
+    numbers = re.findall(rf"{STEP_WORD}(\d+)", name) or re.findall(r"\d+", name)[:1]
+    return int(numbers[-1]) if numbers else -1
 
 
 class Saved(NamedTuple):
