@@ -3,7 +3,7 @@
 from . import checkpoint, posthoc, schedules
 from ._average.optimizer_hooks import Handle
 from ._base.report import __version__
-from ._base.url import Url
+from ._base.storage.interface import Url
 from ._export.stream import TensorSpec, WeightStream
 from ._model.filters import Filter
 from .ema import EMA

@@ -19,8 +19,8 @@ from ._average.pairing import Pairing, TargetNames
 from ._average.shadow import Shadow
 from ._average.step_rule import FORGETTING, LASTING, StepRule
 from ._average.target import TargetSettings
-from ._base import arguments, background, collective, sharding
-from ._base.url import Location, Url
+from ._base import arguments, collective, sharding
+from ._base.storage.interface import Location, Url
 from ._export import weight_files
 from ._export.averaged_state import Options, Transform
 from ._export.live import Export
@@ -401,7 +401,7 @@ class EMA(HasEngine, Stateful):
             EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
                 average, or the write failed. An earlier export stays whole.
         """
-        background.wait()
+        collective.wait_for_background()
         with collective.call("EMA.export", process_group) as ranks:
             options = Options(dtype, tracked_only, transform)
             job = Export(ranks, self._engine, path, max_shard_size, options)
@@ -436,12 +436,12 @@ class EMA(HasEngine, Stateful):
             ValueError: As for `export`.
             EMAError: As for `export`, but for the write; or gloo cannot connect the ranks.
         """
-        background.wait_for_room()
+        collective.wait_for_room()
         with collective.call("EMA.async_export", process_group) as ranks:
             options = Options(dtype, tracked_only, transform)
             job = Export(ranks, self._engine, path, max_shard_size, options)
             ranks.together(job.copy_to_host, "copy the average")
-            return background.submit(ranks, job.write, job.path)
+            return collective.run_in_background(ranks, job.write, job.path)
 
     def stream(
         self,

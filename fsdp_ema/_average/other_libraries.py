@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 
-from .._base import untrusted
+from .._base import pickles
 from .._base.internals import without_wrappers
 from .._model.scan import Entry, Scan
 from ..errors import EMAError, listing
@@ -281,7 +281,7 @@ def find_average(
     """
     needed = [entry for entry in tracked if not entry.is_buffer] or tracked
     try:
-        untrusted.check_containers(weights)
+        pickles.check_containers(weights)
     except ValueError as error:
         raise ValueError(f"weights cannot be searched: {error}. Pass only the average.") from None
     if isinstance(weights, Mapping):

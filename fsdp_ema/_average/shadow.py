@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._base import memory, pinned, sharding, tensors
+from .._base import memory, sharding, tensors
 from .._model.filters import Selection
 from .._model.scan import Entry, Model, Scan, parts_of, require_values
 from .._model.watch import Watch
@@ -170,7 +170,7 @@ class Shadow:
                 to_pin[entry] = tensor, dtype
             else:
                 copies[entry] = sharding.clone(tensor, dtype, device)
-        copies.update(zip(to_pin, pinned.copies(list(to_pin.values())), strict=True))
+        copies.update(zip(to_pin, memory.pinned_copies(list(to_pin.values())), strict=True))
         return [copies[entry] for entry, _, _ in sources]
 
     def new_tensors(self, entries: Sequence[Entry]) -> list[Tensor]:

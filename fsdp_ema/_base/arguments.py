@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..errors import nearest
-from .url import Location, Url
+from .storage.interface import Location, Url
 
 StrPath = str | os.PathLike[str] | Url
 

@@ -7,6 +7,7 @@ None is looked up at import, so a missing one fails only the feature that needs 
 import copy
 import math
 import os
+import random
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from types import FrameType, SimpleNamespace
 from typing import IO, Any, cast
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -306,3 +308,19 @@ def dcp_decompress(stream: IO[bytes], descriptors: Sequence[str], most_bytes: in
     while len(data) < most_bytes and (piece := stream.read(1 << 20)):
         data += piece
     return bytes(data)
+
+
+# Work that must leave the run's random streams as they were.
+
+
+@contextmanager
+def same_random_state(device: torch.device) -> Iterator[None]:
+    """Afterwards, the generators of Python, NumPy, the CPU and `device` are where they were."""
+    in_python, in_numpy = random.getstate(), np.random.get_state()
+    devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        random.setstate(in_python)
+        np.random.set_state(in_numpy)

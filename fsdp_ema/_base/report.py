@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .url import Location
+from .storage.interface import Location
 
 __version__ = "0.2.0"
 log = logging.getLogger("fsdp_ema")

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import internals, untrusted
+from .._base import internals, pickles
 from ..errors import EMAError
 from .weights import Spec
 
@@ -202,7 +202,7 @@ class Conversion:
     def compute(self, key: str, known: Known, device: str = "cpu") -> Tensor:
         """`known` has the whole `sources`, and keeps the steps that other keys may share."""
         source_values = sum(math.prod(self._given[name].shape) for name in self.sources(key))
-        most_values = max(_GROWTH * source_values, untrusted.SMALL_TENSOR)
+        most_values = max(_GROWTH * source_values, pickles.SMALL_TENSOR)
 
         def decode(value: Any) -> Any:
             if isinstance(value, list):

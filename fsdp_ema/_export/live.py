@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from .._average.engine import Engine
-from .._base import arguments, pinned, report
+from .._base import arguments, memory, report
 from .._base.collective import Ranks
 from ..errors import EMAError
 from .averaged_state import AveragedState, Options
@@ -48,7 +48,7 @@ class Export:
         """Afterwards, training may go on."""
         own, specs = self._shards.own, self._shards.specs
         held = [(key, chunk) for key in own for chunk in own[key]]
-        copies = pinned.on_host(
+        copies = memory.host_copies(
             [(own[key][c], cast(torch.dtype, specs[key].dtype)) for key, c in held]
         )
         for (key, chunk), copy in zip(held, copies, strict=True):

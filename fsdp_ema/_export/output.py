@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._base import report, tensors
-from .._base.url import Location
+from .._base.storage.interface import Location
 from ..errors import EMAError, listing, warn
 from . import placing, safetensors_header
 from .conversion import Conversion

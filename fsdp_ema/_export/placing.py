@@ -11,10 +11,8 @@ from typing import IO, Any, Generic
 from uuid import uuid4
 
 from .._base import storage
-from .._base.storage import disk
-from .._base.storage.interface import Where
-from .._base.url import Location, Url
-from .._base.writer_lock import WriterLock
+from .._base.storage import WriterLock, disk
+from .._base.storage.interface import Location, Url, Where
 from ..errors import EMAError, listing
 from .folder import Folder, stem_of
 

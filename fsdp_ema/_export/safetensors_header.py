@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._base import storage
 from .._base.arguments import dtype_name, dtype_named
-from .._base.url import Location
+from .._base.storage.interface import Location
 from ..errors import EMAError, cause
 from .weights import Spec
 

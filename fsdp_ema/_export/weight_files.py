@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .._base import pickles, storage, tensors, untrusted
+from .._base import pickles, storage, tensors
 from .._base.storage import Listing
-from .._base.url import Location
+from .._base.storage.interface import Location
 from ..errors import EMAError, cause, listing
 from . import safetensors_header
 from .folder import STEMS
@@ -69,7 +69,7 @@ def unpickled(file: Location) -> object:
                 continue
             if tensor.layout != torch.strided or tensor.is_meta:
                 raise ValueError(f"{key} has no plain values")
-            untrusted.check_tensor_size(key, tensor.numel(), tensor.untyped_storage().nbytes())
+            pickles.check_tensor_size(key, tensor.numel(), tensor.untyped_storage().nbytes())
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # a pickle can raise anything

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .._base import pinned, sharding, tensors
+from .._base import memory, sharding, tensors
 from ..errors import EMAError, cause, listing
 from . import modes
 from .scan import Entry, Place, Scan
@@ -85,7 +85,7 @@ def _copies(entries: list[Entry], device: torch.device | None) -> list[Tensor]:
 
     leaving = [entry for entry in entries if leaves_its_device(sharding.local(entry.tensor))]
     on_host = dict(
-        zip(leaving, pinned.on_host([(e.tensor, e.tensor.dtype) for e in leaving]), strict=True)
+        zip(leaving, memory.host_copies([(e.tensor, e.tensor.dtype) for e in leaving]), strict=True)
     )
     return [
         on_host[e] if e in on_host else sharding.clone(e.tensor, device=device) for e in entries

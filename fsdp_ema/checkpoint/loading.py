@@ -5,9 +5,9 @@ from collections.abc import Collection, MutableMapping
 from itertools import accumulate
 from typing import Any, Literal
 
-from .._base import arguments, background, collective, report, storage
+from .._base import arguments, collective, report, storage
 from .._base.collective import Ranks
-from .._base.url import Location
+from .._base.storage.interface import Location
 from ..errors import Damaged, EMAError, NotFinite, listing
 from ._format import tree
 from ._format.archives import Trust
@@ -120,7 +120,7 @@ def load(
         ValueError: An argument is bad, or differs between ranks.
         EMAError: The checkpoint is missing, damaged, of a newer format, or does not fit `state`.
     """
-    background.wait()
+    collective.wait_for_background()
     with collective.call("checkpoint.load", process_group) as ranks:
         job = _Load(ranks, state, ("path", path), missing_ema, optional, weights_only)
         return job.run(job.where)
@@ -155,7 +155,7 @@ def resume(
         EMAError: `root` has checkpoints, ours or another tool's, but none can be used; or the
             newest sound one does not fit `state`, which is no reason to take an older one.
     """
-    background.wait()
+    collective.wait_for_background()
     with collective.call("checkpoint.resume", process_group) as ranks:
         job = _Load(ranks, state, ("root", root), missing_ema, optional, weights_only)
         doing = f"list the checkpoints in {job.where}"

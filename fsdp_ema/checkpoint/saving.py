@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from .._base import arguments, background, collective, report
+from .._base import arguments, collective, report
 from .._base.collective import Ranks
-from .._base.url import Location
+from .._base.storage.interface import Location
 from ..errors import listing, warn
 from ._format.manifest import Manifest
 from ._items.state import items_of
@@ -96,7 +96,7 @@ def save(
         EMAError: The ranks' values do not belong together, an average is applied to the model, or
             the write failed. Earlier checkpoints are untouched.
     """
-    background.wait()
+    collective.wait_for_background()
     with collective.call("checkpoint.save", process_group) as ranks:
         job = _Save(ranks, state, root, step, keep, tag)
         job.store(ranks)
@@ -131,8 +131,8 @@ def async_save(
         ValueError: As for `save`.
         EMAError: As for `save`, but for the write; or gloo cannot connect the ranks.
     """
-    background.wait_for_room()
+    collective.wait_for_room()
     with collective.call("checkpoint.async_save", process_group) as ranks:
         job = _Save(ranks, state, root, step, keep, tag)
         ranks.together(job.capture.copy_to_host, "copy the state")
-        return background.submit(ranks, job.store, job.path)
+        return collective.run_in_background(ranks, job.store, job.path)

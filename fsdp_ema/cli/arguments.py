@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .._base import annealing
+from .. import schedules
 from .._base.report import __version__
 from ..errors import cause
 from . import check, export, inspect, merge, posthoc, verify
@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     text = "anneal over this stretch of one root's checkpoints"
     shares.add_argument("--steps", metavar="FIRST:LAST", help=text)
     text = "the curve for --steps (default: linear, the plain mean)"
-    merge.add_argument("--anneal", choices=list(annealing.CURVES), help=text)
+    merge.add_argument("--anneal", choices=list(schedules.CURVES), help=text)
 
     posthoc = command("posthoc", "make an average of any length from post-hoc snapshots")
     posthoc.add_argument("directory", help="the directory of a PostHocEMA")

@@ -22,7 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from .. import checkpoint
 from .._base import arguments, sharding, storage
 from .._base.report import __version__
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._export import weight_files
 from ..ema import EMA
 from ..errors import cause

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .._base import storage
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._export.folder import TOKENIZER_FILE
 from ..checkpoint import latest
 from ..checkpoint._format import manifest

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from .._base import storage
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._export import safetensors_header, weight_files
 from .._export.conversion import Conversion, renaming
 from .._export.folder import Folder

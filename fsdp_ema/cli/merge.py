@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base import arguments, storage, tensors
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._export import weight_files
 from .._export.folder import Folder
 from .._export.placing import is_folder

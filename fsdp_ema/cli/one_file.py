@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata
 
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._export import weight_files
 from ..checkpoint._format import tree
 from ..checkpoint._format.archives import Trust

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from .._average.other_libraries import is_optimizer_state
 from .._base import arguments, report, storage, tensors
-from .._base.url import Location
+from .._base.storage.interface import Location
 from ..checkpoint._format import manifest
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._items.optimizer_fit import may_be_infinite

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._base import annealing, storage
-from .._base.url import Location
+from .. import schedules
+from .._base import storage
+from .._base.storage.interface import Location
 from ..checkpoint._format import manifest
 from ..checkpoint._root.catalog import STEP_WORD, Catalog, step_in
 from ..errors import EMAError, listing
@@ -61,7 +62,7 @@ def shares_in(roots: Sequence[Location], steps: str, anneal: str) -> list[Share]
     if len(roots) != 1:
         raise ValueError("With --steps, give one root, and not the checkpoints in it.")
     (first, last), (root,) = _parse(steps), roots
-    annealing.check(anneal, last - first)
+    schedules.check_curve(anneal, last - first)
     found = _by_step(root)
     # Without FIRST, pruning may have taken the start of the window, whose shares would then all go
     # to one later checkpoint.
@@ -75,7 +76,7 @@ def shares_in(roots: Sequence[Location], steps: str, anneal: str) -> list[Share]
     shares = []
     for before, step in pairwise([first, *inside]):
         earlier, until = (
-            annealing.share_until(anneal, n - first, last - first) for n in (before, step)
+            schedules.share_until(anneal, n - first, last - first) for n in (before, step)
         )
         shares.append(Share(found[step], until - earlier))
     return shares

@@ -13,7 +13,7 @@ from torch import nn
 from .. import checkpoint
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import TrainerSteps
-from .._base.randomness import same_random_state
+from .._base.internals import same_random_state
 from .._export import libraries
 from .._export.weights import specs_of
 from .._model.scan import Scan, unwrap

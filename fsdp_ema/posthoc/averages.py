@@ -15,7 +15,7 @@ from .._average import across_ranks, loading, stored_form
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import Handle
 from .._average.step_rule import Counters
-from .._base import arguments, background, collective, sharding
+from .._base import arguments, collective, sharding
 from .._model.scan import Model
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._items.average import RESET_ADVICE, AverageItem
@@ -167,7 +167,7 @@ class PostHocEMA(Item, Stateful):
     def _snapshot_if_due(self, before: int) -> None:
         due = self.step // self._snapshot_every > before // self._snapshot_every
         if due and self._first.rule.averaged_steps(self.step):
-            background.wait()  # it may be writing into the same folder
+            collective.wait_for_background()  # it may be writing into the same folder
             with collective.call("PostHocEMA.update", self._group) as ranks:
                 ranks.agree_on(
                     lambda: {"directory": self._directory, "snapshot_dtype": self._snapshot_dtype}

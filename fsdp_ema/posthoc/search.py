@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._average.engine import engine_of
 from .._base import arguments, collective, sharding, tensors
-from .._base.randomness import same_random_state
+from .._base.internals import same_random_state
 from .._model import swap
 from .._model.copying import sharded_alike
 from .._model.scan import Scan

@@ -21,7 +21,7 @@ from torch import Tensor
 from .._average.engine import Engine
 from .._base import sharding, storage, tensors
 from .._base.collective import Ranks
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._model.scan import is_extra_state
 from ..checkpoint._format import manifest
 from ..checkpoint._format.archives import Trust

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.arguments import dtype_named
-from .._base.url import Location
+from .._base.storage.interface import Location
 from .._export.weighted_mean import Term, WeightedMeans
 from .._export.weights import Lazy, Values
 from ..checkpoint._read import weights as stored

@@ -10,7 +10,7 @@ from accelerator import on_an_accelerator, on_cuda, on_the_simulation, sharded_o
 from fsdp_ema import EMA, checkpoint
 from fsdp_ema._average import kernels, offload
 from fsdp_ema._average.engine import engine_of
-from fsdp_ema._base import pinned
+from fsdp_ema._base import memory
 from models import Net, adam, drift, follow, loss, outputs, plain_outputs, train, whole
 from reference import Reference, assert_close, assert_same
 from simulated_device import State
@@ -114,7 +114,7 @@ def decoder(layers, width, inner, vocabulary, key_width):
 )
 def test_pinned_slabs_lose_under_a_tenth_to_torchs_rounding(sizes, ranks):
     sizes = [4 * -(-size // ranks) for size in sizes]
-    slabs = pinned.pack(sizes)
+    slabs = memory.pack_slabs(sizes)
     assert sorted(index for slab in slabs for index in slab) == list(range(len(sizes)))
     rounded = [1 << (sum(sizes[index] for index in slab) - 1).bit_length() for slab in slabs]
     assert sum(rounded) <= 1.1 * sum(sizes)

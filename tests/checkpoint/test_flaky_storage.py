@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli
-from fsdp_ema._base import storage, writer_lock
+from fsdp_ema._base import storage
 from fsdp_ema._base.storage.disk import Disk
 from models import sharded_net
 from ranks import barrier, on_ranks, rank
@@ -159,8 +159,8 @@ def test_two_jobs_that_write_to_one_place_leave_whole_files_or_name_each_other(h
 
 
 def test_a_writer_that_does_not_let_go_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer_lock, "WAIT_SECONDS", 0)
-    other = writer_lock.WriterLock(tmp_path / ".writer")
+    monkeypatch.setattr(storage, "WAIT_SECONDS", 0)
+    other = storage.WriterLock(tmp_path / ".writer")
     with pytest.raises(EMAError, match=f"Another job is writing.*process {os.getpid()} on"):
         save(tmp_path, 1)
     other.release()

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from fsdp_ema import checkpoint
-from fsdp_ema._base import writer_lock
+from fsdp_ema._base import storage
 from fsdp_ema._base.storage.disk import Disk
 from ranks import on_ranks
 
@@ -46,9 +46,9 @@ def test_a_save_works_on_a_simulated_cluster_file_system(fault, tmp_path, monkey
 
 @on_ranks(0)
 def test_a_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
-    (reading, writing), writer_lock.WAIT_SECONDS = os.pipe(), 5
+    (reading, writing), storage.WAIT_SECONDS = os.pipe(), 5
     if not (writer := os.fork()):
-        writer_lock.WriterLock(tmp_path / ".writer")
+        storage.WriterLock(tmp_path / ".writer")
         if not os.fork():
             os.close(writing)
             os.read(reading, 1)  # until the test ends

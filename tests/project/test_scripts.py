@@ -27,7 +27,7 @@ import world
 from digits import Flow
 from fsdp_ema import checkpoint, cli
 from fsdp_ema._base import storage
-from fsdp_ema._base.url import Url
+from fsdp_ema._base.storage.interface import Url
 from huggingface import llama
 from manual import ROOT
 from models import mesh

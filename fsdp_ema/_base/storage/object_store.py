@@ -8,8 +8,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
 from ...errors import EMAError
-from ..url import Url
-from .interface import Listing, Storage
+from .interface import Listing, Storage, Url
 
 # S3 and R2 take parts of 5 MiB to 5 GiB, and GCS multiples of 256 KiB.
 PART_BYTES = 16 << 20

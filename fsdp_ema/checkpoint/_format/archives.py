@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..._base import internals, pickles, sharding, tensors, untrusted
+from ..._base import internals, pickles, sharding, tensors
 
 
 class Trust(Enum):
@@ -65,7 +65,7 @@ def decompressed(data: memoryview, place: Place) -> memoryview:
     descriptors = getattr(place, "transform_descriptors", None)
     if not descriptors:
         return data
-    most = max(untrusted.VALUES_PER_BYTE * len(data), untrusted.SMALL_TENSOR) * 16  # bytes a value
+    most = max(pickles.VALUES_PER_BYTE * len(data), pickles.SMALL_TENSOR) * 16  # bytes a value
     return memoryview(internals.dcp_decompress(_stream(data), descriptors, most))
 
 

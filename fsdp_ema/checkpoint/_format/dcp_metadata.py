@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata
 
-from ..._base import internals, pickles, untrusted
+from ..._base import internals, pickles
 from ..._base.sharding import Chunk
 
 _MOST_CUT_DIMENSIONS = 8
@@ -53,7 +53,7 @@ def parse(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadata:
     merged = metadata.Metadata({}, {}, {})
     for data in parts:
         if is_bounded:
-            untrusted.check_pickle(data)
+            pickles.check_pickle(data)
         found = _Unpickler(io.BytesIO(data)).load()
         if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
             raise ValueError("it is not DCP's metadata")
@@ -81,7 +81,7 @@ def file_ends(described: metadata.Metadata) -> dict[str, int]:
         stored_bytes[item.fqn] += place.length
     for key, item in described.state_dict_metadata.items():
         if isinstance(item, metadata.TensorStorageMetadata):
-            untrusted.check_tensor_size(key, math.prod(item.size), stored_bytes[key])
+            pickles.check_tensor_size(key, math.prod(item.size), stored_bytes[key])
     return ends
 
 

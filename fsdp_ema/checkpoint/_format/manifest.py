@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._average.stored_form import parse_json
 from ..._base import storage
-from ..._base.url import Location
+from ..._base.storage.interface import Location
 from ...errors import Damaged
 
 NAME = "fsdp_ema.json"

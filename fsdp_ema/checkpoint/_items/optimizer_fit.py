@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._base import internals, sharding
-from ..._base.randomness import same_random_state
+from ..._base.internals import same_random_state
 from ...errors import EMAError, listing
 
 _MEMBERS = ("params", "param_names")

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 
 from ..._base import pickles, sharding, storage, tensors
 from ..._base.sharding import Chunk
-from ..._base.url import Location
+from ..._base.storage.interface import Location
 from ...errors import Damaged, EMAError, NotFinite, cause, listing
 from .._format import archives, dcp_metadata, manifest, tree
 from .._format.archives import Place, Trust

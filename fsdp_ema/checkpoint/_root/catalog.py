@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..._base import arguments, storage
-from ..._base.url import Location
+from ..._base.storage.interface import Location
 from ...errors import Damaged, EMAError, cause, listing, warn
 from .._format import manifest
 

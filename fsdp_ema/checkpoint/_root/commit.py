@@ -13,11 +13,9 @@ from typing import Any, Generic, NamedTuple, cast
 from uuid import uuid4
 
 from ..._base import storage
-from ..._base.storage import disk
-from ..._base.storage.interface import Where
+from ..._base.storage import WriterLock, disk
+from ..._base.storage.interface import Location, Url, Where
 from ..._base.storage.object_store import ObjectStore
-from ..._base.url import Location, Url
-from ..._base.writer_lock import WriterLock
 from ...errors import Damaged, EMAError, cause, warn
 from .._format import manifest
 from .catalog import CHECKPOINT, FROZEN, SNAPSHOT, SUMMARY, UNFINISHED, Catalog

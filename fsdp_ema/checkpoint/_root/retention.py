@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._base import storage
-from ..._base.url import Location
+from ..._base.storage.interface import Location
 from ...errors import EMAError
 from .._format import manifest
 from .._read.reader import Reader

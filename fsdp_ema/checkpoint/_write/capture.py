@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._average import across_ranks, stored_form
 from ..._average.engine import Engine
-from ..._base import memory, pickles, pinned, replicas, sharding, tensors
+from ..._base import memory, pickles, replicas, sharding, tensors
 from ..._base.collective import Ranks
 from ..._base.sharding import Chunk
 from ..._export import libraries
@@ -313,7 +313,9 @@ def on_host(pieces: list[Piece]) -> list[Piece]:
     """The pieces with copies of their values in host memory. Tied ones share their copy."""
     ties = [memory.view_of(piece.value) for piece in pieces]
     plain = {tie: cast(Tensor, piece.value) for tie, piece in zip(ties, pieces, strict=True) if tie}
-    copies = dict(zip(plain, pinned.on_host([(t, t.dtype) for t in plain.values()]), strict=True))
+    copies = dict(
+        zip(plain, memory.host_copies([(t, t.dtype) for t in plain.values()]), strict=True)
+    )
     copied = []
     for tie, piece in zip(ties, pieces, strict=True):
         if isinstance(piece.value, Tensor):

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint import metadata
 from ..._base import internals, sharding, storage, tensors
 from ..._base.collective import Ranks
 from ..._base.sharding import Chunk
-from ..._base.url import Location
+from ..._base.storage.interface import Location
 from ...errors import Damaged, EMAError
 from .._format import manifest, tree
 from .._format.dcp_metadata import is_tiled, without_garbage_collection
