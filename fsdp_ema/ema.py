@@ -15,7 +15,6 @@ from . import config as configs
 from ._average import across_ranks, loading, stored_form
 from ._average.engine import Engine, HasEngine, Use
 from ._average.optimizer_hooks import Handle, watch_all_optimizers
-from ._average.pairing import Pairing, TargetNames
 from ._average.shadow import Shadow
 from ._average.step_rule import FORGETTING, LASTING, StepRule
 from ._average.target import TargetSettings
@@ -27,6 +26,7 @@ from ._export.live import Export
 from ._export.stream import WeightStream
 from ._model import swap
 from ._model.filters import Filter, Selection
+from ._model.pairing import Pairing, TargetNames
 from ._model.scan import Model, Scan, parts_of
 from .checkpoint._read.weights import StandIns
 from .schedules import Schedule

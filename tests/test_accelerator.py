@@ -23,7 +23,7 @@ from accelerator import (
     sharded_on,
 )
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._average import kernels, offload
+from fsdp_ema._average import kernels, updater
 from fsdp_ema.checkpoint._read.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import run
@@ -34,8 +34,8 @@ from simulated_device import State
 def large(kind, offloaded=False, dtype=torch.float32):
     """Three times what the staging buffer holds."""
     if kind == "sim":
-        offload.STAGING_BYTES = 1 << 12
-    size = offload.STAGING_BYTES * 3 // 16
+        updater.STAGING_BYTES = 1 << 12
+    size = updater.STAGING_BYTES * 3 // 16
     model = nn.ParameterDict({name: torch.zeros(size, dtype=dtype) for name in "abcd"})
     return sharded_on(kind, model, offloaded)
 
@@ -263,7 +263,7 @@ def test_a_host_shadow_takes_a_bounded_amount_of_device_memory(kind):
     with ema.apply_to_model():
         ema.weights()
     used = sum(State.allocated) if kind == "sim" else torch.cuda.max_memory_allocated() - before
-    assert 0 < used <= 2 * offload.STAGING_BYTES
+    assert 0 < used <= 2 * updater.STAGING_BYTES
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"device": "cpu"}], ids=str)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._base import collective, internals, sharding, tensors
 from .._base.collective import Ranks
-from .._model import copying, filters, swap
+from .._model import filters, pairing, swap
 from .._model.scan import Scan
 from ..errors import EMAError, listing
 from . import kernels, stored_form
@@ -156,17 +156,17 @@ def copy_to(engine: Engine, module: nn.Module | None, group: collective.Group) -
     engine.warn_if_left_behind(scan)
     other = Scan(module) if isinstance(module, nn.Module | list | tuple) else None
 
-    def plan() -> list[copying.Pair]:
+    def plan() -> list[pairing.Pair]:
         if other is None and module is not None:
             raise ValueError(f"copy_to() takes a module or None, not a {type(module).__name__}.")
-        return copying.plan_copy(scan, other) if other else []
+        return pairing.plan_copy(scan, other) if other else []
 
-    if not copying.must_gather(scan, other):
-        copying.copy(other, plan(), engine.model_values(scan), ())
+    if not pairing.must_gather(scan, other):
+        pairing.copy_values(other, plan(), engine.model_values(scan), ())
         return
     with collective.call("EMA.copy_to", group) as ranks:
         pairs = ranks.together(plan, "copy the average")
         require_one_average(ranks, {"ema": (engine, scan)})
-        wanted = ranks.distinct(copying.to_gather(pairs))
+        wanted = ranks.distinct(pairing.to_gather(pairs))
         gathered = {name for _, names in wanted for name in names}
-        copying.copy(other, pairs, engine.model_values(scan), gathered)
+        pairing.copy_values(other, pairs, engine.model_values(scan), gathered)

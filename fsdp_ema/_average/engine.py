@@ -1,31 +1,132 @@
-"""One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
-
-The `StepRule` counts steps and turns each into a decay. The `Shadow` holds the averaged tensors. A
-`Start` keeps the shadow ready until the first step. The optional `Target` is a second module that
-holds the average.
-"""
+"""One average, from its start on. `Engine`, at the end, is what the other layers work with."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 
-from .._base import sharding, tensors
+from .._base import internals, sharding, tensors
 from .._model import filters, swap
-from .._model.scan import Model, Scan, parts_of
+from .._model.pairing import sharded_alike
+from .._model.scan import Entry, Model, Place, Scan, parts_of
+from .._model.watch import LoadHooks
 from ..errors import EMAError, listing, warn
-from . import notices, optimizer_modes, stored_form
+from . import stored_form
 from .shadow import Shadow
-from .start import Start
 from .step_rule import Counters, StepRule
 from .target import Target, TargetSettings
+
+# Warnings of an average that is not what its user takes it for.
+
+
+_MOST_START_SHARE = 0.1
+_NEVER_UPDATED = (
+    "The average was never updated since it was made or reset, so it has averaged nothing. Call "
+    "attach(optimizer) before training, or update() after each optimizer step."
+)
+
+
+def warn_if_mostly_the_start(counters: Counters, is_live: bool) -> None:
+    """For an average that is being handed out, from a run or from a checkpoint."""
+    note = None
+    if counters.step == counters.reset_step:
+        note = _NEVER_UPDATED
+    elif is_live:
+        note = f"At step {counters.step}, averaging has not begun, so these are the live weights."
+    elif counters.start_share > _MOST_START_SHARE:
+        note = (
+            f"The average is still {counters.start_share:.0%} the weights that it started from. "
+            "Unless that is meant, leave decay out or use a schedule such as "
+            "Power(sigma_rel=0.1), which forget the start."
+        )
+    if note:
+        warn(note)
+
+
+def warn_of_replaced_weights() -> None:
+    warn(
+        "The weights that the average was given are being replaced by the live ones, since its "
+        "first update is a copy. To keep them, use no start_step and a schedule that does not "
+        "begin at 0, or tell load_weights() how many steps they have seen."
+    )
+
+
+def warn_if_weights_moved(shadow: Shadow, scan: Scan) -> None:
+    """For an average that nothing has updated, or is going to."""
+    for entry in shadow.tracked(scan):
+        record = shadow.by_name[entry.name]
+        start, live = sharding.local(record.average), sharding.local(entry.tensor)
+        if record.follows_live and not entry.is_buffer and not tensors.has_values(start, live):
+            warn(f"{entry.name} has changed. {_NEVER_UPDATED}")
+            return
+
+
+# The rule of the start.
+#
+# [Note: the start]
+# Until its first step, an average that was given no weights is the live model. It starts from the
+# weights just before that optimizer step. The rule holds for each tensor by itself: one that a load
+# gave no average for is live too, which its record's `follows_live` says.
+#
+# Readers take such a tensor from the model, so its shadow matters only at the first step. A `Start`
+# keeps the shadow ready for that: it copies the model after each load and before an optimizer step.
+
+
+class Start:
+    """It lasts from the making, a reset or a load of an average until its next step."""
+
+    def __init__(self, shadow: Shadow, target: Target | None, scan: Scan) -> None:
+        self._shadow, self._target = shadow, target
+        entries = scan.entries if target else shadow.tracked(scan)
+        self._entries = {place: entry for entry in entries for place in entry.places}
+        self._optimizers: set[Hashable] = set()  # those that have stepped since the last copy
+        self.hooks = LoadHooks((each for entry in entries for each in entry.owners), self._on_load)
+
+    def _on_load(self, module: nn.Module, places: list[Place]) -> None:
+        if not swap.over([module]):  # or else the end of the swap will undo this load
+            self._optimizers = set()
+            self._follow({self._entries[place] for place in places if place in self._entries})
+
+    def before_step(self, optimizer: Hashable) -> None:
+        """Several optimizers may make one step together. It begins when one of them comes again."""
+        if optimizer in self._optimizers or not self._optimizers:
+            self._optimizers = set()
+            if internals.in_backward():  # where FSDP2 would not survive the resharding of a scan
+                self._follow(set(self._entries.values()), into_target=False)
+            else:
+                if self._target:
+                    self._target.prepare()
+                scan = self._shadow.rescan()
+                self._shadow.join(scan, follows_live=True)
+                tracked = self._shadow.tensors  # other buffers reach a target with the updates
+                self._follow([e for e in scan.entries if e.name in tracked or not e.is_buffer])
+        self._optimizers.add(optimizer)
+
+    def _follow(self, entries: Iterable[Entry], into_target: bool = True) -> None:
+        if self._target and into_target:
+            self._target.follow(entries)  # first, since it may find that the target was loaded
+        copies = []
+        for entry in entries:
+            record, live = self._shadow.by_name.get(entry.name), entry.present
+            is_ours = record and record.follows_live and not self._shadow.is_in_target(entry)
+            if record and is_ours and live is not None and sharded_alike(record.average, live):
+                copies.append((sharding.local(record.average), sharding.local(live)))
+        tensors.overwrite_all(copies)
+
+
+# One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
+#
+# The `StepRule` counts steps and turns each into a decay. The `Shadow` holds the averaged tensors.
+# A `Start` keeps the shadow ready until the first step. The optional `Target` is a second module
+# that holds the average.
+
 
 # The optimizer hook goes through these too, and so does a new target.
 living = cast("weakref.WeakSet[Engine]", sharding.averages)
@@ -153,7 +254,7 @@ class Engine:
             self._end_start()
         if moves:
             if self._holds_given_weights and not decay:
-                notices.warn_of_replaced_weights()
+                warn_of_replaced_weights()
             self._holds_given_weights, self._refitted = False, {}
         if decay is not None or (target and moves):
             count = step // rule.update_every
@@ -246,11 +347,11 @@ class Engine:
         return values | {name: value for name, value in self._refitted.items() if name in values}
 
     def warn_if_mostly_the_start(self) -> None:
-        notices.warn_if_mostly_the_start(self.rule.counters, self.rule.waiting)
+        warn_if_mostly_the_start(self.rule.counters, self.rule.waiting)
 
     def warn_if_left_behind(self, scan: Scan) -> None:
         if self.rule.was_never_updated and not self.is_attached and not swap.over(scan.modules):
-            notices.warn_if_weights_moved(self.shadow, scan)
+            warn_if_weights_moved(self.shadow, scan)
 
     def swap_in(self, backup_device: torch.device | None) -> swap.Swap:
         scan = self.scan()
@@ -258,7 +359,7 @@ class Engine:
         values = self.model_values(scan)
         applied = swap.Swap(self, scan, values, self.shadow.tensors, backup_device)
         if self.optimizers:
-            applied.afterwards.append(optimizer_modes.put_off(self.optimizers))
+            applied.afterwards.append(swap.put_off_mode_switches(self.optimizers))
         return applied
 
     def finish_interrupted_swaps(self) -> None:

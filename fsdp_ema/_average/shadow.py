@@ -1,6 +1,8 @@
-"""Where the average is stored, and how it keeps up with a model whose tensors get replaced."""
+"""The averaged tensors, and how they stay with their own tensors in a model that changes."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -8,12 +10,151 @@ from torch import Tensor, nn
 
 from .._base import memory, sharding, tensors
 from .._model.filters import Selection
-from .._model.scan import Entry, Model, Scan, parts_of, require_values
+from .._model.scan import Entry, Model, Scan, Table, parts_of, require_values
 from .._model.watch import Watch
 from ..errors import EMAError, listing, warn
-from . import following, kernels
-from .following import Tracked
+from . import kernels
 from .updater import Updater
+
+# Which average belongs to which tensor, after the model has changed in the middle of a run.
+#
+# An average goes with its tensor's memory, under whatever name that has now. This follows pruning,
+# parametrization, wrapping in an adapter, and layers that are renumbered. Where the memory is new,
+# as after `to()`, the average goes by the name. What neither rule finds is *lost*.
+
+
+# torch.nn.utils.prune renames `weight` to `weight_orig`, and puts a buffer `weight_mask` beside it.
+_PRUNED, _MASK = "_orig", "_mask"
+# The names under which `weight_norm`, or any parametrization with several originals, keeps a part.
+_FACTOR = re.compile(r"(_v|\.original\d+)$")
+
+
+@dataclass(eq=False)
+class Tracked:
+    """One average, with what its live tensor was at the last scan."""
+
+    average: Tensor
+    names: list[str]
+    slots: list[tuple[Table, str]]
+    view: memory.View | None
+    live_dtype: torch.dtype
+    is_buffer: bool
+    masks: dict[str, Tensor]  # if it is pruned: the mask, by the name that it had before
+    follows_live: bool  # see [Note: the start]
+
+    @classmethod
+    def of(cls, entry: Entry, average: Tensor, follows_live: bool) -> "Tracked":
+        masks = {}
+        for name, (_, key), owner in zip(entry.names, entry.slots, entry.owners, strict=True):
+            if key.endswith(_PRUNED):
+                mask = getattr(owner, key.removesuffix(_PRUNED) + _MASK, None)
+                if isinstance(mask, Tensor):
+                    masks[name.removesuffix(_PRUNED)] = mask
+        tensor = entry.tensor
+        view = memory.view_of(tensor)
+        return cls(
+            average,
+            entry.names,
+            entry.slots,
+            view,
+            tensor.dtype,
+            entry.is_buffer,
+            masks,
+            follows_live,
+        )
+
+
+@dataclass
+class Matching:
+    found: dict[Entry, Tracked] = field(default_factory=dict)
+    resized_buffers: list[Entry] = field(default_factory=list)
+    lost: dict[Tracked, str] = field(default_factory=dict)  # with what has happened to each
+
+
+def pruning_masks(scan: Scan) -> list[Entry]:
+    return [entry for entry in scan.entries if entry.is_buffer and entry.name.endswith(_MASK)]
+
+
+def _is_new_factor(entry: Entry, earlier: Tracked) -> bool:
+    """Whether a tensor's memory has become just one of its factors, with another average."""
+    return bool(_FACTOR.search(entry.name)) and not _FACTOR.search(earlier.names[0])
+
+
+def _by_memory(scan: Scan, tracked: list[Tracked]) -> dict[Entry, Tracked]:
+    by_view = {each.view: each for each in tracked}
+    by_name = {name: each for each in tracked for name in each.names}
+    found = {}
+    for entry in scan.entries:
+        view = memory.view_of(entry.tensor)
+        namesake = by_name.get(entry.name)
+        if view is None:
+            continue
+        if namesake and namesake.view == view:
+            found[entry] = namesake  # also if another DTensor over this memory has an average
+        elif view in by_view and not _is_new_factor(entry, by_view[view]):
+            found[entry] = by_view[view]
+    return found
+
+
+def _by_name(scan: Scan, tracked: list[Tracked], found: dict[Entry, Tracked]) -> None:
+    """Add the entries whose memory is new to `found`."""
+    renamed = {each for entry, each in found.items() if set(entry.names).isdisjoint(each.names)}
+    by_name: dict[str, Tracked] = {}
+    for each in tracked:
+        if each in renamed:
+            continue  # its old name may be another tensor's by now
+        for name in each.names:
+            by_name[name] = each
+            by_name.setdefault(name + _PRUNED, each)
+        for name in each.masks:  # prune.remove() gives the name back, with new memory
+            by_name.setdefault(name, each)
+    for entry in scan.entries:
+        known = [by_name[name] for name in entry.names if name in by_name]
+        if known and entry not in found:
+            found[entry] = known[0]
+
+
+def match_averages(scan: Scan, tracked: list[Tracked]) -> Matching:
+    """Find each average's tensor. It changes nothing."""
+    candidates = _by_memory(scan, tracked)
+    _by_name(scan, tracked, candidates)
+    result = Matching()
+    for entry, each in candidates.items():
+        require_values(entry)
+        now, before = sharding.layout(entry.tensor), sharding.layout(each.average)
+        if now == before:
+            result.found[entry] = each
+        elif now.shape == before.shape:
+            raise EMAError(
+                f"{entry.name} has {now}, but its average has {before}. The model was resharded "
+                "after the EMA was made; create the EMA after fully_shard()."
+            )
+        elif entry.is_buffer:
+            result.resized_buffers.append(entry)
+        else:
+            result.lost[each] = (
+                f"{entry.name} has shape {now.shape}, but its average has shape {before.shape}"
+            )
+    matched = set(candidates.values())
+    for each in tracked:
+        # If another average stands under its name now, as after a tie, that one takes its place.
+        is_replaced = any(scan.by_name.get(name) in candidates for name in each.names)
+        if each not in matched and not is_replaced:
+            result.lost[each] = f"{each.names[0]} has an average but is no longer in the model"
+    return result
+
+
+def finish_pruning(entry: Entry, earlier: Tracked, average: Tensor) -> None:
+    """If `prune.remove` has multiplied the live tensor by its mask, do that to the average too."""
+    for name, mask in earlier.masks.items():
+        if name in entry.names:
+            shard = sharding.local(average)
+            shard.mul_(sharding.local(mask).to(shard))
+            # A last round of pruning may have come after the mask that we saw. Its zeros tell.
+            shard.masked_fill_(sharding.local(entry.tensor).to(shard.device) == 0, 0)
+
+
+# Where the average is stored, and how it keeps up with a model whose tensors get replaced.
 
 
 class Shadow:
@@ -62,7 +203,7 @@ class Shadow:
         """Reshard and scan the model, and follow its changes. The shadow is then safe to touch."""
         self.finish()
         scan = Scan(self.parts)
-        matching = following.match(scan, [*self.records, *self.lost])
+        matching = match_averages(scan, [*self.records, *self.lost])
         if matching.lost and not allow_lost:
             raise EMAError(
                 f"{listing(matching.lost.values(), 3)}. The model was changed after the EMA was "
@@ -73,7 +214,7 @@ class Shadow:
         self._homes = {entry.name: home for entry, home in homes.items()}
         averages = self._placed(matching.found)
         for entry, earlier in matching.found.items():
-            following.finish_pruning(entry, earlier, averages[entry])
+            finish_pruning(entry, earlier, averages[entry])
         if resized := matching.resized_buffers:
             warn(
                 f"The buffer {listing(entry.name for entry in resized)} has changed its shape, so "
@@ -252,7 +393,7 @@ class Shadow:
         untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
         frozen = list(filter(self.selection.allows, untracked))
         is_pruned = any(record.masks for record in self.records)
-        masks = following.pruning_masks(scan) if is_pruned else []
+        masks = pruning_masks(scan) if is_pruned else []
         watch = Watch(scan, tracked + masks, frozen)
         return Updater(tracked, self.tensors, self.mirrors, watch, self._fused)
 

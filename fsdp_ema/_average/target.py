@@ -1,21 +1,10 @@
-"""`target=`: a module that is kept equal to the averaged model, with no communication.
+"""A second module that holds the average. See [Note: the target], below its plan."""
 
-[Note: the target]
-A target's parameters hold the average; a shadow beside them only adds precision. So weights that
-anyone loads into the target become the average. We learn of a load in three ways:
-
-- `load_state_dict` has a hook, which names the tensors.
-- A fill in place, as by `dcp.load`, raises a parameter's version counter. That does not depend on
-  the values, so all ranks come to the same verdict.
-- A write through `.data` raises no counter. It is looked for only until the first step, when we
-  would otherwise overwrite it with the model's weights, by a hash of what we last wrote.
-
-A forward pass writes buffers, and is no load. So buffers are never stored in the target, and a fill
-of them counts only together with a fill of parameters.
-"""
-
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import torch
@@ -23,13 +12,155 @@ from torch import Tensor, nn
 
 from .._base import internals, memory, sharding, tensors
 from .._model import swap
-from .._model.copying import Pair, sharded_alike
-from .._model.load_hooks import LoadHooks
+from .._model.pairing import Pair, Paired, Pairing, sharded_alike
 from .._model.scan import Entry, Place, Scan
+from .._model.watch import LoadHooks, Watch
 from ..errors import EMAError
-from .pairing import Paired, Pairing
 from .shadow import Shadow
-from .target_plan import TargetPlan
+
+# The plan of one refresh of a target: its tensors, sorted by where their values come from.
+
+
+@dataclass
+class Copies:
+    """Shards to copy, with one multi-tensor call."""
+
+    pairs: list[Pair] = field(default_factory=list)
+    destinations: list[Tensor] = field(default_factory=list)
+    sources: list[Tensor] = field(default_factory=list)
+    _crossing: list[Tensor] = field(default_factory=list)
+
+    def add(self, pair: Pair, source: Tensor) -> None:
+        self.pairs.append(pair)
+        self.destinations.append(sharding.local(pair.copy.tensor).data)
+        self.sources.append(sharding.local(source).detach())
+        if self.destinations[-1].device != self.sources[-1].device:
+            self._crossing += self.destinations[-1], self.sources[-1]
+
+    def run(self, but_for: Collection[str] = ()) -> None:
+        """`but_for` are names in the model."""
+        wanted = (
+            [pair.origin.name not in but_for for pair in self.pairs] if but_for else repeat(True)
+        )
+        internals.foreach_copy(
+            list(compress(self.destinations, wanted)), list(compress(self.sources, wanted))
+        )
+        tensors.wait_for_transfers(self._crossing)
+
+
+class TargetPlan:
+    """It is good for as long as `still_holds()`."""
+
+    def __init__(self, model: Scan, paired: Paired, averages: Mapping[str, Tensor]) -> None:
+        self.model, self.scan, self.pairs = model, paired.scan, paired.pairs
+        self.averages = averages
+        self.from_shadow = Copies()
+        self.tracked_from_live = Copies()  # in place of the above, before `start_step`
+        self.from_live = Copies()  # buffers, and parameters that are trained but not averaged
+        self.frozen: list[Pair] = []
+        self.by_origin: dict[Place, list[Pair]] = defaultdict(list)
+        self.views = {pair.copy.place: memory.view_of(pair.copy.tensor) for pair in self.pairs}
+        self.is_new = True  # until an update has used it
+        for pair in paired.pairs:
+            copy, origin = pair
+            self.by_origin[origin.place].append(pair)
+            average = averages.get(origin.name)
+            if average is not None:
+                self.tracked_from_live.add(pair, origin.tensor)
+                if not memory.is_same(average, copy.tensor):
+                    self.from_shadow.add(pair, average)
+            elif _changes_seldom(pair, self.scan):
+                self.frozen.append(pair)
+            else:
+                self.from_live.add(pair, origin.tensor)
+
+        plain = [pair for pair in paired.pairs if not sharding.is_encoded(pair.copy.tensor)]
+        frozen_origins = [pair.origin for pair in self.frozen]
+        self._watches = (
+            Watch(paired.scan, [pair.copy for pair in plain]),
+            Watch(model, [pair.origin for pair in plain], frozen_origins + paired.shared),
+        )
+        self._frozen = [
+            t for origin in frozen_origins for t in sharding.with_versions(origin.tensor)
+        ]
+        self._frozen_versions = internals.versions(self._frozen)
+        copies = (pair.copy.tensor for pair in paired.pairs)
+        self.needing_care = list(filter(sharding.needs_care_before_a_write, copies))
+
+        # The version counters of all parameters are in one list, which an update compares at once.
+        self.parameters = [pair for pair in self.pairs if not pair.copy.is_buffer]
+        self._counted: list[Tensor] = []
+        self._spans: dict[Pair, slice] = {}
+        for pair in self.parameters:
+            first = len(self._counted)
+            self._counted += sharding.with_versions(pair.copy.tensor)
+            self._spans[pair] = slice(first, len(self._counted))
+        self._versions = internals.versions(self._counted)
+        moving = self.tracked_from_live.pairs + self.from_live.pairs
+        self._moving = [t for pair in moving for t in sharding.with_versions(pair.copy.tensor)[:1]]
+
+    def mirrors(self) -> dict[str, Tensor]:
+        """For each average that has just one copy in the target, that copy."""
+        copies = zip(self.from_shadow.pairs, self.from_shadow.destinations, strict=True)
+        return {
+            p.origin.name: into for p, into in copies if len(self.by_origin[p.origin.place]) == 1
+        }
+
+    def still_holds(self) -> bool:
+        """Whether no tensor was replaced or unfrozen, and no frozen one was written."""
+        if any(watch.shards() is None for watch in self._watches):
+            return False
+        return internals.versions(self._frozen) == self._frozen_versions
+
+    def filled(self, among: Iterable[Pair] | None) -> list[Pair]:
+        """The target's parameters that were written in place since their versions were noted."""
+        if among is None and internals.versions(self._counted) == self._versions:
+            return []
+        spans = {pair: self._spans.get(pair, slice(0)) for pair in among or self.parameters}
+        return [
+            pair
+            for pair, span in spans.items()
+            if internals.versions(self._counted[span]) != self._versions[span]
+        ]
+
+    def note_versions(self, pairs: Iterable[Pair]) -> None:
+        for pair in self._spans.keys() & pairs:
+            span, now = self._spans[pair], sharding.with_versions(pair.copy.tensor)
+            if len(now) == len(self._counted[span]):
+                self._counted[span] = now  # a load with assign=True replaces the tensor
+            self._versions[span] = internals.versions(self._counted[span])
+
+    def note_update(self) -> None:
+        """Count our write, so that autograd refuses a backward pass that needs the old values."""
+        torch.autograd.graph.increment_version(self._moving)
+        self._versions, self.is_new = internals.versions(self._counted), False
+
+
+def _changes_seldom(pair: Pair, target: Scan) -> bool:
+    tensor = pair.origin.tensor
+    if sharding.is_encoded(tensor):
+        return True
+    if target.modes.may_rewrite(pair.copy.owners):
+        return False  # or merging and unmerging would add a rounding error at each update
+    # A tensor that was made in inference mode does not count its writes.
+    return not (pair.origin.is_buffer or pair.origin.requires_grad or tensor.is_inference())
+
+
+# `target=`: a module that is kept equal to the averaged model, with no communication.
+#
+# [Note: the target]
+# A target's parameters hold the average; a shadow beside them only adds precision. So weights that
+# anyone loads into the target become the average. We learn of a load in three ways:
+#
+# - `load_state_dict` has a hook, which names the tensors.
+# - A fill in place, as by `dcp.load`, raises a parameter's version counter. That does not depend on
+#   the values, so all ranks come to the same verdict.
+# - A write through `.data` raises no counter. It is looked for only until the first step, when we
+#   would otherwise overwrite it with the model's weights, by a hash of what we last wrote.
+#
+# A forward pass writes buffers, and is no load. So buffers are never stored in the target, and a
+# fill of them counts only together with a fill of parameters.
+
 
 _AVERAGE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

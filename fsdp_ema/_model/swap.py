@@ -13,6 +13,7 @@ swaps are listed here, each with the modules that it has touched.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 
 from .._base import memory, sharding, tensors
 from ..errors import EMAError, cause, listing
-from . import modes
+from . import scan
 from .scan import Entry, Place, Scan
 
 # The open swaps, outermost first, for finding those of a module's ancestors and children.
@@ -203,7 +204,7 @@ class Swap:
         return self._number in _open
 
     def _merged_layers(self) -> list[Any]:
-        merged = modes.merged_layers(self._scan.modules)
+        merged = scan.merged_layers(self._scan.modules)
         return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
 
     def _inner(self) -> list["Swap"]:
@@ -293,3 +294,39 @@ def _noting(failures: list[Exception]) -> Iterator[None]:
         yield
     except Exception as error:
         failures.append(error)
+
+
+# Optimizers that have a train mode and an eval mode, as the schedule-free ones do.
+#
+# Their `eval()` moves the weights, and their `train()` moves them back. A trainer may call the
+# first inside a swap and the second after it. The first move would then be made on the average and
+# be thrown away, and the second would damage the live weights. So during a swap these calls are
+# only noted, and they are made once the live weights are back.
+
+
+_SWITCHES = ("eval", "train")
+
+
+def put_off_mode_switches(optimizers: Sequence[object]) -> Callable[[], None]:
+    """Hold back the optimizers' mode switches. Returns the call that makes them."""
+    held_back: list[tuple[object, str]] = []
+    replaced: list[tuple[object, str, object]] = []
+
+    def hold_back(optimizer: object, name: str) -> None:
+        held_back.append((optimizer, name))
+
+    for optimizer in optimizers:
+        if all(hasattr(type(optimizer), name) for name in _SWITCHES):
+            for name in _SWITCHES:
+                replaced.append((optimizer, name, vars(optimizer).get(name)))
+                vars(optimizer)[name] = partial(hold_back, optimizer, name)
+
+    def release() -> None:
+        for optimizer, name, earlier in reversed(replaced):
+            del vars(optimizer)[name]
+            if earlier is not None:  # that of an outer swap
+                vars(optimizer)[name] = earlier
+        for optimizer, name in held_back:
+            getattr(optimizer, name)()
+
+    return release

@@ -1,13 +1,19 @@
-"""Noticing, at each update, that a model's tensors were replaced or unfrozen."""
+"""Noticing what happens to a model: tensors that are replaced or unfrozen, and loads."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, getitem, is_
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._base import internals, sharding
-from .scan import Entry, Scan, Table
+from .scan import Entry, Place, Scan, Table
+
+# Noticing, at each update, that a model's tensors were replaced or unfrozen.
+
 
 _requires_grad = attrgetter("requires_grad")
 _is_none = partial(is_, None)
@@ -96,3 +102,65 @@ class Watch:
         except (AttributeError, KeyError, TypeError, RuntimeError):
             return None  # a slot is gone, or holds another kind of tensor
         return shards if unchanged else None
+
+
+# Hearing of loads into some modules, also of loads that begin at a module above them.
+#
+# The hooks do not keep their listener alive, and a copy or a pickle of the model does not need it.
+
+
+class _Hook:
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    def __call__(self, *arguments: object) -> None:
+        if method := self._method():
+            method(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model gets a call that takes anything, does nothing, and is Python's own.
+        return partial, (().__init__,)  # type: ignore[misc]
+
+
+class LoadHooks:
+    """Until `remove()`, tells `on_load` of the tensors that a `load_state_dict` has named.
+
+    It also makes a fill in place of the modules' `state_dict()`, as `dcp.load` does it, show in the
+    version counters of their tensors.
+    """
+
+    def __init__(
+        self, modules: Iterable[nn.Module], on_load: Callable[[nn.Module, list[Place]], None]
+    ) -> None:
+        self._on_load = weakref.WeakMethod(on_load)
+        self._named: dict[int, list[Place]] = {}
+        handles: list[RemovableHandle] = []
+        for module in dict.fromkeys(modules):
+            handles.append(module.register_load_state_dict_pre_hook(_Hook(self._before_load)))
+            handles.append(module.register_load_state_dict_post_hook(_Hook(self._after_load)))
+            handles.append(module.register_state_dict_post_hook(_Hook(self._after_state_dict)))
+        self.remove = weakref.finalize(self, _remove_all, handles)
+
+    def _before_load(
+        self, module: nn.Module, state: Mapping[str, object], prefix: str, *_: object
+    ) -> None:
+        # With strict=False, torch also calls the hooks of modules that get nothing.
+        tables = internals.parameters(module), internals.buffers(module)
+        named = [(id(table), key) for table in tables for key in table if prefix + key in state]
+        self._named[id(module)] = named
+
+    def _after_load(self, module: nn.Module, incompatible_keys: object) -> None:
+        named, listener = self._named.pop(id(module), None), self._on_load()
+        if named and listener:
+            listener(module, named)
+
+    def _after_state_dict(
+        self, module: nn.Module, state: Mapping[str, object], prefix: str, *_: object
+    ) -> None:
+        for key, parameter in internals.parameters(module).items():
+            sharding.share_version(state.get(prefix + key), parameter)
+
+
+def _remove_all(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()

@@ -14,7 +14,7 @@ from .._average.engine import engine_of
 from .._base import arguments, collective, sharding, tensors
 from .._base.internals import same_random_state
 from .._model import swap
-from .._model.copying import sharded_alike
+from .._model.pairing import sharded_alike
 from .._model.scan import Scan
 from ..ema import EMA
 from ..errors import EMAError

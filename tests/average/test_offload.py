@@ -8,7 +8,7 @@ from torch import nn
 import simulated_device
 from accelerator import on_an_accelerator, on_cuda, on_the_simulation, sharded_on
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema._average import kernels, offload
+from fsdp_ema._average import kernels, updater
 from fsdp_ema._average.engine import engine_of
 from fsdp_ema._base import memory
 from models import Net, adam, drift, follow, loss, outputs, plain_outputs, train, whole
@@ -20,7 +20,7 @@ from simulated_device import State
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @on_an_accelerator
 def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, remote, dtype):
-    offload.STAGING_BYTES = 100
+    updater.STAGING_BYTES = 100
     model = sharded_on(kind, Net().to(dtype), offloaded=remote == "weights")
     beside = sharded_on(kind, Net().to(dtype))
     direct, staged = EMA(beside, 0.5), EMA(model, 0.5, "cpu" if remote == "shadow" else kind)
@@ -34,7 +34,7 @@ def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, 
 
 @on_an_accelerator
 def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(kind, tmp_path):
-    offload.STAGING_BYTES = 1000
+    updater.STAGING_BYTES = 1000
     model = sharded_on(kind, Net())
     optimizer, ema, reference = adam(model), EMA(model, 0.5, "cpu"), Reference(model, 0.5)
     handle = ema.attach(optimizer, overlap=True)
@@ -87,13 +87,13 @@ def test_averaged_buffers_are_read_before_the_next_forward_writes_them(kind):
     ],
 )
 def test_the_arithmetic_runs_on_the_accelerator_and_the_host_side_is_staged(live, shadow, expected):
-    route = offload.route(torch.device(live), torch.device(shadow))
+    route = updater.route_between(torch.device(live), torch.device(shadow))
     assert (route and (str(route.device), route.shadow_is_remote)) == expected
 
 
 @on_cuda
 def test_the_fused_kernel_takes_shadows_that_share_the_staging_buffer(kind):
-    offload.STAGING_BYTES, kernels.FUSED_FROM = 700, 2
+    updater.STAGING_BYTES, kernels.FUSED_FROM = 700, 2
     model = Net().to(kind, torch.bfloat16)
     ema, reference = EMA(model, 0.5, "cpu", fused=True), Reference(model, 0.5)
     follow(model, range(3), ema, reference)

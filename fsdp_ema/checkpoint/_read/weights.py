@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..._average import notices, other_libraries
+from ..._average import engine, other_libraries
 from ..._average.stored_form import Meta, TensorInfo
 from ..._base import storage
 from ..._base.arguments import dtype_named
@@ -258,7 +258,7 @@ def averaged_model(
     keys, described, meta = average(reader, key)
     if meta:
         step, updates = (int(reader.value(f"{key}.{name}")) for name in ("step", "num_updates"))
-        notices.warn_if_mostly_the_start(meta.counters(step, updates), meta.follows_live)
+        engine.warn_if_mostly_the_start(meta.counters(step, updates), meta.follows_live)
 
     def averaged(name: str) -> Lazy:
         item = described[name]
