@@ -1,14 +1,10 @@
-"""The folders that transformers, diffusers and peft open: their keys, file names and configs.
-
-None of these packages is imported unless the model comes from it. This file also holds the
-private names of theirs that we use.
-"""
+"""Model folders, as transformers, diffusers and peft expect them."""
 
 import copy
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,14 +12,85 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from .._base import fsdp, internals
 from .._base.arguments import dtype_name
 from ..errors import EMAError, listing
 from . import conversion
-from .folder import Folder
 from .weights import Spec
+
+# What a library expects to find in a folder, as data that a checkpoint can record.
+
+
+STEMS = "model", "diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights"
+_WEIGHTS = re.compile(
+    rf"(?:new-[0-9a-f]{{8}}-)?({'|'.join(STEMS)})(?:-\d{{5}}-of-\d{{5}})?\.safetensors(?:\.index\.json)?"
+)
+# The text files of a tokenizer or a processor.
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|\w*processor_config)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.(jinja|json)"
+)
+
+
+def stem_of(name: str) -> str | None:
+    """For the name of a weight file or an index: whose it is."""
+    match = _WEIGHTS.fullmatch(name)
+    return match[1] if match else None
+
+
+@dataclass
+class Folder:
+    stem: str = "model"
+    can_shard: bool = True
+    files: dict[str, str] = field(default_factory=dict)  # the configs and code, by name
+    conversion: dict[str, Any] | None = None  # see `conversion`
+    metadata: dict[str, str] = field(default_factory=dict)  # for each weight file
+    index: dict[str, Any] = field(default_factory=dict)  # for the index of the shards
+    config_has_dtype: bool = False
+    left_out: list[str] = field(default_factory=list)  # averaged, but no part of an adapter
+    # The model's keys that stay in float32, by the name of the dtype that is asked.
+    float32: dict[str, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # It may come from a stranger's checkpoint, and must not lead out of the folder.
+        if self.stem not in STEMS or not all(re.fullmatch(r"\w[\w.+ -]*", n) for n in self.files):
+            raise EMAError(f"A model's folder cannot have {[self.stem, *self.files]}. Pass --like.")
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.stem}.safetensors.index.json"
+
+    def sources(self) -> set[str] | None:
+        """The keys of the model that go into the files, or None for all."""
+        steps = self.conversion["steps"] if self.conversion else ()
+        return {step for step in steps if isinstance(step, str)} or None
+
+    def texts(self, dtype: torch.dtype | None) -> dict[str, str]:
+        """`files`, for weights that are cast to `dtype`."""
+        if not (dtype and self.config_has_dtype):
+            return self.files
+        config = json.loads(self.files["config.json"])
+        config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(dtype)
+        return self.files | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
+
+    def rivals(self, present: Iterable[str]) -> list[str]:
+        """The files among `present` that a library would load in place of ours, or over them."""
+        if not self.can_shard:
+            return []  # an adapter may lie beside its base
+        # diffusers loads LoRA weights only when it is asked to.
+        fine = (self.stem, None, *["pytorch_lora_weights"] * (self.stem != "model"))
+        older = ["diffusion_pytorch_model.bin"] * (self.stem == "model") + ["adapter_model.bin"]
+        return sorted(name for name in present if stem_of(name) not in fine or name in older)
+
+
+# The folders that transformers, diffusers and peft open: their keys, file names and configs.
+#
+# None of these packages is imported unless the model comes from it. This file also holds the
+# private names of theirs that we use.
+
 
 # How transformers converts each model's keys, with the specs that this was worked out for. For a
 # mixture of experts that takes seconds, and each save needs it.

@@ -13,9 +13,9 @@ from torch import Tensor
 from .._base import report, tensors
 from .._base.storage.interface import Location
 from ..errors import EMAError, listing, warn
-from . import placing, safetensors_header
+from . import placing, weight_files
 from .conversion import Conversion
-from .folder import Folder
+from .libraries import Folder
 from .placing import PICKLES, is_folder
 from .weights import Spec, Weights
 
@@ -63,7 +63,7 @@ class Output:
         if not self.specs:
             raise EMAError("There is no tensor to export. Check what the EMA tracks.")
         for key, spec in () if self._pickled else self.specs.items():
-            safetensors_header.require_supported(key, spec)
+            weight_files.require_supported(key, spec)
         if folder.left_out:
             warn(
                 f"An adapter's folder leaves out the averages of {listing(folder.left_out)}, which "
@@ -140,7 +140,7 @@ class Output:
         self, stream: IO[bytes], keys: list[str], plan: _Plan, source: "_Source"
     ) -> Iterator[None]:
         specs = {key: self.specs[key] for key in keys}
-        stream.write(safetensors_header.encode(specs, self._folder.metadata))
+        stream.write(weight_files.encode_header(specs, self._folder.metadata))
         for key, to_read in plan:
             if to_read:
                 source.known.clear()

@@ -14,7 +14,7 @@ from .._base import storage
 from .._base.storage import WriterLock, disk
 from .._base.storage.interface import Location, Url, Where
 from ..errors import EMAError, listing
-from .folder import Folder, stem_of
+from .libraries import Folder, stem_of
 
 PICKLES = (".pt", ".pth", ".bin")
 _USERS_OWN = "README.md"  # written only where there is none

@@ -18,9 +18,8 @@ from .._base import arguments, collective, sharding, tensors
 from .._base.collective import Ranks
 from .._base.sharding import Chunk
 from ..errors import EMAError, listing
-from . import batches
-from .averaged_state import AveragedState, Options, Shards
-from .batches import Batch, Message, Pieces
+from . import averaged_state
+from .averaged_state import AveragedState, Batch, Message, Options, Pieces, Shards
 from .conversion import Conversion
 
 _DOING = "stream the average"
@@ -176,12 +175,14 @@ class _Transfer:
         self._ranks, self._shards, self._keys, self._device = ranks, shards, keys, device
         for key in set(keys):
             chunks = (chunk for held in shards.by_rank for chunk in held.get(key, ()))
-            batches.require_complete(key, prod(shards.specs[key].shape), chunks)
+            averaged_state.require_complete(key, prod(shards.specs[key].shape), chunks)
         self._wire = ranks.device_to_send_from(device)
         limit = HOST_BATCH_BYTES if self._wire.type == "cpu" else DEVICE_BATCH_BYTES
         sent = [key for key in keys if key not in shards.whole]
-        self._batches = batches.cut(shards.specs, sent, limit, DEVICE_BATCH_BYTES)
-        size = batches.buffer_size(self._batches, shards.by_rank) if ranks.size > 1 else 0
+        self._batches = averaged_state.cut_into_batches(
+            shards.specs, sent, limit, DEVICE_BATCH_BYTES
+        )
+        size = averaged_state.buffer_size(self._batches, shards.by_rank) if ranks.size > 1 else 0
         self._buffer = torch.empty(size + size // 2, dtype=torch.uint8, device=self._wire)
 
     def _exchange(self, batch: Batch) -> Pieces:

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from .._export import libraries
-from .._export.folder import Folder
+from .._export.libraries import Folder
 from .._export.weights import Spec, specs_of
 
 # Keys that choose an implementation, or something to load.

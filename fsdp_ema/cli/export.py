@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from .._base import arguments
-from .._export.folder import Folder
+from .._export.libraries import Folder
 from ..checkpoint._read import weights
 from ..checkpoint._read.reader import Reader
 from . import inputs

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from .._base import storage
 from .._base.storage.interface import Location
-from .._export.folder import TOKENIZER_FILE
+from .._export.libraries import TOKENIZER_FILE
 from ..checkpoint import latest
 from ..checkpoint._format import manifest
 from ..checkpoint._format.archives import Trust

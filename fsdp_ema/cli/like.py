@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from .._base import storage
 from .._base.storage.interface import Location
-from .._export import safetensors_header, weight_files
+from .._export import weight_files
 from .._export.conversion import Conversion, renaming
-from .._export.folder import Folder
+from .._export.libraries import Folder
 from .._export.weights import Spec
 from ..errors import EMAError, listing
 from . import empty_model
@@ -39,7 +39,7 @@ def folder_like(
     if folder.index_name in present:
         folder.index = weight_files.json_object(path / folder.index_name).get("metadata", {})
     if files.names[0].endswith(".safetensors"):
-        folder.metadata = safetensors_header.read(path / files.names[0]).metadata
+        folder.metadata = weight_files.read_header(path / files.names[0]).metadata
     if are_its_own and given.keys() == wanted.keys():
         return folder
     if not folder.can_shard:

@@ -12,10 +12,9 @@ from torch import Tensor
 from .._base import arguments, storage, tensors
 from .._base.storage.interface import Location
 from .._export import weight_files
-from .._export.folder import Folder
+from .._export.libraries import Folder
 from .._export.placing import is_folder
-from .._export.weighted_mean import Term, WeightedMeans
-from .._export.weights import Lazy, Spec, Values
+from .._export.weights import Lazy, Spec, Term, Values, WeightedMeans
 from ..checkpoint._format import manifest
 from ..checkpoint._read import weights as stored
 from ..checkpoint._read.reader import Reader

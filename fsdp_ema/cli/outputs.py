@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from .._base import arguments, report
-from .._export.folder import Folder
+from .._export.libraries import Folder
 from .._export.output import Output, write_alone
 from .._export.placing import is_folder
 from .._export.weights import LazyWeights, Values

@@ -21,7 +21,7 @@ from .._average.engine import engine_of
 from .._average.step_rule import Counters
 from .._base import arguments, collective, storage
 from .._base.storage.interface import Location
-from .._export.folder import TOKENIZER_FILE
+from .._export.libraries import TOKENIZER_FILE
 from .._model.scan import Scan
 from ..config import parse
 from ..errors import EMAError, listing, nearest

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .._base.arguments import dtype_named
 from .._base.storage.interface import Location
-from .._export.weighted_mean import Term, WeightedMeans
-from .._export.weights import Lazy, Values
+from .._export.weights import Lazy, Term, Values, WeightedMeans
 from ..checkpoint._read import weights as stored
 from ..checkpoint._read.reader import Reader
 from ..schedules import Power

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._base import report, storage
 from fsdp_ema._base.collective import Ranks
-from fsdp_ema._export import batches, safetensors_header
+from fsdp_ema._export import averaged_state, weight_files
 from layouts import LAYOUTS
 from models import Net, adam, follow, outputs, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, on_shared_ranks, rank
@@ -227,7 +227,7 @@ def test_a_transform_gets_shards_and_cannot_harm_the_average(tmp_path):
 
 def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_have(tmp_path):
     model = nn.Linear(1, 1)
-    for name in safetensors_header._CODES:
+    for name in weight_files._CODES:
         for shape in ((3,), (), (0, 2)):
             values = torch.ones(shape).to(getattr(torch, name))
             model.register_buffer(f"{name}_é{len(shape)}", values)
@@ -240,7 +240,7 @@ def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_hav
 @on_ranks(4)
 def test_each_shard_travels_once_and_a_failure_half_way_stops_the_senders(tmp_path):
     model = LAYOUTS["hsdp"](nn.Linear(64, 64))
-    ema, sent, send, batches.BATCH_BYTES = EMA(model), [], Ranks.send, 1024
+    ema, sent, send, averaged_state.BATCH_BYTES = EMA(model), [], Ranks.send, 1024
 
     def counting(ranks, tensor, to):
         if sys._getframe(1).f_code.co_name == "serve":

@@ -22,7 +22,7 @@ from fsdp_ema import EMA, checkpoint
 from fsdp_ema._average import kernels
 from fsdp_ema._base import internals
 from fsdp_ema._base.sharding import Chunk
-from fsdp_ema._export import batches, stream
+from fsdp_ema._export import averaged_state, stream
 from fsdp_ema._export.weights import Spec
 from fsdp_ema.checkpoint._read.reader import Filling, Reader
 from fsdp_ema.checkpoint._root.commit import Stage
@@ -140,7 +140,9 @@ def collectives(setup: Setup) -> Iterator[Row]:
                 call()
             yield Row(case, name, seen.collectives, "collectives and messages")
     specs = {str(at): Spec(str(at), tuple(shape), BRAIN) for at, shape in enumerate(sizes)}
-    cut = batches.cut(specs, list(specs), stream.DEVICE_BATCH_BYTES, stream.DEVICE_BATCH_BYTES)
+    cut = averaged_state.cut_into_batches(
+        specs, list(specs), stream.DEVICE_BATCH_BYTES, stream.DEVICE_BATCH_BYTES
+    )
     yield Row(case, "stream in bfloat16", 2 * len(cut), "collectives", at_most=len(sizes))
 
 

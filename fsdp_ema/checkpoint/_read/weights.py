@@ -17,7 +17,7 @@ from ..._base import storage
 from ..._base.arguments import dtype_named
 from ..._base.internals import without_wrappers
 from ..._base.storage.interface import Location
-from ..._export.folder import Folder
+from ..._export.libraries import Folder
 from ..._export.weights import Lazy, Spec, Values
 from ..._model.scan import is_extra_state
 from ...errors import Damaged, EMAError, listing, warn

@@ -17,7 +17,7 @@ from ..._base import memory, pickles, replicas, sharding, tensors
 from ..._base.collective import Ranks
 from ..._base.sharding import Chunk
 from ..._export import libraries
-from ..._export.folder import Folder
+from ..._export.libraries import Folder
 from ..._export.weights import Spec, specs_of
 from ..._model.scan import Entry, Scan
 from ...errors import EMAError, cause, warn
