@@ -28,7 +28,7 @@ from ._model import swap
 from ._model.filters import Filter, Selection
 from ._model.pairing import Pairing, TargetNames
 from ._model.scan import Model, Scan, parts_of
-from .checkpoint._read.weights import StandIns
+from .checkpoint.weights import StandIns
 from .schedules import Schedule
 
 

@@ -24,7 +24,7 @@ from accelerator import (
 )
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._average import kernels, updater
-from fsdp_ema.checkpoint._read.reader import Reader
+from fsdp_ema.checkpoint.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import run
 from reference import Reference, assert_close, assert_same

@@ -26,8 +26,7 @@ import s3_server
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema._base import storage
 from fsdp_ema._base.storage.object_store import S3
-from fsdp_ema.checkpoint._format import manifest
-from fsdp_ema.checkpoint._read import reader
+from fsdp_ema.checkpoint import manifest, reader
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, full_state, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, rank, run

@@ -3,13 +3,12 @@
 They are ordinary folders of `torch.distributed.checkpoint` (DCP), on a disk or in an object store.
 """
 
-from ._items.model import ModelState
-from ._items.optimizer import OptimizerState
-from ._items.per_rank import PerRank
-from ._root.catalog import latest
+from .items import ModelState
 from .loading import load, resume
-from .saving import async_save, save
-from .stop_signal import StopSignal
+from .optimizer import OptimizerState
+from .roots import latest
+from .saving import StopSignal, async_save, save
+from .values import PerRank
 
 __all__ = [
     "ModelState",

@@ -9,12 +9,11 @@ from .._base import arguments, collective, report, storage
 from .._base.collective import Ranks
 from .._base.storage.interface import Location
 from ..errors import Damaged, EMAError, NotFinite, listing
-from ._format import tree
-from ._format.archives import Trust
-from ._items.state import items_of
-from ._read.plan import Plan
-from ._read.reader import Reader
-from ._root import catalog
+from . import roots, tree
+from .dcp_files import Trust
+from .items import items_of
+from .plan import Plan
+from .reader import Reader
 
 
 class _Load:
@@ -73,7 +72,7 @@ class _Load:
         if ranks.rank == 0:
             report.done("Loaded", path, reader.step, reader.nbytes, began)
         if reader.step is not None:
-            catalog.last_steps[path.absolute().parent] = reader.step
+            roots.last_steps[path.absolute().parent] = reader.step
         return reader.step
 
     def _take_own_values(self, plan: Plan) -> None:
@@ -159,7 +158,7 @@ def resume(
     with collective.call("checkpoint.resume", process_group) as ranks:
         job = _Load(ranks, state, ("root", root), missing_ema, optional, weights_only)
         doing = f"list the checkpoints in {job.where}"
-        found = ranks.on_rank_zero(lambda: catalog.open_root(job.where), doing)
+        found = ranks.on_rank_zero(lambda: roots.open_root(job.where), doing)
         reasons, step = [str(error) for error in found.damaged], None
         candidates = list(found.saved)
         while candidates and step is None:

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from .._base import arguments
 from .._export.libraries import Folder
-from ..checkpoint._read import weights
-from ..checkpoint._read.reader import Reader
+from ..checkpoint import weights
+from ..checkpoint.reader import Reader
 from . import inputs
 from .outputs import Destination
 

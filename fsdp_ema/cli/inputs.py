@@ -7,11 +7,10 @@ from typing import TypeVar
 from .._base import storage
 from .._base.storage.interface import Location
 from .._export.libraries import TOKENIZER_FILE
-from ..checkpoint import latest
-from ..checkpoint._format import manifest
-from ..checkpoint._format.archives import Trust
-from ..checkpoint._read.reader import Reader
-from ..checkpoint._root.catalog import step_in
+from ..checkpoint import latest, manifest
+from ..checkpoint.dcp_files import Trust
+from ..checkpoint.reader import Reader
+from ..checkpoint.roots import step_in
 from ..errors import EMAError
 from .one_file import FileReader
 

@@ -13,8 +13,8 @@ from tqdm import tqdm
 from .._base import arguments, report, tensors
 from .._base.arguments import dtype_name
 from .._export.weights import Values
-from ..checkpoint._read import weights
-from ..checkpoint._read.reader import Reader
+from ..checkpoint import weights
+from ..checkpoint.reader import Reader
 from ..errors import listing
 from . import inputs
 

@@ -15,10 +15,9 @@ from .._export import weight_files
 from .._export.libraries import Folder
 from .._export.placing import is_folder
 from .._export.weights import Lazy, Spec, Term, Values, WeightedMeans
-from ..checkpoint._format import manifest
-from ..checkpoint._read import weights as stored
-from ..checkpoint._read.reader import Reader
-from ..checkpoint._root import catalog
+from ..checkpoint import manifest, roots
+from ..checkpoint import weights as stored
+from ..checkpoint.reader import Reader
 from ..errors import EMAError, listing
 from . import inputs, window
 from .like import folder_like
@@ -35,7 +34,7 @@ class _Input(NamedTuple):
 def _step_in(path: Location) -> int | None:
     """The step in a name such as step-800 or checkpoint-800, or in that of the folder above."""
     names = f"{path.parent.name}/{path.name}"
-    return catalog.step_in(names) if re.search(rf"{catalog.STEP_WORD}\d", names) else None
+    return roots.step_in(names) if re.search(rf"{roots.STEP_WORD}\d", names) else None
 
 
 def _under(values: Values, key: str | None, path: Location) -> Values:

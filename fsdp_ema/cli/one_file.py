@@ -9,10 +9,9 @@ from torch.distributed.checkpoint import metadata
 
 from .._base.storage.interface import Location
 from .._export import weight_files
-from ..checkpoint._format import tree
-from ..checkpoint._format.archives import Trust
-from ..checkpoint._read.contents import Contents
-from ..checkpoint._read.reader import Reader
+from ..checkpoint import tree
+from ..checkpoint.dcp_files import Trust
+from ..checkpoint.reader import Contents, Reader
 
 
 class FileReader(Reader):

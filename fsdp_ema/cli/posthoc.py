@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from .._base import arguments
-from ..checkpoint._read import weights
+from ..checkpoint import weights
 from ..posthoc import synthesis
 from .outputs import Destination
 

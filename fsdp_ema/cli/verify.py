@@ -6,12 +6,10 @@ from argparse import Namespace
 from .._average.other_libraries import is_optimizer_state
 from .._base import arguments, report, storage, tensors
 from .._base.storage.interface import Location
-from ..checkpoint._format import manifest
-from ..checkpoint._format.archives import Trust
-from ..checkpoint._items.optimizer_fit import may_be_infinite
-from ..checkpoint._read import weights
-from ..checkpoint._read.reader import Reader
-from ..checkpoint._root import catalog
+from ..checkpoint import manifest, roots, weights
+from ..checkpoint.dcp_files import Trust
+from ..checkpoint.optimizer import may_be_infinite
+from ..checkpoint.reader import Reader
 from ..errors import EMAError, NotFinite, cause, listing
 from . import inputs
 
@@ -40,8 +38,8 @@ def _must_be_finite(reader: Reader) -> dict[str, bool]:
 def _check(path: Location) -> str:
     """A note on a sound checkpoint. It raises for any other."""
     reader = Reader(path, Trust.STRANGER)
-    named = re.match(catalog.CHECKPOINT + "$", path.name) or re.match(catalog.SNAPSHOT, path.name)
-    if named and reader.step not in (None, catalog.step_in(path.name)):
+    named = re.match(roots.CHECKPOINT + "$", path.name) or re.match(roots.SNAPSHOT, path.name)
+    if named and reader.step not in (None, roots.step_in(path.name)):
         raise EMAError(f"Its manifest says step {reader.step}.")
     if reader.finite is False:
         reader.verify()
@@ -66,14 +64,14 @@ def _checkpoints_in(root: Location) -> dict[Location, bool]:
     """Each finished checkpoint, and whether it has a manifest. One that lost it is to be named."""
     present = storage.children(root)
     found = {}
-    for name in sorted(present, key=lambda name: (catalog.step_in(name), name)):
+    for name in sorted(present, key=lambda name: (roots.step_in(name), name)):
         is_folder = present[name] is None
         if not is_folder or name.startswith("."):
             continue
         files = storage.children(root / name)
         if manifest.NAME in files:
             found[root / name] = True
-        elif any(map(manifest.is_ours, files)) and catalog.UNFINISHED + name not in present:
+        elif any(map(manifest.is_ours, files)) and roots.UNFINISHED + name not in present:
             found[root / name] = False
     return found
 

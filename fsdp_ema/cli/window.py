@@ -8,8 +8,8 @@ from typing import NamedTuple
 from .. import schedules
 from .._base import storage
 from .._base.storage.interface import Location
-from ..checkpoint._format import manifest
-from ..checkpoint._root.catalog import STEP_WORD, Catalog, step_in
+from ..checkpoint import manifest
+from ..checkpoint.roots import STEP_WORD, Catalog, step_in
 from ..errors import EMAError, listing
 
 _NAME = re.compile(rf"{STEP_WORD}\d+(\.(safetensors|pt|pth|bin))?")

@@ -19,12 +19,11 @@ from .._base import arguments, collective, memory, replicas, sharding, storage
 from .._base.collective import Ranks
 from .._base.internals import without_wrappers
 from .._model.scan import Scan, unwrap
-from ..checkpoint import ModelState
-from ..checkpoint._format import manifest
-from ..checkpoint._items.average import AverageItem
-from ..checkpoint._read.plan import Plan
-from ..checkpoint._read.reader import Reader
-from ..checkpoint._read.weights import MODEL_IS_AVERAGE
+from ..checkpoint import ModelState, manifest
+from ..checkpoint.items import AverageItem
+from ..checkpoint.plan import Plan
+from ..checkpoint.reader import Reader
+from ..checkpoint.weights import MODEL_IS_AVERAGE
 from ..ema import EMA
 from ..errors import EMAError, listing, nearest, warn
 from ..schedules import Schedule

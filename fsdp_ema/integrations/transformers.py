@@ -17,7 +17,7 @@ from .._base.internals import same_random_state
 from .._export import libraries
 from .._export.weights import specs_of
 from .._model.scan import Scan, unwrap
-from ..checkpoint._read.reader import Reader
+from ..checkpoint.reader import Reader
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn

@@ -17,11 +17,11 @@ from .._average.optimizer_hooks import Handle
 from .._average.step_rule import Counters
 from .._base import arguments, collective, sharding
 from .._model.scan import Model
-from ..checkpoint._format.archives import Trust
-from ..checkpoint._items.average import RESET_ADVICE, AverageItem
-from ..checkpoint._items.item import Item
-from ..checkpoint._read.plan import Plan
-from ..checkpoint._write.capture import Capture, Role
+from ..checkpoint.capture import Capture, Role
+from ..checkpoint.dcp_files import Trust
+from ..checkpoint.items import RESET_ADVICE, AverageItem
+from ..checkpoint.plan import Plan
+from ..checkpoint.values import Item
 from ..ema import EMA
 from ..errors import EMAError, listing
 from ..schedules import Power

@@ -23,13 +23,11 @@ from .._base import sharding, storage, tensors
 from .._base.collective import Ranks
 from .._base.storage.interface import Location
 from .._model.scan import is_extra_state
-from ..checkpoint._format import manifest
-from ..checkpoint._format.archives import Trust
-from ..checkpoint._format.manifest import Manifest, SnapshotInfo
-from ..checkpoint._read.reader import Reader
-from ..checkpoint._root import catalog
-from ..checkpoint._write import writer
-from ..checkpoint._write.capture import Capture, Role, role_of
+from ..checkpoint import manifest, roots, saving
+from ..checkpoint.capture import Capture, Role, role_of
+from ..checkpoint.dcp_files import Trust
+from ..checkpoint.manifest import Manifest, SnapshotInfo
+from ..checkpoint.reader import Reader
 from ..errors import Damaged, EMAError, listing, warn
 from .profiles import Profile
 
@@ -81,7 +79,7 @@ def _decode(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInf
 
 def _parts(name: str) -> tuple[int, str]:
     """A snapshot's step and token."""
-    return catalog.step_in(name), name.rpartition("-")[2]
+    return roots.step_in(name), name.rpartition("-")[2]
 
 
 class Snapshot:
@@ -97,7 +95,7 @@ class Snapshot:
         name = record.snapshot.frozen if record and record.snapshot else None
         if not name:
             return None
-        if not re.fullmatch(catalog.FROZEN, name):
+        if not re.fullmatch(roots.FROZEN, name):
             raise Damaged(
                 f"The snapshot {self.reader.path} says that its frozen parameters are in {name!r}, "
                 "which is no folder that PostHocEMA writes. Delete that snapshot."
@@ -139,7 +137,7 @@ class History:
             raise EMAError(f"{directory} holds no snapshots. Give the directory of a PostHocEMA.")
         found = {}
         for name, data in zip(names, _manifests(directory, names), strict=True):
-            if data is not None or catalog.UNFINISHED + name not in present:
+            if data is not None or roots.UNFINISHED + name not in present:
                 # Any of them may be the last, so none is passed over.
                 found[name] = _decode(directory / name, data)
         if not found:
@@ -216,7 +214,7 @@ class History:
 
         def make_manifest(finite: bool) -> Manifest:
             if self._order is None:
-                self._order = catalog.Catalog(self.directory, catalog.SNAPSHOT).next_order - 1
+                self._order = roots.Catalog(self.directory, roots.SNAPSHOT).next_order - 1
             self._order += 1
             info = SnapshotInfo(
                 point.origin, point.update_every, point.gammas, self._stretches(), self.frozen
@@ -224,7 +222,7 @@ class History:
             return Manifest(point.step, self._order, snapshot=info)
 
         name = f"step-{point.step}-{token}"
-        writer.write(ranks, capture, self.directory / name, make_manifest)
+        saving.write_checkpoint(ranks, capture, self.directory / name, make_manifest)
         self.names.append(name)
         self._token = token
 
@@ -239,7 +237,9 @@ class History:
         if ranks.any(not ranks.together(lambda: self._has_stored(frozen, prints), doing)):
             ranks.together(take, doing)
             capture.settle()
-            writer.write(ranks, capture, self.directory / name, lambda _: Manifest(step, order=0))
+            saving.write_checkpoint(
+                ranks, capture, self.directory / name, lambda _: Manifest(step, order=0)
+            )
             self.frozen = name
         self._fingerprints = prints
 
@@ -282,7 +282,7 @@ def _fingerprint(tensor: Tensor) -> int:
 
 
 def _snapshots_among(present: Mapping[str, int | None]) -> list[str]:
-    return sorted(name for name in present if re.fullmatch(catalog.SNAPSHOT, name))
+    return sorted(name for name in present if re.fullmatch(roots.SNAPSHOT, name))
 
 
 def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from .._base.arguments import dtype_named
 from .._base.storage.interface import Location
 from .._export.weights import Lazy, Term, Values, WeightedMeans
-from ..checkpoint._read import weights as stored
-from ..checkpoint._read.reader import Reader
+from ..checkpoint import weights as stored
+from ..checkpoint.reader import Reader
 from ..schedules import Power
 from . import profiles
 from .profiles import Profile

@@ -24,9 +24,9 @@ from fsdp_ema._base import internals
 from fsdp_ema._base.sharding import Chunk
 from fsdp_ema._export import averaged_state, stream
 from fsdp_ema._export.weights import Spec
-from fsdp_ema.checkpoint._read.reader import Filling, Reader
-from fsdp_ema.checkpoint._root.commit import Stage
-from fsdp_ema.checkpoint._write import writer
+from fsdp_ema.checkpoint import saving
+from fsdp_ema.checkpoint.reader import Filling, Reader
+from fsdp_ema.checkpoint.roots import Stage
 
 from . import shapes
 from .measure import Row, Setup, seconds
@@ -120,8 +120,8 @@ def host_waits(setup: Setup) -> Iterator[Row]:
     sizes = [_shard(shape, WORLDS[-1]).sizes for shape in _shapes(setup)]
     model = nn.ParameterList(map(torch.rand, sizes)).to(simulated_device.NAME)
     for world in WORLDS:
-        batch = writer.DEVICE_BATCH_BYTES * world // WORLDS[-1]
-        with patch.object(writer, "DEVICE_BATCH_BYTES", batch):
+        batch = saving.DEVICE_BATCH_BYTES * world // WORLDS[-1]
+        with patch.object(saving, "DEVICE_BATCH_BYTES", batch):
             for name, call in _calls(model, setup.folder / str(world)).items():
                 before = simulated_device.State.host_waits
                 call()
@@ -167,7 +167,7 @@ def planning(setup: Setup) -> Iterator[Row]:
     state = shapes.seven_b(max(32 // setup.shrink, 1), setup.mesh, is_empty=True).state_dict()
     rows = [
         [
-            writer._Row(
+            saving._Row(
                 key, (key,), (tuple(t.shape), t.dtype), chunk, 4 * chunk.numel, 0, False, False
             )
             for key, t in state.items()
@@ -182,7 +182,7 @@ def planning(setup: Setup) -> Iterator[Row]:
     stored = {}
 
     def our_save() -> None:
-        stored["ours"] = writer._metadata(Stage(""), list(map(pickle.loads, sent)), state)
+        stored["ours"] = saving._metadata(Stage(""), list(map(pickle.loads, sent)), state)
 
     def dcp_save() -> None:
         (planner := DefaultSavePlanner()).set_up_planner(state)

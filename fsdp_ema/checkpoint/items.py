@@ -1,20 +1,25 @@
-"""A model's weights as a value of a checkpoint."""
+"""The items for models and averages, and the choice of an item for each value of a state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
 
-from ..._base import internals, sharding, tensors
-from ..._model import swap
-from ..._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
-from ...errors import EMAError, listing
-from .._read.plan import Plan
-from .._write.capture import Capture, Role, role_of
-from .item import Item
-from .values import Restorer
+from .._average import loading, stored_form
+from .._average.engine import Engine, HasEngine, engine_of
+from .._base import internals, sharding, tensors
+from .._model import swap
+from .._model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
+from ..errors import EMAError, listing
+from .capture import Capture, Role, role_of
+from .plan import Plan
+from .values import Item, Restorer, ValueItem
+
+# A model's weights as a value of a checkpoint.
 
 
 class ModelState(Item, Stateful):
@@ -190,3 +195,100 @@ def _detached(state: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, Tensor)
     }
     return {key: views.get(id(value), value) for key, value in state.items()}
+
+
+# An average as a value of a checkpoint.
+
+
+RESET_ADVICE = 'To start it from the loaded weights, pass missing_ema="reset".'
+
+
+class AverageItem(Item):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def capture(self, key: str, capture: Capture) -> None:
+        scan = capture.add_average((key,), self._engine)
+        capture.describe_model(key, scan, frozenset(self._engine.shadow.tensors))
+
+    def plan_load(self, key: str, plan: Plan) -> None:
+        reader, engine = plan.reader, self._engine
+        engine.scan_to_load()
+        if engine.target:
+            engine.target.just_loaded.clear()
+        if f"{key}.meta" not in reader:
+            if reader.has(key):
+                raise EMAError(
+                    f"{key!r} in {reader.path} is not the state of an EMA. Check the key; for "
+                    "another library's average, use load_weights()."
+                )
+            if not plan.reset_missing:
+                raise plan.lacks(f"the average {key!r}", RESET_ADVICE)
+            step = engine.rule.step if reader.step is None else reader.step
+            plan.last_steps.append(partial(engine.reset, step, from_loaded_target=True))
+            return
+        meta = stored_form.Meta.from_json(plan.read(f"{key}.meta"))
+        step, updates = (int(plan.read(f"{key}.{name}")) for name in ("step", "num_updates"))
+        saved = reader.under(f"{key}.shadow")
+        load = loading.Load(engine, saved, meta.counters(step, updates), meta, plan.reset_missing)
+        buffers = {name for name, info in meta.by_name().items() if info.buffer}
+        for name, tensor in load.into.items():
+            plan.read_later(saved[name], tensor, is_buffer=name in buffers)
+        for name, flat in reader.under(f"{key}.target").items():
+            if engine.target and (entry := load.scan.by_name.get(name)):
+                load.lagging[name] = reader.value(flat, entry.tensor)
+        plan.claim(saved[name] for name in load.used if name in saved)
+        plan.watch(f"{key}.shadow", loading.refuse_unused)
+        # The average is read last, so that it wins over a target that is loaded too.
+        fill = plan.read_apart(saved[name] for name in load.into)
+        plan.last_steps.append(partial(self._run, key, load, fill, plan))
+
+    def _run(self, key: str, load: loading.Load, fill: Callable[[], None], plan: Plan) -> None:
+        target = self._engine.target
+        if target:
+            target.notice_loads()
+        before = target.hashes(target.just_loaded) if target else {}
+        load.run(fill)
+        if target and target.hashes(before) != before:
+            plan.differences.append(
+                f"The loaded target differed from the loaded average {key!r}, which replaces it."
+            )
+
+
+# The dict that `save` and `load` are given, as items.
+
+
+def _item(state: Mapping[str, Any], key: str) -> Item:
+    value = state[key]
+    if isinstance(value, Optimizer):
+        raise ValueError(
+            f"state[{key!r}] is a bare optimizer, whose state DCP would drop on loading. "
+            "Pass checkpoint.OptimizerState(model, optimizer)."
+        )
+    if isinstance(value, HasEngine):
+        return AverageItem(engine_of(value))
+    if isinstance(value, nn.Module):
+        return ModelState(value)
+    return value if isinstance(value, Item) else ValueItem(state, key)
+
+
+def items_of(state: object) -> dict[str, Item]:
+    """In an order that is the same on every rank, since a `state_dict()` may be collective.
+
+    Other values come last, so that their DTensors can be placed as those of a model are.
+    """
+    if not isinstance(state, Mapping) or not state or not all(isinstance(k, str) for k in state):
+        raise ValueError(
+            'state must be a dict with text keys, such as {"model": ModelState(model), '
+            f'"ema": ema}}, not this {type(state).__name__}.'
+        )
+    items: dict[str, Item] = {}
+    for key in sorted(state):
+        group = state[key] if isinstance(state[key], Mapping) else {}
+        if group and all(isinstance(each, HasEngine | Item) for each in group.values()):
+            # A dict of averages: each is an item of its own, under the key that DCP would give it.
+            members = {f"{key}.{name}": each for name, each in group.items()}
+            items |= {name: _item(members, name) for name in sorted(members)}
+        else:
+            items[key] = _item(state, key)
+    return dict(sorted(items.items(), key=lambda item: isinstance(item[1], ValueItem)))

@@ -1,24 +1,126 @@
-"""Reading any part of a DCP folder, on one rank, with no communication."""
+"""Reading one checkpoint: what it holds, its checked bytes, and filling tensors from them."""
 
 import pickle
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from ..._base import pickles, sharding, storage, tensors
-from ..._base.sharding import Chunk
-from ..._base.storage.interface import Location
-from ...errors import Damaged, EMAError, NotFinite, cause, listing
-from .._format import archives, dcp_metadata, manifest, tree
-from .._format.archives import Place, Trust
-from .contents import Contents
+from .._base import pickles, sharding, storage, tensors
+from .._base.sharding import Chunk
+from .._base.storage.interface import Location
+from ..errors import Damaged, EMAError, NotFinite, cause, listing
+from . import dcp_files, manifest, tree
+from .dcp_files import Place, Trust
+
+# What a checkpoint holds, as far as DCP's metadata tells. Nothing here reads a file.
+#
+# DCP flattens the state: `{"ema": {"shadow": {"fc.bias": t}}}` is stored under the *flat key*
+# `ema.shadow.fc.bias`. A name may have dots of its own, so a flat key cannot be split again. The
+# metadata therefore also has its *path*, here `("ema", "shadow", "fc.bias")`. A *prefix* is the
+# flat key of a container: `ema` and `ema.shadow`, but not `ema.shadow.fc`.
+
+
+class StoredSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Contents:
+    def __init__(self, metadata: Metadata) -> None:
+        self._items = metadata.state_dict_metadata
+        self._paths = metadata.planner_data or {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._items
+
+    @cached_property
+    def keys(self) -> dict[str, tree.Path]:
+        """The path of each flat key that the user's state had."""
+        paths = {}
+        for key in self._items:
+            if not key.startswith(tree.OUTLINES):
+                paths[key] = tuple(self._paths.get(key, (key,)))
+        return paths
+
+    @cached_property
+    def _keys_by_prefix(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for key, path in self.keys.items():
+            for depth in range(1, len(path)):
+                found.setdefault(tree.flat(path[:depth]), []).append(key)
+        return found
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self._items)
+
+    def has(self, prefix: str) -> bool:
+        """Whether a value or a container, even an empty one, was saved at `prefix`."""
+        return prefix in self or prefix in self._keys_by_prefix or tree.OUTLINES + prefix in self
+
+    def under(self, prefix: str) -> dict[str, str]:
+        """The flat keys inside the container at `prefix`, by what follows the prefix."""
+        keys = self._keys_by_prefix.get(prefix, ())
+        return {key[len(prefix) + 1 :]: key for key in keys}
+
+    def at_or_below(self, prefix: str) -> list[str]:
+        """The flat keys that are `prefix`, or start with it and a dot, whatever their paths."""
+        # "/" is the character after ".", so these two bounds enclose exactly the keys below.
+        first = bisect_left(self._sorted_keys, f"{prefix}.")
+        end = bisect_left(self._sorted_keys, f"{prefix}/")
+        below = self._sorted_keys[first:end]
+        return [prefix, *below] if prefix in self else below
+
+    def prefixes(self) -> list[str]:
+        return list(self._keys_by_prefix)
+
+    def top_keys(self) -> list[str]:
+        return sorted({str(path[0]) for path in self.keys.values()})
+
+    def children(self, prefix: str) -> dict[str | int, str]:
+        """Each key or index of the container at `prefix`, with the flat key of its value."""
+        found = {}
+        for key in self._keys_by_prefix.get(prefix, ()):
+            path = self.keys[key]
+            depth = 1
+            while tree.flat(path[:depth]) != prefix:
+                depth += 1
+            found[path[depth]] = f"{prefix}.{path[depth]}"
+        return found
+
+    def spec(self, key: str) -> StoredSpec | None:
+        """A stored tensor's shape and dtype, or None for any other value."""
+        item = self._items.get(key)
+        if not isinstance(item, TensorStorageMetadata):
+            return None
+        return StoredSpec(tuple(item.size), item.properties.dtype)
+
+    def guessed_outline(self, prefix: str) -> tree.Node:
+        """The containers as far as the paths tell: dicts with text keys, and lists."""
+        if prefix in self:
+            return tree.LEAF, prefix, None
+        nodes = {}
+        for slot, key in self.children(prefix).items():
+            nodes[slot] = self.guessed_outline(key)
+        is_list = bool(nodes) and all(isinstance(slot, int) for slot in nodes)
+        if not is_list:
+            return tree.MAP, {}, list(nodes.items())
+        # A gap in a list was an empty dict, of which DCP stores nothing.
+        length = int(max(nodes)) + 1
+        return tree.LIST, [nodes.get(index, (tree.MAP, {}, [])) for index in range(length)]
+
+
+# Reading any part of a DCP folder, on one rank, with no communication.
+
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30
@@ -89,8 +191,8 @@ class Reader(Contents):
         self.version = (self.manifest.order if self.manifest else None, checksums)
 
         try:
-            metadata = dcp_metadata.parse(parts, self._trust is Trust.STRANGER)
-            data_sizes = dcp_metadata.file_ends(metadata)
+            metadata = dcp_files.parse_metadata(parts, self._trust is Trust.STRANGER)
+            data_sizes = dcp_files.file_ends(metadata)
         except Exception as error:  # a pickle can raise anything
             raise self._damaged(listing(metadata_files), cause(error)) from error
         manifest.require_sizes(self.path, data_sizes, present)
@@ -171,7 +273,7 @@ class Reader(Contents):
         assert isinstance(item, TensorStorageMetadata)
         if (cut := (id(item.chunks), item.size)) not in self._chunks:
             chunks = [Chunk(tuple(each.offsets), tuple(each.sizes)) for each in item.chunks]
-            if not dcp_metadata.is_tiled(tuple(item.size), chunks):
+            if not dcp_files.is_tiled(tuple(item.size), chunks):
                 raise self._damaged(manifest.METADATA, f"it lists only some of the shards of {key}")
             self._chunks[cut] = chunks
         return self._chunks[cut]
@@ -232,8 +334,8 @@ class Reader(Contents):
         for piece in span.pieces:
             place = self._place(piece)
             start = place.offset - span.start
-            data = archives.decompressed(buffer[start : start + place.length], place)
-            if check and not archives.is_sound(data, place, is_tensor=piece.chunk is not None):
+            data = dcp_files.decompressed(buffer[start : start + place.length], place)
+            if check and not dcp_files.is_sound(data, place, is_tensor=piece.chunk is not None):
                 raise self._damaged(span.file, f"the checksum of {piece.key} is wrong")
             found.append((piece, data))
         return found
@@ -243,7 +345,7 @@ class Reader(Contents):
         spec = self.spec(piece.key)
         assert spec and piece.chunk
         try:
-            return archives.tensor(
+            return dcp_files.load_tensor(
                 data, self._place(piece), spec.dtype, piece.chunk.sizes, self._trust
             )
         except ValueError as error:
@@ -259,7 +361,7 @@ class Reader(Contents):
 
     def is_known_plain(self, piece: StoredPiece) -> bool:
         """Whether the metadata vouches that the piece is a plain tensor."""
-        return archives.is_plain(self._place(piece))
+        return dcp_files.is_plain(self._place(piece))
 
     def plain_tensor(self, piece: StoredPiece, data: memoryview) -> Tensor | None:
         """None for a value that is no tensor, or whose values only its own class can tell."""
@@ -308,7 +410,7 @@ class Reader(Contents):
             _, view = next(self.fetch([StoredPiece(key, None)]))
             data = bytes(view)
         try:
-            return archives.load(memoryview(data), self._trust)
+            return dcp_files.load_value(memoryview(data), self._trust)
         except pickles.UnsafeClass as error:
             raise self._refusal(key, error) from None
 

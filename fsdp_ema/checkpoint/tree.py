@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._base import internals, sharding
+from .._base import internals, sharding
 
 Path = tuple[str | int, ...]
 Node = tuple[Any, ...]

@@ -11,18 +11,18 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..._average import engine, other_libraries
-from ..._average.stored_form import Meta, TensorInfo
-from ..._base import storage
-from ..._base.arguments import dtype_named
-from ..._base.internals import without_wrappers
-from ..._base.storage.interface import Location
-from ..._export.libraries import Folder
-from ..._export.weights import Lazy, Spec, Values
-from ..._model.scan import is_extra_state
-from ...errors import Damaged, EMAError, listing, warn
-from .._format import manifest, tree
-from .._format.archives import Trust
+from .._average import engine, other_libraries
+from .._average.stored_form import Meta, TensorInfo
+from .._base import storage
+from .._base.arguments import dtype_named
+from .._base.internals import without_wrappers
+from .._base.storage.interface import Location
+from .._export.libraries import Folder
+from .._export.weights import Lazy, Spec, Values
+from .._model.scan import is_extra_state
+from ..errors import Damaged, EMAError, listing, warn
+from . import manifest, tree
+from .dcp_files import Trust
 from .reader import Reader
 
 TOP = "."

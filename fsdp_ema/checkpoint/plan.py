@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._base import memory, sharding, tensors
-from ..._base.arguments import dtype_name
-from ..._base.collective import Ranks
-from ...errors import EMAError, listing, warn
+from .._base import memory, sharding, tensors
+from .._base.arguments import dtype_name
+from .._base.collective import Ranks
+from ..errors import EMAError, listing, warn
 from .reader import Filling, Reader
 
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._average.stored_form import parse_json
-from ..._base import storage
-from ..._base.storage.interface import Location
-from ...errors import Damaged
+from .._average.stored_form import parse_json
+from .._base import storage
+from .._base.storage.interface import Location
+from ..errors import Damaged
 
 NAME = "fsdp_ema.json"
 METADATA = ".metadata"

@@ -11,17 +11,17 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..._average import across_ranks, stored_form
-from ..._average.engine import Engine
-from ..._base import memory, pickles, replicas, sharding, tensors
-from ..._base.collective import Ranks
-from ..._base.sharding import Chunk
-from ..._export import libraries
-from ..._export.libraries import Folder
-from ..._export.weights import Spec, specs_of
-from ..._model.scan import Entry, Scan
-from ...errors import EMAError, cause, warn
-from .._format import manifest, tree
+from .._average import across_ranks, stored_form
+from .._average.engine import Engine
+from .._base import memory, pickles, replicas, sharding, tensors
+from .._base.collective import Ranks
+from .._base.sharding import Chunk
+from .._export import libraries
+from .._export.libraries import Folder
+from .._export.weights import Spec, specs_of
+from .._model.scan import Entry, Scan
+from ..errors import EMAError, cause, warn
+from . import manifest, tree
 
 
 class Role(Enum):

@@ -1,1 +1,0 @@
-"""The files of a checkpoint: our manifest, DCP's metadata, and the bytes of each value."""

@@ -1,1 +1,0 @@
-"""Reading one checkpoint, and planning its load."""

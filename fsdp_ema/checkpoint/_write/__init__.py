@@ -1,1 +1,0 @@
-"""Taking a state, and writing it as one checkpoint."""
