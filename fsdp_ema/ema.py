@@ -532,3 +532,9 @@ class EMA(HasEngine, Stateful):
             step = saved_step if step is None else step
         step = None if step is None else arguments.integer("step", step)
         loading.plan_weights(self._engine, found, step, read)()
+
+
+class EMAFromTarget(EMA):
+    """For a target that the trainer has loaded, such as its reference. The average starts there."""
+
+    _starts_from_target = True

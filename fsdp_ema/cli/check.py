@@ -231,7 +231,7 @@ def _failures(path: Callable[[], None]) -> dict[int, str]:
     return {outcomes.index(each): each for each in dict.fromkeys(outcomes) if each}
 
 
-def run(args: Namespace) -> tuple[str, int]:
+def run_check(args: Namespace) -> tuple[str, int]:
     root = arguments.path("--folder", args.folder or ".")
     with _mesh() as mesh:
         names = [f".fsdp-ema-check-{uuid4().hex[:8]}"]

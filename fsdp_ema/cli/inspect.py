@@ -1,7 +1,8 @@
-"""`fsdp-ema inspect`: sizes, models, averages, their distance from the live weights, bad values."""
+"""The commands that read a checkpoint and report on it."""
 
 import json
 import math
+import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,13 +11,20 @@ from typing import NoReturn, TypedDict
 import torch
 from tqdm import tqdm
 
-from .._base import arguments, report, tensors
+from .._average.other_libraries import is_optimizer_state
+from .._base import arguments, report, storage, tensors
 from .._base.arguments import dtype_name
+from .._base.storage.interface import Location
 from .._export.weights import Values
-from ..checkpoint import weights
+from ..checkpoint import manifest, roots, weights
+from ..checkpoint.dcp_files import Trust
+from ..checkpoint.optimizer import may_be_infinite
 from ..checkpoint.reader import Reader
-from ..errors import listing
+from ..errors import EMAError, NotFinite, cause, listing
 from . import inputs
+
+# `fsdp-ema inspect`: sizes, models, averages, their distance from the live weights, bad values.
+
 
 # These records are what `--json` prints.
 
@@ -228,7 +236,94 @@ def _lines(found: Report) -> Iterator[str]:
         yield f"  {key}: {counts['nan']} NaN, {counts['inf']} infinite"
 
 
-def run(args: Namespace) -> tuple[str, int]:
+def run_inspect(args: Namespace) -> tuple[str, int]:
     found = inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), _report)
     text = json.dumps(found, indent=2) if args.json else "\n".join(_lines(found))
     return text, 0
+
+
+# `fsdp-ema verify`: every checksum of a checkpoint, or of all those in a root.
+
+
+def _must_be_finite(reader: Reader) -> dict[str, bool]:
+    """The keys of weights and optimizer state, and whether each may be a mask of infinities.
+
+    Plain values are left out: a best loss may be anything.
+    """
+    can_be_mask: dict[str, bool] = {}
+    if not reader.finite:  # or the save has looked at the models, and knew their buffers
+        for key in weights.models(reader):
+            can_be_mask |= dict.fromkeys(weights.names_at(reader, key).values(), True)
+    for key in [*weights.averages(reader), *weights.foreign_averages(reader)]:
+        keys, described, _ = weights.average(reader, key)
+        can_be_mask |= {
+            flat: described[name].buffer
+            for name, flat in keys.items()
+            if not (reader.finite and described[name].buffer)
+        }
+    for key in filter(is_optimizer_state, reader.keys):
+        can_be_mask[key] = may_be_infinite(key)
+    return can_be_mask
+
+
+def _check(path: Location) -> str:
+    """A note on a sound checkpoint. It raises for any other."""
+    reader = Reader(path, Trust.STRANGER)
+    named = re.match(roots.CHECKPOINT + "$", path.name) or re.match(roots.SNAPSHOT, path.name)
+    if named and reader.step not in (None, roots.step_in(path.name)):
+        raise EMAError(f"Its manifest says step {reader.step}.")
+    if reader.finite is False:
+        reader.verify()
+        raise NotFinite("Its checksums are right, but its model or average is not finite.")
+    can_be_mask = _must_be_finite(reader)
+    bad: dict[str, None] = {}
+    with report.progress(reader.nbytes, path.name) as bar:
+        for piece, data in reader.fetch(reader.all_pieces()):
+            values = reader.plain_tensor(piece, data) if piece.key in can_be_mask else None
+            flaw = None if values is None else tensors.flaw(values)
+            if flaw and tensors.shows_divergence(flaw, can_be_mask[piece.key]):
+                bad[piece.key] = None
+            bar.update(len(data))
+    if bad:
+        raise NotFinite(f"Its checksums are right, but {listing(bad)} is not finite.")
+    if not reader.manifest:
+        return f"ok, as far as can be told with no {manifest.NAME}"
+    return "ok"
+
+
+def _checkpoints_in(root: Location) -> dict[Location, bool]:
+    """Each finished checkpoint, and whether it has a manifest. One that lost it is to be named."""
+    present = storage.children(root)
+    found = {}
+    for name in sorted(present, key=lambda name: (roots.step_in(name), name)):
+        is_folder = present[name] is None
+        if not is_folder or name.startswith("."):
+            continue
+        files = storage.children(root / name)
+        if manifest.NAME in files:
+            found[root / name] = True
+        elif any(map(manifest.is_ours, files)) and roots.UNFINISHED + name not in present:
+            found[root / name] = False
+    return found
+
+
+def run_verify(args: Namespace) -> tuple[str, int]:
+    path = arguments.path("checkpoint", args.checkpoint)
+    found = {path: not inputs.was_pruned(path)}
+    if not manifest.is_checkpoint(storage.children(path)):
+        found = _checkpoints_in(inputs.root_in(path))
+        if not found:
+            Reader(path, Trust.STRANGER)  # says what `path` is instead
+    lines, status = [], 0
+    for each, had_manifest in found.items():
+        try:
+            lines.append(f"{each}: {_check(each)}")
+        except (EMAError, OSError) as error:
+            if had_manifest and inputs.was_pruned(each):
+                lines.append(f"{each}: pruned while it was being read")
+                if each == path:  # in a root, that is only a running job's retention
+                    status = 1
+            else:
+                lines.append(f"{each}: FAILED. {cause(error)}")
+                status = 1
+    return "\n".join(lines), status

@@ -1,14 +1,16 @@
-"""`fsdp-ema merge`: the weighted mean of several checkpoints, one tensor at a time."""
+"""`fsdp-ema merge`."""
 
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import schedules
 from .._base import arguments, storage, tensors
 from .._base.storage.interface import Location
 from .._export import weight_files
@@ -18,10 +20,85 @@ from .._export.weights import Lazy, Spec, Term, Values, WeightedMeans
 from ..checkpoint import manifest, roots
 from ..checkpoint import weights as stored
 from ..checkpoint.reader import Reader
+from ..checkpoint.roots import STEP_WORD, Catalog, step_in
 from ..errors import EMAError, listing
-from . import inputs, window
-from .like import folder_like
-from .outputs import Destination
+from . import inputs
+from .export import Destination, folder_like
+
+# `merge --steps FIRST:LAST`: the shares of `schedules.Window`, for the checkpoints of one root.
+
+
+_NAME = re.compile(rf"{STEP_WORD}\d+(\.(safetensors|pt|pth|bin))?")
+
+
+class Share(NamedTuple):
+    path: Location
+    share: float
+
+
+def _parse(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError(f"--steps must be two rising steps, such as 8000:10000, not {text!r}.")
+    return int(match[1]), int(match[2])
+
+
+def _by_step(root: Location) -> dict[int, Location]:
+    found: dict[int, Location] = {}
+    for name in sorted(storage.children(root)):
+        if _NAME.fullmatch(name):
+            known = found.setdefault(step_in(name), root / name)
+            if known.name != name:
+                raise EMAError(f"{root} has both {known.name} and {name}. Move one of them away.")
+    return found
+
+
+def _require_one_run(root: Location, steps: Sequence[int]) -> None:
+    """After a run went back, the root still has the later checkpoints that it gave up."""
+    inside = [each for each in Catalog(root).saved if each.step in steps]
+    saved = sorted((each.step, each.order) for each in inside)
+    for each in inside:
+        record = manifest.read(each.path)
+        after = each.step if record is None or record.after is None else record.after
+        if abandoned := [step for step, _ in saved if after < step < each.step]:
+            raise EMAError(
+                f"In {root}, step {each.step} goes on from step {after}, so step "
+                f"{listing(abandoned)} is of a run that was given up. Move that away."
+            )
+    for (step, order), (next_step, next_order) in pairwise(saved):
+        if next_order < order:
+            raise EMAError(
+                f"In {root}, step {next_step} was saved before step {step}, so the two are of "
+                "different runs. Choose other --steps, or move the abandoned checkpoints away."
+            )
+
+
+def shares_in(roots: Sequence[Location], steps: str, anneal: str) -> list[Share]:
+    """Each checkpoint stands for the steps since the one before it, so FIRST itself has none."""
+    if len(roots) != 1:
+        raise ValueError("With --steps, give one root, and not the checkpoints in it.")
+    (first, last), (root,) = _parse(steps), roots
+    schedules.check_curve(anneal, last - first)
+    found = _by_step(root)
+    # Without FIRST, pruning may have taken the start of the window, whose shares would then all go
+    # to one later checkpoint.
+    if missing := [step for step in (first, last) if step and step not in found]:
+        raise EMAError(
+            f"{root} has no checkpoint of step {listing(missing)}. Its steps: "
+            f"{listing(sorted(found), 30)}."
+        )
+    inside = sorted(step for step in found if first < step <= last)
+    _require_one_run(root, inside)
+    shares = []
+    for before, step in pairwise([first, *inside]):
+        earlier, until = (
+            schedules.share_until(anneal, n - first, last - first) for n in (before, step)
+        )
+        shares.append(Share(found[step], until - earlier))
+    return shares
+
+
+# `fsdp-ema merge`: the weighted mean of several checkpoints, one tensor at a time.
 
 
 class _Input(NamedTuple):
@@ -137,11 +214,11 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
     return merged
 
 
-def run(args: Namespace) -> tuple[str, int]:
+def run_merge(args: Namespace) -> tuple[str, int]:
     out, note = Destination(args), ""
     paths = [arguments.path("checkpoint", path) for path in args.checkpoints]
     if args.steps:
-        by_step = window.shares_in(paths, args.steps, args.anneal or "linear")
+        by_step = shares_in(paths, args.steps, args.anneal or "linear")
         paths, shares = [each.path for each in by_step], [each.share for each in by_step]
         note = "\n" + "\n".join(f"  {each.share:.4f} x {each.path}" for each in by_step)
     elif args.anneal:

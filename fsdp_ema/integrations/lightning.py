@@ -24,11 +24,10 @@ from ..checkpoint.items import AverageItem
 from ..checkpoint.plan import Plan
 from ..checkpoint.reader import Reader
 from ..checkpoint.weights import MODEL_IS_AVERAGE
-from ..ema import EMA
+from ..ema import EMA, EMAFromTarget
 from ..errors import EMAError, listing, nearest, warn
 from ..schedules import Schedule
 from . import missing_extra
-from ._reference import EMAFromTarget
 
 __all__ = ["EMACallback"]
 

@@ -1,13 +1,17 @@
-"""The class that keeps power averages and takes their snapshots."""
+"""`PostHocEMA`, and its search for the best width."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
@@ -15,8 +19,11 @@ from .._average import across_ranks, loading, stored_form
 from .._average.engine import engine_of
 from .._average.optimizer_hooks import Handle
 from .._average.step_rule import Counters
-from .._base import arguments, collective, sharding
-from .._model.scan import Model
+from .._base import arguments, collective, sharding, tensors
+from .._base.internals import same_random_state
+from .._model import swap
+from .._model.pairing import sharded_alike
+from .._model.scan import Model, Scan
 from ..checkpoint.capture import Capture, Role
 from ..checkpoint.dcp_files import Trust
 from ..checkpoint.items import RESET_ADVICE, AverageItem
@@ -25,10 +32,134 @@ from ..checkpoint.values import Item
 from ..ema import EMA
 from ..errors import EMAError, listing
 from ..schedules import Power
-from . import search, synthesis
-from .search import Search
+from . import synthesis
 from .snapshots import History, Point, Snapshot
-from .synthesis import Recipe
+from .synthesis import POOR_FIT, Recipe
+
+# Choosing the width of a post-hoc average by a loss: which to try, and how each is measured.
+
+
+COARSE = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
+
+
+class Search(NamedTuple):
+    """What `PostHocEMA.search` found.
+
+    Args:
+        ema: The best average, to swap in or export.
+        sigma_rel: Its width.
+        losses: The mean loss of each width that was tried, from the narrowest up.
+    """
+
+    ema: EMA
+    sigma_rel: float
+    losses: dict[float, float]
+
+
+def _checked_search(
+    loss: object, sigma_rels: Sequence[float] | None, at_once: int
+) -> dict[str, object]:
+    """The arguments that all ranks have to agree on."""
+    if not callable(loss):
+        raise ValueError(f"loss must be a function that takes no argument, not {loss!r}.")
+    widths = None
+    if sigma_rels is not None:
+        if np.ndim(sigma_rels) != 1 or not len(sigma_rels):
+            raise ValueError(f"sigma_rels must be None or some numbers, not {sigma_rels!r}.")
+        widths = sorted({arguments.positive("sigma_rel", each) for each in sigma_rels})
+        Power(widths[-1])  # refuses one that is too wide
+    return {"sigma_rels": widths, "at_once": arguments.integer("at_once", at_once, 1)}
+
+
+def well_fitted(recipes: Sequence[Recipe], kept: Container[float] = ()) -> list[Recipe]:
+    return [each for each in recipes if each.error <= POOR_FIT or each.sigma_rel in kept]
+
+
+@contextmanager
+def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Afterwards, the random states and each module's train or eval mode are what they were."""
+    modes = [(module, module.training) for part in parts for module in part.modules()]
+    device = sharding.home_device(each for part in parts for each in part.parameters())
+    try:
+        with same_random_state(device), torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+
+
+class Candidate(NamedTuple):
+    recipe: Recipe
+    shards: dict[str, Tensor]
+    refitted: dict[str, Tensor]  # what `loss` has written into the model, such as statistics
+
+
+def _refitted(scan: Scan, applied: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the model's tensors that no longer have the `applied` values."""
+    changed = {}
+    for name, value in applied.items():
+        now = scan.by_name[name].tensor
+        if now is value or not sharded_alike(now, value) or sharding.is_encoded(now):
+            continue
+        if not tensors.has_values(sharding.local(now), sharding.local(value)):
+            changed[name] = sharding.clone(now)
+    return changed
+
+
+class Trials:
+    """The loss of each candidate so far, and the shards of the best one."""
+
+    def __init__(
+        self, loss: Callable[[], float], parts: Sequence[nn.Module], group: collective.Group
+    ) -> None:
+        self.losses: dict[float, float] = {}
+        self._loss, self._parts, self._group = loss, parts, group
+        self._best: Candidate | None = None
+
+    def measure(self, recipe: Recipe, shards: dict[str, Tensor], average: EMA) -> None:
+        """Collective. The user's function runs outside our call, since it may make one itself."""
+        outcome: float | Exception
+        refitted = {}
+        try:
+            with _leaving_no_trace(self._parts), average.apply_to_model():
+                outcome = float(self._loss())
+                shadow = engine_of(average).shadow
+                scan = shadow.rescan()
+                refitted = _refitted(scan, swap.unswapped(scan) | shadow.tensors)
+        except Exception as error:
+            outcome = error
+
+        def own_loss() -> float:
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+
+        with collective.call("PostHocEMA.search", self._group) as ranks:
+            own = ranks.together(own_loss, "get a number from loss()")
+            mean = ranks.reduce([own], dist.ReduceOp.SUM)[0] / ranks.size
+        lowest = self.losses[self._best.recipe.sigma_rel] if self._best else math.inf
+        self.losses[recipe.sigma_rel] = mean
+        if math.isfinite(mean) and mean < lowest:
+            self._best = Candidate(recipe, shards, refitted)
+
+    def best(self) -> Candidate:
+        if self._best is None:
+            raise EMAError(f"The loss is not finite for any width: {self.losses}. Check loss().")
+        return self._best
+
+    def around_best(self) -> list[float]:
+        """Two more widths between the best and each of its neighbours."""
+        tried, best = sorted(self.losses), self.best().recipe.sigma_rel
+        position = tried.index(best)
+        neighbours = tried[max(position - 1, 0) : position + 2]
+        closer = {
+            round(best + (other - best) * part / 3, 4) for other in neighbours for part in (1, 2)
+        }
+        return sorted(closer - set(tried))
+
+
+# The class that keeps power averages and takes their snapshots.
+
 
 # It is stored as {label: an EMA's state, ..., "record": JSON that lists the snapshots}.
 _RECORD = "record"
@@ -224,8 +355,8 @@ class PostHocEMA(Item, Stateful):
         """
         group = process_group or self._group
         with collective.call("PostHocEMA.search", group) as ranks:
-            given, at_once = ranks.agree_on(lambda: search.checked(loss, sigma_rels, at_once))
-        trials = search.Trials(loss, self._first.shadow.parts, group)
+            given, at_once = ranks.agree_on(lambda: _checked_search(loss, sigma_rels, at_once))
+        trials = Trials(loss, self._first.shadow.parts, group)
 
         def try_each(recipes: Sequence[Recipe]) -> None:
             for start in range(0, len(recipes), at_once):
@@ -238,9 +369,9 @@ class PostHocEMA(Item, Stateful):
             for recipe in recipes:
                 recipe.warn_if_poor()
         else:
-            coarse = sorted({*search.COARSE, *self.emas})
-            try_each(search.well_fitted(self._fit(coarse, None, group), kept=self.emas))
-            try_each(search.well_fitted(self._fit(trials.around_best(), None, group)))
+            coarse = sorted({*COARSE, *self.emas})
+            try_each(well_fitted(self._fit(coarse, None, group), kept=self.emas))
+            try_each(well_fitted(self._fit(trials.around_best(), None, group)))
         recipe, mixed, refitted = trials.best()
         best = self._as_ema(recipe, mixed)
         engine_of(best).refit(refitted)

@@ -29,9 +29,15 @@ from ..checkpoint.dcp_files import Trust
 from ..checkpoint.manifest import Manifest, SnapshotInfo
 from ..checkpoint.reader import Reader
 from ..errors import Damaged, EMAError, listing, warn
-from .profiles import Profile
 
 _LONGEST_VECTOR = 1 << 16
+
+
+class Profile(NamedTuple):
+    """Proportional to `t ** gamma` for `t` from 0 to `end`."""
+
+    end: int
+    gamma: float
 
 
 class Point(NamedTuple):

@@ -1,4 +1,4 @@
-"""An average of any length from snapshots: one fit and one mix, for the run and for the command."""
+"""Making an average of any length from snapshots."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,10 +13,55 @@ from .._base.storage.interface import Location
 from .._export.weights import Lazy, Term, Values, WeightedMeans
 from ..checkpoint import weights as stored
 from ..checkpoint.reader import Reader
+from ..errors import warn
 from ..schedules import Power
-from . import profiles
-from .profiles import Profile
-from .snapshots import History, Point, Snapshot
+from .snapshots import History, Point, Profile, Snapshot
+
+# Fitting the profiles of stored power averages to another one (Karras et al. 2024).
+#
+# A profile is the share that each training step has in an average.
+
+
+POOR_FIT = 0.01
+
+
+def _inner_products(profiles: Sequence[Profile]) -> Tensor:
+    end, gamma = torch.tensor(profiles, dtype=torch.float64, device="cpu").unbind(1)
+    later = torch.maximum(end[:, None], end)
+    later_gamma = torch.where(end[:, None] > end, gamma[:, None], gamma)
+    overlap = (torch.minimum(end[:, None], end) / later) ** later_gamma
+    return (gamma[:, None] + 1) * (gamma + 1) * overlap / ((gamma[:, None] + gamma + 1) * later)
+
+
+def _fit_profiles(stored: Sequence[Profile], wanted: Profile) -> tuple[list[float], float]:
+    """Weights that sum to 1, and the distance of their mix from `wanted` as a share of its norm."""
+    products = _inner_products([*stored, wanted])
+    # At unit norm the solver weighs early and late profiles alike.
+    norms = products.diagonal().sqrt()
+    cosines = products / norms / norms[:, None]
+    solution = torch.linalg.lstsq(cosines[:-1, :-1], cosines[:-1, -1:], driver="gelsd").solution
+    weights = solution[:, 0] / norms[:-1]
+    weights /= weights.sum()
+    residual = torch.cat([weights, -weights.new_ones(1)])
+    error = (residual @ products @ residual).clamp(min=0).sqrt() / norms[-1]
+    return weights.tolist(), float(error)
+
+
+def _warn_if_poor(stored: Sequence[Profile], wanted: Profile, error: float) -> None:
+    if error <= POOR_FIT:
+        return
+    widths = sorted({round(Power(gamma=each.gamma).sigma_rel or 0, 6) for each in stored})
+    warn(
+        f"The fit for sigma_rel={Power(gamma=wanted.gamma).sigma_rel:.4g} is poor: its profile "
+        f"error is {error:.2g}, where {POOR_FIT} or less is good. It has "
+        f"{len({each.end for each in stored})} snapshot times of sigma_rels {widths}. Ask for a "
+        "sigma_rel nearer to those and for the step of a snapshot, or train with a smaller "
+        "snapshot_every."
+    )
+
+
+# An average of any length from snapshots: one fit and one mix, for the run and for the command.
+
 
 # For a point and the label of one of its averages: the call that reads a tensor of that, by name.
 Opener = Callable[[Point, str], Callable[[str], Tensor]]
@@ -58,12 +103,12 @@ class Recipe(NamedTuple):
             older, recent = chosen[:-_RECENT], chosen[-_RECENT:]
             chosen = older[:: math.ceil(len(older) / _RECENT)] + recent
         wanted = Profile(points[last].end(step), Power(sigma_rel).exponent - 1)
-        shares, error = profiles.fit([p for point in chosen for p in point.profiles()], wanted)
+        shares, error = _fit_profiles([p for point in chosen for p in point.profiles()], wanted)
         return cls(sigma_rel, step, chosen, shares, wanted, error)
 
     def warn_if_poor(self) -> None:
         known = [profile for point in self.points for profile in point.profiles()]
-        profiles.warn_if_poor(known, self.wanted, self.error)
+        _warn_if_poor(known, self.wanted, self.error)
 
 
 def mix(
