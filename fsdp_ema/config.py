@@ -23,13 +23,13 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 )
 
 
-def _absent(value: Any) -> bool:
+def _absent(value: object) -> bool:
     return value is None or (
         isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~")
     )
 
 
-def _as_mapping(value: Any) -> Any:
+def _as_mapping(value: object) -> Any:
     """A dataclass, namespace or named tuple of settings as a dict. A schedule stays one."""
     if is_dataclass(value) and not callable(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
@@ -38,14 +38,14 @@ def _as_mapping(value: Any) -> Any:
     return dict(vars(value)) if isinstance(value, Namespace | SimpleNamespace) else value
 
 
-def _boolean(name: str, value: Any) -> bool:
+def _boolean(name: str, value: object) -> bool:
     word = str(value).strip().lower()
     if word not in _BOOLEANS:
         raise ValueError(f"{name} must be true or false, not {value!r}.")
     return _BOOLEANS[word]
 
 
-def _number(name: str, value: Any) -> Any:
+def _number(name: str, value: object) -> Any:
     """YAML 1.1 reads 1e-3 as text, and people write 1e4 for a count."""
     if isinstance(value, str):
         try:
@@ -55,11 +55,11 @@ def _number(name: str, value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _word(name: str, value: Any) -> Any:
+def _word(name: str, value: object) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _validation(name: str, value: Any) -> bool | str:
+def _validation(name: str, value: object) -> bool | str:
     if _word(name, value) == "both":
         return "both"
     if str(value).strip().lower() not in _BOOLEANS:
@@ -67,11 +67,11 @@ def _validation(name: str, value: Any) -> bool | str:
     return _boolean(name, value)
 
 
-def _as_is(name: str, value: Any) -> Any:
+def _as_is(name: str, value: object) -> Any:
     return value
 
 
-def _decay(name: str, value: Any) -> Any:
+def _decay(name: str, value: object) -> Any:
     value = _as_mapping(value)
     if isinstance(value, str) and re.fullmatch(r"[A-Za-z_ -]+", value):
         value = {"type": value}
@@ -157,7 +157,7 @@ def _unaliased(config: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def parse(config: Any, **overrides: Any) -> dict[str, Any] | None:
+def parse(config: object, **overrides: object) -> dict[str, Any] | None:
     """The keywords that `config` stands for, and `validation`; None if it turns the average off."""
     if _absent(config):
         return None

@@ -126,7 +126,7 @@ class EMA(HasEngine, Stateful):
         super().__setattr__(name, value)
 
     @classmethod
-    def from_config(cls, model: Model, config: Any, **overrides: Any) -> "EMA | None":
+    def from_config(cls, model: Model, config: object, **overrides: object) -> "EMA | None":
         """Build from settings as YAML, JSON or a command line gives them.
 
         Args:

@@ -28,20 +28,20 @@ from .engine import Engine, living
 MOST_STEPS_UNAVERAGED = 100
 
 
-def _unwrapped(optimizer: Any) -> Any:
+def _unwrapped(optimizer: object) -> Any:
     """What really steps, inside the proxies of accelerate and Lightning."""
     while hasattr(optimizer, "optimizer") and "param_groups" not in vars(optimizer):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def _members(given: Any) -> Sequence[Any] | None:
+def _members(given: object) -> Sequence[Any] | None:
     """The optimizers in a list, or in a container such as torchtitan's. None for anything else."""
     inside = given if isinstance(given, list | tuple) else getattr(given, "optimizers", None)
     return inside if isinstance(inside, list | tuple) else None
 
 
-def each_optimizer(given: Any) -> Iterator[Optimizer]:
+def each_optimizer(given: object) -> Iterator[Optimizer]:
     """The optimizers that hold state, out of any lists, containers and proxies."""
     given = _unwrapped(given)
     if (members := _members(given)) is not None:
@@ -53,7 +53,7 @@ def each_optimizer(given: Any) -> Iterator[Optimizer]:
         raise ValueError(f"Expected a torch.optim.Optimizer, not a {type(given).__name__}.")
 
 
-def _with_proxies(given: Any) -> Iterator[object]:
+def _with_proxies(given: object) -> Iterator[object]:
     """Every object through which the user may reach these optimizers."""
     if not isinstance(given, list | tuple):
         yield given
@@ -124,7 +124,7 @@ def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[E
     return found
 
 
-def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     averages = _real_step_for(optimizer, args, kwargs)
     for engine, identity in averages:
         is_in_trainer = engine.optimizers and isinstance(engine.optimizers[0], TrainerSteps)
@@ -146,7 +146,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             engine.optimizer_steps[identity] += 1
 
 
-def _after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _after_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     """A fused optimizer's step and hooks run even when GradScaler skips the step."""
     if hasattr(optimizer, "found_inf"):
         for engine in [each for each in living if each.optimizer_steps]:
@@ -261,7 +261,7 @@ class Handle:
             if engine.start and not any(_identity(engine, each) for each in self._listed):
                 engine.start.before_step(id(optimizer))
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._dummy or internals.is_nested_step(optimizer):
             return
         if internals.in_backward():
@@ -274,12 +274,12 @@ class Handle:
             if not self._in_container:
                 self._update_if_due()
 
-    def _enter_container(self, *_: Any) -> None:
+    def _enter_container(self, *_: object) -> None:
         self._in_container = True
         for engine in self._engines:
             engine.release_weights()
 
-    def _leave_container(self, *_: Any) -> None:
+    def _leave_container(self, *_: object) -> None:
         """A container's own `step` may write the weights after those of its members."""
         self._in_container = False
         self._update_if_due()

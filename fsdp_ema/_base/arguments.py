@@ -32,28 +32,28 @@ def integer(name: str, value: Any, least: int | None = 0) -> int:
     return int(value)
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: object) -> float:
     value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
     return float(value)
 
 
-def fraction(name: str, value: Any) -> float:
+def fraction(name: str, value: object) -> float:
     number = _number(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} must be between 0 and 1, such as 0.999, not {value!r}.")
     return number
 
 
-def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+def positive(name: str, value: object, *, or_zero: bool = False) -> float:
     number = _number(name, value)
     if number < 0 or (number == 0 and not or_zero):
         raise ValueError(f"{name} must be {'at least' if or_zero else 'above'} 0, not {value!r}.")
     return number
 
 
-def choice(name: str, value: Any, *options: Any) -> Any:
+def choice(name: str, value: object, *options: object) -> Any:
     if value not in options:
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
     return value
@@ -71,7 +71,7 @@ def dtype_named(name: object) -> torch.dtype:
     return found
 
 
-def float_dtype(value: Any) -> torch.dtype | None:
+def float_dtype(value: object) -> torch.dtype | None:
     """A floating-point dtype, given as itself or by a name such as "bf16"."""
     if value is None:
         return None
@@ -100,7 +100,7 @@ def device(value: Any, name: str = "device") -> torch.device | None:
     return found
 
 
-def byte_size(name: str, value: Any) -> int:
+def byte_size(name: str, value: object) -> int:
     """A count of bytes, given as an integer or as text such as "5GB" or "32 MiB"."""
     if not isinstance(value, str):
         return integer(name, value, 1)
@@ -112,7 +112,7 @@ def byte_size(name: str, value: Any) -> int:
     return integer(name, int(float(number) * scale), 1)
 
 
-def words(name: str, value: Any) -> tuple[str, ...]:
+def words(name: str, value: object) -> tuple[str, ...]:
     """None, one string or several, as a sorted tuple."""
     given = () if value is None else [value] if isinstance(value, str) else value
     if not isinstance(given, Collection) or not all(isinstance(w, str) and w for w in given):
@@ -120,7 +120,7 @@ def words(name: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(set(given)))
 
 
-def path(name: str, value: Any) -> Location:
+def path(name: str, value: object) -> Location:
     """A local path, or the URL of a store."""
     if isinstance(value, Url):
         return value

@@ -42,7 +42,7 @@ def _noticing_lost_contact() -> Iterator[None]:
         ) from None
 
 
-def _pack(value: Any) -> Tensor:
+def _pack(value: object) -> Tensor:
     return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
@@ -138,7 +138,7 @@ class Ranks:
         self._broadcast_tensor(data := torch.empty(int(size), dtype=torch.uint8, device="cpu"))
         return _unpack(data)
 
-    def _send_value(self, value: Any, to: int) -> None:
+    def _send_value(self, value: object, to: int) -> None:
         self.send(_number(len(data := _pack(value))), to)()
         self.send(data, to)()
 

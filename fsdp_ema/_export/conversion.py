@@ -204,7 +204,7 @@ class Conversion:
         source_values = sum(math.prod(self._given[name].shape) for name in self.sources(key))
         most_values = max(_GROWTH * source_values, pickles.SMALL_TENSOR)
 
-        def decode(value: Any) -> Any:
+        def decode(value: object) -> Any:
             if isinstance(value, list):
                 return list(map(decode, value))
             if not isinstance(value, dict):

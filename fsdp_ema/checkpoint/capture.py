@@ -82,7 +82,7 @@ def _warn_if_unsafe(key: str, archive: bytes) -> None:
         warn(f"{key} is saved, but a load will refuse it by default. {pickles.how_to_allow(name)}")
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
@@ -170,12 +170,12 @@ class Capture:
                     self._held[key] = replicas.Held(value, chunks, compare=True)
         return tree.LEAF, key, sharding.placed(value)
 
-    def add_nested(self, path: tree.Path, value: Any, role: Role, outline: bool = True) -> None:
+    def add_nested(self, path: tree.Path, value: object, role: Role, outline: bool = True) -> None:
         """Add any value, so that it can be loaded as it is."""
 
         roles = set()
 
-        def store(inner: tree.Path, item: Any, among_weights: bool) -> tree.Node:
+        def store(inner: tree.Path, item: object, among_weights: bool) -> tree.Node:
             # In a wrapper of the user's, a model's buffers cannot be told from its parameters.
             of_model = role is Role.PLAIN and (among_weights or sharding.is_sharded(item))
             roles.add(own := Role.BUFFER if of_model and _is_dense(item) else role)

@@ -31,7 +31,7 @@ def flat(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def is_weight(value: Any) -> bool:
+def is_weight(value: object) -> bool:
     """Whether a model holds this very memory, so that it cannot be replaced."""
     return sharding.is_sharded(value) or isinstance(value, nn.Parameter)
 
@@ -44,7 +44,7 @@ def was_dtensor(node: Node) -> bool:
     return node[0] == LEAF and bool(node[2])
 
 
-def _is_cut_up(value: Any) -> bool:
+def _is_cut_up(value: object) -> bool:
     """Whether DCP stores a list item by item."""
     return isinstance(value, list) and any(
         isinstance(item, Mapping | Tensor) or _is_cut_up(item) for item in value
@@ -77,7 +77,7 @@ def empty_twin(mapping: Any) -> Any:
     return twin
 
 
-def _storable_twin(mapping: Any) -> Any:
+def _storable_twin(mapping: object) -> Any:
     try:
         return pickle.loads(pickle.dumps(empty_twin(mapping))) if type(mapping) is not dict else {}
     except Exception:  # a local class, or a factory that is a lambda

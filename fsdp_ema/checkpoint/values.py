@@ -77,7 +77,7 @@ class Restorer:
     def __init__(self, plan: Plan, in_place: bool) -> None:
         self._plan, self._reader, self._in_place = plan, plan.reader, in_place
 
-    def restore(self, prefix: str, current: Any) -> Later:
+    def restore(self, prefix: str, current: object) -> Later:
         if outline := self._reader.outline(prefix):
             return self._node(outline, current)
         # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
@@ -89,7 +89,7 @@ class Restorer:
             return self._leaf(prefix, None, current, False)
         return self._by_present_keys(prefix, current)
 
-    def _node(self, node: tree.Node, current: Any, is_weight: bool = False) -> Later:
+    def _node(self, node: tree.Node, current: object, is_weight: bool = False) -> Later:
         kind, *fields = node
         if kind == tree.LEAF:
             key, placed = fields
@@ -196,7 +196,7 @@ class Restorer:
         device = "cpu" if current is None or current.is_meta else current.device
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def _by_present_keys(self, prefix: str, current: Any) -> Later:
+    def _by_present_keys(self, prefix: str, current: object) -> Later:
         """With no outline, as in format 1 or another tool's checkpoint, go by what is here."""
         reader, holder, missing = self._reader, {prefix: current}, []
         steps: list[tuple[Any, Any, Later]] = []
@@ -221,7 +221,7 @@ class Restorer:
         return assign
 
 
-def _refuse_nested_items(state: Any, key: str) -> None:
+def _refuse_nested_items(state: object, key: str) -> None:
     for path, holder, slot in tree.leaves(state, key, (key,)):
         value = holder[slot]
         items = value if isinstance(value, list | tuple) else [value]
@@ -290,7 +290,7 @@ class PerRank(Item):
         saved: After a load at another world size, every rank's saved state. Else None.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
         self.restored = False
         self.saved: list[Any] | None = None
