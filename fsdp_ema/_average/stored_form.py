@@ -46,14 +46,14 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Meta:
-    """The JSON under the key "meta". docs/reliability.md describes each field."""
+    """The JSON under the key "meta". It also has "format"; a newer one is refused."""
 
     tensors: list[TensorInfo]
-    whole_model: bool
+    whole_model: bool  # whether every tensor of the model is tracked
     reset_step: int
     last_decay: float | None
-    follows_live: bool
-    settings: Settings
+    follows_live: bool  # whether averaging is yet to begin
+    settings: Settings  # only to warn of a change
     start_share: float | None  # release 0.1 did not store it
     joining: list[str]  # unfrozen since the last update: stored live, and not tracked yet
     lagging: list[str]  # the names under "target"

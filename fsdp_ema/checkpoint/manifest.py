@@ -67,7 +67,7 @@ class SnapshotInfo:
 
 @dataclass
 class Manifest:
-    """docs/reliability.md has the stored name of each field."""
+    """`to_bytes` has the stored name of each field. Format 1 has only those in `_REQUIRED`."""
 
     step: int
     order: int  # of saving, within the root
@@ -78,7 +78,7 @@ class Manifest:
     finite: bool | None = None  # format 1 does not say
     models: Models = field(default_factory=Models)
     files: dict[str, int] = field(default_factory=dict)  # the size of each
-    metadata_file: str = METADATA
+    metadata_file: str = METADATA  # it has another name in a store
     metadata_crc32: int = 0
 
     def to_bytes(self) -> bytes:

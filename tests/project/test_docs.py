@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 from safetensors.torch import load_file
 from torch import nn
@@ -113,6 +114,57 @@ def test_a_teacher_and_a_copy():
     assert_close(unsharded, reference.state())
 
 
+@on_shared_ranks(2)
+def test_a_generator_with_a_critic():
+    generator, critic = sharded_net(), sharded_net(seed=1)
+    optimizer, critics, reference = adam(generator), adam(critic), Reference(generator, 0.999)
+    given = {"generator": generator, "generator_optimizer": optimizer}
+    ema = run_example(GUIDE, "A generator with a critic", **given)["ema"]
+    for step in range(2):
+        train(critic, critics, range(2))
+        train(generator, optimizer, [step], reference.update)
+    assert ema.step == 2
+    assert_close(ema.weights(), reference.average)
+
+
+@on_shared_ranks(2)
+def test_two_averages_for_autoguidance_and_copying_one_back(tmp_path):
+    os.chdir(tmp_path)
+    model, ends = sharded_net(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    main, guide = (Reference(model, schedules.Power(sigma_rel=each)) for each in (0.1, 0.05))
+
+    def train(steps):
+        for _ in range(steps):
+            drift(model, main.n)
+            optimizer.step(), main.update(), guide.update()
+        ends.append(guide.state())
+
+    given = {"model": model, "optimizer": optimizer, "train": train, "steps": 32}
+    names = run_example(GUIDE, "Two averages for autoguidance", **given)
+    assert_close(load_file("guide.safetensors"), ends[0])
+    assert_close(load_file("main.safetensors"), expected := main.state())
+    run_example(GUIDE, "Copy the average back into the model", model=model, ema=names["main"])
+    assert_close(model, expected)
+
+
+@on_shared_ranks(2)
+def test_plain_dcp_adds_an_average_to_a_run_and_resumes_it(tmp_path):
+    os.chdir(tmp_path)
+    dcp.save({"app": checkpoint.ModelState(sharded_net())}, checkpoint_id="runs/old")
+    reference = Reference(plain := Net(), schedules.Rational(0.9999))
+    for step, resume_from in enumerate(["runs/old", "runs/plain"]):
+        model = sharded_net(seed=1 + step)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        optimizer.register_step_post_hook(lambda *_, model=model, step=step: drift(model, step))
+        given = {"model": model, "optimizer": optimizer, "app": checkpoint.ModelState(model)}
+        given |= {"resume_from": resume_from, "train": optimizer.step}
+        ema = run_example(CHECKPOINTS, "With your own DCP code", **given)["ema"]
+        follow(plain, [step], reference)
+        assert ema.step == step + 1
+        assert_close(ema.weights(), reference.average)
+
+
 def test_a_shifted_schedule():
     model = Net()
     ema = run_example(SCHEDULES, "Counting from another step", model=model)["ema"]
@@ -195,7 +247,6 @@ def test_saving_and_exporting(tmp_path):
     checkpoint.load(state, path)
     assert (ema.step, scheduler.last_epoch, state[own]) == (3, 3, rank())
 
-    run_example(CHECKPOINTS, "With your own DCP code", **names)
     run_example("docs/export.md", "Export", **names)
     expected = reference.state()
     run_example("docs/export.md", "In the background", **names)
