@@ -459,9 +459,8 @@ class Target:
         """One that was loaded into the target stays, until the model's changes at a later step."""
         for pair in self._plan.frozen:
             copy, origin = pair
-            if copy.place not in self._loaded and self._frozen_written.get(copy.place) != _state_of(
-                pair
-            ):
+            has_changed = self._frozen_written.get(copy.place) != _state_of(pair)
+            if has_changed and copy.place not in self._loaded:
                 tensors.overwrite(sharding.local(copy.tensor), sharding.local(origin.tensor))
             self._frozen_written[copy.place] = _state_of(pair)
 

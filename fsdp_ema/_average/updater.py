@@ -222,9 +222,8 @@ class Updater:
         # Buffers go first, since an overlapped update has to wait for them.
         for entry in sorted(entries, key=lambda entry: not entry.is_buffer):
             if sharding.local(entry.tensor).numel():
-                alike[_kind_of(entry, averages[entry.name], mirrors.get(entry.name), fused)].append(
-                    entry.name
-                )
+                kind = _kind_of(entry, averages[entry.name], mirrors.get(entry.name), fused)
+                alike[kind].append(entry.name)
         with torch.inference_mode(False):
             self._groups = [self._group(kind, names, averages) for kind, names in alike.items()]
 

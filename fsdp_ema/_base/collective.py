@@ -62,6 +62,7 @@ class Ranks:
 
     def __init__(self, line: Connection | None = None, training: Group = None) -> None:
         self.line, self.training = line, training
+        self._shared_failure: str | None = None  # the last one that `together` raised on all ranks
         self.rank, self.size = (line.rank, line.size) if line else (0, 1)
 
     def device_to_send_from(self, device: torch.device) -> torch.device:
@@ -200,7 +201,8 @@ class Ranks:
         if first == self.size:
             return result
         kind, message = self.broadcast(report, first) or (EMAError, "")
-        raise kind(message + ("" if all_failed else f" (on rank {first})")) from failure
+        self._shared_failure = message + ("" if all_failed else f" (on rank {first})")
+        raise kind(self._shared_failure) from failure
 
     def on_rank_zero(self, work: Callable[[], T], doing: str) -> T:
         """Collective. Run `work` on rank 0 alone, and give its result or its failure to all."""
@@ -241,11 +243,14 @@ class Ranks:
         try:
             yield
         except BaseException as error:
-            is_lost = isinstance(error, LostContact)
-            may_be_shared = isinstance(error, EMAError | ValueError) and not is_lost
-            if self.line and not (may_be_shared and self.line.have_all_raised()):
-                self.line.close(will_return=not is_lost)
+            if self.line and not self._is_raised_on_all(self.line, error):
+                self.line.close(will_return=not isinstance(error, LostContact))
             raise
+
+    def _is_raised_on_all(self, line: Connection, error: BaseException) -> bool:
+        if isinstance(error, LostContact) or not isinstance(error, EMAError | ValueError):
+            return False
+        return str(error) == self._shared_failure or line.have_all_raised()
 
     def for_the_background(self) -> "Ranks":
         """Collective. The same ranks, on a connection that only the background thread uses."""

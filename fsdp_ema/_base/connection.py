@@ -28,7 +28,7 @@ REFUSAL_TIMEOUT = timedelta(seconds=20)
 _SPARE_DESCRIPTORS = 64
 
 
-class Absent(Exception):
+class Absent(EMAError):
     """Some ranks did not come within the training group's timeout."""
 
 
@@ -54,7 +54,7 @@ class Connection:
         with suppress(RuntimeError):  # the last rank may come just as time is up: the store decides
             self._store.wait([verdict], self.entry_timeout)
         if self._store.compare_set(verdict, "", "missed") != b"met":
-            raise Absent
+            raise Absent("Other ranks did not come to connect. Make each call on every rank.")
 
     def open(self) -> None:
         """Collective. Afterwards `group` is set on every rank, or else all raise."""
@@ -69,7 +69,7 @@ class Connection:
             self._meet()
             failure = own.get("failure").decode() if own.check(["failure"]) else None
         except RuntimeError as error:  # the rank that served the store has ended
-            raise Absent from error
+            raise Absent(f"The ranks cannot reach their store: {cause(error)}") from error
         if failure:
             raise EMAError(f"gloo cannot connect the ranks. {failure}")
         self.group, self._refusals = group, 0

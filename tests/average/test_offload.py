@@ -59,7 +59,7 @@ def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(k
     for read in (swapped, saved, exported, detached):
         train(model, optimizer, range(2), reference.update)
         loss(model, 0).backward()
-        if kind == "sim":  # the whole pass has run, and the update is still queued
+        if kind == "sim" and State.order == "late":  # the pass has run, and the update has not
             (bus,) = engine_of(ema).shadow.updater.buses.values()
             assert whole(model) and bus._up._work
         read()
@@ -123,8 +123,8 @@ def test_pinned_slabs_lose_under_a_tenth_to_torchs_rounding(sizes, ranks):
 @on_the_simulation
 def test_many_small_shadows_share_pinned_memory_and_cross_the_bus_in_a_few_copies(kind):
     model = nn.ParameterList(torch.ones(33) for _ in range(200)).to(kind)
-    ema = EMA(model, 0.5, "cpu")
-    sizes = [storage.nbytes() for storage in simulated_device.pinned.values()]
+    earlier, ema = set(simulated_device.pinned), EMA(model, 0.5, "cpu")
+    sizes = [each.nbytes() for at, each in simulated_device.pinned.items() if at not in earlier]
     assert sum(1 << (size - 1).bit_length() for size in sizes) <= 1.1 * 200 * 33 * 4
     ema.update()
     State.bus_copies = 0

@@ -220,6 +220,7 @@ def test_a_save_waits_for_those_in_the_background(tmp_path):
 @on_shared_ranks(2)
 def test_an_async_failure_reaches_every_rank_through_the_future(tmp_path):
     job = Job().step()
+    checkpoint.async_save(job.state, tmp_path, step=0).result()  # connecting writes a file too
     with job.refused("File too large.*rank 1", tmp_path), full_disk(on_rank=1):
         raise checkpoint.async_save(job.state, tmp_path, step=1).exception()
     follow(job.model, [0], job.ema)
