@@ -98,6 +98,9 @@ class TargetPlan:
         self._versions = internals.versions(self._counted)
         moving = self.tracked_from_live.pairs + self.from_live.pairs
         self._moving = [t for pair in moving for t in sharding.with_versions(pair.copy.tensor)[:1]]
+        self._written_spans = [self._spans[pair] for pair in moving if pair in self._spans]
+        if self.scan.modes.may_rewrite(self.scan.modules):  # a change of mode may write any tensor
+            self._written_spans = [slice(None)]
 
     def mirrors(self) -> dict[str, Tensor]:
         """For each average that has just one copy in the target, that copy."""
@@ -133,7 +136,9 @@ class TargetPlan:
     def note_update(self) -> None:
         """Count our write, so that autograd refuses a backward pass that needs the old values."""
         torch.autograd.graph.increment_version(self._moving)
-        self._versions, self.is_new = internals.versions(self._counted), False
+        for span in self._written_spans:
+            self._versions[span] = internals.versions(self._counted[span])
+        self.is_new = False
 
 
 def _changes_seldom(pair: Pair, target: Scan) -> bool:
@@ -442,7 +447,7 @@ class Target:
     def update(self, average: Callable[[], Collection[str]] | None) -> None:
         """`average` updates the shadow, which is the target's memory where it stores that. It
         returns the names that it has copied into the target. With None, the average is live."""
-        with self.rewriting():
+        with self._plan.scan.rewriting(self._plan.needing_care):  # `prepare` has resharded it
             copied = average() if average else ()
             if self._plan.averages is not self._shadow.tensors:
                 self._replan()

@@ -339,13 +339,12 @@ class Message:
                     self.size += _padded(chunk.numel * dtype.itemsize)
 
     def pack(self, own: Own, buffer: Tensor) -> None:
-        tensors.overwrite_all(
-            (
-                view_in_buffer(buffer, start, chunk, self._batch[at].dtype),
-                chunk.cut(own[self._batch[at].key][shard], shard),
-            )
-            for at, shard, chunk, start in self._parts
-        )
+        sources = []
+        for position, shard, chunk, start in self._parts:
+            key, _, dtype = self._batch[position]
+            sources.append(chunk.cut(own[key][shard], shard))
+            view_in_buffer(buffer, start, chunk, dtype).copy_(sources[-1], non_blocking=True)
+        tensors.wait_for_transfers([buffer, *sources])
 
     def add_received(self, pieces: Pieces, buffer: Tensor) -> None:
         for position, _, chunk, start in self._parts:

@@ -4,8 +4,9 @@ The keys and the values are those of a folder export. Only the destination diffe
 each rank's message goes to all ranks, on the model's device, in one collective for each batch.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ _DOING = "stream the average"
 # past the second size. The memory beyond the results is at most 1.5 times that.
 HOST_BATCH_BYTES = 16 << 20
 DEVICE_BATCH_BYTES = 256 << 20
+# gloo's all-gather copies everything twice more, and takes twice as long as its all-to-all.
+ALL_TO_ALL_DEVICES = ("cpu",)
 
 
 class TensorSpec(NamedTuple):
@@ -189,28 +192,38 @@ class _Transfer:
         """Collective. The pieces are good until the next batch."""
         rank, own = self._ranks.rank, self._shards.own
         messages = [Message(batch, held) for held in self._shards.by_rank]
-        sizes = [message.size for message in messages]
-        # An all-gather pads each message to the longest. Where few ranks have most of a batch, as
-        # in a pipeline, the messages stand side by side and the ranks add up their buffers.
-        is_even = max(sizes) * len(sizes) <= len(self._buffer)
-        room = [max(sizes)] * len(sizes) if is_even else sizes
         pieces: Pieces = [[] for _ in batch]
         messages[rank].add_own(pieces, own)
         if len(messages) == 1:
             return pieces
-        everything = self._buffer[: sum(room)]
-        parts = everything.split(room)
-        if not is_even:
-            everything.zero_()
-        messages[rank].pack(own, parts[rank])
-        if is_even:
-            dist.all_gather_into_tensor(everything, parts[rank], self._ranks.training)
-        else:
-            dist.all_reduce(everything.view(torch.int32), group=self._ranks.training)
+        parts = self._send([each.size for each in messages], partial(messages[rank].pack, own))
         for sender, message in enumerate(messages if self.receives else ()):
             if sender != rank:
                 message.add_received(pieces, parts[sender])
         return pieces
+
+    def _send(self, sizes: list[int], pack: Callable[[Tensor], None]) -> Sequence[Tensor]:
+        """One collective. `pack` writes this rank's message. Returns that of each other rank."""
+        rank, count, group = self._ranks.rank, len(sizes), self._ranks.training
+        if max(sizes) * count > len(self._buffer):
+            # A few ranks have most of the batch, as in a pipeline, and padding would not fit. The
+            # messages stand side by side, and the ranks add up their buffers.
+            parts = (everything := self._buffer[: sum(sizes)].zero_()).split(sizes)
+            pack(parts[rank])
+            dist.all_reduce(everything.view(torch.int32), group=group)
+        elif self._wire.type in ALL_TO_ALL_DEVICES:
+            incoming, outgoing = list(sizes), [sizes[rank]] * count
+            incoming[rank] = outgoing[rank] = 0
+            received, message = self._buffer[: sum(sizes)].split([sum(incoming), sizes[rank]])
+            pack(message)
+            copies = message.expand(count - 1, -1).reshape(-1)
+            dist.all_to_all_single(received, copies, incoming, outgoing, group)
+            parts = received.split(incoming)
+        else:
+            parts = (everything := self._buffer[: max(sizes) * count]).chunk(count)
+            pack(parts[rank])
+            dist.all_gather_into_tensor(everything, parts[rank], group)
+        return parts
 
     def only_send(self) -> None:
         for batch in self._batches:
@@ -250,7 +263,8 @@ class _Transfer:
             return whole.copy_(self._shards.whole[key][everything], non_blocking=not whole.is_cpu)
         while missing:
             filled, pieces = next(slices)
-            into = [chunk.cut(whole, everything) for chunk, _ in pieces]
-            tensors.overwrite_all(zip(into, (values for _, values in pieces), strict=True))
+            for chunk, values in pieces:
+                chunk.cut(whole, everything).copy_(values, non_blocking=True)
+            tensors.wait_for_transfers([whole, *(values for _, values in pieces)])
             missing -= filled.numel
         return whole

@@ -49,8 +49,11 @@ def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment(
     assert_same(dict(renamed), {"w": reference.average["gate.weight"].bfloat16()})
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @on_shared_ranks(4)
-def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first():
+def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first(as_on_a_gpu):
+    if as_on_a_gpu:
+        streaming.ALL_TO_ALL_DEVICES = ()
     follow(plain := Net(), range(2), expected := EMA(plain, 0.5))
     expected = plain.state_dict() | expected.weights()
     small_batches()
@@ -137,8 +140,8 @@ def test_it_sends_with_collectives_alone_and_fewer_than_one_for_each_tensor(rank
         before = len(seen.names)
         assert len(list(pairs)) == (0 if rank0_only and rank() else 40)
     sent = Counter(name for name in seen.names[before:] if "c10d" in name)
-    # Each batch has one gather, and one vote on whether all ranks go on.
-    assert sent.keys() == {"c10d._allgather_base_.default", "c10d.allreduce_.default"}
+    # Each batch has one exchange, and one vote on whether all ranks go on.
+    assert sent.keys() == {"c10d.alltoall_base_.default", "c10d.allreduce_.default"}
     assert sent.total() < 12
 
 
