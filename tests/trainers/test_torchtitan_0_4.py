@@ -140,6 +140,7 @@ def by_the_manual(folder, steps, tensor_parallel, start=None):
     from fsdp_ema import schedules
 
     run_example("docs/integrations.md", "torchtitan", config=config)
+    config.hf_assets_path = str(folder / "assets")
     config.checkpointer.interval, config.checkpointer.keep_latest_k = 2, 0
     config.checkpointer.last_save_model_only = start is not None
     config.validator.dataloader, config.validator.steps, config.validator.freq = Batches(), 1, 1
@@ -164,7 +165,8 @@ def by_the_manual(folder, steps, tensor_parallel, start=None):
     exported = load_file(folder / "checkpoint/ema/power/model.safetensors")
     assert "model.layers.0.self_attn.q_proj.weight" in exported
     assert_same(exported, in_their_names)
-    assert (folder / "checkpoint/ema/power/tokenizer.json").exists()
+    for name in ("config.json", "tokenizer.json"):
+        assert "the assets" in (folder / "checkpoint/ema/power" / name).read_text()
     last = {"norm.weight": torch.empty(model.norm.weight.shape)}
     dcp.load(last, checkpoint_id=folder / f"checkpoint/step-{steps}")
     if config.checkpointer.last_save_model_only:
@@ -176,6 +178,9 @@ def by_the_manual(folder, steps, tensor_parallel, start=None):
 
 @pytest.mark.parametrize(("world", "tensor_parallel"), [(2, 1), (4, 2)])
 def test_our_schedule_is_validated_resumed_and_exported(world, tensor_parallel, tmp_path):
+    (tmp_path / "assets").mkdir()
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / "assets" / name).write_text('{"of": "the assets"}')
     start = run(world, by_the_manual, tmp_path, 2, tensor_parallel)[0]
     run(6 - world, by_the_manual, tmp_path, 5, 1, start)
 
