@@ -79,7 +79,8 @@ def flips(folder: Path, sample: int | None) -> list[tuple[Path, int]]:
     found = []
     for file in sorted(folder.iterdir()):
         bits = range(8 * file.stat().st_size)
-        found += [(file, b) for b in (random.Random(0).sample(bits, sample) if sample else bits)]
+        count = min(sample or len(bits), len(bits))
+        found += [(file, bit) for bit in random.Random(0).sample(bits, count)]
     return found
 
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import lightning.pytorch
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -121,6 +122,9 @@ def test_lightning():
     assert_ends_as_released("lightning", *in_lightning(4, ckpt_path=SAVED / "lightning.ckpt")[1])
 
 
+@pytest.mark.skipif(
+    np.__version__ < "2", reason="transformers stored its random state with NumPy 2"
+)
 def test_transformers(tmp_path):
     (ends,) = run(0, in_transformers, tmp_path, str(SAVED / "checkpoint-2"))
     assert_ends_as_released("transformers", *ends)
