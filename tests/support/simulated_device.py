@@ -95,6 +95,9 @@ class Stream:
             State.host_waits += 1
             self.run(self._queued)
 
+    def is_capturing(self):
+        return State.capturing
+
     def __enter__(self):
         _current.append(self)
 
