@@ -1,5 +1,6 @@
 import itertools
 import os
+from unittest.mock import patch
 
 import fsspec
 import pytest
@@ -12,7 +13,7 @@ from fsdp_ema._base import storage
 torch.set_num_threads(1)
 # With more ranks than cores, gloo's threads would preempt their own ranks, and then spin.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-storage.SECONDS_BEFORE_A_SECOND_LOOK = 0
+patch.object(storage, "SECONDS_BEFORE_A_SECOND_LOOK", 0).start()
 _buckets = itertools.count()
 
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ from simulated_device import State
 def large(kind, offloaded=False, dtype=torch.float32):
     """Three times what the staging buffer holds."""
     if kind == "sim":
-        updater.STAGING_BYTES = 1 << 12
+        patch.object(updater, "STAGING_BYTES", 1 << 12).start()
     size = updater.STAGING_BYTES * 3 // 16
     model = nn.ParameterDict({name: torch.zeros(size, dtype=dtype) for name in "abcd"})
     return sharded_on(kind, model, offloaded)
@@ -360,7 +361,7 @@ def test_an_overlapped_update_does_not_read_what_another_average_swaps_in(kind):
 
 @on_an_accelerator
 def test_an_offloaded_update_compiles_nothing(kind):
-    kernels.FUSED_FROM = 1
+    patch.object(kernels, "FUSED_FROM", 1).start()
     model = large(kind, dtype=torch.bfloat16)
     ema, reference = EMA(model, 0.5, "cpu", fused=True), Reference(model, 0.5)
     follow(model, range(2), ema, reference)

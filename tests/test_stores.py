@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from unittest.mock import patch
 
 import fsspec
 import pytest
@@ -25,6 +26,7 @@ import kills
 import s3_server
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema._base import storage
+from fsdp_ema._base.storage import object_store
 from fsdp_ema._base.storage.object_store import S3
 from fsdp_ema.checkpoint import manifest, reader
 from fsdp_ema.posthoc import PostHocEMA
@@ -151,7 +153,8 @@ def test_a_root_of_over_1000_checkpoints_takes_a_few_requests(server, bucket):
 @on_ranks(2)
 def test_a_rank_reads_its_own_bytes_once_where_memory_allows(server, bucket, room, times):
     server.configure()
-    reader.KEPT_BYTES, model = room, shard(nn.Linear(200, 200))
+    patch.object(reader, "KEPT_BYTES", room).start()
+    model = shard(nn.Linear(200, 200))
     path = checkpoint.save({"model": model}, bucket, step=1)
     sizes = {n: size for n, size in storage.children(path).items() if n.endswith(".distcp")}
     seen = requests_of(
@@ -163,7 +166,7 @@ def test_a_rank_reads_its_own_bytes_once_where_memory_allows(server, bucket, roo
 
 
 def test_a_large_file_goes_up_in_parts_and_a_killed_upload_is_cleared(server, bucket, monkeypatch):
-    monkeypatch.setattr(storage.object_store, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(object_store, "PART_BYTES", 5 << 20)
     ema, name = EMA(nn.ParameterList([torch.randn(3 << 20)])), bucket.removeprefix("s3://")
     for key in ("a.safetensors", "step-1/__0_0.dead.distcp", "mine"):
         client().call_s3("create_multipart_upload", Bucket=name, Key=key)
@@ -266,12 +269,19 @@ def save_while_the_server_goes_away(server):
     checkpoint.save(state, "s3://fragile", step=1)
     expected = whole(model)
     train(model, optimizer, [0], ema.update)
-    storage.create = lambda *args: (os.kill(server.pid, signal.SIGSTOP), create(*args))[1]
-    with pytest.raises(EMAError, match=r"Could not save s3://fragile/step-2.*timeout"):
+
+    def stop_the_server_and_create(*args):
+        os.kill(server.pid, signal.SIGSTOP)
+        return create(*args)
+
+    with (
+        patch.object(storage, "create", stop_the_server_and_create),
+        pytest.raises(EMAError, match=r"Could not save s3://fragile/step-2.*timeout"),
+    ):
         checkpoint.save(state, "s3://fragile", step=2, keep=1)
     barrier()
     os.kill(server.pid, signal.SIGCONT)
-    storage.create, fsspec.config.conf["s3"]["config_kwargs"] = create, {}
+    fsspec.config.conf["s3"]["config_kwargs"] = {}
     assert checkpoint.resume(state, "s3://fragile") == 1
     assert_close(model, expected)
     checkpoint.save(state, "s3://fragile", step=3)
@@ -290,6 +300,7 @@ def test_a_seeded_kill(seed, server, bucket, tmp_path):
 
 ENDS_AT_ONCE = """
 import multiprocessing, sys, threading, time, torch
+from unittest.mock import patch
 from fsdp_ema import EMA, checkpoint
 from fsdp_ema._base import storage
 
@@ -298,7 +309,7 @@ def children(folder, real=storage.children):  # so that the writes begin after t
         time.sleep(0.01)
     return real(folder)
 
-storage.children = children
+patch.object(storage, "children", children).start()
 ema = EMA(torch.nn.ParameterList([torch.arange(3.0)]))
 checkpoint.async_save({"ema": ema}, sys.argv[1], step=1)
 ema.async_export(f"{sys.argv[1]}/ema.safetensors")
@@ -318,7 +329,7 @@ def test_background_work_reaches_a_named_host_after_the_program_has_ended(server
 
 
 def test_the_parts_of_an_upload_are_of_one_size(bucket, monkeypatch):
-    monkeypatch.setattr(storage.object_store, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(object_store, "PART_BYTES", 5 << 20)
     sizes, call = [], s3fs.core.S3File._call_s3
 
     def measuring(self, method, *args, **options):
@@ -361,7 +372,7 @@ def test_a_mistyped_and_a_zonal_gcs_bucket_are_refused(monkeypatch):
     def connect(url, **_):
         return StandInForGCS(), url.removeprefix("gs://")
 
-    monkeypatch.setattr(storage.object_store, "url_to_fs", connect)
+    monkeypatch.setattr(object_store, "url_to_fs", connect)
     assert checkpoint.resume({"a": 0}, "gs://regional/run") == 0
     with pytest.raises(EMAError, match="bucket does not exist"):
         checkpoint.resume({"a": 0}, "gs://regoinal/run")

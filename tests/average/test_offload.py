@@ -1,5 +1,7 @@
 """The chunking, ordering and pinned memory of an offloaded update."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -20,7 +22,7 @@ from simulated_device import State
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @on_an_accelerator
 def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, remote, dtype):
-    updater.STAGING_BYTES = 100
+    patch.object(updater, "STAGING_BYTES", 100).start()
     model = sharded_on(kind, Net().to(dtype), offloaded=remote == "weights")
     beside = sharded_on(kind, Net().to(dtype))
     direct, staged = EMA(beside, 0.5), EMA(model, 0.5, "cpu" if remote == "shadow" else kind)
@@ -34,7 +36,7 @@ def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, 
 
 @on_an_accelerator
 def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(kind, tmp_path):
-    updater.STAGING_BYTES = 1000
+    patch.object(updater, "STAGING_BYTES", 1000).start()
     model = sharded_on(kind, Net())
     optimizer, ema, reference = adam(model), EMA(model, 0.5, "cpu"), Reference(model, 0.5)
     handle = ema.attach(optimizer, overlap=True)
@@ -93,7 +95,8 @@ def test_the_arithmetic_runs_on_the_accelerator_and_the_host_side_is_staged(live
 
 @on_cuda
 def test_the_fused_kernel_takes_shadows_that_share_the_staging_buffer(kind):
-    updater.STAGING_BYTES, kernels.FUSED_FROM = 700, 2
+    patch.object(updater, "STAGING_BYTES", 700).start()
+    patch.object(kernels, "FUSED_FROM", 2).start()
     model = Net().to(kind, torch.bfloat16)
     ema, reference = EMA(model, 0.5, "cpu", fused=True), Reference(model, 0.5)
     follow(model, range(3), ema, reference)

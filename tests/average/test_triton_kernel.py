@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 def use_the_kernel_on(device):
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-        updater.TRITON_DEVICES = ("cpu",)
+        patch.object(updater, "TRITON_DEVICES", ("cpu",)).start()
 
 
 def odd_model(dtype, device):

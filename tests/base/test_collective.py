@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import collective, connection, storage, tensors
+from fsdp_ema._base import collective, connection, tensors
+from fsdp_ema._base.storage import disk
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, shard, sharded_net, train
 from ranks import CONTEXT, barrier, on_ranks, rank, run
@@ -84,8 +86,8 @@ def test_ranks_in_different_calls_all_raise(tmp_path):
 @on_ranks(2)
 def test_a_write_may_take_longer_than_the_training_groups_timeout(tmp_path):
     (_, ema, expected), group = averaged(), impatient()
-    publish = storage.disk.publish
-    storage.disk.publish = lambda *args: (time.sleep(3), publish(*args))
+    publish = disk.publish
+    patch.object(disk, "publish", lambda *args: (time.sleep(3), publish(*args))).start()
     assert_close(load_file(ema.export(tmp_path / "a.safetensors", process_group=group)), expected)
 
 
@@ -94,12 +96,16 @@ def test_a_write_may_take_longer_than_the_training_groups_timeout(tmp_path):
 def test_a_rank_that_cannot_allocate_in_an_export_makes_all_raise(failing, tmp_path):
     _, ema, expected = averaged()
     allocate = tensors.host_buffer
-    if rank() == failing:
-        tensors.host_buffer = lambda *_: allocate([1 << 60], torch.uint8)
-    with pytest.raises(EMAError, match=f"MemoryError.*rank {failing}"):
+
+    def allocate_too_much(*_):
+        return allocate([1 << 60], torch.uint8)
+
+    with (
+        patch.object(tensors, "host_buffer", allocate_too_much if rank() == failing else allocate),
+        pytest.raises(EMAError, match=f"MemoryError.*rank {failing}"),
+    ):
         ema.export(tmp_path / "a.safetensors")
     assert not files(tmp_path)
-    tensors.host_buffer = allocate
     assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
 
 
@@ -108,12 +114,13 @@ def test_where_gloo_cannot_connect_every_rank_names_the_setting_and_a_later_call
     _, ema, expected = averaged()
     if rank() == 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-    connection.CONNECT_TIMEOUT = timedelta(seconds=0.2)
-    with pytest.raises(EMAError, match=r"gloo cannot connect.*GLOO_SOCKET_IFNAME"):
+    with (
+        patch.object(connection, "CONNECT_TIMEOUT", timedelta(seconds=0.2)),
+        pytest.raises(EMAError, match=r"gloo cannot connect.*GLOO_SOCKET_IFNAME"),
+    ):
         checkpoint.save({"ema": ema}, tmp_path, step=0)
     assert not files(tmp_path)
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
-    connection.CONNECT_TIMEOUT = timedelta(seconds=10)
     assert_close(load_file(ema.export(tmp_path / "a.safetensors")), expected)
 
 
@@ -166,7 +173,7 @@ def test_a_rank_that_is_interrupted_in_a_call_does_not_leave_the_others_waiting(
 @pytest.mark.parametrize("alone", [0, 1])
 @on_ranks(2)
 def test_a_refusal_on_one_rank_alone_does_not_leave_the_others_waiting(alone):
-    connection.REFUSAL_TIMEOUT = timedelta(seconds=0.2)
+    patch.object(connection, "REFUSAL_TIMEOUT", timedelta(seconds=0.2)).start()
     with pytest.raises(EMAError, match="alone" if rank() == alone else "Lost contact"):  # noqa: SIM117
         with collective.call("a call", None) as ranks:
             if rank() == alone:
@@ -232,8 +239,17 @@ def traffic(tmp_path):
     model = shard(nn.ParameterList(torch.zeros(8) for _ in range(200)))
     state, sizes = {"model": model, "ema": EMA(model)}, []
     pack, unpack = collective._pack, collective._unpack
-    collective._pack = lambda value: (sizes.append(len(data := pack(value))), data)[1]
-    collective._unpack = lambda data: (sizes.append(len(data)), unpack(data))[1]
+
+    def pack_and_count(value):
+        sizes.append(len(data := pack(value)))
+        return data
+
+    def unpack_and_count(data):
+        sizes.append(len(data))
+        return unpack(data)
+
+    patch.object(collective, "_pack", pack_and_count).start()
+    patch.object(collective, "_unpack", unpack_and_count).start()
     checkpoint.load(state, checkpoint.save(state, tmp_path, step=0))
     state["ema"].export(tmp_path / "a.safetensors")
     return sum(sizes)

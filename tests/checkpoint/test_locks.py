@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 
@@ -46,7 +47,8 @@ def test_a_save_works_on_a_simulated_cluster_file_system(fault, tmp_path, monkey
 
 @on_ranks(0)
 def test_a_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
-    (reading, writing), storage.WAIT_SECONDS = os.pipe(), 5
+    patch.object(storage, "WAIT_SECONDS", 5).start()
+    reading, writing = os.pipe()
     if not (writer := os.fork()):
         storage.WriterLock(tmp_path / ".writer")
         if not os.fork():

@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import redirect_stdout
 from io import StringIO
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def spoil(tensors):
         sharding.local(next(iter(tensors))).add_(0.5)
 
 
-def after(patch, owner, name, fault):
+def after(monkeypatch, owner, name, fault):
     real = getattr(owner, name)
 
     def faulty(*args, **kwargs):
@@ -49,32 +50,37 @@ def after(patch, owner, name, fault):
             fault(*args)
         return result
 
-    patch.setattr(owner, name, faulty)
+    monkeypatch.setattr(owner, name, faulty)
 
 
-def plant_a_fault(patch, path):
+def plant_a_fault(monkeypatch, path):
     if "teacher" in path:
         after(
-            patch,
+            monkeypatch,
             Target,
             "update",
             lambda target, _: spoil(p.copy.tensor for p in target._plan.pairs),
         )
     elif "update" in path or "offload" in path:
         run = updater.Updater.run
-        patch.setattr(
+        monkeypatch.setattr(
             updater.Updater,
             "run",
             lambda self, lives, move, overlap: run(self, lives, kernels.Move(0.9, 1, ""), overlap),
         )
     elif "swap" in path:
         swapped = EMA.apply_to_model
-        patch.setattr(EMA, "apply_to_model", lambda ema: never_undone(swapped(ema)))
+        monkeypatch.setattr(EMA, "apply_to_model", lambda ema: never_undone(swapped(ema)))
     elif "resume" in path:
-        after(patch, checkpoint, "resume", lambda state, _: spoil(state["ema"].weights().values()))
+        after(
+            monkeypatch,
+            checkpoint,
+            "resume",
+            lambda state, _: spoil(state["ema"].weights().values()),
+        )
     else:
         real = getattr(EMA, path)
-        patch.setattr(
+        monkeypatch.setattr(
             EMA, path, lambda ema, *to: (spoil(ema.weights().values()), real(ema, *to))[1]
         )
 
@@ -95,11 +101,11 @@ class never_undone:
 
 @on_ranks(2)
 def test_a_fault_on_each_path_is_found(tmp_path):
-    check._time_over_lerp = lambda mesh: 1.0
+    patch.object(check, "_time_over_lerp", lambda mesh: 1.0).start()
     for name, path in dict(check.PATHS).items():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(check, "PATHS", {name: path})
-            plant_a_fault(patch, name)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(check, "PATHS", {name: path})
+            plant_a_fault(monkeypatch, name)
             status, text = checked("--folder", tmp_path, "--json")
         if rank() == 0:
             report = json.loads(text)
@@ -109,8 +115,8 @@ def test_a_fault_on_each_path_is_found(tmp_path):
 
 @on_ranks(2)
 def test_a_failure_on_one_rank_names_that_rank(tmp_path):
-    check._time_over_lerp = lambda mesh: 1.0
-    check.PATHS = {"dividing": lambda mesh, folder: 1 / (1 - rank())}
+    patch.object(check, "_time_over_lerp", lambda mesh: 1.0).start()
+    patch.object(check, "PATHS", {"dividing": lambda mesh, folder: 1 / (1 - rank())}).start()
     status, text = checked("--folder", tmp_path)
     if rank() == 0:
         assert status == 1 and "FAILED  dividing, on rank 1: ZeroDivisionError" in text

@@ -3,9 +3,9 @@ import json
 import math
 import os
 import resource
-import sys
 import time
 from contextlib import redirect_stderr
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,9 +14,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import report, storage
+from fsdp_ema._base import report
 from fsdp_ema._base.collective import Ranks
+from fsdp_ema._base.storage import disk
 from fsdp_ema._export import averaged_state, weight_files
+from fsdp_ema._export.live import GatheredWeights
 from layouts import LAYOUTS
 from models import Net, adam, follow, outputs, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, on_shared_ranks, rank
@@ -148,8 +150,8 @@ def test_plain_experts_that_differ_by_rank_are_refused_by_name(tmp_path):
 @on_ranks(2)
 def test_no_rank_returns_before_a_slow_write_is_complete(tmp_path):
     _, ema = averaged()
-    publish = storage.disk.publish
-    storage.disk.publish = lambda *a: (time.sleep(0.3), publish(*a))
+    publish = disk.publish
+    patch.object(disk, "publish", lambda *a: (time.sleep(0.3), publish(*a))).start()
     found = load_file(ema.export(tmp_path / "a.safetensors"))
     assert_same(pick(found, ema.weights()), ema.weights())
 
@@ -240,14 +242,19 @@ def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_hav
 @on_ranks(4)
 def test_each_shard_travels_once_and_a_failure_half_way_stops_the_senders(tmp_path):
     model = LAYOUTS["hsdp"](nn.Linear(64, 64))
-    ema, sent, send, averaged_state.BATCH_BYTES = EMA(model), [], Ranks.send, 1024
+    ema, sent, send = EMA(model), [], Ranks.send
+    patch.object(averaged_state, "BATCH_BYTES", 1024).start()
+    serve = GatheredWeights.serve
 
     def counting(ranks, tensor, to):
-        if sys._getframe(1).f_code.co_name == "serve":
-            sent.append(tensor.nbytes)
+        sent.append(tensor.nbytes)
         return send(ranks, tensor, to)
 
-    Ranks.send = counting
+    def serve_and_count(weights):
+        with patch.object(Ranks, "send", counting):
+            serve(weights)
+
+    patch.object(GatheredWeights, "serve", serve_and_count).start()
     ema.export(tmp_path / "a.safetensors")
     assert sum(sent) == (65 * 64 * 4 // 2 if rank() == 1 else 0)
     sent.clear()
@@ -262,7 +269,7 @@ def test_a_long_export_shows_a_bar_on_a_terminal_only(tmp_path):
     class Terminal(io.StringIO):
         isatty = staticmethod(lambda: True)
 
-    report.DELAY = 0
+    patch.object(report, "DELAY", 0).start()
     for kind in (Terminal, io.StringIO):
         with redirect_stderr(kind()) as shown:
             averaged()[1].export(tmp_path / "a.safetensors")

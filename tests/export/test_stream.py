@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ from spies import Operations
 
 
 def small_batches():
-    streaming.HOST_BATCH_BYTES = streaming.DEVICE_BATCH_BYTES = 100
+    patch.object(streaming, "HOST_BATCH_BYTES", 100).start()
+    patch.object(streaming, "DEVICE_BATCH_BYTES", 100).start()
 
 
 def averaged(model):
@@ -53,7 +55,7 @@ def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment(
 @on_shared_ranks(4)
 def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first(as_on_a_gpu):
     if as_on_a_gpu:
-        streaming.ALL_TO_ALL_DEVICES = ()
+        patch.object(streaming, "ALL_TO_ALL_DEVICES", ()).start()
     follow(plain := Net(), range(2), expected := EMA(plain, 0.5))
     expected = plain.state_dict() | expected.weights()
     small_batches()
@@ -125,7 +127,7 @@ def test_a_block_that_raises_on_one_rank_tells_the_others_at_once():
             if rank():
                 raise KeyError("the engine has failed")
     barrier()  # `caught` still holds the frames, and so the iterator
-    assert caught.value
+    assert caught.match("the engine has failed" if rank() else "another rank left its loop")
     with ema.stream() as pairs:
         assert_close(dict(pairs), reference.state())
 
@@ -134,7 +136,7 @@ def test_a_block_that_raises_on_one_rank_tells_the_others_at_once():
 @on_shared_ranks(3)
 def test_it_sends_with_collectives_alone_and_fewer_than_one_for_each_tensor(rank0_only):
     model = shard(nn.ParameterList(torch.rand(7, 5) for _ in range(40)))
-    streaming.HOST_BATCH_BYTES = 1400
+    patch.object(streaming, "HOST_BATCH_BYTES", 1400).start()
     stream = EMA(model).stream(rank0_only=rank0_only)
     with Operations() as seen, stream as pairs:
         before = len(seen.names)

@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -134,9 +135,13 @@ def digits_in_a_store(server, url, dies):
     server.configure()
     if dies:  # in the middle of the second save
         create = storage.create
-        storage.create = lambda file, size: (
-            os.kill(os.getpid(), signal.SIGKILL) if "step-4" in str(file) else create(file, size)
-        )
+
+        def create_or_die(file, size):
+            if "step-4" in str(file):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return create(file, size)
+
+        patch.object(storage, "create", create_or_die).start()
     return main_of("train_digits", "--steps=6", "--every=2", "--out", url)
 
 

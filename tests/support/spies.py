@@ -1,6 +1,7 @@
 import threading
 import warnings
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -48,5 +49,5 @@ def held_writes():
         assert gate.wait(30)
         return create(*args)
 
-    storage.create = stalling
+    patch.object(storage, "create", stalling).start()
     return gate
