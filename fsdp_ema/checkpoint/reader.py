@@ -147,8 +147,8 @@ class _Span:
     pieces: list[StoredPiece] = field(default_factory=list)
 
 
-class Reader(Contents):
-    """A DCP folder whose metadata is sound and whose files are all there."""
+class PieceReader(Contents):
+    """Reads the pieces of a DCP folder whose metadata is sound and whose files are all there."""
 
     def __init__(
         self,
@@ -160,7 +160,6 @@ class Reader(Contents):
         self._listed = listed
         self._chunks: dict[object, list[Chunk]] = {}
         self.path, self._trust = path, trust
-        self._prefetched: dict[str, bytes] = {}
         try:
             metadata = storage.look_twice(self._open)
         except FileNotFoundError as error:
@@ -259,11 +258,6 @@ class Reader(Contents):
                 f"{key} {found} in {self.path}, but has shape {tuple(tensor.shape)} here. "
                 "Load a checkpoint of the same model."
             )
-
-    def outline(self, prefix: str) -> tree.Node | None:
-        """The containers at `prefix` as they were saved, if the checkpoint says."""
-        key = tree.OUTLINES + prefix
-        return self.value(key) if key in self else None
 
     # Bytes
 
@@ -383,7 +377,16 @@ class Reader(Contents):
         for _ in self.fetch(self.all_pieces()):
             continue
 
-    # Values
+
+class Reader(PieceReader):
+    """Reads whole values of a DCP folder, each put together from its pieces."""
+
+    _prefetched: Mapping[str, bytes] = {}  # each call of `prefetch` replaces it
+
+    def outline(self, prefix: str) -> tree.Node | None:
+        """The containers at `prefix` as they were saved, if the checkpoint says."""
+        key = tree.OUTLINES + prefix
+        return self.value(key) if key in self else None
 
     def prefetch(self, prefix: str) -> None:
         """Read all values at `prefix` that are no tensors in one go, for `value` to hand out."""
@@ -439,7 +442,7 @@ class Filling:
     read comes from the page cache. From a store, `check` keeps up to `KEPT_BYTES` for `run`.
     """
 
-    def __init__(self, reader: Reader, into: Mapping[str, Tensor]) -> None:
+    def __init__(self, reader: PieceReader, into: Mapping[str, Tensor]) -> None:
         self._reader = reader
         self._is_remote = storage.of(reader.path).is_remote
         self._targets: dict[StoredPiece, list[_Target]] = {}
