@@ -1,11 +1,11 @@
 """The exponential moving average of model weights, for FSDP2 and DTensor training."""
 
 from . import checkpoint, posthoc, schedules
-from ._average.optimizer_hooks import Handle
-from ._base.report import __version__
-from ._base.storage.interface import Url
+from ._base.locations import Url
+from ._core.hooks.attach import Handle
+from ._core.model.filters import Filter
 from ._export.stream import TensorSpec, WeightStream
-from ._model.filters import Filter
+from ._version import __version__
 from .ema import EMA
 from .errors import EMAError
 from .schedules import Schedule

@@ -1,3 +1,5 @@
+"""`python -m fsdp_ema`: the same as the `fsdp-ema` command."""
+
 import sys
 
 from .cli import main

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import schedules
-from ._average.step_rule import StepRule
 from ._base import arguments
-from .errors import guess, listing, nearest
+from ._base.messages import guess, listing, nearest
+from ._core.average.step_rule import StepRule
+from .schedules import HalfLife
 
 _SCHEDULES = {
     re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): kind
@@ -87,7 +88,7 @@ def _decay(name: str, value: object) -> Any:
         raise ValueError(f"{name} has the unknown type {written!r}. {nearest(written, _SCHEDULES)}")
     make: Any = _SCHEDULES[kind]
     if kind == "half_life" and "samples" in given:
-        make = schedules.HalfLife.from_samples
+        make = HalfLife.from_samples
     parameters = inspect.signature(make).parameters
     if unknown := [f"{k!r}. {guess(k, parameters)}" for k in given if k not in parameters]:
         known = listing(parameters, len(parameters))

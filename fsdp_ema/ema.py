@@ -1,4 +1,4 @@
-"""The class that users see."""
+"""`EMA`, the class that users see."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,24 +11,29 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from . import config as configs
-from ._average import across_ranks, loading, stored_form
-from ._average.engine import Engine, HasEngine, Use
-from ._average.optimizer_hooks import Handle, watch_all_optimizers
-from ._average.shadow import Shadow
-from ._average.step_rule import FORGETTING, LASTING, StepRule
-from ._average.target import TargetSettings
-from ._base import arguments, collective, sharding
-from ._base.storage.interface import Location, Url
-from ._export import weight_files
-from ._export.averaged_state import Options, Transform
-from ._export.live import Export
+from ._base import arguments
+from ._base.arguments import Group, StrPath, Transform
+from ._base.locations import Location, Url
+from ._comm import agreement, background, collective, copy_to, health
+from ._core.average import loading, stored_form
+from ._core.average.average import Engine, Use
+from ._core.average.holder import HasEngine
+from ._core.average.step_rule import FORGETTING, LASTING, StepRule
+from ._core.hooks.attach import Handle
+from ._core.hooks.global_hook import watch_all_optimizers
+from ._core.model.filters import Filter, Selection
+from ._core.model.scan import Model, Scan, parts_of
+from ._core.model.swap import Swap
+from ._core.shadow.shadow import Shadow
+from ._core.teacher.pairing import Pairing, TargetNames
+from ._core.teacher.teacher import TargetSettings
+from ._core.torch import dtensor
+from ._export.averaged_state import Options
+from ._export.export import Export
 from ._export.stream import WeightStream
-from ._model import swap
-from ._model.filters import Filter, Selection
-from ._model.pairing import Pairing, TargetNames
-from ._model.scan import Model, Scan, parts_of
-from .checkpoint.weights import StandIns
+from ._weights import weight_files
+from ._weights.stand_ins import StandIns
+from .config import parse
 from .schedules import Schedule
 
 
@@ -114,7 +119,7 @@ class EMA(HasEngine, Stateful):
             raise ValueError("store_in_target and target_names are for a target. Pass target= too.")
         self._engine = Engine(rule, shadow, settings)
         watch_all_optimizers()
-        self._applied: swap.Swap | None = None
+        self._applied: Swap | None = None
 
     def __setattr__(self, name: str, value: object) -> None:
         # A subclass may have attributes of its own.
@@ -142,7 +147,7 @@ class EMA(HasEngine, Stateful):
             ValueError: A key is unknown or a value is bad. All unknown keys are listed.
             EMAError: As for the constructor.
         """
-        if (options := configs.parse(config, **overrides)) is None:
+        if (options := parse(config, **overrides)) is None:
             return None
         validation = options.pop("validation", True)
         ema = cls(model, **options)
@@ -187,7 +192,7 @@ class EMA(HasEngine, Stateful):
             "ema/start_share": float(self._engine.rule.start_share),
         }
 
-    def health(self, *, process_group: collective.Group = None) -> dict[str, float]:
+    def health(self, *, process_group: Group = None) -> dict[str, float]:
         """Collective. Measure the average against the live weights, also from inside a swap.
 
         Args:
@@ -201,11 +206,11 @@ class EMA(HasEngine, Stateful):
             EMAError: The ranks do not hold one average.
         """
         with collective.call("EMA.health", process_group) as ranks:
-            return across_ranks.health(ranks, self._engine)
+            return health.health(ranks, self._engine)
 
     def __repr__(self) -> str:
         held = {id(tensor): tensor for tensor in self._engine.shadow.tensors.values()}
-        shards = [sharding.local(tensor) for tensor in held.values()]
+        shards = [dtensor.local(tensor) for tensor in held.values()]
         devices = ", ".join(sorted({str(shard.device) for shard in shards})) or "no device"
         schedule = stored_form.settings(self._engine.rule, self._engine.shadow)["schedule"]
         return (
@@ -325,7 +330,7 @@ class EMA(HasEngine, Stateful):
             self._applied.restore()
         self._applied = None
 
-    def weights(self, *, process_group: collective.Group = None) -> dict[str, Tensor]:
+    def weights(self, *, process_group: Group = None) -> dict[str, Tensor]:
         """Give the average, without touching the model. Collective in mode "full".
 
         Args:
@@ -343,7 +348,7 @@ class EMA(HasEngine, Stateful):
             return stored_form.whole_tensors(shards) if self._mode == "full" else shards
 
     @contextmanager
-    def _reading(self, call: str, group: collective.Group, live: bool) -> Iterator[Scan]:
+    def _reading(self, call: str, group: Group, live: bool) -> Iterator[Scan]:
         engine, action = self._engine, f"take the EMA's {call}()"
         with (
             collective.call(f"EMA.{call}", group)
@@ -351,13 +356,13 @@ class EMA(HasEngine, Stateful):
             else nullcontext() as ranks
         ):
             if ranks:
-                scan = across_ranks.scan_together(ranks, engine, action, live, allow_lost=True)
+                scan = agreement.scan_together(ranks, engine, action, live, allow_lost=True)
             else:
                 scan = engine.scan_live(action, True) if live else engine.scan(allow_lost=True)
             engine.warn_if_left_behind(scan)
             yield scan
 
-    def copy_to(self, module: nn.Module | None, *, process_group: collective.Group = None) -> None:
+    def copy_to(self, module: nn.Module | None, *, process_group: Group = None) -> None:
         """Write the averaged model into `module`. Collective unless that is sharded alike.
 
         Args:
@@ -369,17 +374,17 @@ class EMA(HasEngine, Stateful):
             ValueError: `module` is neither a module nor None.
             EMAError: `module` does not fit, or the ranks do not hold one average.
         """
-        across_ranks.copy_to(self._engine, module, process_group)
+        copy_to.copy_to(self._engine, module, process_group)
 
     def export(
         self,
-        path: arguments.StrPath,
+        path: StrPath,
         *,
         dtype: torch.dtype | None = None,
         max_shard_size: int | str = "5GB",
         tracked_only: bool = False,
         transform: Transform | None = None,
-        process_group: collective.Group = None,
+        process_group: Group = None,
     ) -> Location:
         """Collective. Write the averaged model as whole tensors, from rank 0, whole or not at all.
 
@@ -401,7 +406,7 @@ class EMA(HasEngine, Stateful):
             EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
                 average, or the write failed. An earlier export stays whole.
         """
-        collective.wait_for_background()
+        background.wait_for_background()
         with collective.call("EMA.export", process_group) as ranks:
             options = Options(dtype, tracked_only, transform)
             job = Export(ranks, self._engine, path, max_shard_size, options)
@@ -410,13 +415,13 @@ class EMA(HasEngine, Stateful):
 
     def async_export(
         self,
-        path: arguments.StrPath,
+        path: StrPath,
         *,
         dtype: torch.dtype | None = None,
         max_shard_size: int | str = "5GB",
         tracked_only: bool = False,
         transform: Transform | None = None,
-        process_group: collective.Group = None,
+        process_group: Group = None,
     ) -> Future[Location]:
         """Collective. As `export`, but return once this rank's shards are copied to host memory.
 
@@ -436,12 +441,12 @@ class EMA(HasEngine, Stateful):
             ValueError: As for `export`.
             EMAError: As for `export`, but for the write; or gloo cannot connect the ranks.
         """
-        collective.wait_for_room()
+        background.wait_for_room()
         with collective.call("EMA.async_export", process_group) as ranks:
             options = Options(dtype, tracked_only, transform)
             job = Export(ranks, self._engine, path, max_shard_size, options)
             ranks.together(job.copy_to_host, "copy the average")
-            return collective.run_in_background(ranks, job.write, job.path)
+            return background.run_in_background(ranks, job.write, job.path)
 
     def stream(
         self,
@@ -450,7 +455,7 @@ class EMA(HasEngine, Stateful):
         tracked_only: bool = False,
         transform: Transform | None = None,
         rank0_only: bool = False,
-        process_group: collective.Group = None,
+        process_group: Group = None,
     ) -> WeightStream:
         """Collective. Give the keys and values of a folder export as whole tensors, one at a time.
 
@@ -474,7 +479,7 @@ class EMA(HasEngine, Stateful):
 
     # State
 
-    def state_dict(self, *, process_group: collective.Group = None) -> dict[str, Any]:
+    def state_dict(self, *, process_group: Group = None) -> dict[str, Any]:
         """Give the average and its counters. Collective in mode "full".
 
         Args:
@@ -503,7 +508,7 @@ class EMA(HasEngine, Stateful):
 
     def load_weights(
         self,
-        weights: Mapping[str, Any] | Sequence[Tensor] | arguments.StrPath,
+        weights: Mapping[str, Any] | Sequence[Tensor] | StrPath,
         *,
         step: int | None = None,
     ) -> None:

@@ -8,12 +8,12 @@ import torch
 
 import ranks
 import s3_server
-from fsdp_ema._base import storage
+from fsdp_ema._storage import filesystem
 
 torch.set_num_threads(1)
 # With more ranks than cores, gloo's threads would preempt their own ranks, and then spin.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-patch.object(storage, "SECONDS_BEFORE_A_SECOND_LOOK", 0).start()
+patch.object(filesystem, "SECONDS_BEFORE_A_SECOND_LOOK", 0).start()
 _buckets = itertools.count()
 
 

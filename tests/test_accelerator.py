@@ -24,8 +24,8 @@ from accelerator import (
     sharded_on,
 )
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._average import kernels, updater
-from fsdp_ema.checkpoint.reader import Reader
+from fsdp_ema._core.update import compiled_kernel, offload
+from fsdp_ema.checkpoint._format.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import run
 from reference import Reference, assert_close, assert_same
@@ -35,8 +35,8 @@ from simulated_device import State
 def large(kind, offloaded=False, dtype=torch.float32):
     """Three times what the staging buffer holds."""
     if kind == "sim":
-        patch.object(updater, "STAGING_BYTES", 1 << 12).start()
-    size = updater.STAGING_BYTES * 3 // 16
+        patch.object(offload, "STAGING_BYTES", 1 << 12).start()
+    size = offload.STAGING_BYTES * 3 // 16
     model = nn.ParameterDict({name: torch.zeros(size, dtype=dtype) for name in "abcd"})
     return sharded_on(kind, model, offloaded)
 
@@ -264,7 +264,7 @@ def test_a_host_shadow_takes_a_bounded_amount_of_device_memory(kind):
     with ema.apply_to_model():
         ema.weights()
     used = sum(State.allocated) if kind == "sim" else torch.cuda.max_memory_allocated() - before
-    assert 0 < used <= 2 * updater.STAGING_BYTES
+    assert 0 < used <= 2 * offload.STAGING_BYTES
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"device": "cpu"}], ids=str)
@@ -361,7 +361,7 @@ def test_an_overlapped_update_does_not_read_what_another_average_swaps_in(kind):
 
 @on_an_accelerator
 def test_an_offloaded_update_compiles_nothing(kind):
-    patch.object(kernels, "FUSED_FROM", 1).start()
+    patch.object(compiled_kernel, "FUSED_FROM", 1).start()
     model = large(kind, dtype=torch.bfloat16)
     ema, reference = EMA(model, 0.5, "cpu", fused=True), Reference(model, 0.5)
     follow(model, range(2), ema, reference)

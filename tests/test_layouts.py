@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from fsdp_ema import EMA, checkpoint, cli, schedules
-from fsdp_ema._export import averaged_state
+from fsdp_ema._export import batches
 from layouts import LAYOUTS
 from models import Net, adam, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import on_ranks, on_shared_ranks, run_shared
@@ -167,7 +167,7 @@ def test_large_tensors_are_exported_in_batches_with_the_same_result(tmp_path):
     for layout in ["fsdp", "hsdp", "fsdp_tp", "tp", "shard_1", "experts", "some_plain"]:
         ema = drifted(layout)["ema"]
         for size in (100, 24):  # some rows, and part of one
-            with patch.object(averaged_state, "BATCH_BYTES", size):
+            with patch.object(batches, "BATCH_BYTES", size):
                 exported = load_file(ema.export(tmp_path / "ema.safetensors"))
             assert_same({name: exported[name] for name in ema.weights()}, expected.weights())
 

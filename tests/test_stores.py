@@ -25,10 +25,9 @@ from torch import nn
 import kills
 import s3_server
 from fsdp_ema import EMA, EMAError, checkpoint, cli
-from fsdp_ema._base import storage
-from fsdp_ema._base.storage import object_store
-from fsdp_ema._base.storage.object_store import S3
-from fsdp_ema.checkpoint import manifest, reader
+from fsdp_ema._storage import filesystem, object_store
+from fsdp_ema._storage.s3 import S3
+from fsdp_ema.checkpoint._format import filling, manifest
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, full_state, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, rank, run
@@ -153,10 +152,10 @@ def test_a_root_of_over_1000_checkpoints_takes_a_few_requests(server, bucket):
 @on_ranks(2)
 def test_a_rank_reads_its_own_bytes_once_where_memory_allows(server, bucket, room, times):
     server.configure()
-    patch.object(reader, "KEPT_BYTES", room).start()
+    patch.object(filling, "KEPT_BYTES", room).start()
     model = shard(nn.Linear(200, 200))
     path = checkpoint.save({"model": model}, bucket, step=1)
-    sizes = {n: size for n, size in storage.children(path).items() if n.endswith(".distcp")}
+    sizes = {n: size for n, size in filesystem.children(path).items() if n.endswith(".distcp")}
     seen = requests_of(
         server, lambda: (barrier(), checkpoint.load({"model": model}, path), barrier())
     )
@@ -262,7 +261,7 @@ def save_while_the_server_goes_away(server):
     s3fs.S3FileSystem.retries = 1
     fsspec.config.conf["s3"]["config_kwargs"] = {"read_timeout": 0.5}
     model = sharded_net()
-    optimizer, ema, create = adam(model), EMA(model, 0.5), storage.create
+    optimizer, ema, create = adam(model), EMA(model, 0.5), filesystem.create
     state = full_state(model, optimizer, ema)
     if rank() == 0:
         client().mkdir("fragile")
@@ -275,7 +274,7 @@ def save_while_the_server_goes_away(server):
         return create(*args)
 
     with (
-        patch.object(storage, "create", stop_the_server_and_create),
+        patch.object(filesystem, "create", stop_the_server_and_create),
         pytest.raises(EMAError, match=r"Could not save s3://fragile/step-2.*timeout"),
     ):
         checkpoint.save(state, "s3://fragile", step=2, keep=1)
@@ -357,7 +356,7 @@ def test_a_delete_that_is_denied_gets_a_warning(bucket, monkeypatch):
         checkpoint.save({"a": 2}, bucket, step=2, keep=1)
     assert any("Could not delete the old checkpoint" in str(each.message) for each in caught)
     with pytest.raises(OSError, match="Access Denied"):
-        storage.remove(checkpoint.latest(bucket), ["fsdp_ema.json", ".metadata"])
+        filesystem.remove(checkpoint.latest(bucket), ["fsdp_ema.json", ".metadata"])
 
 
 class StandInForGCS(MemoryFileSystem):

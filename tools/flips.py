@@ -19,7 +19,7 @@ from torch import nn
 from tqdm import tqdm
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import storage
+from fsdp_ema._storage import filesystem
 from fsdp_ema.posthoc import PostHocEMA
 
 # Reads, and gives "right" or "refused". It fails an assertion for anything else.
@@ -106,7 +106,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sample", type=int, help="so many bits of each file, and not all")
     sample = parser.parse_args().sample
-    patch.object(storage, "SECONDS_BEFORE_A_SECOND_LOOK", 0).start()  # this damage will not go away
+    patch.object(
+        filesystem, "SECONDS_BEFORE_A_SECOND_LOOK", 0
+    ).start()  # this damage will not go away
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The fit for")
     for name, make in (("checkpoint", checkpoint_trial), ("snapshot", snapshot_trial)):

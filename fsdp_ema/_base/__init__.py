@@ -1,1 +1,1 @@
-"""What every other layer stands on: arguments, ranks, shards, storage and torch's internals."""
+"""Small helpers that every layer uses: argument checks, path types and the wording of errors."""

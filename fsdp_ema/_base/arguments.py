@@ -3,15 +3,17 @@
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
-from ..errors import nearest
-from .storage.interface import Location, Url
+from .locations import Location, Url
+from .messages import nearest
 
 StrPath = str | os.PathLike[str] | Url
 
@@ -57,18 +59,6 @@ def choice(name: str, value: object, *options: object) -> Any:
     if value not in options:
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
     return value
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: object) -> torch.dtype:
-    """The reverse of `dtype_name`, for a name that a file gives."""
-    found = vars(torch).get(str(name))
-    if not isinstance(found, torch.dtype):
-        raise ValueError(f"{name!r} is no dtype of this version of torch.")
-    return found
 
 
 def float_dtype(value: object) -> torch.dtype | None:
@@ -148,3 +138,8 @@ def path(name: str, value: object) -> Location:
             "one of its slashes. Pass the URL as a string."
         )
     return Path(text.removeprefix("file://")).expanduser()
+
+
+Group = dist.ProcessGroup | None
+
+Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]

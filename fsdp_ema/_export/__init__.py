@@ -1,1 +1,1 @@
-"""Whole weights, from any source, into the files that people ship."""
+"""Whole weights for shipping: gathered from the ranks, and then written or streamed."""

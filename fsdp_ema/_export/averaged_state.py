@@ -1,27 +1,25 @@
 """The state dict of a running job's averaged model, and which rank sends each part of it."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping
 from copy import deepcopy
-from itertools import product
-from math import prod
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from .._average import across_ranks
-from .._average.engine import Engine
-from .._base import arguments, replicas, sharding, tensors
-from .._base.collective import Ranks
-from .._base.sharding import Chunk
-from .._model.scan import Entry, is_extra_state, require_values
+from .._base import arguments, dtypes
+from .._base.arguments import Transform
+from .._comm import agreement, replicas
+from .._comm.ranks import Ranks
+from .._comm.replicas import Claims, Held
+from .._core.average.average import Engine
+from .._core.model.scan import Entry, is_extra_state, require_values
+from .._core.torch import chunking, dtensor, finiteness, layouts, resharding
+from .._core.torch.chunking import Chunk
 from ..errors import EMAError
-from . import libraries
-from .libraries import Folder
-from .weights import Spec, check_values, specs_of
-
-Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+from .huggingface import libraries
+from .huggingface.folder import Folder
+from .source import Spec, check_values, specs_of
 
 
 class Options(NamedTuple):
@@ -79,7 +77,7 @@ class AveragedState:
     def __init__(self, ranks: Ranks, engine: Engine, options: Options, doing: str) -> None:
         self._ranks, self._options, self._doing = ranks, options, doing
         self._dtype = arguments.float_dtype(options.dtype)
-        self.scan = across_ranks.scan_together(ranks, engine, doing)
+        self.scan = agreement.scan_together(ranks, engine, doing)
         self._averaged = engine.shadow.tensors.keys()
         self._items = ranks.together(lambda: self._state(engine.model_values(self.scan)), doing)
 
@@ -96,7 +94,7 @@ class AveragedState:
             if isinstance(value, Tensor):
                 own = origin.tensor if origin else live.get(key, value)
                 dtype = Spec(key, (), own.dtype).cast(self._dtype, key in float32).dtype
-            if sharding.is_held(value):
+            if layouts.is_held(value):
                 items[key] = _Item(value, dtype, origin)
         return items
 
@@ -104,7 +102,7 @@ class AveragedState:
         if self._dtype is None:
             return set()
         by_part = (libraries.kept_in_float32(part, keys) for part in self.scan.parts)
-        return {key for kept in by_part for key in kept.get(arguments.dtype_name(self._dtype), ())}
+        return {key for kept in by_part for key in kept.get(dtypes.dtype_name(self._dtype), ())}
 
     def specs(self) -> dict[str, Spec]:
         own = specs_of({key: item.value for key, item in self._items.items()})
@@ -140,10 +138,8 @@ class AveragedState:
         """Each item's tensor, if all are fit to ship."""
         items = {key: item for key, item in self._items.items() if item.dtype}
         found = {key: self._plain(key, item) for key, item in items.items()}
-        shards = [
-            (sharding.local(found[key]), cast(torch.dtype, items[key].dtype)) for key in items
-        ]
-        sound = tensors.known_sound(shards)
+        shards = [(dtensor.local(found[key]), cast(torch.dtype, items[key].dtype)) for key in items]
+        sound = finiteness.known_sound(shards)
         for (key, item), (shard, dtype), is_sound in zip(items.items(), shards, sound, strict=True):
             if not is_sound:
                 is_buffer = item.origin is None or item.origin.is_buffer
@@ -152,13 +148,13 @@ class AveragedState:
 
     def _plain(self, key: str, item: _Item) -> Tensor:
         assert item.dtype and isinstance(item.value, Tensor)
-        sharding.require_known_sharding(key, item.value)
-        tensor = sharding.reduced(item.value)
+        layouts.require_known_sharding(key, item.value)
+        tensor = resharding.reduced(item.value)
         if item.origin:
             require_values(item.origin)
-        if sharding.is_encoded(tensor):
+        if dtensor.is_encoded(tensor):
             raise EMAError(
-                f"{key} is a {type(sharding.local(tensor)).__name__}, whose values an export "
+                f"{key} is a {type(dtensor.local(tensor)).__name__}, whose values an export "
                 "cannot hold. Pass tracked_only=True, and load the result over the quantized "
                 "model with strict=False."
             )
@@ -170,7 +166,7 @@ class AveragedState:
         state, origins, checked = {}, {}, self._checked()
         for key, item in self._items.items():
             if item.dtype and id(item.value) not in copies:
-                copies[id(item.value)] = sharding.clone(checked[key], item.dtype)
+                copies[id(item.value)] = dtensor.clone(checked[key], item.dtype)
             state[key] = cast(Tensor, copies.get(id(item.value), item.value))
             origins[id(state[key])] = item.origin
         with torch.no_grad():
@@ -184,7 +180,7 @@ class AveragedState:
         kept = {id(state[key]) for key in float32}
         self._items = {}
         for key, spec in specs_of(result).items():
-            if sharding.is_held(value := result[key]):
+            if layouts.is_held(value := result[key]):
                 dtype = spec.cast(self._dtype, key in float32 or id(value) in kept).dtype
                 self._items[key] = _Item(value, dtype, origins.get(id(value)))
 
@@ -197,14 +193,14 @@ class AveragedState:
         chunks: dict[str, dict[Chunk, Tensor]] = {}
         whole: dict[str, dict[Chunk, Tensor]] = {}
 
-        def claim() -> dict[int, replicas.Claims]:
+        def claim() -> dict[int, Claims]:
             held = {}
             for key, tensor in self._checked().items():
-                chunks[key], origin = dict(sharding.chunks(key, tensor)), self._items[key].origin
+                chunks[key], origin = dict(chunking.chunks(key, tensor)), self._items[key].origin
                 is_parameter = bool(origin and not origin.is_buffer)
-                if not sharding.replica(tensor)[0]:
-                    held[numbers[key]] = replicas.Held(tensor, chunks[key], compare=is_parameter)
-                if is_parameter and not sharding.is_sharded(tensor):
+                if not layouts.replica(tensor)[0]:
+                    held[numbers[key]] = Held(tensor, chunks[key], compare=is_parameter)
+                if is_parameter and not dtensor.is_sharded(tensor):
                     whole[key] = chunks[key]
             return replicas.claims(self._ranks, held)
 
@@ -228,140 +224,3 @@ class AveragedState:
         for found in reversed(copies):  # so that the lowest rank's value stays
             others |= found
         return others
-
-
-# Cutting tensors into batches of bounded size, and what each rank sends of a batch.
-#
-# Every rank works out the same batches, and sender and receiver work out the same message, so only
-# values travel. Large tensors are cut, and small ones travel together.
-
-
-BATCH_BYTES = 8 << 20  # of an export
-_ALIGNMENT = 16  # the widest dtype's
-
-# The chunks that this rank sends, with their values, by key.
-Own = Mapping[str, Mapping[Chunk, Tensor]]
-
-
-class Slice(NamedTuple):
-    """A chunk of a tensor that is one run of bytes in row-major order."""
-
-    key: str
-    chunk: Chunk
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return self.chunk.numel * self.dtype.itemsize
-
-
-Batch = list[Slice]
-# For each slice of a batch: the chunks that make it up, with their values.
-Pieces = list[list[tuple[Chunk, Tensor]]]
-
-
-def _runs(shape: Sequence[int], limit: int) -> Iterator[Chunk]:
-    """Chunks of at most `limit` values that cover a tensor in row-major order."""
-    if prod(shape) == 0:
-        return
-    if prod(shape) <= limit:
-        yield Chunk.whole(shape)
-        return
-    # The first dimension of which one index fits is cut into ranges, and those before it into ones.
-    dim = next(dim for dim in range(len(shape)) if prod(shape[dim + 1 :]) <= limit)
-    inner = tuple(shape[dim + 1 :])
-    rows = limit // prod(inner)
-    for outer in product(*map(range, shape[:dim])):
-        for start in range(0, shape[dim], rows):
-            offsets = (*outer, start) + (0,) * len(inner)
-            sizes = (1,) * dim + (min(rows, shape[dim] - start), *inner)
-            yield Chunk(offsets, sizes)
-
-
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
-
-
-def cut_into_batches(
-    specs: Mapping[str, Spec], keys: Sequence[str], limit: int, longest_slice: int
-) -> list[Batch]:
-    """Batches of `limit` bytes. A longer slice is a batch by itself."""
-    batches: list[Batch] = []
-    room = 0
-    for key in keys:
-        _, shape, dtype = specs[key]
-        assert dtype
-        for chunk in _runs(shape, max(longest_slice // dtype.itemsize, 1)):
-            part = Slice(key, chunk, dtype)
-            if part.nbytes > room:
-                batches.append([])
-                room = limit
-            batches[-1].append(part)
-            room -= _padded(part.nbytes)
-    return batches
-
-
-def buffer_size(batches: Sequence[Batch], senders: Sequence[Mapping[str, Sized]]) -> int:
-    """Bytes that hold all the messages of these `senders` for any one batch."""
-    chunk_counts: Counter[str] = Counter()
-    for held in senders:
-        chunk_counts.update({key: len(chunks) for key, chunks in held.items()})
-    largest = 0
-    for batch in batches:
-        # Each chunk in a message is padded.
-        size = sum(part.nbytes + _ALIGNMENT * chunk_counts[part.key] for part in batch)
-        largest = max(largest, size)
-    return largest + _ALIGNMENT
-
-
-def view_in_buffer(buffer: Tensor, start: int, chunk: Chunk, dtype: torch.dtype) -> Tensor:
-    return buffer[start : start + chunk.numel * dtype.itemsize].view(dtype).view(chunk.sizes)
-
-
-class _Part(NamedTuple):
-    position: int  # of its slice in the batch
-    shard: Chunk  # the sender's chunk, of which it is a part
-    chunk: Chunk
-    start: int  # of its bytes in the message
-
-
-class Message:
-    """What the rank that has `held` sends of a batch."""
-
-    def __init__(self, batch: Batch, held: Mapping[str, Iterable[Chunk]]) -> None:
-        self._batch = batch
-        self._parts: list[_Part] = []
-        self.size = 0
-        for position, (key, wanted, dtype) in enumerate(batch):
-            for shard in held.get(key, ()):
-                if chunk := shard.overlap(wanted):
-                    self._parts.append(_Part(position, shard, chunk, self.size))
-                    self.size += _padded(chunk.numel * dtype.itemsize)
-
-    def pack(self, own: Own, buffer: Tensor) -> None:
-        sources = []
-        for position, shard, chunk, start in self._parts:
-            key, _, dtype = self._batch[position]
-            sources.append(chunk.cut(own[key][shard], shard))
-            view_in_buffer(buffer, start, chunk, dtype).copy_(sources[-1], non_blocking=True)
-        tensors.wait_for_transfers([buffer, *sources])
-
-    def add_received(self, pieces: Pieces, buffer: Tensor) -> None:
-        for position, _, chunk, start in self._parts:
-            pieces[position].append(
-                (chunk, view_in_buffer(buffer, start, chunk, self._batch[position].dtype))
-            )
-
-    def add_own(self, pieces: Pieces, own: Own) -> None:
-        """This rank's parts, straight from its shards."""
-        for position, shard, chunk, _ in self._parts:
-            values = own[self._batch[position].key][shard]
-            pieces[position].append((chunk, chunk.cut(values, shard)))
-
-
-def require_complete(key: str, wanted: int, chunks: Iterable[Chunk]) -> None:
-    if sum(chunk.numel for chunk in chunks) != wanted:
-        raise EMAError(
-            f"The ranks of this call do not hold each value of {key} exactly once. Make the call "
-            "on all ranks of its mesh, and shard it the same way on all."
-        )

@@ -3,12 +3,13 @@
 They are ordinary folders of `torch.distributed.checkpoint` (DCP), on a disk or in an object store.
 """
 
-from .items import ModelState
+from ._items.model_state import ModelState
+from ._items.optimizer_state import OptimizerState
+from ._items.per_rank import PerRank
+from .finding import latest
 from .loading import load, resume
-from .optimizer import OptimizerState
-from .roots import latest
-from .saving import StopSignal, async_save, save
-from .values import PerRank
+from .saving import async_save, save
+from .stop_signal import StopSignal
 
 __all__ = [
     "ModelState",

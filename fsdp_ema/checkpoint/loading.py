@@ -5,15 +5,21 @@ from collections.abc import Collection, MutableMapping
 from itertools import accumulate
 from typing import Any, Literal
 
-from .._base import arguments, collective, report, storage
-from .._base.collective import Ranks
-from .._base.storage.interface import Location
-from ..errors import Damaged, EMAError, NotFinite, listing
-from . import roots, tree
-from .dcp_files import Trust
-from .items import items_of
-from .plan import Plan
-from .reader import Reader
+from .._base import arguments
+from .._base.arguments import Group, StrPath
+from .._base.locations import Location
+from .._base.messages import listing
+from .._comm import background, collective
+from .._comm.ranks import Ranks
+from .._process import report
+from .._storage import filesystem
+from ..errors import Damaged, EMAError, NotFinite
+from ._format import tree
+from ._format.archives import Trust
+from ._format.reader import Reader
+from ._items.plan import Plan
+from ._items.state_items import items_of
+from ._root import catalog
 
 
 class _Load:
@@ -45,7 +51,7 @@ class _Load:
         """Collective. `resumed_step` is the step that rank 0 has found `path` to have."""
         ranks, began = self._ranks, time.perf_counter()
         listed = ranks.on_rank_zero(
-            lambda: storage.look_twice(lambda: storage.children(path)), f"open {path}"
+            lambda: filesystem.look_twice(lambda: filesystem.children(path)), f"open {path}"
         )
         reader = ranks.together(lambda: Reader(path, self._trust, listed), f"open {path}")
         versions = ranks.distinct(reader.version)
@@ -72,7 +78,7 @@ class _Load:
         if ranks.rank == 0:
             report.done("Loaded", path, reader.step, reader.nbytes, began)
         if reader.step is not None:
-            roots.last_steps[path.absolute().parent] = reader.step
+            catalog.last_steps[path.absolute().parent] = reader.step
         return reader.step
 
     def _take_own_values(self, plan: Plan) -> None:
@@ -91,12 +97,12 @@ class _Load:
 
 def load(
     state: MutableMapping[str, Any],
-    path: arguments.StrPath,
+    path: StrPath,
     *,
     missing_ema: Literal["error", "reset"] = "error",
     optional: Collection[str] = (),
     weights_only: bool = True,
-    process_group: collective.Group = None,
+    process_group: Group = None,
 ) -> int | None:
     """Collective. Load one checkpoint into `state`, at any world size and layout.
 
@@ -119,7 +125,7 @@ def load(
         ValueError: An argument is bad, or differs between ranks.
         EMAError: The checkpoint is missing, damaged, of a newer format, or does not fit `state`.
     """
-    collective.wait_for_background()
+    background.wait_for_background()
     with collective.call("checkpoint.load", process_group) as ranks:
         job = _Load(ranks, state, ("path", path), missing_ema, optional, weights_only)
         return job.run(job.where)
@@ -127,12 +133,12 @@ def load(
 
 def resume(
     state: MutableMapping[str, Any],
-    root: arguments.StrPath,
+    root: StrPath,
     *,
     missing_ema: Literal["error", "reset"] = "error",
     optional: Collection[str] = (),
     weights_only: bool = True,
-    process_group: collective.Group = None,
+    process_group: Group = None,
 ) -> int:
     """Collective. Load the newest checkpoint in `root` that is sound and finite.
 
@@ -154,11 +160,11 @@ def resume(
         EMAError: `root` has checkpoints, ours or another tool's, but none can be used; or the
             newest sound one does not fit `state`, which is no reason to take an older one.
     """
-    collective.wait_for_background()
+    background.wait_for_background()
     with collective.call("checkpoint.resume", process_group) as ranks:
         job = _Load(ranks, state, ("root", root), missing_ema, optional, weights_only)
         doing = f"list the checkpoints in {job.where}"
-        found = ranks.on_rank_zero(lambda: roots.open_root(job.where), doing)
+        found = ranks.on_rank_zero(lambda: catalog.open_root(job.where), doing)
         reasons, step = [str(error) for error in found.damaged], None
         candidates = list(found.saved)
         while candidates and step is None:

@@ -1,104 +1,32 @@
-"""`fsdp-ema merge`."""
+"""`fsdp-ema merge`: the weighted mean of several checkpoints, one tensor at a time."""
 
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import schedules
-from .._base import arguments, storage, tensors
-from .._base.storage.interface import Location
-from .._export import weight_files
-from .._export.libraries import Folder
-from .._export.placing import is_folder
-from .._export.weights import Lazy, Spec, Term, Values, WeightedMeans
-from ..checkpoint import manifest, roots
-from ..checkpoint import weights as stored
-from ..checkpoint.reader import Reader
-from ..checkpoint.roots import STEP_WORD, Catalog, step_in
-from ..errors import EMAError, listing
+from .._base import arguments
+from .._base.locations import Location
+from .._base.messages import listing
+from .._core.torch import finiteness, tensors
+from .._export.file_names import is_folder
+from .._export.huggingface.folder import Folder
+from .._export.source import Lazy, Spec, Values
+from .._storage import filesystem
+from .._weights import checkpoint_keys, checkpoint_weights, weight_files
+from .._weights.means import Term, WeightedMeans
+from ..checkpoint._format import manifest
+from ..checkpoint._format.reader import Reader
+from ..checkpoint._root import folder_names
+from ..errors import EMAError
 from . import inputs
-from .export import Destination, folder_like
-
-# `merge --steps FIRST:LAST`: the shares of `schedules.Window`, for the checkpoints of one root.
-
-
-_NAME = re.compile(rf"{STEP_WORD}\d+(\.(safetensors|pt|pth|bin))?")
-
-
-class Share(NamedTuple):
-    path: Location
-    share: float
-
-
-def _parse(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise ValueError(f"--steps must be two rising steps, such as 8000:10000, not {text!r}.")
-    return int(match[1]), int(match[2])
-
-
-def _by_step(root: Location) -> dict[int, Location]:
-    found: dict[int, Location] = {}
-    for name in sorted(storage.children(root)):
-        if _NAME.fullmatch(name):
-            known = found.setdefault(step_in(name), root / name)
-            if known.name != name:
-                raise EMAError(f"{root} has both {known.name} and {name}. Move one of them away.")
-    return found
-
-
-def _require_one_run(root: Location, steps: Sequence[int]) -> None:
-    """After a run went back, the root still has the later checkpoints that it gave up."""
-    inside = [each for each in Catalog(root).saved if each.step in steps]
-    saved = sorted((each.step, each.order) for each in inside)
-    for each in inside:
-        record = manifest.read(each.path)
-        after = each.step if record is None or record.after is None else record.after
-        if abandoned := [step for step, _ in saved if after < step < each.step]:
-            raise EMAError(
-                f"In {root}, step {each.step} goes on from step {after}, so step "
-                f"{listing(abandoned)} is of a run that was given up. Move that away."
-            )
-    for (step, order), (next_step, next_order) in pairwise(saved):
-        if next_order < order:
-            raise EMAError(
-                f"In {root}, step {next_step} was saved before step {step}, so the two are of "
-                "different runs. Choose other --steps, or move the abandoned checkpoints away."
-            )
-
-
-def shares_in(roots: Sequence[Location], steps: str, anneal: str) -> list[Share]:
-    """Each checkpoint stands for the steps since the one before it, so FIRST itself has none."""
-    if len(roots) != 1:
-        raise ValueError("With --steps, give one root, and not the checkpoints in it.")
-    (first, last), (root,) = _parse(steps), roots
-    schedules.check_curve(anneal, last - first)
-    found = _by_step(root)
-    # Without FIRST, pruning may have taken the start of the window, whose shares would then all go
-    # to one later checkpoint.
-    if missing := [step for step in (first, last) if step and step not in found]:
-        raise EMAError(
-            f"{root} has no checkpoint of step {listing(missing)}. Its steps: "
-            f"{listing(sorted(found), 30)}."
-        )
-    inside = sorted(step for step in found if first < step <= last)
-    _require_one_run(root, inside)
-    shares = []
-    for before, step in pairwise([first, *inside]):
-        earlier, until = (
-            schedules.share_until(anneal, n - first, last - first) for n in (before, step)
-        )
-        shares.append(Share(found[step], until - earlier))
-    return shares
-
-
-# `fsdp-ema merge`: the weighted mean of several checkpoints, one tensor at a time.
+from .destination import Destination
+from .like import folder_like
+from .merge_steps import shares_in
 
 
 class _Input(NamedTuple):
@@ -111,11 +39,11 @@ class _Input(NamedTuple):
 def _step_in(path: Location) -> int | None:
     """The step in a name such as step-800 or checkpoint-800, or in that of the folder above."""
     names = f"{path.parent.name}/{path.name}"
-    return roots.step_in(names) if re.search(rf"{roots.STEP_WORD}\d", names) else None
+    return folder_names.step_in(names) if re.search(rf"{folder_names.STEP_WORD}\d", names) else None
 
 
 def _under(values: Values, key: str | None, path: Location) -> Values:
-    if key in (None, stored.TOP):
+    if key in (None, checkpoint_keys.TOP):
         return values
     start = f"{key}."
     found = {name.removeprefix(start): values[name] for name in values if name.startswith(start)}
@@ -126,7 +54,7 @@ def _under(values: Values, key: str | None, path: Location) -> Values:
 
 def _open(path: Location, args: Namespace) -> _Input:
     """`path` is a weight file, a folder of weight files, or what leads to a checkpoint."""
-    present = storage.children(path)
+    present = filesystem.children(path)
     if not present and not is_folder(path):
         values = _under(weight_files.read_file(path), args.key, path)
         return _Input(path, values, _step_in(path), Folder)
@@ -143,14 +71,18 @@ def _open(path: Location, args: Namespace) -> _Input:
 
 
 def _open_checkpoint(reader: Reader, args: Namespace) -> _Input:
-    key = args.key or stored.default_model(reader) or "model"
-    averages = (*stored.averages(reader), *stored.foreign_averages(reader))
-    if stored.at_or_under(key, averages) and key not in stored.live_models(reader):
-        values, model_key = stored.averaged_model(reader, key, args.model_key, args.tracked_only)
+    key = args.key or checkpoint_keys.default_model(reader) or "model"
+    averages = (*checkpoint_keys.averages(reader), *checkpoint_keys.foreign_averages(reader))
+    if checkpoint_keys.at_or_under(key, averages) and key not in checkpoint_keys.live_models(
+        reader
+    ):
+        values, model_key = checkpoint_weights.averaged_model(
+            reader, key, args.model_key, args.tracked_only
+        )
     else:
-        values, model_key = stored.model(reader, key), None
+        values, model_key = checkpoint_weights.model(reader, key), None
     step = _step_in(reader.path) if reader.step is None else reader.step
-    folder = partial(stored.recorded_folder, reader, key, model_key)
+    folder = partial(checkpoint_weights.recorded_folder, reader, key, model_key)
     return _Input(reader.path, values, step, folder)
 
 
@@ -199,7 +131,7 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
             total.add([Term(each.values[key].read(), [share])])
         (result,) = total.results()
         # An infinity that the last input lacks is no mask.
-        if tensors.flaw(result):
+        if finiteness.flaw(result):
             result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
         return result
 

@@ -9,25 +9,33 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._average import across_ranks, loading, other_libraries, stored_form
-from .._average.engine import Engine, Use, engine_of
-from .._average.optimizer_hooks import TrainerSteps, holding_averaged
-from .._average.step_rule import StepRule
-from .._base import arguments, collective, memory, replicas, sharding, storage
-from .._base.collective import Ranks
-from .._base.internals import without_wrappers
-from .._model.scan import Scan, unwrap
-from ..checkpoint import ModelState, manifest
-from ..checkpoint.items import AverageItem
-from ..checkpoint.plan import Plan
-from ..checkpoint.reader import Reader
-from ..checkpoint.weights import MODEL_IS_AVERAGE
+from .._base import arguments
+from .._comm import agreement, collective, replicas
+from .._comm.ranks import Ranks
+from .._comm.replicas import Held
+from .._core.average import loading, stored_form
+from .._core.average.average import Engine, Use
+from .._core.average.holder import engine_of
+from .._core.average.step_rule import StepRule
+from .._core.hooks.optimizers import holding_averaged
+from .._core.hooks.trainer_steps import TrainerSteps
+from .._core.torch import aliasing, chunking, dtensor, layouts
+from .._core.torch.module_internals import without_wrappers
+from .._storage import filesystem
+from .._weights import other_libraries
+from .._weights.checkpoint_keys import MODEL_IS_AVERAGE
+from ..checkpoint import ModelState
+from ..checkpoint._format import manifest
+from ..checkpoint._format.reader import Reader
+from ..checkpoint._items.average_item import AverageItem
+from ..checkpoint._items.plan import Plan
 from ..ema import EMA, EMAFromTarget
-from ..errors import EMAError, listing, nearest, warn
+from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import missing_extra
+from ._lightning_teacher import _is_inside, _target_options
 
 __all__ = ["EMACallback"]
 
@@ -222,12 +230,12 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if batches.processed == batches.ready:  # an earlier callback saves at the end of a batch
             self._end_batch(trainer, pl_module)
         with collective.call("Trainer.save_checkpoint", None) as ranks:
-            scan = across_ranks.scan_together(ranks, engine, "save the average", live=True)
+            scan = agreement.scan_together(ranks, engine, "save the average", live=True)
             state = engine.state(scan, Use.KEEP)
             held = {
-                name: replicas.Held(shard, dict(sharding.chunks(name, shard)), compare=True)
+                name: Held(shard, dict(chunking.chunks(name, shard)), compare=True)
                 for name, shard in state["shadow"].items()
-                if not scan.by_name[name].is_buffer and sharding.mesh_size(shard) < ranks.size
+                if not scan.by_name[name].is_buffer and layouts.mesh_size(shard) < ranks.size
             }
             replicas.refuse_differing(
                 replicas.assign(ranks, replicas.claims(ranks, held)).differing
@@ -293,13 +301,13 @@ def _outlasting_the_swap(state: dict[str, Any], ema: EMA) -> dict[str, Any]:
     """`state`, with copies in place of the model's memory that either end of a swap overwrites."""
     shadow = engine_of(ema).shadow
     changing = [e for e in shadow.rescan().entries if e.is_buffer or e.name in shadow.tensors]
-    to_copy = {memory.key_of(entry.tensor) for entry in changing}
+    to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
     copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties
     outlasting = copy(state)
     for key, value in state.items():
-        if (tie := memory.key_of(value)) in to_copy:
+        if (tie := aliasing.key_of(value)) in to_copy:
             if tie not in copies:
-                copies[tie] = sharding.clone(value, device="cpu")
+                copies[tie] = dtensor.clone(value, device="cpu")
             outlasting[key] = copies[tie]
     return outlasting
 
@@ -309,7 +317,7 @@ def _open_shards(ranks: Ranks, trainer: Any) -> Reader | None:
     if not _is_model_parallel(trainer.strategy):
         return None
     path = arguments.path("ckpt_path", trainer.ckpt_path)
-    if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(storage.children(path)), _LOADING):
+    if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(filesystem.children(path)), _LOADING):
         return None
     return ranks.together(lambda: Reader(path), _LOADING)
 
@@ -328,61 +336,10 @@ def _load_live(trainer: Any, pl_module: Any, live: Mapping[str, Any]) -> None:
         pl_module.load_state_dict(live, strict=pl_module.strict_loading)
 
 
-def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
-    """For a teacher inside the module: the teacher itself, and which submodule it follows."""
-    target = options.get("target")
-    submodules = {without_wrappers(name): each for name, each in pl_module.named_modules()}
-    if isinstance(target, str):
-        if target not in submodules:
-            raise ValueError(f"target={target!r} is no submodule. {nearest(target, submodules)}")
-        target = submodules[target]
-    if (
-        not _is_inside(target, pl_module)
-        or options.get("target_names") is not None
-        or target is pl_module
-    ):
-        return {"target": target}
-    assert target is not None
-    prefix = _student_prefix(Scan(pl_module), Scan(target))
-    return {"target": target, "target_names": partial(_without_prefix, prefix)}
-
-
-def _is_inside(target: object, pl_module: nn.Module) -> bool:
-    return isinstance(target, nn.Module) and unwrap(target) in pl_module.modules()
-
-
 def _optimizers(pl_module: Any) -> list[Any]:
     """As the module's own hooks get them."""
     proxies = pl_module.optimizers()
     return proxies if isinstance(proxies, list) else [proxies]
-
-
-def _without_prefix(prefix: str, name: str) -> str | None:
-    return name.removeprefix(prefix) if name.startswith(prefix) else None
-
-
-def _student_prefix(whole: Scan, teacher: Scan) -> str:
-    """The start of the names of the one trained submodule that has all the teacher's parameters."""
-    in_teacher = {place for entry in teacher.entries for place in entry.places}
-    wanted = {name: e for name, e in teacher.by_name.items() if not e.is_buffer}
-    first = next(iter(wanted), "")
-    prefixes = []
-    for prefix in (n.removesuffix(first) for n in whole.by_name if f".{n}".endswith(f".{first}")):
-        found = [whole.by_name.get(prefix + name) for name in wanted]
-        fitting = [
-            entry
-            for entry, own in zip(found, wanted.values(), strict=True)
-            if entry and entry.tensor.shape == own.tensor.shape
-        ]
-        trained = [e for e in fitting if e.requires_grad and e.place not in in_teacher]
-        if len(fitting) == len(wanted) and trained:
-            prefixes.append(prefix)
-    if len(prefixes) != 1:
-        raise ValueError(
-            f"The target could be the average of {listing(map(repr, prefixes))} of the module's "
-            'parts. Say which it follows, as in target_names={"student.": ""}.'
-        )
-    return prefixes[0]
 
 
 def _is_model_parallel(strategy: Any) -> bool:

@@ -15,16 +15,20 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .. import ema as core
-from .._average import loading
-from .._average.engine import engine_of
-from .._average.step_rule import Counters
-from .._base import arguments, collective, storage
-from .._base.storage.interface import Location
-from .._export.libraries import TOKENIZER_FILE
-from .._model.scan import Scan
+from .. import ema
+from .._base import arguments
+from .._base.arguments import StrPath
+from .._base.locations import Location
+from .._base.messages import listing, nearest
+from .._comm import collective
+from .._core.average import loading
+from .._core.average.holder import engine_of
+from .._core.average.step_rule import Counters
+from .._core.model.scan import Scan
+from .._export.file_names import TOKENIZER_FILE
+from .._storage import filesystem
 from ..config import parse
-from ..errors import EMAError, listing, nearest
+from ..errors import EMAError
 
 try:
     from torchtitan.components import checkpointer, validator
@@ -124,9 +128,7 @@ class EMA(theirs.EMA):
             options[key] = {"decay": _TheirDecay(None, fraction, *timing)}
         for name in config.schedules:
             options[name] = config.options_for(name)
-        self.averages = {
-            key: core.EMA(model_parts, **own, **shared) for key, own in options.items()
-        }
+        self.averages = {key: ema.EMA(model_parts, **own, **shared) for key, own in options.items()}
         self.ema_keys = list(self.averages)
         self.optimizers: list[torch.optim.Optimizer] = []
         _by_first_part[id(model_parts[0])] = self
@@ -195,7 +197,7 @@ class EMA(theirs.EMA):
         for load in loads:
             load()
 
-    def export(self, folder: arguments.StrPath, adapter: Any = None, **options: Any) -> None:
+    def export(self, folder: StrPath, adapter: Any = None, **options: Any) -> None:
         """Collective. Write each average to `folder/<key>`.
 
         Args:
@@ -216,10 +218,10 @@ class EMA(theirs.EMA):
 
 def _copy_assets(assets: Location, folder: Location) -> None:
     """So that `from_pretrained` opens the folder by itself."""
-    for name in storage.children(assets):
+    for name in filesystem.children(assets):
         is_config = name in ("config.json", "generation_config.json", "tokenizer.model")
         if is_config or TOKENIZER_FILE.fullmatch(name):
-            storage.write(folder / name, storage.read(assets / name))
+            filesystem.write(folder / name, filesystem.read(assets / name))
 
 
 def _stored_key(name: str, average_key: str) -> str:

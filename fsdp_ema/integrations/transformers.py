@@ -8,21 +8,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import checkpoint
-from .._average.engine import engine_of
-from .._average.optimizer_hooks import TrainerSteps
-from .._base.internals import same_random_state
-from .._export import libraries
-from .._export.weights import specs_of
-from .._model.scan import Scan, unwrap
-from ..checkpoint.reader import Reader
+from .._core.average.holder import engine_of
+from .._core.hooks.trainer_steps import TrainerSteps
+from .._core.model.scan import Scan, unwrap
+from .._export.huggingface import adapters, model_info
+from .._export.source import specs_of
+from .._process.random_state import same_random_state
+from ..checkpoint._format.reader import Reader
 from ..config import parse
-from ..ema import EMA, EMAFromTarget
+from ..ema import EMA
 from ..errors import EMAError, warn
 from . import missing_extra
+from ._trl_reference import _prepare_reference, _reference_average
 
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
@@ -31,69 +31,6 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 __all__ = ["EMATrainer", "EMATrainerMixin"]
-
-# `reference_ema=`: making the reference policy of a TRL trainer an average of its policy.
-
-
-# Under LoRA, TRL takes an adapter of this name for the reference, and else the base model.
-_ADAPTER = "ref"
-_CONFLICTS = {
-    "sync_ref_model": "which would move the reference too",
-    "precompute_ref_log_probs": "which takes the reference to stand still",
-}
-
-
-def _prepare_reference(trainer: Any, options: dict[str, Any]) -> None:
-    """Check the trainer, and give it a reference adapter if it needs one. It is not sharded yet."""
-    for key in ("target", "target_names", "validation"):
-        if key in options:
-            raise ValueError(f"reference_ema takes no {key!r}: its target is the reference.")
-    for flag, reason in _CONFLICTS.items():
-        if getattr(trainer.args, flag, False):
-            raise ValueError(
-                f"reference_ema does not go with {flag}=True, {reason}. Turn that off."
-            )
-    uses_reference = hasattr(trainer, "ref_model") and getattr(trainer.args, "beta", 1) != 0
-    adapters = getattr(trainer.model, "peft_config", None)
-    if not uses_reference or (trainer.ref_model is None and not adapters):
-        raise ValueError(
-            f"This {type(trainer).__name__} has no reference policy for reference_ema to move. Use "
-            "a trainer with one, such as DPOTrainer, or GRPOTrainer with beta above 0."
-        )
-    if trainer.ref_model is None and adapters and _ADAPTER not in adapters:
-        _add_reference_adapter(trainer.model)
-
-
-def _name_in_reference(active: str, name: str) -> str:
-    """An adapter's name may stand in the middle of a parameter's, or at its end."""
-    return f"{name}.".replace(f".{active}.", f".{_ADAPTER}.").removesuffix(".")
-
-
-@torch.no_grad()
-def _add_reference_adapter(model: Any) -> None:
-    active = model.active_adapter
-    # Its initial values are overwritten, and drawing them must not change the run.
-    with torch.random.fork_rng():
-        model.add_adapter(_ADAPTER, model.peft_config[active])
-    parameters = dict(model.named_parameters())
-    for name, parameter in parameters.items():
-        copy = parameters[_name_in_reference(active, name)]
-        if copy is not parameter:
-            copy.data = parameter.data.clone()
-            copy.requires_grad_(False)
-
-
-def _reference_average(trainer: Any, model: nn.Module, options: dict[str, Any]) -> EMA:
-    """Once the policy is sharded. It is stored in the reference, unless `options` say otherwise."""
-    settings = {"store_in_target": not {"device", "dtype"} & options.keys(), **options}
-    if trainer.ref_model is not None:
-        return EMAFromTarget(model, target=unwrap(trainer.ref_model), **settings)
-    names = partial(_name_in_reference, str(model.active_adapter))
-    return EMAFromTarget(model, target=model, target_names=names, **settings)
-
-
-# The average inside the `Trainer` of transformers.
-
 
 _FOLDER = "ema"
 # The key of the live weights in that folder. The trainer's own files may hold the average.
@@ -104,10 +41,10 @@ def _live_weights(ema: EMA) -> object:
     """The model; or of a model with an adapter, all but the frozen base."""
     shadow = engine_of(ema).shadow
     scan = shadow.rescan()
-    if not libraries.has_adapter(scan.parts[0]):
+    if not model_info.has_adapter(scan.parts[0]):
         return scan.parts[0]
     state = scan.state_dict()
-    in_adapter = libraries.adapter_keys(scan.parts[0], specs_of(state), shadow.tensors)
+    in_adapter = adapters.adapter_keys(scan.parts[0], specs_of(state), shadow.tensors)
     return {
         key: value for key, value in state.items() if key in in_adapter or key in shadow.tensors
     }

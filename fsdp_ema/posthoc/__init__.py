@@ -1,5 +1,6 @@
 """Choosing the length of the average after training (post-hoc EMA, Karras et al. 2024)."""
 
-from .averages import PostHocEMA, Search
+from .posthoc_ema import PostHocEMA
+from .search import Search
 
 __all__ = ["PostHocEMA", "Search"]

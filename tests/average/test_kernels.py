@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fsdp_ema import EMA
-from fsdp_ema._average import kernels
+from fsdp_ema._core.update import batching, compiled_kernel
 from models import follow
 from reference import Reference, assert_close, assert_same
 
@@ -22,7 +22,7 @@ def test_the_batch_size_changes_no_bit(batch, monkeypatch):
     expected, reference = EMA(model, 0.9), Reference(model, 0.9)
     ema = EMA(model, 0.9)
     follow(model, [0], expected, reference)
-    monkeypatch.setattr(kernels, "HOST_BATCH", batch)
+    monkeypatch.setattr(batching, "HOST_BATCH", batch)
     ema.update()
     follow(model, range(1, 3), ema, expected, reference)
     assert_same(ema.weights(), expected.weights())
@@ -57,8 +57,8 @@ def test_stochastic_rounding_leaves_a_value_that_is_at_rest(dtype):
 
 
 def test_the_fused_kernel_is_right_and_compiles_once_for_all_decays_and_sizes():
-    size = kernels.FUSED_FROM
-    model = tensors((size, 2), size + 3, 5, *kernels.FUSED_AT_ONCE * [size])
+    size = compiled_kernel.FUSED_FROM
+    model = tensors((size, 2), size + 3, 5, *compiled_kernel.FUSED_AT_ONCE * [size])
 
     def schedule(n):
         return 1 - 1 / (n + 1)

@@ -10,9 +10,9 @@ from torch import nn
 import simulated_device
 from accelerator import on_an_accelerator, on_cuda, on_the_simulation, sharded_on
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema._average import kernels, updater
-from fsdp_ema._average.engine import engine_of
-from fsdp_ema._base import memory
+from fsdp_ema._core.average.holder import engine_of
+from fsdp_ema._core.torch import pinned_memory
+from fsdp_ema._core.update import compiled_kernel, offload
 from models import Net, adam, drift, follow, loss, outputs, plain_outputs, train, whole
 from reference import Reference, assert_close, assert_same
 from simulated_device import State
@@ -22,7 +22,7 @@ from simulated_device import State
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @on_an_accelerator
 def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, remote, dtype):
-    patch.object(updater, "STAGING_BYTES", 100).start()
+    patch.object(offload, "STAGING_BYTES", 100).start()
     model = sharded_on(kind, Net().to(dtype), offloaded=remote == "weights")
     beside = sharded_on(kind, Net().to(dtype))
     direct, staged = EMA(beside, 0.5), EMA(model, 0.5, "cpu" if remote == "shadow" else kind)
@@ -36,7 +36,7 @@ def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, 
 
 @on_an_accelerator
 def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(kind, tmp_path):
-    patch.object(updater, "STAGING_BYTES", 1000).start()
+    patch.object(offload, "STAGING_BYTES", 1000).start()
     model = sharded_on(kind, Net())
     optimizer, ema, reference = adam(model), EMA(model, 0.5, "cpu"), Reference(model, 0.5)
     handle = ema.attach(optimizer, overlap=True)
@@ -89,14 +89,14 @@ def test_averaged_buffers_are_read_before_the_next_forward_writes_them(kind):
     ],
 )
 def test_the_arithmetic_runs_on_the_accelerator_and_the_host_side_is_staged(live, shadow, expected):
-    route = updater.route_between(torch.device(live), torch.device(shadow))
+    route = offload.route_between(torch.device(live), torch.device(shadow))
     assert (route and (str(route.device), route.shadow_is_remote)) == expected
 
 
 @on_cuda
 def test_the_fused_kernel_takes_shadows_that_share_the_staging_buffer(kind):
-    patch.object(updater, "STAGING_BYTES", 700).start()
-    patch.object(kernels, "FUSED_FROM", 2).start()
+    patch.object(offload, "STAGING_BYTES", 700).start()
+    patch.object(compiled_kernel, "FUSED_FROM", 2).start()
     model = Net().to(kind, torch.bfloat16)
     ema, reference = EMA(model, 0.5, "cpu", fused=True), Reference(model, 0.5)
     follow(model, range(3), ema, reference)
@@ -117,7 +117,7 @@ def decoder(layers, width, inner, vocabulary, key_width):
 )
 def test_pinned_slabs_lose_under_a_tenth_to_torchs_rounding(sizes, ranks):
     sizes = [4 * -(-size // ranks) for size in sizes]
-    slabs = memory.pack_slabs(sizes)
+    slabs = pinned_memory.pack_slabs(sizes)
     assert sorted(index for slab in slabs for index in slab) == list(range(len(sizes)))
     rounded = [1 << (sum(sizes[index] for index in slab) - 1).bit_length() for slab in slabs]
     assert sum(rounded) <= 1.1 * sum(sizes)

@@ -24,7 +24,8 @@ from torch import nn
 
 from accelerator import on_an_accelerator
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema.posthoc import PostHocEMA, synthesis
+from fsdp_ema.posthoc import PostHocEMA, fitting
+from fsdp_ema.posthoc.snapshot import Profile
 from fsdp_ema.schedules import Power
 from reference import assert_close, assert_same, read_export
 
@@ -271,10 +272,8 @@ class Machine(RuleBasedStateMachine):
             at: values for at, (origin, values) in self.snapshots.items() if origin == now.origin
         }
         points[now.step] = now.average()
-        stored = [synthesis.Profile(at - now.origin, KEPT.gamma) for at in points]
-        shares, _ = synthesis._fit_profiles(
-            stored, synthesis.Profile(now.step - now.origin, WANTED.gamma)
-        )
+        stored = [Profile(at - now.origin, KEPT.gamma) for at in points]
+        shares, _ = fitting._fit_profiles(stored, Profile(now.step - now.origin, WANTED.gamma))
         made = self.posthoc.synthesize(0.2).weights()
         expected = {
             name: sum(

@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
-from fsdp_ema._average import loading
-from fsdp_ema._average.engine import engine_of
+from fsdp_ema._core.average import loading
+from fsdp_ema._core.average.holder import engine_of
 from models import Net, adam, follow, full_state, sharded_net, train, whole
 from ranks import barrier, on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fsdp_ema import EMA
-from fsdp_ema._average import updater
+from fsdp_ema._core.update import plan
 from ranks import run
 from spies import Operations
 
@@ -21,7 +21,7 @@ HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 def use_the_kernel_on(device):
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-        patch.object(updater, "TRITON_DEVICES", ("cpu",)).start()
+        patch.object(plan, "TRITON_DEVICES", ("cpu",)).start()
 
 
 def odd_model(dtype, device):
@@ -88,7 +88,7 @@ def compiled(folder):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from fsdp_ema._average.triton_kernel import BLOCK, TYPES, update
+    from fsdp_ema._core.update.triton_kernel import BLOCK, TYPES, update
 
     given = {"table": "*i64", "owners": "*i32", "weight": "fp32", "gain": "fp32", "seed": "i32"}
     for capability, shadow, copy in [(80, HALF, None), (90, SINGLE, BRAIN), (100, BRAIN, HALF)]:

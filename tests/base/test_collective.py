@@ -16,8 +16,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import collective, connection, tensors
-from fsdp_ema._base.storage import disk
+from fsdp_ema._comm import collective, connection, ranks
+from fsdp_ema._core.torch import tensors
+from fsdp_ema._storage import disk
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, shard, sharded_net, train
 from ranks import CONTEXT, barrier, on_ranks, rank, run
@@ -238,7 +239,7 @@ def traffic(tmp_path):
     """The bytes of Python values that this rank sends and receives in a save, load and export."""
     model = shard(nn.ParameterList(torch.zeros(8) for _ in range(200)))
     state, sizes = {"model": model, "ema": EMA(model)}, []
-    pack, unpack = collective._pack, collective._unpack
+    pack, unpack = ranks._pack, ranks._unpack
 
     def pack_and_count(value):
         sizes.append(len(data := pack(value)))
@@ -248,8 +249,8 @@ def traffic(tmp_path):
         sizes.append(len(data))
         return unpack(data)
 
-    patch.object(collective, "_pack", pack_and_count).start()
-    patch.object(collective, "_unpack", unpack_and_count).start()
+    patch.object(ranks, "_pack", pack_and_count).start()
+    patch.object(ranks, "_unpack", unpack_and_count).start()
     checkpoint.load(state, checkpoint.save(state, tmp_path, step=0))
     state["ema"].export(tmp_path / "a.safetensors")
     return sum(sizes)

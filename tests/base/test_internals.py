@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 import fsdp_ema
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._average import kernels
+from fsdp_ema._core.update import compiled_kernel
 from models import Net, adam, follow, sharded_net, train
 from ranks import on_ranks
 
@@ -52,6 +52,6 @@ def test_each_feature_names_what_it_misses(tmp_path):
     sys.modules["torch.fx.experimental._config"] = None
     large = torch.nn.ParameterList([torch.zeros(1 << 18, dtype=torch.bfloat16)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "_compiled_lerp", lambda: None)
+        patch.setattr(compiled_kernel, "_compiled_lerp", lambda: None)
         with pytest.raises(EMAError, match="fused=True needs a private part"):
             EMA(large, fused=True).update()

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import sharding
+from fsdp_ema._core.torch import chunking
 from layouts import grid
 from models import mesh
 from ranks import on_ranks, rank
@@ -24,10 +24,10 @@ def test_blocks_are_where_torch_puts_the_values():
         for shape in ((8, 8), (5, 3), (1, 9), (12, 1)):
             values = torch.arange(shape[0] * shape[1]).view(shape)
             tensor = distribute_tensor(values, over, placements, src_data_rank=None)
-            chunks = sharding.chunks("a", tensor)
+            chunks = chunking.chunks("a", tensor)
             assert sum(chunk.numel for chunk, _ in chunks) == tensor.to_local().numel()
             for chunk, own in chunks:
-                assert torch.equal(own, chunk.cut(values, sharding.Chunk.whole(shape)))
+                assert torch.equal(own, chunk.cut(values, chunking.Chunk.whole(shape)))
 
 
 @on_ranks(2)

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli
-from fsdp_ema._base import storage
-from fsdp_ema._base.storage.disk import Disk
+from fsdp_ema._storage import filesystem, writer_lock
+from fsdp_ema._storage.disk import Disk
 from models import sharded_net
 from ranks import barrier, on_ranks, rank
 from reference import assert_same
@@ -159,8 +159,8 @@ def test_two_jobs_that_write_to_one_place_leave_whole_files_or_name_each_other(h
 
 
 def test_a_writer_that_does_not_let_go_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "WAIT_SECONDS", 0)
-    other = storage.WriterLock(tmp_path / ".writer")
+    monkeypatch.setattr(writer_lock, "WAIT_SECONDS", 0)
+    other = writer_lock.WriterLock(tmp_path / ".writer")
     with pytest.raises(EMAError, match=f"Another job is writing.*process {os.getpid()} on"):
         save(tmp_path, 1)
     other.release()
@@ -172,15 +172,15 @@ def test_a_command_on_a_root_that_is_being_pruned(command, tmp_path, monkeypatch
     ema, root, out = EMA(nn.Linear(2, 2)), tmp_path / "root", tmp_path / "out.safetensors"
     ema.update()
     checkpoint.save({"ema": ema}, root, step=1)
-    read_into = storage.read_into
+    read_into = filesystem.read_into
 
     def run(path, next_step):
         def prune_first(*args):
-            monkeypatch.setattr(storage, "read_into", read_into)
+            monkeypatch.setattr(filesystem, "read_into", read_into)
             checkpoint.save({"ema": ema}, root, step=next_step, keep=1)
             read_into(*args)
 
-        monkeypatch.setattr(storage, "read_into", prune_first)
+        monkeypatch.setattr(filesystem, "read_into", prune_first)
         return cli.main([command, str(path), *[str(out)] * (command == "export")])
 
     assert run(root, next_step=2) == 0
@@ -200,7 +200,7 @@ def test_a_mount_that_cannot_rename_folders_is_refused_before_the_write(tmp_path
     ema = EMA(nn.Linear(2, 2))
     ema.update()
     ema.export(tmp_path / "a.pt")
-    monkeypatch.setattr(storage, "create", None)  # no weights may be written
+    monkeypatch.setattr(filesystem, "create", None)  # no weights may be written
     for write in (lambda: save(tmp_path, 1), lambda: ema.export(tmp_path / "folder")):
         with pytest.raises(EMAError, match=r"cannot rename folders.*gs://"):
             write()

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import pytest
 
 from fsdp_ema import checkpoint
-from fsdp_ema._base import storage
-from fsdp_ema._base.storage.disk import Disk
+from fsdp_ema._storage import writer_lock
+from fsdp_ema._storage.disk import Disk
 from ranks import on_ranks
 
 
@@ -47,10 +47,10 @@ def test_a_save_works_on_a_simulated_cluster_file_system(fault, tmp_path, monkey
 
 @on_ranks(0)
 def test_a_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
-    patch.object(storage, "WAIT_SECONDS", 5).start()
+    patch.object(writer_lock, "WAIT_SECONDS", 5).start()
     reading, writing = os.pipe()
     if not (writer := os.fork()):
-        storage.WriterLock(tmp_path / ".writer")
+        writer_lock.WriterLock(tmp_path / ".writer")
         if not os.fork():
             os.close(writing)
             os.read(reading, 1)  # until the test ends

@@ -17,7 +17,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli
-from fsdp_ema.checkpoint import PerRank, manifest
+from fsdp_ema.checkpoint import PerRank
+from fsdp_ema.checkpoint._format import manifest
 from models import Net, adam, follow, full_state, shard, sharded_net, whole
 from ranks import barrier, on_ranks, on_shared_ranks, rank, run, world_size
 from reference import assert_same, files

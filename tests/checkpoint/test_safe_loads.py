@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli, schedules
-from fsdp_ema._base import pickles
+from fsdp_ema._storage import unpickler
 from fsdp_ema.posthoc import PostHocEMA
 from spies import no_warnings
 
@@ -107,5 +107,5 @@ def archive_of(data):
 )
 def test_allowed_names_cannot_be_turned_against_the_process(data):
     with pytest.raises((ValueError, EMAError), match=r"dtype|class"):
-        pickles.load(archive_of(data))
+        unpickler.load(archive_of(data))
     assert not hasattr(schedules.Constant, "x")

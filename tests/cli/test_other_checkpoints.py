@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from fsdp_ema import EMA, checkpoint, cli
-from fsdp_ema.checkpoint import manifest
+from fsdp_ema.checkpoint._format import manifest
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, follow, whole
 from reference import assert_close, assert_same, pick

@@ -19,7 +19,7 @@ from safetensors.torch import load, load_file, save
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli
-from fsdp_ema.checkpoint import manifest
+from fsdp_ema.checkpoint._format import manifest
 from huggingface import llama
 from models import follow
 from ranks import on_ranks

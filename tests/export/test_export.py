@@ -14,11 +14,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import report
-from fsdp_ema._base.collective import Ranks
-from fsdp_ema._base.storage import disk
-from fsdp_ema._export import averaged_state, weight_files
-from fsdp_ema._export.live import GatheredWeights
+from fsdp_ema._comm.ranks import Ranks
+from fsdp_ema._export import batches, safetensors_header
+from fsdp_ema._export.gather import GatheredWeights
+from fsdp_ema._process import report
+from fsdp_ema._storage import disk
 from layouts import LAYOUTS
 from models import Net, adam, follow, outputs, shard, sharded_net, train, whole
 from ranks import barrier, on_ranks, on_shared_ranks, rank
@@ -229,7 +229,7 @@ def test_a_transform_gets_shards_and_cannot_harm_the_average(tmp_path):
 
 def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_have(tmp_path):
     model = nn.Linear(1, 1)
-    for name in weight_files._CODES:
+    for name in safetensors_header._CODES:
         for shape in ((3,), (), (0, 2)):
             values = torch.ones(shape).to(getattr(torch, name))
             model.register_buffer(f"{name}_é{len(shape)}", values)
@@ -243,7 +243,7 @@ def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_hav
 def test_each_shard_travels_once_and_a_failure_half_way_stops_the_senders(tmp_path):
     model = LAYOUTS["hsdp"](nn.Linear(64, 64))
     ema, sent, send = EMA(model), [], Ranks.send
-    patch.object(averaged_state, "BATCH_BYTES", 1024).start()
+    patch.object(batches, "BATCH_BYTES", 1024).start()
     serve = GatheredWeights.serve
 
     def counting(ranks, tensor, to):

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 from accelerator import on_an_accelerator, sharded_on
 from fsdp_ema import EMA, EMAError
-from fsdp_ema._export import stream as streaming
+from fsdp_ema._export import all_gather
 from layouts import LAYOUTS
 from models import Net, follow, mesh, shard, sharded_net
 from ranks import barrier, on_shared_ranks, rank
@@ -25,8 +25,8 @@ from spies import Operations
 
 
 def small_batches():
-    patch.object(streaming, "HOST_BATCH_BYTES", 100).start()
-    patch.object(streaming, "DEVICE_BATCH_BYTES", 100).start()
+    patch.object(all_gather, "HOST_BATCH_BYTES", 100).start()
+    patch.object(all_gather, "DEVICE_BATCH_BYTES", 100).start()
 
 
 def averaged(model):
@@ -55,7 +55,7 @@ def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment(
 @on_shared_ranks(4)
 def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first(as_on_a_gpu):
     if as_on_a_gpu:
-        patch.object(streaming, "ALL_TO_ALL_DEVICES", ()).start()
+        patch.object(all_gather, "ALL_TO_ALL_DEVICES", ()).start()
     follow(plain := Net(), range(2), expected := EMA(plain, 0.5))
     expected = plain.state_dict() | expected.weights()
     small_batches()
@@ -136,7 +136,7 @@ def test_a_block_that_raises_on_one_rank_tells_the_others_at_once():
 @on_shared_ranks(3)
 def test_it_sends_with_collectives_alone_and_fewer_than_one_for_each_tensor(rank0_only):
     model = shard(nn.ParameterList(torch.rand(7, 5) for _ in range(40)))
-    patch.object(streaming, "HOST_BATCH_BYTES", 1400).start()
+    patch.object(all_gather, "HOST_BATCH_BYTES", 1400).start()
     stream = EMA(model).stream(rank0_only=rank0_only)
     with Operations() as seen, stream as pairs:
         before = len(seen.names)

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import memory, tensors
+from fsdp_ema._core.torch import aliasing, overwriting
 from models import Net, adam, drift, follow, mesh, sharded_net, train, whole
 from ranks import on_shared_ranks
 from reference import Reference, assert_close, assert_same
@@ -122,7 +122,7 @@ def test_parameters_over_one_memory_are_one_tie(tmp_path):
 
 
 def test_which_views_overlap():
-    matrix, register = torch.zeros(4, 4), memory.Register()
+    matrix, register = torch.zeros(4, 4), aliasing.Register()
     for label, view in {"column": matrix[:, 0], "corner": matrix[3, 2:], "other": X}.items():
         register.add(view, label)
     assert register.overlapping(matrix[3, 1]) == []
@@ -182,14 +182,14 @@ def test_a_tensor_that_is_resized_inside_a_swap_is_named_and_the_others_are_rest
 
 def test_a_failed_write_does_not_stop_the_others_and_can_be_made_again(monkeypatch):
     model, ema, averages = averaged_layers()
-    live, overwrite = whole(model), tensors.overwrite
+    live, overwrite = whole(model), overwriting.overwrite
 
     def fail_once(*args, **kwargs):
-        monkeypatch.setattr(tensors, "overwrite", overwrite)
+        monkeypatch.setattr(overwriting, "overwrite", overwrite)
         raise torch.OutOfMemoryError
 
     with pytest.raises(EMAError, match=r"call restore\(\)"), ema.apply_to_model():
-        monkeypatch.setattr(tensors, "overwrite", fail_once)
+        monkeypatch.setattr(overwriting, "overwrite", fail_once)
     assert_same(model, live | {"0.weight": averages["0.weight"]})
     ema.restore()
     assert_same(model, live)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from fsdp_ema import EMA, EMAError, checkpoint
-from fsdp_ema._base import tensors
+from fsdp_ema._core.torch import overwriting
 from models import Net, adam, follow, loss, mesh, outputs, plain_outputs, sharded_net, train, whole
 from ranks import on_ranks, on_shared_ranks
 from reference import Reference, assert_close, assert_same, averaged_by_default
@@ -198,7 +198,7 @@ def test_an_ema_first_used_in_inference_mode_still_trains():
 @pytest.mark.parametrize("interruptions", [1, 2])
 def test_ctrl_c_while_a_swap_is_undone_leaves_the_live_weights(interruptions, monkeypatch):
     model, _, ema, _ = trained()
-    live, overwrite, calls = whole(model), tensors.overwrite, itertools.count(1)
+    live, overwrite, calls = whole(model), overwriting.overwrite, itertools.count(1)
 
     def interrupted(*args, **kwargs):
         if (call := next(calls)) % 5 == 0 and call <= 5 * interruptions:
@@ -206,7 +206,7 @@ def test_ctrl_c_while_a_swap_is_undone_leaves_the_live_weights(interruptions, mo
         overwrite(*args, **kwargs)
 
     with pytest.raises(KeyboardInterrupt), ema.apply_to_model():
-        monkeypatch.setattr(tensors, "overwrite", interrupted)
+        monkeypatch.setattr(overwriting, "overwrite", interrupted)
     if interruptions > 1:
         with pytest.raises(EMAError, match="averaged weights are applied"):
             ema.state_dict()

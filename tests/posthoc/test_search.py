@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fsdp_ema import EMA, EMAError, cli, schedules
-from fsdp_ema._base import storage
+from fsdp_ema._storage import filesystem
 from fsdp_ema.posthoc import PostHocEMA
 from models import adam, shard, sharded_net, train, whole
 from ranks import on_shared_ranks, rank
@@ -79,10 +79,10 @@ def test_training_goes_on_unchanged_after_a_search(tmp_path):
 
 
 def bytes_read(monkeypatch, work):
-    sizes, read_into = [], storage.read_into
+    sizes, read_into = [], filesystem.read_into
     with monkeypatch.context() as patch:
         patch.setattr(
-            storage, "read_into", lambda *args: (sizes.append(len(args[0])), read_into(*args))
+            filesystem, "read_into", lambda *args: (sizes.append(len(args[0])), read_into(*args))
         )
         work()
     return sum(sizes)

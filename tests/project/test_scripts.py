@@ -27,8 +27,8 @@ import windows
 import world
 from digits import Flow
 from fsdp_ema import checkpoint, cli
-from fsdp_ema._base import storage
-from fsdp_ema._base.storage.interface import Url
+from fsdp_ema._base.locations import Url
+from fsdp_ema._storage import filesystem
 from huggingface import llama
 from manual import ROOT
 from models import mesh
@@ -134,14 +134,14 @@ def test_a_run_that_is_preempted_in_an_evaluation_and_then_corrupted_ends_as_an_
 def digits_in_a_store(server, url, dies):
     server.configure()
     if dies:  # in the middle of the second save
-        create = storage.create
+        create = filesystem.create
 
         def create_or_die(file, size):
             if "step-4" in str(file):
                 os.kill(os.getpid(), signal.SIGKILL)
             return create(file, size)
 
-        patch.object(storage, "create", create_or_die).start()
+        patch.object(filesystem, "create", create_or_die).start()
     return main_of("train_digits", "--steps=6", "--every=2", "--out", url)
 
 
@@ -153,7 +153,7 @@ def test_the_digits_run_in_a_store_is_killed_resumes_on_more_ranks_and_is_export
     printed = ranks.run(3, digits_in_a_store, server, bucket, dies=False)[0]
     assert f"Resumed from {bucket}/step-2 on 3 ranks" in printed
     assert cli.main(["export", bucket, str(tmp_path / "a.safetensors")]) == 0
-    assert (tmp_path / "a.safetensors").read_bytes() == storage.read(
+    assert (tmp_path / "a.safetensors").read_bytes() == filesystem.read(
         Url(bucket) / "ema.safetensors"
     )
     Flow().load_state_dict(load_file(tmp_path / "a.safetensors"), strict=True)

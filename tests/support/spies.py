@@ -6,7 +6,7 @@ from unittest.mock import patch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_ema._base import storage
+from fsdp_ema._storage import filesystem
 
 
 class Operations(TorchDispatchMode):
@@ -43,11 +43,11 @@ def no_warnings():
 
 def held_writes():
     """On a forked rank: makes the disk stall until the event that it returns is set."""
-    gate, create = threading.Event(), storage.create
+    gate, create = threading.Event(), filesystem.create
 
     def stalling(*args):
         assert gate.wait(30)
         return create(*args)
 
-    patch.object(storage, "create", stalling).start()
+    patch.object(filesystem, "create", stalling).start()
     return gate

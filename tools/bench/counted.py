@@ -19,14 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema._average import kernels
-from fsdp_ema._base import internals
-from fsdp_ema._base.sharding import Chunk
-from fsdp_ema._export import averaged_state, stream
-from fsdp_ema._export.weights import Spec
-from fsdp_ema.checkpoint import saving
-from fsdp_ema.checkpoint.reader import Filling, Reader
-from fsdp_ema.checkpoint.roots import Stage
+from fsdp_ema._core.torch.chunking import Chunk
+from fsdp_ema._core.update import batching, interface, kernels
+from fsdp_ema._export import all_gather, batches
+from fsdp_ema._export.source import Spec
+from fsdp_ema.checkpoint import writer
+from fsdp_ema.checkpoint._format import torch_internals
+from fsdp_ema.checkpoint._format.filling import Filling
+from fsdp_ema.checkpoint._format.reader import Reader
+from fsdp_ema.checkpoint._root.commit import Stage
 
 from . import shapes
 from .measure import Row, Setup, seconds
@@ -76,10 +77,10 @@ def updates(setup: Setup) -> Iterator[Row]:
                 [torch.empty(size, dtype=dtype, device="meta") for size in sizes]
                 for dtype in (live, shadow)
             )
-            scratch = kernels.Scratch(torch.device("meta"))
+            scratch = batching.Scratch(torch.device("meta"))
             kernel = kernels.make(shadows, live, scratch, buffers=False, fused=False)
             with _Traffic() as seen:
-                kernel(lives, kernels.Move(0.001, 1, ""))
+                kernel(lives, interface.Move(0.001, 1, ""))
             what = f"update of {shadow} from {live}".replace("torch.", "")
             yield Row(
                 _case(world), what, seen.nbytes / sum(map(Tensor.numel, lives)), "bytes a value"
@@ -120,8 +121,8 @@ def host_waits(setup: Setup) -> Iterator[Row]:
     sizes = [_shard(shape, WORLDS[-1]).sizes for shape in _shapes(setup)]
     model = nn.ParameterList(map(torch.rand, sizes)).to(simulated_device.NAME)
     for world in WORLDS:
-        batch = saving.DEVICE_BATCH_BYTES * world // WORLDS[-1]
-        with patch.object(saving, "DEVICE_BATCH_BYTES", batch):
+        batch = writer.DEVICE_BATCH_BYTES * world // WORLDS[-1]
+        with patch.object(writer, "DEVICE_BATCH_BYTES", batch):
             for name, call in _calls(model, setup.folder / str(world)).items():
                 before = simulated_device.State.host_waits
                 call()
@@ -140,8 +141,8 @@ def collectives(setup: Setup) -> Iterator[Row]:
                 call()
             yield Row(case, name, seen.collectives, "collectives and messages")
     specs = {str(at): Spec(str(at), tuple(shape), BRAIN) for at, shape in enumerate(sizes)}
-    cut = averaged_state.cut_into_batches(
-        specs, list(specs), stream.DEVICE_BATCH_BYTES, stream.DEVICE_BATCH_BYTES
+    cut = batches.cut_into_batches(
+        specs, list(specs), all_gather.DEVICE_BATCH_BYTES, all_gather.DEVICE_BATCH_BYTES
     )
     yield Row(case, "stream in bfloat16", 2 * len(cut), "collectives", at_most=len(sizes))
 
@@ -167,7 +168,7 @@ def planning(setup: Setup) -> Iterator[Row]:
     state = shapes.seven_b(max(32 // setup.shrink, 1), setup.mesh, is_empty=True).state_dict()
     rows = [
         [
-            saving._Row(
+            writer._Row(
                 key, (key,), (tuple(t.shape), t.dtype), chunk, 4 * chunk.numel, 0, False, False
             )
             for key, t in state.items()
@@ -182,12 +183,12 @@ def planning(setup: Setup) -> Iterator[Row]:
     stored = {}
 
     def our_save() -> None:
-        stored["ours"] = saving._metadata(Stage(""), list(map(pickle.loads, sent)), state)
+        stored["ours"] = writer._metadata(Stage(""), list(map(pickle.loads, sent)), state)
 
     def dcp_save() -> None:
         (planner := DefaultSavePlanner()).set_up_planner(state)
         plans, metadata = planner.create_global_plan(list(map(pickle.loads, theirs)))
-        place = internals.dcp_place_class()
+        place = torch_internals.dcp_place_class()
         metadata.storage_data = {i.index: place("file", 0, 1) for p in plans for i in p.items}
         stored["theirs"] = pickle.dumps(metadata)
 

@@ -1,0 +1,1 @@
+"""Talking between ranks on a gloo group of our own, and the reads of an average that need it."""

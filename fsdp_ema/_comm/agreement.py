@@ -1,0 +1,100 @@
+"""Checking that the ranks hold shards of one average, with the same settings and counters."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .._base.messages import listing
+from .._core.average import stored_form
+from .._core.average.average import Engine
+from .._core.average.stored_form import Settings
+from .._core.model import filters
+from .._core.model.scan import Scan
+from ..errors import EMAError
+from .ranks import Ranks
+
+_SAME_CALLS = "Call update() and reset() on every rank."
+
+
+class _RankView(NamedTuple):
+    """What one rank tells the others about its part of an average."""
+
+    settings: Settings
+    progress: dict[str, object]  # by the words that an error uses
+    is_tracked: dict[str, bool]  # for each name of the model
+    matches: Mapping[tuple[str, str], int]  # of each glob, in a pipeline stage
+
+
+def _view(engine: Engine, scan: Scan) -> _RankView:
+    rule, shadow = engine.rule, engine.shadow
+    return _RankView(
+        settings=stored_form.settings(rule, shadow),
+        progress={
+            "step": rule.step,
+            "last reset": rule.reset_step,
+            "update count": rule.num_updates,
+            "last decay": rule.last_decay,
+            "state": "not started" if engine.start else "started",
+        },
+        is_tracked={name: name in shadow.tensors for name in scan.by_name},
+        matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
+    )
+
+
+def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
+    """`views` has each different view of the average `key`, by the lowest rank that has it."""
+    first_rank, first = next(iter(views.items()))
+
+    def require_equal(
+        wanted: Mapping[str, object], found: Mapping[str, object], rank: int, fix: str
+    ) -> None:
+        for name, value in wanted.items():
+            if found[name] != value:
+                raise EMAError(
+                    f"The {name} of the average {key!r} is {value} on rank {first_rank} but "
+                    f"{found[name]} on rank {rank}, so its shards do not belong together. {fix}"
+                )
+
+    is_tracked: dict[str, bool] = {}
+    matches: Counter[tuple[str, str]] = Counter()
+    for rank, view in views.items():
+        require_equal(first.settings, view.settings, rank, "Make it alike on all.")
+        require_equal(first.progress, view.progress, rank, _SAME_CALLS)
+        # Pipeline stages have different names, so only the names that they share are compared.
+        differing = []
+        for name, is_tracked_there in view.is_tracked.items():
+            if is_tracked.setdefault(name, is_tracked_there) != is_tracked_there:
+                differing.append(name)
+        if differing:
+            raise EMAError(
+                f"The average {key!r} tracks {listing(differing)} on only some ranks (rank "
+                f"{rank} differs). Use the same filters and requires_grad on every rank."
+            )
+        matches.update(view.matches)
+    # A glob is fine if it matches in any stage, which no single rank could tell.
+    matched = {glob: bool(count) for glob, count in matches.items()}
+    filters.require_matches(matched, is_tracked, any(is_tracked.values()))
+
+
+def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Engine, Scan]]) -> None:
+    """Collective. Refuse shards that do not belong together."""
+    own = {key: _view(engine, scan) for key, (engine, scan) in averages.items()}
+    by_key: dict[str, dict[int, _RankView]] = {}
+    for holders, views in ranks.distinct(own):
+        for key, view in views.items():
+            by_key.setdefault(key, {})[holders[0]] = view
+    for key, by_rank in by_key.items():
+        _require_agreement(key, by_rank)
+
+
+def scan_together(
+    ranks: Ranks, engine: Engine, action: str, live: bool = False, allow_lost: bool = False
+) -> Scan:
+    """Collective. How every reader of one average begins. With `live`, a swap is refused."""
+
+    def scan_here() -> Scan:
+        return engine.scan_live(action, allow_lost) if live else engine.scan(allow_lost)
+
+    scan = ranks.together(scan_here, action)
+    require_one_average(ranks, {"ema": (engine, scan)})
+    return scan

@@ -1,0 +1,33 @@
+"""Asking all ranks a question at every step without waiting for them."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from .._base.arguments import Group
+from .collective import call
+
+
+class Poll:
+    """A question to all ranks at every step, whose answer travels while the next step runs."""
+
+    def __init__(self, name: str, process_group: Group) -> None:
+        """Collective."""
+        with call(name, process_group, purpose="poll") as self._ranks:
+            self._flags = torch.zeros(1, dtype=torch.float64, device="cpu")
+            self._wait: Callable[[], None] | None = None
+
+    def any(self, flag: bool) -> bool:
+        """Collective. Whether `flag` was set on any rank at an earlier call."""
+        line = self._ranks.line
+        if line is None:
+            return flag
+        if self._wait in line.before_next_call:
+            line.before_next_call.remove(self._wait)
+            self._wait()
+        answer = bool(self._flags)
+        self._flags = torch.tensor([flag or answer], dtype=torch.float64, device="cpu")
+        self._wait = self._ranks.start_reduce(self._flags, dist.ReduceOp.MAX, line.entry_timeout)
+        line.before_next_call.append(self._wait)
+        return answer

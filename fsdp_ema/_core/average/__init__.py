@@ -1,0 +1,1 @@
+"""One average: its counters, its start, its stored form, and loading it."""

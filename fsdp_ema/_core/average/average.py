@@ -1,0 +1,314 @@
+"""One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
+
+The `StepRule` counts steps and turns each into a decay. The `Shadow` holds the averaged tensors.
+A `Start` keeps the shadow ready until the first step. The optional `Target` is a second module
+that holds the average.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from ..._base.messages import listing
+from ...errors import EMAError, warn
+from ..model import filters, optimizer_modes, swap
+from ..model.scan import Model, Scan, parts_of
+from ..model.swap import Swap
+from ..shadow.shadow import Shadow
+from ..teacher.teacher import Target, TargetSettings
+from ..torch import comparing, dtensor, overwriting
+from . import stored_form
+from .start import Start
+from .step_rule import Counters, StepRule
+from .user_warnings import warn_if_mostly_the_start, warn_if_weights_moved, warn_of_replaced_weights
+
+# The optimizer hook goes through these too, and so does a new target.
+living = cast("weakref.WeakSet[Engine]", overwriting.averages)
+
+
+class Use(Enum):
+    """What a caller will do with an average. It matters for one that is still the live tensor."""
+
+    READ = "read it at once, so the live tensor can serve"
+    KEEP = "keep it, so it gets the shadow if that has the live values, and else a copy"
+    FILL = "fill it, as dcp.load does; a load of the model must not overwrite it, so it gets a copy"
+
+
+class Engine:
+    """Nothing here communicates."""
+
+    def __init__(self, rule: StepRule, shadow: Shadow, target: TargetSettings | None) -> None:
+        self.rule, self.shadow = rule, shadow
+        self.start: Start | None = None
+        self.target: Target | None = None
+        self.changes = 0  # how often the average was stepped, reset or loaded
+        self.optimizers: list[object] = []  # those that it is attached to, and their proxies
+        self.optimizer_steps: Counter[Hashable] = Counter()  # since our last; see [Note: the steps]
+        # Told the step at which a reset or a load has put the average, which may be an earlier one.
+        self.on_step_set: Callable[[int], None] | None = None
+        # Untracked tensors that a search has fitted to this average. They last until it moves.
+        self._refitted: dict[str, Tensor] = {}
+        self._holds_given_weights = False
+        self._last_state: Callable[[], object] = object  # a weak reference to its "step"
+
+        scan = self.scan_live("create an EMA")
+        # A target reserves tensors of the model, so it comes before the filters are checked.
+        checked_target = target and Target(target, shadow, scan)
+        # A pipeline stage may lack what a glob is for. The first collective call checks those.
+        if not shadow.is_pipeline:
+            tracks_any = any(map(shadow.selection.picks, scan.entries))
+            filters.require_matches(shadow.selection.matches(scan), scan.by_name, tracks_any)
+        if target:
+            scan = shadow.rescan()  # now the shadow knows which tensors the target stores
+        shadow.join(scan, follows_live=True)
+        if target and checked_target:
+            checked_target.start(target.is_loaded, [each.target for each in living if each.target])
+            self.target = checked_target
+        self.start = Start(shadow, self.target, scan)
+        living.add(self)
+
+    @property
+    def is_attached(self) -> bool:
+        return bool(self.optimizers)
+
+    def release_weights(self) -> None:
+        self.shadow.release_weights()
+
+    def scan(self, allow_lost: bool = False) -> Scan:
+        """How every use of the average begins, but for an update."""
+        scan = self.shadow.rescan(allow_lost)
+        if self.target:
+            self.target.notice_loads()
+            with suppress(EMAError):  # a target that no longer fits stops only those who write it
+                self.target.prepare()
+        return scan
+
+    def scan_live(self, action: str, allow_lost: bool = False) -> Scan:
+        """As `scan`, for an `action` that needs the model's training weights in place."""
+        swap.refuse_if_applied(self.shadow.parts, action)
+        return self.scan(allow_lost)
+
+    def scan_to_load(self) -> Scan:
+        scan = self.scan_live("load an average")
+        if self.target:
+            self.target.prepare()
+        return scan
+
+    # Refusals
+
+    def is_for(self, model: Model) -> bool:
+        return list(map(id, parts_of(model))) == list(map(id, self.shadow.parts))
+
+    def require_own(self, model: Model | None) -> None:
+        if model is not None and not self.is_for(model):
+            raise ValueError(
+                f"This {type(model).__name__} is not the model that the EMA was made for. Leave "
+                "the argument out; to fill another module, use copy_to()."
+            )
+
+    def require_manual_update(self, model: Model | None) -> None:
+        self.require_own(model)
+        if self.is_attached:
+            raise EMAError(
+                "This EMA is attached to an optimizer, so update() would count the step twice. "
+                "Drop the call, or detach with remove() on the handle that attach() returned."
+            )
+
+    def require_ready(self, action: str) -> None:
+        """Refuse to count a step now, for a reason that any caller can know beforehand."""
+        swap.refuse_if_applied(self.shadow.parts, action)
+        for kind in self.shadow.accelerators:
+            is_capturing = getattr(
+                torch.get_device_module(kind), "is_current_stream_capturing", None
+            )
+            if is_capturing and is_capturing():
+                raise EMAError(
+                    f"Cannot {action} while a CUDA graph is being captured: a replay would repeat "
+                    "this step's decay, and count no step. Leave the EMA unattached, and call "
+                    "update() after each replay."
+                )
+
+    # Moving
+
+    def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
+        """Take in the next step, or the caller's `step`."""
+        self.require_ready("update the average")
+        rule, target = self.rule, self.target
+        step = rule.next_step(step)
+        if step == rule.step:
+            return
+        # This is None if the step leaves the shadow alone: before `start_step`, between the steps
+        # that `update_every` picks, and between windows.
+        decay = rule.decay_for(step, decay)
+        # Before `start_step` the average is the live model, and so moves with every step.
+        was_waiting, moves = rule.waiting, decay is not None or rule.waiting
+        if target and (moves or self.start):
+            target.prepare()  # the last thing that can refuse the step
+        if self.start:
+            self._end_start()
+        if moves:
+            if self._holds_given_weights and not decay:
+                warn_of_replaced_weights()
+            self._holds_given_weights, self._refitted = False, {}
+        if decay is not None or (target and moves):
+            count = step // rule.update_every
+            average = (
+                None if decay is None else partial(self.shadow.average, decay, step, count, overlap)
+            )
+            with record_function("fsdp_ema.update"):
+                if target:
+                    target.update(average)
+                elif average:
+                    average()
+        rule.move(step, decay)
+        if was_waiting:
+            self.shadow.set_following(rule.waiting)
+        self.changes += 1
+        self.optimizer_steps.clear()
+
+    def _end_start(self) -> None:
+        assert self.start
+        if self.target:
+            self.shadow.finish()
+            self.target.end_of_start()
+            self._holds_given_weights |= (
+                self.rule.was_never_updated and self.target.holds_loaded_average
+            )
+        self.start.hooks.remove()
+        self.start = None
+        self.shadow.set_following(False)
+
+    def reset(self, step: int, from_loaded_target: bool = False) -> None:
+        """Become a new average of the live weights, whose count is `step`.
+
+        With `from_loaded_target`, it starts from what was just loaded into the target, if anything.
+        """
+        self.scan_live("reset the average", allow_lost=True)
+        self.shadow.drop_lost()
+        kept: set[str] = set()
+        if self.target:
+            self.target.prepare()
+            self.target.after_reset(from_loaded_target)
+            kept = self.target.names_just_loaded() if from_loaded_target else set()
+        self.shadow.join(self.shadow.rescan(), follows_live=True)
+        self.shadow.set_following(True, but_for=kept)
+        self.rule.schedule = self.rule.default or self.rule.schedule
+        self.start_again(Counters(step, reset_step=step, start_share=1.0))
+
+    def reset_changed(self) -> list[str]:
+        self.scan_live("reset averages", allow_lost=True)
+        dropped = self.shadow.drop_lost()
+        self.shadow.join(self.shadow.rescan())
+        self.changes += 1
+        return dropped
+
+    def start_again(self, counters: Counters, holds_given_weights: bool = False) -> None:
+        """The end of a reset or a load, once each record says whether it follows the model."""
+        scan = self.shadow.rescan()
+        self.shadow.copy_following(scan)
+        if self.target:
+            self.target.write_all()
+        if self.start:
+            self.start.hooks.remove()
+        self.start = Start(self.shadow, self.target, scan)
+        self.rule.set(counters)
+        self._holds_given_weights, self._refitted = holds_given_weights, {}
+        self.changes += 1
+        self.optimizer_steps.clear()
+        if self.on_step_set:
+            self.on_step_set(counters.step)
+
+    def refit(self, values: Mapping[str, Tensor]) -> None:
+        """Make `values`, which were fitted to the average inside a swap, a part of it."""
+        self.shadow.finish()
+        for name, value in values.items():
+            if name in self.shadow.tensors:
+                dtensor.local(self.shadow.tensors[name]).copy_(dtensor.local(value))
+            else:
+                self._refitted[name] = value
+
+    # Reading
+
+    def model_values(self, scan: Scan) -> dict[str, Tensor]:
+        """Every tensor of the averaged model, under its first name."""
+        if swap.applied_by(scan) is self:
+            # Inside our own swap, the user may have refitted a tensor, such as a statistic.
+            return {entry.name: entry.tensor for entry in scan.entries}
+        values = swap.unswapped(scan)
+        for record in self.shadow.records:
+            if not record.follows_live:
+                values[record.names[0]] = record.average
+        return values | {name: value for name, value in self._refitted.items() if name in values}
+
+    def warn_if_mostly_the_start(self) -> None:
+        warn_if_mostly_the_start(self.rule.counters, self.rule.waiting)
+
+    def warn_if_left_behind(self, scan: Scan) -> None:
+        if self.rule.was_never_updated and not self.is_attached and not swap.over(scan.modules):
+            warn_if_weights_moved(self.shadow, scan)
+
+    def swap_in(self, backup_device: torch.device | None) -> Swap:
+        scan = self.scan()
+        self.warn_if_left_behind(scan)
+        values = self.model_values(scan)
+        applied = Swap(self, scan, values, self.shadow.tensors, backup_device)
+        if self.optimizers:
+            applied.afterwards.append(optimizer_modes.put_off_mode_switches(self.optimizers))
+        return applied
+
+    def finish_interrupted_swaps(self) -> None:
+        modules = [module for part in self.shadow.parts for module in part.modules()]
+        for each in reversed(swap.over(modules)):
+            if each.is_ending:
+                each.restore()
+
+    def shards(self, scan: Scan, use: Use) -> dict[str, Tensor]:
+        """The average of each tracked tensor, under all its names. It changes nothing."""
+        shards = {}
+        for lost in self.shadow.lost:  # the model no longer has these, but they stay readable
+            shards.update(dict.fromkeys(lost.names, lost.average))
+        shards |= self.shadow.tensors
+        following = [record for record in self.shadow.records if record.follows_live]
+        live_values = swap.unswapped(scan) if following else {}
+        for record in following:
+            held, live = dtensor.local(record.average), live_values[record.names[0]]
+            if use is Use.READ and live.dtype == held.dtype:
+                value = dtensor.wrap(dtensor.local(live).detach(), live)
+            elif use is Use.FILL or not comparing.has_values(held, dtensor.local(live)):
+                value = dtensor.clone(live, held.dtype, held.device)
+            else:
+                continue
+            shards.update(dict.fromkeys(record.names, value))
+        return shards
+
+    def state(self, scan: Scan, use: Use = Use.READ) -> dict[str, Any]:
+        """The stored form, with this rank's shards."""
+        if self.shadow.lost:
+            warn(
+                f"{listing(self.shadow.lost.values(), 3)}, so this state will not load into the "
+                "model as it is now. To give up those averages, call reset_changed()."
+            )
+        lagging = self.target.lagging() if self.target and self.rule.skips_steps else {}
+        lagging = {name: dtensor.clone(tensor) for name, tensor in lagging.items()}
+        shards = self.shards(scan, use)
+        state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan)
+        if self.target and use is Use.FILL:
+            self._last_state = weakref.ref(state["step"])
+            self.target.just_loaded.clear()
+        return state
+
+    def loaded_along_with(self, state: Mapping[str, Any]) -> set[str]:
+        """The names whose target tensors were loaded by the same `dcp.load` as `state`.
+
+        That call takes our `state_dict()`, fills everything in place, and hands the state back.
+        """
+        is_handed_back = self._last_state() is state["step"]
+        return self.target.names_just_loaded() if self.target and is_handed_back else set()

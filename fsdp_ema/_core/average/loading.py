@@ -1,0 +1,236 @@
+"""Loading an average. `checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all
+make a `Load`, which has passed every check and has changed nothing until it is run."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..._base import arguments
+from ..._base.messages import listing
+from ..._weights import other_libraries
+from ...errors import EMAError, warn
+from ..model.filters import is_spectral_vector
+from ..model.scan import Scan
+from ..torch import dtensor, finiteness, resharding
+from . import stored_form
+from .average import Engine
+from .step_rule import LASTING, Counters
+from .stored_form import Meta, Settings
+
+
+def refuse_unused(names: Collection[str]) -> None:
+    if names:
+        raise EMAError(
+            f"The saved average has {listing(sorted(names))}, which this EMA does not track. Use "
+            "the model and filters of the saved run."
+        )
+
+
+class Load:
+    """Where each saved tensor goes.
+
+    - A tensor is found under any of its tied names.
+    - One that is frozen now is taken on, unless the filters leave it out.
+    - One that is tracked but was not saved is refused. With `reset_missing`, or if it is a
+      statistic that is tracked by default, it follows the model until the next step.
+    - Saved names that are not in `used` would be lost. The caller refuses them, since only it
+      knows what the other pipeline stages use.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        saved: Collection[str],
+        counters: Counters,
+        meta: Meta | None = None,
+        reset_missing: bool = False,
+    ) -> None:
+        self._engine, self._counters, self._meta = engine, counters, meta
+        self.schedule = engine.rule.schedule
+        self.is_from_elsewhere = False
+        self.lagging: dict[str, Tensor] = {}  # for the target; see `Target.lagging`
+        self.kept: set[str] = set()  # the names for which what was loaded into the target wins
+        shadow = engine.shadow
+        self.scan = scan = engine.scan_to_load()
+        self._joining = set(meta.joining if meta else ())
+        self.used = set(self._joining)
+        found = {}
+        for entry in scan.entries:
+            names = [name for name in entry.names if name in saved and name not in self._joining]
+            if is_spectral_vector(entry):
+                self.used.update(names)  # release 0.1 may have averaged it
+            if names and (entry.name in shadow.tensors or shadow.selection.allows(entry)):
+                found[names[0]] = entry
+                self.used.update(entry.names)
+        self._lacking = shadow.tensors.keys() - self.used
+        is_statistic = shadow.selection.is_default_statistic
+        refused = sorted(name for name in self._lacking if not is_statistic(scan.by_name[name]))
+        if refused and not reset_missing:
+            raise EMAError(
+                f"The saved average lacks {listing(refused)}, which this EMA tracks. "
+                'If they were unfrozen or added since, checkpoint.load(..., missing_ema="reset") '
+                "starts them from the loaded weights. Otherwise this is another model's average."
+            )
+        self._differences = _changed_ties(meta, scan) if meta else []
+        if meta:
+            self._take_settings(meta.settings)
+        self._fresh = [entry for entry in found.values() if entry.name not in shadow.tensors]
+        self._made = shadow.new_tensors(self._fresh)
+        held = shadow.tensors | {e.name: t for e, t in zip(self._fresh, self._made, strict=True)}
+        self.into: dict[str, Tensor] = {name: held[entry.name] for name, entry in found.items()}
+        self._in_target = {name for name, entry in found.items() if shadow.is_in_target(entry)}
+
+    def _take_settings(self, saved: Settings) -> None:
+        rule = self._engine.rule
+        current = stored_form.settings(rule, self._engine.shadow)
+        if rule.default:
+            self.schedule = rule.schedule_after(saved["schedule"])
+            current["schedule"] = repr(self.schedule)
+        if saved != current:
+            self._differences.append(
+                f"The average was saved with {saved}, and continues with the settings in the "
+                f"code: {current}."
+            )
+
+    def copy_from(self, shards: Mapping[str, Tensor]) -> None:
+        for name, into in self.into.items():
+            if not (name in self.kept and name in self._in_target):
+                dtensor.local(into).copy_(shards[name])
+
+    def run(self, fill: Callable[[], object]) -> None:
+        """`fill` writes the tensors of `into`."""
+        engine, shadow, rule = self._engine, self._engine.shadow, self._engine.rule
+        target = engine.target
+        with target.rewriting() if target else nullcontext():
+            fill()
+        shadow.add(self._fresh, self._made, follow_live=False)
+        shadow.drop(self._joining)
+        rule.schedule = self.schedule
+        rule.set(self._counters)
+        was_live = self._meta is not None and self._meta.follows_live
+        is_live = was_live or (rule.waiting and not rule.was_never_updated)
+        for name, record in shadow.by_name.items():
+            record.follows_live = (is_live or name in self._lacking) and name not in self.kept
+        if target:
+            lagging = self.lagging if rule.skips_steps and not is_live else None
+            target.after_average_loaded(lagging, self.kept)
+        engine.start_again(self._counters, holds_given_weights=self.is_from_elsewhere)
+        if self._differences:
+            warn(" ".join(self._differences))
+
+
+def _changed_ties(meta: Meta, scan: Scan) -> list[str]:
+    """Refuse or describe tensors that are tied in only one of the saved average and the model."""
+    saved, changes = meta.by_name(), []
+    for entry in scan.entries:
+        saved_as = {saved[name].names[0] for name in entry.names if name in saved}
+        if len(saved_as) <= 1:
+            continue
+        problem = f"{listing(entry.names)} are one tensor in the model, but have separate averages"
+        if len(set(map(id, entry.tensors))) == 1:
+            raise EMAError(f"{problem}, so one would be lost. Untie them, as in the saved run.")
+        # Parameters that only share their memory may have been saved one by one, with equal values.
+        changes.append(f"{problem}. All go on from that of the first.")
+    for tensor in meta.tensors:
+        entries = {scan.by_name[name] for name in tensor.names if name in scan.by_name}
+        if len(entries) > 1:
+            changes.append(
+                f"{listing(tensor.names)} had one saved average, but are separate tensors in the "
+                "model. Each goes on from a copy of it."
+            )
+    return changes
+
+
+def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
+    for name, tensor in weights.items():
+        flaw = finiteness.flaw(dtensor.local(tensor))
+        if finiteness.shows_divergence(flaw, scan.by_name[name].is_buffer):
+            raise EMAError(
+                f"The given average of {name} is not finite, and no update could repair it. Load "
+                "an earlier one."
+            )
+
+
+def _from_memory(
+    load: Load, engine: Engine, given: Mapping[str, Any], saved: Collection[str] = ()
+) -> Callable[[], None]:
+    """Check tensors that are whole or sharded alike. Returns the call that loads them."""
+    names = {*given, *saved}
+    if engine.shadow.is_pipeline:
+        names &= load.scan.by_name.keys()
+    refuse_unused(names - load.used)
+    for name in load.into:
+        value = given[name]
+        if not isinstance(value, Tensor) or value.is_meta or dtensor.is_encoded(value):
+            raise EMAError(f"The given {name} is not a tensor with plain values. Load it first.")
+    shards = {name: resharding.shard_of(name, given[name], to) for name, to in load.into.items()}
+    return partial(load.run, partial(load.copy_from, shards))
+
+
+def plan_tensors(
+    engine: Engine, given: Mapping[str, Any], counters: Counters, reset_missing: bool = False
+) -> Callable[[], None]:
+    return _from_memory(Load(engine, given, counters, None, reset_missing), engine, given)
+
+
+def plan_state(
+    engine: Engine, state: Mapping[str, Any], reset_missing: bool = False
+) -> Callable[[], None]:
+    """Check the stored form. Returns the call that loads it."""
+    meta = stored_form.meta_of(state)
+    step, updates = (arguments.integer(key, state[key]) for key in ("step", "num_updates"))
+    given, saved = state["shadow"], meta.by_name()
+    if not engine.shadow.is_pipeline:  # there, plain dcp.save keeps only one stage's meta
+        # A partial dcp.load leaves the tensors that the checkpoint lacks as they were.
+        unfilled = engine.shadow.tensors.keys() - saved.keys()
+        given = {name: tensor for name, tensor in given.items() if name not in unfilled}
+    load = Load(engine, given, meta.counters(step, updates), meta, reset_missing)
+    load.kept = engine.loaded_along_with(state)
+    for name in state.get("target", {}).keys() & meta.lagging:
+        if entry := load.scan.by_name.get(name):
+            shard = resharding.shard_of(name, state["target"][name], entry.tensor)
+            load.lagging[name] = dtensor.wrap(shard, entry.tensor)
+    # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
+    return _from_memory(load, engine, given, saved)
+
+
+def plan_weights(
+    engine: Engine,
+    weights: object,
+    step: int | None,
+    read: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Callable[[], None]:
+    """Check another library's average. Returns the call that loads it.
+
+    With no `step`, the counters stay. With `read`, the tensors in `weights` are only stand-ins, and
+    `read` gives the values for one of them, sharded as its second argument is.
+    """
+    rule, shadow, scan = engine.rule, engine.shadow, engine.scan_to_load()
+    if step is not None and step < rule.start_step:  # that run had not begun to average either
+        return partial(engine.reset, step)
+    counters = rule.counters
+    if step is not None:
+        counters = Counters(step, 0, (step - rule.start_step) // rule.update_every)
+    first_copy = replace(rule, reset_step=counters.reset_step).first_copy
+    if counters.step < first_copy:
+        raise ValueError(
+            f"The average is the live model until step {first_copy}, so weights that are loaded "
+            f"at step {counters.step} would never be used. Lower start_step, or pass the step= "
+            "that they have reached."
+        )
+    wanted = list(filter(shadow.wants, scan.entries))
+    found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
+    if read:
+        found = {name: read(each, scan.by_name[name].tensor) for name, each in found.items()}
+    # Few libraries average buffers, and `find_average` has refused any other gap.
+    load = Load(engine, found, counters, reset_missing=True)
+    load.is_from_elsewhere = True
+    if rule.default:
+        load.schedule = LASTING if step is None else rule.default
+    run = _from_memory(load, engine, found)
+    _require_finite(found, scan)
+    return run

@@ -1,0 +1,163 @@
+"""The step rule: the counters, and the decay that each step calls for. No tensors here."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._base.arguments import fraction, integer
+from ...errors import EMAError
+from ...schedules import Constant, Rational, Schedule, Window
+
+# With no decay given, an average forgets its initial weights, unless those were given to it.
+FORGETTING, LASTING = Rational(0.9999), Constant(0.9999)
+
+
+def _is_one_value(value: object) -> bool:
+    return isinstance(value, str) or math.prod(getattr(value, "shape", [0])) == 1
+
+
+class Counters(NamedTuple):
+    step: int
+    reset_step: int = 0
+    num_updates: int = 0
+    last_decay: float | None = None
+    start_share: float = 0.0
+
+
+@dataclass
+class StepRule:
+    """The counters of one average, and the decay that they call for."""
+
+    schedule: Schedule
+    start_step: int
+    update_every: int
+    step: int = 0
+    num_updates: int = 0
+    last_decay: float | None = None
+    reset_step: int = 0
+    start_share: float = 1.0  # of the weights that the average started from
+    default: Schedule | None = None  # set if the user has chosen no decay
+
+    @classmethod
+    def checked(
+        cls,
+        decay: float | Schedule | None,
+        start_step: int,
+        update_every: int,
+        default: Schedule = FORGETTING,
+    ) -> "StepRule":
+        rule = cls(
+            default, integer("start_step", start_step), integer("update_every", update_every, 1)
+        )
+        rule.default = default
+        if decay is not None:
+            rule.choose(decay)
+        return rule
+
+    def choose(self, decay: float | Schedule) -> None:
+        """Take the user's decay."""
+        if isinstance(decay, type):
+            raise ValueError(f"decay is the class {decay.__name__}. Pass {decay.__name__}(...).")
+        if isinstance(decay, Iterable) and not callable(decay) and not _is_one_value(decay):
+            raise ValueError(
+                f"decay is a {type(decay).__name__} of values, and must be one number or a "
+                "function of the step n = 1, 2, ... For a list of momenta, pass "
+                "lambda n: momenta[min(n, len(momenta)) - 1]."
+            )
+        schedule = decay if callable(decay) else Constant(decay)
+        every = self.update_every
+        if isinstance(schedule, Window) and (schedule.steps % every or schedule.gap % every):
+            raise ValueError(
+                f"update_every={every} does not fit a window of {schedule.steps} steps every "
+                f"{schedule.every}, whose ends would fall between two updates. Make both multiples "
+                "of it."
+            )
+        self.schedule, self.default = schedule, None
+
+    def schedule_after(self, saved: str) -> Schedule:
+        """The schedule to go on with after loading an average whose schedule had this `repr`."""
+        defaults: dict[str, Schedule] = {repr(each): each for each in (FORGETTING, LASTING)}
+        return defaults.get(saved, self.default) if self.default else self.schedule
+
+    @property
+    def origin(self) -> int:
+        """The step at which the average is a copy, and from which its schedule counts."""
+        if isinstance(self.schedule, Window):
+            return self.start_step  # a reset does not move the windows
+        return max(self.start_step, self.reset_step)
+
+    @property
+    def first_copy(self) -> int:
+        """The step at which the average stops being the live model."""
+        if not isinstance(self.schedule, Window):
+            return self.origin
+        gap, missed = self.schedule.gap, self.averaged_steps(self.reset_step)
+        rest_of_gap = max(gap - missed % (gap + self.schedule.steps), 0)
+        return self.origin + missed + rest_of_gap + self.update_every
+
+    @property
+    def skips_steps(self) -> bool:
+        return self.update_every > 1 or isinstance(self.schedule, Window)
+
+    @property
+    def waiting(self) -> bool:
+        return self.step < self.first_copy
+
+    @property
+    def was_never_updated(self) -> bool:
+        """Whether no step was counted since the start or the last reset, resumes included."""
+        return self.step == self.reset_step
+
+    def averaged_steps(self, step: int) -> int:
+        """How many steps since the origin the shadow has taken in by `step`."""
+        return max(step - self.origin, 0) // self.update_every * self.update_every
+
+    def next_step(self, step: int | None) -> int:
+        if step is None:
+            return self.step + 1
+        step = integer("step", step)
+        if step < self.step:
+            raise ValueError(
+                f"update(step={step}) is behind the average, which is at step {self.step}. "
+                f"To start again from there, call reset(step={step})."
+            )
+        return step
+
+    def decay_for(self, step: int, given: float | None) -> float | None:
+        """The decay to apply on moving to `step`: 0 is a copy, and None is no work."""
+        if self.waiting:
+            return 0.0 if step >= self.first_copy else None
+        before, last = self.averaged_steps(self.step), self.averaged_steps(step)
+        if last == before:
+            return None
+        if given is not None:
+            return given
+        if isinstance(self.schedule, Window):
+            decay = self.schedule.decay_over(before, last, self.averaged_steps(self.reset_step))
+            return None if decay == 1 else decay
+        return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
+
+    def _scheduled(self, n: int) -> float:
+        decay = self.schedule(n)
+        try:
+            return fraction("A decay", decay)
+        except ValueError as error:
+            raise EMAError(f"The schedule {self.schedule!r} fails at n={n}. {error}") from None
+
+    def move(self, step: int, decay: float | None) -> None:
+        # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
+        if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
+            self.num_updates += 1
+            self.last_decay = decay
+            self.start_share *= decay
+        self.step = step
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(
+            self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share
+        )
+
+    def set(self, counters: Counters) -> None:
+        self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share = counters

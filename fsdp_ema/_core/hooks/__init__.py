@@ -1,0 +1,1 @@
+"""When an average steps: hooks on optimizers, and the end of a trainer's batch."""

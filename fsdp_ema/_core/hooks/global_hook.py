@@ -1,0 +1,87 @@
+"""The hook on all optimizers of the process, which sees each step of averaged weights.
+
+[Note: the steps]
+An attached average steps after the last optimizer that was listed. One hook on all optimizers of
+the process keeps the average from standing still in silence: it counts the steps that write
+tracked weights, and refuses the optimizer that has made too many with no step of the average. The
+same hook tells an average where it starts, and tells a trainer whether a batch has had a step.
+"""
+
+from collections.abc import Hashable
+from contextlib import nullcontext, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ...errors import EMAError
+from ..average.average import Engine, living
+from ..torch import step_internals
+from .dummy_steps import _is_dummy
+from .optimizers import parameters_of
+from .trainer_steps import TrainerSteps
+
+MOST_STEPS_UNAVERAGED = 100
+
+
+def _identity(engine: Engine, optimizer: Optimizer) -> tuple[object, int] | None:
+    """What an optimizer is to an average, also if it is made anew for each step: its class and the
+    first tracked tensor that it holds. None if it holds none."""
+    slots = (slot for record in engine.shadow.records for slot in record.slots)
+    tracked = {id(table.get(key)) for table, key in slots}
+    held = (id(parameter) for parameter in parameters_of(optimizer) if id(parameter) in tracked)
+    return next(((type(optimizer), first) for first in held), None)
+
+
+def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Engine, Hashable]]:
+    found: list[tuple[Engine, Hashable]] = []
+    for engine in list(living):
+        if (engine.start or engine.is_attached) and (identity := _identity(engine, optimizer)):
+            found.append((engine, identity))
+    closure = kwargs.get("closure", [*args, None][1])
+    if not found or step_internals.is_nested_step(optimizer) or _is_dummy(optimizer, closure):
+        return []
+    return found
+
+
+def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    averages = _real_step_for(optimizer, args, kwargs)
+    for engine, identity in averages:
+        is_in_trainer = engine.optimizers and isinstance(engine.optimizers[0], TrainerSteps)
+        if engine.optimizer_steps[identity] >= MOST_STEPS_UNAVERAGED and not is_in_trainer:
+            raise EMAError(
+                f"This {type(optimizer).__name__} has stepped averaged weights "
+                f"{MOST_STEPS_UNAVERAGED} times with no step of the attached average, which steps "
+                "only after the last optimizer given to attach(). Call remove() on the handle, and"
+                " attach it to the optimizer that steps now, or call update() yourself."
+            )
+    for engine, identity in averages:
+        # An average that is not attached must not stop the optimizer. Its update() will say why.
+        with nullcontext() if engine.is_attached else suppress(EMAError):
+            engine.release_weights()
+            engine.require_ready("step the optimizer")
+            if engine.start and not engine.rule.waiting:
+                engine.start.before_step(identity)
+        if engine.is_attached:
+            engine.optimizer_steps[identity] += 1
+
+
+def _after_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """A fused optimizer's step and hooks run even when GradScaler skips the step."""
+    if hasattr(optimizer, "found_inf"):
+        for engine in [each for each in living if each.optimizer_steps]:
+            identity = _identity(engine, optimizer)
+            if identity and not step_internals.is_nested_step(optimizer) and optimizer.found_inf:
+                engine.optimizer_steps[identity] -= 1
+
+
+@cache
+def watch_all_optimizers() -> None:
+    # A compiled optimizer.step must run the hooks as they are, and not trace them.
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_any_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_any_step))

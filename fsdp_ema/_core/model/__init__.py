@@ -1,0 +1,1 @@
+"""A model as a set of named tensors: finding, filtering, watching and swapping them."""

@@ -1,0 +1,72 @@
+"""The copy of a live tensor that a swap keeps, and how it is put back."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..torch import dtensor, overwriting, pinned_memory
+from .scan import Entry
+
+
+def _can_be_copied(buffer: Tensor) -> bool:
+    return not buffer.is_meta and not dtensor.is_encoded(buffer)
+
+
+def _copies(entries: list[Entry], device: torch.device | None) -> list[Tensor]:
+    def leaves_its_device(shard: Tensor) -> bool:
+        return device == torch.device("cpu") and not shard.is_cpu and shard.layout == torch.strided
+
+    leaving = [entry for entry in entries if leaves_its_device(dtensor.local(entry.tensor))]
+    on_host = dict(
+        zip(
+            leaving,
+            pinned_memory.host_copies([(e.tensor, e.tensor.dtype) for e in leaving]),
+            strict=True,
+        )
+    )
+    return [on_host[e] if e in on_host else dtensor.clone(e.tensor, device=device) for e in entries]
+
+
+@dataclass
+class _Backup:
+    """The live value of one tensor during a swap."""
+
+    entry: Entry
+    originals: list[Tensor]  # the objects that the modules held, one for each of the entry's names
+    values: Tensor
+    scale: Tensor | None
+
+    def destinations(self) -> list[Tensor]:
+        """Where the live value belongs now. The model may have changed inside the swap."""
+        if self.entry.is_buffer:
+            return self._rebound_buffer()
+        # A parameter that was deleted or renamed may still be the optimizer's. One that took its
+        # place, as after `to()`, holds the average.
+        present = [table.get(key) for table, key in self.entry.slots]
+        found = {id(each): each for each in (*self.originals, *present) if each is not None}
+        return list(found.values())
+
+    def _rebound_buffer(self) -> list[Tensor]:
+        """Undo a forward pass's `self.buffer = ...`."""
+        original = self.originals[0]
+        table, key = self.entry.slots[0]
+        if key not in table:
+            return []  # it was deleted
+        now = table[key]
+        has_old_shape = now is not None and now.shape == self.values.shape
+        if has_old_shape and (now.device, now.dtype) != (original.device, original.dtype):
+            return [now]  # the model was moved or cast
+        if not has_old_shape and not self.entry.persistent:
+            return []  # a cache that was regrown: its module keeps the new length beside it
+        if original.shape != self.values.shape:
+            original.resize_(self.values.shape)
+        for (table, key), tensor in zip(self.entry.slots, self.originals, strict=True):
+            table[key] = tensor
+        return [original]
+
+    def put_into(self, tensor: Tensor) -> None:
+        # A backup is never written again, so a copy from the host needs no wait.
+        into = dtensor.local(tensor)
+        overwriting.overwrite(into, dtensor.local(self.values), non_blocking=not into.is_cpu)
+        overwriting.set_scale(tensor, self.scale)

@@ -1,0 +1,235 @@
+"""Putting other values into a model, and taking them out again.
+
+A swap backs up this rank's shards, copies the averages over them, and later copies the backups
+back. Nothing is communicated: the next forward pass all-gathers the new shards as it always does.
+That only works from the sharded state, so the model is resharded at both ends. A forward pass with
+no backward pass leaves unsharded parameters behind, which FSDP2 would otherwise use again.
+
+Being applied is a state of the model and not of one EMA. A second EMA or a checkpoint must be able
+to tell that the model's values are not the training weights, whoever swapped them. So all open
+swaps are listed here, each with the modules that it has touched.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.messages import cause, listing
+from ...errors import EMAError
+from ..torch import dtensor, layouts, overwriting
+from . import eval_caches
+from .backup import _Backup, _can_be_copied, _copies
+from .scan import Entry, Place, Scan
+
+# The open swaps, outermost first, for finding those of a module's ancestors and children.
+_open: WeakValueDictionary[int, "Swap"] = WeakValueDictionary()
+_numbers = count()
+
+
+def over(modules: Iterable[nn.Module]) -> list["Swap"]:
+    """The open swaps that hold tensors of any of these modules, outermost first."""
+    if not _open:
+        return []
+    identities = set(map(id, modules))
+    return [swap for swap in _open.values() if not identities.isdisjoint(swap.owners)]
+
+
+def holds_any(entries: Iterable[Entry]) -> bool:
+    """Whether an open swap has put other values into one of these tensors."""
+    swaps = list(_open.values())
+    return bool(swaps) and any(entry.place in each.backups for entry in entries for each in swaps)
+
+
+def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
+    if over(module for part in parts for module in part.modules()):
+        raise EMAError(
+            f"Cannot {action} while averaged weights are applied to the model: they would be "
+            "taken for the training weights. Leave apply_to_model(), or call restore(), first."
+        )
+
+
+def unswapped(scan: Scan) -> dict[str, Tensor]:
+    """The live value of each tensor: what it was before any swap."""
+    values = {entry.name: entry.tensor for entry in scan.entries}
+    swaps = over(scan.modules)
+    if not swaps:
+        return values
+    for entry in scan.entries:
+        backups = [swap.backups[entry.place] for swap in swaps if entry.place in swap.backups]
+        if not backups:
+            continue
+        backup = backups[0]  # the outermost swap that touched a tensor has its live value
+        if entry.is_buffer and backup.values.shape != entry.tensor.shape:
+            continue
+        values[entry.name] = backup.values
+    return values
+
+
+def applied_by(scan: Scan) -> object:
+    """Whose values the model holds now, or None."""
+    swaps = over(scan.modules)
+    return swaps[-1].applier if swaps else None
+
+
+class _Anchor:
+    """On a module, it keeps a swap alive for as long as the model. A copy of the model has none."""
+
+    def __init__(self, swap: "Swap") -> None:
+        self.swap = swap
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, ()
+
+
+class Swap:
+    """Writes `values` into the model, with a backup of them, of `tracked` and of every buffer."""
+
+    def __init__(
+        self,
+        applier: object,
+        scan: Scan,
+        values: Mapping[str, Tensor],
+        tracked: Mapping[str, Tensor],
+        backup_device: torch.device | None,
+    ) -> None:
+        self.applier = applier
+        self.backups: dict[Place, _Backup] = {}
+        self.owners: set[int] = set()  # the modules that hold the tensors, by identity
+        self.afterwards: list[Callable[[], object]] = []  # called once the live weights are back
+        self.is_ending = False
+        self._scan = scan
+        self._modes_before = scan.modes.get()
+        self._modes_after: dict[nn.Module, bool] | None = None
+        self._had_derived = scan.modes.any_derived()
+        writes, to_back_up = [], []
+        for entry in scan.entries:
+            tensor = entry.tensor
+            changes = values[entry.name] is not tensor
+            if changes:
+                writes.append((tensor, values[entry.name]))
+            # A forward pass writes buffers, and a change of mode may write frozen weights.
+            is_volatile = entry.is_buffer or scan.modes.may_rewrite(entry.owners)
+            may_change = entry.name in tracked or (is_volatile and _can_be_copied(tensor))
+            if changes or may_change:
+                to_back_up.append(entry)
+                self.owners.update(map(id, entry.owners))
+        if self._merged_layers():
+            raise EMAError(
+                "Cannot apply the average while a peft adapter is merged into the base weights, "
+                "which then hold the live adapter. Call unmerge_adapter() first."
+            )
+        for entry, copy in zip(to_back_up, _copies(to_back_up, backup_device), strict=True):
+            scale = overwriting.scale_of(entry.tensor)
+            self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
+        self._number = next(_numbers)
+        self._anchor_name = f"_fsdp_ema_swap_{self._number}"
+        try:
+            vars(scan.parts[0])[self._anchor_name] = _Anchor(self)
+            _open[self._number] = self
+            with scan.rewriting(tensor for tensor, _ in writes):
+                # Values, not pointers: FSDP2 gathers from storage that the shards are views of.
+                overwriting.overwrite_all((dtensor.local(t), dtensor.local(v)) for t, v in writes)
+        except BaseException:
+            self.restore()
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return self._number in _open
+
+    def _merged_layers(self) -> list[Any]:
+        merged = eval_caches.merged_layers(self._scan.modules)
+        return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
+
+    def _inner(self) -> list["Swap"]:
+        later = (swap for number, swap in _open.items() if number > self._number)
+        return [swap for swap in later if not self.owners.isdisjoint(swap.owners)]
+
+    def require_innermost(self) -> None:
+        if any(not swap.is_ending for swap in self._inner()):
+            raise EMAError(
+                "Another swap was applied to the model after this one and is still open. "
+                "Swaps end in reverse order: restore that one first."
+            )
+
+    def restore(self) -> None:
+        """Undo this swap, and first any that were opened inside it and left open."""
+        self.is_ending = True
+        try:
+            self._undo()
+        except (KeyboardInterrupt, SystemExit):
+            self._undo()  # half-averaged weights must not reach a handler that saves them
+            raise
+
+    def _undo(self) -> None:
+        """It can be cut short anywhere and run again. No failure keeps it from other tensors."""
+        if not self.is_open:
+            return
+        failures: list[Exception] = []
+        for swap in reversed(self._inner()):
+            with _noting(failures):
+                swap.restore()
+        with _noting(failures):
+            self._scan.fsdp.forget_interrupted_pass()
+            self._scan.fsdp.reshard()
+        with _noting(failures):
+            self._scan.prepare_to_overwrite(b.originals[0] for b in self.backups.values())
+        with _noting(failures):
+            for layer in self._merged_layers():
+                layer.unmerge()  # while it still holds the adapter that was merged
+            self._modes_after = self._modes_after or self._scan.modes.get()
+            self._scan.modes.drop_derived()
+        reshaped = self._put_back(failures)
+        # The backups are of the modes at the start. In those, the modules derive once more, and get
+        # the backups again, since those have it already. Only then do they take the user's modes.
+        with _noting(failures):
+            self._scan.modes.set(self._modes_before)
+            if self._had_derived:
+                self._put_back(failures)
+            self._scan.modes.set(self._modes_after or self._modes_before)
+            self._scan.fsdp.after_write()
+        if failures:
+            # The swap stays open, so that the backups last and no step or save can follow.
+            raise EMAError(
+                f"Could not give all of the model's tensors their live values back "
+                f"({cause(failures[0])}). Once that is fixed, call restore() on the EMA."
+            ) from failures[0]
+        self._close()
+        if reshaped:
+            raise EMAError(
+                f"{listing(reshaped)} got another shape or sharding inside apply_to_model(), so "
+                "the live value no longer fits. All other tensors have theirs back. Change the "
+                "model outside a swap."
+            )
+
+    def _put_back(self, failures: list[Exception]) -> list[str]:
+        """Returns the names whose backups no longer fit."""
+        reshaped = []
+        for backup in self.backups.values():
+            with _noting(failures):
+                for tensor in backup.destinations():
+                    if layouts.layout(tensor) == layouts.layout(backup.values):
+                        backup.put_into(tensor)
+                    else:
+                        reshaped.append(backup.entry.name)
+        return reshaped
+
+    def _close(self) -> None:
+        del _open[self._number]
+        vars(self._scan.parts[0]).pop(self._anchor_name, None)
+        self.backups = {}
+        while self.afterwards:
+            self.afterwards.pop(0)()
+
+
+@contextmanager
+def _noting(failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.append(error)

@@ -1,0 +1,48 @@
+"""One averaged tensor, with what is needed to find its live tensor again."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..model.scan import Entry, Table
+from ..torch import aliasing
+from ..torch.aliasing import View
+
+# torch.nn.utils.prune renames `weight` to `weight_orig`, and puts a buffer `weight_mask` beside it.
+_PRUNED, _MASK = "_orig", "_mask"
+
+
+@dataclass(eq=False)
+class Tracked:
+    """One average, with what its live tensor was at the last scan."""
+
+    average: Tensor
+    names: list[str]
+    slots: list[tuple[Table, str]]
+    view: View | None
+    live_dtype: torch.dtype
+    is_buffer: bool
+    masks: dict[str, Tensor]  # if it is pruned: the mask, by the name that it had before
+    follows_live: bool  # see [Note: the start]
+
+    @classmethod
+    def of(cls, entry: Entry, average: Tensor, follows_live: bool) -> "Tracked":
+        masks = {}
+        for name, (_, key), owner in zip(entry.names, entry.slots, entry.owners, strict=True):
+            if key.endswith(_PRUNED):
+                mask = getattr(owner, key.removesuffix(_PRUNED) + _MASK, None)
+                if isinstance(mask, Tensor):
+                    masks[name.removesuffix(_PRUNED)] = mask
+        tensor = entry.tensor
+        view = aliasing.view_of(tensor)
+        return cls(
+            average,
+            entry.names,
+            entry.slots,
+            view,
+            tensor.dtype,
+            entry.is_buffer,
+            masks,
+            follows_live,
+        )

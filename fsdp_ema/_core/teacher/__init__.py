@@ -1,0 +1,1 @@
+"""The module given as `target=`, which is kept equal to the average."""

@@ -1,0 +1,1 @@
+"""What the core needs to know of torch: DTensor, FSDP2, memory, and private names."""

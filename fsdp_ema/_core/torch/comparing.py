@@ -1,0 +1,45 @@
+"""Telling whether tensors have the same bits, directly or by a hash."""
+
+from collections.abc import Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+
+from .tensors import _flat_pieces, as_bytes, in_step, read_all
+
+
+def has_values(tensor: Tensor, values: Tensor) -> bool:
+    """Whether `tensor.copy_(values)` would change nothing. The shapes must be equal."""
+    for ours, theirs in in_step(tensor.detach(), values.detach(), limit=1 << 22):
+        if not torch.equal(as_bytes(ours), as_bytes(theirs.to(ours))):
+            return False
+    return True
+
+
+def _host_fingerprint(tensor: Tensor) -> int:
+    total = 0
+    for piece in _flat_pieces(tensor):
+        total = xxhash.xxh3_64_intdigest(as_bytes(piece).numpy().data, total)
+    return total
+
+
+def _device_sums(tensor: Tensor) -> Tensor:
+    """Sums of the bits, with no copy. Those of every second and third word tell the order too."""
+    data = as_bytes(tensor)
+    words = (
+        data.view(torch.int16 if tensor.itemsize == 2 else torch.int32)
+        if tensor.itemsize > 1
+        else data
+    )
+    return torch.stack([words[::step].sum(dtype=torch.int64) for step in (1, 2, 3)])
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
+    """A hash of each tensor's bits, computed where it lives. It depends on the kind of device."""
+    sums = iter(read_all([_device_sums(each) for each in tensors if not each.is_cpu]))
+    return [_host_fingerprint(each) if each.is_cpu else hash(tuple(next(sums))) for each in tensors]
+
+
+def fingerprint(tensor: Tensor) -> int:
+    return fingerprints([tensor])[0]

@@ -1,0 +1,82 @@
+"""Plain tensors as pieces and as bytes, so that work on any size needs bounded memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Values that are cast to `widest` at a time.
+WIDE_PIECE = 1 << 17
+
+
+def pieces(tensor: Tensor, limit: int) -> Sequence[Tensor]:
+    """Views of at most `limit` values that cover `tensor`. They depend on its shape alone."""
+    if tensor.numel() <= limit:
+        return [tensor]
+    if rows := limit // (tensor.numel() // len(tensor)):
+        return tensor.split(rows)
+    return [piece for row in tensor.unbind() for piece in pieces(row, limit)]
+
+
+def in_step(*tensors: Tensor, limit: int = WIDE_PIECE) -> Iterator[tuple[Tensor, ...]]:
+    """The matching pieces of tensors of one shape."""
+    return zip(*(pieces(tensor, limit) for tensor in tensors), strict=True)
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def widest(tensor: Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64
+
+
+def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor, for loops that make one after another.
+
+    glibc reuses the aligned blocks of `torch.empty` so badly that it would hold on to about ten.
+    """
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+
+def host_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous copy in host memory of its own."""
+    return host_buffer(tensor.shape, dtype or tensor.dtype).copy_(tensor.detach())
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The bytes of the values in row-major order. They share memory where they can."""
+    flat = tensor.detach().contiguous()
+    if flat.is_conj() or flat.is_neg():
+        flat = flat.resolve_conj().resolve_neg()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """The reverse of `as_bytes`."""
+    if not len(data):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if data.data_ptr() % dtype.itemsize or data.storage_offset() % dtype.itemsize:
+        data = host_copy(data)
+    return data.view(dtype).view(tuple(shape))
+
+
+def read_all(numbers: Sequence[Tensor]) -> list[Any]:
+    """`tolist()` of each of some small tensors of one shape, with one wait for each device."""
+    found: dict[int, Any] = {}
+    for device in {each.device for each in numbers}:
+        there = [index for index, each in enumerate(numbers) if each.device == device]
+        found.update(zip(there, torch.stack([numbers[at] for at in there]).tolist(), strict=True))
+    return [found[index] for index in range(len(numbers))]
+
+
+def _flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    for piece in pieces(tensor.detach(), 1 << 20):
+        if piece.numel():
+            flat = piece.resolve_conj().reshape(-1).contiguous()
+            yield torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

@@ -1,0 +1,19 @@
+"""What every kernel of the update is given, and what it must do."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Move(NamedTuple):
+    """One update: `shadow.lerp_(live * gain, weight)`."""
+
+    weight: float
+    gain: float  # 1, but for a float32 shadow at a slow decay
+    seed: str  # for rounding a 16-bit shadow
+
+
+class Kernel(Protocol):
+    def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
+        """Move the shadows that it was made for towards `lives`."""

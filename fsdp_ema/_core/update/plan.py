@@ -1,0 +1,149 @@
+"""The plan of one update: the tracked tensors sorted into groups, with a kernel for each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..model.scan import Entry
+from ..model.watch import Watch
+from ..torch import dtensor, layouts
+from . import compiled_kernel, kernels
+from .batching import Scratch
+from .interface import Kernel, Move
+from .offload import Bus, Staged, route_between
+
+TRITON_DEVICES = ("cuda",)
+_SINGLE_PRECISION = (torch.float32, torch.complex64)
+
+
+class _Kind(NamedTuple):
+    """What the tensors of one group have in common."""
+
+    live_dtype: torch.dtype
+    live_device: torch.device
+    average_dtype: torch.dtype
+    average_device: torch.device
+    is_buffer: bool
+    fused: bool
+    mirror_dtype: torch.dtype | None  # set if the kernel writes the target too
+    # A 16-bit value's rounding noise depends on its position in the group. Ranks that hold
+    # replicas must round alike, so 16-bit averages on different meshes are kept apart.
+    mesh_and_placements: object
+
+
+@dataclass
+class _Group:
+    name: str  # of its first tensor
+    pick: Callable[[list[Tensor]], Sequence[Tensor]]  # its live shards, from the watch's
+    kernel: Kernel
+    bus: Bus | None
+    kind: _Kind
+
+
+def _picker(positions: list[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """Takes these positions of a list, with no Python loop."""
+    span = slice(positions[0], positions[0] + len(positions))
+    is_one_run = positions == list(range(span.start, span.stop))
+    return itemgetter(span) if is_one_run else itemgetter(*positions)
+
+
+def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
+    """Whether the Triton kernel can take the two tensors as flat memory, value for value."""
+    is_dense = other.is_contiguous() or other.is_contiguous(memory_format=torch.channels_last)
+    has_same_order = live.stride() == other.stride() or (
+        live.is_contiguous() and other.is_contiguous()
+    )
+    are_floats = {live.dtype, other.dtype} <= {torch.float16, torch.bfloat16, torch.float32}
+    return is_dense and has_same_order and are_floats and live.device == other.device
+
+
+def _kind_of(entry: Entry, average: Tensor, mirror: Tensor | None, may_fuse: bool) -> _Kind:
+    live, shard = dtensor.local(entry.tensor), dtensor.local(average)
+    mirror_dtype = None
+    if live.device.type in TRITON_DEVICES:
+        fused = may_fuse and _fits_one_pass(live, shard)
+        if fused and mirror is not None and _fits_one_pass(live, mirror):
+            mirror_dtype = mirror.dtype
+    else:
+        # An offloaded update is bound by the bus, and each of its batches would be compiled anew.
+        fused = may_fuse and live.device == shard.device and compiled_kernel.can_fuse(shard, live)
+    layout = layouts.layout(entry.tensor)[1:] if shard.itemsize < 4 else None
+    return _Kind(
+        live.dtype,
+        live.device,
+        shard.dtype,
+        shard.device,
+        entry.is_buffer,
+        fused,
+        mirror_dtype,
+        layout,
+    )
+
+
+class Updater:
+    """Moves `averages` towards the live tensors. It is good for as long as `watch` holds."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        averages: Mapping[str, Tensor],
+        mirrors: Mapping[str, Tensor],
+        watch: Watch,
+        fused: bool,
+    ) -> None:
+        self.watch, self._mirrors = watch, mirrors
+        self.mirrored: set[str] = set()  # the names whose `mirrors` an update writes
+        self.buses: dict[torch.device, Bus] = {}
+        self._scratches: dict[torch.device, Scratch] = {}
+        alike: dict[_Kind, list[str]] = defaultdict(list)
+        # Buffers go first, since an overlapped update has to wait for them.
+        for entry in sorted(entries, key=lambda entry: not entry.is_buffer):
+            if dtensor.local(entry.tensor).numel():
+                kind = _kind_of(entry, averages[entry.name], mirrors.get(entry.name), fused)
+                alike[kind].append(entry.name)
+        with torch.inference_mode(False):
+            self._groups = [self._group(kind, names, averages) for kind, names in alike.items()]
+
+    def _group(self, kind: _Kind, names: list[str], averages: Mapping[str, Tensor]) -> _Group:
+        shards = [dtensor.local(averages[name]) for name in names]
+        pick = _picker([self.watch.index[name] for name in names])
+        kernel: Kernel
+        if kind.fused and kind.live_device.type in TRITON_DEVICES:
+            from .triton_kernel import OnePass  # importing Triton takes a second
+
+            mirrors = [self._mirrors[name] for name in names if kind.mirror_dtype]
+            self.mirrored.update(names if mirrors else ())
+            kernel = OnePass(shards, pick(self.watch.shards() or []), mirrors, kind.is_buffer)
+            return _Group(names[0], pick, kernel, None, kind)
+        make_kernel = partial(
+            kernels.make, live_dtype=kind.live_dtype, buffers=kind.is_buffer, fused=kind.fused
+        )
+        route = route_between(kind.live_device, kind.average_device)
+        if route is None:
+            device = kind.live_device
+            scratch = self._scratches.setdefault(device, Scratch(device))
+            kernel = make_kernel(shards, scratch=scratch)
+            return _Group(names[0], pick, kernel, None, kind)
+        if route.device not in self.buses:
+            self.buses[route.device] = Bus(route.device)
+        bus = self.buses[route.device]
+        make_kernel = partial(make_kernel, scratch=bus.scratch)
+        kernel = Staged(shards, kind.live_dtype, bus, make_kernel, route.shadow_is_remote)
+        return _Group(names[0], pick, kernel, bus, kind)
+
+    @torch.no_grad()
+    def run(self, live_shards: list[Tensor], move: Move, overlap: bool) -> None:
+        """With `overlap`, it goes on reading the live shards after it has returned."""
+        for group in self._groups:
+            gain = move.gain if group.kind.average_dtype in _SINGLE_PRECISION else 1.0
+            own_move = Move(move.weight, gain, f"{move.seed}/{group.name}")
+            group.kernel(group.pick(live_shards), own_move)
+            # The forward pass writes buffers, so they are never left to overlap with it.
+            if group.bus and (group.kind.is_buffer or not overlap):
+                group.bus.release_weights()

@@ -1,0 +1,1 @@
+"""Model folders as transformers, diffusers and peft expect them."""

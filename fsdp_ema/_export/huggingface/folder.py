@@ -1,0 +1,58 @@
+"""What a library expects to find in a folder, as data that a checkpoint can record."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..._base.dtypes import dtype_name
+from ...errors import EMAError
+from ..file_names import STEMS, stem_of
+
+
+@dataclass
+class Folder:
+    stem: str = "model"
+    can_shard: bool = True
+    files: dict[str, str] = field(default_factory=dict)  # the configs and code, by name
+    conversion: dict[str, Any] | None = None  # see `conversion`
+    metadata: dict[str, str] = field(default_factory=dict)  # for each weight file
+    index: dict[str, Any] = field(default_factory=dict)  # for the index of the shards
+    config_has_dtype: bool = False
+    left_out: list[str] = field(default_factory=list)  # averaged, but no part of an adapter
+    # The model's keys that stay in float32, by the name of the dtype that is asked.
+    float32: dict[str, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # It may come from a stranger's checkpoint, and must not lead out of the folder.
+        if self.stem not in STEMS or not all(re.fullmatch(r"\w[\w.+ -]*", n) for n in self.files):
+            raise EMAError(f"A model's folder cannot have {[self.stem, *self.files]}. Pass --like.")
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.stem}.safetensors.index.json"
+
+    def sources(self) -> set[str] | None:
+        """The keys of the model that go into the files, or None for all."""
+        steps = self.conversion["steps"] if self.conversion else ()
+        return {step for step in steps if isinstance(step, str)} or None
+
+    def texts(self, dtype: torch.dtype | None) -> dict[str, str]:
+        """`files`, for weights that are cast to `dtype`."""
+        if not (dtype and self.config_has_dtype):
+            return self.files
+        config = json.loads(self.files["config.json"])
+        config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(dtype)
+        return self.files | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
+
+    def rivals(self, present: Iterable[str]) -> list[str]:
+        """The files among `present` that a library would load in place of ours, or over them."""
+        if not self.can_shard:
+            return []  # an adapter may lie beside its base
+        # diffusers loads LoRA weights only when it is asked to.
+        fine = (self.stem, None, *["pytorch_lora_weights"] * (self.stem != "model"))
+        older = ["diffusion_pytorch_model.bin"] * (self.stem == "model") + ["adapter_model.bin"]
+        return sorted(name for name in present if stem_of(name) not in fine or name in older)

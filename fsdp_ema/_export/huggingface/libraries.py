@@ -1,0 +1,114 @@
+"""Describing the folder that transformers, diffusers or peft would write for a model.
+
+None of these packages is imported unless the model comes from it.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, is_dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from ..._base.dtypes import dtype_name
+from ..._core.torch import module_internals
+from ..source import Spec
+from . import fsdp_subclasses, recording
+from .adapters import _adapter, _adapter_name
+from .folder import Folder
+from .model_info import _generation_config, _is_a, _written_by, has_adapter
+
+# How transformers converts each model's keys, with the specs that this was worked out for. For a
+# mixture of experts that takes seconds, and each save needs it.
+_conversions: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
+
+
+def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str]]:
+    """The keys that `from_pretrained` loads in float32, by the name of the dtype that is asked."""
+    patterns: dict[str, list[str]] = {"float16": [], "bfloat16": []}
+    for path, module in model.named_modules():
+        always = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        usually = list(getattr(module, "_keep_in_fp32_modules", None) or ())
+        if not always and not usually:
+            continue
+        if _is_a(module, "diffusers", "ModelMixin"):  # its names are whole words, for any dtype
+            always, usually = [rf"(?<![^.]){re.escape(name)}(?![^.])" for name in usually], []
+        start = re.escape(module_internals.without_wrappers(path))
+        for dtype, globs in (("float16", always + usually), ("bfloat16", always)):
+            patterns[dtype] += [f"{start}.*{glob.replace('*', '.*')}" for glob in globs]
+    matchers = {dtype: re.compile("|".join(each)) for dtype, each in patterns.items() if each}
+    keys = list(keys)
+    return {dtype: list(filter(matcher.match, keys)) for dtype, matcher in matchers.items()}
+
+
+def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
+    """How `model`'s own library stores a state dict with these `specs`.
+
+    With None, the keys are the caller's affair, and only the config is the library's.
+    """
+    with fsdp_subclasses.own_classes(model):
+        folder = _describe(model, specs, tracked)
+    folder.float32 = kept_in_float32(model, specs or ())
+    return folder
+
+
+def _describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
+    if has_adapter(model) and specs is not None:
+        return _adapter(model, _adapter_name(model, tracked), specs, tracked)
+    if _is_a(model, "peft", "PeftModel"):
+        model = model.get_base_model()
+    if _is_a(model, "transformers", "PreTrainedModel"):
+        return _transformers(model, specs)
+    if _is_a(model, "diffusers", "ModelMixin"):
+        files = {model.config_name: model.to_json_string()}
+        return Folder("diffusion_pytorch_model", files=files)
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "save_pretrained"):
+        return Folder(files=_written_by(config.save_pretrained))
+    if is_dataclass(config) and not isinstance(config, type):
+        config = asdict(config)
+    if isinstance(config, Mapping):
+        return Folder(files={"config.json": json.dumps(dict(config), indent=2, default=str) + "\n"})
+    return Folder()
+
+
+def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:
+    """`from_pretrained` makes again the ties that the model declares."""
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    dropped = {
+        key
+        for key, source in declared
+        if key in specs and source in specs and specs[key].source == specs[source].source
+    }
+    dropped.update(model._keys_to_ignore_on_save or ())
+    return [key for key in specs if key not in dropped]
+
+
+def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.dynamic_module_utils import custom_object_save
+
+    kind, config = type(model), copy.deepcopy(model.config)
+    config.architectures, config.dtype = [kind.__name__], dtype_name(model.dtype)
+
+    def write(folder: str) -> None:
+        if getattr(kind, "_auto_class", None):
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+
+    folder = Folder(
+        files=_written_by(write) | _generation_config(model),
+        index={"total_parameters": model.num_parameters()},
+        config_has_dtype=True,
+    )
+    if specs is not None:
+        kept = {key: specs[key] for key in _without_ties(model, specs)}
+        if model not in _conversions or _conversions[model][0] != kept:
+            notes = recording.record(partial(revert_weight_conversion, model), kept)
+            _conversions[model] = kept, notes
+        folder.conversion = _conversions[model][1]
+    return folder

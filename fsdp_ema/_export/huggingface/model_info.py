@@ -1,0 +1,30 @@
+"""Asking a model which library it comes from, and which text files that library writes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+
+def _is_a(model: object, package: str, name: str) -> bool:
+    kinds = type(model).__mro__
+    return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
+
+
+def has_adapter(model: object) -> bool:
+    return _is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _written_by(write: Callable[[str], object]) -> dict[str, str]:
+    """The text files that a library's own code writes."""
+    with TemporaryDirectory() as folder:
+        write(folder)
+        found = (file for file in sorted(Path(folder).iterdir()) if file.is_file())
+        return {file.name: file.read_text(encoding="utf-8") for file in found}
+
+
+def _generation_config(model: Any) -> dict[str, str]:
+    # Its save_pretrained() would refuse the whole export over an unused sampling flag.
+    if not model.can_generate():
+        return {}
+    return {"generation_config.json": model.generation_config.to_json_string()}

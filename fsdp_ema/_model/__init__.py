@@ -1,1 +1,0 @@
-"""A model as a set of named tensors: finding, watching, filtering and swapping them."""

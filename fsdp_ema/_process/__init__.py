@@ -1,0 +1,1 @@
+"""What the outer layers share with the whole process: its log, descriptors and random state."""

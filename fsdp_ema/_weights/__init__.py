@@ -1,0 +1,1 @@
+"""Weights that anyone has stored: opening them, and finding the average among them."""

@@ -1,0 +1,143 @@
+"""A checkpoint's model or average as a source of weights for an export, with no model code."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple, cast
+
+from .._base.dtypes import dtype_named
+from .._base.messages import listing
+from .._core.average import user_warnings
+from .._core.average.stored_form import Meta, TensorInfo
+from .._core.model.scan import is_extra_state
+from .._export.huggingface.folder import Folder
+from .._export.source import Lazy, Spec, Values
+from ..checkpoint._format.reader import Reader
+from ..errors import Damaged, EMAError
+from .checkpoint_keys import _own_model, at_or_under, averages, foreign_averages, models, names_at
+
+
+class Average(NamedTuple):
+    """A stored average. Another trainer's has no `meta`."""
+
+    keys: dict[str, str]  # the flat key of each name
+    described: dict[str, TensorInfo]  # by all names
+    meta: Meta | None
+
+
+def _choices(reader: Reader) -> str:
+    known = listing([*averages(reader), *foreign_averages(reader)], 20)
+    return f"Its averages: {known}. Its keys: {listing(reader.top_keys(), 20)}."
+
+
+def average(reader: Reader, key: str) -> Average:
+    if key in averages(reader):
+        meta = Meta.from_json(reader.value(f"{key}.meta"))
+        keys = reader.under(f"{key}.shadow")
+        # Plain dcp.save keeps the 'meta' of one pipeline stage only.
+        described = {name: TensorInfo([name], dtype=None, buffer=False) for name in keys}
+        described |= meta.by_name()
+        return Average(keys, described, meta)
+    inside = at_or_under(key, foreign_averages(reader))
+    if len(inside) > 1 and key not in inside:
+        raise EMAError(f"{key!r} in {reader.path} holds several averages. {_choices(reader)}")
+    keys = names_at(reader, inside[0] if len(inside) == 1 else key)
+    keys = {name: flat for name, flat in keys.items() if reader.spec(flat)}
+    if not keys:
+        raise EMAError(f"{reader.path} has no average {key!r}. {_choices(reader)}")
+    described = {name: TensorInfo([name], dtype=None, buffer=True) for name in keys}
+    return Average(keys, described, None)
+
+
+def stored_value(reader: Reader, key: str, source: str) -> Lazy:
+    return Lazy(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
+
+
+def model(reader: Reader, key: str) -> Values:
+    """The weights at `key`. The `source` of each is its name in the model, where that is known."""
+    sources = reader.models.sources.get(key, {})
+    values = {
+        name: stored_value(reader, flat, sources.get(name) or name)
+        for name, flat in names_at(reader, key).items()
+    }
+    if key in averages(reader) or not any(lazy.spec.dtype for lazy in values.values()):
+        raise EMAError(
+            f"{reader.path} has no model {key!r}. Its models: {listing(models(reader), 20)}. "
+            f"Its keys: {listing(reader.top_keys(), 20)}."
+        )
+    return values
+
+
+def refuse_computed(sources: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns `sources`, in which each key is then known to have a tensor behind it."""
+    if computed := [key for key, source in sources.items() if source is None]:
+        raise EMAError(
+            f"A state-dict hook of the model computes {listing(computed)}, which takes the "
+            "model's code. Load the checkpoint and call export() on the average."
+        )
+    return cast(dict[str, str], sources)
+
+
+def averaged_model(
+    reader: Reader, key: str, model_key: str | None, tracked_only: bool
+) -> tuple[Values, str | None]:
+    """What `export` gave for the average at `key`, and the key of the model that had the rest."""
+    keys, described, meta = average(reader, key)
+    if meta:
+        step, updates = (int(reader.value(f"{key}.{name}")) for name in ("step", "num_updates"))
+        user_warnings.warn_if_mostly_the_start(meta.counters(step, updates), meta.follows_live)
+
+    def averaged(name: str) -> Lazy:
+        item = described[name]
+        lazy = stored_value(reader, keys[name], item.names[0])
+        dtype = dtype_named(item.dtype) if item.dtype else lazy.spec.dtype
+        spec = lazy.spec._replace(dtype=dtype)
+        return Lazy(spec, lazy.read, is_average=True, is_buffer=item.buffer)
+
+    if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
+        of_foreign = None if meta else foreign_averages(reader).get(key)
+        model_key = of_foreign or _own_model(reader, key, described)
+    sources = reader.models.sources
+    if model_key is None or (tracked_only and not names_at(reader, model_key)):
+        if meta and not meta.whole_model and not tracked_only:
+            raise EMAError(
+                f"{reader.path} has no model of the average {key!r}, to hold what is not averaged. "
+                f"Its keys: {listing(reader.top_keys(), 20)}. Pass --model-key; or --tracked-only "
+                "for a part of the model, to be loaded over the rest."
+            )
+        own = refuse_computed(sources.get(key) or {name: name for name in described})
+        return {name: averaged(source) for name, source in own.items() if source in described}, None
+    refuse_computed(sources.get(model_key, {}))
+    values, used = {}, set()
+    for name, live in model(reader, model_key).items():
+        known = next((each for each in (live.spec.source, name) if each in described), None)
+        if known and not is_extra_state(name):
+            lazy = averaged(known)
+            if lazy.spec.shape == live.spec.shape:
+                used.add(lazy.spec.source)
+            read = live.read if meta and meta.follows_live else lazy.read
+            values[name] = lazy._replace(spec=lazy.spec._replace(dtype=live.spec.dtype), read=read)
+        elif not tracked_only:
+            values[name] = live
+    if unused := {item.names[0] for item in described.values()} - used:
+        raise EMAError(
+            f"The average {key!r} has {listing(sorted(unused))}, which {model_key!r} lacks or has "
+            "in another shape. If a state-dict hook makes those into other tensors, call export() "
+            f"in the run. Else give its own model as --model-key: {listing(models(reader))}."
+        )
+    return values, model_key
+
+
+def recorded_folder(reader: Reader, *keys: str | None) -> Folder | None:
+    """How the library of the first of these models or averages wants a folder, if it is known."""
+    libraries = reader.models.libraries
+    if (found := next((libraries[key] for key in keys if key in libraries), None)) is None:
+        return None
+    if "error" in found:
+        raise EMAError(
+            f"The run could not describe its model's folder: {found['error']} Export to a file, "
+            "or pass --like."
+        )
+    try:
+        return Folder(**found)
+    except TypeError as error:
+        raise Damaged(f"The manifest of {reader.path} is damaged ({error}).") from error

@@ -1,0 +1,46 @@
+"""Telling from a key's words whether it holds an average, live weights or optimizer state."""
+
+import re
+from collections.abc import Callable, Collection
+
+_AVERAGE = re.compile(
+    r"(?<![a-z])(ema|swa(?![a-z])|shadow|average[ds]?(?![a-z]))|(?<!sch)ema(?![a-z])"
+    r"|(?<!exp_)(?<!square_)(?<!grad_)(?<![a-z])avg(?![a-z])"
+)
+# What the libraries call the training weights that they keep inside an average's state.
+_LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
+_OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
+
+
+def is_marked(text: str) -> bool:
+    """Whether a key says that it holds an average of weights."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
+    # "ema.student" is the live network inside an average's state; "student_ema" is its average.
+    if any("student" in word and not _AVERAGE.search(word) for word in text.split(".")):
+        return False
+    return bool(_AVERAGE.search(text)) and not _LIVE.search(text) and not is_optimizer_state(text)
+
+
+def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
+    """`is_marked` for these keys. If nothing else is, a teacher is the average of its student."""
+    has_student = any("student" in key.lower() for key in keys)
+    if has_student and not any(map(is_marked, keys)):
+        return lambda text: "teacher" in text.lower() and not is_optimizer_state(text)
+    return is_marked
+
+
+def model_is_the_average(top_keys: Collection[str]) -> bool:
+    """Lightning's WeightAveraging, and our callback, move the live weights out of "state_dict"."""
+    return "current_model_state" in top_keys and "state_dict" in top_keys
+
+
+def may_be_exchanged(keys: Collection[str]) -> str | None:
+    """The name of a trainer that exchanges the two sets when it saves, so that marks mislead."""
+    top_keys = {key.partition(".")[0] for key in keys}
+    if "ema_state_dict" in top_keys and {"meta", "message_hub"} & top_keys:
+        return "mmengine"
+    return "Composer" if any(key.endswith("ema_weights_active") for key in keys) else None
+
+
+def is_optimizer_state(key: str) -> bool:
+    return bool(_OPTIMIZER.search(key))

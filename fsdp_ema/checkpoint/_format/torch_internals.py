@@ -1,0 +1,24 @@
+"""The private parts of `torch.distributed.checkpoint` that reading and writing its files need."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import IO, Any
+
+from ..._core.torch.private_api import needed_for
+
+
+def dcp_place_class() -> Any:
+    """The record in DCP's metadata of where an item's bytes are: (file, offset, length)."""
+    with needed_for("Writing a checkpoint"):
+        return import_module("torch.distributed.checkpoint.filesystem")._StorageInfo
+
+
+@needed_for("Reading a compressed checkpoint")
+def dcp_decompress(stream: IO[bytes], descriptors: Sequence[str], most_bytes: int) -> bytes:
+    registry = import_module("torch.distributed.checkpoint._extension").ExtensionRegistry()
+    for extension in registry.from_descriptor_list(descriptors):
+        stream = extension.transform_from(stream)
+    data = bytearray()
+    while len(data) < most_bytes and (piece := stream.read(1 << 20)):
+        data += piece
+    return bytes(data)

@@ -1,0 +1,1 @@
+"""How each kind of value in a state is saved and loaded."""

@@ -1,0 +1,326 @@
+"""Optimizers' state as a value of a checkpoint, by parameter name.
+
+    {"state": {name: the optimizer's own mapping}, "settings": {name: Settings}}
+
+Nothing goes by position, so pipeline stages do not collide and layers may be frozen or unfrozen
+between runs.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
+
+from ..._base.messages import listing
+from ..._core.hooks.optimizers import each_optimizer, parameters_of
+from ..._core.model.scan import Model, Scan, parts_of
+from ..._core.torch import dtensor, layouts
+from ...errors import EMAError
+from .._format import tree
+from .._format.contents import StoredSpec
+from .capture import Capture, Role
+from .group_options import IMPLEMENTATION, check_options, group_options
+from .item import Item
+from .plan import Plan
+from .trial_step import blank_state
+
+
+def may_be_infinite(key: str) -> bool:
+    """Whether an optimizer can go on with infinity in this state, as in Adam's `exp_avg_sq`."""
+    return bool(re.search(r"sq|sum|var|min|max|inf|best", key.rpartition(".")[2]))
+
+
+# torch's key for a state value that belongs to no parameter is any key that is no number. Under
+# this one we put the further top-level keys that some optimizers add to their `state_dict()`.
+_FURTHER = "__further_keys__"
+
+
+class Settings(NamedTuple):
+    """What is stored beside one parameter's state.
+
+    It is stored as a plain tuple. DCP keeps a tuple in one piece, so the keys of the options need
+    not be known before they are read.
+    """
+
+    stepped: bool  # if not, the stored state is a placeholder
+    options: dict[str, Any]  # of the parameter's group
+    shared: dict[Any, Any]  # state of no parameter; only an optimizer's first parameter has it
+
+
+class _Member(NamedTuple):
+    """One optimized parameter."""
+
+    name: str
+    parameter: Tensor
+    group: dict[str, Any]
+    optimizer: Optimizer
+    state: dict[Any, Any]
+    settings: Settings
+
+
+class OptimizerState(Item, Stateful):
+    """The state of one optimizer or several. Saving leaves a fresh optimizer fresh.
+
+    Args:
+        model: The model that has all the optimized parameters, or a list of pipeline parts.
+        optimizer: An optimizer, a list of them, or a container with a list `optimizers`.
+        *more: Further optimizers.
+
+    Raises:
+        ValueError: An argument is none of these.
+    """
+
+    def __init__(
+        self, model: Model, optimizer: Optimizer | Sequence[Optimizer], *more: Optimizer
+    ) -> None:
+        self._parts = parts_of(model)
+        self._optimizers = list(each_optimizer([optimizer, *more]))
+
+    def _names(self) -> dict[int, str]:
+        """The name of each optimized parameter, by its identity."""
+        known: dict[int, str] = {}
+        for entry in Scan(self._parts).entries:
+            for name, tensor in zip(entry.names, entry.tensors, strict=True):
+                known.setdefault(id(tensor), name)
+        names: dict[int, str] = {}
+        for parameter in chain.from_iterable(map(parameters_of, self._optimizers)):
+            if id(parameter) not in known:
+                raise EMAError(
+                    f"The optimizer has a parameter of shape {tuple(parameter.shape)} that is "
+                    "not in the model. Create the optimizer after fully_shard(); if it trains "
+                    "several networks, pass them in one nn.ModuleDict."
+                )
+            if id(parameter) in names:
+                raise EMAError(
+                    f"{names[id(parameter)]} is optimized twice. Give each of its optimizers "
+                    "an OptimizerState of its own."
+                )
+            names[id(parameter)] = known[id(parameter)]
+            layouts.require_known_sharding(names[id(parameter)], parameter)
+        return names
+
+    def _members(self) -> Iterator[_Member]:
+        names = self._names()
+        for optimizer in self._optimizers:
+            packed = optimizer.state_dict()
+            shared = _state_of_no_parameter(packed)
+            for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+                options = group_options(numbered)
+                for parameter, number in zip(group["params"], numbered["params"], strict=True):
+                    own = dict(packed["state"].get(number, {}))
+                    settings = Settings(bool(own), options, shared)
+                    yield _Member(names[id(parameter)], parameter, group, optimizer, own, settings)
+                    shared = {}
+
+    @staticmethod
+    def _state_or_blank(member: _Member) -> dict[Any, Any]:
+        if member.state or not member.parameter.requires_grad:
+            return member.state
+        return blank_state(member.optimizer, member.group, member.parameter)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the state, for plain DCP.
+
+        Returns:
+            The state by parameter name. Parameters that were never stepped get placeholders, which
+            loading ignores.
+
+        Raises:
+            EMAError: An optimized parameter is not in the model, or is optimized twice.
+        """
+        members = list(self._members())
+        return {
+            "state": {member.name: self._state_or_blank(member) for member in members},
+            "settings": {member.name: tuple(member.settings) for member in members},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load a state into the optimizers.
+
+        Args:
+            state: What `state_dict()` gave. Parameters that it lacks start fresh, and a group of
+                only those keeps its options.
+
+        Raises:
+            EMAError: It is the state of another kind of optimizer.
+        """
+        settings = {name: Settings(*stored) for name, stored in state["settings"].items()}
+        self._check_options(list(self._members()), settings)
+        self._load(state["state"], settings)
+
+    def _check_options(self, members: list[_Member], settings: Mapping[str, Settings]) -> None:
+        for optimizer in self._optimizers:
+            saved: dict[int, dict[str, Any]] = {id(group): {} for group in optimizer.param_groups}
+            for member in members:
+                if member.optimizer is optimizer and member.name in settings:
+                    saved[id(member.group)][member.name] = settings[member.name].options
+            for group in optimizer.param_groups:
+                if saved[id(group)]:
+                    check_options(optimizer, group_options(group), saved[id(group)])
+
+    def _load(self, state: Mapping[str, Any], settings: Mapping[str, Settings]) -> None:
+        """Turn the state by name into torch's state by position, and load that."""
+        names = self._names()
+        for optimizer in self._optimizers:
+            packed = {**optimizer.state_dict(), "state": {}}
+            loaded = {}
+            for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+                group_had: dict[str, Any] = {}  # the options of its first saved parameter
+                for parameter, number in zip(group["params"], numbered["params"], strict=True):
+                    name = names[id(parameter)]
+                    if name not in settings:
+                        continue
+                    group_had = group_had or settings[name].options
+                    packed["state"].update(settings[name].shared)
+                    if settings[name].stepped:
+                        packed["state"][number] = state[name]
+                        loaded[parameter] = state[name]
+                for key, value in group_had.items():
+                    if key not in IMPLEMENTATION:
+                        numbered[key] = tree.placed_like(value, group.get(key))
+            further = packed["state"].pop(_FURTHER, {})
+            optimizer.load_state_dict(packed | tree.placed_like(dict(further), packed))
+            if not _is_torchs(optimizer):
+                _undo_casts(optimizer, loaded)
+
+    def capture(self, key: str, capture: Capture) -> None:
+        """Store this rank's part of the state. For `save` to call."""
+        for member in self._members():
+            state = self._state_or_blank(member)
+            role = Role.SHARD_STATE if dtensor.is_sharded(member.parameter) else Role.UNCHECKED
+            nested = any(isinstance(value, Mapping | list) for value in state.values())
+            capture.add_nested((key, "state", member.name), state, role, outline=nested)
+            for name in member.state:  # placeholders are never loaded, and may be anything
+                flat = tree.flat((key, "state", member.name, str(name)))
+                capture.may_be_infinite[flat] = may_be_infinite(flat)
+            capture.add((key, "settings", member.name), tuple(member.settings), Role.UNCHECKED)
+        capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
+
+    def _kinds(self) -> list[str]:
+        return sorted({type(optimizer).__name__ for optimizer in self._optimizers})
+
+    def plan_load(self, key: str, plan: Plan) -> None:
+        """Check that the stored state fits. For `load` to call."""
+        reader, members = plan.reader, list(self._members())
+        if not reader.under(f"{key}.settings") and not reader.under(f"{key}.param_groups"):
+            raise plan.lacks(f"the optimizer {key!r}", "Check the key, or name it in optional=.")
+        reader.prefetch(key)
+        settings = _read_settings(key, members, plan)
+        self._check_options(members, settings)
+        kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
+        if set(kinds).isdisjoint(self._kinds()):
+            plan.differences.append(
+                f"The state of {listing(kinds)} is loaded into {listing(self._kinds())}. To start "
+                "that fresh, leave it out of the state."
+            )
+        state = {}
+        for member in members:
+            if member.name not in settings:
+                continue  # it was frozen then, and starts fresh
+            saved, prefix = settings[member.name], f"{key}.state.{member.name}"
+            if saved.stepped:
+                state[member.name] = _plan_state(member, saved.options, prefix, plan)
+            else:
+                plan.claim(reader.under(prefix).values())
+        plan.watch(f"{key}.state")
+        plan.steps.append(lambda: self._load(state, settings))
+
+
+def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:
+    """What torch's `state_dict()` has beyond the groups and each parameter's own state."""
+    shared = {key: value for key, value in packed["state"].items() if not isinstance(key, int)}
+    further = {key: packed[key] for key in packed if key not in ("state", "param_groups")}
+    if further:
+        shared[_FURTHER] = further
+    return shared
+
+
+def _undo_casts(optimizer: Optimizer, loaded: Mapping[Tensor, Mapping[Any, Any]]) -> None:
+    """`load_state_dict` casts all state to the parameter's dtype, float32 master weights too."""
+    for parameter, saved_state in loaded.items():
+        for key, cast in optimizer.state[parameter].items():
+            saved = saved_state.get(key)
+            if isinstance(saved, Tensor) and key != "step" and saved.dtype != cast.dtype:
+                optimizer.state[parameter][key] = saved.to(cast.device)
+
+
+def _read_settings(key: str, members: list[_Member], plan: Plan) -> dict[str, Settings]:
+    reader, settings = plan.reader, {}
+    # A run that adopts this package has what torch's get_optimizer_state_dict() gave: groups that
+    # list their parameters by name.
+    for group in reader.subtree(f"{key}.param_groups"):
+        for name in group["params"]:
+            stepped = bool(reader.under(f"{key}.state.{name}"))
+            settings[name] = Settings(stepped, group_options(group), {})
+    stored_keys = reader.under(f"{key}.settings")
+    for member in members:
+        if member.name in stored_keys:
+            settings[member.name] = Settings(*plan.read(stored_keys[member.name]))
+    return settings
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
+def _expected_state(
+    member: _Member, options: dict[str, Any], prefix: str, plan: Plan
+) -> dict[Any, Any]:
+    """State to load into: the optimizer's own, or else that of a trial step. It may be empty."""
+    if member.state:
+        return member.state
+    reader, parameter = plan.reader, member.parameter
+    # The state of torch's own optimizers is plain tensors. If each is a step count or is like the
+    # parameter, a trial step could tell nothing more.
+    plain = StoredSpec(parameter.shape, parameter.dtype), StoredSpec((), torch.float32)
+    specs = filter(None, map(reader.spec, reader.under(prefix).values()))
+    if _is_torchs(member.optimizer) and all(spec in plain for spec in specs):
+        return {}
+    group = dict(member.group)
+    for key, value in options.items():
+        group[key] = tree.placed_like(value, member.group.get(key))
+    return blank_state(member.optimizer, group, parameter)
+
+
+def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Plan) -> Any:
+    """One parameter's state, with tensors that the plan is going to fill."""
+    reader = plan.reader
+    expected = _expected_state(member, options, prefix, plan)
+    saved = reader.children(prefix)
+    needed = [key for key, value in expected.items() if isinstance(value, Tensor)]
+    lacking = [key for key in needed if str(key) not in saved]
+    if lacking:
+        raise EMAError(
+            f"The saved state of {member.name} has {listing(saved)}, but this "
+            f"{type(member.optimizer).__name__} also needs {listing(lacking)}. Use the optimizer "
+            "and options of the saved run, or leave it out of the state to start it fresh."
+        )
+
+    def place(key: str) -> Any:
+        spec = reader.spec(key)
+        if spec is None:
+            return plan.read(key)
+        tensor = expected.get(key.removeprefix(f"{prefix}."))
+        if not isinstance(tensor, Tensor):
+            tensor = _new_state(key, spec, member)
+        plan.read_later(key, tensor)
+        return tensor
+
+    return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), place)
+
+
+def _new_state(key: str, spec: StoredSpec, member: _Member) -> Tensor:
+    (shape, dtype), parameter = spec, member.parameter
+    if shape == parameter.shape and not key.endswith(".step"):
+        return dtensor.empty_like(parameter, dtype)
+    if shape and dtensor.is_sharded(parameter):
+        raise EMAError(
+            f"{key} has shape {shape}, and {member.name} has {tuple(parameter.shape)}, so it is "
+            "not known how to shard it. Use the optimizer and model of the saved run."
+        )
+    return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")

@@ -1,0 +1,186 @@
+"""Turning a present value into the saved one, in its own containers and tensors where they fit."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.messages import listing
+from ..._core.torch import comparing, dtensor, layouts, module_internals, overwriting
+from .._format import tree
+from .._format.contents import StoredSpec
+from .._format.tree import Node
+from .plan import Plan
+
+# Called once the tensors are read, it gives the loaded value.
+Later = Callable[[], Any]
+
+_SAME_STATE = "Load a checkpoint of the same model and state."
+
+
+def refill(container: Any, values: Any) -> Any:
+    """`container`, with exactly the `values` of a list or a dict."""
+    container.clear()
+    if isinstance(container, list):
+        container.extend(values)
+    else:
+        for key, value in values.items():  # Counter.update would add
+            container[key] = value
+    return container
+
+
+class Restorer:
+    """Plans to turn the present value into the saved one, filling the tensors that fit.
+
+    A load changes nothing until every rank has checked everything. So each method only tells the
+    plan what to read, and returns a `Later` that builds the value afterwards. With `in_place`, the
+    present lists and mappings are refilled, since the caller may hold references to them.
+    """
+
+    def __init__(self, plan: Plan, in_place: bool) -> None:
+        self._plan, self._reader, self._in_place = plan, plan.reader, in_place
+
+    def restore(self, prefix: str, current: object) -> Later:
+        if outline := self._reader.outline(prefix):
+            return self._node(outline, current)
+        # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
+        paths = self._reader.keys
+        is_taken_by_nested = paths.get(prefix, (prefix,)) != (prefix,)
+        if is_taken_by_nested and paths.get(f"{prefix}~") == (f"{prefix}~",):
+            prefix += "~"
+        if prefix in self._reader:
+            return self._leaf(prefix, None, current, False)
+        return self._by_present_keys(prefix, current)
+
+    def _node(self, node: Node, current: object, is_weight: bool = False) -> Later:
+        kind, *fields = node
+        if kind == tree.LEAF:
+            key, placed = fields
+            return self._leaf(key, placed, current, is_weight)
+        if kind == tree.MAP:
+            twin, slots = fields
+            return self._mapping(twin, dict(slots), current)
+        return self._list(fields[0], current)
+
+    def _list(self, saved: list[Node], current: Any) -> Later:
+        is_list = isinstance(current, list)
+        present = dict(enumerate(current)) if is_list else {}
+        items = [self._node(node, present.get(index)) for index, node in enumerate(saved)]
+        container = current if is_list and self._may_refill(current) else []
+        return lambda: refill(container, [item() for item in items])
+
+    def _mapping(self, twin: Any, saved: dict[Any, Node], current: Any) -> Later:
+        """`twin` is an empty mapping of the saved type, or None if that could not be stored."""
+        present = dict(current) if isinstance(current, Mapping) else {}
+        of_module = module_internals.is_module_state(current)
+        if present and tree.holds_weights(current):
+            saved = self._for_this_stage(saved, present, of_module)
+        items = {key: self._node(node, present.get(key), of_module) for key, node in saved.items()}
+
+        container = twin
+        if isinstance(current, MutableMapping) and (twin is None or type(twin) is type(current)):
+            if self._may_refill(current):
+                container = current
+            elif twin is None:
+                container = tree.empty_twin(current)
+        if container is None:
+            container = {}
+        return lambda: refill(container, {key: item() for key, item in items.items()})
+
+    def _may_refill(self, container: object) -> bool:
+        return self._in_place and self._plan.take(container)
+
+    def _for_this_stage(
+        self, saved: dict[Any, Node], present: dict[Any, Any], of_module: bool
+    ) -> dict[Any, Node]:
+        """A mapping of weights needs all that it has, and none of the other pipeline stages'."""
+        needed = [key for key, value in present.items() if isinstance(value, Tensor)]
+        missing = [key for key in needed if key not in saved]
+        if missing:
+            raise self._plan.lacks(listing(missing), _SAME_STATE)
+        kept = {}
+        for key, node in saved.items():
+            is_weight = of_module or tree.was_dtensor(node)
+            if key in present or not is_weight:
+                kept[key] = node
+        return kept
+
+    def _leaf(self, key: str, placed: str | None, current: Any, is_weight: bool) -> Later:
+        plan, spec = self._plan, self._reader.spec(key)
+        is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
+        if is_tensor:
+            layouts.require_known_sharding(key, current)
+        same_shape = is_tensor and spec and not current.is_meta and current.shape == spec.shape
+        if spec and same_shape and plan.is_filled(current) and not dtensor.is_encoded(current):
+            return self._tied(key, spec, current)
+        if is_tensor and (is_weight or tree.is_weight(current)):
+            plan.read_later(key, current, is_buffer=True)  # it must fit: a model holds this memory
+            return lambda: current
+        if spec is None:
+            value = tree.placed_like(plan.read(key), current)
+            return lambda: value
+
+        # An expanded tensor has a stride of 0, and so no room for each of its values.
+        is_fillable = same_shape and 0 not in current.stride() and plan.take(current)
+        if is_fillable and current.dtype == spec.dtype:
+            plan.read_later(key, current)
+            return lambda: current
+        fresh = self._new_tensor(key, spec, placed, current if is_tensor else None)
+        plan.read_later(key, fresh)
+        if is_fillable and current.is_floating_point() and fresh.is_floating_point():
+            # Something else may hold its memory, as a model does that of a detached weight.
+            plan.steps.append(partial(overwriting.overwrite, current, fresh))
+        return lambda: fresh
+
+    def _tied(self, key: str, spec: StoredSpec, current: Tensor) -> Later:
+        """For a tensor whose memory another key fills. It stays tied only if the values agree."""
+        own = dtensor.empty_like(current, spec.dtype)
+        self._plan.read_later(key, own)
+
+        def choose() -> Tensor:
+            agree = comparing.has_values(dtensor.local(current), dtensor.local(own))
+            return current if agree else own
+
+        return choose
+
+    def _new_tensor(
+        self, key: str, spec: StoredSpec, placed: str | None, current: Tensor | None
+    ) -> Tensor:
+        shape, dtype = spec
+        if placed and current is None:
+            # An optimizer's own state_dict() is empty at first, and its state goes as the weights.
+            for known in self._plan.into.values():
+                if (known.shape, layouts.placed(known)) == (shape, placed):
+                    return dtensor.empty_like(known, dtype)
+            self._plan.differences.append(
+                f"{key} was saved as a DTensor, and comes back whole. To get it sharded, put a "
+                "DTensor in its place before loading."
+            )
+        device = "cpu" if current is None or current.is_meta else current.device
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    def _by_present_keys(self, prefix: str, current: object) -> Later:
+        """With no outline, as in format 1 or another tool's checkpoint, go by what is here."""
+        reader, holder, missing = self._reader, {prefix: current}, []
+        steps: list[tuple[Any, Any, Later]] = []
+        for path, container, slot in tree.leaves(holder, prefix, (prefix,)):
+            key, value = tree.flat(path), container[slot]
+            if key in reader or reader.under(key):
+                # Empty now, it may have grown into a mapping or a list by the time it was saved.
+                of_module = module_internals.is_module_state(container)
+                later = self._node(reader.guessed_outline(key), value, of_module)
+                steps.append((container, slot, later))
+            elif not isinstance(value, Mapping):
+                missing.append(key)
+        if missing:
+            raise self._plan.lacks(listing(missing), _SAME_STATE)
+
+        def assign() -> Any:
+            for container, slot, later in steps:
+                if (value := later()) is not container[slot]:
+                    container[slot] = value
+            return holder[prefix]
+
+        return assign

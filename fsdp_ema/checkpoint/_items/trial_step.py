@@ -1,0 +1,35 @@
+"""Making an optimizer's state to load into, without stepping the optimizer itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._core.torch import dtensor
+from ..._process.random_state import same_random_state
+from . import torch_internals
+from .group_options import Options
+
+
+def blank_state(optimizer: Optimizer, group: Options, parameter: Tensor) -> dict[Any, Any]:
+    """State with the shapes, classes and placements that a first step gives.
+
+    Torch steps the optimizer itself to get them, which fires hooks and moves Adam's count. This
+    steps a twin on a copy. It is empty for one that cannot step so, such as LBFGS.
+    """
+    with torch.inference_mode(False):
+        stand_in = nn.Parameter(dtensor.clone(parameter))
+        stand_in.grad = torch.zeros_like(stand_in)
+        twin = torch_internals.blank_twin(optimizer, {**group, "params": [stand_in]})
+        with (
+            same_random_state(dtensor.local(parameter).device),
+            torch_internals.no_process_wide_step_hooks(),
+        ):
+            try:
+                twin.step()
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # any optimizer's own code
+                return {}
+    return twin.state_dict()["state"].get(0, {})
