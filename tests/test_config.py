@@ -1,3 +1,5 @@
+"""`EMA.from_config`, on settings as people write them."""
+
 import json
 import re
 from argparse import Namespace

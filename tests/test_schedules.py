@@ -1,3 +1,5 @@
+"""Each schedule gives the decays of its formula."""
+
 import dataclasses
 import doctest
 import math

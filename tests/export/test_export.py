@@ -1,3 +1,5 @@
+"""`export` and `async_export`: what the files hold, and what a failure leaves."""
+
 import io
 import json
 import math

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from fsdp_ema import checkpoint
+from fsdp_ema import EMA, checkpoint
 
 
 class Block(nn.Module):
@@ -146,3 +146,11 @@ def full_state(model, optimizer, ema):
         "optimizer": checkpoint.OptimizerState(model, optimizer),
         "ema": ema,
     }
+
+
+def averaged_layers():
+    """Three plain layers, their EMA after three updates, and its weights."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    follow(model, range(3), ema := EMA(model, 0.5))
+    return model, ema, whole(ema.weights())

@@ -1,4 +1,4 @@
-"""`copy_to` and `target=`."""
+"""`target=`: what may be a teacher, and that it equals the average after each update."""
 
 import pytest
 import torch
@@ -6,33 +6,9 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from models import Net, adam, follow, outputs, plain_outputs, shard, sharded_net, train, whole
-from ranks import on_shared_ranks, rank
+from ranks import on_shared_ranks
 from reference import Reference, assert_close, assert_same, pick
 from spies import Operations
-
-
-@on_shared_ranks(3)
-def test_copy_to_fills_a_sharded_module_a_plain_one_and_the_model_itself():
-    model = sharded_net()
-    model.gate.requires_grad_(False)
-    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
-    train(model, adam(model), range(3), ema.update, reference.update)
-    expected = plain_outputs(reference.state())
-    for other in (sharded_net(1), Net(2), model):
-        outputs(other)
-        with Operations() as operations:
-            ema.copy_to(other)
-        assert any("c10d" in name for name in operations.names) == (type(other) is Net)
-        torch.testing.assert_close(outputs(other), expected)
-
-
-@on_shared_ranks(2)
-def test_copy_to_a_module_that_does_not_fit_on_one_rank_raises_on_all():
-    ema, other = EMA(sharded_net()), Net(1, blocks=3 - rank())
-    before = whole(other)
-    with pytest.raises(EMAError, match=r"lacks blocks\.2"):
-        ema.copy_to(other)
-    assert_same(other, before)
 
 
 @pytest.mark.parametrize("options", [{}, {"start_step": 2, "update_every": 2}], ids=str)

@@ -1,3 +1,5 @@
+"""Which tensors are averaged, and under which names."""
+
 import math
 
 import pytest

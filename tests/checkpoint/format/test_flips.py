@@ -29,7 +29,7 @@ def test_a_flip_that_makes_the_format_look_newer_is_damage(tmp_path):
 
 
 def test_format_1_refuses_flips_in_the_zip_headers_that_its_checksums_leave_out(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/step-6", tmp_path / "step-6")
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/format-1/step-6", tmp_path / "step-6")
     file = tmp_path / "step-6/__0_0.distcp"
 
     def trial():

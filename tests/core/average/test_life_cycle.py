@@ -123,19 +123,6 @@ def test_with_update_every_a_targets_statistics_move_with_its_weights():
         assert_same(teacher, expected)
 
 
-@on_shared_ranks(2)
-def test_ranks_that_want_no_copy_pass_none():
-    model = sharded_net()
-    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
-    follow(model, range(2), ema, reference)
-    expected, plain = reference.state(), Net(1) if torch.distributed.get_rank() == 0 else None
-    ema.copy_to(plain)
-    if plain:
-        assert_close(plain, expected)
-    with pytest.raises(ValueError, match="a module or None"):
-        ema.copy_to(plain or "model")
-
-
 def test_mode_switches_of_a_schedule_free_optimizer_inside_a_swap_come_after_it():
     from schedulefree import AdamWScheduleFree
 

@@ -1,3 +1,5 @@
+"""`attach`: each real optimizer step gives exactly one update."""
+
 import math
 
 import pytest

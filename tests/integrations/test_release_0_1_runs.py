@@ -2,7 +2,7 @@
 
 That release wrote them with:
 
-    PYTHONPATH=<its checkout>:tests/support python tests/integrations/test_released_runs.py FOLDER
+    PYTHONPATH=<its checkout>:tests/support python tests/integrations/test_release_0_1_runs.py DIR
 """
 
 import shutil

@@ -1,3 +1,5 @@
+"""`health`: the distance from the live weights, in any layout."""
+
 import math
 
 import pytest
