@@ -16,8 +16,8 @@ from ._base.arguments import Group, StrPath, Transform
 from ._base.locations import Location, Url
 from ._comm import agreement, background, collective, copy_to, health
 from ._core.average import loading, stored_form
-from ._core.average.average import Engine, Use
-from ._core.average.holder import HasEngine
+from ._core.average.average import Average, Use
+from ._core.average.holder import HasAverage
 from ._core.average.step_rule import FORGETTING, LASTING, StepRule
 from ._core.hooks.attach import Handle
 from ._core.hooks.global_hook import watch_all_optimizers
@@ -26,9 +26,9 @@ from ._core.model.scan import Model, Scan, parts_of
 from ._core.model.swap import Swap
 from ._core.shadow.shadow import Shadow
 from ._core.teacher.pairing import Pairing, TargetNames
-from ._core.teacher.teacher import TargetSettings
+from ._core.teacher.teacher import TeacherSettings
 from ._core.torch import dtensor
-from ._export.averaged_state import Options
+from ._export.averaged_state import ExportOptions
 from ._export.export import Export
 from ._export.stream import WeightStream
 from ._weights import weight_files
@@ -37,7 +37,7 @@ from .config import parse
 from .schedules import Schedule
 
 
-class EMA(HasEngine, Stateful):
+class EMA(HasAverage, Stateful):
     """An exponential moving average of a model's weights, sharded as the model is.
 
     Args:
@@ -104,7 +104,7 @@ class EMA(HasEngine, Stateful):
         )
         shadow = Shadow(
             model,
-            Selection(include, exclude, buffers, has_target=target is not None),
+            Selection(include, exclude, buffers, has_teacher=target is not None),
             arguments.device(device),
             arguments.float_dtype(dtype),
             arguments.choice("fused", fused, False, True),
@@ -114,10 +114,10 @@ class EMA(HasEngine, Stateful):
         settings = None
         if target is not None:
             pairing = Pairing(target, target_names, follow)
-            settings = TargetSettings(pairing, store_in_target, self._starts_from_target)
+            settings = TeacherSettings(pairing, store_in_target, self._starts_from_target)
         elif store_in_target or target_names is not None:
             raise ValueError("store_in_target and target_names are for a target. Pass target= too.")
-        self._engine = Engine(rule, shadow, settings)
+        self._average = Average(rule, shadow, settings)
         watch_all_optimizers()
         self._applied: Swap | None = None
 
@@ -157,26 +157,26 @@ class EMA(HasEngine, Stateful):
     @property
     def decay(self) -> Schedule:
         """The schedule. Assign a number or a schedule to use it from the next update on."""
-        return self._engine.rule.schedule
+        return self._average.rule.schedule
 
     @decay.setter
     def decay(self, decay: float | Schedule) -> None:
-        self._engine.rule.choose(decay)
+        self._average.rule.choose(decay)
 
     @property
     def step(self) -> int:
         """Optimizer steps seen."""
-        return self._engine.rule.step
+        return self._average.rule.step
 
     @property
     def num_updates(self) -> int:
         """Times the shadow was averaged since the start or the last reset."""
-        return self._engine.rule.num_updates
+        return self._average.rule.num_updates
 
     @property
     def last_decay(self) -> float | None:
         """The decay of the latest of those."""
-        return self._engine.rule.last_decay
+        return self._average.rule.last_decay
 
     def metrics(self) -> dict[str, float]:
         """The counters, for a logger. It touches no tensor.
@@ -189,7 +189,7 @@ class EMA(HasEngine, Stateful):
             "ema/step": float(self.step),
             "ema/update_count": float(self.num_updates),
             "ema/decay": float(self.last_decay or 0),
-            "ema/start_share": float(self._engine.rule.start_share),
+            "ema/start_share": float(self._average.rule.start_share),
         }
 
     def health(self, *, process_group: Group = None) -> dict[str, float]:
@@ -206,13 +206,13 @@ class EMA(HasEngine, Stateful):
             EMAError: The ranks do not hold one average.
         """
         with collective.call("EMA.health", process_group) as ranks:
-            return health.health(ranks, self._engine)
+            return health.health(ranks, self._average)
 
     def __repr__(self) -> str:
-        held = {id(tensor): tensor for tensor in self._engine.shadow.tensors.values()}
+        held = {id(tensor): tensor for tensor in self._average.shadow.tensors.values()}
         shards = [dtensor.local(tensor) for tensor in held.values()]
         devices = ", ".join(sorted({str(shard.device) for shard in shards})) or "no device"
-        schedule = stored_form.settings(self._engine.rule, self._engine.shadow)["schedule"]
+        schedule = stored_form.settings(self._average.rule, self._average.shadow)["schedule"]
         return (
             f"EMA({schedule}, mode={self._mode!r}, "
             f"step={self.step}, {len(shards)} tensors, {sum(s.nbytes for s in shards):,} bytes on "
@@ -236,8 +236,8 @@ class EMA(HasEngine, Stateful):
             EMAError: The average is attached or applied, the model was resharded, or a CUDA graph
                 is being captured.
         """
-        self._engine.require_manual_update(model)
-        self._engine.advance(step, None if decay is None else arguments.fraction("decay", decay))
+        self._average.require_manual_update(model)
+        self._average.advance(step, None if decay is None else arguments.fraction("decay", decay))
 
     def attach(self, *optimizers: Optimizer | Sequence[Optimizer], overlap: bool = False) -> Handle:
         """Update after each real step of the last of `optimizers`.
@@ -256,7 +256,7 @@ class EMA(HasEngine, Stateful):
             ValueError: There is no optimizer, or one is listed twice.
             EMAError: The average is attached already.
         """
-        return Handle([self._engine], optimizers, overlap)
+        return Handle([self._average], optimizers, overlap)
 
     def reset(self, step: int | None = None) -> None:
         """Start the average and its schedule again from the live weights, as a new one would.
@@ -268,7 +268,7 @@ class EMA(HasEngine, Stateful):
             ValueError: `step` is no count.
             EMAError: An average is applied to the model.
         """
-        self._engine.reset(self.step if step is None else arguments.integer("step", step))
+        self._average.reset(self.step if step is None else arguments.integer("step", step))
 
     def reset_changed(self) -> list[str]:
         """Give up the averages of tensors that were removed or resized, and keep all the others.
@@ -281,7 +281,7 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: An average is applied to the model.
         """
-        return self._engine.reset_changed()
+        return self._average.reset_changed()
 
     # Reading
 
@@ -301,8 +301,8 @@ class EMA(HasEngine, Stateful):
             ValueError: `model` is another.
             EMAError: The model is in a forward pass, or was resharded.
         """
-        self._engine.require_own(model)
-        applied = self._engine.swap_in(self._backup_device)
+        self._average.require_own(model)
+        applied = self._average.swap_in(self._backup_device)
         try:
             yield model if isinstance(model, nn.Module) else self._model
         finally:
@@ -316,7 +316,7 @@ class EMA(HasEngine, Stateful):
         """
         if not (self._applied and self._applied.is_open and not self._applied.is_ending):
             self.restore()
-            self._applied = self._engine.swap_in(self._backup_device)
+            self._applied = self._average.swap_in(self._backup_device)
 
     def restore(self) -> None:
         """Undo `apply_shadow()`, and finish any undoing that was interrupted. Else do nothing.
@@ -324,7 +324,7 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: A later swap is still open.
         """
-        self._engine.finish_interrupted_swaps()
+        self._average.finish_interrupted_swaps()
         if self._applied and self._applied.is_open:
             self._applied.require_innermost()
             self._applied.restore()
@@ -344,22 +344,22 @@ class EMA(HasEngine, Stateful):
             EMAError: The model was resharded, or the ranks do not hold one average.
         """
         with self._reading("weights", process_group, live=False) as scan:
-            shards = self._engine.shards(scan, Use.KEEP)
+            shards = self._average.shards(scan, Use.KEEP)
             return stored_form.whole_tensors(shards) if self._mode == "full" else shards
 
     @contextmanager
     def _reading(self, call: str, group: Group, live: bool) -> Iterator[Scan]:
-        engine, action = self._engine, f"take the EMA's {call}()"
+        average, action = self._average, f"take the EMA's {call}()"
         with (
             collective.call(f"EMA.{call}", group)
             if self._mode == "full"
             else nullcontext() as ranks
         ):
             if ranks:
-                scan = agreement.scan_together(ranks, engine, action, live, allow_lost=True)
+                scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
             else:
-                scan = engine.scan_live(action, True) if live else engine.scan(allow_lost=True)
-            engine.warn_if_left_behind(scan)
+                scan = average.scan_live(action, True) if live else average.scan(allow_lost=True)
+            average.warn_if_left_behind(scan)
             yield scan
 
     def copy_to(self, module: nn.Module | None, *, process_group: Group = None) -> None:
@@ -374,7 +374,7 @@ class EMA(HasEngine, Stateful):
             ValueError: `module` is neither a module nor None.
             EMAError: `module` does not fit, or the ranks do not hold one average.
         """
-        copy_to.copy_to(self._engine, module, process_group)
+        copy_to.copy_to(self._average, module, process_group)
 
     def export(
         self,
@@ -408,8 +408,8 @@ class EMA(HasEngine, Stateful):
         """
         background.wait_for_background()
         with collective.call("EMA.export", process_group) as ranks:
-            options = Options(dtype, tracked_only, transform)
-            job = Export(ranks, self._engine, path, max_shard_size, options)
+            options = ExportOptions(dtype, tracked_only, transform)
+            job = Export(ranks, self._average, path, max_shard_size, options)
             job.write(ranks)
         return job.path
 
@@ -443,8 +443,8 @@ class EMA(HasEngine, Stateful):
         """
         background.wait_for_room()
         with collective.call("EMA.async_export", process_group) as ranks:
-            options = Options(dtype, tracked_only, transform)
-            job = Export(ranks, self._engine, path, max_shard_size, options)
+            options = ExportOptions(dtype, tracked_only, transform)
+            job = Export(ranks, self._average, path, max_shard_size, options)
             ranks.together(job.copy_to_host, "copy the average")
             return background.run_in_background(ranks, job.write, job.path)
 
@@ -474,8 +474,8 @@ class EMA(HasEngine, Stateful):
             ValueError: An argument is bad, or differs between ranks.
             EMAError: The ranks do not hold one average. Iterating also refuses what `export` does.
         """
-        options = Options(dtype, tracked_only, transform)
-        return WeightStream(self._engine, options, rank0_only, process_group)
+        options = ExportOptions(dtype, tracked_only, transform)
+        return WeightStream(self._average, options, rank0_only, process_group)
 
     # State
 
@@ -492,7 +492,7 @@ class EMA(HasEngine, Stateful):
             EMAError: An average is applied to the model; or as for `weights`.
         """
         with self._reading("state_dict", process_group, live=True) as scan:
-            state = self._engine.state(scan, Use.FILL)
+            state = self._average.state(scan, Use.FILL)
             return stored_form.whole_state(state) if self._mode == "full" else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -504,7 +504,7 @@ class EMA(HasEngine, Stateful):
         Raises:
             EMAError: `state` does not fit, or an average is applied. Nothing has changed.
         """
-        loading.plan_state(self._engine, state)()
+        loading.plan_state(self._average, state)()
 
     def load_weights(
         self,
@@ -536,7 +536,7 @@ class EMA(HasEngine, Stateful):
                 found, saved_step = weight_files.load(path)
             step = saved_step if step is None else step
         step = None if step is None else arguments.integer("step", step)
-        loading.plan_weights(self._engine, found, step, read)()
+        loading.plan_weights(self._average, found, step, read)()
 
 
 class EMAFromTarget(EMA):

@@ -13,7 +13,7 @@ from fsdp_ema._storage import filesystem
 torch.set_num_threads(1)
 # With more ranks than cores, gloo's threads would preempt their own ranks, and then spin.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-patch.object(filesystem, "SECONDS_BEFORE_A_SECOND_LOOK", 0).start()
+patch.object(filesystem, "RETRY_DELAY_SECONDS", 0).start()
 _buckets = itertools.count()
 
 

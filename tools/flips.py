@@ -106,9 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sample", type=int, help="so many bits of each file, and not all")
     sample = parser.parse_args().sample
-    patch.object(
-        filesystem, "SECONDS_BEFORE_A_SECOND_LOOK", 0
-    ).start()  # this damage will not go away
+    patch.object(filesystem, "RETRY_DELAY_SECONDS", 0).start()  # this damage will not go away
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The fit for")
     for name, make in (("checkpoint", checkpoint_trial), ("snapshot", snapshot_trial)):

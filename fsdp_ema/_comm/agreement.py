@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._base.messages import listing
 from .._core.average import stored_form
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from .._core.average.stored_form import Settings
 from .._core.model import filters
 from .._core.model.scan import Scan
@@ -25,8 +25,8 @@ class _RankView(NamedTuple):
     matches: Mapping[tuple[str, str], int]  # of each glob, in a pipeline stage
 
 
-def _view(engine: Engine, scan: Scan) -> _RankView:
-    rule, shadow = engine.rule, engine.shadow
+def _view(average: Average, scan: Scan) -> _RankView:
+    rule, shadow = average.rule, average.shadow
     return _RankView(
         settings=stored_form.settings(rule, shadow),
         progress={
@@ -34,7 +34,7 @@ def _view(engine: Engine, scan: Scan) -> _RankView:
             "last reset": rule.reset_step,
             "update count": rule.num_updates,
             "last decay": rule.last_decay,
-            "state": "not started" if engine.start else "started",
+            "state": "not started" if average.start else "started",
         },
         is_tracked={name: name in shadow.tensors for name in scan.by_name},
         matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
@@ -76,9 +76,9 @@ def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
     filters.require_matches(matched, is_tracked, any(is_tracked.values()))
 
 
-def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Engine, Scan]]) -> None:
+def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Average, Scan]]) -> None:
     """Collective. Refuse shards that do not belong together."""
-    own = {key: _view(engine, scan) for key, (engine, scan) in averages.items()}
+    own = {key: _view(average, scan) for key, (average, scan) in averages.items()}
     by_key: dict[str, dict[int, _RankView]] = {}
     for holders, views in ranks.distinct(own):
         for key, view in views.items():
@@ -88,13 +88,13 @@ def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Engine, Scan]
 
 
 def scan_together(
-    ranks: Ranks, engine: Engine, action: str, live: bool = False, allow_lost: bool = False
+    ranks: Ranks, average: Average, action: str, live: bool = False, allow_lost: bool = False
 ) -> Scan:
     """Collective. How every reader of one average begins. With `live`, a swap is refused."""
 
     def scan_here() -> Scan:
-        return engine.scan_live(action, allow_lost) if live else engine.scan(allow_lost)
+        return average.scan_live(action, allow_lost) if live else average.scan(allow_lost)
 
     scan = ranks.together(scan_here, action)
-    require_one_average(ranks, {"ema": (engine, scan)})
+    require_one_average(ranks, {"ema": (average, scan)})
     return scan

@@ -72,7 +72,7 @@ def run_in_background(
 
     def run() -> None:
         try:
-            with ranks.in_step():
+            with ranks.disconnecting_on_error():
                 work(ranks)
         except Exception as error:
             # Nobody may look at the future until the run is over.

@@ -8,27 +8,26 @@ import torch.distributed as dist
 
 from .._base.arguments import Group
 from ..errors import EMAError
-from . import connection
-from .connection import Absent, Connection
+from .connection import Connection, RanksAbsent, side_group_for
 from .ranks import LostContact, Ranks
 
 
-def _enter(ranks: Ranks, line: Connection, name: str) -> list[tuple[list[int], str]]:
+def _enter(ranks: Ranks, connection: Connection, name: str) -> list[tuple[list[int], str]]:
     """The calls that the ranks have entered."""
     while True:
-        if line.group is None:
-            line.open()
+        if connection.group is None:
+            connection.open()
         began = time.monotonic()
         try:
-            calls = ranks.distinct(name, line.entry_timeout)
+            calls = ranks.distinct(name, connection.entry_timeout)
         except LostContact:
             # A rank that only saw another one go must not promise to return: the remaining ranks
             # would take the dead one for alive, and wait for it.
-            timed_out = time.monotonic() - began >= line.entry_timeout.total_seconds()
-            can_reconnect = line.group is not None and line.was_closed_by_the_living()
-            line.close(will_return=timed_out)
+            timed_out = time.monotonic() - began >= connection.entry_timeout.total_seconds()
+            can_reconnect = connection.group is not None and connection.peer_will_reconnect()
+            connection.close(will_return=timed_out)
             if not can_reconnect:
-                raise Absent from None
+                raise RanksAbsent from None
         else:
             return calls
 
@@ -45,17 +44,17 @@ def call(name: str, process_group: Group, purpose: str = "foreground") -> Iterat
     if training is None or training.size() == 1:
         yield Ranks()
         return
-    line = connection.beside(training, purpose)
-    line.finish_unfinished()
-    ranks = Ranks(line, training)
+    connection = side_group_for(training, purpose)
+    connection.finish_unfinished()
+    ranks = Ranks(connection, training)
     advice = "It is collective: every rank must make it, in the same order."
-    with ranks.in_step():
+    with ranks.disconnecting_on_error():
         try:
-            (_, first), *others = _enter(ranks, line, name)
-        except Absent:
+            (_, first), *others = _enter(ranks, connection, name)
+        except RanksAbsent:
             raise EMAError(
-                f"{name}() was called on rank {line.rank}, but other ranks have ended or did not "
-                f"call it within {line.entry_timeout.total_seconds():g} s. {advice}"
+                f"{name}() was called on rank {connection.rank}, but other ranks have ended or "
+                f"did not call it within {connection.entry_timeout.total_seconds():g} s. {advice}"
             ) from None
         if others:
             (rank, *_), other = others[0]

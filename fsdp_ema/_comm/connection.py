@@ -30,7 +30,7 @@ REFUSAL_TIMEOUT = timedelta(seconds=20)
 _SPARE_DESCRIPTORS = 64
 
 
-class Absent(EMAError):
+class RanksAbsent(EMAError):
     """Some ranks did not come within the training group's timeout."""
 
 
@@ -58,7 +58,7 @@ class Connection:
         with suppress(RuntimeError):  # the last rank may come just as time is up: the store decides
             self._store.wait([verdict], self.entry_timeout)
         if self._store.compare_set(verdict, "", "missed") != b"met":
-            raise Absent("Other ranks did not come to connect. Make each call on every rank.")
+            raise RanksAbsent("Other ranks did not come to connect. Make each call on every rank.")
 
     def open(self) -> None:
         """Collective. Afterwards `group` is set on every rank, or else all raise."""
@@ -66,7 +66,7 @@ class Connection:
             self._meet()
             own = dist.PrefixStore(f"{self._meetings}/gloo", self._store)
             # gloo aborts the process when it runs out of descriptors, so all ranks check first.
-            if shortage := descriptor_limit.make_room(
+            if shortage := descriptor_limit.raise_limit_for(
                 (0 if self.rank else self.size) + _SPARE_DESCRIPTORS
             ):
                 own.set("failure", shortage)
@@ -75,7 +75,7 @@ class Connection:
             self._meet()
             failure = own.get("failure").decode() if own.check(["failure"]) else None
         except RuntimeError as error:  # the rank that served the store has ended
-            raise Absent(f"The ranks cannot reach their store: {cause(error)}") from error
+            raise RanksAbsent(f"The ranks cannot reach their store: {cause(error)}") from error
         if failure:
             raise EMAError(f"gloo cannot connect the ranks. {failure}")
         self.group, self._refusals = group, 0
@@ -132,7 +132,7 @@ class Connection:
                 self._store.set(f"{self._meetings}/abandoned", "yes")
         self.group = None
 
-    def was_closed_by_the_living(self) -> bool:
+    def peer_will_reconnect(self) -> bool:
         """After a failure: whether a living rank closed it, and will meet the others again."""
         try:
             return self._store.check([f"{self._meetings}/abandoned"])
@@ -143,7 +143,7 @@ class Connection:
 _known: WeakKeyDictionary[dist.ProcessGroup, dict[str, Connection]] = WeakKeyDictionary()
 
 
-def beside(training: dist.ProcessGroup, purpose: str) -> Connection:
+def side_group_for(training: dist.ProcessGroup, purpose: str) -> Connection:
     connections = _known.setdefault(training, {})
     if purpose not in connections:
         connections[purpose] = Connection(training, purpose)

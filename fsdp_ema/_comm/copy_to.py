@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._base.arguments import Group
 from .._base.messages import listing
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from .._core.model import swap
 from .._core.model.pairs import Pair, pair_up
 from .._core.model.scan import Entry, Scan
@@ -26,10 +26,10 @@ def must_gather(source: Scan, other: Scan | None) -> bool:
         return False
     if other is None or not any(dtensor.is_sharded(entry.tensor) for entry in other.entries):
         return True
-    for origin in sharded:
-        for name in origin.names:
+    for original in sharded:
+        for name in original.names:
             entry = other.by_name.get(name)
-            if entry and not sharded_alike(origin.tensor, entry.tensor):
+            if entry and not sharded_alike(original.tensor, entry.tensor):
                 return True
     return False
 
@@ -44,11 +44,11 @@ def plan_copy(source: Scan, other: Scan) -> list[Pair]:
             f"names; this one has: {listing(other.by_name)}."
         )
     pairs = pair_up(source.by_name, other.entries, "The module")
-    for entry, origin in pairs:
-        if not sharded_alike(entry.tensor, origin.tensor):
-            layouts.require_known_sharding(origin.name, origin.tensor)
+    for entry, original in pairs:
+        if not sharded_alike(entry.tensor, original.tensor):
+            layouts.require_known_sharding(original.name, original.tensor)
             layouts.require_known_sharding(entry.name, entry.tensor)
-        if dtensor.is_encoded(entry.tensor) and not sharded_alike(entry.tensor, origin.tensor):
+        if dtensor.is_quantized(entry.tensor) and not sharded_alike(entry.tensor, original.tensor):
             raise EMAError(
                 f"{entry.name} is quantized, and cannot be gathered. Shard the module as the "
                 "model is sharded, or use export(tracked_only=True)."
@@ -69,8 +69,8 @@ def copy_values(
 ) -> None:
     """Collective on the meshes of the `gathered` tensors, also for a rank with no `other`."""
     destinations: dict[str, list[Entry]] = defaultdict(list)
-    for entry, origin in pairs:
-        destinations[origin.name].append(entry)
+    for entry, original in pairs:
+        destinations[original.name].append(entry)
     written = [entry.tensor for entry, _ in pairs]
     with other.rewriting(written) if other else nullcontext():
         for name, value in values.items():
@@ -87,10 +87,10 @@ def copy_values(
     )
 
 
-def copy_to(engine: Engine, module: nn.Module | None, group: Group) -> None:
+def copy_to(average: Average, module: nn.Module | None, group: Group) -> None:
     """Collective, unless `module` can be filled from this rank's shards alone."""
-    scan = engine.scan()
-    engine.warn_if_left_behind(scan)
+    scan = average.scan()
+    average.warn_if_left_behind(scan)
     other = Scan(module) if isinstance(module, nn.Module | list | tuple) else None
 
     def plan() -> list[Pair]:
@@ -99,11 +99,11 @@ def copy_to(engine: Engine, module: nn.Module | None, group: Group) -> None:
         return plan_copy(scan, other) if other else []
 
     if not must_gather(scan, other):
-        copy_values(other, plan(), engine.model_values(scan), ())
+        copy_values(other, plan(), average.model_values(scan), ())
         return
     with collective.call("EMA.copy_to", group) as ranks:
         pairs = ranks.together(plan, "copy the average")
-        require_one_average(ranks, {"ema": (engine, scan)})
+        require_one_average(ranks, {"ema": (average, scan)})
         wanted = ranks.distinct(to_gather(pairs))
         gathered = {name for _, names in wanted for name in names}
-        copy_values(other, pairs, engine.model_values(scan), gathered)
+        copy_values(other, pairs, average.model_values(scan), gathered)

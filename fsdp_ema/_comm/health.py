@@ -7,23 +7,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.average.average import Engine, Use
+from .._core.average.average import Average, Use
 from .._core.model import swap
 from .._core.torch import dtensor, foreach, layouts, tensors
-from .._core.torch.tensors import WIDE_PIECE, in_step, widest
+from .._core.torch.tensors import WIDE_PIECE, widest, zip_pieces
 from .._core.update import batching
 from .._core.update.batching import Batches, Scratch
 from .agreement import scan_together
 from .ranks import Ranks
 
 
-def squared_distance(average: Tensor, live: Tensor, is_buffer: bool) -> Tensor:
-    """The squared norms of `average - live`, of `live` and of `average`, on the device of `live`.
+def squared_distance(shadow_tensor: Tensor, live: Tensor, is_buffer: bool) -> Tensor:
+    """Return the squared norms of the difference, of `live` and of `shadow_tensor`, in one tensor.
 
     Where a buffer has the same infinity in both, it is a mask, and is left out.
     """
     total = torch.zeros(3, dtype=torch.float64, device=live.device)
-    for pair in in_step(average, live, limit=WIDE_PIECE if live.is_cpu else 1 << 24):
+    for pair in zip_pieces(shadow_tensor, live, limit=WIDE_PIECE if live.is_cpu else 1 << 24):
         ours, theirs = (piece.to(live.device).to(widest(live)) for piece in pair)
         if is_buffer:
             mask = ours.isinf() & (ours == theirs)
@@ -34,38 +34,38 @@ def squared_distance(average: Tensor, live: Tensor, is_buffer: bool) -> Tensor:
 
 
 def _squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: bool) -> Tensor:
-    """`tensors.squared_distance` over all `(average, live)`, with few calls for many tensors."""
-    averages, lives = zip(*pairs, strict=True)
-    scratch, dtype = Scratch(lives[0].device), torch.result_type(averages[0], lives[0])
+    """`squared_distance` over all `(shadow tensor, live tensor)` pairs, in a few large calls."""
+    shadow_tensors, lives = zip(*pairs, strict=True)
+    scratch, dtype = Scratch(lives[0].device), torch.result_type(shadow_tensors[0], lives[0])
     batches = Batches(lives, scratch.limit(dtype, 1))
     rows = scratch.take(dtype, 2, batches.largest)
     total = torch.zeros(3, dtype=torch.float64, device=scratch.device)
-    for both in zip(batches.of(averages), batches.of(lives), strict=True):
+    for both in zip(batches.of(shadow_tensors), batches.of(lives), strict=True):
         for row, batch in zip(rows, both, strict=True):
             foreach.foreach_copy(batching.lay_out(row, batch), batch)
-        average, live = rows[:, : sum(piece.numel() for piece in both[0])]
-        total += squared_distance(average, live, is_buffer)
+        shadow_tensor, live = rows[:, : sum(piece.numel() for piece in both[0])]
+        total += squared_distance(shadow_tensor, live, is_buffer)
     return total
 
 
-def health(ranks: Ranks, engine: Engine) -> dict[str, float]:
+def health(ranks: Ranks, average: Average) -> dict[str, float]:
     """Collective."""
-    scan = scan_together(ranks, engine, "measure the average")
-    entries = [entry for entry in engine.shadow.tracked(scan) if layouts.is_held(entry.tensor)]
+    scan = scan_together(ranks, average, "measure the average")
+    entries = [entry for entry in average.shadow.tracked(scan) if layouts.is_held(entry.tensor)]
     holders: Counter[str] = Counter()
     for some, names in ranks.distinct([entry.name for entry in entries]):
         holders.update(dict.fromkeys(names, len(some)))
 
     def sums() -> list[float]:
-        lives, averages = swap.unswapped(scan), engine.shards(scan, Use.READ)
+        lives, shadow_tensors = swap.unswapped(scan), average.shards(scan, Use.READ)
         alike: dict[tuple[float, bool, object], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for entry in entries:
             live = dtensor.local(lives[entry.name]).detach()
-            average = dtensor.local(averages[entry.name]).detach()
+            shadow_tensor = dtensor.local(shadow_tensors[entry.name]).detach()
             # Each shard counts once, however many ranks hold it.
             share = layouts.shard_count(entry.tensor) / holders[entry.name]
-            kind = live.device, live.dtype, average.dtype
-            alike[share, entry.is_buffer, kind].append((average, live))
+            kind = live.device, live.dtype, shadow_tensor.dtype
+            alike[share, entry.is_buffer, kind].append((shadow_tensor, live))
         parts = [
             share * _squared_distance(pairs, is_buffer)
             for (share, is_buffer, _), pairs in alike.items()

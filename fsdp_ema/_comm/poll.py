@@ -20,14 +20,16 @@ class Poll:
 
     def any(self, flag: bool) -> bool:
         """Collective. Whether `flag` was set on any rank at an earlier call."""
-        line = self._ranks.line
-        if line is None:
+        connection = self._ranks.connection
+        if connection is None:
             return flag
-        if self._wait in line.before_next_call:
-            line.before_next_call.remove(self._wait)
+        if self._wait in connection.before_next_call:
+            connection.before_next_call.remove(self._wait)
             self._wait()
         answer = bool(self._flags)
         self._flags = torch.tensor([flag or answer], dtype=torch.float64, device="cpu")
-        self._wait = self._ranks.start_reduce(self._flags, dist.ReduceOp.MAX, line.entry_timeout)
-        line.before_next_call.append(self._wait)
+        self._wait = self._ranks.start_reduce(
+            self._flags, dist.ReduceOp.MAX, connection.entry_timeout
+        )
+        connection.before_next_call.append(self._wait)
         return answer

@@ -14,8 +14,7 @@ from torch import Tensor
 from .._base.arguments import Group
 from .._base.messages import cause
 from ..errors import EMAError
-from . import connection
-from .connection import LONG_TIMEOUT, Connection
+from .connection import LONG_TIMEOUT, Connection, side_group_for
 
 T = TypeVar("T")
 
@@ -53,14 +52,14 @@ class Ranks:
     With no arguments, it is one process by itself.
     """
 
-    def __init__(self, line: Connection | None = None, training: Group = None) -> None:
-        self.line, self.training = line, training
+    def __init__(self, connection: Connection | None = None, training: Group = None) -> None:
+        self.connection, self.training = connection, training
         self._shared_failure: str | None = None  # the last one that `together` raised on all ranks
-        self.rank, self.size = (line.rank, line.size) if line else (0, 1)
+        self.rank, self.size = (connection.rank, connection.size) if connection else (0, 1)
 
     def device_to_send_from(self, device: torch.device) -> torch.device:
         """For a collective on the training group: `device`, if that group can send from there."""
-        kinds = self.line.training_device_types if self.line else [device.type]
+        kinds = self.connection.training_device_types if self.connection else [device.type]
         return device if device.type in kinds else torch.empty(0, device=kinds[0]).device
 
     # Tensors. The connection is only made between rank 0 and each other rank, and for a ring and a
@@ -68,11 +67,11 @@ class Ranks:
 
     def _start(self, begin: Callable[[Any], Any]) -> Callable[[], None]:
         """Begin an operation on our own group. Returns the call that waits for its end."""
-        assert self.line
+        assert self.connection
         with _noticing_lost_contact():
-            if self.line.group is None:
+            if self.connection.group is None:
                 raise RuntimeError("the connection is closed")
-            started = [begin(self.line.group)]
+            started = [begin(self.connection.group)]
 
         def finish() -> None:
             with _noticing_lost_contact():
@@ -202,7 +201,7 @@ class Ranks:
         result: Any = self.together(lambda: work() if self.rank == 0 else None, doing)
         return self.broadcast(result)
 
-    def clear_up(self, error: EMAError, work: Callable[[], object]) -> None:
+    def clean_up_after(self, error: EMAError, work: Callable[[], object]) -> None:
         """After an `error` that all ranks raised: none goes on until rank 0 has done `work`.
 
         If `work` raises an `EMAError`, it has found the real cause, and all ranks raise that.
@@ -231,25 +230,25 @@ class Ranks:
         return arguments.values()
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def disconnecting_on_error(self) -> Iterator[None]:
         """If this rank leaves the block by itself, the others fail and do not wait for it."""
         try:
             yield
         except BaseException as error:
-            if self.line and not self._is_raised_on_all(self.line, error):
-                self.line.close(will_return=not isinstance(error, LostContact))
+            if self.connection and not self._is_raised_on_all(self.connection, error):
+                self.connection.close(will_return=not isinstance(error, LostContact))
             raise
 
-    def _is_raised_on_all(self, line: Connection, error: BaseException) -> bool:
+    def _is_raised_on_all(self, connection: Connection, error: BaseException) -> bool:
         if isinstance(error, LostContact) or not isinstance(error, EMAError | ValueError):
             return False
-        return str(error) == self._shared_failure or line.have_all_raised()
+        return str(error) == self._shared_failure or connection.have_all_raised()
 
     def for_the_background(self) -> "Ranks":
         """Collective. The same ranks, on a connection that only the background thread uses."""
-        if self.line is None or self.training is None:
+        if self.connection is None or self.training is None:
             return self
-        line = connection.beside(self.training, "background")
-        if self.any(line.group is None):
-            line.open()
-        return Ranks(line)
+        connection = side_group_for(self.training, "background")
+        if self.any(connection.group is None):
+            connection.open()
+        return Ranks(connection)

@@ -50,7 +50,7 @@ def claims(ranks: Ranks, held: Mapping[Name, Held]) -> dict[Name, Claims]:
     for name, (tensor, chunks, compare) in held.items():
         found[name] = Claims(tuple(tensor.shape), dict.fromkeys(chunks))
         may_be_on_other_meshes = layouts.mesh_size(tensor) < ranks.size
-        if compare and may_be_on_other_meshes and not dtensor.is_encoded(tensor):
+        if compare and may_be_on_other_meshes and not dtensor.is_quantized(tensor):
             to_hash += [(name, chunk, values) for chunk, values in chunks.items()]
     digests = comparing.fingerprints([values for _, _, values in to_hash])
     for (name, chunk, _), digest in zip(to_hash, digests, strict=True):

@@ -23,8 +23,8 @@ class Rounds:
         self._is_over = False
 
     def __enter__(self) -> None:
-        if self._ranks.line:
-            self._ranks.line.before_next_call.append(self._leave)
+        if self._ranks.connection:
+            self._ranks.connection.before_next_call.append(self._leave)
 
     def __exit__(self, *_: object) -> None:
         self._leave()
@@ -32,14 +32,16 @@ class Rounds:
     def all_go_on(self) -> bool:
         """Collective."""
         if not self._is_over:
-            with self._ranks.in_step():
+            with self._ranks.disconnecting_on_error():
                 self._is_over = self._ranks.any(False)
         return not self._is_over
 
     def _leave(self) -> None:
-        line, was_over = self._ranks.line, self._is_over
+        connection, was_over = self._ranks.connection, self._is_over
         self._is_over = True
-        if line and not was_over and not sys.is_finalizing():
+        if connection and not was_over and not sys.is_finalizing():
             with suppress(LostContact):
                 has_left = torch.ones(1, dtype=torch.float64, device="cpu")
-                line.before_next_call.append(self._ranks.start_reduce(has_left, dist.ReduceOp.MAX))
+                connection.before_next_call.append(
+                    self._ranks.start_reduce(has_left, dist.ReduceOp.MAX)
+                )

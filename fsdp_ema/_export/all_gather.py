@@ -15,7 +15,7 @@ from .._core.torch.chunking import Chunk
 from ..errors import EMAError
 from . import batches
 from .averaged_state import Shards
-from .batches import Batch, Message, Pieces
+from .batches import Batch, BatchChunks, Message
 
 # A host's caches want small batches, and a device's collectives large ones. A tensor is cut only
 # past the second size. The memory beyond the results is at most 1.5 times that.
@@ -25,7 +25,7 @@ DEVICE_BATCH_BYTES = 256 << 20
 ALL_TO_ALL_DEVICES = ("cpu",)
 
 
-class _Transfer:
+class StreamTransfer:
     """One pass over the batches. Making one takes all the memory but that of the results."""
 
     def __init__(
@@ -49,11 +49,11 @@ class _Transfer:
         size = batches.buffer_size(self._batches, shards.by_rank) if ranks.size > 1 else 0
         self._buffer = torch.empty(size + size // 2, dtype=torch.uint8, device=self._wire)
 
-    def _exchange(self, batch: Batch) -> Pieces:
+    def _exchange(self, batch: Batch) -> BatchChunks:
         """Collective. The pieces are good until the next batch."""
         rank, own = self._ranks.rank, self._shards.own
         messages = [Message(batch, held) for held in self._shards.by_rank]
-        pieces: Pieces = [[] for _ in batch]
+        pieces: BatchChunks = [[] for _ in batch]
         messages[rank].add_own(pieces, own)
         if len(messages) == 1:
             return pieces
@@ -90,7 +90,7 @@ class _Transfer:
         for batch in self._batches:
             if not self.rounds.all_go_on():
                 return
-            with self._ranks.in_step():
+            with self._ranks.disconnecting_on_error():
                 self._exchange(batch)
 
     def _slices(self) -> Iterator[tuple[Chunk, list[tuple[Chunk, Tensor]]]]:
@@ -100,7 +100,7 @@ class _Transfer:
                     "The stream has ended before all of the average arrived: another rank left its "
                     "loop, or another collective call of fsdp_ema was made inside the loop."
                 )
-            with self._ranks.in_step():
+            with self._ranks.disconnecting_on_error():
                 pieces = self._exchange(batch)
             for part, found in zip(batch, pieces, strict=True):
                 yield part.chunk, found

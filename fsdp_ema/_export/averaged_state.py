@@ -12,17 +12,17 @@ from .._base.arguments import Transform
 from .._comm import agreement, replicas
 from .._comm.ranks import Ranks
 from .._comm.replicas import Claims, Held
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from .._core.model.scan import Entry, is_extra_state, require_values
 from .._core.torch import chunking, dtensor, finiteness, layouts, resharding
 from .._core.torch.chunking import Chunk
 from ..errors import EMAError
 from .huggingface import libraries
-from .huggingface.folder import Folder
+from .huggingface.folder import ModelFolder
 from .source import Spec, check_values, specs_of
 
 
-class Options(NamedTuple):
+class ExportOptions(NamedTuple):
     dtype: torch.dtype | None
     tracked_only: bool
     transform: Transform | None
@@ -38,12 +38,12 @@ class Options(NamedTuple):
         }
 
 
-class _Item(NamedTuple):
+class _StateValue(NamedTuple):
     """One value of the state dict."""
 
     value: object
     dtype: torch.dtype | None  # the one to write; None if the value is no tensor
-    origin: Entry | None  # None if a hook or the transform computed it
+    entry: Entry | None  # None if a hook or the transform computed it
 
 
 class Shards(NamedTuple):
@@ -74,28 +74,28 @@ def _merge_stages(found: list[tuple[list[int], dict[str, Spec]]]) -> dict[str, S
 class AveragedState:
     """Making one is collective, and so is each method. Its tensors are still sharded."""
 
-    def __init__(self, ranks: Ranks, engine: Engine, options: Options, doing: str) -> None:
+    def __init__(self, ranks: Ranks, average: Average, options: ExportOptions, doing: str) -> None:
         self._ranks, self._options, self._doing = ranks, options, doing
         self._dtype = arguments.float_dtype(options.dtype)
-        self.scan = agreement.scan_together(ranks, engine, doing)
-        self._averaged = engine.shadow.tensors.keys()
-        self._items = ranks.together(lambda: self._state(engine.model_values(self.scan)), doing)
+        self.scan = agreement.scan_together(ranks, average, doing)
+        self._averaged = average.shadow.tensors.keys()
+        self._items = ranks.together(lambda: self._state(average.model_values(self.scan)), doing)
 
-    def _state(self, values: Mapping[str, Tensor]) -> dict[str, _Item]:
+    def _state(self, values: Mapping[str, Tensor]) -> dict[str, _StateValue]:
         with self.scan.substituted(values):
             state = self.scan.state_dict()
-            origins = self.scan.origins(state)
+            entries = self.scan.entries_by_key(state)
         # What a hook computes has the shadow's dtype, so the live model has to tell its own.
-        live = self.scan.state_dict() if None in origins.values() else {}
+        live = self.scan.state_dict() if None in entries.values() else {}
         float32 = self._kept_in_float32(state)
         items = {}
         for key, value in state.items():
-            origin, dtype = origins[key], None
+            entry, dtype = entries[key], None
             if isinstance(value, Tensor):
-                own = origin.tensor if origin else live.get(key, value)
+                own = entry.tensor if entry else live.get(key, value)
                 dtype = Spec(key, (), own.dtype).cast(self._dtype, key in float32).dtype
             if layouts.is_held(value):
-                items[key] = _Item(value, dtype, origin)
+                items[key] = _StateValue(value, dtype, entry)
         return items
 
     def _kept_in_float32(self, keys: Collection[str]) -> set[str]:
@@ -110,14 +110,14 @@ class AveragedState:
             own[key] = own[key]._replace(dtype=item.dtype)
         return _merge_stages(self._ranks.distinct(own))
 
-    def describe_folder(self) -> Folder:
+    def describe_folder(self) -> ModelFolder:
         """On rank 0, how the model's library stores it. Call this before `select`, since a
         library's code expects the whole model."""
         specs = None if self._options.transform else self.specs()
 
-        def describe() -> Folder:
+        def describe() -> ModelFolder:
             if self._ranks.rank:
-                return Folder()
+                return ModelFolder()
             return libraries.describe(self.scan.parts[0], specs, self._averaged)
 
         return self._ranks.together(describe, "arrange the export for the model's library")
@@ -131,28 +131,30 @@ class AveragedState:
         if wanted:
             self._items = {key: item for key, item in self._items.items() if key in wanted}
 
-    def _is_average(self, key: str, item: _Item) -> bool:
-        return item.origin.name in self._averaged if item.origin else not is_extra_state(key)
+    def _is_average(self, key: str, item: _StateValue) -> bool:
+        return item.entry.name in self._averaged if item.entry else not is_extra_state(key)
 
     def _checked(self) -> dict[str, Tensor]:
         """Each item's tensor, if all are fit to ship."""
         items = {key: item for key, item in self._items.items() if item.dtype}
         found = {key: self._plain(key, item) for key, item in items.items()}
         shards = [(dtensor.local(found[key]), cast(torch.dtype, items[key].dtype)) for key in items]
-        sound = finiteness.known_sound(shards)
-        for (key, item), (shard, dtype), is_sound in zip(items.items(), shards, sound, strict=True):
-            if not is_sound:
-                is_buffer = item.origin is None or item.origin.is_buffer
+        finite = finiteness.finite_on_device(shards)
+        for (key, item), (shard, dtype), is_finite in zip(
+            items.items(), shards, finite, strict=True
+        ):
+            if not is_finite:
+                is_buffer = item.entry is None or item.entry.is_buffer
                 check_values(key, shard, dtype, self._is_average(key, item), is_buffer)
         return found
 
-    def _plain(self, key: str, item: _Item) -> Tensor:
+    def _plain(self, key: str, item: _StateValue) -> Tensor:
         assert item.dtype and isinstance(item.value, Tensor)
         layouts.require_known_sharding(key, item.value)
         tensor = resharding.reduced(item.value)
-        if item.origin:
-            require_values(item.origin)
-        if dtensor.is_encoded(tensor):
+        if item.entry:
+            require_values(item.entry)
+        if dtensor.is_quantized(tensor):
             raise EMAError(
                 f"{key} is a {type(dtensor.local(tensor)).__name__}, whose values an export "
                 "cannot hold. Pass tracked_only=True, and load the result over the quantized "
@@ -163,12 +165,12 @@ class AveragedState:
     def _transform(self, transform: Transform) -> None:
         """It gets copies, so that nothing it does in place can reach the model or the average."""
         copies: dict[int, Tensor] = {}  # by the identity of the original, which keeps the ties
-        state, origins, checked = {}, {}, self._checked()
+        state, entries, checked = {}, {}, self._checked()
         for key, item in self._items.items():
             if item.dtype and id(item.value) not in copies:
                 copies[id(item.value)] = dtensor.clone(checked[key], item.dtype)
             state[key] = cast(Tensor, copies.get(id(item.value), item.value))
-            origins[id(state[key])] = item.origin
+            entries[id(state[key])] = item.entry
         with torch.no_grad():
             result = transform(dict(state))
         if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
@@ -182,7 +184,7 @@ class AveragedState:
         for key, spec in specs_of(result).items():
             if layouts.is_held(value := result[key]):
                 dtype = spec.cast(self._dtype, key in float32 or id(value) in kept).dtype
-                self._items[key] = _Item(value, dtype, origins.get(id(value)))
+                self._items[key] = _StateValue(value, dtype, entries.get(id(value)))
 
     def share_out(self) -> Shards:
         """Check the values, and settle which rank sends each chunk."""
@@ -196,8 +198,8 @@ class AveragedState:
         def claim() -> dict[int, Claims]:
             held = {}
             for key, tensor in self._checked().items():
-                chunks[key], origin = dict(chunking.chunks(key, tensor)), self._items[key].origin
-                is_parameter = bool(origin and not origin.is_buffer)
+                chunks[key], entry = dict(chunking.chunks(key, tensor)), self._items[key].entry
+                is_parameter = bool(entry and not entry.is_buffer)
                 if not layouts.replica(tensor)[0]:
                     held[numbers[key]] = Held(tensor, chunks[key], compare=is_parameter)
                 if is_parameter and not dtensor.is_sharded(tensor):

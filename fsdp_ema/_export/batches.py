@@ -39,7 +39,7 @@ class Slice(NamedTuple):
 
 Batch = list[Slice]
 # For each slice of a batch: the chunks that make it up, with their values.
-Pieces = list[list[tuple[Chunk, Tensor]]]
+BatchChunks = list[list[tuple[Chunk, Tensor]]]
 
 
 def _runs(shape: Sequence[int], limit: int) -> Iterator[Chunk]:
@@ -128,13 +128,13 @@ class Message:
             view_in_buffer(buffer, start, chunk, dtype).copy_(sources[-1], non_blocking=True)
         overwriting.wait_for_transfers([buffer, *sources])
 
-    def add_received(self, pieces: Pieces, buffer: Tensor) -> None:
+    def add_received(self, pieces: BatchChunks, buffer: Tensor) -> None:
         for position, _, chunk, start in self._parts:
             pieces[position].append(
                 (chunk, view_in_buffer(buffer, start, chunk, self._batch[position].dtype))
             )
 
-    def add_own(self, pieces: Pieces, own: Own) -> None:
+    def add_own(self, pieces: BatchChunks, own: Own) -> None:
         """This rank's parts, straight from its shards."""
         for position, shard, chunk, _ in self._parts:
             values = own[self._batch[position].key][shard]

@@ -17,21 +17,21 @@ from .._storage.interface import Where
 from .._storage.writer_lock import WriterLock
 from ..errors import EMAError
 from .file_names import is_folder, stem_of
-from .huggingface.folder import Folder
+from .huggingface.folder import ModelFolder
 
 _USERS_OWN = "README.md"  # written only where there is none
 
 
-class Place(ABC, Generic[Where]):
+class ExportCommit(ABC, Generic[Where]):
     """Call `begin`, `create` for each weight file, `commit`, and whatever happens `discard`."""
 
     def __init__(
-        self, path: Where, folder: Folder, names: list[str], index: Callable[[str], str]
+        self, path: Where, folder: ModelFolder, names: list[str], index: Callable[[str], str]
     ) -> None:
         self.path: Where = path
         self._folder, self._names, self._index = folder, names, index
         self._lock: WriterLock | None = None
-        self._stage: Path | None = None  # on a disk
+        self._staging: Path | None = None  # on a disk
         self._open, self._written = ExitStack(), list[str]()  # in a store
         self._is_sharded = len(names) > 1
         # An index comes last: it is what a library looks for.
@@ -67,19 +67,19 @@ class Place(ABC, Generic[Where]):
             raise
 
     def _check(self, present: Collection[str]) -> None:
-        path, place = self.path, filesystem.of(self.path)
-        is_file = not present and place.is_file(path)
-        if is_file if is_folder(path) else place.is_folder(path):
+        path, storage = self.path, filesystem.storage_for(self.path)
+        is_file = not present and storage.is_file(path)
+        if is_file if is_folder(path) else storage.is_folder(path):
             raise EMAError(
                 f"{path} is a {'file' if is_file else 'folder'}. A path that ends in "
                 ".safetensors, .pt, .pth or .bin names a file, and any other a folder. "
                 "Choose another path."
             )
-        if rivals := self._folder.rivals(present):
+        if conflicting_files := self._folder.conflicting_files(present):
             raise EMAError(
-                f"{path} has {listing(rivals)}, which a library would load in place of this export "
-                "or on top of it. Choose another folder; or, to replace them with the command, "
-                "give this folder as --like too."
+                f"{path} has {listing(conflicting_files)}, which a library would load in place of "
+                "this export or on top of it. Choose another folder; or, to replace them with the "
+                "command, give this folder as --like too."
             )
 
     def _stale(self, present: Collection[str]) -> list[str]:
@@ -89,7 +89,7 @@ class Place(ABC, Generic[Where]):
         return sorted(stale, key=lambda name: name != self._folder.index_name)
 
 
-class _ByRename(Place[Path]):
+class _DiskExportCommit(ExportCommit[Path]):
     """Files are written into a hidden folder, and renamed."""
 
     def _home_and_prefix(self) -> tuple[Path, str]:
@@ -114,8 +114,10 @@ class _ByRename(Place[Path]):
         for leftover in leftovers:
             with suppress(OSError):
                 disk.discard_folder(leftover, f"{prefix}.partial-")
-        self._stage = home / f"{prefix}.partial-{uuid4().hex}"
-        disk.make_stage(self._stage, is_committed_whole=is_folder(self.path) and home != self.path)
+        self._staging = home / f"{prefix}.partial-{uuid4().hex}"
+        disk.make_staging_folder(
+            self._staging, is_committed_whole=is_folder(self.path) and home != self.path
+        )
 
     @staticmethod
     def _leftovers(home: Path, prefix: str) -> list[Path]:
@@ -128,45 +130,45 @@ class _ByRename(Place[Path]):
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[IO[bytes]]:
-        assert self._stage
-        with filesystem.create(self._stage / name, size) as stream:
+        assert self._staging
+        with filesystem.create(self._staging / name, size) as stream:
             yield stream
 
     def commit(self, texts: Mapping[str, str]) -> None:
-        stage, path = self._stage, self.path
-        assert stage
+        staging, path = self._staging, self.path
+        assert staging
         self.require_sole_writer()
         if not is_folder(path):
-            return disk.publish(stage / path.name, path)
+            return disk.publish(staging / path.name, path)
         configs = [name for name in texts if name != _USERS_OWN or not (path / name).exists()]
         for name in configs:
-            filesystem.write(stage / name, texts[name].encode())
+            filesystem.write(staging / name, texts[name].encode())
         if self._is_sharded:
-            filesystem.write(stage / self._folder.index_name, self._index("").encode())
-        if stage.parent == path:
-            return self._replace_in_folder(stage, configs)
-        return disk.publish(stage, path)
+            filesystem.write(staging / self._folder.index_name, self._index("").encode())
+        if staging.parent == path:
+            return self._replace_in_folder(staging, configs)
+        return disk.publish(staging, path)
 
-    def _replace_in_folder(self, stage: Path, configs: list[str]) -> None:
+    def _replace_in_folder(self, staging: Path, configs: list[str]) -> None:
         """Move in beside the user's other files, with one whole export there at every moment."""
         folder = self.path
         if self._is_sharded and any((folder / name).exists() for name in self._names):
             # The old index names these same files. Point it at a second set while they change.
             prefix = f"new-{uuid4().hex[:8]}-"
-            filesystem.write(stage / "interim", self._index(prefix).encode())
+            filesystem.write(staging / "interim", self._index(prefix).encode())
             for name in self._names:
-                _duplicate(stage / name, folder / (prefix + name))
+                _duplicate(staging / name, folder / (prefix + name))
             disk.flush(folder)
-            disk.publish(stage / "interim", folder / self._folder.index_name)
+            disk.publish(staging / "interim", folder / self._folder.index_name)
         for name in (*configs, *self._weights):
-            disk.publish(stage / name, folder / name)
+            disk.publish(staging / name, folder / name)
         for name in self._stale(filesystem.children(folder)):
             (folder / name).unlink()
             disk.flush(folder)
 
     def discard(self) -> None:
-        if self._stage:
-            filesystem.of(self._stage).remove_tree(self._stage)
+        if self._staging:
+            filesystem.storage_for(self._staging).remove_tree(self._staging)
         super().discard()
 
 
@@ -178,7 +180,7 @@ def _duplicate(file: Path, name: Path) -> None:
         disk.flush(name)
 
 
-class _ByLastObject(Place[Url]):
+class _StoreExportCommit(ExportCommit[Url]):
     """The last object commits: the index, or the upload of the only weight file."""
 
     @property
@@ -200,7 +202,7 @@ class _ByLastObject(Place[Url]):
                 f"{path} holds an export, and a store cannot replace several files at once. Export "
                 "to a new folder, or delete this one first."
             )
-        filesystem.of(path).abort_uploads(self._home, self._weights)
+        filesystem.storage_for(path).abort_uploads(self._home, self._weights)
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[IO[bytes]]:
@@ -233,9 +235,11 @@ class _ByLastObject(Place[Url]):
         super().discard()
 
 
-def place_for(
-    path: Location, folder: Folder, names: list[str], index: Callable[[str], str]
-) -> Place[Any]:
+def open_export_commit(
+    path: Location, folder: ModelFolder, names: list[str], index: Callable[[str], str]
+) -> ExportCommit[Any]:
     """`names` are the weight files, and `index` gives their index with a prefix on each name."""
-    kind: type[Place[Any]] = _ByRename if filesystem.of(path).renames else _ByLastObject
+    kind: type[ExportCommit[Any]] = (
+        _DiskExportCommit if filesystem.storage_for(path).renames else _StoreExportCommit
+    )
     return kind(path, folder, names, index)

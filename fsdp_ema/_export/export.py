@@ -8,15 +8,15 @@ import torch
 from .._base import arguments
 from .._base.arguments import StrPath
 from .._comm.ranks import Ranks
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from .._core.torch import pinned_memory
 from .._process import report
 from ..errors import EMAError
-from .averaged_state import AveragedState, Options
+from .averaged_state import AveragedState, ExportOptions
 from .file_names import is_folder
 from .gather import GatheredWeights
-from .huggingface.folder import Folder
-from .writer import Output
+from .huggingface.folder import ModelFolder
+from .writer import ExportWriter
 
 
 class Export:
@@ -25,12 +25,12 @@ class Export:
     def __init__(
         self,
         ranks: Ranks,
-        engine: Engine,
+        average: Average,
         path: StrPath,
         max_shard_size: int | str,
-        options: Options,
+        options: ExportOptions,
     ) -> None:
-        self._began, self._step = time.perf_counter(), engine.rule.step
+        self._began, self._step = time.perf_counter(), average.rule.step
 
         def read() -> dict[str, object]:
             return {
@@ -41,9 +41,9 @@ class Export:
 
         self.path, self._limit, self._dtype, *_ = ranks.agree_on(read)
         self._where, self._doing = self.path.absolute(), f"export to {self.path}"
-        state = AveragedState(ranks, engine, options, self._doing)
-        engine.warn_if_mostly_the_start()
-        self._folder = state.describe_folder() if is_folder(self.path) else Folder()
+        state = AveragedState(ranks, average, options, self._doing)
+        average.warn_if_mostly_the_start()
+        self._folder = state.describe_folder() if is_folder(self.path) else ModelFolder()
         state.select(ranks.broadcast(self._folder.sources()))
         self._shards = state.share_out()
 
@@ -61,11 +61,11 @@ class Export:
         """Collective."""
         weights = GatheredWeights(ranks, self._shards)
         del self._shards  # so that `weights.release()` frees them
-        outputs: list[Output] = []  # on rank 0
+        outputs: list[ExportWriter] = []  # on rank 0
 
         def begin() -> list[str]:
             outputs.append(
-                Output(self._where, weights.specs, self._limit, self._folder, self._dtype)
+                ExportWriter(self._where, weights.specs, self._limit, self._folder, self._dtype)
             )
             outputs[0].begin()
             return outputs[0].reads
@@ -92,7 +92,7 @@ class Export:
             ranks.together(weights.serve if ranks.rank else stream, self._doing)
             ranks.on_rank_zero(commit, self._doing)
         except EMAError as error:
-            ranks.clear_up(error, discard)
+            ranks.clean_up_after(error, discard)
             raise
         finally:
             discard()

@@ -15,7 +15,7 @@ from .._core.torch import tensors
 from .._core.torch.chunking import Chunk
 from . import batches
 from .averaged_state import Shards
-from .batches import Batch, Message, Pieces, Slice
+from .batches import Batch, BatchChunks, Message, Slice
 
 
 class GatheredWeights:
@@ -102,7 +102,7 @@ class GatheredWeights:
         for batch in self._batches:
             self._wait_for_batch()
             arrived, coming = coming, self._ask_for_next_batch()
-            pieces: Pieces = [[] for _ in batch]
+            pieces: BatchChunks = [[] for _ in batch]
             own = Message(batch, self._own)
             if self._is_on_device:
                 own.pack(self._own, self._buffers[3])

@@ -62,7 +62,7 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-def unsound_file(file: Location, error: Exception) -> EMAError:
+def invalid_file_error(file: Location, error: Exception) -> EMAError:
     return EMAError(f"{file} is no sound safetensors file ({cause(error)}). Use another copy.")
 
 
@@ -97,15 +97,15 @@ def _parse_header(text: bytes, file_size: int) -> Header:
 
 
 def read_header(file: Location) -> Header:
-    file_size = filesystem.of(file).size(file)
+    file_size = filesystem.storage_for(file).size(file)
     start = bytearray(min(8, file_size))
     filesystem.read_into(memoryview(start), file, 0)
     length = int.from_bytes(start, "little")
     if length > min(_LONGEST, file_size - 8):
-        raise unsound_file(file, ValueError("it has no header"))
+        raise invalid_file_error(file, ValueError("it has no header"))
     text = bytearray(length)
     filesystem.read_into(memoryview(text), file, 8)
     try:
         return _parse_header(bytes(text), file_size)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise unsound_file(file, error) from error
+        raise invalid_file_error(file, error) from error

@@ -58,22 +58,22 @@ def check_values(
     key: str, values: Tensor, dtype: torch.dtype, is_average: bool, is_buffer: bool
 ) -> None:
     """Refuse values that are unfit to ship as `dtype`."""
-    flaw = finiteness.flaw(values, dtype)
-    if flaw == "overflow":
+    nonfinite = finiteness.find_nonfinite(values, dtype)
+    if nonfinite == "overflow":
         raise EMAError(
             f"{key} overflows {dtype_name(dtype)}, whose largest value is "
             f"{torch.finfo(dtype).max:g}. Export in a dtype of wider range, such as float32."
         )
-    if is_average and finiteness.shows_divergence(flaw, is_buffer):
+    if is_average and finiteness.shows_divergence(nonfinite, is_buffer):
         raise EMAError(
-            f"The average of {key} is not finite (it holds {flaw}), so training had diverged. "
+            f"The average of {key} is not finite (it holds {nonfinite}), so training had diverged. "
             "Export from an earlier checkpoint."
         )
-    if flaw == "nan":
+    if nonfinite == "nan":
         warn(f"{key} is not averaged, and is exported with NaN in it.")
 
 
-class Lazy(NamedTuple):
+class LazyValue(NamedTuple):
     """A value that is read when it is needed. `spec` has the dtype that the model gave it."""
 
     spec: Spec
@@ -82,14 +82,17 @@ class Lazy(NamedTuple):
     is_buffer: bool = False
 
 
-Values = dict[str, Lazy]
+Values = dict[str, LazyValue]
 
 
 class LazyWeights:
     """Weights that one process reads or works out, one whole tensor at a time."""
 
     def __init__(
-        self, values: Mapping[str, Lazy], dtype: torch.dtype | None, float32: Container[str] = ()
+        self,
+        values: Mapping[str, LazyValue],
+        dtype: torch.dtype | None,
+        float32: Container[str] = (),
     ) -> None:
         self._values = values
         self.specs = {key: lazy.spec.cast(dtype, key in float32) for key, lazy in values.items()}

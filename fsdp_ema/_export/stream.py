@@ -14,11 +14,11 @@ from .._base import arguments
 from .._base.arguments import Group
 from .._base.messages import listing
 from .._comm import collective
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from .._core.torch import dtensor
 from ..errors import EMAError
-from .all_gather import _Transfer
-from .averaged_state import AveragedState, Options, Shards
+from .all_gather import StreamTransfer
+from .averaged_state import AveragedState, ExportOptions, Shards
 from .huggingface.conversion import Conversion
 
 _DOING = "stream the average"
@@ -49,8 +49,10 @@ class WeightStream:
         specs: The name, shape and dtype of each pair, in their order, on every rank.
     """
 
-    def __init__(self, engine: Engine, options: Options, rank0_only: bool, group: Group) -> None:
-        self._engine, self._options, self._group = engine, options, group
+    def __init__(
+        self, average: Average, options: ExportOptions, rank0_only: bool, group: Group
+    ) -> None:
+        self._average, self._options, self._group = average, options, group
         self._entered: Generator[Any, None, None] | None = None
 
         def read() -> dict[str, object]:
@@ -59,13 +61,13 @@ class WeightStream:
 
         with collective.call("EMA.stream", group) as ranks:
             self._rank0_only, *_ = ranks.agree_on(read)
-            state = AveragedState(ranks, engine, options, _DOING)
+            state = AveragedState(ranks, average, options, _DOING)
             folder = ranks.broadcast(state.describe_folder())
             self._wanted = folder.sources()
             state.select(self._wanted)
             self._sources = state.specs()
-        if engine.rule.num_updates:  # a stream may be made before training, and read later
-            engine.warn_if_mostly_the_start()
+        if average.rule.num_updates:  # a stream may be made before training, and read later
+            average.warn_if_mostly_the_start()
         self._conversion = Conversion(folder.conversion, self._sources)
         self.specs: tuple[TensorSpec, ...] = tuple(self._specs())
 
@@ -96,8 +98,8 @@ class WeightStream:
         steps = list(self._conversion.reading_plan([spec.name for spec in self.specs]))
         keys = [source for _, sources in steps for source in sources]
         with collective.call("WeightStream.__iter__", self._group) as ranks:
-            state = AveragedState(ranks, self._engine, self._options, _DOING)
-            self._engine.warn_if_left_behind(state.scan)
+            state = AveragedState(ranks, self._average, self._options, _DOING)
+            self._average.warn_if_left_behind(state.scan)
             state.select(self._wanted)
             shards = state.share_out()
             self._require_unchanged(shards)
@@ -107,7 +109,7 @@ class WeightStream:
             shards = shards._replace(whole={} if other_stages else shards.whole)
             device = dtensor.home_device(entry.tensor for entry in state.scan.entries)
             transfer = ranks.together(
-                lambda: _Transfer(ranks, shards, keys, device, self._rank0_only), _DOING
+                lambda: StreamTransfer(ranks, shards, keys, device, self._rank0_only), _DOING
             )
         with transfer.rounds:
             yield None
@@ -133,10 +135,10 @@ class WeightStream:
         sources: Iterator[Tensor],
         device: torch.device,
     ) -> Iterator[tuple[str, Tensor]]:
-        changes = self._engine.changes
+        changes = self._average.changes
         known: dict[str | int, Tensor] = {}
         for name, to_read in steps:
-            if self._engine.changes != changes:
+            if self._average.changes != changes:
                 raise EMAError(
                     "The average was updated, reset or loaded in the middle of a stream, whose "
                     "tensors would be of two averages. Finish the loop first."

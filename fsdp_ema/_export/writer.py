@@ -18,11 +18,11 @@ from ..errors import EMAError, warn
 from . import commit, safetensors_header
 from .file_names import PICKLES, is_folder
 from .huggingface.conversion import Conversion
-from .huggingface.folder import Folder
+from .huggingface.folder import ModelFolder
 from .source import Spec, Weights
 
 # Each key, with the keys of the source that have to be read for it.
-_Plan = Iterator[tuple[str, tuple[str, ...]]]
+_ReadOrder = Iterator[tuple[str, tuple[str, ...]]]
 
 
 def _split(specs: Mapping[str, Spec], stem: str, limit: float) -> dict[str, list[str]]:
@@ -46,7 +46,7 @@ def _split(specs: Mapping[str, Spec], stem: str, limit: float) -> dict[str, list
     return {f"{stem}-{n:05}-of-{count:05}.safetensors": keys for n, keys in enumerate(shards, 1)}
 
 
-class Output:
+class ExportWriter:
     """The files of one export. Call `begin`, `write` and `commit`, and in the end `discard`."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Output:
         path: Location,
         specs: Mapping[str, Spec],
         max_shard_size: int,
-        folder: Folder,
+        folder: ModelFolder,
         dtype: torch.dtype | None,
     ) -> None:
         self._given, self._folder, self._texts = specs, folder, folder.texts(dtype)
@@ -77,8 +77,8 @@ class Output:
                 self.specs, folder.stem, max_shard_size if folder.can_shard else math.inf
             )
         self._files = {name: self._in_file_order(keys) for name, keys in files.items()}
-        self._place = commit.place_for(path.absolute(), folder, list(files), self._index)
-        self.discard = self._place.discard
+        self._commit = commit.open_export_commit(path.absolute(), folder, list(files), self._index)
+        self.discard = self._commit.discard
 
     def _in_file_order(self, keys: list[str]) -> list[str]:
         """Wide dtypes first, so that each tensor is aligned. Parts of one source stay together."""
@@ -90,7 +90,7 @@ class Output:
 
         return sorted(self._conversion.grouped_by_sources(keys), key=width, reverse=True)
 
-    def _plan(self) -> _Plan:
+    def _plan(self) -> _ReadOrder:
         """Each key in the order of writing, with the sources that have to be read for it."""
         keys = [key for in_file in self._files.values() for key in in_file]
         if not self._pickled:
@@ -121,14 +121,14 @@ class Output:
         bar = report.progress(total, self._name, show_progress)
         source = _Source(weights, weights.stream(reads), bar.update)
         write_file = self._write_pickle if self._pickled else self._write_safetensors
-        with bar, self._place.blaming_other_writers():
+        with bar, self._commit.blaming_other_writers():
             for name, keys in self._files.items():
                 size = sum(self.specs[key].nbytes for key in keys)
-                with self._place.create(name, size) as stream:
+                with self._commit.create(name, size) as stream:
                     yield from write_file(stream, keys, islice(plan, len(keys)), source)
 
     def _write_pickle(
-        self, stream: IO[bytes], keys: list[str], plan: _Plan, source: "_Source"
+        self, stream: IO[bytes], keys: list[str], plan: _ReadOrder, source: "_Source"
     ) -> Iterator[None]:
         values: dict[str, object] = {}  # by their `source`, which keeps the ties
         for key, to_read in plan:
@@ -139,7 +139,7 @@ class Output:
         torch.save({key: values[spec.source] for key, spec in self.specs.items()}, stream)
 
     def _write_safetensors(
-        self, stream: IO[bytes], keys: list[str], plan: _Plan, source: "_Source"
+        self, stream: IO[bytes], keys: list[str], plan: _ReadOrder, source: "_Source"
     ) -> Iterator[None]:
         specs = {key: self.specs[key] for key in keys}
         stream.write(safetensors_header.encode_header(specs, self._folder.metadata))
@@ -165,12 +165,12 @@ class Output:
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
     def begin(self) -> None:
-        with self._place.blaming_other_writers():
-            self._place.begin()
+        with self._commit.blaming_other_writers():
+            self._commit.begin()
 
     def commit(self) -> None:
-        with self._place.blaming_other_writers():
-            self._place.commit(self._texts)
+        with self._commit.blaming_other_writers():
+            self._commit.commit(self._texts)
 
 
 class _Source:
@@ -201,7 +201,7 @@ class _Source:
         return tensor
 
 
-def write_alone(outputs: Sequence[Output], sources: Sequence[Weights]) -> None:
+def write_alone(outputs: Sequence[ExportWriter], sources: Sequence[Weights]) -> None:
     """Whole exports, side by side, from sources that need no other rank."""
     with ExitStack() as stack:
         writers: list[Iterator[None]] = []

@@ -4,7 +4,7 @@ import os
 import resource
 
 
-def make_room(count: int) -> str | None:
+def raise_limit_for(count: int) -> str | None:
     """Raise the soft limit so that `count` more descriptors fit. Else say why they do not."""
     needed = len(os.listdir("/dev/fd")) + count
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -156,20 +156,20 @@ def discard_folder(folder: Path, hidden_prefix: str) -> None:
     shutil.rmtree(folder.rename(folder.with_name(hidden_prefix + uuid4().hex)))
 
 
-def make_stage(stage: Path, is_committed_whole: bool) -> None:
+def make_staging_folder(staging: Path, is_committed_whole: bool) -> None:
     """Make a folder to write in, and try the rename that will commit it or the files in it.
 
     A mounted bucket may be unable to rename. That should show now, and not after the whole write.
     """
-    trial, renamed = stage / "trial", stage / "renamed"
+    trial, renamed = staging / "trial", staging / "renamed"
     trial.mkdir(parents=True)
     (trial / "file").write_bytes(b"")
     try:
         (trial if is_committed_whole else trial / "file").rename(renamed)
     except OSError as error:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         raise EMAError(
-            f"The file system of {stage.parent} cannot rename "
+            f"The file system of {staging.parent} cannot rename "
             f"{'folders' if is_committed_whole else 'files'} ({cause(error)}), so a write could "
             "not be committed. If it is a mounted bucket, give the bucket's URL instead, such as "
             "s3://bucket/run or gs://bucket/run."

@@ -15,54 +15,54 @@ from .object_store import ObjectStore
 from .s3 import S3
 
 T = TypeVar("T")
-SECONDS_BEFORE_A_SECOND_LOOK = 0.5
+RETRY_DELAY_SECONDS = 0.5
 _STORES = {"s3": S3, "s3a": S3, "gs": GCS, "gcs": GCS}
 
 
-def of(place: Location) -> Storage[Any]:
-    if isinstance(place, Path):
+def storage_for(location: Location) -> Storage[Any]:
+    if isinstance(location, Path):
         return Disk()
-    return _STORES.get(place.scheme, ObjectStore)()
+    return _STORES.get(location.scheme, ObjectStore)()
 
 
-def look_twice(look: Callable[[], T]) -> T:
+def retry_once(look: Callable[[], T]) -> T:
     """A network file system may miss a file or cut a read short, so one failure is no verdict."""
     try:
         return look()
     except (OSError, Damaged):
-        time.sleep(SECONDS_BEFORE_A_SECOND_LOOK)
+        time.sleep(RETRY_DELAY_SECONDS)
     return look()
 
 
 def children(folder: Location) -> Listing:
-    return of(folder).children(folder)
+    return storage_for(folder).children(folder)
 
 
 def is_file(path: Location) -> bool:
-    return of(path).is_file(path)
+    return storage_for(path).is_file(path)
 
 
 def read(file: Location) -> bytes:
-    return of(file).read(file)
+    return storage_for(file).read(file)
 
 
 def read_each(files: Sequence[Location]) -> list[bytes | None]:
-    return of(files[0]).read_each(files) if files else []
+    return storage_for(files[0]).read_each(files) if files else []
 
 
 def read_into(buffer: memoryview, file: Location, start: int) -> None:
-    count = of(file).read_into(buffer, file, start)
+    count = storage_for(file).read_into(buffer, file, start)
     if count != len(buffer):
         raise OSError(f"{file} ended after {start + count:,} bytes")
 
 
 def create(file: Location, size: int) -> AbstractContextManager[IO[bytes]]:
-    return of(file).create(file, size)
+    return storage_for(file).create(file, size)
 
 
 def write(file: Location, data: bytes) -> None:
-    of(file).write(file, data)
+    storage_for(file).write(file, data)
 
 
 def remove(folder: Location, names: Sequence[str]) -> None:
-    of(folder).remove(folder, names)
+    storage_for(folder).remove(folder, names)

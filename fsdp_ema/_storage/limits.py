@@ -1,4 +1,4 @@
-"""Limits on what a stranger's file may ask for, so that reading it takes bounded time and memory.
+"""Limits on what an untrusted file may ask for, so that reading it takes bounded time and memory.
 
 A restricted unpickler runs no code, but it still builds whatever a pickle describes. A few
 hundred bytes can describe a value that refers to its own parts a billion times.

@@ -121,7 +121,7 @@ def load(
     """The value in an archive, with its tensors on the CPU. A file is mapped into memory.
 
     A class that is not allowed raises `UnsafeClass` with its name, or else becomes `Ignored`. With
-    `is_bounded`, the limits on a stranger's file hold too.
+    `is_bounded`, the limits on an untrusted file hold too.
     """
     if is_bounded:
         check_archive(source)

@@ -15,7 +15,7 @@ from uuid import uuid4
 
 from .._base.locations import Location
 from ..errors import EMAError
-from .filesystem import of, remove
+from .filesystem import remove, storage_for
 
 WAIT_SECONDS = 30
 _LONGEST_NAME = 512
@@ -28,10 +28,10 @@ class WriterLock:
         self._file = file
         self._name = f"process {os.getpid()} on {socket.gethostname()} ({uuid4().hex[:8]})"
         self._unlock: list[Callable[[], None]] = []
-        place = of(file)
-        place.prepare_to_write(file.parent)
+        storage = storage_for(file)
+        storage.prepare_to_write(file.parent)
         deadline = time.monotonic() + WAIT_SECONDS
-        while (unlock := place.claim(file, self._name.encode())) is None:
+        while (unlock := storage.claim(file, self._name.encode())) is None:
             if time.monotonic() > deadline:
                 raise self._conflict(self._holder())
             time.sleep(0.01)
@@ -40,7 +40,7 @@ class WriterLock:
     def _holder(self) -> str:
         name = bytearray(_LONGEST_NAME)  # reading a range saves a store the request for its size
         try:
-            length = of(self._file).read_into(memoryview(name), self._file, 0)
+            length = storage_for(self._file).read_into(memoryview(name), self._file, 0)
             return name[:length].decode(errors="replace")
         except FileNotFoundError:
             return ""

@@ -133,7 +133,7 @@ def default_model(reader: Reader, names: Collection[str] | None = None) -> str |
     return found[0] if found else None
 
 
-def _own_model(reader: Reader, key: str, names: Collection[str]) -> str | None:
+def model_key_of(reader: Reader, key: str, names: Collection[str]) -> str | None:
     """The key of the model that the average at `key` was made for."""
     recorded = reader.models.own_model
     own = recorded.get(key)

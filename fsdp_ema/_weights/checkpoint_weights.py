@@ -9,14 +9,14 @@ from .._base.messages import listing
 from .._core.average import user_warnings
 from .._core.average.stored_form import Meta, TensorInfo
 from .._core.model.scan import is_extra_state
-from .._export.huggingface.folder import Folder
-from .._export.source import Lazy, Spec, Values
+from .._export.huggingface.folder import ModelFolder
+from .._export.source import LazyValue, Spec, Values
 from ..checkpoint._format.reader import Reader
 from ..errors import Damaged, EMAError
-from .checkpoint_keys import _own_model, at_or_under, averages, foreign_averages, models, names_at
+from .checkpoint_keys import at_or_under, averages, foreign_averages, model_key_of, models, names_at
 
 
-class Average(NamedTuple):
+class StoredAverage(NamedTuple):
     """A stored average. Another trainer's has no `meta`."""
 
     keys: dict[str, str]  # the flat key of each name
@@ -29,14 +29,14 @@ def _choices(reader: Reader) -> str:
     return f"Its averages: {known}. Its keys: {listing(reader.top_keys(), 20)}."
 
 
-def average(reader: Reader, key: str) -> Average:
+def average(reader: Reader, key: str) -> StoredAverage:
     if key in averages(reader):
         meta = Meta.from_json(reader.value(f"{key}.meta"))
         keys = reader.under(f"{key}.shadow")
         # Plain dcp.save keeps the 'meta' of one pipeline stage only.
         described = {name: TensorInfo([name], dtype=None, buffer=False) for name in keys}
         described |= meta.by_name()
-        return Average(keys, described, meta)
+        return StoredAverage(keys, described, meta)
     inside = at_or_under(key, foreign_averages(reader))
     if len(inside) > 1 and key not in inside:
         raise EMAError(f"{key!r} in {reader.path} holds several averages. {_choices(reader)}")
@@ -45,11 +45,11 @@ def average(reader: Reader, key: str) -> Average:
     if not keys:
         raise EMAError(f"{reader.path} has no average {key!r}. {_choices(reader)}")
     described = {name: TensorInfo([name], dtype=None, buffer=True) for name in keys}
-    return Average(keys, described, None)
+    return StoredAverage(keys, described, None)
 
 
-def stored_value(reader: Reader, key: str, source: str) -> Lazy:
-    return Lazy(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
+def stored_value(reader: Reader, key: str, source: str) -> LazyValue:
+    return LazyValue(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
 
 
 def model(reader: Reader, key: str) -> Values:
@@ -86,16 +86,16 @@ def averaged_model(
         step, updates = (int(reader.value(f"{key}.{name}")) for name in ("step", "num_updates"))
         user_warnings.warn_if_mostly_the_start(meta.counters(step, updates), meta.follows_live)
 
-    def averaged(name: str) -> Lazy:
+    def averaged(name: str) -> LazyValue:
         item = described[name]
         lazy = stored_value(reader, keys[name], item.names[0])
         dtype = dtype_named(item.dtype) if item.dtype else lazy.spec.dtype
         spec = lazy.spec._replace(dtype=dtype)
-        return Lazy(spec, lazy.read, is_average=True, is_buffer=item.buffer)
+        return LazyValue(spec, lazy.read, is_average=True, is_buffer=item.buffer)
 
     if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
         of_foreign = None if meta else foreign_averages(reader).get(key)
-        model_key = of_foreign or _own_model(reader, key, described)
+        model_key = of_foreign or model_key_of(reader, key, described)
     sources = reader.models.sources
     if model_key is None or (tracked_only and not names_at(reader, model_key)):
         if meta and not meta.whole_model and not tracked_only:
@@ -127,7 +127,7 @@ def averaged_model(
     return values, model_key
 
 
-def recorded_folder(reader: Reader, *keys: str | None) -> Folder | None:
+def recorded_folder(reader: Reader, *keys: str | None) -> ModelFolder | None:
     """How the library of the first of these models or averages wants a folder, if it is known."""
     libraries = reader.models.libraries
     if (found := next((libraries[key] for key in keys if key in libraries), None)) is None:
@@ -138,6 +138,6 @@ def recorded_folder(reader: Reader, *keys: str | None) -> Folder | None:
             "or pass --like."
         )
     try:
-        return Folder(**found)
+        return ModelFolder(**found)
     except TypeError as error:
         raise Damaged(f"The manifest of {reader.path} is damaged ({error}).") from error

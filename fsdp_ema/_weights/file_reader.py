@@ -18,7 +18,7 @@ from . import weight_files
 class FileReader(Reader):
     def __init__(self, path: Location) -> None:
         self.path, self.manifest, self.nbytes = path, None, 0
-        self._trust = Trust.STRANGER
+        self._trust = Trust.UNTRUSTED
         self._values: dict[str, object] = {}
         described = metadata.Metadata({}, {}, {})
         state = weight_files.unpickled(path)

@@ -40,7 +40,7 @@ class WeightedMeans:
             return
         count, wide = len(self._sums), self._sums[0].dtype
         given = [term.tensor for term in terms]
-        for anchor, *rest in tensors.in_step(self._anchor, *self._sums, *given, limit=_PIECE):
+        for anchor, *rest in tensors.zip_pieces(self._anchor, *self._sums, *given, limit=_PIECE):
             sums, pieces = [total.numpy() for total in rest[:count]], rest[count:]
             scaled = np.empty_like(sums[0])
             for piece, term in zip(pieces, terms, strict=True):
@@ -51,7 +51,7 @@ class WeightedMeans:
 
     def results(self) -> list[Tensor]:
         """A mask's infinities have no distances, and stay as the anchor has them."""
-        for anchor, *sums in tensors.in_step(self._anchor, *self._sums):
+        for anchor, *sums in tensors.zip_pieces(self._anchor, *self._sums):
             is_mask, wide = anchor.isinf(), anchor.to(sums[0].dtype)
             for total in sums:
                 total.masked_fill_(is_mask, 0).add_(wide)

@@ -27,9 +27,9 @@ from .marks import (
 
 def of_a_lightning_callback(checkpoint: Mapping[str, Any]) -> object:
     """The average that an earlier callback has put into a checkpoint of Lightning's, or None."""
-    for place in (checkpoint, *checkpoint.get("callbacks", {}).values()):
-        if isinstance(place, Mapping) and place.get("ema_shadow_params"):
-            return place["ema_shadow_params"]
+    for holder in (checkpoint, *checkpoint.get("callbacks", {}).values()):
+        if isinstance(holder, Mapping) and holder.get("ema_shadow_params"):
+            return holder["ema_shadow_params"]
     return None
 
 

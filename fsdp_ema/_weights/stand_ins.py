@@ -24,7 +24,7 @@ class StandIns:
     @classmethod
     def of(cls, path: Location) -> "StandIns | None":
         is_checkpoint = manifest.is_checkpoint(filesystem.children(path))
-        return cls(Reader(path, Trust.STRANGER)) if is_checkpoint else None
+        return cls(Reader(path, Trust.UNTRUSTED)) if is_checkpoint else None
 
     def _stand_in(self, key: str) -> Tensor | None:
         if not (spec := self._reader.spec(key)):

@@ -15,8 +15,8 @@ from .._base.locations import Location
 from .._base.messages import cause, listing
 from .._core.torch import tensors
 from .._export.file_names import PICKLES, STEMS
-from .._export.safetensors_header import read_header, unsound_file
-from .._export.source import Lazy, Spec, Values
+from .._export.safetensors_header import invalid_file_error, read_header
+from .._export.source import LazyValue, Spec, Values
 from .._storage import filesystem, limits, unpickler
 from .._storage.interface import Listing
 from .._storage.unpickler import Ignored
@@ -49,20 +49,20 @@ def _read_range(file: Location, spec: Spec, start: int) -> Tensor:
 def _safetensors(file: Location) -> Values:
     # The library has the last word on a file that it can open. The bytes are read by range all the
     # same, which also works in a store, and maps no whole file into memory.
-    if path := filesystem.of(file).local_path(file):
+    if path := filesystem.storage_for(file).local_path(file):
         try:
             safe_open(path, "np")
         except SafetensorError as error:
-            raise unsound_file(file, error) from error
+            raise invalid_file_error(file, error) from error
     values = {}
     for key, (spec, start) in read_header(file).tensors.items():
-        values[key] = Lazy(spec, partial(_read_range, file, spec, start))
+        values[key] = LazyValue(spec, partial(_read_range, file, spec, start))
     return values
 
 
 def unpickled(file: Location) -> object:
     """Objects of classes that are not allowed, such as a trainer's config, are passed over."""
-    path = filesystem.of(file).local_path(file)
+    path = filesystem.storage_for(file).local_path(file)
     source: Path | io.BytesIO = path or io.BytesIO(filesystem.read(file))
     try:
         state = unpickler.load(source, ignore_unsafe=True)
@@ -101,7 +101,7 @@ def read_file(file: Location) -> Values:
             raise EMAError(
                 f"Reading {key} in {file} would run code. Save its tensors as .safetensors."
             )
-        values[key] = Lazy(Spec(key, tuple(tensor.shape), tensor.dtype), tensor.detach)
+        values[key] = LazyValue(Spec(key, tuple(tensor.shape), tensor.dtype), tensor.detach)
     return values
 
 

@@ -35,7 +35,7 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
                 found = each
                 break
             damages.append(damage)
-        strangers = [] if tag else catalog.strangers(found and found.step)
+        foreign_folders = [] if tag else catalog.foreign_folders(found and found.step)
     except OSError as error:
         raise EMAError(
             f"Could not read the checkpoints in {catalog.root}: {cause(error)}"
@@ -46,6 +46,6 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
             f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "
             f"{damages[0]}"
         )
-    notes = [catalog.stranger_note(strangers)] if strangers else []
+    notes = [catalog.foreign_folder_note(foreign_folders)] if foreign_folders else []
     catalog.warn_of_passed_over(f"Using {found and found.path}", [*damages, *notes])
     return found.path if found else None

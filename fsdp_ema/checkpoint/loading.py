@@ -17,12 +17,12 @@ from ..errors import Damaged, EMAError, NotFinite
 from ._format import tree
 from ._format.archives import Trust
 from ._format.reader import Reader
-from ._items.plan import Plan
+from ._items.plan import LoadPlan
 from ._items.state_items import items_of
 from ._root import catalog
 
 
-class _Load:
+class _CheckpointLoad:
     """Making one is collective, and checks the arguments."""
 
     def __init__(
@@ -51,7 +51,7 @@ class _Load:
         """Collective. `resumed_step` is the step that rank 0 has found `path` to have."""
         ranks, began = self._ranks, time.perf_counter()
         listed = ranks.on_rank_zero(
-            lambda: filesystem.look_twice(lambda: filesystem.children(path)), f"open {path}"
+            lambda: filesystem.retry_once(lambda: filesystem.children(path)), f"open {path}"
         )
         reader = ranks.together(lambda: Reader(path, self._trust, listed), f"open {path}")
         versions = ranks.distinct(reader.version)
@@ -60,7 +60,7 @@ class _Load:
                 f"The ranks see different versions of {path}. Try again once the file system has "
                 "settled, and check that no other job writes there."
             )
-        plan = Plan(ranks, reader, self._missing_ema == "reset", resumed_step is not None)
+        plan = LoadPlan(ranks, reader, self._missing_ema == "reset", resumed_step is not None)
 
         def make_plan() -> None:
             self._take_own_values(plan)
@@ -81,7 +81,7 @@ class _Load:
             catalog.last_steps[path.absolute().parent] = reader.step
         return reader.step
 
-    def _take_own_values(self, plan: Plan) -> None:
+    def _take_own_values(self, plan: LoadPlan) -> None:
         reader = plan.reader
         if tree.DIFFERING not in reader:
             return
@@ -127,7 +127,7 @@ def load(
     """
     background.wait_for_background()
     with collective.call("checkpoint.load", process_group) as ranks:
-        job = _Load(ranks, state, ("path", path), missing_ema, optional, weights_only)
+        job = _CheckpointLoad(ranks, state, ("path", path), missing_ema, optional, weights_only)
         return job.run(job.where)
 
 
@@ -162,7 +162,7 @@ def resume(
     """
     background.wait_for_background()
     with collective.call("checkpoint.resume", process_group) as ranks:
-        job = _Load(ranks, state, ("root", root), missing_ema, optional, weights_only)
+        job = _CheckpointLoad(ranks, state, ("root", root), missing_ema, optional, weights_only)
         doing = f"list the checkpoints in {job.where}"
         found = ranks.on_rank_zero(lambda: catalog.open_root(job.where), doing)
         reasons, step = [str(error) for error in found.damaged], None
@@ -181,8 +181,8 @@ def resume(
                 candidates.pop()
         if step is None:
             found.require_none_denied_after(-1)
-        if strangers := ranks.on_rank_zero(lambda: found.strangers(step), doing):
-            reasons.append(found.stranger_note(strangers))
+        if foreign_folders := ranks.on_rank_zero(lambda: found.foreign_folders(step), doing):
+            reasons.append(found.foreign_folder_note(foreign_folders))
     if step is None and reasons:
         raise EMAError(
             f"No checkpoint in {job.where} can be resumed; to start afresh, move them away. "

@@ -21,7 +21,7 @@ from ._root.catalog import Catalog, last_steps
 from .writer import write_checkpoint
 
 
-class _Save:
+class _CheckpointSave:
     """Making one is collective, and checks all that can be checked before a file is touched."""
 
     def __init__(
@@ -102,7 +102,7 @@ def save(
     """
     background.wait_for_background()
     with collective.call("checkpoint.save", process_group) as ranks:
-        job = _Save(ranks, state, root, step, keep, tag)
+        job = _CheckpointSave(ranks, state, root, step, keep, tag)
         job.store(ranks)
     return job.path
 
@@ -137,6 +137,6 @@ def async_save(
     """
     background.wait_for_room()
     with collective.call("checkpoint.async_save", process_group) as ranks:
-        job = _Save(ranks, state, root, step, keep, tag)
+        job = _CheckpointSave(ranks, state, root, step, keep, tag)
         ranks.together(job.capture.copy_to_host, "copy the state")
         return background.run_in_background(ranks, job.store, job.path)

@@ -23,10 +23,10 @@ from ..errors import Damaged, EMAError
 from ._format import manifest, torch_internals
 from ._format.dcp_metadata import is_tiled, without_garbage_collection
 from ._format.manifest import Manifest
-from ._format.tree import Path
+from ._format.tree import KeyPath
 from ._items.capture import Capture, Piece, on_host
 from ._root import commit, retention
-from ._root.commit import Commit, Stage
+from ._root.commit import CheckpointCommit, StagingFolder
 
 DEVICE_BATCH_BYTES = 200 << 20
 _ARCHIVE_OVERHEAD = 2048  # bytes, roughly
@@ -41,12 +41,12 @@ class _Row(NamedTuple):
     """What a rank tells rank 0 of one piece that it has written."""
 
     key: str
-    path: Path
+    path: KeyPath
     spec: tuple[tuple[int, ...], torch.dtype] | None  # of the whole tensor
     chunk: Chunk | None
     length: int
     checksum: int
-    is_encoded: bool
+    is_quantized: bool
     has_diverged: bool
 
 
@@ -80,18 +80,18 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> _Row:
     summing, has_diverged = _Summing(stream), False
     if isinstance(value, bytes):
         summing.write(value)
-        is_encoded = chunk is not None
-    elif is_encoded := dtensor.is_encoded(value):
+        is_quantized = chunk is not None
+    elif is_quantized := dtensor.is_quantized(value):
         torch.save(value, cast(IO[bytes], summing))
     else:
         value = _on_host(value)
         torch.save(value, cast(IO[bytes], summing))
         if key in capture.may_be_infinite:
-            flaw = finiteness.flaw(value)
-            has_diverged = finiteness.shows_divergence(flaw, capture.may_be_infinite[key])
+            nonfinite = finiteness.find_nonfinite(value)
+            has_diverged = finiteness.shows_divergence(nonfinite, capture.may_be_infinite[key])
     path, spec = capture.paths[key], capture.tensors.get(key)
     checksum = summing.checksum.intdigest()
-    return _Row(key, path, spec, chunk, summing.length, checksum, is_encoded, has_diverged)
+    return _Row(key, path, spec, chunk, summing.length, checksum, is_quantized, has_diverged)
 
 
 def _not_shared(path: Location) -> EMAError:
@@ -109,10 +109,10 @@ def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
     size = 0
     for _, _, value in pieces:
         size += len(value) if isinstance(value, bytes) else value.nbytes + _ARCHIVE_OVERHEAD
-    place = filesystem.of(file)
+    storage = filesystem.storage_for(file)
     try:
-        if place.has_stale_listings:  # rank 0 has only just made the folder
-            filesystem.look_twice(lambda: place.size(file.parent))
+        if storage.has_stale_listings:  # rank 0 has only just made the folder
+            filesystem.retry_once(lambda: storage.size(file.parent))
     except FileNotFoundError:
         raise _not_shared(file.parent) from None
     with filesystem.create(file, size) as stream:
@@ -136,27 +136,27 @@ def _from_devices(pieces: list[Piece]) -> Iterator[Piece]:
 
 @without_garbage_collection()
 def _metadata(
-    stage: Stage, by_rank: list[list[_Row]], first_keys: Iterable[str]
+    staging: StagingFolder, by_rank: list[list[_Row]], first_keys: Iterable[str]
 ) -> tuple[bytes, dict[str, int]]:
     """DCP's metadata, with a checksum beside each piece's place, and the size of each data file.
 
     The tensors have the order of `first_keys`, whichever ranks wrote them.
     """
     result = metadata.Metadata({}, {}, {}, version="1.0.0")
-    place_class = torch_internals.dcp_place_class()
+    byte_range_class = torch_internals.dcp_byte_range_class()
     files: dict[str, int] = {}
     tensor_rows: dict[str, list[_Row]] = {key: [] for key in first_keys}
     for rank, rows in enumerate(by_rank):
-        file = stage.data_file(rank)
+        file = staging.data_file(rank)
         for row in rows:
-            place = place_class(file, files.get(file, 0), row.length)
-            place.xxh3 = row.checksum
-            if row.is_encoded:
-                place.encoded = True
-            files[file] = place.offset + row.length
+            byte_range = byte_range_class(file, files.get(file, 0), row.length)
+            byte_range.xxh3 = row.checksum
+            if row.is_quantized:
+                byte_range.encoded = True
+            files[file] = byte_range.offset + row.length
             result.planner_data[row.key] = row.path
             offsets = row.chunk.offsets if row.chunk else None
-            result.storage_data[metadata.MetadataIndex(row.key, offsets)] = place
+            result.storage_data[metadata.MetadataIndex(row.key, offsets)] = byte_range
             if row.chunk:
                 tensor_rows.setdefault(row.key, []).append(row)
             else:
@@ -196,16 +196,16 @@ def write_checkpoint(
     Rank 0 calls `make_manifest` under the root's lock, with whether the values are finite.
     """
     doing = f"save {path}"
-    commits: list[Commit[Any]] = []  # on rank 0, once it has the root's lock
+    commits: list[CheckpointCommit[Any]] = []  # on rank 0, once it has the root's lock
 
-    def begin() -> Stage:
+    def begin() -> StagingFolder:
         commits.append(commit.open_commit(path))
         return commits[0].begin()
 
     def finish(by_rank: list[list[_Row]]) -> Written:
-        metadata_bytes, files = _metadata(stage, by_rank, capture.tensors)
+        metadata_bytes, files = _metadata(staging, by_rank, capture.tensors)
         try:
-            filesystem.look_twice(
+            filesystem.retry_once(
                 lambda: manifest.require_sizes(folder, files, filesystem.children(folder))
             )
         except Damaged as error:
@@ -214,11 +214,11 @@ def write_checkpoint(
         record = make_manifest(not diverged)
         record.finite = not diverged
         record.models = capture.described_models
-        record.files = {stage.metadata_file: len(metadata_bytes), **files}
-        record.metadata_file = stage.metadata_file
+        record.files = {staging.metadata_file: len(metadata_bytes), **files}
+        record.metadata_file = staging.metadata_file
         record.metadata_crc32 = zlib.crc32(metadata_bytes)
         commits[0].lock.confirm()
-        filesystem.write(folder / stage.metadata_file, metadata_bytes)
+        filesystem.write(folder / staging.metadata_file, metadata_bytes)
         commits[0].finish(record.to_bytes())
         if keep:
             with commit.housekeeping(f"prune {path.parent}"):
@@ -233,13 +233,13 @@ def write_checkpoint(
             each.lock.release()
 
     try:
-        stage = ranks.on_rank_zero(begin, doing)
-        folder = path.parent / stage.folder
-        file = folder / stage.data_file(ranks.rank)
+        staging = ranks.on_rank_zero(begin, doing)
+        folder = path.parent / staging.folder
+        file = folder / staging.data_file(ranks.rank)
         by_rank = ranks.gather(ranks.together(lambda: _write_pieces(capture, file), doing))
         return ranks.on_rank_zero(lambda: finish(by_rank), doing)
     except EMAError as error:  # after anything else, the next save clears up
-        ranks.clear_up(error, abort)
+        ranks.clean_up_after(error, abort)
         raise
     finally:
         for each in commits:

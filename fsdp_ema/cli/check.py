@@ -88,11 +88,11 @@ def run_check(args: Namespace) -> tuple[str, int]:
         try:
             failures = {
                 name: _failures(partial(path, mesh, folder / str(number)))
-                for number, (name, path) in enumerate(check_cases.PATHS.items())
+                for number, (name, path) in enumerate(check_cases.CASES.items())
             }
         finally:
             if is_first:
-                filesystem.of(folder).remove_tree(folder)
+                filesystem.storage_for(folder).remove_tree(folder)
         speed = _time_over_lerp(mesh)
         device = torch.cuda.get_device_name() if mesh.device_type == "cuda" else mesh.device_type
         setup = {"fsdp_ema": __version__, "torch": str(torch.__version__), "device": device}

@@ -146,7 +146,7 @@ def _export(mesh: DeviceMesh, folder: Location) -> None:
     _compare("the export", found, run.exact)
 
 
-PATHS: dict[str, Callable[[DeviceMesh, Location], None]] = {
+CASES: dict[str, Callable[[DeviceMesh, Location], None]] = {
     "update": _update,
     "update at a slow decay": partial(_update, decay=0.99999),
     "update from bfloat16": partial(_update, weights=torch.bfloat16),

@@ -9,7 +9,7 @@ from .check import run_check
 from .export import run_export
 from .inspect import run_inspect
 from .merge import run_merge
-from .parser import _parser
+from .parser import make_parser
 from .posthoc import run_posthoc
 from .verify import run_verify
 
@@ -35,11 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     Raises:
         SystemExit: The arguments cannot be parsed, or ask for help.
     """
-    args = _parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     try:
         with warnings.catch_warnings(record=True) as caught:
             text, status = _COMMANDS[args.command](args)
-    except Exception as error:  # a stranger's checkpoint can hold anything
+    except Exception as error:  # an untrusted checkpoint can hold anything
         line = str(error) if type(error) is ValueError else cause(error)
         # A name from a file may have line breaks or a terminal's escape codes in it.
         line = "".join(letter if letter.isprintable() else " " for letter in line)

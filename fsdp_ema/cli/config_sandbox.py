@@ -1,4 +1,4 @@
-"""Building a transformers model without values from a stranger's `config.json`.
+"""Building a transformers model without values from an untrusted `config.json`.
 
 Only transformers knows which tensors a model ties, and how it splits and renames them, and it
 needs a model to tell. But a config can name code to run, another model to download, or a million
@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from .._export.huggingface import libraries
-from .._export.huggingface.folder import Folder
+from .._export.huggingface.folder import ModelFolder
 from .._export.source import Spec, specs_of
 
 # Keys that choose an implementation, or something to load.
@@ -83,7 +83,9 @@ def _confined(most_modules: int) -> Iterator[None]:
         handle.remove()
 
 
-def describe_by_config(config: Mapping[str, object], given: Mapping[str, Spec]) -> Folder | None:
+def describe_by_config(
+    config: Mapping[str, object], given: Mapping[str, Spec]
+) -> ModelFolder | None:
     """How transformers stores a model that has the `given` keys. None if it cannot tell."""
     if not config or not find_spec("transformers"):
         return None

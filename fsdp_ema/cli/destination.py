@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from .._base import arguments, dtypes
 from .._export.file_names import is_folder
-from .._export.huggingface.folder import Folder
+from .._export.huggingface.folder import ModelFolder
 from .._export.source import LazyWeights, Values
-from .._export.writer import Output, write_alone
+from .._export.writer import ExportWriter, write_alone
 from .._process import report
 from ..errors import EMAError
 from .config_sandbox import describe_by_config
@@ -32,11 +32,11 @@ class Destination:
             raise ValueError(f"--like is for a folder, but {self._paths[0]} names a file.")
 
     def write(
-        self, each: Sequence[Values], step: int | None, recorded: Callable[[], Folder | None]
+        self, each: Sequence[Values], step: int | None, recorded: Callable[[], ModelFolder | None]
     ) -> str:
         """`each` has the values for each path. `recorded` gives what the input knows of the
         model's library."""
-        folder = Folder()
+        folder = ModelFolder()
         if self._like:
             folder = folder_like(self._like, LazyWeights(each[0], None).specs, self._partial)
         elif self._is_folder:
@@ -44,14 +44,16 @@ class Destination:
         float32 = self._kept_in_float32(folder, recorded, each[0])
         sources = [LazyWeights(values, self._dtype, float32) for values in each]
         specs = sources[0].specs
-        outputs = [Output(path, specs, self._limit, folder, self._dtype) for path in self._paths]
+        outputs = [
+            ExportWriter(path, specs, self._limit, folder, self._dtype) for path in self._paths
+        ]
         write_alone(outputs, sources)
         for path in self._paths:
             report.done("Exported", path, step, outputs[0].nbytes, self._began)
         return "\n".join(f"Wrote {len(outputs[0].specs)} tensors to {path}" for path in self._paths)
 
     def _kept_in_float32(
-        self, folder: Folder, recorded: Callable[[], Folder | None], values: Values
+        self, folder: ModelFolder, recorded: Callable[[], ModelFolder | None], values: Values
     ) -> set[str]:
         if self._dtype is None or self._dtype.itemsize > 2:
             return set()

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from .._base import arguments
-from .._export.huggingface.folder import Folder
+from .._export.huggingface.folder import ModelFolder
 from .._weights import checkpoint_keys, checkpoint_weights
 from ..checkpoint._format.reader import Reader
 from . import inputs
@@ -19,7 +19,7 @@ def run_export(args: Namespace) -> tuple[str, int]:
             reader, key, args.model_key, args.tracked_only
         )
 
-        def recorded() -> Folder | None:
+        def recorded() -> ModelFolder | None:
             folder = checkpoint_weights.recorded_folder(reader, key, model)
             if folder and not args.tracked_only:
                 folder.files |= inputs.tokenizer_files(reader.path)

@@ -48,7 +48,7 @@ def tokenizer_files(checkpoint: Location) -> dict[str, str]:
 
 def open_checkpoint(path: Location) -> Reader:
     is_one_file = path.suffix != ".safetensors" and filesystem.is_file(path)
-    return FileReader(path) if is_one_file else Reader(path, Trust.STRANGER)
+    return FileReader(path) if is_one_file else Reader(path, Trust.UNTRUSTED)
 
 
 def find_checkpoint(path: Location) -> Location:

@@ -10,7 +10,7 @@ from .._base import arguments
 from .._base.messages import listing
 from .._weights import checkpoint_keys
 from . import inputs
-from .inspect_report import AverageReport, Report, Sizes, _report
+from .inspect_report import AverageReport, Report, Sizes, make_report
 
 
 def _describe(sizes: Sizes) -> str:
@@ -76,6 +76,6 @@ def _lines(found: Report) -> Iterator[str]:
 
 
 def run_inspect(args: Namespace) -> tuple[str, int]:
-    found = inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), _report)
+    found = inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), make_report)
     text = json.dumps(found, indent=2) if args.json else "\n".join(_lines(found))
     return text, 0

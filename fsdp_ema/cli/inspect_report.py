@@ -125,9 +125,9 @@ def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, in
     """It reads every item, and so checks every checksum."""
     found: dict[str, dict[str, int]] = {}
     for key, values, length in reader.each_chunk():
-        if values is not None and finiteness.flaw(values):
+        if values is not None and finiteness.find_nonfinite(values):
             counts = found.setdefault(key, {"nan": 0, "inf": 0})
-            for (part,) in tensors.in_step(values):
+            for (part,) in tensors.zip_pieces(values):
                 wide = part.to(tensors.widest(part))
                 counts["nan"] += int(wide.isnan().sum())
                 counts["inf"] += int(wide.isinf().sum())
@@ -135,7 +135,7 @@ def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, in
     return found
 
 
-def _report(reader: Reader) -> Report:
+def make_report(reader: Reader) -> Report:
     foreign = checkpoint_keys.foreign_averages(reader)
     average_keys = [*checkpoint_keys.averages(reader), *foreign]
     to_read = reader.nbytes  # everything once, and then each average again for its distance

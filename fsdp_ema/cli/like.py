@@ -7,7 +7,7 @@ from .._base.locations import Location
 from .._base.messages import listing
 from .._export import safetensors_header
 from .._export.huggingface.conversion import Conversion, renaming
-from .._export.huggingface.folder import Folder
+from .._export.huggingface.folder import ModelFolder
 from .._export.source import Spec
 from .._storage import filesystem
 from .._weights import weight_files
@@ -27,7 +27,7 @@ def _as_in_an_adapter_file(key: str) -> str:
 
 def folder_like(
     path: Location, given: Mapping[str, Spec], partial: bool, are_its_own: bool = False
-) -> Folder:
+) -> ModelFolder:
     """With `partial`, `given` may lack keys of that folder. With `are_its_own`, they are its."""
     present = filesystem.children(path)
     files = weight_files.find_in_folder(path, present)
@@ -38,7 +38,7 @@ def folder_like(
         n: filesystem.read(path / n).decode() for n in sorted(present) if _CONFIGS.fullmatch(n)
     }
     config = weight_files.json_object(path / "config.json") if "config.json" in texts else {}
-    folder = Folder(files.stem, files.stem in ("model", "diffusion_pytorch_model"), texts)
+    folder = ModelFolder(files.stem, files.stem in ("model", "diffusion_pytorch_model"), texts)
     folder.config_has_dtype = not {"dtype", "torch_dtype"}.isdisjoint(config)
     if folder.index_name in present:
         folder.index = weight_files.json_object(path / folder.index_name).get("metadata", {})

@@ -14,8 +14,8 @@ from .._base.locations import Location
 from .._base.messages import listing
 from .._core.torch import finiteness, tensors
 from .._export.file_names import is_folder
-from .._export.huggingface.folder import Folder
-from .._export.source import Lazy, Spec, Values
+from .._export.huggingface.folder import ModelFolder
+from .._export.source import LazyValue, Spec, Values
 from .._storage import filesystem
 from .._weights import checkpoint_keys, checkpoint_weights, weight_files
 from .._weights.means import Term, WeightedMeans
@@ -33,7 +33,7 @@ class _Input(NamedTuple):
     path: Location
     values: Values
     step: int | None
-    folder: Callable[[], Folder | None]
+    folder: Callable[[], ModelFolder | None]
 
 
 def _step_in(path: Location) -> int | None:
@@ -57,7 +57,7 @@ def _open(path: Location, args: Namespace) -> _Input:
     present = filesystem.children(path)
     if not present and not is_folder(path):
         values = _under(weight_files.read_file(path), args.key, path)
-        return _Input(path, values, _step_in(path), Folder)
+        return _Input(path, values, _step_in(path), ModelFolder)
 
     files = None if manifest.is_checkpoint(present) else weight_files.find_in_folder(path, present)
     # A trainer's folder has its model as files, and a checkpoint of ours inside.
@@ -131,7 +131,7 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
             total.add([Term(each.values[key].read(), [share])])
         (result,) = total.results()
         # An infinity that the last input lacks is no mask.
-        if finiteness.flaw(result):
+        if finiteness.find_nonfinite(result):
             result.masked_fill_(result.isinf() & ~anchor.isinf(), torch.nan)
         return result
 
@@ -140,7 +140,7 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
         if _is_averaged(lazy.spec):
             # Only of an average is it known which tensors are no buffers, and so cannot be masks.
             may_be_mask = lazy.is_buffer or not lazy.is_average
-            merged[key] = Lazy(
+            merged[key] = LazyValue(
                 lazy.spec, partial(mean, key), is_average=True, is_buffer=may_be_mask
             )
     return merged

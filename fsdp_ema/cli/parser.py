@@ -19,7 +19,7 @@ def _numbers(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not numbers such as 0.05,0.1") from None
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fsdp-ema", description="Work on checkpoints, with no GPU or model code.")
     parser.add_argument("--version", action="version", version=f"fsdp-ema {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -43,7 +43,7 @@ def _must_be_finite(reader: Reader) -> dict[str, bool]:
 
 def _check(path: Location) -> str:
     """A note on a sound checkpoint. It raises for any other."""
-    reader = Reader(path, Trust.STRANGER)
+    reader = Reader(path, Trust.UNTRUSTED)
     named = re.match(folder_names.CHECKPOINT + "$", path.name) or re.match(
         folder_names.SNAPSHOT, path.name
     )
@@ -57,8 +57,8 @@ def _check(path: Location) -> str:
     with report.progress(reader.nbytes, path.name) as bar:
         for piece, data in reader.fetch(reader.all_pieces()):
             values = reader.plain_tensor(piece, data) if piece.key in can_be_mask else None
-            flaw = None if values is None else finiteness.flaw(values)
-            if flaw and finiteness.shows_divergence(flaw, can_be_mask[piece.key]):
+            nonfinite = None if values is None else finiteness.find_nonfinite(values)
+            if nonfinite and finiteness.shows_divergence(nonfinite, can_be_mask[piece.key]):
                 bad[piece.key] = None
             bar.update(len(data))
     if bad:
@@ -90,7 +90,7 @@ def run_verify(args: Namespace) -> tuple[str, int]:
     if not manifest.is_checkpoint(filesystem.children(path)):
         found = _checkpoints_in(inputs.root_in(path))
         if not found:
-            Reader(path, Trust.STRANGER)  # says what `path` is instead
+            Reader(path, Trust.UNTRUSTED)  # says what `path` is instead
     lines, status = [], 0
     for each, had_manifest in found.items():
         try:

@@ -11,7 +11,7 @@ from .._core.model.scan import Scan, unwrap
 from .._core.torch.module_internals import without_wrappers
 
 
-def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
+def teacher_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
     """For a teacher inside the module: the teacher itself, and which submodule it follows."""
     target = options.get("target")
     submodules = {without_wrappers(name): each for name, each in pl_module.named_modules()}
@@ -20,7 +20,7 @@ def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[st
             raise ValueError(f"target={target!r} is no submodule. {nearest(target, submodules)}")
         target = submodules[target]
     if (
-        not _is_inside(target, pl_module)
+        not is_inside(target, pl_module)
         or options.get("target_names") is not None
         or target is pl_module
     ):
@@ -30,7 +30,7 @@ def _target_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[st
     return {"target": target, "target_names": partial(_without_prefix, prefix)}
 
 
-def _is_inside(target: object, pl_module: nn.Module) -> bool:
+def is_inside(target: object, pl_module: nn.Module) -> bool:
     return isinstance(target, nn.Module) and unwrap(target) in pl_module.modules()
 
 
@@ -40,7 +40,7 @@ def _without_prefix(prefix: str, name: str) -> str | None:
 
 def _student_prefix(whole: Scan, teacher: Scan) -> str:
     """The start of the names of the one trained submodule that has all the teacher's parameters."""
-    in_teacher = {place for entry in teacher.entries for place in entry.places}
+    in_teacher = {slot_id for entry in teacher.entries for slot_id in entry.slot_ids}
     wanted = {name: e for name, e in teacher.by_name.items() if not e.is_buffer}
     first = next(iter(wanted), "")
     prefixes = []
@@ -51,7 +51,7 @@ def _student_prefix(whole: Scan, teacher: Scan) -> str:
             for entry, own in zip(found, wanted.values(), strict=True)
             if entry and entry.tensor.shape == own.tensor.shape
         ]
-        trained = [e for e in fitting if e.requires_grad and e.place not in in_teacher]
+        trained = [e for e in fitting if e.requires_grad and e.slot_id not in in_teacher]
         if len(fitting) == len(wanted) and trained:
             prefixes.append(prefix)
     if len(prefixes) != 1:

@@ -17,7 +17,7 @@ _CONFLICTS = {
 }
 
 
-def _prepare_reference(trainer: Any, options: dict[str, Any]) -> None:
+def prepare_reference(trainer: Any, options: dict[str, Any]) -> None:
     """Check the trainer, and give it a reference adapter if it needs one. It is not sharded yet."""
     for key in ("target", "target_names", "validation"):
         if key in options:
@@ -57,7 +57,7 @@ def _add_reference_adapter(model: Any) -> None:
             copy.requires_grad_(False)
 
 
-def _reference_average(trainer: Any, model: nn.Module, options: dict[str, Any]) -> EMA:
+def make_reference_ema(trainer: Any, model: nn.Module, options: dict[str, Any]) -> EMA:
     """Once the policy is sharded. It is stored in the reference, unless `options` say otherwise."""
     settings = {"store_in_target": not {"device", "dtype"} & options.keys(), **options}
     if trainer.ref_model is not None:

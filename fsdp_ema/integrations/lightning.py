@@ -16,8 +16,8 @@ from .._comm import agreement, collective, replicas
 from .._comm.ranks import Ranks
 from .._comm.replicas import Held
 from .._core.average import loading, stored_form
-from .._core.average.average import Engine, Use
-from .._core.average.holder import engine_of
+from .._core.average.average import Average, Use
+from .._core.average.holder import average_of
 from .._core.average.step_rule import StepRule
 from .._core.hooks.optimizers import holding_averaged
 from .._core.hooks.trainer_steps import TrainerSteps
@@ -30,12 +30,12 @@ from ..checkpoint import ModelState
 from ..checkpoint._format import manifest
 from ..checkpoint._format.reader import Reader
 from ..checkpoint._items.average_item import AverageItem
-from ..checkpoint._items.plan import Plan
+from ..checkpoint._items.plan import LoadPlan
 from ..ema import EMA, EMAFromTarget
 from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import missing_extra
-from ._lightning_teacher import _is_inside, _target_options
+from ._lightning_teacher import is_inside, teacher_options
 
 __all__ = ["EMACallback"]
 
@@ -106,37 +106,37 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             dump = partial(type(connector).dump_checkpoint, connector)
             connector.dump_checkpoint = partial(self._dump_checkpoint, trainer, dump)
 
-    def _average(self, pl_module: Any) -> EMA:
+    def _ema_for(self, pl_module: Any) -> EMA:
         """Made on first use, which is after `configure_model` has sharded the module."""
-        if self.ema is None or not engine_of(self.ema).is_for(pl_module):
-            options = self._options | _target_options(pl_module, self._options)
+        if self.ema is None or not average_of(self.ema).is_for(pl_module):
+            options = self._options | teacher_options(pl_module, self._options)
             # A teacher inside the module may have been loaded from ckpt_path by now.
             is_loaded = (
                 pl_module._trainer
                 and pl_module.trainer.ckpt_path
-                and _is_inside(options["target"], pl_module)
+                and is_inside(options["target"], pl_module)
             )
             self.ema = (EMAFromTarget if is_loaded else EMA)(pl_module, **options)
             self.ema.validation = self.validate
         return self.ema
 
     def _ready(self, trainer: Any, pl_module: Any) -> EMA:
-        ema = self._average(pl_module)
+        ema = self._ema_for(pl_module)
         if trainer.ckpt_path and not self._restored:
             if trainer.state.fn == "fit":
                 warn(f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.")
-            engine_of(ema).reset(trainer.global_step, from_loaded_target=True)
+            average_of(ema).reset(trainer.global_step, from_loaded_teacher=True)
             self._restored = True
         return ema
 
     # Training
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._average(pl_module)
+        self._ema_for(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ema = self._ready(trainer, pl_module)
-        self._steps = TrainerSteps(engine_of(ema), _optimizers(pl_module))
+        self._steps = TrainerSteps(average_of(ema), _optimizers(pl_module))
         self._global_step = trainer.global_step
 
     def _end_batch(self, trainer: Any, pl_module: Any) -> None:
@@ -145,7 +145,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         def has_stepped_master_copies() -> bool:
             if trainer.global_step == self._global_step:
                 return False
-            return not holding_averaged(engine_of(self._average(pl_module)), trainer.optimizers)
+            return not holding_averaged(average_of(self._ema_for(pl_module)), trainer.optimizers)
 
         if self._steps:
             self._steps.end_batch(has_stepped_master_copies)
@@ -156,13 +156,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._end_batch(trainer, pl_module)
-        metrics = self._named(self._average(pl_module).metrics())
+        metrics = self._named(self._ema_for(pl_module).metrics())
         # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
         pl_module.log_dict({k: torch.tensor(value, device="cpu") for k, value in metrics.items()})
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            pl_module.log_dict(self._named(self._average(pl_module).health()), sync_dist=True)
+            pl_module.log_dict(self._named(self._ema_for(pl_module).health()), sync_dist=True)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps:
@@ -225,13 +225,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 ema.apply_shadow()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        ema, sharded = self._average(pl_module), _saves_shards(trainer.strategy)
-        engine, batches = engine_of(ema), trainer.fit_loop.epoch_loop.batch_progress.current
+        ema, sharded = self._ema_for(pl_module), _saves_shards(trainer.strategy)
+        average, batches = average_of(ema), trainer.fit_loop.epoch_loop.batch_progress.current
         if batches.processed == batches.ready:  # an earlier callback saves at the end of a batch
             self._end_batch(trainer, pl_module)
         with collective.call("Trainer.save_checkpoint", None) as ranks:
-            scan = agreement.scan_together(ranks, engine, "save the average", live=True)
-            state = engine.state(scan, Use.KEEP)
+            scan = agreement.scan_together(ranks, average, "save the average", live=True)
+            state = average.state(scan, Use.KEEP)
             held = {
                 name: Held(shard, dict(chunking.chunks(name, shard)), compare=True)
                 for name, shard in state["shadow"].items()
@@ -245,7 +245,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             metas = (meta for _, meta in ranks.distinct(state["meta"]))
             state["meta"] = stored_form.merge_metas(metas)
         # Only the state dict goes through DCP. The rest is pickled by rank 0.
-        place = checkpoint["state_dict"] if sharded else checkpoint
+        holder = checkpoint["state_dict"] if sharded else checkpoint
         if ema.validation:
             with ema.apply_to_model():
                 averaged = _outlasting_the_swap(trainer.strategy.lightning_module_state_dict(), ema)
@@ -257,19 +257,19 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             if self._swapped:  # the swap goes on while Lightning writes the checkpoint
                 live = _outlasting_the_swap(live, ema)
             checkpoint["state_dict"].update({key: averaged[key] for key in live})
-            place[_LIVE_KEY] = live
+            holder[_LIVE_KEY] = live
             # With an entry here, Lightning warns whoever resumes without this callback.
             checkpoint["callbacks"][self.state_key] = {MODEL_IS_AVERAGE: True}
-        place[self._key] = state
+        holder[self._key] = state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        engine, step = engine_of(self._average(pl_module)), checkpoint.get("global_step", 0)
+        average, step = average_of(self._ema_for(pl_module)), checkpoint.get("global_step", 0)
         with collective.call("Trainer.fit(ckpt_path=...)", None) as ranks:
             if reader := _open_shards(ranks, trainer):
-                self._restored = self._load_shards(ranks, reader, engine, pl_module)
+                self._restored = self._load_shards(ranks, reader, average, pl_module)
             theirs = None if self._restored else _average_of_another_callback(checkpoint, pl_module)
             if self._key not in checkpoint and theirs:
-                ranks.together(lambda: loading.plan_weights(engine, theirs, step), _LOADING)()
+                ranks.together(lambda: loading.plan_weights(average, theirs, step), _LOADING)()
                 self._restored = True
             if _LIVE_KEY in checkpoint and not self._suffix:
                 live = checkpoint[_LIVE_KEY]
@@ -277,20 +277,20 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             if self._key in checkpoint:
                 state = checkpoint[self._key]
                 ranks.together(
-                    lambda: loading.plan_state(engine, state, reset_missing=True), _LOADING
+                    lambda: loading.plan_state(average, state, reset_missing=True), _LOADING
                 )()
                 self._restored = True
 
-    def _load_shards(self, ranks: Ranks, reader: Reader, engine: Engine, pl_module: Any) -> bool:
+    def _load_shards(self, ranks: Ranks, reader: Reader, average: Average, pl_module: Any) -> bool:
         """Returns whether the checkpoint has this callback's average."""
-        plan = Plan(ranks, reader, reset_missing=True)
+        plan = LoadPlan(ranks, reader, reset_missing=True)
         average_key, live_key = f"state_dict.{self._key}", f"state_dict.{_LIVE_KEY}"
 
         def make_plan() -> None:
             if reader.has(live_key) and not self._suffix:
                 ModelState(pl_module).plan_load(live_key, plan)
             if reader.has(average_key):
-                AverageItem(engine).plan_load(average_key, plan)
+                AverageItem(average).plan_load(average_key, plan)
 
         ranks.together(make_plan, _LOADING)
         plan.run()
@@ -299,7 +299,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
 def _outlasting_the_swap(state: dict[str, Any], ema: EMA) -> dict[str, Any]:
     """`state`, with copies in place of the model's memory that either end of a swap overwrites."""
-    shadow = engine_of(ema).shadow
+    shadow = average_of(ema).shadow
     changing = [e for e in shadow.rescan().entries if e.is_buffer or e.name in shadow.tensors]
     to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
     copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties

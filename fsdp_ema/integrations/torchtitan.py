@@ -15,14 +15,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .. import ema
+from .. import ema as core
 from .._base import arguments
 from .._base.arguments import StrPath
 from .._base.locations import Location
 from .._base.messages import listing, nearest
 from .._comm import collective
 from .._core.average import loading
-from .._core.average.holder import engine_of
+from .._core.average.holder import average_of
 from .._core.average.step_rule import Counters
 from .._core.model.scan import Scan
 from .._export.file_names import TOKENIZER_FILE
@@ -128,7 +128,9 @@ class EMA(theirs.EMA):
             options[key] = {"decay": _TheirDecay(None, fraction, *timing)}
         for name in config.schedules:
             options[name] = config.options_for(name)
-        self.averages = {key: ema.EMA(model_parts, **own, **shared) for key, own in options.items()}
+        self.averages = {
+            key: core.EMA(model_parts, **own, **shared) for key, own in options.items()
+        }
         self.ema_keys = list(self.averages)
         self.optimizers: list[torch.optim.Optimizer] = []
         _by_first_part[id(model_parts[0])] = self
@@ -139,22 +141,22 @@ class EMA(theirs.EMA):
     def step(self, current_step: int) -> None:
         """Take in the trainer's step `current_step`. torchtitan calls this."""
         before = current_step - 1
-        for key, average in self.averages.items():
+        for key, ema in self.averages.items():
             if key not in self._own_keys:
                 # torchtitan stores no counters. It goes by the trainer's step, and so do we.
-                if average.step != before:
-                    engine_of(average).rule.set(Counters(before))
+                if ema.step != before:
+                    average_of(ema).rule.set(Counters(before))
             elif not self._has_counters and before:
-                engine_of(average).rule.set(Counters(before, reset_step=before))
-            average.update()
+                average_of(ema).rule.set(Counters(before, reset_step=before))
+            ema.update()
         self._has_counters = True
 
     def applied(self, key: str | None, step: int) -> AbstractContextManager[object]:
         """The swap of one average, or of the first. Before its first update, the model stays."""
-        average = self.averages.get(key or self.ema_keys[0])
-        if average is None:
+        ema = self.averages.get(key or self.ema_keys[0])
+        if ema is None:
             raise ValueError(f"There is no average {key!r}. {nearest(key, self.averages)}")
-        return average.apply_to_model() if step >= self._first_update else nullcontext()
+        return ema.apply_to_model() if step >= self._first_update else nullcontext()
 
     def _stored_names(self) -> dict[str, str]:
         """torchtitan's name for each tensor, by ours."""
@@ -169,12 +171,12 @@ class EMA(theirs.EMA):
     def state_dict(self) -> dict[str, Tensor]:
         """The averages under torchtitan's keys, and the counters of `schedules`."""
         names, state = self._stored_names(), {}
-        for key, average in self.averages.items():
-            for name, shard in average.state_dict()["shadow"].items():
+        for key, ema in self.averages.items():
+            for name, shard in ema.state_dict()["shadow"].items():
                 if name in names:
                     state[_stored_key(names[name], key)] = shard
             if key in self._own_keys:
-                rule = engine_of(average).rule
+                rule = average_of(ema).rule
                 counters = rule.step, rule.reset_step, rule.num_updates
                 state[f"counters.{key}"] = torch.tensor(counters, device="cpu")
         return state
@@ -184,16 +186,16 @@ class EMA(theirs.EMA):
         self._has_counters = bool(state_dict)
         if not state_dict:
             theirs.logger.warning(f"{listing(self.averages)} start from the loaded weights.")
-            for average in self.averages.values():
-                average.reset(0)
+            for ema in self.averages.values():
+                ema.reset(0)
             return
         names, loads = self._stored_names(), []
-        for key, average in self.averages.items():
+        for key, ema in self.averages.items():
             keys = {name: _stored_key(stored, key) for name, stored in names.items()}
             shards = {name: state_dict[flat] for name, flat in keys.items() if flat in state_dict}
             # Any step will do for torchtitan's kind, since `step` sets it.
             counters = state_dict[f"counters.{key}"].tolist() if key in self._own_keys else [1]
-            loads.append(loading.plan_tensors(engine_of(average), shards, Counters(*counters)))
+            loads.append(loading.plan_tensors(average_of(ema), shards, Counters(*counters)))
         for load in loads:
             load()
 
@@ -206,8 +208,8 @@ class EMA(theirs.EMA):
             **options: Keywords of `fsdp_ema.EMA.export`.
         """
         root: Location = arguments.path("folder", folder)
-        for key, average in self.averages.items():
-            average.export(root / key, transform=adapter and adapter.to_hf, **options)
+        for key, ema in self.averages.items():
+            ema.export(root / key, transform=adapter and adapter.to_hf, **options)
             if assets := getattr(adapter, "hf_assets_path", None):
                 with collective.call("EMA.export", options.get("process_group")) as ranks:
                     copy = partial(

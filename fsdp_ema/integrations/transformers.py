@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .. import checkpoint
-from .._core.average.holder import engine_of
+from .._core.average.holder import average_of
 from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.model.scan import Scan, unwrap
 from .._export.huggingface import adapters, model_info
@@ -22,7 +22,7 @@ from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
 from . import missing_extra
-from ._trl_reference import _prepare_reference, _reference_average
+from ._trl_reference import make_reference_ema, prepare_reference
 
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
@@ -39,7 +39,7 @@ _LIVE = "model"
 
 def _live_weights(ema: EMA) -> object:
     """The model; or of a model with an adapter, all but the frozen base."""
-    shadow = engine_of(ema).shadow
+    shadow = average_of(ema).shadow
     scan = shadow.rescan()
     if not model_info.has_adapter(scan.parts[0]):
         return scan.parts[0]
@@ -120,7 +120,7 @@ class EMATrainerMixin:
         if self._trainer.is_deepspeed_enabled:
             raise EMAError("The average does not work under DeepSpeed. Use FSDP2 or DDP.")
         if self._reference_options is not None:
-            _prepare_reference(self._trainer, self._reference_options)
+            prepare_reference(self._trainer, self._reference_options)
         hooks = _TrainingHooks(self._begin_averaging, self._step_averages, self._stop_averaging)
         self._trainer.callback_handler.callbacks.insert(0, hooks)
 
@@ -133,22 +133,22 @@ class EMATrainerMixin:
         return super()
 
     @property
-    def _averages(self) -> dict[str, EMA]:
+    def _emas(self) -> dict[str, EMA]:
         """Those that exist, by their keys in a checkpoint."""
         both = {"ema": self.ema, "reference_ema": self.reference_ema}
-        return {key: average for key, average in both.items() if average}
+        return {key: ema for key, ema in both.items() if ema}
 
     def _begin_averaging(self) -> None:
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
-        if not any(engine_of(each).is_for(model) for each in self._averages.values()):
+        if not any(average_of(each).is_for(model) for each in self._emas.values()):
             self._make_averages(model)
         folder, self._ema_resumes_from = self._ema_resumes_from, None
         if folder:
             self._load_averages(folder)
         self._ema_handles = [
-            TrainerSteps(engine_of(each), [self._trainer.optimizer])
-            for each in self._averages.values()
+            TrainerSteps(average_of(each), [self._trainer.optimizer])
+            for each in self._emas.values()
         ]
 
     def _step_averages(self) -> None:
@@ -157,13 +157,13 @@ class EMATrainerMixin:
 
     def _make_averages(self, model: nn.Module) -> None:
         if self._reference_options is not None:
-            self.reference_ema = _reference_average(self._trainer, model, self._reference_options)
+            self.reference_ema = make_reference_ema(self._trainer, model, self._reference_options)
         self.ema = EMA.from_config(model, self._ema_options)
         if self.ema is None or self._ema_options is None:
             return
         if self.reference_ema:  # peft unfreezes the reference adapter while it is active
-            reserved = engine_of(self.reference_ema).shadow.selection.reserved
-            engine_of(self.ema).shadow.selection.reserved |= reserved
+            reserved = average_of(self.reference_ema).shadow.selection.reserved
+            average_of(self.ema).shadow.selection.reserved |= reserved
         target, reference = self._ema_options.get("target"), getattr(self, "ref_model", None)
         if self.ema.validation and target and reference and unwrap(target) is unwrap(reference):
             self.ema.validation = False
@@ -180,10 +180,10 @@ class EMATrainerMixin:
     def _load_averages(self, folder: str) -> None:
         path = checkpoint.latest(Path(folder, _FOLDER))
         saved = Reader(path).top_keys() if path else []
-        state = {key: average for key, average in self._averages.items() if key in saved}
+        state = {key: ema for key, ema in self._emas.items() if key in saved}
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
-        for key in self._averages.keys() - state.keys():
+        for key in self._emas.keys() - state.keys():
             warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
         if self.ema and "ema" not in state:
             self.ema.reset(self._trainer.state.global_step)
@@ -198,20 +198,20 @@ class EMATrainerMixin:
 
     def _load_best_model(self) -> None:
         self._base._load_best_model()
-        if self._averages:
+        if self._emas:
             _load_live_weights(self._trainer.model, self._trainer.state.best_model_checkpoint)
             self._load_averages(self._trainer.state.best_model_checkpoint)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         with self._showing_average(False):
-            if self._averages:
+            if self._emas:
                 # First, so that a checkpoint which the trainer finishes always has its average.
                 step = self._trainer.state.global_step
                 folder = Path(
                     self._trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}"
                 )
                 live = {_LIVE: _live_weights(self.ema)} if self.ema else {}
-                checkpoint.save(self._averages | live, folder / _FOLDER, step=step)
+                checkpoint.save(self._emas | live, folder / _FOLDER, step=step)
             self._ema_in_checkpoint = True
             try:
                 self._base._save_checkpoint(model, trial, *args, **kwargs)
@@ -225,7 +225,7 @@ class EMATrainerMixin:
             if trainer.is_fsdp_enabled and not _saves_whole_weights(trainer):
                 self._export(self.ema, output_dir or trainer.args.output_dir)
             else:
-                engine_of(self.ema).warn_if_mostly_the_start()
+                average_of(self.ema).warn_if_mostly_the_start()
         with self._showing_average(True):
             self._base.save_model(output_dir, *args, **kwargs)
 

@@ -57,7 +57,7 @@ def _warn_if_poor(stored: Sequence[Profile], wanted: Profile, error: float) -> N
 _RECENT = 128
 
 
-class Recipe(NamedTuple):
+class Mixture(NamedTuple):
     """The share of each stored average in the wanted one."""
 
     sigma_rel: float
@@ -68,7 +68,7 @@ class Recipe(NamedTuple):
     error: float
 
     @classmethod
-    def fit(cls, points: Sequence[Point], sigma_rel: float, step: int) -> "Recipe":
+    def fit(cls, points: Sequence[Point], sigma_rel: float, step: int) -> "Mixture":
         last = next((index for index, each in enumerate(points) if each.step >= step), None)
         if last is None:
             raise ValueError(

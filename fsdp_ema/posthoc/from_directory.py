@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_named
 from .._base.locations import Location
-from .._export.source import Lazy, Values
+from .._export.source import LazyValue, Values
 from .._weights import checkpoint_weights
 from ..checkpoint._format.reader import Reader
-from .fitting import Recipe
+from .fitting import Mixture
 from .history import History
 from .mixing import Opener, mix
 from .snapshot import Snapshot
@@ -20,13 +20,13 @@ from .snapshot import Snapshot
 class _SharedMix:
     """Mixes a tensor for all recipes when the first asks for it, and keeps it for the others."""
 
-    def __init__(self, recipes: Sequence[Recipe], open_average: Opener) -> None:
-        self._recipes, self._open_average = recipes, open_average
+    def __init__(self, mixtures: Sequence[Mixture], open_average: Opener) -> None:
+        self._mixtures, self._open_average = mixtures, open_average
         self._waiting: dict[tuple[int, str], Tensor] = {}
 
     def take(self, number: int, name: str, dtype: torch.dtype) -> Tensor:
         if (number, name) not in self._waiting:
-            for each, mixed in enumerate(mix(self._recipes, [name], self._open_average)):
+            for each, mixed in enumerate(mix(self._mixtures, [name], self._open_average)):
                 self._waiting[each, name] = mixed[name].to(dtype)
         return self._waiting.pop((number, name))
 
@@ -37,13 +37,13 @@ def from_directory(
     """What `synthesize(...).export(...)` gives for the latest run, and its last snapshot."""
     points = History.last_saved(directory).points()
     step = points[-1].step if step is None else step
-    recipes = [Recipe.fit(points, sigma_rel, step) for sigma_rel in sigma_rels]
-    for recipe in recipes:
-        recipe.warn_if_poor()
+    mixtures = [Mixture.fit(points, sigma_rel, step) for sigma_rel in sigma_rels]
+    for mixture in mixtures:
+        mixture.warn_if_poor()
     opened = cache(Snapshot)
-    last_point = recipes[0].points[-1]
+    last_point = mixtures[0].points[-1]
     last, last_label = opened(last_point.folder), list(last_point.gammas)[-1]
-    shared = _SharedMix(recipes, lambda at, label: partial(opened(at.folder).value, label=label))
+    shared = _SharedMix(mixtures, lambda at, label: partial(opened(at.folder).value, label=label))
     described = checkpoint_weights.average(last.reader, last_label).described
     sources = checkpoint_weights.refuse_computed(last.reader.models.sources["model"])
 
@@ -56,7 +56,7 @@ def from_directory(
                 dtype = torch.promote_types(lazy.spec.dtype or torch.float32, torch.float32)
                 spec = lazy.spec._replace(dtype=dtype_named(item.dtype) if item.dtype else dtype)
                 read = partial(shared.take, number, name, dtype)
-                values[key] = Lazy(spec, read, is_average=True, is_buffer=item.buffer)
+                values[key] = LazyValue(spec, read, is_average=True, is_buffer=item.buffer)
             elif not tracked_only:
                 values[key] = lazy
         if not tracked_only:
@@ -64,4 +64,4 @@ def from_directory(
                 values[str(slot)] = checkpoint_weights.stored_value(last.reader, inner, str(slot))
         return values
 
-    return list(map(values_for, range(len(recipes)))), last.reader
+    return list(map(values_for, range(len(mixtures)))), last.reader

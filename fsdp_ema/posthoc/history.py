@@ -18,7 +18,7 @@ from torch import Tensor
 from .._base.locations import Location
 from .._base.messages import listing
 from .._comm.ranks import Ranks
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from .._core.model.scan import is_extra_state
 from .._core.torch import comparing, dtensor, finiteness
 from .._storage import filesystem
@@ -30,7 +30,7 @@ from ..checkpoint._items.capture import Capture, Role, role_of
 from ..checkpoint._root import folder_names
 from ..checkpoint._root.catalog import Catalog
 from ..errors import EMAError, warn
-from .snapshot import Point, _decode, _parts
+from .snapshot import Point, decode_manifest, step_and_token
 
 _LONGEST_VECTOR = 1 << 16
 
@@ -56,22 +56,26 @@ class History:
         for name, data in zip(names, _manifests(directory, names), strict=True):
             if data is not None or folder_names.UNFINISHED + name not in present:
                 # Any of them may be the last, so none is passed over.
-                found[name] = _decode(directory / name, data)
+                found[name] = decode_manifest(directory / name, data)
         if not found:
             raise EMAError(f"{directory} holds no finished snapshots.")
         last = max(found, key=lambda name: found[name][0].order)
         _, info = found[last]
         earlier = list(info.earlier)  # format 1 lists them all
         for token, first, end, count in info.stretches:
-            own = [n for n in found if _parts(n)[1] == token and first <= _parts(n)[0] <= end]
-            earlier += sorted(own, key=_parts)
+            own = [
+                n
+                for n in found
+                if step_and_token(n)[1] == token and first <= step_and_token(n)[0] <= end
+            ]
+            earlier += sorted(own, key=step_and_token)
             if len(own) < count:
                 _warn_of_lost(f"{count - len(own)} snapshots of steps {first} to {end}", directory)
         return cls(directory, [*earlier, last])
 
     def forget_after(self, step: int) -> None:
         """The run has gone back to `step`, so later snapshots are of a future that it gave up."""
-        self.names = [name for name in self.names if _parts(name)[0] <= step]
+        self.names = [name for name in self.names if step_and_token(name)[0] <= step]
         self._token = None
 
     def continue_from(self, loaded: "History") -> None:
@@ -81,7 +85,7 @@ class History:
         # A stored list may still have snapshots from before the run went back.
         given, self.names = self.names, []
         for name in given:
-            while self.names and _parts(self.names[-1])[0] >= _parts(name)[0]:
+            while self.names and step_and_token(self.names[-1])[0] >= step_and_token(name)[0]:
                 self.names.pop()
             self.names.append(name)
 
@@ -96,21 +100,21 @@ class History:
 
     def _stretches(self) -> list[tuple[str, int, int, int]]:
         found = []
-        for token, own in groupby(map(_parts, self.names), lambda parts: parts[1]):
+        for token, own in groupby(map(step_and_token, self.names), lambda parts: parts[1]):
             steps = [step for step, _ in own]
             found.append((token, steps[0], steps[-1], len(steps)))
         return found
 
-    def write(self, ranks: Ranks, engines: Mapping[str, Engine], dtype: torch.dtype) -> None:
-        """Collective. Add a snapshot of `engines`, which average one model."""
+    def write(self, ranks: Ranks, averages: Mapping[str, Average], dtype: torch.dtype) -> None:
+        """Collective. Add a snapshot of `averages`, which average one model."""
         capture = Capture(ranks)
         frozen: dict[str, Tensor] = {}
         narrow = _as_float16 if dtype == torch.float16 else None
 
         def take() -> Point:
-            for label, engine in engines.items():
-                scan = capture.add_average((label,), engine, narrow)
-            tracked = frozenset(engine.shadow.tensors)
+            for label, average in averages.items():
+                scan = capture.add_average((label,), average, narrow)
+            tracked = frozenset(average.shadow.tensors)
             for key, value in capture.describe_model("model", scan, tracked).items():
                 if is_extra_state(key):
                     capture.add_nested(("extra", key), value, Role.UNCHECKED)
@@ -121,7 +125,7 @@ class History:
                     capture.add(("untracked", entry.name), entry.tensor, role_of(entry))
                 else:
                     frozen[entry.name] = entry.tensor
-            return Point.of(engines)
+            return Point.of(averages)
 
         point = ranks.together(take, "take a snapshot")
         capture.settle()
@@ -171,7 +175,7 @@ class History:
         reader = Reader(self.directory / self.frozen)
         return all(
             reader.spec(key := f"frozen.{name}") == (tuple(tensor.shape), tensor.dtype)
-            and not dtensor.is_encoded(tensor)
+            and not dtensor.is_quantized(tensor)
             and _fingerprint(reader.value(key, tensor)) == _fingerprint(dtensor.local(tensor).cpu())
             for name, tensor in frozen.items()
         )
@@ -185,7 +189,7 @@ def _as_float16(name: str, average: Tensor) -> Tensor:
     if shard.is_complex() or is_vector:
         return average
     narrow = dtensor.clone(average, torch.float16, "cpu")
-    if finiteness.flaw(dtensor.local(narrow)) and not finiteness.flaw(shard):
+    if finiteness.find_nonfinite(dtensor.local(narrow)) and not finiteness.find_nonfinite(shard):
         raise EMAError(
             f"The average of {name} has values over 65,504, which a float16 snapshot cannot hold. "
             "Resume with snapshot_dtype=torch.float32; the earlier snapshots stay good."

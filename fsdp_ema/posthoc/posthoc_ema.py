@@ -16,7 +16,7 @@ from .._base.arguments import Group, StrPath
 from .._base.messages import listing
 from .._comm import agreement, background, collective
 from .._core.average import loading, stored_form
-from .._core.average.holder import engine_of
+from .._core.average.holder import average_of
 from .._core.average.step_rule import Counters
 from .._core.hooks.attach import Handle
 from .._core.model.scan import Model
@@ -25,14 +25,14 @@ from ..checkpoint._format.archives import Trust
 from ..checkpoint._items.average_item import RESET_ADVICE, AverageItem
 from ..checkpoint._items.capture import Capture, Role
 from ..checkpoint._items.item import Item
-from ..checkpoint._items.plan import Plan
+from ..checkpoint._items.plan import LoadPlan
 from ..ema import EMA
 from ..errors import EMAError
 from ..schedules import Power
 from . import mixing
-from .fitting import Recipe
+from .fitting import Mixture
 from .history import History
-from .search import COARSE, Search, Trials, _checked_search, well_fitted
+from .search import COARSE, Search, Trials, checked_search_arguments, well_fitted
 from .snapshot import Point, Snapshot
 
 # It is stored as {label: an EMA's state, ..., "record": JSON that lists the snapshots}.
@@ -97,8 +97,8 @@ class PostHocEMA(Item, Stateful):
             {width: EMA(model, Power(width), **ema_options) for width in sigma_rels}
         )
         self._by_label = {f"sigma_rel_{float(width)}": ema for width, ema in self.emas.items()}
-        self._engines = {label: engine_of(ema) for label, ema in self._by_label.items()}
-        self._first = next(iter(self._engines.values()))
+        self._averages = {label: average_of(ema) for label, ema in self._by_label.items()}
+        self._first = next(iter(self._averages.values()))
         self._first.on_step_set = self._history.forget_after
 
     @property
@@ -128,15 +128,15 @@ class PostHocEMA(Item, Stateful):
         """
         if decay is not None:
             raise ValueError("A post-hoc average must follow its Power schedule. Leave decay out.")
-        for engine in self._engines.values():
-            engine.require_manual_update(model)
-            engine.rule.next_step(step)
+        for average in self._averages.values():
+            average.require_manual_update(model)
+            average.rule.next_step(step)
         rule, before = self._first.rule, self.step
         old, new = rule.averaged_steps(before), rule.averaged_steps(rule.next_step(step))
         # Over a jump, only the product of all the decays in it keeps the profile.
         jumped = new - old > rule.update_every
-        for width, engine in zip(self.emas, self._engines.values(), strict=True):
-            engine.advance(step, (old / new) ** Power(width).exponent if jumped else None)
+        for width, average in zip(self.emas, self._averages.values(), strict=True):
+            average.advance(step, (old / new) ** Power(width).exponent if jumped else None)
         self._snapshot_if_due(before)
 
     def attach(self, *optimizers: Optimizer | Sequence[Optimizer], overlap: bool = False) -> Handle:
@@ -153,8 +153,8 @@ class PostHocEMA(Item, Stateful):
             ValueError: As for `EMA.attach`.
             EMAError: One of the averages is attached already.
         """
-        engines = list(self._engines.values())
-        return Handle(engines, optimizers, overlap, lambda: self._snapshot_if_due(self.step - 1))
+        averages = list(self._averages.values())
+        return Handle(averages, optimizers, overlap, lambda: self._snapshot_if_due(self.step - 1))
 
     def reset(self, step: int | None = None) -> None:
         """Start all the averages again from the live weights.
@@ -177,7 +177,7 @@ class PostHocEMA(Item, Stateful):
                 ranks.agree_on(
                     lambda: {"directory": self._directory, "snapshot_dtype": self._snapshot_dtype}
                 )
-                self._history.write(ranks, self._engines, self._snapshot_dtype)
+                self._history.write(ranks, self._averages, self._snapshot_dtype)
 
     def synthesize(
         self, sigma_rel: float, step: int | None = None, *, process_group: Group = None
@@ -197,10 +197,10 @@ class PostHocEMA(Item, Stateful):
             EMAError: A snapshot is damaged, or an average is applied to the model.
         """
         group = process_group or self._group
-        recipes = self._fit([sigma_rel], step, group)
-        (mixed,) = self._mix(recipes, group)
-        recipes[0].warn_if_poor()
-        return self._as_ema(recipes[0], mixed)
+        mixtures = self._fit([sigma_rel], step, group)
+        (mixed,) = self._mix(mixtures, group)
+        mixtures[0].warn_if_poor()
+        return self._as_ema(mixtures[0], mixed)
 
     def search(
         self,
@@ -229,67 +229,69 @@ class PostHocEMA(Item, Stateful):
         """
         group = process_group or self._group
         with collective.call("PostHocEMA.search", group) as ranks:
-            given, at_once = ranks.agree_on(lambda: _checked_search(loss, sigma_rels, at_once))
+            given, at_once = ranks.agree_on(
+                lambda: checked_search_arguments(loss, sigma_rels, at_once)
+            )
         trials = Trials(loss, self._first.shadow.parts, group)
 
-        def try_each(recipes: Sequence[Recipe]) -> None:
-            for start in range(0, len(recipes), at_once):
-                some = recipes[start : start + at_once]
-                for recipe, mixed in zip(some, self._mix(some, group), strict=True):
-                    trials.measure(recipe, mixed, self._as_ema(recipe, mixed))
+        def try_each(mixtures: Sequence[Mixture]) -> None:
+            for start in range(0, len(mixtures), at_once):
+                some = mixtures[start : start + at_once]
+                for mixture, mixed in zip(some, self._mix(some, group), strict=True):
+                    trials.measure(mixture, mixed, self._as_ema(mixture, mixed))
 
         if given:
-            try_each(recipes := self._fit(given, None, group))
-            for recipe in recipes:
-                recipe.warn_if_poor()
+            try_each(mixtures := self._fit(given, None, group))
+            for mixture in mixtures:
+                mixture.warn_if_poor()
         else:
             coarse = sorted({*COARSE, *self.emas})
             try_each(well_fitted(self._fit(coarse, None, group), kept=self.emas))
             try_each(well_fitted(self._fit(trials.around_best(), None, group)))
-        recipe, mixed, refitted = trials.best()
-        best = self._as_ema(recipe, mixed)
-        engine_of(best).refit(refitted)
-        return Search(best, recipe.sigma_rel, dict(sorted(trials.losses.items())))
+        mixture, mixed, refitted = trials.best()
+        best = self._as_ema(mixture, mixed)
+        average_of(best).refit(refitted)
+        return Search(best, mixture.sigma_rel, dict(sorted(trials.losses.items())))
 
-    def _fit(self, sigma_rels: Sequence[float], step: int | None, group: Group) -> list[Recipe]:
+    def _fit(self, sigma_rels: Sequence[float], step: int | None, group: Group) -> list[Mixture]:
         """Collective. Rank 0 solves them, so that every shard is mixed with the same bits."""
 
         def read_arguments() -> dict[str, object]:
             at = self.step if step is None else arguments.integer("step", step)
             return {"sigma_rel": sigma_rels, "step": at, "snapshots": self._history.names}
 
-        def fit() -> list[Recipe]:
+        def fit() -> list[Mixture]:
             points = [each for each in self._history.points() if each.step < self.step]
-            points.append(Point.of(self._engines))
-            return [Recipe.fit(points, sigma_rel, at) for sigma_rel in sigma_rels]
+            points.append(Point.of(self._averages))
+            return [Mixture.fit(points, sigma_rel, at) for sigma_rel in sigma_rels]
 
         with collective.call("PostHocEMA.synthesize", group) as ranks:
             _, at, _ = ranks.agree_on(read_arguments)
-            for engine in self._engines.values():
-                agreement.scan_together(ranks, engine, "synthesize an average", live=True)
+            for average in self._averages.values():
+                agreement.scan_together(ranks, average, "synthesize an average", live=True)
             return ranks.on_rank_zero(fit, "fit the snapshots")
 
-    def _mix(self, recipes: Sequence[Recipe], group: Group) -> list[dict[str, Tensor]]:
+    def _mix(self, mixtures: Sequence[Mixture], group: Group) -> list[dict[str, Tensor]]:
         """Collective. This rank's shards of each wanted average, in CPU memory."""
         names = [record.names[0] for record in self._first.shadow.records]
         with collective.call("PostHocEMA.synthesize", group) as ranks:
             return ranks.together(
-                lambda: mixing.mix(recipes, names, self._opener()), "read the snapshots"
+                lambda: mixing.mix(mixtures, names, self._opener()), "read the snapshots"
             )
 
-    def _as_ema(self, recipe: Recipe, mixed: Mapping[str, Tensor]) -> EMA:
+    def _as_ema(self, mixture: Mixture, mixed: Mapping[str, Tensor]) -> EMA:
         options = dict(self._options)
         if options.get("include") is None:
             # What was averaged stays so, though it may be frozen by now.
             averaged = set(mixed)
             options["include"] = lambda name, tensor: name in averaged or tensor.requires_grad
-        result = EMA(self._model, Power(recipe.sigma_rel), **options)
-        engine, last = engine_of(result), recipe.points[-1]
-        reset_step = last.origin if last.origin > engine.rule.start_step else 0
-        counters = Counters(recipe.step, reset_step, recipe.wanted.end // last.update_every)
+        result = EMA(self._model, Power(mixture.sigma_rel), **options)
+        average, last = average_of(result), mixture.points[-1]
+        reset_step = last.origin if last.origin > average.rule.start_step else 0
+        counters = Counters(mixture.step, reset_step, mixture.wanted.end // last.update_every)
         like = self._first.shadow.tensors
         shards = {name: dtensor.wrap(shard, like[name]) for name, shard in mixed.items()}
-        loading.plan_tensors(engine, shards, counters, reset_missing=True)()
+        loading.plan_tensors(average, shards, counters, reset_missing=True)()
         return result
 
     def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
@@ -298,7 +300,7 @@ class PostHocEMA(Item, Stateful):
 
         def open_average(point: Point, label: str) -> Callable[[str], Tensor]:
             if point.folder is None:
-                return lambda name: dtensor.local(self._engines[label].shadow.tensors[name]).cpu()
+                return lambda name: dtensor.local(self._averages[label].shadow.tensors[name]).cpu()
             snapshot, like = opened(point.folder), self._first.shadow.tensors
             return lambda name: dtensor.local(snapshot.value(name, label, like[name]))
 
@@ -327,24 +329,24 @@ class PostHocEMA(Item, Stateful):
         Raises:
             EMAError: `state` does not fit. Nothing has changed.
         """
-        if missing := [key for key in (*self._engines, _RECORD) if key not in state]:
+        if missing := [key for key in (*self._averages, _RECORD) if key not in state]:
             raise EMAError(
                 f"This is not the state of this PostHocEMA: it lacks {listing(missing)}."
             )
         history = self._parse_record(state[_RECORD])
         for load in [
-            loading.plan_state(engine, state[label]) for label, engine in self._engines.items()
+            loading.plan_state(average, state[label]) for label, average in self._averages.items()
         ]:
             load()
         self._history.continue_from(history)
 
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's shards. For `checkpoint.save` to call."""
-        for label, engine in self._engines.items():
-            capture.add_average((key, label), engine)
+        for label, average in self._averages.items():
+            capture.add_average((key, label), average)
         capture.add((key, _RECORD), self._record(), Role.UNCHECKED)
 
-    def plan_load(self, key: str, plan: Plan) -> None:
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check the stored averages. For `checkpoint.load` to call."""
         history = History(self._history.directory)
         if f"{key}.{_RECORD}" in plan.reader:
@@ -354,15 +356,15 @@ class PostHocEMA(Item, Stateful):
                 f"{key!r} in {plan.reader.path} is not the state of a PostHocEMA. Give that a key "
                 f"of its own. {RESET_ADVICE}"
             )
-        for label, engine in self._engines.items():
-            AverageItem(engine).plan_load(f"{key}.{label}", plan)
+        for label, average in self._averages.items():
+            AverageItem(average).plan_load(f"{key}.{label}", plan)
         plan.last_steps.append(lambda: self._history.continue_from(history))
 
     def _record(self) -> str:
         return json.dumps(
             {
                 "format": _RECORD_FORMAT,
-                "averages": list(self._engines),
+                "averages": list(self._averages),
                 "snapshots": self._history.names,
                 "frozen": self._history.frozen,
             }
@@ -371,9 +373,9 @@ class PostHocEMA(Item, Stateful):
     def _parse_record(self, text: str) -> History:
         keys = "averages", "snapshots", "frozen"
         record = stored_form.parse_json(text, "The saved PostHocEMA", _RECORD_FORMAT, keys)
-        if set(record["averages"]) != self._engines.keys():
+        if set(record["averages"]) != self._averages.keys():
             raise EMAError(
                 f"The saved PostHocEMA keeps {listing(record['averages'])}, but this one keeps "
-                f"{listing(self._engines)}. Use the sigma_rels of the saved run."
+                f"{listing(self._averages)}. Use the sigma_rels of the saved run."
             )
         return History(self._history.directory, record["snapshots"], record["frozen"])

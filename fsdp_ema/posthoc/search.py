@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._base import arguments
 from .._base.arguments import Group
 from .._comm import collective
-from .._core.average.holder import engine_of
+from .._core.average.holder import average_of
 from .._core.model import swap
 from .._core.model.scan import Scan
 from .._core.torch import comparing, dtensor
@@ -22,7 +22,7 @@ from .._process.random_state import same_random_state
 from ..ema import EMA
 from ..errors import EMAError
 from ..schedules import Power
-from .fitting import POOR_FIT, Recipe
+from .fitting import POOR_FIT, Mixture
 
 COARSE = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 
@@ -41,7 +41,7 @@ class Search(NamedTuple):
     losses: dict[float, float]
 
 
-def _checked_search(
+def checked_search_arguments(
     loss: object, sigma_rels: Sequence[float] | None, at_once: int
 ) -> dict[str, object]:
     """The arguments that all ranks have to agree on."""
@@ -56,8 +56,8 @@ def _checked_search(
     return {"sigma_rels": widths, "at_once": arguments.integer("at_once", at_once, 1)}
 
 
-def well_fitted(recipes: Sequence[Recipe], kept: Container[float] = ()) -> list[Recipe]:
-    return [each for each in recipes if each.error <= POOR_FIT or each.sigma_rel in kept]
+def well_fitted(mixtures: Sequence[Mixture], kept: Container[float] = ()) -> list[Mixture]:
+    return [each for each in mixtures if each.error <= POOR_FIT or each.sigma_rel in kept]
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
 
 
 class Candidate(NamedTuple):
-    recipe: Recipe
+    mixture: Mixture
     shards: dict[str, Tensor]
     refitted: dict[str, Tensor]  # what `loss` has written into the model, such as statistics
 
@@ -84,7 +84,7 @@ def _refitted(scan: Scan, applied: Mapping[str, Tensor]) -> dict[str, Tensor]:
     changed = {}
     for name, value in applied.items():
         now = scan.by_name[name].tensor
-        if now is value or not sharded_alike(now, value) or dtensor.is_encoded(now):
+        if now is value or not sharded_alike(now, value) or dtensor.is_quantized(now):
             continue
         if not comparing.has_values(dtensor.local(now), dtensor.local(value)):
             changed[name] = dtensor.clone(now)
@@ -99,14 +99,14 @@ class Trials:
         self._loss, self._parts, self._group = loss, parts, group
         self._best: Candidate | None = None
 
-    def measure(self, recipe: Recipe, shards: dict[str, Tensor], average: EMA) -> None:
+    def measure(self, mixture: Mixture, shards: dict[str, Tensor], ema: EMA) -> None:
         """Collective. The user's function runs outside our call, since it may make one itself."""
         outcome: float | Exception
         refitted = {}
         try:
-            with _leaving_no_trace(self._parts), average.apply_to_model():
+            with _leaving_no_trace(self._parts), ema.apply_to_model():
                 outcome = float(self._loss())
-                shadow = engine_of(average).shadow
+                shadow = average_of(ema).shadow
                 scan = shadow.rescan()
                 refitted = _refitted(scan, swap.unswapped(scan) | shadow.tensors)
         except Exception as error:
@@ -120,10 +120,10 @@ class Trials:
         with collective.call("PostHocEMA.search", self._group) as ranks:
             own = ranks.together(own_loss, "get a number from loss()")
             mean = ranks.reduce([own], dist.ReduceOp.SUM)[0] / ranks.size
-        lowest = self.losses[self._best.recipe.sigma_rel] if self._best else math.inf
-        self.losses[recipe.sigma_rel] = mean
+        lowest = self.losses[self._best.mixture.sigma_rel] if self._best else math.inf
+        self.losses[mixture.sigma_rel] = mean
         if math.isfinite(mean) and mean < lowest:
-            self._best = Candidate(recipe, shards, refitted)
+            self._best = Candidate(mixture, shards, refitted)
 
     def best(self) -> Candidate:
         if self._best is None:
@@ -132,7 +132,7 @@ class Trials:
 
     def around_best(self) -> list[float]:
         """Two more widths between the best and each of its neighbours."""
-        tried, best = sorted(self.losses), self.best().recipe.sigma_rel
+        tried, best = sorted(self.losses), self.best().mixture.sigma_rel
         position = tried.index(best)
         neighbours = tried[max(position - 1, 0) : position + 2]
         closer = {

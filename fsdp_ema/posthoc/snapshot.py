@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._base.locations import Location
-from .._core.average.average import Engine
+from .._core.average.average import Average
 from ..checkpoint._format import manifest
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._format.manifest import Manifest, SnapshotInfo
@@ -38,8 +38,8 @@ class Point(NamedTuple):
     folder: Location | None = None
 
     @classmethod
-    def of(cls, engines: Mapping[str, Engine]) -> "Point":
-        rules: dict[str, Any] = {label: engine.rule for label, engine in engines.items()}
+    def of(cls, averages: Mapping[str, Average]) -> "Point":
+        rules: dict[str, Any] = {label: average.rule for label, average in averages.items()}
         if len({(rule.step, rule.origin) for rule in rules.values()}) > 1:
             raise EMAError(
                 "The averages of this PostHocEMA are out of step. Update it as a whole, and if "
@@ -50,7 +50,7 @@ class Point(NamedTuple):
 
     @classmethod
     def stored(cls, folder: Location, data: bytes | None) -> "Point":
-        record, info = _decode(folder, data)
+        record, info = decode_manifest(folder, data)
         return cls(record.step, info.origin, info.update_every, info.gammas, folder)
 
     def end(self, step: int) -> int:
@@ -61,9 +61,9 @@ class Point(NamedTuple):
         return [Profile(self.end(self.step), gamma) for gamma in self.gammas.values()]
 
 
-def _decode(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInfo]:
+def decode_manifest(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInfo]:
     record = None if data is None else manifest.decode(data, folder)
-    if not record or not record.snapshot or record.step != _parts(folder.name)[0]:
+    if not record or not record.snapshot or record.step != step_and_token(folder.name)[0]:
         raise Damaged(
             f"The manifest of the snapshot {folder} is missing or damaged. Restore it, or "
             "delete that snapshot's folder, which only loosens the fit."
@@ -71,7 +71,7 @@ def _decode(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInf
     return record, record.snapshot
 
 
-def _parts(name: str) -> tuple[int, str]:
+def step_and_token(name: str) -> tuple[int, str]:
     """A snapshot's step and token."""
     return folder_names.step_in(name), name.rpartition("-")[2]
 
@@ -79,7 +79,7 @@ def _parts(name: str) -> tuple[int, str]:
 class Snapshot:
     """One snapshot, open for reading."""
 
-    def __init__(self, folder: Location, trust: Trust = Trust.STRANGER) -> None:
+    def __init__(self, folder: Location, trust: Trust = Trust.UNTRUSTED) -> None:
         self._trust = trust
         self.reader = Reader(folder, trust)
 

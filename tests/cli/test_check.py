@@ -11,7 +11,7 @@ import torch
 
 import fsdp_ema
 from fsdp_ema import EMA, checkpoint, cli
-from fsdp_ema._core.teacher.teacher import Target
+from fsdp_ema._core.teacher.teacher import Teacher
 from fsdp_ema._core.torch import dtensor
 from fsdp_ema._core.update import interface, plan
 from fsdp_ema.cli import check, check_cases
@@ -30,7 +30,7 @@ def test_it_passes_prints_on_rank_0_and_leaves_nothing(tmp_path):
     barrier()
     assert status == 0 and not os.listdir(tmp_path)
     if rank() == 0:
-        assert text.count("\nok  ") == len(check_cases.PATHS) and "times a flat lerp_" in text
+        assert text.count("\nok  ") == len(check_cases.CASES) and "times a flat lerp_" in text
         assert fsdp_ema.__version__ in text and torch.__version__ in text
     else:
         assert not text.strip()
@@ -57,14 +57,14 @@ def plant_a_fault(monkeypatch, path):
     if "teacher" in path:
         after(
             monkeypatch,
-            Target,
+            Teacher,
             "update",
             lambda target, _: spoil(p.copy.tensor for p in target._plan.pairs),
         )
     elif "update" in path or "offload" in path:
-        run = plan.Updater.run
+        run = plan.UpdatePlan.run
         monkeypatch.setattr(
-            plan.Updater,
+            plan.UpdatePlan,
             "run",
             lambda self, lives, move, overlap: run(
                 self, lives, interface.Move(0.9, 1, ""), overlap
@@ -104,9 +104,9 @@ class never_undone:
 @on_ranks(2)
 def test_a_fault_on_each_path_is_found(tmp_path):
     patch.object(check, "_time_over_lerp", lambda mesh: 1.0).start()
-    for name, path in dict(check_cases.PATHS).items():
+    for name, path in dict(check_cases.CASES).items():
         with pytest.MonkeyPatch.context() as monkeypatch:
-            monkeypatch.setattr(check_cases, "PATHS", {name: path})
+            monkeypatch.setattr(check_cases, "CASES", {name: path})
             plant_a_fault(monkeypatch, name)
             status, text = checked("--folder", tmp_path, "--json")
         if rank() == 0:
@@ -118,7 +118,7 @@ def test_a_fault_on_each_path_is_found(tmp_path):
 @on_ranks(2)
 def test_a_failure_on_one_rank_names_that_rank(tmp_path):
     patch.object(check, "_time_over_lerp", lambda mesh: 1.0).start()
-    patch.object(check_cases, "PATHS", {"dividing": lambda mesh, folder: 1 / (1 - rank())}).start()
+    patch.object(check_cases, "CASES", {"dividing": lambda mesh, folder: 1 / (1 - rank())}).start()
     status, text = checked("--folder", tmp_path)
     if rank() == 0:
         assert status == 1 and "FAILED  dividing, on rank 1: ZeroDivisionError" in text

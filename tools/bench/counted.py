@@ -27,7 +27,7 @@ from fsdp_ema.checkpoint import writer
 from fsdp_ema.checkpoint._format import torch_internals
 from fsdp_ema.checkpoint._format.filling import Filling
 from fsdp_ema.checkpoint._format.reader import Reader
-from fsdp_ema.checkpoint._root.commit import Stage
+from fsdp_ema.checkpoint._root.commit import StagingFolder
 
 from . import shapes
 from .measure import Row, Setup, seconds
@@ -183,12 +183,12 @@ def planning(setup: Setup) -> Iterator[Row]:
     stored = {}
 
     def our_save() -> None:
-        stored["ours"] = writer._metadata(Stage(""), list(map(pickle.loads, sent)), state)
+        stored["ours"] = writer._metadata(StagingFolder(""), list(map(pickle.loads, sent)), state)
 
     def dcp_save() -> None:
         (planner := DefaultSavePlanner()).set_up_planner(state)
         plans, metadata = planner.create_global_plan(list(map(pickle.loads, theirs)))
-        place = torch_internals.dcp_place_class()
+        place = torch_internals.dcp_byte_range_class()
         metadata.storage_data = {i.index: place("file", 0, 1) for p in plans for i in p.items}
         stored["theirs"] = pickle.dumps(metadata)
 

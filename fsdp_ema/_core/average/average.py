@@ -1,7 +1,7 @@
 """One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
 
 The `StepRule` counts steps and turns each into a decay. The `Shadow` holds the averaged tensors.
-A `Start` keeps the shadow ready until the first step. The optional `Target` is a second module
+A `Start` keeps the shadow ready until the first step. The optional `Teacher` is a second module
 that holds the average.
 """
 
@@ -23,15 +23,15 @@ from ..model import filters, optimizer_modes, swap
 from ..model.scan import Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
-from ..teacher.teacher import Target, TargetSettings
+from ..teacher.teacher import Teacher, TeacherSettings
 from ..torch import comparing, dtensor, overwriting
 from . import stored_form
 from .start import Start
 from .step_rule import Counters, StepRule
 from .user_warnings import warn_if_mostly_the_start, warn_if_weights_moved, warn_of_replaced_weights
 
-# The optimizer hook goes through these too, and so does a new target.
-living = cast("weakref.WeakSet[Engine]", overwriting.averages)
+# The optimizer hook goes through these too, and so does a new teacher.
+all_averages = cast("weakref.WeakSet[Average]", overwriting.weight_readers)
 
 
 class Use(Enum):
@@ -42,13 +42,13 @@ class Use(Enum):
     FILL = "fill it, as dcp.load does; a load of the model must not overwrite it, so it gets a copy"
 
 
-class Engine:
+class Average:
     """Nothing here communicates."""
 
-    def __init__(self, rule: StepRule, shadow: Shadow, target: TargetSettings | None) -> None:
+    def __init__(self, rule: StepRule, shadow: Shadow, teacher: TeacherSettings | None) -> None:
         self.rule, self.shadow = rule, shadow
         self.start: Start | None = None
-        self.target: Target | None = None
+        self.teacher: Teacher | None = None
         self.changes = 0  # how often the average was stepped, reset or loaded
         self.optimizers: list[object] = []  # those that it is attached to, and their proxies
         self.optimizer_steps: Counter[Hashable] = Counter()  # since our last; see [Note: the steps]
@@ -60,20 +60,22 @@ class Engine:
         self._last_state: Callable[[], object] = object  # a weak reference to its "step"
 
         scan = self.scan_live("create an EMA")
-        # A target reserves tensors of the model, so it comes before the filters are checked.
-        checked_target = target and Target(target, shadow, scan)
+        # A teacher reserves tensors of the model, so it comes before the filters are checked.
+        checked_teacher = teacher and Teacher(teacher, shadow, scan)
         # A pipeline stage may lack what a glob is for. The first collective call checks those.
         if not shadow.is_pipeline:
             tracks_any = any(map(shadow.selection.picks, scan.entries))
             filters.require_matches(shadow.selection.matches(scan), scan.by_name, tracks_any)
-        if target:
-            scan = shadow.rescan()  # now the shadow knows which tensors the target stores
+        if teacher:
+            scan = shadow.rescan()  # now the shadow knows which tensors the teacher stores
         shadow.join(scan, follows_live=True)
-        if target and checked_target:
-            checked_target.start(target.is_loaded, [each.target for each in living if each.target])
-            self.target = checked_target
-        self.start = Start(shadow, self.target, scan)
-        living.add(self)
+        if teacher and checked_teacher:
+            checked_teacher.start(
+                teacher.is_loaded, [each.teacher for each in all_averages if each.teacher]
+            )
+            self.teacher = checked_teacher
+        self.start = Start(shadow, self.teacher, scan)
+        all_averages.add(self)
 
     @property
     def is_attached(self) -> bool:
@@ -85,10 +87,10 @@ class Engine:
     def scan(self, allow_lost: bool = False) -> Scan:
         """How every use of the average begins, but for an update."""
         scan = self.shadow.rescan(allow_lost)
-        if self.target:
-            self.target.notice_loads()
-            with suppress(EMAError):  # a target that no longer fits stops only those who write it
-                self.target.prepare()
+        if self.teacher:
+            self.teacher.notice_loads()
+            with suppress(EMAError):  # a teacher that no longer fits stops only those who write it
+                self.teacher.prepare()
         return scan
 
     def scan_live(self, action: str, allow_lost: bool = False) -> Scan:
@@ -98,8 +100,8 @@ class Engine:
 
     def scan_to_load(self) -> Scan:
         scan = self.scan_live("load an average")
-        if self.target:
-            self.target.prepare()
+        if self.teacher:
+            self.teacher.prepare()
         return scan
 
     # Refusals
@@ -141,7 +143,7 @@ class Engine:
     def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
         """Take in the next step, or the caller's `step`."""
         self.require_ready("update the average")
-        rule, target = self.rule, self.target
+        rule, teacher = self.rule, self.teacher
         step = rule.next_step(step)
         if step == rule.step:
             return
@@ -150,25 +152,25 @@ class Engine:
         decay = rule.decay_for(step, decay)
         # Before `start_step` the average is the live model, and so moves with every step.
         was_waiting, moves = rule.waiting, decay is not None or rule.waiting
-        if target and (moves or self.start):
-            target.prepare()  # the last thing that can refuse the step
+        if teacher and (moves or self.start):
+            teacher.prepare()  # the last thing that can refuse the step
         if self.start:
             self._end_start()
         if moves:
             if self._holds_given_weights and not decay:
                 warn_of_replaced_weights()
             self._holds_given_weights, self._refitted = False, {}
-        if decay is not None or (target and moves):
+        if decay is not None or (teacher and moves):
             count = step // rule.update_every
-            average = (
-                None if decay is None else partial(self.shadow.average, decay, step, count, overlap)
+            update_shadow = (
+                None if decay is None else partial(self.shadow.update, decay, step, count, overlap)
             )
             with record_function("fsdp_ema.update"):
-                if target:
-                    target.update(average)
-                elif average:
-                    average()
-        rule.move(step, decay)
+                if teacher:
+                    teacher.update(update_shadow)
+                elif update_shadow:
+                    update_shadow()
+        rule.advance_to(step, decay)
         if was_waiting:
             self.shadow.set_following(rule.waiting)
         self.changes += 1
@@ -176,28 +178,28 @@ class Engine:
 
     def _end_start(self) -> None:
         assert self.start
-        if self.target:
+        if self.teacher:
             self.shadow.finish()
-            self.target.end_of_start()
+            self.teacher.end_of_start()
             self._holds_given_weights |= (
-                self.rule.was_never_updated and self.target.holds_loaded_average
+                self.rule.was_never_updated and self.teacher.holds_loaded_average
             )
         self.start.hooks.remove()
         self.start = None
         self.shadow.set_following(False)
 
-    def reset(self, step: int, from_loaded_target: bool = False) -> None:
+    def reset(self, step: int, from_loaded_teacher: bool = False) -> None:
         """Become a new average of the live weights, whose count is `step`.
 
-        With `from_loaded_target`, it starts from what was just loaded into the target, if anything.
+        With `from_loaded_teacher`, it starts from any weights just loaded into the teacher.
         """
         self.scan_live("reset the average", allow_lost=True)
         self.shadow.drop_lost()
         kept: set[str] = set()
-        if self.target:
-            self.target.prepare()
-            self.target.after_reset(from_loaded_target)
-            kept = self.target.names_just_loaded() if from_loaded_target else set()
+        if self.teacher:
+            self.teacher.prepare()
+            self.teacher.after_reset(from_loaded_teacher)
+            kept = self.teacher.names_just_loaded() if from_loaded_teacher else set()
         self.shadow.join(self.shadow.rescan(), follows_live=True)
         self.shadow.set_following(True, but_for=kept)
         self.rule.schedule = self.rule.default or self.rule.schedule
@@ -214,11 +216,11 @@ class Engine:
         """The end of a reset or a load, once each record says whether it follows the model."""
         scan = self.shadow.rescan()
         self.shadow.copy_following(scan)
-        if self.target:
-            self.target.write_all()
+        if self.teacher:
+            self.teacher.write_all()
         if self.start:
             self.start.hooks.remove()
-        self.start = Start(self.shadow, self.target, scan)
+        self.start = Start(self.shadow, self.teacher, scan)
         self.rule.set(counters)
         self._holds_given_weights, self._refitted = holds_given_weights, {}
         self.changes += 1
@@ -245,7 +247,7 @@ class Engine:
         values = swap.unswapped(scan)
         for record in self.shadow.records:
             if not record.follows_live:
-                values[record.names[0]] = record.average
+                values[record.names[0]] = record.shadow_tensor
         return values | {name: value for name, value in self._refitted.items() if name in values}
 
     def warn_if_mostly_the_start(self) -> None:
@@ -274,12 +276,12 @@ class Engine:
         """The average of each tracked tensor, under all its names. It changes nothing."""
         shards = {}
         for lost in self.shadow.lost:  # the model no longer has these, but they stay readable
-            shards.update(dict.fromkeys(lost.names, lost.average))
+            shards.update(dict.fromkeys(lost.names, lost.shadow_tensor))
         shards |= self.shadow.tensors
         following = [record for record in self.shadow.records if record.follows_live]
         live_values = swap.unswapped(scan) if following else {}
         for record in following:
-            held, live = dtensor.local(record.average), live_values[record.names[0]]
+            held, live = dtensor.local(record.shadow_tensor), live_values[record.names[0]]
             if use is Use.READ and live.dtype == held.dtype:
                 value = dtensor.wrap(dtensor.local(live).detach(), live)
             elif use is Use.FILL or not comparing.has_values(held, dtensor.local(live)):
@@ -296,19 +298,19 @@ class Engine:
                 f"{listing(self.shadow.lost.values(), 3)}, so this state will not load into the "
                 "model as it is now. To give up those averages, call reset_changed()."
             )
-        lagging = self.target.lagging() if self.target and self.rule.skips_steps else {}
+        lagging = self.teacher.lagging() if self.teacher and self.rule.skips_steps else {}
         lagging = {name: dtensor.clone(tensor) for name, tensor in lagging.items()}
         shards = self.shards(scan, use)
         state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan)
-        if self.target and use is Use.FILL:
+        if self.teacher and use is Use.FILL:
             self._last_state = weakref.ref(state["step"])
-            self.target.just_loaded.clear()
+            self.teacher.just_loaded.clear()
         return state
 
     def loaded_along_with(self, state: Mapping[str, Any]) -> set[str]:
-        """The names whose target tensors were loaded by the same `dcp.load` as `state`.
+        """The names whose teacher tensors were loaded by the same `dcp.load` as `state`.
 
         That call takes our `state_dict()`, fills everything in place, and hands the state back.
         """
         is_handed_back = self._last_state() is state["step"]
-        return self.target.names_just_loaded() if self.target and is_handed_back else set()
+        return self.teacher.names_just_loaded() if self.teacher and is_handed_back else set()

@@ -3,10 +3,10 @@
 from typing import NoReturn
 
 from ...errors import EMAError
-from .average import Engine
+from .average import Average
 
 
-class TopLevelOnly:
+class NotPicklable:
     """Refuses pickling, which is what DCP does to a `Stateful` that is not at the top level."""
 
     def __reduce__(self) -> NoReturn:
@@ -17,12 +17,12 @@ class TopLevelOnly:
         )
 
 
-class HasEngine(TopLevelOnly):
+class HasAverage(NotPicklable):
     """The base of `EMA`, by which the layers below it know one."""
 
-    _engine: Engine
+    _average: Average
 
 
-def engine_of(ema: HasEngine) -> Engine:
+def average_of(ema: HasAverage) -> Average:
     """The one way from the class that users see to what does the work."""
-    return ema._engine  # noqa: SLF001
+    return ema._average  # noqa: SLF001

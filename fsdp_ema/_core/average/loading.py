@@ -1,5 +1,5 @@
 """Loading an average. `checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all
-make a `Load`, which has passed every check and has changed nothing until it is run."""
+make a `AverageLoad`, which has passed every check and has changed nothing until it is run."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
@@ -17,7 +17,7 @@ from ..model.filters import is_spectral_vector
 from ..model.scan import Scan
 from ..torch import dtensor, finiteness, resharding
 from . import stored_form
-from .average import Engine
+from .average import Average
 from .step_rule import LASTING, Counters
 from .stored_form import Meta, Settings
 
@@ -30,7 +30,7 @@ def refuse_unused(names: Collection[str]) -> None:
         )
 
 
-class Load:
+class AverageLoad:
     """Where each saved tensor goes.
 
     - A tensor is found under any of its tied names.
@@ -43,19 +43,19 @@ class Load:
 
     def __init__(
         self,
-        engine: Engine,
+        average: Average,
         saved: Collection[str],
         counters: Counters,
         meta: Meta | None = None,
         reset_missing: bool = False,
     ) -> None:
-        self._engine, self._counters, self._meta = engine, counters, meta
-        self.schedule = engine.rule.schedule
+        self._average, self._counters, self._meta = average, counters, meta
+        self.schedule = average.rule.schedule
         self.is_from_elsewhere = False
-        self.lagging: dict[str, Tensor] = {}  # for the target; see `Target.lagging`
-        self.kept: set[str] = set()  # the names for which what was loaded into the target wins
-        shadow = engine.shadow
-        self.scan = scan = engine.scan_to_load()
+        self.lagging: dict[str, Tensor] = {}  # for the teacher; see `Teacher.lagging`
+        self.kept: set[str] = set()  # the names for which what was loaded into the teacher wins
+        shadow = average.shadow
+        self.scan = scan = average.scan_to_load()
         self._joining = set(meta.joining if meta else ())
         self.used = set(self._joining)
         found = {}
@@ -82,11 +82,13 @@ class Load:
         self._made = shadow.new_tensors(self._fresh)
         held = shadow.tensors | {e.name: t for e, t in zip(self._fresh, self._made, strict=True)}
         self.into: dict[str, Tensor] = {name: held[entry.name] for name, entry in found.items()}
-        self._in_target = {name for name, entry in found.items() if shadow.is_in_target(entry)}
+        self._stored_in_teacher = {
+            name for name, entry in found.items() if shadow.is_stored_in_teacher(entry)
+        }
 
     def _take_settings(self, saved: Settings) -> None:
-        rule = self._engine.rule
-        current = stored_form.settings(rule, self._engine.shadow)
+        rule = self._average.rule
+        current = stored_form.settings(rule, self._average.shadow)
         if rule.default:
             self.schedule = rule.schedule_after(saved["schedule"])
             current["schedule"] = repr(self.schedule)
@@ -98,14 +100,14 @@ class Load:
 
     def copy_from(self, shards: Mapping[str, Tensor]) -> None:
         for name, into in self.into.items():
-            if not (name in self.kept and name in self._in_target):
+            if not (name in self.kept and name in self._stored_in_teacher):
                 dtensor.local(into).copy_(shards[name])
 
     def run(self, fill: Callable[[], object]) -> None:
         """`fill` writes the tensors of `into`."""
-        engine, shadow, rule = self._engine, self._engine.shadow, self._engine.rule
-        target = engine.target
-        with target.rewriting() if target else nullcontext():
+        average, shadow, rule = self._average, self._average.shadow, self._average.rule
+        teacher = average.teacher
+        with teacher.rewriting() if teacher else nullcontext():
             fill()
         shadow.add(self._fresh, self._made, follow_live=False)
         shadow.drop(self._joining)
@@ -115,10 +117,10 @@ class Load:
         is_live = was_live or (rule.waiting and not rule.was_never_updated)
         for name, record in shadow.by_name.items():
             record.follows_live = (is_live or name in self._lacking) and name not in self.kept
-        if target:
+        if teacher:
             lagging = self.lagging if rule.skips_steps and not is_live else None
-            target.after_average_loaded(lagging, self.kept)
-        engine.start_again(self._counters, holds_given_weights=self.is_from_elsewhere)
+            teacher.after_average_loaded(lagging, self.kept)
+        average.start_again(self._counters, holds_given_weights=self.is_from_elsewhere)
         if self._differences:
             warn(" ".join(self._differences))
 
@@ -147,8 +149,8 @@ def _changed_ties(meta: Meta, scan: Scan) -> list[str]:
 
 def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
     for name, tensor in weights.items():
-        flaw = finiteness.flaw(dtensor.local(tensor))
-        if finiteness.shows_divergence(flaw, scan.by_name[name].is_buffer):
+        nonfinite = finiteness.find_nonfinite(dtensor.local(tensor))
+        if finiteness.shows_divergence(nonfinite, scan.by_name[name].is_buffer):
             raise EMAError(
                 f"The given average of {name} is not finite, and no update could repair it. Load "
                 "an earlier one."
@@ -156,50 +158,50 @@ def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
 
 
 def _from_memory(
-    load: Load, engine: Engine, given: Mapping[str, Any], saved: Collection[str] = ()
+    load: AverageLoad, average: Average, given: Mapping[str, Any], saved: Collection[str] = ()
 ) -> Callable[[], None]:
     """Check tensors that are whole or sharded alike. Returns the call that loads them."""
     names = {*given, *saved}
-    if engine.shadow.is_pipeline:
+    if average.shadow.is_pipeline:
         names &= load.scan.by_name.keys()
     refuse_unused(names - load.used)
     for name in load.into:
         value = given[name]
-        if not isinstance(value, Tensor) or value.is_meta or dtensor.is_encoded(value):
+        if not isinstance(value, Tensor) or value.is_meta or dtensor.is_quantized(value):
             raise EMAError(f"The given {name} is not a tensor with plain values. Load it first.")
     shards = {name: resharding.shard_of(name, given[name], to) for name, to in load.into.items()}
     return partial(load.run, partial(load.copy_from, shards))
 
 
 def plan_tensors(
-    engine: Engine, given: Mapping[str, Any], counters: Counters, reset_missing: bool = False
+    average: Average, given: Mapping[str, Any], counters: Counters, reset_missing: bool = False
 ) -> Callable[[], None]:
-    return _from_memory(Load(engine, given, counters, None, reset_missing), engine, given)
+    return _from_memory(AverageLoad(average, given, counters, None, reset_missing), average, given)
 
 
 def plan_state(
-    engine: Engine, state: Mapping[str, Any], reset_missing: bool = False
+    average: Average, state: Mapping[str, Any], reset_missing: bool = False
 ) -> Callable[[], None]:
     """Check the stored form. Returns the call that loads it."""
     meta = stored_form.meta_of(state)
     step, updates = (arguments.integer(key, state[key]) for key in ("step", "num_updates"))
     given, saved = state["shadow"], meta.by_name()
-    if not engine.shadow.is_pipeline:  # there, plain dcp.save keeps only one stage's meta
+    if not average.shadow.is_pipeline:  # there, plain dcp.save keeps only one stage's meta
         # A partial dcp.load leaves the tensors that the checkpoint lacks as they were.
-        unfilled = engine.shadow.tensors.keys() - saved.keys()
+        unfilled = average.shadow.tensors.keys() - saved.keys()
         given = {name: tensor for name, tensor in given.items() if name not in unfilled}
-    load = Load(engine, given, meta.counters(step, updates), meta, reset_missing)
-    load.kept = engine.loaded_along_with(state)
+    load = AverageLoad(average, given, meta.counters(step, updates), meta, reset_missing)
+    load.kept = average.loaded_along_with(state)
     for name in state.get("target", {}).keys() & meta.lagging:
         if entry := load.scan.by_name.get(name):
             shard = resharding.shard_of(name, state["target"][name], entry.tensor)
             load.lagging[name] = dtensor.wrap(shard, entry.tensor)
     # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
-    return _from_memory(load, engine, given, saved)
+    return _from_memory(load, average, given, saved)
 
 
 def plan_weights(
-    engine: Engine,
+    average: Average,
     weights: object,
     step: int | None,
     read: Callable[[Tensor, Tensor], Tensor] | None = None,
@@ -209,9 +211,9 @@ def plan_weights(
     With no `step`, the counters stay. With `read`, the tensors in `weights` are only stand-ins, and
     `read` gives the values for one of them, sharded as its second argument is.
     """
-    rule, shadow, scan = engine.rule, engine.shadow, engine.scan_to_load()
+    rule, shadow, scan = average.rule, average.shadow, average.scan_to_load()
     if step is not None and step < rule.start_step:  # that run had not begun to average either
-        return partial(engine.reset, step)
+        return partial(average.reset, step)
     counters = rule.counters
     if step is not None:
         counters = Counters(step, 0, (step - rule.start_step) // rule.update_every)
@@ -227,10 +229,10 @@ def plan_weights(
     if read:
         found = {name: read(each, scan.by_name[name].tensor) for name, each in found.items()}
     # Few libraries average buffers, and `find_average` has refused any other gap.
-    load = Load(engine, found, counters, reset_missing=True)
+    load = AverageLoad(average, found, counters, reset_missing=True)
     load.is_from_elsewhere = True
     if rule.default:
         load.schedule = LASTING if step is None else rule.default
-    run = _from_memory(load, engine, found)
+    run = _from_memory(load, average, found)
     _require_finite(found, scan)
     return run

@@ -145,7 +145,7 @@ class StepRule:
         except ValueError as error:
             raise EMAError(f"The schedule {self.schedule!r} fails at n={n}. {error}") from None
 
-    def move(self, step: int, decay: float | None) -> None:
+    def advance_to(self, step: int, decay: float | None) -> None:
         # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
         if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
             self.num_updates += 1

@@ -2,7 +2,7 @@
 
 {"shadow": {name: tensor}, "step": tensor, "num_updates": tensor, "meta": JSON text}
 
-If a target has tensors that lag behind the model, they are under a further key, "target".
+If a teacher has tensors that lag behind the model, they are under a further key, "target".
 """
 
 import json
@@ -119,27 +119,27 @@ def merge_metas(texts: Iterable[str]) -> str:
 
 
 def pack(
-    averages: Mapping[str, Tensor],
+    shadow_tensors: Mapping[str, Tensor],
     lagging: Mapping[str, Tensor],
     rule: StepRule,
     shadow: Shadow,
     scan: Scan,
 ) -> dict[str, Any]:
-    averages, tensors, joining = dict(averages), [], []
+    shadow_tensors, tensors, joining = dict(shadow_tensors), [], []
     for record in (*shadow.records, *shadow.lost):
         tensors.append(
             TensorInfo(list(record.names), dtype_name(record.live_dtype), record.is_buffer)
         )
     # The same program will track these from its start when it resumes, and so will ask for them.
     for entry in filter(shadow.selection.picks, scan.entries):
-        if entry.name not in averages and not shadow.lost:
+        if entry.name not in shadow_tensors and not shadow.lost:
             live = dtensor.clone(entry.tensor, shadow.dtype_for(entry), shadow.device)
-            averages.update(dict.fromkeys(entry.names, live))
+            shadow_tensors.update(dict.fromkeys(entry.names, live))
             tensors.append(TensorInfo(entry.names, dtype_name(entry.tensor.dtype), entry.is_buffer))
             joining += entry.names
     meta = Meta(
         tensors=tensors,
-        whole_model=all(entry.name in averages for entry in scan.entries if entry.persistent),
+        whole_model=all(entry.name in shadow_tensors for entry in scan.entries if entry.persistent),
         reset_step=rule.reset_step,
         last_decay=rule.last_decay,
         follows_live=all(record.follows_live for record in shadow.records),
@@ -149,7 +149,7 @@ def pack(
         lagging=list(lagging),
     )
     state = {
-        "shadow": averages,
+        "shadow": shadow_tensors,
         "step": torch.tensor(rule.step, device="cpu"),
         "num_updates": torch.tensor(rule.num_updates, device="cpu"),
         "meta": meta.to_json(),

@@ -42,7 +42,7 @@ def warn_if_weights_moved(shadow: Shadow, scan: Scan) -> None:
     """For an average that nothing has updated, or is going to."""
     for entry in shadow.tracked(scan):
         record = shadow.by_name[entry.name]
-        start, live = dtensor.local(record.average), dtensor.local(entry.tensor)
+        start, live = dtensor.local(record.shadow_tensor), dtensor.local(entry.tensor)
         if record.follows_live and not entry.is_buffer and not comparing.has_values(start, live):
             warn(f"{entry.name} has changed. {_NEVER_UPDATED}")
             return

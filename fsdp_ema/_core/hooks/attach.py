@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 
 from ..._base.arguments import choice
 from ...errors import EMAError, warn
-from ..average.average import Engine
+from ..average.average import Average
 from ..torch import step_internals
-from .dummy_steps import _is_dummy
-from .global_hook import _identity
-from .optimizers import _unwrapped, _with_proxies, each_optimizer, holding_averaged
+from .dummy_steps import is_dummy_step
+from .global_hook import optimizer_identity
+from .optimizers import each_optimizer, holding_averaged, unwrap_optimizer, with_proxies
 
 
 class Handle:
@@ -20,7 +20,7 @@ class Handle:
 
     def __init__(
         self,
-        engines: Sequence[Engine],
+        averages: Sequence[Average],
         given: Sequence[Any],
         overlap: bool,
         after_update: Callable[[], None] | None = None,
@@ -34,19 +34,19 @@ class Handle:
                 f"{type(optimizers[-1]).__name__} never ran Optimizer.__init__, so it has no step "
                 "hooks. Attach the optimizer that it wraps, or call update() after each step."
             )
-        if any(engine.is_attached for engine in engines):
+        if any(average.is_attached for average in averages):
             raise EMAError(
                 "This EMA is already attached, and would be updated twice a step. List all "
                 "optimizers in one attach(), or call remove() on the first handle."
             )
         self._overlap = choice("overlap", overlap, False, True)
-        if engines[0].shadow.tensors and not holding_averaged(engines[0], optimizers):
+        if averages[0].shadow.tensors and not holding_averaged(averages[0], optimizers):
             warn(
                 "The optimizer holds none of the averaged parameters, so the average would follow "
                 "the steps of another network. Attach the optimizer that trains this model, made "
                 "after fully_shard(). If this one trains master copies of it, all is well."
             )
-        self._engines, self._after_update, self._last = engines, after_update, optimizers[-1]
+        self._averages, self._after_update, self._last = averages, after_update, optimizers[-1]
         self._listed = optimizers
         self._dummy = self._in_container = self._due = False
         self._hooks: list[Any] = []
@@ -54,11 +54,11 @@ class Handle:
             self._hook(optimizer, self._before_step, self._after_step)
         outermost = given
         while isinstance(outermost, list | tuple):
-            outermost = _unwrapped(outermost[-1])
+            outermost = unwrap_optimizer(outermost[-1])
         if outermost is not self._last and step_internals.takes_step_hooks(outermost):
             self._hook(outermost, self._enter_container, self._leave_container)
-        for engine in engines:
-            engine.optimizers = list(_with_proxies(given))
+        for average in averages:
+            average.optimizers = list(with_proxies(given))
 
     def _hook(
         self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]
@@ -72,25 +72,27 @@ class Handle:
         """Detach. Calling it again does nothing."""
         for hook in self._hooks:
             hook.remove()
-        for engine in self._engines:
-            engine.release_weights()
-            engine.optimizers = []
-            engine.optimizer_steps.clear()
-        self._hooks, self._engines = [], []
+        for average in self._averages:
+            average.release_weights()
+            average.optimizers = []
+            average.optimizer_steps.clear()
+        self._hooks, self._averages = [], []
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for engine in self._engines:
-            engine.release_weights()
+        for average in self._averages:
+            average.release_weights()
         if step_internals.is_nested_step(optimizer):
             return
-        self._dummy = _is_dummy(optimizer, kwargs.get("closure", [*args, None][1]))
+        self._dummy = is_dummy_step(optimizer, kwargs.get("closure", [*args, None][1]))
         if self._dummy:
             return
-        for engine in self._engines:
-            engine.require_ready("step the optimizer")
+        for average in self._averages:
+            average.require_ready("step the optimizer")
             # The hook on all optimizers passes over one that trains master copies of the weights.
-            if engine.start and not any(_identity(engine, each) for each in self._listed):
-                engine.start.before_step(id(optimizer))
+            if average.start and not any(
+                optimizer_identity(average, each) for each in self._listed
+            ):
+                average.start.before_step(id(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._dummy or step_internals.is_nested_step(optimizer):
@@ -107,8 +109,8 @@ class Handle:
 
     def _enter_container(self, *_: object) -> None:
         self._in_container = True
-        for engine in self._engines:
-            engine.release_weights()
+        for average in self._averages:
+            average.release_weights()
 
     def _leave_container(self, *_: object) -> None:
         """A container's own `step` may write the weights after those of its members."""
@@ -118,7 +120,7 @@ class Handle:
     def _update_if_due(self) -> None:
         if self._due:
             self._due = False
-            for engine in self._engines:
-                engine.advance(None, None, self._overlap)
+            for average in self._averages:
+                average.advance(None, None, self._overlap)
             if self._after_update:
                 self._after_update()

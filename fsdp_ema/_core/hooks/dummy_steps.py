@@ -14,7 +14,7 @@ def _comes_from_backward(grad: Tensor) -> bool:
     return grad.untyped_storage().nbytes() > grad.nbytes
 
 
-def _is_dummy(optimizer: Optimizer, closure: object) -> bool:
+def is_dummy_step(optimizer: Optimizer, closure: object) -> bool:
     """Whether a step only makes state to load into: no state, zero gradients and `lr=0`.
 
     The checks that read a tensor come last. The first step of a warm-up is the only real one that

@@ -20,64 +20,66 @@ from torch.optim.optimizer import (
 )
 
 from ...errors import EMAError
-from ..average.average import Engine, living
+from ..average.average import Average, all_averages
 from ..torch import step_internals
-from .dummy_steps import _is_dummy
+from .dummy_steps import is_dummy_step
 from .optimizers import parameters_of
 from .trainer_steps import TrainerSteps
 
 MOST_STEPS_UNAVERAGED = 100
 
 
-def _identity(engine: Engine, optimizer: Optimizer) -> tuple[object, int] | None:
+def optimizer_identity(average: Average, optimizer: Optimizer) -> tuple[object, int] | None:
     """What an optimizer is to an average, also if it is made anew for each step: its class and the
     first tracked tensor that it holds. None if it holds none."""
-    slots = (slot for record in engine.shadow.records for slot in record.slots)
+    slots = (slot for record in average.shadow.records for slot in record.slots)
     tracked = {id(table.get(key)) for table, key in slots}
     held = (id(parameter) for parameter in parameters_of(optimizer) if id(parameter) in tracked)
     return next(((type(optimizer), first) for first in held), None)
 
 
-def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Engine, Hashable]]:
-    found: list[tuple[Engine, Hashable]] = []
-    for engine in list(living):
-        if (engine.start or engine.is_attached) and (identity := _identity(engine, optimizer)):
-            found.append((engine, identity))
+def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Average, Hashable]]:
+    found: list[tuple[Average, Hashable]] = []
+    for average in list(all_averages):
+        if (average.start or average.is_attached) and (
+            identity := optimizer_identity(average, optimizer)
+        ):
+            found.append((average, identity))
     closure = kwargs.get("closure", [*args, None][1])
-    if not found or step_internals.is_nested_step(optimizer) or _is_dummy(optimizer, closure):
+    if not found or step_internals.is_nested_step(optimizer) or is_dummy_step(optimizer, closure):
         return []
     return found
 
 
 def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     averages = _real_step_for(optimizer, args, kwargs)
-    for engine, identity in averages:
-        is_in_trainer = engine.optimizers and isinstance(engine.optimizers[0], TrainerSteps)
-        if engine.optimizer_steps[identity] >= MOST_STEPS_UNAVERAGED and not is_in_trainer:
+    for average, identity in averages:
+        is_in_trainer = average.optimizers and isinstance(average.optimizers[0], TrainerSteps)
+        if average.optimizer_steps[identity] >= MOST_STEPS_UNAVERAGED and not is_in_trainer:
             raise EMAError(
                 f"This {type(optimizer).__name__} has stepped averaged weights "
                 f"{MOST_STEPS_UNAVERAGED} times with no step of the attached average, which steps "
                 "only after the last optimizer given to attach(). Call remove() on the handle, and"
                 " attach it to the optimizer that steps now, or call update() yourself."
             )
-    for engine, identity in averages:
+    for average, identity in averages:
         # An average that is not attached must not stop the optimizer. Its update() will say why.
-        with nullcontext() if engine.is_attached else suppress(EMAError):
-            engine.release_weights()
-            engine.require_ready("step the optimizer")
-            if engine.start and not engine.rule.waiting:
-                engine.start.before_step(identity)
-        if engine.is_attached:
-            engine.optimizer_steps[identity] += 1
+        with nullcontext() if average.is_attached else suppress(EMAError):
+            average.release_weights()
+            average.require_ready("step the optimizer")
+            if average.start and not average.rule.waiting:
+                average.start.before_step(identity)
+        if average.is_attached:
+            average.optimizer_steps[identity] += 1
 
 
 def _after_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     """A fused optimizer's step and hooks run even when GradScaler skips the step."""
     if hasattr(optimizer, "found_inf"):
-        for engine in [each for each in living if each.optimizer_steps]:
-            identity = _identity(engine, optimizer)
+        for average in [each for each in all_averages if each.optimizer_steps]:
+            identity = optimizer_identity(average, optimizer)
             if identity and not step_internals.is_nested_step(optimizer) and optimizer.found_inf:
-                engine.optimizer_steps[identity] -= 1
+                average.optimizer_steps[identity] -= 1
 
 
 @cache

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..average.average import Engine
+from ..average.average import Average
 
 
-def _unwrapped(optimizer: object) -> Any:
+def unwrap_optimizer(optimizer: object) -> Any:
     """What really steps, inside the proxies of accelerate and Lightning."""
     while hasattr(optimizer, "optimizer") and "param_groups" not in vars(optimizer):
         optimizer = optimizer.optimizer
@@ -24,7 +24,7 @@ def _members(given: object) -> Sequence[Any] | None:
 
 def each_optimizer(given: object) -> Iterator[Optimizer]:
     """The optimizers that hold state, out of any lists, containers and proxies."""
-    given = _unwrapped(given)
+    given = unwrap_optimizer(given)
     if (members := _members(given)) is not None:
         for member in members:
             yield from each_optimizer(member)
@@ -34,24 +34,24 @@ def each_optimizer(given: object) -> Iterator[Optimizer]:
         raise ValueError(f"Expected a torch.optim.Optimizer, not a {type(given).__name__}.")
 
 
-def _with_proxies(given: object) -> Iterator[object]:
+def with_proxies(given: object) -> Iterator[object]:
     """Every object through which the user may reach these optimizers."""
     if not isinstance(given, list | tuple):
         yield given
-    inner = _unwrapped(given)
+    inner = unwrap_optimizer(given)
     if inner is not given:
         yield inner
     for member in _members(inner) or ():
-        yield from _with_proxies(member)
+        yield from with_proxies(member)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def holding_averaged(engine: Engine, optimizers: Sequence[Any]) -> list[Any]:
+def holding_averaged(average: Average, optimizers: Sequence[Any]) -> list[Any]:
     """Those of `optimizers` that train a parameter which is averaged, or will be once unfrozen."""
-    shadow = engine.shadow
+    shadow = average.shadow
     allowed = filter(shadow.selection.allows, shadow.rescan().entries)
     averaged = {id(tensor) for entry in allowed for tensor in entry.tensors}
     return [

@@ -9,11 +9,11 @@ from ..torch import dtensor, overwriting, pinned_memory
 from .scan import Entry
 
 
-def _can_be_copied(buffer: Tensor) -> bool:
-    return not buffer.is_meta and not dtensor.is_encoded(buffer)
+def can_be_copied(buffer: Tensor) -> bool:
+    return not buffer.is_meta and not dtensor.is_quantized(buffer)
 
 
-def _copies(entries: list[Entry], device: torch.device | None) -> list[Tensor]:
+def make_backup_copies(entries: list[Entry], device: torch.device | None) -> list[Tensor]:
     def leaves_its_device(shard: Tensor) -> bool:
         return device == torch.device("cpu") and not shard.is_cpu and shard.layout == torch.strided
 
@@ -29,11 +29,13 @@ def _copies(entries: list[Entry], device: torch.device | None) -> list[Tensor]:
 
 
 @dataclass
-class _Backup:
+class Backup:
     """The live value of one tensor during a swap."""
 
     entry: Entry
-    originals: list[Tensor]  # the objects that the modules held, one for each of the entry's names
+    held_tensors: list[
+        Tensor
+    ]  # the objects that the modules held, one for each of the entry's names
     values: Tensor
     scale: Tensor | None
 
@@ -44,12 +46,12 @@ class _Backup:
         # A parameter that was deleted or renamed may still be the optimizer's. One that took its
         # place, as after `to()`, holds the average.
         present = [table.get(key) for table, key in self.entry.slots]
-        found = {id(each): each for each in (*self.originals, *present) if each is not None}
+        found = {id(each): each for each in (*self.held_tensors, *present) if each is not None}
         return list(found.values())
 
     def _rebound_buffer(self) -> list[Tensor]:
         """Undo a forward pass's `self.buffer = ...`."""
-        original = self.originals[0]
+        original = self.held_tensors[0]
         table, key = self.entry.slots[0]
         if key not in table:
             return []  # it was deleted
@@ -61,7 +63,7 @@ class _Backup:
             return []  # a cache that was regrown: its module keeps the new length beside it
         if original.shape != self.values.shape:
             original.resize_(self.values.shape)
-        for (table, key), tensor in zip(self.entry.slots, self.originals, strict=True):
+        for (table, key), tensor in zip(self.entry.slots, self.held_tensors, strict=True):
             table[key] = tensor
         return [original]
 

@@ -21,7 +21,7 @@ def _has_own_switch(kind: Any) -> bool:
     )
 
 
-class Modes:
+class ModuleModes:
     """The train or eval modes of a model. It costs nothing if no module derives anything."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:

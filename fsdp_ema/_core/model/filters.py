@@ -65,15 +65,15 @@ class Selection:
         include: Filter | None,
         exclude: Filter | None,
         buffers: Filter | None,
-        has_target: bool,
+        has_teacher: bool,
     ) -> None:
-        self._has_target = has_target
+        self._has_teacher = has_teacher
         self._takes_statistics = buffers is None
         self._by_grad = include is None
         self._include = _Matcher("include", include)
         self._exclude = _Matcher("exclude", exclude)
         self._buffers = _Matcher("buffers", buffers)
-        # Tensors of the model that a target writes. They are never tracked.
+        # Tensors of the model that a teacher writes. They are never tracked.
         self.reserved: set[str] = set()
 
     def is_default_statistic(self, entry: Entry) -> bool:
@@ -94,14 +94,14 @@ class Selection:
             picked = self._by_grad or self._include(entry)
         return picked and not self._exclude(entry)
 
-    def held_back(self, entry: Entry) -> bool:
+    def waits_for_unfreezing(self, entry: Entry) -> bool:
         """Whether `entry` is tracked only once it is unfrozen, or if a loaded average has it."""
         if self.is_default_statistic(entry):
-            return self._has_target or not any(map(self.picks, entry.statistic_of))
+            return self._has_teacher or not any(map(self.picks, entry.statistic_of))
         return self._by_grad and not entry.is_buffer and not entry.requires_grad
 
     def picks(self, entry: Entry) -> bool:
-        return not self.held_back(entry) and self.allows(entry)
+        return not self.waits_for_unfreezing(entry) and self.allows(entry)
 
     def matches(self, scan: Scan) -> dict[tuple[str, str], bool]:
         """For each argument and glob, whether it matches a tensor of the kind that it is for."""

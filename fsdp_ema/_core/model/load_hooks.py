@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..torch import module_internals, version_counters
-from .scan import Place
+from .scan import SlotId
 
 
 class _Hook:
@@ -36,10 +36,10 @@ class LoadHooks:
     """
 
     def __init__(
-        self, modules: Iterable[nn.Module], on_load: Callable[[nn.Module, list[Place]], None]
+        self, modules: Iterable[nn.Module], on_load: Callable[[nn.Module, list[SlotId]], None]
     ) -> None:
         self._on_load = weakref.WeakMethod(on_load)
-        self._named: dict[int, list[Place]] = {}
+        self._named: dict[int, list[SlotId]] = {}
         handles: list[RemovableHandle] = []
         for module in dict.fromkeys(modules):
             handles.append(module.register_load_state_dict_pre_hook(_Hook(self._before_load)))

@@ -11,11 +11,11 @@ from .scan import Entry, require_values
 
 class Pair(NamedTuple):
     copy: Entry  # in the other module
-    origin: Entry  # in the model
+    original: Entry  # in the model
 
 
 def pair_up(
-    origins: Mapping[str, Entry],
+    originals: Mapping[str, Entry],
     copies: Iterable[Entry],
     what: str,
     buffers_may_differ: bool = False,
@@ -23,22 +23,22 @@ def pair_up(
     """Each of another module's tensors with the model's tensor of the same name."""
     pairs = []
     for copy in copies:
-        origin = origins.get(copy.name)
-        has_its_shape = origin is not None and origin.tensor.shape == copy.tensor.shape
+        original = originals.get(copy.name)
+        has_its_shape = original is not None and original.tensor.shape == copy.tensor.shape
         if not copy.persistent and not has_its_shape:
             continue  # a cache of its own
-        lacking = [name for name in copy.names if name not in origins]
-        if origin is None or lacking:
+        lacking = [name for name in copy.names if name not in originals]
+        if original is None or lacking:
             raise EMAError(
                 f"{what} has {lacking[0]}, which the model lacks. Give it the model's names, "
-                f"which are: {listing(origins)}."
+                f"which are: {listing(originals)}."
             )
-        if any(origins[name] is not origin for name in copy.names):
+        if any(originals[name] is not original for name in copy.names):
             raise EMAError(
                 f"{what} ties {listing(copy.names)}, which are separate in the model. Untie them."
             )
         require_values(copy)
-        if dtensor.is_encoded(copy.tensor) != dtensor.is_encoded(origin.tensor):
+        if dtensor.is_quantized(copy.tensor) != dtensor.is_quantized(original.tensor):
             raise EMAError(
                 f"{copy.name} is quantized in only one of the model and {what.lower()}. Build the "
                 "two alike, or copy into an unquantized module and quantize that afterwards."
@@ -46,7 +46,7 @@ def pair_up(
         if not has_its_shape and not (buffers_may_differ and copy.is_buffer):
             raise EMAError(
                 f"{what} has {copy.name} with shape {tuple(copy.tensor.shape)}, but the model's "
-                f"has {tuple(origin.tensor.shape)}. Build the two alike."
+                f"has {tuple(original.tensor.shape)}. Build the two alike."
             )
-        pairs.append(Pair(copy, origin))
+        pairs.append(Pair(copy, original))
     return pairs

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ...errors import EMAError
 from ..torch import aliasing, dtensor, fsdp, module_internals, overwriting
-from ..torch.fsdp import Owners
-from .eval_caches import Modes
+from ..torch.fsdp import FSDPOwners
+from .eval_caches import ModuleModes
 
 _MAY_BE_WRAPPED = re.compile("|".join(["module", *module_internals.WRAPPER_NAMES])).search
 
@@ -23,7 +23,7 @@ Model = nn.Module | Sequence[nn.Module]
 # A module's own dictionary of parameters, or of buffers.
 Table = dict[str, Any]
 # The identity of such a table, and a key in it.
-Place = tuple[int, str]
+SlotId = tuple[int, str]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -87,11 +87,11 @@ class Entry:
         return None if tensor is None or dtensor.local(tensor).is_meta else tensor
 
     @property
-    def places(self) -> list[Place]:
+    def slot_ids(self) -> list[SlotId]:
         return [(id(table), key) for table, key in self.slots]
 
     @property
-    def place(self) -> Place:
+    def slot_id(self) -> SlotId:
         """The same for every scan that finds this tensor, from whichever ancestor."""
         return id(self.slots[0][0]), self.slots[0][1]
 
@@ -141,7 +141,7 @@ class Scan:
         self.parts = parts_of(model)
         self.modules = [module for part in self.parts for module in part.modules()]
         fsdp.refuse_other_sharding(self.modules)
-        self.fsdp = Owners(self.modules)
+        self.fsdp = FSDPOwners(self.modules)
         self.fsdp.reshard()
         self.by_name: dict[str, Entry] = {}
         self._by_tie: dict[object, Entry] = {}
@@ -190,8 +190,8 @@ class Scan:
         torch.clear_autocast_cache()
 
     @cached_property
-    def modes(self) -> Modes:
-        return Modes(self.modules)
+    def modes(self) -> ModuleModes:
+        return ModuleModes(self.modules)
 
     @contextmanager
     def rewriting(self, tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -222,7 +222,7 @@ class Scan:
             for key, value in state.items()
         }
 
-    def origins(self, state: Mapping[str, Any]) -> dict[str, Entry | None]:
+    def entries_by_key(self, state: Mapping[str, Any]) -> dict[str, Entry | None]:
         """The tensor behind each key of a state dict; None where a hook computed the value."""
         by_identity = {id(entry.tensor): entry for entry in self.entries}
         if all(id(value) in by_identity for value in state.values()):
@@ -234,10 +234,10 @@ class Scan:
         }
 
     def sources(self, state: Mapping[str, Any]) -> dict[str, str | None]:
-        """As `origins`, by name, for a reader with no model. Extra state is left out."""
+        """As `entries`, by name, for a reader with no model. Extra state is left out."""
         return {
             key: entry.name if entry else None
-            for key, entry in self.origins(state).items()
+            for key, entry in self.entries_by_key(state).items()
             if not is_extra_state(key)
         }
 

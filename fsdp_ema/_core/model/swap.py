@@ -23,8 +23,8 @@ from ..._base.messages import cause, listing
 from ...errors import EMAError
 from ..torch import dtensor, layouts, overwriting
 from . import eval_caches
-from .backup import _Backup, _can_be_copied, _copies
-from .scan import Entry, Place, Scan
+from .backup import Backup, can_be_copied, make_backup_copies
+from .scan import Entry, Scan, SlotId
 
 # The open swaps, outermost first, for finding those of a module's ancestors and children.
 _open: WeakValueDictionary[int, "Swap"] = WeakValueDictionary()
@@ -42,7 +42,7 @@ def over(modules: Iterable[nn.Module]) -> list["Swap"]:
 def holds_any(entries: Iterable[Entry]) -> bool:
     """Whether an open swap has put other values into one of these tensors."""
     swaps = list(_open.values())
-    return bool(swaps) and any(entry.place in each.backups for entry in entries for each in swaps)
+    return bool(swaps) and any(entry.slot_id in each.backups for entry in entries for each in swaps)
 
 
 def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
@@ -60,7 +60,7 @@ def unswapped(scan: Scan) -> dict[str, Tensor]:
     if not swaps:
         return values
     for entry in scan.entries:
-        backups = [swap.backups[entry.place] for swap in swaps if entry.place in swap.backups]
+        backups = [swap.backups[entry.slot_id] for swap in swaps if entry.slot_id in swap.backups]
         if not backups:
             continue
         backup = backups[0]  # the outermost swap that touched a tensor has its live value
@@ -98,7 +98,7 @@ class Swap:
         backup_device: torch.device | None,
     ) -> None:
         self.applier = applier
-        self.backups: dict[Place, _Backup] = {}
+        self.backups: dict[SlotId, Backup] = {}
         self.owners: set[int] = set()  # the modules that hold the tensors, by identity
         self.afterwards: list[Callable[[], object]] = []  # called once the live weights are back
         self.is_ending = False
@@ -114,7 +114,7 @@ class Swap:
                 writes.append((tensor, values[entry.name]))
             # A forward pass writes buffers, and a change of mode may write frozen weights.
             is_volatile = entry.is_buffer or scan.modes.may_rewrite(entry.owners)
-            may_change = entry.name in tracked or (is_volatile and _can_be_copied(tensor))
+            may_change = entry.name in tracked or (is_volatile and can_be_copied(tensor))
             if changes or may_change:
                 to_back_up.append(entry)
                 self.owners.update(map(id, entry.owners))
@@ -123,9 +123,11 @@ class Swap:
                 "Cannot apply the average while a peft adapter is merged into the base weights, "
                 "which then hold the live adapter. Call unmerge_adapter() first."
             )
-        for entry, copy in zip(to_back_up, _copies(to_back_up, backup_device), strict=True):
+        for entry, copy in zip(
+            to_back_up, make_backup_copies(to_back_up, backup_device), strict=True
+        ):
             scale = overwriting.scale_of(entry.tensor)
-            self.backups[entry.place] = _Backup(entry, entry.tensors, copy, scale)
+            self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
         self._number = next(_numbers)
         self._anchor_name = f"_fsdp_ema_swap_{self._number}"
         try:
@@ -178,7 +180,7 @@ class Swap:
             self._scan.fsdp.forget_interrupted_pass()
             self._scan.fsdp.reshard()
         with _noting(failures):
-            self._scan.prepare_to_overwrite(b.originals[0] for b in self.backups.values())
+            self._scan.prepare_to_overwrite(b.held_tensors[0] for b in self.backups.values())
         with _noting(failures):
             for layer in self._merged_layers():
                 layer.unmerge()  # while it still holds the adapter that was merged

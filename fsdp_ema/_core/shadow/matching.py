@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import EMAError
 from ..model.scan import Entry, Scan, require_values
 from ..torch import aliasing, dtensor, layouts
-from .record import _MASK, _PRUNED, Tracked
+from .record import MASK_SUFFIX, PRUNED_SUFFIX, ShadowRecord
 
 # The names under which `weight_norm`, or any parametrization with several originals, keeps a part.
 _FACTOR = re.compile(r"(_v|\.original\d+)$")
@@ -21,21 +21,21 @@ _FACTOR = re.compile(r"(_v|\.original\d+)$")
 
 @dataclass
 class Matching:
-    found: dict[Entry, Tracked] = field(default_factory=dict)
+    found: dict[Entry, ShadowRecord] = field(default_factory=dict)
     resized_buffers: list[Entry] = field(default_factory=list)
-    lost: dict[Tracked, str] = field(default_factory=dict)  # with what has happened to each
+    lost: dict[ShadowRecord, str] = field(default_factory=dict)  # with what has happened to each
 
 
 def pruning_masks(scan: Scan) -> list[Entry]:
-    return [entry for entry in scan.entries if entry.is_buffer and entry.name.endswith(_MASK)]
+    return [entry for entry in scan.entries if entry.is_buffer and entry.name.endswith(MASK_SUFFIX)]
 
 
-def _is_new_factor(entry: Entry, earlier: Tracked) -> bool:
+def _is_new_factor(entry: Entry, earlier: ShadowRecord) -> bool:
     """Whether a tensor's memory has become just one of its factors, with another average."""
     return bool(_FACTOR.search(entry.name)) and not _FACTOR.search(earlier.names[0])
 
 
-def _by_memory(scan: Scan, tracked: list[Tracked]) -> dict[Entry, Tracked]:
+def _by_memory(scan: Scan, tracked: list[ShadowRecord]) -> dict[Entry, ShadowRecord]:
     by_view = {each.view: each for each in tracked}
     by_name = {name: each for each in tracked for name in each.names}
     found = {}
@@ -51,16 +51,16 @@ def _by_memory(scan: Scan, tracked: list[Tracked]) -> dict[Entry, Tracked]:
     return found
 
 
-def _by_name(scan: Scan, tracked: list[Tracked], found: dict[Entry, Tracked]) -> None:
+def _by_name(scan: Scan, tracked: list[ShadowRecord], found: dict[Entry, ShadowRecord]) -> None:
     """Add the entries whose memory is new to `found`."""
     renamed = {each for entry, each in found.items() if set(entry.names).isdisjoint(each.names)}
-    by_name: dict[str, Tracked] = {}
+    by_name: dict[str, ShadowRecord] = {}
     for each in tracked:
         if each in renamed:
             continue  # its old name may be another tensor's by now
         for name in each.names:
             by_name[name] = each
-            by_name.setdefault(name + _PRUNED, each)
+            by_name.setdefault(name + PRUNED_SUFFIX, each)
         for name in each.masks:  # prune.remove() gives the name back, with new memory
             by_name.setdefault(name, each)
     for entry in scan.entries:
@@ -69,14 +69,14 @@ def _by_name(scan: Scan, tracked: list[Tracked], found: dict[Entry, Tracked]) ->
             found[entry] = known[0]
 
 
-def match_averages(scan: Scan, tracked: list[Tracked]) -> Matching:
+def match_averages(scan: Scan, tracked: list[ShadowRecord]) -> Matching:
     """Find each average's tensor. It changes nothing."""
     candidates = _by_memory(scan, tracked)
     _by_name(scan, tracked, candidates)
     result = Matching()
     for entry, each in candidates.items():
         require_values(entry)
-        now, before = layouts.layout(entry.tensor), layouts.layout(each.average)
+        now, before = layouts.layout(entry.tensor), layouts.layout(each.shadow_tensor)
         if now == before:
             result.found[entry] = each
         elif now.shape == before.shape:
@@ -99,11 +99,11 @@ def match_averages(scan: Scan, tracked: list[Tracked]) -> Matching:
     return result
 
 
-def finish_pruning(entry: Entry, earlier: Tracked, average: Tensor) -> None:
+def finish_pruning(entry: Entry, earlier: ShadowRecord, shadow_tensor: Tensor) -> None:
     """If `prune.remove` has multiplied the live tensor by its mask, do that to the average too."""
     for name, mask in earlier.masks.items():
         if name in entry.names:
-            shard = dtensor.local(average)
+            shard = dtensor.local(shadow_tensor)
             shard.mul_(dtensor.local(mask).to(shard))
             # A last round of pruning may have come after the mask that we saw. Its zeros tell.
             shard.masked_fill_(dtensor.local(entry.tensor).to(shard.device) == 0, 0)

@@ -7,37 +7,37 @@ from torch import Tensor
 
 from ..model.scan import Entry, Table
 from ..torch import aliasing
-from ..torch.aliasing import View
+from ..torch.aliasing import MemoryView
 
 # torch.nn.utils.prune renames `weight` to `weight_orig`, and puts a buffer `weight_mask` beside it.
-_PRUNED, _MASK = "_orig", "_mask"
+PRUNED_SUFFIX, MASK_SUFFIX = "_orig", "_mask"
 
 
 @dataclass(eq=False)
-class Tracked:
+class ShadowRecord:
     """One average, with what its live tensor was at the last scan."""
 
-    average: Tensor
+    shadow_tensor: Tensor
     names: list[str]
     slots: list[tuple[Table, str]]
-    view: View | None
+    view: MemoryView | None
     live_dtype: torch.dtype
     is_buffer: bool
     masks: dict[str, Tensor]  # if it is pruned: the mask, by the name that it had before
     follows_live: bool  # see [Note: the start]
 
     @classmethod
-    def of(cls, entry: Entry, average: Tensor, follows_live: bool) -> "Tracked":
+    def of(cls, entry: Entry, shadow_tensor: Tensor, follows_live: bool) -> "ShadowRecord":
         masks = {}
         for name, (_, key), owner in zip(entry.names, entry.slots, entry.owners, strict=True):
-            if key.endswith(_PRUNED):
-                mask = getattr(owner, key.removesuffix(_PRUNED) + _MASK, None)
+            if key.endswith(PRUNED_SUFFIX):
+                mask = getattr(owner, key.removesuffix(PRUNED_SUFFIX) + MASK_SUFFIX, None)
                 if isinstance(mask, Tensor):
-                    masks[name.removesuffix(_PRUNED)] = mask
+                    masks[name.removesuffix(PRUNED_SUFFIX)] = mask
         tensor = entry.tensor
         view = aliasing.view_of(tensor)
         return cls(
-            average,
+            shadow_tensor,
             entry.names,
             entry.slots,
             view,

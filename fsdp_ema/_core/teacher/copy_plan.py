@@ -1,4 +1,4 @@
-"""The plan of one refresh of a target: its tensors, sorted by where their values come from."""
+"""The plan of one refresh of a teacher: its tensors, sorted by where their values come from."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model.pairs import Pair
-from ..model.scan import Place, Scan
+from ..model.scan import Scan, SlotId
 from ..model.watch import Watch
 from ..torch import aliasing, dtensor, foreach, overwriting, version_counters
 from .pairing import Paired
@@ -34,7 +34,7 @@ class Copies:
     def run(self, but_for: Collection[str] = ()) -> None:
         """`but_for` are names in the model."""
         wanted = (
-            [pair.origin.name not in but_for for pair in self.pairs] if but_for else repeat(True)
+            [pair.original.name not in but_for for pair in self.pairs] if but_for else repeat(True)
         )
         foreach.foreach_copy(
             list(compress(self.destinations, wanted)), list(compress(self.sources, wanted))
@@ -42,40 +42,42 @@ class Copies:
         overwriting.wait_for_transfers(self._crossing)
 
 
-class TargetPlan:
+class CopyPlan:
     """It is good for as long as `still_holds()`."""
 
-    def __init__(self, model: Scan, paired: Paired, averages: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: Scan, paired: Paired, shadow_tensors: Mapping[str, Tensor]) -> None:
         self.model, self.scan, self.pairs = model, paired.scan, paired.pairs
-        self.averages = averages
+        self.shadow_tensors = shadow_tensors
         self.from_shadow = Copies()
         self.tracked_from_live = Copies()  # in place of the above, before `start_step`
         self.from_live = Copies()  # buffers, and parameters that are trained but not averaged
         self.frozen: list[Pair] = []
-        self.by_origin: dict[Place, list[Pair]] = defaultdict(list)
-        self.views = {pair.copy.place: aliasing.view_of(pair.copy.tensor) for pair in self.pairs}
+        self.by_original: dict[SlotId, list[Pair]] = defaultdict(list)
+        self.views = {pair.copy.slot_id: aliasing.view_of(pair.copy.tensor) for pair in self.pairs}
         self.is_new = True  # until an update has used it
         for pair in paired.pairs:
-            copy, origin = pair
-            self.by_origin[origin.place].append(pair)
-            average = averages.get(origin.name)
-            if average is not None:
-                self.tracked_from_live.add(pair, origin.tensor)
-                if not aliasing.is_same(average, copy.tensor):
-                    self.from_shadow.add(pair, average)
+            copy, original = pair
+            self.by_original[original.slot_id].append(pair)
+            shadow_tensor = shadow_tensors.get(original.name)
+            if shadow_tensor is not None:
+                self.tracked_from_live.add(pair, original.tensor)
+                if not aliasing.is_same(shadow_tensor, copy.tensor):
+                    self.from_shadow.add(pair, shadow_tensor)
             elif _changes_seldom(pair, self.scan):
                 self.frozen.append(pair)
             else:
-                self.from_live.add(pair, origin.tensor)
+                self.from_live.add(pair, original.tensor)
 
-        plain = [pair for pair in paired.pairs if not dtensor.is_encoded(pair.copy.tensor)]
-        frozen_origins = [pair.origin for pair in self.frozen]
+        plain = [pair for pair in paired.pairs if not dtensor.is_quantized(pair.copy.tensor)]
+        frozen_originals = [pair.original for pair in self.frozen]
         self._watches = (
             Watch(paired.scan, [pair.copy for pair in plain]),
-            Watch(model, [pair.origin for pair in plain], frozen_origins + paired.shared),
+            Watch(model, [pair.original for pair in plain], frozen_originals + paired.shared),
         )
         self._frozen = [
-            t for origin in frozen_origins for t in version_counters.with_versions(origin.tensor)
+            t
+            for original in frozen_originals
+            for t in version_counters.with_versions(original.tensor)
         ]
         self._frozen_versions = version_counters.versions(self._frozen)
         copies = (pair.copy.tensor for pair in paired.pairs)
@@ -98,11 +100,13 @@ class TargetPlan:
         if self.scan.modes.may_rewrite(self.scan.modules):  # a change of mode may write any tensor
             self._written_spans = [slice(None)]
 
-    def mirrors(self) -> dict[str, Tensor]:
-        """For each average that has just one copy in the target, that copy."""
+    def teacher_copies(self) -> dict[str, Tensor]:
+        """For each average that has just one copy in the teacher, that copy."""
         copies = zip(self.from_shadow.pairs, self.from_shadow.destinations, strict=True)
         return {
-            p.origin.name: into for p, into in copies if len(self.by_origin[p.origin.place]) == 1
+            p.original.name: into
+            for p, into in copies
+            if len(self.by_original[p.original.slot_id]) == 1
         }
 
     def still_holds(self) -> bool:
@@ -112,7 +116,7 @@ class TargetPlan:
         return version_counters.versions(self._frozen) == self._frozen_versions
 
     def filled(self, among: Iterable[Pair] | None) -> list[Pair]:
-        """The target's parameters that were written in place since their versions were noted."""
+        """The teacher's parameters that were written in place since their versions were noted."""
         if among is None and version_counters.versions(self._counted) == self._versions:
             return []
         spans = {pair: self._spans.get(pair, slice(0)) for pair in among or self.parameters}
@@ -137,11 +141,11 @@ class TargetPlan:
         self.is_new = False
 
 
-def _changes_seldom(pair: Pair, target: Scan) -> bool:
-    tensor = pair.origin.tensor
-    if dtensor.is_encoded(tensor):
+def _changes_seldom(pair: Pair, teacher: Scan) -> bool:
+    tensor = pair.original.tensor
+    if dtensor.is_quantized(tensor):
         return True
-    if target.modes.may_rewrite(pair.copy.owners):
+    if teacher.modes.may_rewrite(pair.copy.owners):
         return False  # or merging and unmerging would add a rounding error at each update
     # A tensor that was made in inference mode does not count its writes.
-    return not (pair.origin.is_buffer or pair.origin.requires_grad or tensor.is_inference())
+    return not (pair.original.is_buffer or pair.original.requires_grad or tensor.is_inference())

@@ -1,4 +1,4 @@
-"""Which tensor of a target stands for which tensor of the model, and whether the two fit."""
+"""Which tensor of a teacher stands for which tensor of the model, and whether the two fit."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -10,17 +10,17 @@ from ...errors import EMAError
 from ..model.pairs import Pair, pair_up
 from ..model.scan import Entry, Scan, unwrap
 from ..torch import aliasing, dtensor, layouts
-from ..torch.aliasing import Register
+from ..torch.aliasing import MemoryIndex
 from ..torch.layouts import sharded_alike
 
 TargetNames = Mapping[str, str] | Callable[[str], str | None]
 
 
 class Paired(NamedTuple):
-    scan: Scan  # of the target
+    scan: Scan  # of the teacher
     pairs: list[Pair]  # whose copies are to be written
-    shared: list[Entry]  # the model's frozen tensors that the target uses as they are
-    # The model's names for those copies, where the target is the model or a part of it.
+    shared: list[Entry]  # the model's frozen tensors that the teacher uses as they are
+    # The model's names for those copies, where the teacher is the model or a part of it.
     reserved: frozenset[str]
 
 
@@ -39,7 +39,7 @@ class Pairing:
         self._names = names
         self._follows_buffers = follows_buffers
 
-    def _name_in_target(self, name: str) -> str | None:
+    def _name_in_teacher(self, name: str) -> str | None:
         if callable(self._names):
             try:
                 return self._names(name)
@@ -58,33 +58,35 @@ class Pairing:
                     f"{listing(model.by_name)}."
                 )
 
-    def _origins(self, model: Scan, target: Scan) -> dict[str, Entry]:
-        """The model's tensors, by the names that they would have in the target."""
-        origins: dict[str, Entry] = {}
-        for name, origin in model.by_name.items():
-            new_name = self._name_in_target(name)
-            copy = target.by_name.get(new_name) if new_name else None
-            if new_name is None or (self._is_inside(model) and copy and copy.place == origin.place):
+    def _originals(self, model: Scan, teacher: Scan) -> dict[str, Entry]:
+        """The model's tensors, by the names that they would have in the teacher."""
+        originals: dict[str, Entry] = {}
+        for name, original in model.by_name.items():
+            new_name = self._name_in_teacher(name)
+            copy = teacher.by_name.get(new_name) if new_name else None
+            if new_name is None or (
+                self._is_inside(model) and copy and copy.slot_id == original.slot_id
+            ):
                 continue
-            known = origins.setdefault(new_name, origin)
-            if copy and known is not origin:
+            known = originals.setdefault(new_name, original)
+            if copy and known is not original:
                 raise ValueError(
                     f"target_names makes both {known.name} and {name} into {new_name}. Give each "
                     "tensor of the target one tensor to follow."
                 )
-        return origins
+        return originals
 
     def _is_inside(self, model: Scan) -> bool:
-        """Whether the target is the model itself or a part of it, which takes `target_names`."""
+        """Whether the teacher is the model itself or a part of it, which takes `target_names`."""
         return self._names is not None and any(each is self.module for each in model.modules)
 
     def find(self, model: Scan, is_averaged: Callable[[Entry], bool]) -> Paired:
-        """Reshard and scan the target, and check all of it. It changes nothing."""
-        target = Scan(self.module)
-        origins = self._origins(model, target)
-        copies = target.entries
+        """Reshard and scan the teacher, and check all of it. It changes nothing."""
+        teacher = Scan(self.module)
+        originals = self._originals(model, teacher)
+        copies = teacher.entries
         if self._is_inside(model) and self.module in model.parts:
-            copies = [entry for entry in copies if not origins.keys().isdisjoint(entry.names)]
+            copies = [entry for entry in copies if not originals.keys().isdisjoint(entry.names)]
             if not copies:
                 raise ValueError(
                     "The target is the model itself, but target_names turns none of its names into "
@@ -92,22 +94,22 @@ class Pairing:
                 )
         if not self._follows_buffers:
             copies = [entry for entry in copies if not entry.is_buffer]
-        pairs = pair_up(origins, copies, "The target", buffers_may_differ=True)
+        pairs = pair_up(originals, copies, "The target", buffers_may_differ=True)
         reserved = self._reserved(model, pairs)
-        live_memory: Register[Entry] = Register()
+        live_memory: MemoryIndex[Entry] = MemoryIndex()
         for entry in model.entries:
             if entry.name not in reserved:
                 live_memory.add(entry.tensor, entry)
         own, shared = [], []
         for pair in pairs:
             _require_alike(pair)
-            copy, origin = pair
+            copy, original = pair
             overlapped = live_memory.overlapping(copy.tensor)
-            is_fixed = not origin.requires_grad and not is_averaged(origin)
+            is_fixed = not original.requires_grad and not is_averaged(original)
             if not overlapped:
                 own.append(pair)
-            elif is_fixed and aliasing.is_same(copy.tensor, origin.tensor):
-                shared.append(origin)  # such as a frozen encoder that both use
+            elif is_fixed and aliasing.is_same(copy.tensor, original.tensor):
+                shared.append(original)  # such as a frozen encoder that both use
             else:
                 raise EMAError(
                     f"The target's {copy.name} shares its memory with the model's "
@@ -115,17 +117,17 @@ class Pairing:
                     "Give the target tensors of its own: load it without assign=True, and share "
                     "only layers that stay frozen."
                 )
-        return Paired(target, own, shared, reserved)
+        return Paired(teacher, own, shared, reserved)
 
     def _reserved(self, model: Scan, pairs: list[Pair]) -> frozenset[str]:
         if not self._is_inside(model):
             return frozenset()
-        written = {place for pair in pairs for place in pair.copy.places}
+        written = {slot_id for pair in pairs for slot_id in pair.copy.slot_ids}
         reserved: set[str] = set()
         for entry in model.entries:
-            if written.issuperset(entry.places):
+            if written.issuperset(entry.slot_ids):
                 reserved.update(entry.names)
-        if both := [pair.origin.name for pair in pairs if pair.origin.name in reserved]:
+        if both := [pair.original.name for pair in pairs if pair.original.name in reserved]:
             raise ValueError(
                 f"With these target_names, {listing(both)} would be both averaged and overwritten "
                 "by an average. Use a second EMA for an average of an average."
@@ -134,11 +136,11 @@ class Pairing:
 
 
 def _require_alike(pair: Pair) -> None:
-    copy, origin = pair.copy.tensor, pair.origin.tensor
-    is_plain_buffer = pair.copy.is_buffer and not any(map(dtensor.is_sharded, (copy, origin)))
-    if not is_plain_buffer and not sharded_alike(copy, origin):
+    copy, original = pair.copy.tensor, pair.original.tensor
+    is_plain_buffer = pair.copy.is_buffer and not any(map(dtensor.is_sharded, (copy, original)))
+    if not is_plain_buffer and not sharded_alike(copy, original):
         raise EMAError(
             f"The target has {pair.copy.name} with {layouts.layout(copy)}, but the model's has "
-            f"{layouts.layout(origin)}. Shard the target as the model is sharded, or fill it "
+            f"{layouts.layout(original)}. Shard the target as the model is sharded, or fill it "
             "with copy_to() when you need it."
         )

@@ -1,8 +1,8 @@
 """`target=`: a module that is kept equal to the averaged model, with no communication.
 
-[Note: the target]
-A target's parameters hold the average; a shadow beside them only adds precision. So weights that
-anyone loads into the target become the average. We learn of a load in three ways:
+[Note: the teacher]
+A teacher's parameters hold the average; a shadow beside them only adds precision. So weights that
+anyone loads into the teacher become the average. We learn of a load in three ways:
 
 - `load_state_dict` has a hook, which names the tensors.
 - A fill in place, as by `dcp.load`, raises a parameter's version counter. That does not depend on
@@ -10,7 +10,7 @@ anyone loads into the target become the average. We learn of a load in three way
 - A write through `.data` raises no counter. It is looked for only until the first step, when we
   would otherwise overwrite it with the model's weights, by a hash of what we last wrote.
 
-A forward pass writes buffers, and is no load. So buffers are never stored in the target, and a
+A forward pass writes buffers, and is no load. So buffers are never stored in the teacher, and a
 fill of them counts only together with a fill of parameters.
 """
 
@@ -25,50 +25,50 @@ from ...errors import EMAError
 from ..model import swap
 from ..model.load_hooks import LoadHooks
 from ..model.pairs import Pair
-from ..model.scan import Entry, Place, Scan
+from ..model.scan import Entry, Scan, SlotId
 from ..shadow.shadow import Shadow
 from ..torch import aliasing, comparing, dtensor, overwriting, tensors, version_counters
 from ..torch.layouts import sharded_alike
-from .copy_plan import TargetPlan
+from .copy_plan import CopyPlan
 from .pairing import Paired, Pairing
 
 _AVERAGE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class TargetSettings(NamedTuple):
+class TeacherSettings(NamedTuple):
     pairing: Pairing
     stores_average: bool | None  # None is wherever that loses no precision
     is_loaded: bool  # the average starts from its weights, and not from the model's
 
 
-class Target:
-    """Making one checks the target, and changes nothing. `start` then takes it over."""
+class Teacher:
+    """Making one checks the teacher, and changes nothing. `start` then takes it over."""
 
-    def __init__(self, settings: TargetSettings, shadow: Shadow, model: Scan) -> None:
+    def __init__(self, settings: TeacherSettings, shadow: Shadow, model: Scan) -> None:
         self._pairing, self._stores_average, _ = settings
         self._shadow = shadow
         if not shadow.is_pipeline:
             self._pairing.require_matches(model)
-        for copy, origin in self._pair(model).pairs:
-            if copy.tensor.shape != origin.tensor.shape:
+        for copy, original in self._pair(model).pairs:
+            if copy.tensor.shape != original.tensor.shape:
                 raise EMAError(
                     f"The target has {copy.name} with shape {tuple(copy.tensor.shape)}, but the "
-                    f"model's has {tuple(origin.tensor.shape)}. Give both the same sizes."
+                    f"model's has {tuple(original.tensor.shape)}. Give both the same sizes."
                 )
         if self._stores_average is not False:
-            shadow.find_homes = self._homes
-            self._homes(model)
-        self._plan: TargetPlan
+            shadow.teacher_storage = self._find_storage
+            self._find_storage(model)
+        self._plan: CopyPlan
         self._hooks: LoadHooks | None = None
-        self._pairs: dict[Place, Pair] = {}  # by each place in the target
-        self._loaded: set[Place] = set()  # since the last update
-        self.just_loaded: set[Place] = set()  # the engine clears it where a load of its own begins
-        self._hashes: dict[Place, _Hash] = {}  # of what we wrote, until the first step
-        self._checked: set[Place] = set()
-        self._frozen_written: dict[Place, object] = {}  # what the model's tensor was then
+        self._pairs: dict[SlotId, Pair] = {}  # by each place in the teacher
+        self._loaded: set[SlotId] = set()  # since the last update
+        self.just_loaded: set[SlotId] = set()  # `Average` clears it where a load of its own begins
+        self._hashes: dict[SlotId, _Hash] = {}  # of what we wrote, until the first step
+        self._checked: set[SlotId] = set()
+        self._frozen_written: dict[SlotId, object] = {}  # what the model's tensor was then
         self._lost_to_newer: str | None = None
 
-    def start(self, is_loaded: bool, others: Iterable["Target"]) -> None:
+    def start(self, is_loaded: bool, others: Iterable["Teacher"]) -> None:
         self._replan()
         for other in others:
             other.give_up(self._pairs)
@@ -79,13 +79,13 @@ class Target:
             self._take(self._plan.pairs)
         self.write_all()
 
-    def give_up(self, places: Collection[Place]) -> None:
+    def give_up(self, slot_ids: Collection[SlotId]) -> None:
         """If a newer average is going to write any of our tensors, keep ours in a shadow."""
-        taken = [pair for place, pair in self._pairs.items() if place in places]
+        taken = [pair for slot_id, pair in self._pairs.items() if slot_id in slot_ids]
         if taken:
             self.notice_loads()
             self._lost_to_newer, self._pairs = taken[0].copy.name, {}
-            self._shadow.leave_homes()
+            self._shadow.move_out_of_teacher()
 
     # Planning
 
@@ -94,23 +94,29 @@ class Target:
         self._shadow.selection.reserved |= paired.reserved
         return paired
 
-    def _homes(self, model: Scan) -> dict[Entry, Tensor]:
-        """For each of the model's parameters, the tensor of the target that stores its average."""
+    def _find_storage(self, model: Scan) -> dict[Entry, Tensor]:
+        """For each of the model's parameters, the tensor of the teacher that stores its average."""
         paired = self._pair(model)
-        homes: dict[Entry, Tensor] = {}
-        for copy, origin in paired.pairs:
-            may_be_tracked = self._shadow.wants(origin) or self._shadow.selection.allows(origin)
-            if may_be_tracked and not copy.is_buffer and self._can_store(copy, origin, paired.scan):
+        storage: dict[Entry, Tensor] = {}
+        for copy, original in paired.pairs:
+            may_be_tracked = self._shadow.wants(original) or self._shadow.selection.allows(original)
+            if (
+                may_be_tracked
+                and not copy.is_buffer
+                and self._can_store(copy, original, paired.scan)
+            ):
                 _refuse_if_swapped([copy])
-                homes.setdefault(origin, copy.tensor)
-        return homes
+                storage.setdefault(original, copy.tensor)
+        return storage
 
-    def _can_store(self, copy: Entry, origin: Entry, target: Scan) -> bool:
+    def _can_store(self, copy: Entry, original: Entry, teacher: Scan) -> bool:
         shard = dtensor.local(copy.tensor)
         if self._stores_average is None:
-            is_plain = not dtensor.is_encoded(shard) and not target.modes.may_rewrite(copy.owners)
-            return is_plain and self._shadow.would_make(copy.tensor, origin)
-        if not self._shadow.wants(origin):
+            is_plain = not dtensor.is_quantized(shard) and not teacher.modes.may_rewrite(
+                copy.owners
+            )
+            return is_plain and self._shadow.would_make(copy.tensor, original)
+        if not self._shadow.wants(original):
             return True
         if not (shard.dtype in _AVERAGE_DTYPES or shard.is_complex()):
             raise EMAError(
@@ -132,20 +138,24 @@ class Target:
         for pair in paired.pairs:
             _follow_resized_buffer(pair)
         views = self._plan.views if self._pairs else {}
-        self._plan = plan = TargetPlan(model, paired, self._shadow.tensors)
-        self._pairs = {place: pair for pair in plan.pairs for place in pair.copy.places}
+        self._plan = plan = CopyPlan(model, paired, self._shadow.tensors)
+        self._pairs = {slot_id: pair for pair in plan.pairs for slot_id in pair.copy.slot_ids}
         for pair in plan.from_shadow.pairs:
-            place = pair.copy.place
-            if not pair.copy.is_buffer and place in views and views[place] != plan.views[place]:
+            slot_id = pair.copy.slot_id
+            if (
+                not pair.copy.is_buffer
+                and slot_id in views
+                and views[slot_id] != plan.views[slot_id]
+            ):
                 self._adopt(pair)  # the tensor was replaced, perhaps by one with other values
-        self._shadow.set_mirrors(plan.mirrors())
+        self._shadow.set_teacher_copies(plan.teacher_copies())
         if self._hooks:
             self._hooks.remove()
-        watched = [pair.copy for pair in plan.pairs] + [pair.origin for pair in plan.frozen]
+        watched = [pair.copy for pair in plan.pairs] + [pair.original for pair in plan.frozen]
         self._hooks = LoadHooks((each for entry in watched for each in entry.owners), self._on_load)
 
     def prepare(self) -> None:
-        """Call this before the shadow is written. It refuses a target that no longer fits."""
+        """Call this before the shadow is written. It refuses a teacher that no longer fits."""
         if self._lost_to_newer:
             raise EMAError(
                 f"A newer EMA has taken over {self._lost_to_newer} of this EMA's target, and one "
@@ -155,14 +165,14 @@ class Target:
         _refuse_if_swapped(pair.copy for pair in self._plan.pairs)
         self._plan.model.fsdp.reshard()
         self.notice_loads(by_hash=False)
-        if self._plan.averages is not self._shadow.tensors or not self._plan.still_holds():
+        if self._plan.shadow_tensors is not self._shadow.tensors or not self._plan.still_holds():
             self._replan()
 
-    # Loads into the target
+    # Loads into the teacher
 
-    def _on_load(self, module: nn.Module, places: list[Place]) -> None:
+    def _on_load(self, module: nn.Module, slot_ids: list[SlotId]) -> None:
         if not swap.over([module]):  # or else the end of the swap will undo this load
-            self._take([self._pairs[place] for place in places if place in self._pairs])
+            self._take([self._pairs[slot_id] for slot_id in slot_ids if slot_id in self._pairs])
 
     def notice_loads(self, by_hash: bool = True, among: Iterable[Pair] | None = None) -> None:
         """Find the fills in place. Only the search `by_hash` makes the host wait."""
@@ -173,14 +183,17 @@ class Target:
         filled = plan.filled(among)
         if by_hash:
             others = set(plan.parameters if among is None else among).difference(filled)
-            # A zero bias may be the same in both sets of weights, so one change stands for all.
+            # If any parameter changed, treat the whole teacher as loaded. An unchanged one, such as
+            # a zero bias, may have been loaded too.
             filled = plan.parameters if self._any_has_another_hash(others) else filled
         if filled:
             self._take([*filled, *(pair for pair in plan.pairs if pair.copy.is_buffer)])
 
     def _any_has_another_hash(self, pairs: Iterable[Pair]) -> bool:
-        for place, now in _hashes(p.copy for p in pairs if p.copy.place in self._hashes).items():
-            if now.kind == self._hashes[place].kind and now != self._hashes[place]:
+        for slot_id, now in _hashes(
+            p.copy for p in pairs if p.copy.slot_id in self._hashes
+        ).items():
+            if now.kind == self._hashes[slot_id].kind and now != self._hashes[slot_id]:
                 return True
         return False
 
@@ -189,69 +202,80 @@ class Target:
         self._shadow.finish()
         self._plan.note_versions(pairs)
         for pair in pairs:
-            self._loaded.add(pair.copy.place)
-            self.just_loaded.add(pair.copy.place)
-            self._hashes.pop(pair.copy.place, None)
-            if record := self._shadow.by_name.get(pair.origin.name):
+            self._loaded.add(pair.copy.slot_id)
+            self.just_loaded.add(pair.copy.slot_id)
+            self._hashes.pop(pair.copy.slot_id, None)
+            if record := self._shadow.by_name.get(pair.original.name):
                 self._adopt(pair, exactly=record.follows_live)
                 record.follows_live = False
 
     def _adopt(self, pair: Pair, exactly: bool = False) -> None:
-        """Unless `exactly`, a value of the shadow that rounds to the target's keeps its precision.
+        """Unless `exactly`, a value of the shadow that rounds to the teacher's keeps its precision.
 
-        A resume depends on that, since it may load the target after the average.
+        A resume depends on that, since it may load the teacher after the average.
         """
-        average, copy = self._shadow.tensors[pair.origin.name], pair.copy.present
-        if copy is None or aliasing.is_same(average, copy) or not sharded_alike(average, copy):
+        shadow_tensor, copy = self._shadow.tensors[pair.original.name], pair.copy.present
+        if (
+            copy is None
+            or aliasing.is_same(shadow_tensor, copy)
+            or not sharded_alike(shadow_tensor, copy)
+        ):
             return
-        for ours, theirs in tensors.in_step(dtensor.local(average), dtensor.local(copy).detach()):
+        for ours, theirs in tensors.zip_pieces(
+            dtensor.local(shadow_tensor), dtensor.local(copy).detach()
+        ):
             theirs = theirs.to(ours.device)
             ours.copy_(theirs if exactly else torch.where(ours.to(theirs) == theirs, ours, theirs))
 
     @property
     def holds_loaded_average(self) -> bool:
-        return any(pair.copy.place in self._loaded for pair in self._plan.tracked_from_live.pairs)
+        return any(pair.copy.slot_id in self._loaded for pair in self._plan.tracked_from_live.pairs)
 
     def names_just_loaded(self) -> set[str]:
-        """The model's names for them."""
-        return {self._pairs[at].origin.name for at in self.just_loaded if at in self._pairs}
+        """Return the model's names of the teacher tensors that the current load wrote."""
+        return {self._pairs[at].original.name for at in self.just_loaded if at in self._pairs}
 
-    def hashes(self, places: Collection[Place]) -> Mapping[Place, object]:
+    def hashes(self, slot_ids: Collection[SlotId]) -> Mapping[SlotId, object]:
         """Of the averaged parameters among these, for telling whether a write changes them."""
         copies = (pair.copy for pair in self._plan.tracked_from_live.pairs)
-        return _hashes(copy for copy in copies if copy.place in places)
+        return _hashes(copy for copy in copies if copy.slot_id in slot_ids)
 
     # Writing it between steps
 
     def rewriting(self) -> AbstractContextManager[None]:
-        """Around any write to the target."""
+        """Around any write to the teacher."""
         self._plan.scan.fsdp.reshard()
         return self._plan.scan.rewriting(self._plan.needing_care)
 
-    def follow(self, origins: Iterable[Entry]) -> None:
-        """The model's `origins` have new values. They go where nobody has loaded others."""
-        pairs = [pair for entry in origins for pair in self._plan.by_origin.get(entry.place, ())]
+    def follow(self, originals: Iterable[Entry]) -> None:
+        """The model's `originals` have new values. They go where nobody has loaded others."""
+        pairs = [
+            pair for entry in originals for pair in self._plan.by_original.get(entry.slot_id, ())
+        ]
         pairs = [pair for pair in pairs if self._follows_live(pair)]
         if not pairs or self._lost_to_newer or swap.holds_any(pair.copy for pair in pairs):
             return
-        # A load comes module by module. All of the target is looked at for its first module only.
-        places = {pair.copy.place for pair in pairs}
-        self.notice_loads(among=pairs if places <= self._checked else None)
-        self._checked = (self._checked if places <= self._checked else set(self._pairs)) - places
+        # A load comes module by module. All of the teacher is looked at for its first module only.
+        slot_ids = {pair.copy.slot_id for pair in pairs}
+        were_checked = slot_ids <= self._checked
+        self.notice_loads(among=pairs if were_checked else None)
+        if not were_checked:
+            self._checked = set(self._pairs)
+        self._checked -= slot_ids
         self._write(filter(self._follows_live, pairs))
 
     def _follows_live(self, pair: Pair) -> bool:
-        record = self._shadow.by_name.get(pair.origin.name)
-        return record.follows_live if record else pair.copy.place not in self._loaded
+        record = self._shadow.by_name.get(pair.original.name)
+        return record.follows_live if record else pair.copy.slot_id not in self._loaded
 
     def write_all(self) -> None:
         """After the average was made, reset or loaded."""
-        if self._plan.averages is not self._shadow.tensors:
+        if self._plan.shadow_tensors is not self._shadow.tensors:
             self._replan()
         self._hashes, self._checked = {}, set()
         tracked = self._shadow.tensors
         self._write(
-            p for p in self._plan.pairs if p.origin.name in tracked or self._follows_live(p)
+            p for p in self._plan.pairs if p.original.name in tracked or self._follows_live(p)
         )
 
     def _write(self, pairs: Iterable[Pair], values: Mapping[str, Tensor] | None = None) -> None:
@@ -259,15 +283,15 @@ class Target:
         pairs, copies = list(pairs), []
         with self.rewriting():
             for pair in pairs:
-                copy, origin = pair
+                copy, original = pair
                 follows = self._follows_live(pair)
                 source = (
-                    origin.present if follows else (values or self._shadow.tensors)[origin.name]
+                    original.present if follows else (values or self._shadow.tensors)[original.name]
                 )
                 into = copy.present
                 if source is not None and into is not None and sharded_alike(into, source):
                     copies.append((dtensor.local(into), dtensor.local(source)))
-                    self._frozen_written[copy.place] = _state_of(pair)
+                    self._frozen_written[copy.slot_id] = _state_of(pair)
             overwriting.overwrite_all(copies)
         self._hashes |= _hashes(p.copy for p in pairs if self._follows_live(p))
 
@@ -275,17 +299,17 @@ class Target:
         self._loaded &= self.just_loaded if keeps_just_loaded else set()
 
     def after_average_loaded(self, lagging: Mapping[str, Tensor] | None, kept: set[str]) -> None:
-        """`kept` are the names that the target wins. For `lagging`, see `lagging()`."""
-        if self._plan.averages is not self._shadow.tensors:
+        """`kept` are the names that the teacher wins. For `lagging`, see `lagging()`."""
+        if self._plan.shadow_tensors is not self._shadow.tensors:
             self._replan()
-        self._take([pair for pair in self._plan.pairs if pair.origin.name in kept])
-        self._loaded -= {pair.copy.place for pair in self._plan.tracked_from_live.pairs}
-        untracked = [pair for pair in self._plan.from_live.pairs if pair.origin.name not in kept]
+        self._take([pair for pair in self._plan.pairs if pair.original.name in kept])
+        self._loaded -= {pair.copy.slot_id for pair in self._plan.tracked_from_live.pairs}
+        untracked = [pair for pair in self._plan.from_live.pairs if pair.original.name not in kept]
         if lagging is None:
-            self._loaded -= {pair.copy.place for pair in untracked}
+            self._loaded -= {pair.copy.slot_id for pair in untracked}
         else:
-            saved = [pair for pair in untracked if pair.origin.name in lagging]
-            self._loaded |= {pair.copy.place for pair in saved}
+            saved = [pair for pair in untracked if pair.original.name in lagging]
+            self._loaded |= {pair.copy.slot_id for pair in saved}
             self._write(saved, lagging)
 
     def lagging(self) -> dict[str, Tensor]:
@@ -294,10 +318,10 @@ class Target:
         If not every step is an update, they lag behind the model, and a resume needs them.
         """
         return {
-            origin.name: copy.tensor
-            for copy, origin in self._pairs.values()
-            if origin.name not in self._shadow.tensors and copy.persistent
-            if origin.present is not None and (origin.is_buffer or origin.requires_grad)
+            original.name: copy.tensor
+            for copy, original in self._pairs.values()
+            if original.name not in self._shadow.tensors and copy.persistent
+            if original.present is not None and (original.is_buffer or original.requires_grad)
         }
 
     # Writing it at a step
@@ -305,20 +329,26 @@ class Target:
     def end_of_start(self) -> None:
         """At the first step, which must not make the host wait."""
         for pair in self._plan.from_shadow.pairs:
-            if pair.copy.place in self._hashes:
+            if pair.copy.slot_id in self._hashes:
                 self._adopt(pair)  # a write through .data
         self._hashes = {}
 
-    def update(self, average: Callable[[], Collection[str]] | None) -> None:
-        """`average` updates the shadow, which is the target's memory where it stores that. It
-        returns the names that it has copied into the target. With None, the average is live."""
+    def update(self, update_shadow: Callable[[], Collection[str]] | None) -> None:
+        """Run `update_shadow`, and copy its result into the teacher.
+
+        `update_shadow` returns the names that it has copied into the teacher by itself. It is None
+        before `start_step`, when the average is the live model.
+        """
         with self._plan.scan.rewriting(self._plan.needing_care):  # `prepare` has resharded it
-            copied = average() if average else ()
-            if self._plan.averages is not self._shadow.tensors:
+            copied = update_shadow() if update_shadow else ()
+            if self._plan.shadow_tensors is not self._shadow.tensors:
                 self._replan()
             plan = self._plan
             self._shadow.finish()
-            plan.from_shadow.run(but_for=copied) if average else plan.tracked_from_live.run()
+            if update_shadow:
+                plan.from_shadow.run(but_for=copied)
+            else:
+                plan.tracked_from_live.run()
             plan.from_live.run()
             if plan.is_new or self._loaded:
                 self._write_changed_frozen()
@@ -326,18 +356,18 @@ class Target:
         self._loaded = set()
 
     def _write_changed_frozen(self) -> None:
-        """One that was loaded into the target stays, until the model's changes at a later step."""
+        """One that was loaded into the teacher stays, until the model's changes at a later step."""
         for pair in self._plan.frozen:
-            copy, origin = pair
-            has_changed = self._frozen_written.get(copy.place) != _state_of(pair)
-            if has_changed and copy.place not in self._loaded:
-                overwriting.overwrite(dtensor.local(copy.tensor), dtensor.local(origin.tensor))
-            self._frozen_written[copy.place] = _state_of(pair)
+            copy, original = pair
+            has_changed = self._frozen_written.get(copy.slot_id) != _state_of(pair)
+            if has_changed and copy.slot_id not in self._loaded:
+                overwriting.overwrite(dtensor.local(copy.tensor), dtensor.local(original.tensor))
+            self._frozen_written[copy.slot_id] = _state_of(pair)
 
 
 def _state_of(pair: Pair) -> object:
     """It changes when the model's tensor is replaced or written."""
-    tensor = pair.origin.tensor
+    tensor = pair.original.tensor
     return aliasing.key_of(tensor), version_counters.versions(
         version_counters.with_versions(tensor)
     )
@@ -348,16 +378,16 @@ class _Hash(NamedTuple):
     digest: int
 
 
-def _hashes(entries: Iterable[Entry]) -> dict[Place, _Hash]:
+def _hashes(entries: Iterable[Entry]) -> dict[SlotId, _Hash]:
     """Of the plain parameters among `entries`."""
-    present = ((entry.place, entry.present) for entry in entries if not entry.is_buffer)
+    present = ((entry.slot_id, entry.present) for entry in entries if not entry.is_buffer)
     shards = {
-        at: dtensor.local(t) for at, t in present if t is not None and not dtensor.is_encoded(t)
+        at: dtensor.local(t) for at, t in present if t is not None and not dtensor.is_quantized(t)
     }
     digests = comparing.fingerprints(list(shards.values()))
     return {
-        place: _Hash((shard.dtype, shard.device, shard.shape), digest)
-        for (place, shard), digest in zip(shards.items(), digests, strict=True)
+        slot_id: _Hash((shard.dtype, shard.device, shard.shape), digest)
+        for (slot_id, shard), digest in zip(shards.items(), digests, strict=True)
     }
 
 
@@ -370,8 +400,8 @@ def _refuse_if_swapped(copies: Iterable[Entry]) -> None:
 
 
 def _follow_resized_buffer(pair: Pair) -> None:
-    if pair.copy.is_buffer and pair.copy.tensor.shape != pair.origin.tensor.shape:
+    if pair.copy.is_buffer and pair.copy.tensor.shape != pair.original.tensor.shape:
         old = pair.copy.tensor
-        resized = dtensor.clone(pair.origin.tensor, old.dtype, old.device)
+        resized = dtensor.clone(pair.original.tensor, old.dtype, old.device)
         for table, key in pair.copy.slots:
             table[key] = resized

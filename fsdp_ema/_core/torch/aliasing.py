@@ -18,7 +18,7 @@ from . import dtensor
 Label = TypeVar("Label")
 
 
-class View(NamedTuple):
+class MemoryView(NamedTuple):
     """Which values of which storage a tensor shows. Equal views are the same values.
 
     A view does not keep the memory alive, and never equals that of a later tensor which happens to
@@ -43,18 +43,20 @@ class View(NamedTuple):
         return self.start + (0 if 0 in self.shape else (last + 1) * self.dtype.itemsize)
 
 
-def view_of(value: object) -> View | None:
+def view_of(value: object) -> MemoryView | None:
     """None for what has no plain memory: other objects, and sparse, lazy or quantized tensors."""
     if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
         return None
     shard = dtensor.local(value)
-    if shard.layout != torch.strided or dtensor.is_encoded(shard):
+    if shard.layout != torch.strided or dtensor.is_quantized(shard):
         return None
     storage = StorageWeakRef(shard.untyped_storage())
-    return View(storage, int(shard.storage_offset()), shard.shape, shard.stride(), shard.dtype)
+    return MemoryView(
+        storage, int(shard.storage_offset()), shard.shape, shard.stride(), shard.dtype
+    )
 
 
-def key_of(value: object) -> View | int:
+def key_of(value: object) -> MemoryView | int:
     """A dictionary key that two values share if they are the same values in the same memory."""
     return view_of(value) or id(value)
 
@@ -66,10 +68,10 @@ def is_same(first: object, second: object) -> bool:
 class _Region(NamedTuple):
     start: int
     number: int  # the position of the label, which also keeps `view` from being compared
-    view: View
+    view: MemoryView
 
 
-class Register(Generic[Label]):
+class MemoryIndex(Generic[Label]):
     """Tensors with a label each, for finding those that another tensor overlaps."""
 
     def __init__(self) -> None:

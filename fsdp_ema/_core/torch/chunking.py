@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ...errors import EMAError
 from .dtensor import local
-from .layouts import _places, layout, require_known_sharding
+from .layouts import layout, mesh_dimensions, require_known_sharding
 
 
 class Chunk(NamedTuple):
@@ -102,7 +102,7 @@ def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
     if not isinstance(tensor, DTensor) or 0 in shape:
         return [(Chunk.whole(shape), shard)]
     cuts = []
-    for placement, count, index in _places(tensor):
+    for placement, count, index in mesh_dimensions(tensor):
         if hasattr(placement, "dim"):
             cuts.append((placement.dim, int(getattr(placement, "split_factor", 1)), count, index))
         elif not placement.is_replicate():

@@ -6,12 +6,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .tensors import _flat_pieces, as_bytes, in_step, read_all
+from .tensors import as_bytes, flat_pieces, read_all, zip_pieces
 
 
 def has_values(tensor: Tensor, values: Tensor) -> bool:
     """Whether `tensor.copy_(values)` would change nothing. The shapes must be equal."""
-    for ours, theirs in in_step(tensor.detach(), values.detach(), limit=1 << 22):
+    for ours, theirs in zip_pieces(tensor.detach(), values.detach(), limit=1 << 22):
         if not torch.equal(as_bytes(ours), as_bytes(theirs.to(ours))):
             return False
     return True
@@ -19,7 +19,7 @@ def has_values(tensor: Tensor, values: Tensor) -> bool:
 
 def _host_fingerprint(tensor: Tensor) -> int:
     total = 0
-    for piece in _flat_pieces(tensor):
+    for piece in flat_pieces(tensor):
         total = xxhash.xxh3_64_intdigest(as_bytes(piece).numpy().data, total)
     return total
 

@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import private_api
-from .layouts import _CHECKPOINTABLE, _checkpointable
+from .layouts import CHECKPOINTABLE_ATTRIBUTES, checkpointable_attributes
 
 # For `map` over many DTensors. It raises AttributeError on a plain tensor.
 shard_of_dtensor = attrgetter("_local_tensor")
 
 # torchao's float8 weights keep a scale that was worked out from their values.
-_SCALE = "_precomputed_scale"
+FLOAT8_SCALE = "_precomputed_scale"
 
 
 def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, DTensor)
 
 
-def _shard(tensor: Tensor) -> Tensor:
+def inner_tensor(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     try:
@@ -38,15 +38,15 @@ def _dispatches(shard: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The memory of this rank's part of `tensor`, as a plain tensor unless `is_encoded`."""
-    shard: Any = _shard(tensor)
+    """The memory of this rank's part of `tensor`, as a plain tensor unless `is_quantized`."""
+    shard: Any = inner_tensor(tensor)
     if type(shard) is Tensor or type(shard) is nn.Parameter:
         return shard
     if not _dispatches(shard):
         return shard if isinstance(shard, nn.Parameter) else shard.as_subclass(Tensor)
     if hasattr(shard, "trigger_wait"):  # the result of a collective that may still be running
         return shard.trigger_wait()
-    if hasattr(shard, _SCALE):  # its __tensor_flatten__ makes the host wait
+    if hasattr(shard, FLOAT8_SCALE):  # its __tensor_flatten__ makes the host wait
         return shard._tensor
     names: Any = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else ()
     inner: Any = getattr(shard, names[0]) if len(names) == 1 else None
@@ -56,10 +56,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether a subclass other than DTensor stands between `tensor` and its memory."""
-    return local(tensor) is not _shard(tensor)
+    return local(tensor) is not inner_tensor(tensor)
 
 
-def is_encoded(tensor: Tensor) -> bool:
+def is_quantized(tensor: Tensor) -> bool:
     """Whether the values are kept in another form, as a quantized tensor's are."""
     return _dispatches(local(tensor))
 
@@ -87,8 +87,8 @@ def home_device(tensors: Iterable[Tensor]) -> torch.device:
 def wrap(shard: Tensor, like: Tensor) -> Tensor:
     """`shard` as this rank's part of a tensor laid out as `like`, on the device it is on."""
     if not isinstance(like, DTensor):
-        if found := _checkpointable(like):
-            vars(shard).update(zip(_CHECKPOINTABLE, found, strict=True))
+        if found := checkpointable_attributes(like):
+            vars(shard).update(zip(CHECKPOINTABLE_ATTRIBUTES, found, strict=True))
         return shard
     # DTensor.from_local would move a host shard to the mesh's device.
     with private_api.needed_for("Making a sharded average"):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from . import foreach
-from .tensors import _flat_pieces, is_inexact, read_all
+from .tensors import flat_pieces, is_inexact, read_all
 
 
-def known_sound(tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[bool]:
-    """Which tensors on a device have no `flaw` in the dtype beside them, with a single wait."""
+def finite_on_device(tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[bool]:
+    """Tell which device tensors are known to be finite in the dtype beside them, with one wait."""
     by_kind: dict[object, list[int]] = {}
     for index, (tensor, _) in enumerate(tensors):
         if (
@@ -21,15 +21,15 @@ def known_sound(tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[bool]:
             and tensor.numel()
         ):
             by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
-    sound = [False] * len(tensors)
+    finite = [False] * len(tensors)
     for indices in by_kind.values():
         largest = foreach.foreach_largest([tensors[index][0].detach() for index in indices])
         for index, size in zip(indices, read_all(largest), strict=True):
-            sound[index] = size <= torch.finfo(tensors[index][1]).max
-    return sound
+            finite[index] = size <= torch.finfo(tensors[index][1]).max
+    return finite
 
 
-def flaw(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
+def find_nonfinite(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
     """The worst of "nan", "overflow" (on a cast to `dtype`) and "inf" that the values have."""
     if not is_inexact(tensor.dtype):
         return None
@@ -37,7 +37,7 @@ def flaw(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
     if uncast and math.isfinite(tensor.detach().sum()):  # the usual case, in one quick pass
         return None
     dtype, found = dtype or tensor.dtype, set()
-    for piece in _flat_pieces(tensor):
+    for piece in flat_pieces(tensor):
         wide = piece.float() if piece.itemsize < 2 else piece
         if torch.stack(torch.aminmax(wide)).to(dtype).to(torch.complex128).isfinite().all():
             continue
@@ -51,5 +51,5 @@ def flaw(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
 
 
 def shows_divergence(found: str | None, is_buffer: bool) -> bool:
-    """Whether a `flaw` means that training diverged. A buffer may be a mask of infinities."""
+    """Whether a result of `find_nonfinite` means divergence. A buffer may mask with infinities."""
     return found == "nan" or (found == "inf" and not is_buffer)

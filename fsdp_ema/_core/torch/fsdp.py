@@ -56,7 +56,7 @@ def _set_idle(state: Any) -> None:
         state._state_ctx.iter_forward_root = None
 
 
-class Owners:
+class FSDPOwners:
     """The FSDP modules that own the parameters of some modules. Nothing here communicates.
 
     An owner may stand above all of those modules: `fully_shard(root)` takes every parameter that

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ...errors import EMAError
 
 # With these attributes, a plain tensor tells DCP (from torch 2.16) that it is only a shard.
-_CHECKPOINTABLE = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+CHECKPOINTABLE_ATTRIBUTES = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 
 
 class Layout(NamedTuple):
@@ -33,21 +33,23 @@ class Layout(NamedTuple):
 def layout(tensor: Tensor) -> Layout:
     if isinstance(tensor, DTensor):
         return Layout(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
-    return Layout(tuple(tensor.shape), checkpointable=_checkpointable(tensor))
+    return Layout(tuple(tensor.shape), checkpointable=checkpointable_attributes(tensor))
 
 
-def _checkpointable(tensor: Tensor) -> tuple[object, ...] | None:
+def checkpointable_attributes(tensor: Tensor) -> tuple[object, ...] | None:
     """The attributes of a `CheckpointableTensor`, unless they only say that it is whole."""
-    if not hasattr(tensor, "global_shape") or not all(hasattr(tensor, n) for n in _CHECKPOINTABLE):
+    if not hasattr(tensor, "global_shape") or not all(
+        hasattr(tensor, n) for n in CHECKPOINTABLE_ATTRIBUTES
+    ):
         return None
-    found = tuple(getattr(tensor, name) for name in _CHECKPOINTABLE)
+    found = tuple(getattr(tensor, name) for name in CHECKPOINTABLE_ATTRIBUTES)
     shape, zeros = tuple(tensor.shape), (0,) * tensor.dim()
     return None if found == (shape, (zeros,), (zeros,), (shape,)) else found
 
 
 def require_known_sharding(name: str, tensor: Tensor) -> None:
     """Refuse a shard that would otherwise be taken for the whole tensor."""
-    if found := _checkpointable(tensor):
+    if found := checkpointable_attributes(tensor):
         raise EMAError(
             f"{name} is a CheckpointableTensor: only a shard of a tensor of shape {found[0]}, "
             "which this call cannot put together. Make it a DTensor, or save and load the EMA with "
@@ -55,7 +57,7 @@ def require_known_sharding(name: str, tensor: Tensor) -> None:
         )
 
 
-def placed(tensor: Tensor) -> str | None:
+def placements_text(tensor: Tensor) -> str | None:
     """A DTensor's placements as text, which is the same at every world size."""
     return str(tensor.placements) if isinstance(tensor, DTensor) else None
 
@@ -65,7 +67,7 @@ def is_held(value: object) -> bool:
     return not isinstance(value, DTensor) or value.device_mesh.get_coordinate() is not None
 
 
-def _places(tensor: Tensor) -> list[tuple[Any, int, int]]:
+def mesh_dimensions(tensor: Tensor) -> list[tuple[Any, int, int]]:
     """For each dimension of the mesh: the placement, the number of ranks, and this one's index."""
     if not isinstance(tensor, DTensor):
         return []
@@ -79,18 +81,20 @@ def mesh_size(tensor: Tensor) -> int:
 
 def shard_count(tensor: Tensor) -> int:
     """How many different shards the tensor has."""
-    return prod(count for placement, count, _ in _places(tensor) if not placement.is_replicate())
+    return prod(
+        count for placement, count, _ in mesh_dimensions(tensor) if not placement.is_replicate()
+    )
 
 
 def position(tensor: Tensor) -> Hashable:
     """Which shard of `tensor` this rank holds. Ranks at the same position hold replicas."""
-    return tuple(at for placement, _, at in _places(tensor) if not placement.is_replicate())
+    return tuple(at for placement, _, at in mesh_dimensions(tensor) if not placement.is_replicate())
 
 
 def replica(tensor: Tensor) -> tuple[int, int]:
     """Which of the replicas of its shard this rank holds, and how many its mesh has."""
     index, count = 0, 1
-    for placement, size, at in _places(tensor):
+    for placement, size, at in mesh_dimensions(tensor):
         if placement.is_replicate():
             index, count = index * size + at, count * size
     return index, count

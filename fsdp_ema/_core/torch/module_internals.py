@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from .private_api import _callers, needed_for
+from .private_api import caller_frames, needed_for
 
 # Where torch.compile and activation checkpointing keep the module that they wrap. DDP's "module"
 # is not among them: it is also a name that people give to their own children.
@@ -71,5 +71,5 @@ def is_being_called(modules: Sequence[nn.Module]) -> bool:
     """Whether this thread is inside a forward pass of one of `modules`, or its hooks."""
     with needed_for("Telling whether a forward pass is running"):
         call = nn.Module._call_impl.__code__
-    running = {id(frame.f_locals.get("self")) for frame in _callers() if frame.f_code is call}
+    running = {id(frame.f_locals.get("self")) for frame in caller_frames() if frame.f_code is call}
     return not running.isdisjoint(map(id, modules))

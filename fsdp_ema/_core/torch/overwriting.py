@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .dtensor import _SCALE, _shard
+from .dtensor import FLOAT8_SCALE, inner_tensor
 
 _HOST = torch.device("cpu")
 
@@ -42,25 +42,25 @@ def overwrite_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     wait_for_transfers(crossing)
 
 
-class Average(Protocol):
+class WeightReader(Protocol):
     def release_weights(self) -> None:
         """After this, whatever writes the weights does so only once they have been read."""
 
 
 # All averages of the process. An overlapped update still reads a model's weights after it has
 # returned. Every write of this package waits for all of them, since it may come from another one.
-averages: WeakSet[Average] = WeakSet()
+weight_readers: WeakSet[WeightReader] = WeakSet()
 
 
 def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
     """Call this before writing into the `local` memory of a model's tensors."""
-    for average in list(averages):
-        average.release_weights()
+    for reader in list(weight_readers):
+        reader.release_weights()
     uploading = set()
     for tensor in tensors:
-        shard = _shard(tensor)
-        if getattr(shard, _SCALE, None) is not None:
-            setattr(shard, _SCALE, None)  # torchao then works it out at each gather
+        shard = inner_tensor(tensor)
+        if getattr(shard, FLOAT8_SCALE, None) is not None:
+            setattr(shard, FLOAT8_SCALE, None)  # torchao then works it out at each gather
         if isinstance(tensor, DTensor) and shard.is_cpu:
             uploading.add(tensor.device_mesh.device_type)
     # Under CPUOffloadPolicy, a queued forward pass is yet to read the host shards.
@@ -70,16 +70,16 @@ def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
 
 def needs_care_before_a_write(tensor: Tensor) -> bool:
     """False if `prepare_to_overwrite` may be given a list without this tensor."""
-    shard = _shard(tensor)
+    shard = inner_tensor(tensor)
     on_accelerator = isinstance(tensor, DTensor) and tensor.device_mesh.device_type != "cpu"
-    return hasattr(shard, _SCALE) or (on_accelerator and shard.is_cpu)
+    return hasattr(shard, FLOAT8_SCALE) or (on_accelerator and shard.is_cpu)
 
 
 def scale_of(tensor: Tensor) -> Tensor | None:
     """What `prepare_to_overwrite` drops, for one who will put the old values back."""
-    return getattr(_shard(tensor), _SCALE, None)
+    return getattr(inner_tensor(tensor), FLOAT8_SCALE, None)
 
 
 def set_scale(tensor: Tensor, scale: Tensor | None) -> None:
-    if hasattr(_shard(tensor), _SCALE):
-        setattr(_shard(tensor), _SCALE, scale)
+    if hasattr(inner_tensor(tensor), FLOAT8_SCALE):
+        setattr(inner_tensor(tensor), FLOAT8_SCALE, scale)

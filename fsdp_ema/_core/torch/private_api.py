@@ -25,7 +25,7 @@ def needed_for(feature: str) -> Iterator[None]:
         ) from error
 
 
-def _callers() -> Iterator[FrameType]:
+def caller_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame

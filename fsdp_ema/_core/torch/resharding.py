@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ...errors import EMAError
 from .chunking import Chunk, chunks
 from .dtensor import empty_like, local, wrap
-from .layouts import _checkpointable, layout, position, require_known_sharding
+from .layouts import checkpointable_attributes, layout, position, require_known_sharding
 
 
 def reduced(tensor: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def gather(name: str, tensor: Tensor) -> Tensor:
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
     """The part of `given`, whole or sharded alike, that matches this rank's part of `like`."""
-    if _checkpointable(given) and layout(given) == layout(like):
+    if checkpointable_attributes(given) and layout(given) == layout(like):
         return local(given).detach()
     require_known_sharding(name, given)
     require_known_sharding(name, like)

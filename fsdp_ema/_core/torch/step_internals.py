@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .private_api import _callers, needed_for
+from .private_api import caller_frames, needed_for
 
 
 def is_nested_step(optimizer: Optimizer) -> bool:
@@ -15,7 +15,7 @@ def is_nested_step(optimizer: Optimizer) -> bool:
     if sum(getattr(step, "hooked", False) for step in own_steps) < 2:
         return False  # as for nearly every optimizer, which thus never pays for the walk
     hooked = Optimizer.profile_hook_step(lambda: None).__code__
-    steps = (frame for frame in _callers() if frame.f_code is hooked)
+    steps = (frame for frame in caller_frames() if frame.f_code is hooked)
     return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
 
 

@@ -21,7 +21,7 @@ def pieces(tensor: Tensor, limit: int) -> Sequence[Tensor]:
     return [piece for row in tensor.unbind() for piece in pieces(row, limit)]
 
 
-def in_step(*tensors: Tensor, limit: int = WIDE_PIECE) -> Iterator[tuple[Tensor, ...]]:
+def zip_pieces(*tensors: Tensor, limit: int = WIDE_PIECE) -> Iterator[tuple[Tensor, ...]]:
     """The matching pieces of tensors of one shape."""
     return zip(*(pieces(tensor, limit) for tensor in tensors), strict=True)
 
@@ -75,7 +75,7 @@ def read_all(numbers: Sequence[Tensor]) -> list[Any]:
     return [found[index] for index in range(len(numbers))]
 
 
-def _flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
+def flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
     for piece in pieces(tensor.detach(), 1 << 20):
         if piece.numel():
             flat = piece.resolve_conj().reshape(-1).contiguous()

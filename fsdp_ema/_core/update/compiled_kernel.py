@@ -33,7 +33,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).data
 
 
-class _Fused:
+class CompiledKernel:
     """One compiled kernel serves all sizes. The weight is a tensor, so it never recompiles."""
 
     def __init__(self, shadows: Sequence[Tensor], live_dtype: torch.dtype) -> None:

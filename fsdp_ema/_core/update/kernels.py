@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..torch import foreach
 from .batching import Batches, Scratch, lay_out
-from .compiled_kernel import _Fused
+from .compiled_kernel import CompiledKernel
 from .interface import Kernel, Move
 from .rounding import Rounding
 
 
-class _Direct:
+class _SameDtypeKernel:
     """For shadows of the live dtype."""
 
     def __init__(self, shadows: Sequence[Tensor], scratch: Scratch) -> None:
@@ -30,7 +30,7 @@ class _Direct:
             foreach.foreach_lerp(shadows, foreach.foreach_mul(batch, move.gain), move.weight)
 
 
-class _Casting:
+class _CastingKernel:
     """`lerp_` refuses mixed dtypes, so the live values are cast one batch at a time."""
 
     def __init__(self, shadows: Sequence[Tensor], scratch: Scratch) -> None:
@@ -58,7 +58,7 @@ class _WideBatch(NamedTuple):
     store: Callable[[int], None]  # writes `flat` back, given a random number
 
 
-class _Widening:
+class _WideningKernel:
     """Works on flat copies in float32 or wider, for shadows that need more than a `lerp_`.
 
     A 16-bit shadow is rounded stochastically, or small moves would be rounded away. A buffer may
@@ -101,9 +101,9 @@ def make(
 ) -> Kernel:
     """The cheapest kernel that is right for these shadows, which share a dtype."""
     if buffers or shadows[0].dtype.itemsize < 4:
-        return _Widening(shadows, live_dtype, scratch, buffers)
+        return _WideningKernel(shadows, live_dtype, scratch, buffers)
     if live_dtype == shadows[0].dtype:
-        return _Direct(shadows, scratch)
+        return _SameDtypeKernel(shadows, scratch)
     if fused and all(shadow.numel() > 1 and shadow.is_contiguous() for shadow in shadows):
-        return _Fused(shadows, live_dtype)
-    return _Casting(shadows, scratch)
+        return CompiledKernel(shadows, live_dtype)
+    return _CastingKernel(shadows, scratch)

@@ -30,7 +30,7 @@ def route_between(live: torch.device, shadow: torch.device) -> Route | None:
     return Route(live, True) if shadow.type == "cpu" else Route(shadow, False)
 
 
-class Bus:
+class TransferStreams:
     """The side streams and staging memory of one accelerator, and who has to wait for them."""
 
     def __init__(self, device: torch.device) -> None:
@@ -92,34 +92,34 @@ def _joined(hosts: Sequence[Tensor], flat: Tensor) -> list[tuple[Tensor, Tensor]
     return list(zip(runs, batching.lay_out(flat, runs), strict=True))
 
 
-class Staged:
+class OffloadKernel:
     """A kernel whose shadows, or else whose live tensors, are brought to the accelerator."""
 
     def __init__(
         self,
         shadows: Sequence[Tensor],
         live_dtype: torch.dtype,
-        bus: Bus,
+        streams: TransferStreams,
         make_kernel: Callable[[Sequence[Tensor]], Kernel],
         shadow_is_remote: bool,
     ) -> None:
-        self._bus = bus
+        self._streams = streams
         dtype = shadows[0].dtype if shadow_is_remote else live_dtype
         self._batches = Batches(shadows, STAGING_BYTES // 2 // dtype.itemsize)
         self._work = []
         for index, batch in enumerate(self._batches.of(shadows)):
-            (flat,) = bus.halves[index % 2].take(dtype, 1, self._batches.largest)
+            (flat,) = streams.halves[index % 2].take(dtype, 1, self._batches.largest)
             staged = batching.lay_out(flat, batch)
             transfers = _joined(batch, flat) if shadow_is_remote else []
             self._work.append((staged, transfers, make_kernel(staged if transfers else batch)))
 
     def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
-        self._bus.begin(lives)
+        self._streams.begin(lives)
         for index, batch in enumerate(self._batches.of(lives)):
             staged, transfers, kernel = self._work[index]
-            with self._bus.uploading(index % 2):
-                for host, place in transfers or zip(batch, staged, strict=True):
-                    place.copy_(host, non_blocking=True)
+            with self._streams.uploading(index % 2):
+                for host, on_device in transfers or zip(batch, staged, strict=True):
+                    on_device.copy_(host, non_blocking=True)
                 kernel(batch if transfers else staged, move._replace(seed=f"{move.seed}/{index}"))
             if transfers:
-                self._bus.download(index % 2, transfers)
+                self._streams.download(index % 2, transfers)

@@ -16,7 +16,7 @@ from ..torch import dtensor, layouts
 from . import compiled_kernel, kernels
 from .batching import Scratch
 from .interface import Kernel, Move
-from .offload import Bus, Staged, route_between
+from .offload import OffloadKernel, TransferStreams, route_between
 
 TRITON_DEVICES = ("cuda",)
 _SINGLE_PRECISION = (torch.float32, torch.complex64)
@@ -27,22 +27,22 @@ class _Kind(NamedTuple):
 
     live_dtype: torch.dtype
     live_device: torch.device
-    average_dtype: torch.dtype
-    average_device: torch.device
+    shadow_dtype: torch.dtype
+    shadow_device: torch.device
     is_buffer: bool
     fused: bool
-    mirror_dtype: torch.dtype | None  # set if the kernel writes the target too
+    teacher_dtype: torch.dtype | None  # set if the kernel writes the teacher too
     # A 16-bit value's rounding noise depends on its position in the group. Ranks that hold
     # replicas must round alike, so 16-bit averages on different meshes are kept apart.
     mesh_and_placements: object
 
 
 @dataclass
-class _Group:
+class _TensorGroup:
     name: str  # of its first tensor
     pick: Callable[[list[Tensor]], Sequence[Tensor]]  # its live shards, from the watch's
     kernel: Kernel
-    bus: Bus | None
+    streams: TransferStreams | None
     kind: _Kind
 
 
@@ -63,13 +63,15 @@ def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
     return is_dense and has_same_order and are_floats and live.device == other.device
 
 
-def _kind_of(entry: Entry, average: Tensor, mirror: Tensor | None, may_fuse: bool) -> _Kind:
-    live, shard = dtensor.local(entry.tensor), dtensor.local(average)
-    mirror_dtype = None
+def _kind_of(
+    entry: Entry, shadow_tensor: Tensor, teacher_copy: Tensor | None, may_fuse: bool
+) -> _Kind:
+    live, shard = dtensor.local(entry.tensor), dtensor.local(shadow_tensor)
+    teacher_dtype = None
     if live.device.type in TRITON_DEVICES:
         fused = may_fuse and _fits_one_pass(live, shard)
-        if fused and mirror is not None and _fits_one_pass(live, mirror):
-            mirror_dtype = mirror.dtype
+        if fused and teacher_copy is not None and _fits_one_pass(live, teacher_copy):
+            teacher_dtype = teacher_copy.dtype
     else:
         # An offloaded update is bound by the bus, and each of its batches would be compiled anew.
         fused = may_fuse and live.device == shard.device and compiled_kernel.can_fuse(shard, live)
@@ -81,69 +83,81 @@ def _kind_of(entry: Entry, average: Tensor, mirror: Tensor | None, may_fuse: boo
         shard.device,
         entry.is_buffer,
         fused,
-        mirror_dtype,
+        teacher_dtype,
         layout,
     )
 
 
-class Updater:
-    """Moves `averages` towards the live tensors. It is good for as long as `watch` holds."""
+class UpdatePlan:
+    """Moves `shadow_tensors` towards the live tensors. It is good for as long as `watch` holds."""
 
     def __init__(
         self,
         entries: Sequence[Entry],
-        averages: Mapping[str, Tensor],
-        mirrors: Mapping[str, Tensor],
+        shadow_tensors: Mapping[str, Tensor],
+        teacher_copies: Mapping[str, Tensor],
         watch: Watch,
         fused: bool,
     ) -> None:
-        self.watch, self._mirrors = watch, mirrors
-        self.mirrored: set[str] = set()  # the names whose `mirrors` an update writes
-        self.buses: dict[torch.device, Bus] = {}
+        self.watch, self._teacher_copies = watch, teacher_copies
+        self.copied_to_teacher: set[str] = (
+            set()
+        )  # the names whose `teacher_copies` an update writes
+        self.streams_by_device: dict[torch.device, TransferStreams] = {}
         self._scratches: dict[torch.device, Scratch] = {}
         alike: dict[_Kind, list[str]] = defaultdict(list)
         # Buffers go first, since an overlapped update has to wait for them.
         for entry in sorted(entries, key=lambda entry: not entry.is_buffer):
             if dtensor.local(entry.tensor).numel():
-                kind = _kind_of(entry, averages[entry.name], mirrors.get(entry.name), fused)
+                kind = _kind_of(
+                    entry, shadow_tensors[entry.name], teacher_copies.get(entry.name), fused
+                )
                 alike[kind].append(entry.name)
         with torch.inference_mode(False):
-            self._groups = [self._group(kind, names, averages) for kind, names in alike.items()]
+            self._groups = [
+                self._group(kind, names, shadow_tensors) for kind, names in alike.items()
+            ]
 
-    def _group(self, kind: _Kind, names: list[str], averages: Mapping[str, Tensor]) -> _Group:
-        shards = [dtensor.local(averages[name]) for name in names]
+    def _group(
+        self, kind: _Kind, names: list[str], shadow_tensors: Mapping[str, Tensor]
+    ) -> _TensorGroup:
+        shards = [dtensor.local(shadow_tensors[name]) for name in names]
         pick = _picker([self.watch.index[name] for name in names])
         kernel: Kernel
         if kind.fused and kind.live_device.type in TRITON_DEVICES:
-            from .triton_kernel import OnePass  # importing Triton takes a second
+            from .triton_kernel import TritonKernel  # importing Triton takes a second
 
-            mirrors = [self._mirrors[name] for name in names if kind.mirror_dtype]
-            self.mirrored.update(names if mirrors else ())
-            kernel = OnePass(shards, pick(self.watch.shards() or []), mirrors, kind.is_buffer)
-            return _Group(names[0], pick, kernel, None, kind)
+            teacher_copies = [self._teacher_copies[name] for name in names if kind.teacher_dtype]
+            self.copied_to_teacher.update(names if teacher_copies else ())
+            kernel = TritonKernel(
+                shards, pick(self.watch.shards() or []), teacher_copies, kind.is_buffer
+            )
+            return _TensorGroup(names[0], pick, kernel, None, kind)
         make_kernel = partial(
             kernels.make, live_dtype=kind.live_dtype, buffers=kind.is_buffer, fused=kind.fused
         )
-        route = route_between(kind.live_device, kind.average_device)
+        route = route_between(kind.live_device, kind.shadow_device)
         if route is None:
             device = kind.live_device
             scratch = self._scratches.setdefault(device, Scratch(device))
             kernel = make_kernel(shards, scratch=scratch)
-            return _Group(names[0], pick, kernel, None, kind)
-        if route.device not in self.buses:
-            self.buses[route.device] = Bus(route.device)
-        bus = self.buses[route.device]
-        make_kernel = partial(make_kernel, scratch=bus.scratch)
-        kernel = Staged(shards, kind.live_dtype, bus, make_kernel, route.shadow_is_remote)
-        return _Group(names[0], pick, kernel, bus, kind)
+            return _TensorGroup(names[0], pick, kernel, None, kind)
+        if route.device not in self.streams_by_device:
+            self.streams_by_device[route.device] = TransferStreams(route.device)
+        streams = self.streams_by_device[route.device]
+        make_kernel = partial(make_kernel, scratch=streams.scratch)
+        kernel = OffloadKernel(
+            shards, kind.live_dtype, streams, make_kernel, route.shadow_is_remote
+        )
+        return _TensorGroup(names[0], pick, kernel, streams, kind)
 
     @torch.no_grad()
     def run(self, live_shards: list[Tensor], move: Move, overlap: bool) -> None:
         """With `overlap`, it goes on reading the live shards after it has returned."""
         for group in self._groups:
-            gain = move.gain if group.kind.average_dtype in _SINGLE_PRECISION else 1.0
+            gain = move.gain if group.kind.shadow_dtype in _SINGLE_PRECISION else 1.0
             own_move = Move(move.weight, gain, f"{move.seed}/{group.name}")
             group.kernel(group.pick(live_shards), own_move)
             # The forward pass writes buffers, so they are never left to overlap with it.
-            if group.bus and (group.kind.is_buffer or not overlap):
-                group.bus.release_weights()
+            if group.streams and (group.kind.is_buffer or not overlap):
+                group.streams.release_weights()

@@ -102,7 +102,7 @@ def update(
     is_buffer: tl.constexpr,
     block: tl.constexpr,
 ):
-    """`owners` has each block's row of `table`. For the columns, see `OnePass`."""
+    """`owners` has each block's row of `table`. For the columns, see `TritonKernel`."""
     row = table + 6 * tl.load(owners + tl.program_id(0))
     shadow, live, copy = tl.load(row), tl.load(row + 1), tl.load(row + 2)
     start = (tl.program_id(0) - tl.load(row + 3)) * block
@@ -123,7 +123,7 @@ def update(
             )
 
 
-class OnePass:
+class TritonKernel:
     """A kernel for these very tensors. `copies`, if any, get the new average too."""
 
     def __init__(

@@ -10,8 +10,8 @@ from ..._base.messages import listing
 from ...errors import EMAError
 from ..source import Spec
 from . import fsdp_subclasses, recording
-from .folder import Folder
-from .model_info import _generation_config, _is_a, _written_by
+from .folder import ModelFolder
+from .model_info import files_written_by, generation_config_file, is_library_class
 
 
 def _has_new_vocabulary(model: Any, base_name: str | None) -> bool:
@@ -25,7 +25,7 @@ def _has_new_vocabulary(model: Any, base_name: str | None) -> bool:
         return False
 
 
-def _adapter_name(model: Any, tracked: Collection[str]) -> str:
+def averaged_adapter_name(model: Any, tracked: Collection[str]) -> str:
     words = {word for name in tracked for word in name.split(".")}
     names = [name for name in model.peft_config if name in words] or list(model.peft_config)
     if len(names) > 1:
@@ -42,17 +42,19 @@ def _adapter_name(model: Any, tracked: Collection[str]) -> str:
 
 def adapter_keys(model: Any, specs: Mapping[str, Spec], tracked: Collection[str]) -> set[str]:
     """The keys that go into the folder of any of the model's adapters."""
-    with fsdp_subclasses.own_classes(model):
-        folders = [_adapter(model, name, specs, tracked) for name in model.peft_config]
+    with fsdp_subclasses.without_fsdp_subclasses(model):
+        folders = [describe_adapter(model, name, specs, tracked) for name in model.peft_config]
     return {key for folder in folders for key in folder.sources() or ()}
 
 
-def _adapter(model: Any, name: str, specs: Mapping[str, Spec], tracked: Collection[str]) -> Folder:
+def describe_adapter(
+    model: Any, name: str, specs: Mapping[str, Spec], tracked: Collection[str]
+) -> ModelFolder:
     from peft import get_peft_model_state_dict
 
     is_peft, is_diffusers = (
-        _is_a(model, "peft", "PeftModel"),
-        _is_a(model, "diffusers", "ModelMixin"),
+        is_library_class(model, "peft", "PeftModel"),
+        is_library_class(model, "diffusers", "ModelMixin"),
     )
     prefix = "" if is_peft or is_diffusers else "base_model.model."
 
@@ -69,7 +71,7 @@ def _adapter(model: Any, name: str, specs: Mapping[str, Spec], tracked: Collecti
     with patch.object(model.peft_config[name], "base_model_name_or_path", None):
         notes = pick(_has_new_vocabulary(model, config.base_model_name_or_path) or "auto")
     kept = {specs[step].source for step in notes["steps"] if isinstance(step, str)}
-    folder = Folder("adapter_model", can_shard=False, conversion=notes)
+    folder = ModelFolder("adapter_model", can_shard=False, conversion=notes)
     folder.left_out = [
         key
         for key in tracked
@@ -82,7 +84,7 @@ def _adapter(model: Any, name: str, specs: Mapping[str, Spec], tracked: Collecti
         folder.metadata = {"lora_adapter_metadata": json.dumps(config.to_dict(), default=sorted)}
         return folder
     if not is_peft:
-        folder.files = _written_by(config.save_pretrained) | _generation_config(model)
+        folder.files = files_written_by(config.save_pretrained) | generation_config_file(model)
         return folder
     base = model.get_base_model()
     config.inference_mode = True
@@ -95,5 +97,5 @@ def _adapter(model: Any, name: str, specs: Mapping[str, Spec], tracked: Collecti
         model.create_or_update_model_card(path)
         config.save_pretrained(path, auto_mapping_dict=None if config.task_type else mapping)
 
-    folder.files = _written_by(write)
+    folder.files = files_written_by(write)
     return folder

@@ -20,8 +20,8 @@ from ...errors import EMAError
 from ..source import Spec
 
 aten = torch.ops.aten
-# All that is ever replayed, since the notes may come from a stranger's checkpoint.
-_OPERATIONS = {
+# All that is ever replayed, since the notes may come from an untrusted checkpoint.
+OPERATIONS = {
     str(operation).removeprefix("aten."): operation
     for operation in (
         *(aten._unsafe_view.default, aten.view.default, aten.view.dtype),  # noqa: SLF001
@@ -40,14 +40,14 @@ _OPERATIONS = {
 }
 # No step may make more than so many times the values of its sources.
 _GROWTH = 4
-_CONSTANTS = torch.dtype, torch.memory_format, torch.layout
+CONSTANT_TYPES = torch.dtype, torch.memory_format, torch.layout
 
 Step = str | list[Any]
 # A source tensor under its key, and the result of a call under the number of its first step.
 Known = dict[str | int, Any]
 
 
-def _refuse(operation: object) -> EMAError:
+def unsupported_operation(operation: object) -> EMAError:
     return EMAError(
         f"The model's library converts its weights with {operation}, which an export cannot do "
         "piece by piece. Export to a .safetensors file, load that into an unsharded model, and "
@@ -146,22 +146,22 @@ class Conversion:
             if "step" in value:
                 return run(value["step"])
             constant = vars(torch).get(value["torch"])
-            if not isinstance(constant, _CONSTANTS):
-                raise _refuse(value["torch"])
+            if not isinstance(constant, CONSTANT_TYPES):
+                raise unsupported_operation(value["torch"])
             return constant
 
         def call(name: str, args: Any, kwargs: Any) -> Any:
             options = {key: decode(value) for key, value in kwargs.items() if key != "device"}
             if name == "tensor":
                 return torch.tensor(args[0], dtype=options["dtype"], device=device)
-            if name not in _OPERATIONS:
-                raise _refuse(name)
+            if name not in OPERATIONS:
+                raise unsupported_operation(name)
             if name.startswith("arange."):
                 options["device"] = device
-            result = _OPERATIONS[name](*decode(args), **options)
+            result = OPERATIONS[name](*decode(args), **options)
             # The first run is on tensors without values, where any size is free.
             if isinstance(result, Tensor) and result.numel() > most_values:
-                raise _refuse(f"{name}, to {result.numel():,} values")
+                raise unsupported_operation(f"{name}, to {result.numel():,} values")
             return result
 
         def run(number: int) -> Any:

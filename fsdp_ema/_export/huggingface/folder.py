@@ -14,7 +14,7 @@ from ..file_names import STEMS, stem_of
 
 
 @dataclass
-class Folder:
+class ModelFolder:
     stem: str = "model"
     can_shard: bool = True
     files: dict[str, str] = field(default_factory=dict)  # the configs and code, by name
@@ -27,7 +27,7 @@ class Folder:
     float32: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # It may come from a stranger's checkpoint, and must not lead out of the folder.
+        # It may come from an untrusted checkpoint, and must not lead out of the folder.
         if self.stem not in STEMS or not all(re.fullmatch(r"\w[\w.+ -]*", n) for n in self.files):
             raise EMAError(f"A model's folder cannot have {[self.stem, *self.files]}. Pass --like.")
 
@@ -48,7 +48,7 @@ class Folder:
         config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(dtype)
         return self.files | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
 
-    def rivals(self, present: Iterable[str]) -> list[str]:
+    def conflicting_files(self, present: Iterable[str]) -> list[str]:
         """The files among `present` that a library would load in place of ours, or over them."""
         if not self.can_shard:
             return []  # an adapter may lie beside its base

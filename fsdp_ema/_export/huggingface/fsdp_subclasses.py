@@ -19,8 +19,11 @@ def _own_class(kind: type) -> type:
 
 
 @contextmanager
-def own_classes(model: nn.Module) -> Iterator[None]:
-    """Inside, each module has its own class, for code that goes by class names. Not for forward."""
+def without_fsdp_subclasses(model: nn.Module) -> Iterator[None]:
+    """Temporarily turn `FSDPLlama` back into `Llama`, since libraries write the class's name.
+
+    Do not run a forward pass inside.
+    """
     made = [(m, type(m)) for m in model.modules() if _WRAPPING.match(type(m).__name__)]
     try:
         for module, kind in made:

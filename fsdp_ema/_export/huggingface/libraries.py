@@ -18,9 +18,9 @@ from ..._base.dtypes import dtype_name
 from ..._core.torch import module_internals
 from ..source import Spec
 from . import fsdp_subclasses, recording
-from .adapters import _adapter, _adapter_name
-from .folder import Folder
-from .model_info import _generation_config, _is_a, _written_by, has_adapter
+from .adapters import averaged_adapter_name, describe_adapter
+from .folder import ModelFolder
+from .model_info import files_written_by, generation_config_file, has_adapter, is_library_class
 
 # How transformers converts each model's keys, with the specs that this was worked out for. For a
 # mixture of experts that takes seconds, and each save needs it.
@@ -35,7 +35,9 @@ def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str
         usually = list(getattr(module, "_keep_in_fp32_modules", None) or ())
         if not always and not usually:
             continue
-        if _is_a(module, "diffusers", "ModelMixin"):  # its names are whole words, for any dtype
+        if is_library_class(
+            module, "diffusers", "ModelMixin"
+        ):  # its names are whole words, for any dtype
             always, usually = [rf"(?<![^.]){re.escape(name)}(?![^.])" for name in usually], []
         start = re.escape(module_internals.without_wrappers(path))
         for dtype, globs in (("float16", always + usually), ("bfloat16", always)):
@@ -45,35 +47,39 @@ def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str
     return {dtype: list(filter(matcher.match, keys)) for dtype, matcher in matchers.items()}
 
 
-def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
+def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> ModelFolder:
     """How `model`'s own library stores a state dict with these `specs`.
 
     With None, the keys are the caller's affair, and only the config is the library's.
     """
-    with fsdp_subclasses.own_classes(model):
+    with fsdp_subclasses.without_fsdp_subclasses(model):
         folder = _describe(model, specs, tracked)
     folder.float32 = kept_in_float32(model, specs or ())
     return folder
 
 
-def _describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> Folder:
+def _describe(
+    model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]
+) -> ModelFolder:
     if has_adapter(model) and specs is not None:
-        return _adapter(model, _adapter_name(model, tracked), specs, tracked)
-    if _is_a(model, "peft", "PeftModel"):
+        return describe_adapter(model, averaged_adapter_name(model, tracked), specs, tracked)
+    if is_library_class(model, "peft", "PeftModel"):
         model = model.get_base_model()
-    if _is_a(model, "transformers", "PreTrainedModel"):
+    if is_library_class(model, "transformers", "PreTrainedModel"):
         return _transformers(model, specs)
-    if _is_a(model, "diffusers", "ModelMixin"):
+    if is_library_class(model, "diffusers", "ModelMixin"):
         files = {model.config_name: model.to_json_string()}
-        return Folder("diffusion_pytorch_model", files=files)
+        return ModelFolder("diffusion_pytorch_model", files=files)
     config: Any = getattr(model, "config", None)
     if hasattr(config, "save_pretrained"):
-        return Folder(files=_written_by(config.save_pretrained))
+        return ModelFolder(files=files_written_by(config.save_pretrained))
     if is_dataclass(config) and not isinstance(config, type):
         config = asdict(config)
     if isinstance(config, Mapping):
-        return Folder(files={"config.json": json.dumps(dict(config), indent=2, default=str) + "\n"})
-    return Folder()
+        return ModelFolder(
+            files={"config.json": json.dumps(dict(config), indent=2, default=str) + "\n"}
+        )
+    return ModelFolder()
 
 
 def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:
@@ -88,7 +94,7 @@ def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:
     return [key for key in specs if key not in dropped]
 
 
-def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
+def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> ModelFolder:
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.dynamic_module_utils import custom_object_save
 
@@ -100,8 +106,8 @@ def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> Folder:
             custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
 
-    folder = Folder(
-        files=_written_by(write) | _generation_config(model),
+    folder = ModelFolder(
+        files=files_written_by(write) | generation_config_file(model),
         index={"total_parameters": model.num_parameters()},
         config_has_dtype=True,
     )

@@ -6,16 +6,18 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 
-def _is_a(model: object, package: str, name: str) -> bool:
+def is_library_class(model: object, package: str, name: str) -> bool:
     kinds = type(model).__mro__
     return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
 
 
 def has_adapter(model: object) -> bool:
-    return _is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
+    return is_library_class(model, "peft", "PeftModel") or getattr(
+        model, "_hf_peft_config_loaded", False
+    )
 
 
-def _written_by(write: Callable[[str], object]) -> dict[str, str]:
+def files_written_by(write: Callable[[str], object]) -> dict[str, str]:
     """The text files that a library's own code writes."""
     with TemporaryDirectory() as folder:
         write(folder)
@@ -23,7 +25,7 @@ def _written_by(write: Callable[[str], object]) -> dict[str, str]:
         return {file.name: file.read_text(encoding="utf-8") for file in found}
 
 
-def _generation_config(model: Any) -> dict[str, str]:
+def generation_config_file(model: Any) -> dict[str, str]:
     # Its save_pretrained() would refuse the whole export over an unused sampling flag.
     if not model.can_generate():
         return {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..source import Spec
 from . import torch_internals
-from .conversion import _CONSTANTS, _OPERATIONS, Step, _refuse
+from .conversion import CONSTANT_TYPES, OPERATIONS, Step, unsupported_operation
 
 
 class _Recorder:
@@ -40,7 +40,7 @@ class _Recorder:
             return {"step": self.step_of(value)}
         if isinstance(value, list | tuple):
             return list(map(self._encode, value))
-        if isinstance(value, _CONSTANTS):
+        if isinstance(value, CONSTANT_TYPES):
             return {"torch": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):
             return None  # the replay has its own
@@ -55,8 +55,8 @@ class _Recorder:
         if not any(each.is_meta for each in results):
             return  # it has nothing to do with the weights
         name = str(operation).removeprefix("aten.")
-        if name not in _OPERATIONS:
-            raise _refuse(operation)
+        if name not in OPERATIONS:
+            raise unsupported_operation(operation)
         arguments = self._encode(args)
         options = {key: self._encode(value) for key, value in kwargs.items()}
         for index, each in enumerate(results):

@@ -21,12 +21,12 @@ from . import torch_internals
 class Trust(Enum):
     """How the pickles of a checkpoint are read."""
 
-    STRANGER = "only allowed classes, and within the limits on a stranger's file"
+    UNTRUSTED = "only allowed classes, and within the limits on an untrusted file"
     WEIGHTS_ONLY = "only allowed classes"
     FULL = "anything, which can run code"
 
 
-class Place(Protocol):
+class ByteRange(Protocol):
     """Where DCP's metadata says that a piece's bytes are.
 
     Our writer adds two attributes, which `dcp.load` ignores: the checksum `xxh3`, and `encoded` for
@@ -64,22 +64,22 @@ def _stream(data: memoryview) -> Any:
     return _Stream(data)
 
 
-def decompressed(data: memoryview, place: Place) -> memoryview:
-    descriptors = getattr(place, "transform_descriptors", None)
+def decompressed(data: memoryview, byte_range: ByteRange) -> memoryview:
+    descriptors = getattr(byte_range, "transform_descriptors", None)
     if not descriptors:
         return data
     most = max(limits.VALUES_PER_BYTE * len(data), limits.SMALL_TENSOR) * 16  # bytes a value
     return memoryview(torch_internals.dcp_decompress(_stream(data), descriptors, most))
 
 
-def is_plain(place: Place) -> bool:
+def is_plain(byte_range: ByteRange) -> bool:
     """Whether a stored tensor is known to be plain and contiguous, as those of format 2 are."""
-    return hasattr(place, "xxh3") and not getattr(place, "encoded", False)
+    return hasattr(byte_range, "xxh3") and not getattr(byte_range, "encoded", False)
 
 
-def is_sound(data: memoryview, place: Place, is_tensor: bool) -> bool:
-    if hasattr(place, "xxh3"):
-        return xxhash.xxh3_64_intdigest(data) == place.xxh3
+def checksum_matches(data: memoryview, byte_range: ByteRange, is_tensor: bool) -> bool:
+    if hasattr(byte_range, "xxh3"):
+        return xxhash.xxh3_64_intdigest(data) == byte_range.xxh3
     # Format 1 and other tools have only the zip's own checksums. Those leave out its headers,
     # which torch and zipfile read differently, so what torch makes of them is checked too.
     try:
@@ -94,7 +94,7 @@ def is_sound(data: memoryview, place: Place, is_tensor: bool) -> bool:
     except Exception:  # a damaged header can raise anything
         return False
     try:
-        value = load_value(data, Trust.STRANGER) if is_tensor else None
+        value = load_value(data, Trust.UNTRUSTED) if is_tensor else None
     except Exception as error:
         return isinstance(error, UnsafeClass)  # sound, but of a class that is not known here
     if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
@@ -106,14 +106,18 @@ def is_sound(data: memoryview, place: Place, is_tensor: bool) -> bool:
 def load_value(data: memoryview, trust: Trust) -> Any:
     if trust is Trust.FULL:
         return torch.load(_stream(data), map_location="cpu", weights_only=False)
-    return unpickler.load(_stream(data), is_bounded=trust is Trust.STRANGER)
+    return unpickler.load(_stream(data), is_bounded=trust is Trust.UNTRUSTED)
 
 
 def load_tensor(
-    data: memoryview, place: Place, dtype: torch.dtype, shape: tuple[int, ...], trust: Trust
+    data: memoryview,
+    byte_range: ByteRange,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    trust: Trust,
 ) -> Tensor:
     """A stored chunk of a tensor. It may be a view of `data`."""
-    if not is_plain(place):
+    if not is_plain(byte_range):
         found = load_value(data, trust)
         if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, shape):
             raise ValueError("it is not the tensor that is stored")

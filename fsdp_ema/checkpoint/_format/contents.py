@@ -14,7 +14,7 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from . import tree
-from .tree import Node, Path
+from .tree import KeyPath, Node
 
 
 class StoredSpec(NamedTuple):
@@ -31,7 +31,7 @@ class Contents:
         return key in self._items
 
     @cached_property
-    def keys(self) -> dict[str, Path]:
+    def keys(self) -> dict[str, KeyPath]:
         """The path of each flat key that the user's state had."""
         paths = {}
         for key in self._items:

@@ -21,13 +21,13 @@ from . import torch_internals
 _MOST_CUT_DIMENSIONS = 8
 
 
-class _Unpickler(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == metadata.__name__ and isinstance(found := vars(metadata).get(name), type):
             if found.__module__ == module:
                 return found
         elif (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo"):
-            return torch_internals.dcp_place_class()
+            return torch_internals.dcp_byte_range_class()
         elif module == "torch":
             found = vars(torch).get(name)
             if found is torch.Size or isinstance(found, torch.dtype):
@@ -56,7 +56,7 @@ def parse_metadata(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadat
     for data in parts:
         if is_bounded:
             limits.check_pickle(data)
-        found = _Unpickler(io.BytesIO(data)).load()
+        found = _MetadataUnpickler(io.BytesIO(data)).load()
         if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
             raise ValueError("it is not DCP's metadata")
         merged.planner_data.update(found.planner_data or {})
@@ -75,12 +75,12 @@ def file_ends(described: metadata.Metadata) -> dict[str, int]:
     """How long each data file has to be. It refuses a tensor that has too few bytes to be real."""
     ends: dict[str, int] = {}
     stored_bytes: Counter[str] = Counter()
-    for item, place in described.storage_data.items():
-        if min(place.offset, place.length) < 0:
+    for item, byte_range in described.storage_data.items():
+        if min(byte_range.offset, byte_range.length) < 0:
             raise ValueError(f"{item.fqn} has a negative offset or length")
-        file = place.relative_path
-        ends[file] = max(ends.get(file, 0), place.offset + place.length)
-        stored_bytes[item.fqn] += place.length
+        file = byte_range.relative_path
+        ends[file] = max(ends.get(file, 0), byte_range.offset + byte_range.length)
+        stored_bytes[item.fqn] += byte_range.length
     for key, item in described.state_dict_metadata.items():
         if isinstance(item, metadata.TensorStorageMetadata):
             limits.check_tensor_size(key, math.prod(item.size), stored_bytes[key])

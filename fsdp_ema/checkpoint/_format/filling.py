@@ -18,7 +18,7 @@ from .piece_reader import PieceReader, StoredPiece
 KEPT_BYTES = 4 << 30
 
 
-class _Target(NamedTuple):
+class _HeldChunk(NamedTuple):
     """A chunk that this rank holds of a tensor which is being loaded."""
 
     chunk: Chunk
@@ -38,8 +38,8 @@ class Filling:
 
     def __init__(self, reader: PieceReader, into: Mapping[str, Tensor]) -> None:
         self._reader = reader
-        self._is_remote = filesystem.of(reader.path).is_remote
-        self._targets: dict[StoredPiece, list[_Target]] = {}
+        self._is_remote = filesystem.storage_for(reader.path).is_remote
+        self._held_chunks: dict[StoredPiece, list[_HeldChunk]] = {}
         self._kept: dict[StoredPiece, memoryview] = {}
         overlapping: dict[tuple[int, Chunk], list[Chunk]] = {}
         for key, tensor in into.items():
@@ -48,35 +48,35 @@ class Filling:
                 if (id(stored), chunk) not in overlapping:
                     overlapping[id(stored), chunk] = list(filter(chunk.overlap, stored))
                 for each in overlapping[id(stored), chunk]:
-                    self._targets.setdefault(StoredPiece(key, each), []).append(
-                        _Target(chunk, values)
+                    self._held_chunks.setdefault(StoredPiece(key, each), []).append(
+                        _HeldChunk(chunk, values)
                     )
 
     def _overlaps(self, piece: StoredPiece, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of one shape, as (destination, source)."""
         assert piece.chunk
-        for target in self._targets[piece]:
-            overlap = target.chunk.overlap(piece.chunk)
+        for held in self._held_chunks[piece]:
+            overlap = held.chunk.overlap(piece.chunk)
             assert overlap
-            yield overlap.cut(target.values, target.chunk), overlap.cut(stored, piece.chunk)
+            yield overlap.cut(held.values, held.chunk), overlap.cut(stored, piece.chunk)
 
     def check(self, must_be_finite: Mapping[str, bool]) -> None:
         """Find all that could stop `run`. `must_be_finite` says which of its keys are buffers."""
         room = KEPT_BYTES if self._is_remote else 0
-        for piece, data in self._reader.fetch(self._targets):
+        for piece, data in self._reader.fetch(self._held_chunks):
             if len(data) <= room:
                 self._kept[piece] = memoryview(bytearray(data))
                 room -= len(data)
-            into_encoded = dtensor.is_encoded(self._targets[piece][0].values)
+            into_quantized = dtensor.is_quantized(self._held_chunks[piece][0].values)
             checks_values = piece.key in must_be_finite
-            if self._reader.is_known_plain(piece) and not into_encoded and not checks_values:
+            if self._reader.is_known_plain(piece) and not into_quantized and not checks_values:
                 continue  # its checksum, which `fetch` has checked, says all
             stored = self._reader.tensor(piece, data)
-            if into_encoded or dtensor.is_encoded(stored):
+            if into_quantized or dtensor.is_quantized(stored):
                 self._rehearse(piece, stored)
             elif checks_values:
                 is_buffer = must_be_finite[piece.key]
-                if finiteness.shows_divergence(finiteness.flaw(stored), is_buffer):
+                if finiteness.shows_divergence(finiteness.find_nonfinite(stored), is_buffer):
                     raise NotFinite(f"{piece.key} in {self._reader.path} is not finite.")
 
     def _rehearse(self, piece: StoredPiece, stored: Tensor) -> None:
@@ -86,7 +86,7 @@ class Filling:
                 throwaway = pickle.loads(pickle.dumps(destination))  # not all can be cloned
                 throwaway.copy_(source)
         except Exception as error:
-            kinds = {type(stored).__name__, type(self._targets[piece][0].values).__name__}
+            kinds = {type(stored).__name__, type(self._held_chunks[piece][0].values).__name__}
             raise EMAError(
                 f"{piece.key} is quantized ({listing(sorted(kinds))}), and cannot be loaded in "
                 f"this form or layout ({cause(error)[:200]}). Resume with the classes, world size "
@@ -96,10 +96,10 @@ class Filling:
     def run(self, check: bool = False) -> None:
         # Bytes that come over a network again are checked again.
         check = check or self._is_remote
-        unread = [piece for piece in self._targets if piece not in self._kept]
+        unread = [piece for piece in self._held_chunks if piece not in self._kept]
         for piece, data in chain(self._kept.items(), self._reader.fetch(unread, check)):
             stored = self._reader.tensor(piece, data)
-            if check and dtensor.is_encoded(stored):
+            if check and dtensor.is_quantized(stored):
                 self._rehearse(piece, stored)
             for destination, source in self._overlaps(piece, stored):
                 overwriting.overwrite(destination, source)

@@ -47,7 +47,7 @@ class Models:
 
     # For each key of a model's state dict, the tensor behind it. None if a hook computes it.
     sources: dict[str, dict[str, str | None]] = field(default_factory=dict)
-    # The fields of an `_export.folder.Folder`, or {"error": why there are none}.
+    # The fields of an `_export.folder.ModelFolder`, or {"error": why there are none}.
     libraries: dict[str, dict[str, Any]] = field(default_factory=dict)
     # For each average, the key of its model. None if the state did not hold that model.
     own_model: dict[str, str | None] = field(default_factory=dict)
@@ -157,7 +157,7 @@ def read_head(folder: Location) -> Manifest | None:
     """The step, order, tags and `finite` alone, unchecked. They stand before the long fields."""
     head = bytearray(_HEAD_BYTES)
     with suppress(OSError, ValueError, KeyError):
-        filesystem.of(folder).read_into(memoryview(head), folder / NAME, 0)
+        filesystem.storage_for(folder).read_into(memoryview(head), folder / NAME, 0)
         if head.startswith(_START):
             fields = json.loads(head[: head.index(b',\n "sources"')] + b"}")
             return Manifest(

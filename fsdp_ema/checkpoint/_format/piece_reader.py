@@ -19,7 +19,7 @@ from ..._storage.interface import Listing
 from ..._storage.unpickler import UnsafeClass
 from ...errors import Damaged, EMAError
 from . import archives, dcp_metadata, manifest, tree
-from .archives import Place, Trust
+from .archives import ByteRange, Trust
 from .contents import Contents
 from .manifest import Models
 
@@ -59,11 +59,11 @@ class PieceReader(Contents):
         self._chunks: dict[object, list[Chunk]] = {}
         self.path, self._trust = path, trust
         try:
-            metadata = filesystem.look_twice(self._open)
+            metadata = filesystem.retry_once(self._open)
         except FileNotFoundError as error:
             raise self._vanished(error) from error
         super().__init__(metadata)
-        self._places: dict[MetadataIndex, Place] = metadata.storage_data
+        self._byte_ranges: dict[MetadataIndex, ByteRange] = metadata.storage_data
 
     # Opening
 
@@ -91,7 +91,7 @@ class PieceReader(Contents):
         self.version = (self.manifest.order if self.manifest else None, checksums)
 
         try:
-            metadata = dcp_metadata.parse_metadata(parts, self._trust is Trust.STRANGER)
+            metadata = dcp_metadata.parse_metadata(parts, self._trust is Trust.UNTRUSTED)
             data_sizes = dcp_metadata.file_ends(metadata)
         except Exception as error:  # a pickle can raise anything
             raise self._damaged(listing(metadata_files), cause(error)) from error
@@ -102,8 +102,8 @@ class PieceReader(Contents):
     def _require_folder(self, present: Listing) -> None:
         if manifest.is_checkpoint(present):
             return
-        place = filesystem.of(self.path)
-        if not present and not place.is_file(self.path) and not place.is_folder(self.path):
+        storage = filesystem.storage_for(self.path)
+        if not present and not storage.is_file(self.path) and not storage.is_folder(self.path):
             raise EMAError(f"{self.path} does not exist. Check the path.")
         # The usual mistake is to give the folder above the checkpoints.
         folders = [name for name, size in present.items() if size is None and name[0] != "."]
@@ -133,7 +133,7 @@ class PieceReader(Contents):
             key = own.removeprefix(start)
             self._items[key] = self._items[own]
             for piece in self.pieces(own):
-                self._places[_index(piece._replace(key=key))] = self._place(piece)
+                self._byte_ranges[_index(piece._replace(key=key))] = self._byte_range(piece)
 
     # What the manifest says
 
@@ -183,27 +183,27 @@ class PieceReader(Contents):
     def all_pieces(self) -> list[StoredPiece]:
         return [piece for key in self._items for piece in self.pieces(key)]
 
-    def _place(self, piece: StoredPiece) -> Place:
-        return self._places[_index(piece)]
+    def _byte_range(self, piece: StoredPiece) -> ByteRange:
+        return self._byte_ranges[_index(piece)]
 
     def _spans(self, pieces: Iterable[StoredPiece]) -> list[_Span]:
         """Group `pieces` into few reads. In a store, each read is a slow request."""
-        longest = filesystem.of(self.path).read_span_bytes
-        placed = [(self._place(piece), piece) for piece in pieces]
-        placed.sort(key=lambda pair: (pair[0].relative_path, pair[0].offset))
+        longest = filesystem.storage_for(self.path).read_span_bytes
+        located = [(self._byte_range(piece), piece) for piece in pieces]
+        located.sort(key=lambda pair: (pair[0].relative_path, pair[0].offset))
         spans: list[_Span] = []
-        for place, piece in placed:
+        for byte_range, piece in located:
             span = spans[-1] if spans else None
             if (
                 span is None
-                or span.file != place.relative_path
-                or span.start + span.length != place.offset
-                or span.length + place.length > longest
+                or span.file != byte_range.relative_path
+                or span.start + span.length != byte_range.offset
+                or span.length + byte_range.length > longest
             ):
-                span = _Span(place.relative_path, place.offset)
+                span = _Span(byte_range.relative_path, byte_range.offset)
                 spans.append(span)
             span.pieces.append(piece)
-            span.length += place.length
+            span.length += byte_range.length
         return spans
 
     def fetch(
@@ -217,7 +217,7 @@ class PieceReader(Contents):
         buffer = np.empty(max((span.length for span in spans), default=0), np.uint8).data
         for span in spans:
             try:
-                yield from filesystem.look_twice(partial(self._read_span, span, buffer, check))
+                yield from filesystem.retry_once(partial(self._read_span, span, buffer, check))
             except FileNotFoundError as error:
                 raise self._vanished(error) from error
 
@@ -227,10 +227,12 @@ class PieceReader(Contents):
         filesystem.read_into(buffer[: span.length], self.path / span.file, span.start)
         found = []
         for piece in span.pieces:
-            place = self._place(piece)
-            start = place.offset - span.start
-            data = archives.decompressed(buffer[start : start + place.length], place)
-            if check and not archives.is_sound(data, place, is_tensor=piece.chunk is not None):
+            byte_range = self._byte_range(piece)
+            start = byte_range.offset - span.start
+            data = archives.decompressed(buffer[start : start + byte_range.length], byte_range)
+            if check and not archives.checksum_matches(
+                data, byte_range, is_tensor=piece.chunk is not None
+            ):
                 raise self._damaged(span.file, f"the checksum of {piece.key} is wrong")
             found.append((piece, data))
         return found
@@ -241,7 +243,7 @@ class PieceReader(Contents):
         assert spec and piece.chunk
         try:
             return archives.load_tensor(
-                data, self._place(piece), spec.dtype, piece.chunk.sizes, self._trust
+                data, self._byte_range(piece), spec.dtype, piece.chunk.sizes, self._trust
             )
         except ValueError as error:
             raise self._damaged(manifest.METADATA, f"{piece.key}: {error}") from error
@@ -250,13 +252,13 @@ class PieceReader(Contents):
 
     def _refusal(self, key: str, unsafe: UnsafeClass) -> EMAError:
         fix = unpickler.how_to_allow(unsafe)
-        if self._trust is Trust.STRANGER:
+        if self._trust is Trust.UNTRUSTED:
             fix = "The command never does. Load the checkpoint in Python, and export there."
         return UnsafeClass(f"Reading {key} in {self.path} would run code: {unsafe}. {fix}")
 
     def is_known_plain(self, piece: StoredPiece) -> bool:
         """Whether the metadata vouches that the piece is a plain tensor."""
-        return archives.is_plain(self._place(piece))
+        return archives.is_plain(self._byte_range(piece))
 
     def plain_tensor(self, piece: StoredPiece, data: memoryview) -> Tensor | None:
         """None for a value that is no tensor, or whose values only its own class can tell."""
@@ -266,7 +268,7 @@ class PieceReader(Contents):
             tensor = self.tensor(piece, data)
         except EMAError:
             return None
-        return None if dtensor.is_encoded(tensor) else tensor
+        return None if dtensor.is_quantized(tensor) else tensor
 
     def each_chunk(self) -> Iterator[tuple[str, Tensor | None, int]]:
         """Every stored piece, checked: its key, its `plain_tensor`, and its length in bytes."""

@@ -55,6 +55,6 @@ class Reader(PieceReader):
 
     def subtree(self, prefix: str) -> Any:
         """Whatever was saved at `prefix`, with its tensors whole."""
-        # An outline holds pickled containers, so a stranger's is not read.
-        outline = None if self._trust is Trust.STRANGER else self.outline(prefix)
+        # An outline holds pickled containers, so an untrusted one is not read.
+        outline = None if self._trust is Trust.UNTRUSTED else self.outline(prefix)
         return tree.build(outline or self.guessed_outline(prefix), self.value)

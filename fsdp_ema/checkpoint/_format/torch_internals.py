@@ -7,7 +7,7 @@ from typing import IO, Any
 from ..._core.torch.private_api import needed_for
 
 
-def dcp_place_class() -> Any:
+def dcp_byte_range_class() -> Any:
     """The record in DCP's metadata of where an item's bytes are: (file, offset, length)."""
     with needed_for("Writing a checkpoint"):
         return import_module("torch.distributed.checkpoint.filesystem")._StorageInfo

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..._core.torch import dtensor, module_internals
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 Node = tuple[Any, ...]
 MAP, LIST, LEAF = "map", "list", "leaf"
 OUTLINES = "__fsdp_ema__."  # the start of an outline's flat key
@@ -27,7 +27,7 @@ def own_key(rank: int, key: str) -> str:
     return f"{OUTLINES}__rank{rank}__.{key}"
 
 
-def flat(path: Path) -> str:
+def flat(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
@@ -51,7 +51,7 @@ def _is_cut_up(value: object) -> bool:
     )
 
 
-def leaves(holder: Any, slot: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
+def leaves(holder: Any, slot: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any, Any]]:
     """Each value that DCP stores of `holder[slot]`, as its path, its container and its slot.
 
     An empty mapping is listed too, though DCP stores nothing of it.
@@ -99,7 +99,10 @@ def placed_like(saved: Any, current: Any) -> Any:
 
 
 def cut_up(
-    value: Any, path: Path, store: Callable[[Path, Any, bool], Node], among_weights: bool = False
+    value: Any,
+    path: KeyPath,
+    store: Callable[[KeyPath, Any, bool], Node],
+    among_weights: bool = False,
 ) -> Node:
     """The outline of `value`. `store` gets each item, and whether it is in a model's state dict."""
     if isinstance(value, Mapping):

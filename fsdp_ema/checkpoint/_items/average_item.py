@@ -4,29 +4,29 @@ from collections.abc import Callable
 from functools import partial
 
 from ..._core.average import loading
-from ..._core.average.average import Engine
+from ..._core.average.average import Average
 from ..._core.average.stored_form import Meta
 from ...errors import EMAError
 from .capture import Capture
 from .item import Item
-from .plan import Plan
+from .plan import LoadPlan
 
 RESET_ADVICE = 'To start it from the loaded weights, pass missing_ema="reset".'
 
 
 class AverageItem(Item):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, average: Average) -> None:
+        self._average = average
 
     def capture(self, key: str, capture: Capture) -> None:
-        scan = capture.add_average((key,), self._engine)
-        capture.describe_model(key, scan, frozenset(self._engine.shadow.tensors))
+        scan = capture.add_average((key,), self._average)
+        capture.describe_model(key, scan, frozenset(self._average.shadow.tensors))
 
-    def plan_load(self, key: str, plan: Plan) -> None:
-        reader, engine = plan.reader, self._engine
-        engine.scan_to_load()
-        if engine.target:
-            engine.target.just_loaded.clear()
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
+        reader, average = plan.reader, self._average
+        average.scan_to_load()
+        if average.teacher:
+            average.teacher.just_loaded.clear()
         if f"{key}.meta" not in reader:
             if reader.has(key):
                 raise EMAError(
@@ -35,18 +35,20 @@ class AverageItem(Item):
                 )
             if not plan.reset_missing:
                 raise plan.lacks(f"the average {key!r}", RESET_ADVICE)
-            step = engine.rule.step if reader.step is None else reader.step
-            plan.last_steps.append(partial(engine.reset, step, from_loaded_target=True))
+            step = average.rule.step if reader.step is None else reader.step
+            plan.last_steps.append(partial(average.reset, step, from_loaded_teacher=True))
             return
         meta = Meta.from_json(plan.read(f"{key}.meta"))
         step, updates = (int(plan.read(f"{key}.{name}")) for name in ("step", "num_updates"))
         saved = reader.under(f"{key}.shadow")
-        load = loading.Load(engine, saved, meta.counters(step, updates), meta, plan.reset_missing)
+        load = loading.AverageLoad(
+            average, saved, meta.counters(step, updates), meta, plan.reset_missing
+        )
         buffers = {name for name, info in meta.by_name().items() if info.buffer}
         for name, tensor in load.into.items():
             plan.read_later(saved[name], tensor, is_buffer=name in buffers)
         for name, flat in reader.under(f"{key}.target").items():
-            if engine.target and (entry := load.scan.by_name.get(name)):
+            if average.teacher and (entry := load.scan.by_name.get(name)):
                 load.lagging[name] = reader.value(flat, entry.tensor)
         plan.claim(saved[name] for name in load.used if name in saved)
         plan.watch(f"{key}.shadow", loading.refuse_unused)
@@ -54,13 +56,15 @@ class AverageItem(Item):
         fill = plan.read_apart(saved[name] for name in load.into)
         plan.last_steps.append(partial(self._run, key, load, fill, plan))
 
-    def _run(self, key: str, load: loading.Load, fill: Callable[[], None], plan: Plan) -> None:
-        target = self._engine.target
-        if target:
-            target.notice_loads()
-        before = target.hashes(target.just_loaded) if target else {}
+    def _run(
+        self, key: str, load: loading.AverageLoad, fill: Callable[[], None], plan: LoadPlan
+    ) -> None:
+        teacher = self._average.teacher
+        if teacher:
+            teacher.notice_loads()
+        before = teacher.hashes(teacher.just_loaded) if teacher else {}
         load.run(fill)
-        if target and target.hashes(before) != before:
+        if teacher and teacher.hashes(before) != before:
             plan.differences.append(
                 f"The loaded target differed from the loaded average {key!r}, which replaces it."
             )

@@ -16,7 +16,7 @@ from ..._comm import agreement, replicas
 from ..._comm.ranks import Ranks
 from ..._comm.replicas import Claims, Held
 from ..._core.average import stored_form
-from ..._core.average.average import Engine
+from ..._core.average.average import Average
 from ..._core.model.scan import Entry, Scan
 from ..._core.torch import (
     aliasing,
@@ -29,14 +29,14 @@ from ..._core.torch import (
 )
 from ..._core.torch.chunking import Chunk
 from ..._export.huggingface import libraries
-from ..._export.huggingface.folder import Folder
+from ..._export.huggingface.folder import ModelFolder
 from ..._export.source import Spec, specs_of
 from ..._storage import unpickler
 from ..._storage.unpickler import UnsafeClass
 from ...errors import EMAError, warn
 from .._format import tree
 from .._format.manifest import Models
-from .._format.tree import Node, Path
+from .._format.tree import KeyPath, Node
 
 
 class Role(Enum):
@@ -64,7 +64,7 @@ class Piece(NamedTuple):
     value: Tensor | bytes
 
 
-class _Model(NamedTuple):
+class _CapturedModel(NamedTuple):
     scan: Scan
     state: dict[str, Any]
     tracked: frozenset[str]
@@ -77,7 +77,7 @@ class _StageModel(NamedTuple):
     specs: dict[str, Spec]
 
 
-class _Stage(NamedTuple):
+class _StageInfo(NamedTuple):
     """What a rank tells the others before a save. Only pipeline stages differ in it."""
 
     metas: dict[str, str]  # of each average
@@ -114,7 +114,7 @@ def _digest(key: str, value: Any) -> int:
                     f"{key} is a {type(value).__name__} with a DTensor inside, so only one rank's "
                     "shard would be stored. Keep DTensors in dicts and lists, outside any PerRank."
                 )
-            if _is_dense(item) and not dtensor.is_encoded(item) and not item.is_meta:
+            if _is_dense(item) and not dtensor.is_quantized(item) and not item.is_meta:
                 return f"{item.shape}{item.dtype}{comparing.fingerprint(item.detach().cpu())}"
             # A set's order differs by process, and whether equal strings are one object may too.
             if isinstance(item, set | frozenset):
@@ -133,7 +133,7 @@ class Capture:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.paths: dict[str, Path] = {}
+        self.paths: dict[str, KeyPath] = {}
         self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.pieces: list[Piece] = []
         self.described_models = Models()  # filled on rank 0
@@ -143,11 +143,11 @@ class Capture:
         self._held: dict[str, Held] = {}
         self._loadable: set[int] = set()  # the digests of the values that were tried
         self._roles: dict[str, Role] = {}
-        self._averages: dict[str, tuple[Engine, Scan]] = {}
-        self._metas: dict[str, tuple[Path, str]] = {}
-        self._models: dict[str, _Model] = {}
+        self._averages: dict[str, tuple[Average, Scan]] = {}
+        self._metas: dict[str, tuple[KeyPath, str]] = {}
+        self._models: dict[str, _CapturedModel] = {}
 
-    def add(self, path: Path, value: Any, role: Role) -> Node:
+    def add(self, path: KeyPath, value: Any, role: Role) -> Node:
         """Add one item, and return its leaf."""
         key = tree.flat(path)
         while key in self.paths:  # {1: ..., "1": ...}, which DCP would refuse
@@ -185,14 +185,14 @@ class Capture:
                 # If its mesh has all ranks, no other can claim these chunks, and none need ask.
                 if layouts.mesh_size(value) != self.ranks.size:
                     self._held[key] = Held(value, chunks, compare=True)
-        return tree.LEAF, key, layouts.placed(value)
+        return tree.LEAF, key, layouts.placements_text(value)
 
-    def add_nested(self, path: Path, value: object, role: Role, outline: bool = True) -> None:
+    def add_nested(self, path: KeyPath, value: object, role: Role, outline: bool = True) -> None:
         """Add any value, so that it can be loaded as it is."""
 
         roles = set()
 
-        def store(inner: Path, item: object, among_weights: bool) -> Node:
+        def store(inner: KeyPath, item: object, among_weights: bool) -> Node:
             # In a wrapper of the user's, a model's buffers cannot be told from its parameters.
             of_model = role is Role.PLAIN and (among_weights or dtensor.is_sharded(item))
             roles.add(own := Role.BUFFER if of_model and _is_dense(item) else role)
@@ -205,11 +205,11 @@ class Capture:
             self.add((tree.OUTLINES + tree.flat(path),), node, role if is_plain else Role.UNCHECKED)
 
     def add_average(
-        self, path: Path, engine: Engine, narrow: Callable[[str, Tensor], Tensor] | None = None
+        self, path: KeyPath, average: Average, narrow: Callable[[str, Tensor], Tensor] | None = None
     ) -> Scan:
         """`narrow` gives what to store in place of a parameter's average."""
-        scan = engine.scan_live("save the average")
-        state = engine.state(scan)
+        scan = average.scan_live("save the average")
+        state = average.state(scan)
         for name, shard in state["shadow"].items():
             role = role_of(scan.by_name[name])
             if narrow and role is Role.WEIGHT:
@@ -219,21 +219,21 @@ class Capture:
             self.add((*path, "target", name), tensor, Role.UNCHECKED)
         for name in ("step", "num_updates"):
             self.add((*path, name), state[name], Role.UNCHECKED)
-        self._averages[tree.flat(path)] = engine, scan
+        self._averages[tree.flat(path)] = average, scan
         self._metas[tree.flat(path)] = path, state["meta"]
         return scan
 
     def describe_model(self, key: str, scan: Scan, tracked: frozenset[str]) -> dict[str, Any]:
         """Note what an export will need to know when it has no model. Returns the state dict."""
         same = [model.state for model in self._models.values() if model.scan.parts == scan.parts]
-        self._models[key] = _Model(scan, same[0] if same else scan.state_dict(), tracked)
+        self._models[key] = _CapturedModel(scan, same[0] if same else scan.state_dict(), tracked)
         return self._models[key].state
 
     def settle(self) -> None:
         """Collective. Check that the ranks' values belong together, and share out the writing."""
         ranks = self.ranks
         agreement.require_one_average(ranks, self._averages)
-        own = _Stage({key: meta for key, (_, meta) in self._metas.items()}, {})
+        own = _StageInfo({key: meta for key, (_, meta) in self._metas.items()}, {})
         for key, (scan, state, _) in self._models.items():
             own.models[key] = _StageModel(scan.sources(state), specs_of(state))
         stages = [stage for _, stage in ranks.distinct(own)]
@@ -295,7 +295,7 @@ class Capture:
                     return f"{key}.{name.removesuffix(f'.{first.name}')}"
         return None
 
-    def _describe(self, stages: list[_Stage]) -> None:
+    def _describe(self, stages: list[_StageInfo]) -> None:
         described = self.described_models
         for key, (_, scan) in self._averages.items():
             described.own_model[key] = self._key_of_model(scan)
@@ -318,7 +318,7 @@ class Capture:
             is_its_models = folders[question] == described.libraries.get(
                 described.own_model.get(key) or ""
             )
-            if folders[question] != vars(Folder()) and not is_its_models:
+            if folders[question] != vars(ModelFolder()) and not is_its_models:
                 described.libraries[key] = folders[question]
 
     def copy_to_host(self) -> None:

@@ -14,10 +14,10 @@ _MEMBERS = ("params", "param_names")
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _HARMLESS = (*IMPLEMENTATION, "train_mode")
 
-Options = Mapping[str, Any]  # a parameter group's, such as `lr`
+GroupOptions = Mapping[str, Any]  # a parameter group's, such as `lr`
 
 
-def group_options(group: Options) -> dict[str, Any]:
+def group_options(group: GroupOptions) -> dict[str, Any]:
     """A group's settings, with tensors on the host, so that they open on any machine."""
 
     def on_host(value: Any) -> Any:
@@ -28,16 +28,16 @@ def group_options(group: Options) -> dict[str, Any]:
     return {key: on_host(value) for key, value in group.items() if key not in _MEMBERS}
 
 
-def _differences(one: Options, other: Options) -> list[str]:
+def _differences(one: GroupOptions, other: GroupOptions) -> list[str]:
     return [key for key in one if key in other and repr(one[key]) != repr(other[key])]
 
 
-def _shown(options: Options, keys: Sequence[str]) -> str:
+def _shown(options: GroupOptions, keys: Sequence[str]) -> str:
     return listing((f"{key}={options[key]}" for key in keys), 10)
 
 
 def check_options(
-    optimizer: Optimizer, options: Options, saved_by_name: Mapping[str, Options]
+    optimizer: Optimizer, options: GroupOptions, saved_by_name: Mapping[str, GroupOptions]
 ) -> None:
     """For one group, which a load gives the saved options of its first parameter."""
     name, saved = next(iter(saved_by_name.items()))

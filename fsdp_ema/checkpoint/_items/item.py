@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-from ..._core.average.holder import TopLevelOnly
+from ..._core.average.holder import NotPicklable
 from .capture import Capture
-from .plan import Plan
+from .plan import LoadPlan
 
 
-class Item(TopLevelOnly, ABC):
+class Item(NotPicklable, ABC):
     """Averages, models, optimizers and other values each know how they are stored.
 
     These methods are for `save` and `load` to call, and are no part of the released interface.
@@ -18,8 +18,8 @@ class Item(TopLevelOnly, ABC):
         """Add this rank's part of the value under `key`."""
 
     @abstractmethod
-    def plan_load(self, key: str, plan: Plan) -> None:
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check what is stored under `key`, and add the steps that load it. Change nothing."""
 
-    def plan_absence(self, plan: Plan) -> None:
+    def plan_absence(self, plan: LoadPlan) -> None:
         """Called in place of `plan_load` if the key is optional, and the checkpoint lacks it."""

@@ -14,7 +14,7 @@ from ..._core.torch import comparing, dtensor, module_internals, overwriting, re
 from ...errors import EMAError
 from .capture import Capture, Role, role_of
 from .item import Item
-from .plan import Plan
+from .plan import LoadPlan
 from .restorer import Restorer
 
 
@@ -95,17 +95,17 @@ class ModelState(Item, Stateful):
         scan = self._scan()
         trainable = frozenset(name for name, e in scan.by_name.items() if e.requires_grad)
         state = capture.describe_model(key, scan, trainable)
-        for name, origin in scan.origins(state).items():
-            role = role_of(origin) if origin else Role.BUFFER
+        for name, entry in scan.entries_by_key(state).items():
+            role = role_of(entry) if entry else Role.BUFFER
             if is_extra_state(name):
                 role = Role.UNCHECKED
             capture.add_nested((key, name), state[name], role)
 
-    def plan_load(self, key: str, plan: Plan) -> None:
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check the stored names, shapes and ties. For `load` to call."""
         scan, reader = self._scan(), plan.reader
         state = scan.state_dict()
-        origins = scan.origins(state)
+        entries = scan.entries_by_key(state)
         weights = {}
         for name, value in state.items():
             if isinstance(value, Tensor) and not is_extra_state(name):
@@ -117,15 +117,15 @@ class ModelState(Item, Stateful):
         # Dense weights are filled in place. Sparse ones and extra state are built anew.
         reader.prefetch(key)
         for name, tensor in weights.items():
-            origin, spec = origins[name], reader.spec(f"{key}.{name}")
-            is_resized = origin and spec and spec.shape != tensor.shape and _may_resize(origin)
+            entry, spec = entries[name], reader.spec(f"{key}.{name}")
+            is_resized = entry and spec and spec.shape != tensor.shape and _may_resize(entry)
             if tensor.layout == torch.strided and not is_resized:
-                plan.read_later(f"{key}.{name}", tensor, is_buffer=not origin or origin.is_buffer)
+                plan.read_later(f"{key}.{name}", tensor, is_buffer=not entry or entry.is_buffer)
         restorer, built_anew = Restorer(plan, in_place=False), {}
         for name, value in state.items():
             if f"{key}.{name}" not in plan.into:
                 built_anew[name] = restorer.restore(f"{key}.{name}", value)
-        _check_ties(key, weights, origins, plan)
+        _check_ties(key, weights, entries, plan)
         plan.watch(key, _refuse_extra)
 
         def load() -> None:
@@ -152,7 +152,7 @@ def _names_by_tensor(tensor_of: Mapping[str, object]) -> list[list[str]]:
 
 
 def _check_ties(
-    key: str, state: Mapping[str, Tensor], ties: Mapping[str, Entry | None], plan: Plan
+    key: str, state: Mapping[str, Tensor], ties: Mapping[str, Entry | None], plan: LoadPlan
 ) -> None:
     """Compare which names share a tensor in the model with which did when it was saved."""
     reader = plan.reader

@@ -26,7 +26,7 @@ from .._format.contents import StoredSpec
 from .capture import Capture, Role
 from .group_options import IMPLEMENTATION, check_options, group_options
 from .item import Item
-from .plan import Plan
+from .plan import LoadPlan
 from .trial_step import blank_state
 
 
@@ -40,7 +40,7 @@ def may_be_infinite(key: str) -> bool:
 _FURTHER = "__further_keys__"
 
 
-class Settings(NamedTuple):
+class ParameterSettings(NamedTuple):
     """What is stored beside one parameter's state.
 
     It is stored as a plain tuple. DCP keeps a tuple in one piece, so the keys of the options need
@@ -60,7 +60,7 @@ class _Member(NamedTuple):
     group: dict[str, Any]
     optimizer: Optimizer
     state: dict[Any, Any]
-    settings: Settings
+    settings: ParameterSettings
 
 
 class OptimizerState(Item, Stateful):
@@ -113,7 +113,7 @@ class OptimizerState(Item, Stateful):
                 options = group_options(numbered)
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
                     own = dict(packed["state"].get(number, {}))
-                    settings = Settings(bool(own), options, shared)
+                    settings = ParameterSettings(bool(own), options, shared)
                     yield _Member(names[id(parameter)], parameter, group, optimizer, own, settings)
                     shared = {}
 
@@ -149,11 +149,13 @@ class OptimizerState(Item, Stateful):
         Raises:
             EMAError: It is the state of another kind of optimizer.
         """
-        settings = {name: Settings(*stored) for name, stored in state["settings"].items()}
+        settings = {name: ParameterSettings(*stored) for name, stored in state["settings"].items()}
         self._check_options(list(self._members()), settings)
         self._load(state["state"], settings)
 
-    def _check_options(self, members: list[_Member], settings: Mapping[str, Settings]) -> None:
+    def _check_options(
+        self, members: list[_Member], settings: Mapping[str, ParameterSettings]
+    ) -> None:
         for optimizer in self._optimizers:
             saved: dict[int, dict[str, Any]] = {id(group): {} for group in optimizer.param_groups}
             for member in members:
@@ -163,7 +165,7 @@ class OptimizerState(Item, Stateful):
                 if saved[id(group)]:
                     check_options(optimizer, group_options(group), saved[id(group)])
 
-    def _load(self, state: Mapping[str, Any], settings: Mapping[str, Settings]) -> None:
+    def _load(self, state: Mapping[str, Any], settings: Mapping[str, ParameterSettings]) -> None:
         """Turn the state by name into torch's state by position, and load that."""
         names = self._names()
         for optimizer in self._optimizers:
@@ -204,7 +206,7 @@ class OptimizerState(Item, Stateful):
     def _kinds(self) -> list[str]:
         return sorted({type(optimizer).__name__ for optimizer in self._optimizers})
 
-    def plan_load(self, key: str, plan: Plan) -> None:
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check that the stored state fits. For `load` to call."""
         reader, members = plan.reader, list(self._members())
         if not reader.under(f"{key}.settings") and not reader.under(f"{key}.param_groups"):
@@ -249,18 +251,20 @@ def _undo_casts(optimizer: Optimizer, loaded: Mapping[Tensor, Mapping[Any, Any]]
                 optimizer.state[parameter][key] = saved.to(cast.device)
 
 
-def _read_settings(key: str, members: list[_Member], plan: Plan) -> dict[str, Settings]:
+def _read_settings(
+    key: str, members: list[_Member], plan: LoadPlan
+) -> dict[str, ParameterSettings]:
     reader, settings = plan.reader, {}
     # A run that adopts this package has what torch's get_optimizer_state_dict() gave: groups that
     # list their parameters by name.
     for group in reader.subtree(f"{key}.param_groups"):
         for name in group["params"]:
             stepped = bool(reader.under(f"{key}.state.{name}"))
-            settings[name] = Settings(stepped, group_options(group), {})
+            settings[name] = ParameterSettings(stepped, group_options(group), {})
     stored_keys = reader.under(f"{key}.settings")
     for member in members:
         if member.name in stored_keys:
-            settings[member.name] = Settings(*plan.read(stored_keys[member.name]))
+            settings[member.name] = ParameterSettings(*plan.read(stored_keys[member.name]))
     return settings
 
 
@@ -269,7 +273,7 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 
 
 def _expected_state(
-    member: _Member, options: dict[str, Any], prefix: str, plan: Plan
+    member: _Member, options: dict[str, Any], prefix: str, plan: LoadPlan
 ) -> dict[Any, Any]:
     """State to load into: the optimizer's own, or else that of a trial step. It may be empty."""
     if member.state:
@@ -287,7 +291,7 @@ def _expected_state(
     return blank_state(member.optimizer, group, parameter)
 
 
-def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Plan) -> Any:
+def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: LoadPlan) -> Any:
     """One parameter's state, with tensors that the plan is going to fill."""
     reader = plan.reader
     expected = _expected_state(member, options, prefix, plan)
@@ -301,7 +305,7 @@ def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Pla
             "and options of the saved run, or leave it out of the state to start it fresh."
         )
 
-    def place(key: str) -> Any:
+    def plan_value(key: str) -> Any:
         spec = reader.spec(key)
         if spec is None:
             return plan.read(key)
@@ -311,7 +315,7 @@ def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Pla
         plan.read_later(key, tensor)
         return tensor
 
-    return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), place)
+    return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), plan_value)
 
 
 def _new_state(key: str, spec: StoredSpec, member: _Member) -> Tensor:

@@ -10,7 +10,7 @@ from ..._core.torch import overwriting
 from .._format import tree
 from .capture import Capture, Role
 from .item import Item
-from .plan import Plan
+from .plan import LoadPlan
 from .restorer import refill
 
 PER_RANK = "__ranks__"  # the slot in which a PerRank has the world size
@@ -57,7 +57,7 @@ class PerRank(Item):
         capture.add((key, f"rank{capture.ranks.rank}"), (state,), Role.UNCHECKED)
         capture.add((key, PER_RANK), capture.ranks.size, Role.UNCHECKED)
 
-    def plan_load(self, key: str, plan: Plan) -> None:
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Read this rank's state, or else every rank's. For `load` to call."""
         reader, ranks = plan.reader, plan.ranks
         if not reader.has(key):
@@ -78,14 +78,14 @@ class PerRank(Item):
         )
         plan.steps.append(lambda: self._go_without(saved))
 
-    def plan_absence(self, plan: Plan) -> None:
+    def plan_absence(self, plan: LoadPlan) -> None:
         """Note that nothing was restored. For `load` to call."""
         plan.steps.append(lambda: self._go_without(None))
 
     def _go_without(self, saved: list[Any] | None) -> None:
         self.restored, self.saved = False, saved
 
-    def _take(self, state: Any, plan: Plan) -> None:
+    def _take(self, state: Any, plan: LoadPlan) -> None:
         value = self.value
         if isinstance(value, torch.Generator):
             value.set_state(state)
@@ -96,7 +96,7 @@ class PerRank(Item):
         self.restored, self.saved = True, None
 
 
-def _in_place(current: Any, saved: Any, plan: Plan) -> Any:
+def _in_place(current: Any, saved: Any, plan: LoadPlan) -> Any:
     """`saved`, in the containers and tensors of `current` wherever those fit and are free."""
     is_mutable = isinstance(saved, Tensor | dict | list)
     if type(current) is not type(saved) or not is_mutable or not plan.take(current):

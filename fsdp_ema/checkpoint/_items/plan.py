@@ -9,7 +9,7 @@ from ..._base.dtypes import dtype_name
 from ..._base.messages import listing
 from ..._comm.ranks import Ranks
 from ..._core.torch import overwriting, tensors, version_counters
-from ..._core.torch.aliasing import Register
+from ..._core.torch.aliasing import MemoryIndex
 from ...errors import EMAError, warn
 from .._format.filling import Filling
 from .._format.reader import Reader
@@ -27,7 +27,7 @@ def _rounded(reader: Reader, into: dict[str, Tensor]) -> list[str]:
     return rounded
 
 
-class Plan:
+class LoadPlan:
     """Items say what to read into where, and what to call afterwards."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Plan:
         self._claimed: set[str] = set()
         self._apart: list[dict[str, Tensor]] = []
         self._fillings: list[Filling] = []
-        self._filled: Register[None] = Register()
+        self._filled: MemoryIndex[None] = MemoryIndex()
         self._watched: dict[str, Callable[[list[str]], None] | None] = {}
 
     def read(self, key: str) -> Any:

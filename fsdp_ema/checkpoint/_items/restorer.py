@@ -12,10 +12,10 @@ from ..._core.torch import comparing, dtensor, layouts, module_internals, overwr
 from .._format import tree
 from .._format.contents import StoredSpec
 from .._format.tree import Node
-from .plan import Plan
+from .plan import LoadPlan
 
 # Called once the tensors are read, it gives the loaded value.
-Later = Callable[[], Any]
+Deferred = Callable[[], Any]
 
 _SAME_STATE = "Load a checkpoint of the same model and state."
 
@@ -35,14 +35,14 @@ class Restorer:
     """Plans to turn the present value into the saved one, filling the tensors that fit.
 
     A load changes nothing until every rank has checked everything. So each method only tells the
-    plan what to read, and returns a `Later` that builds the value afterwards. With `in_place`, the
-    present lists and mappings are refilled, since the caller may hold references to them.
+    plan what to read, and returns a `Deferred` that builds the value afterwards. With `in_place`,
+    the present lists and mappings are refilled, since the caller may hold references to them.
     """
 
-    def __init__(self, plan: Plan, in_place: bool) -> None:
+    def __init__(self, plan: LoadPlan, in_place: bool) -> None:
         self._plan, self._reader, self._in_place = plan, plan.reader, in_place
 
-    def restore(self, prefix: str, current: object) -> Later:
+    def restore(self, prefix: str, current: object) -> Deferred:
         if outline := self._reader.outline(prefix):
             return self._node(outline, current)
         # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
@@ -54,24 +54,24 @@ class Restorer:
             return self._leaf(prefix, None, current, False)
         return self._by_present_keys(prefix, current)
 
-    def _node(self, node: Node, current: object, is_weight: bool = False) -> Later:
+    def _node(self, node: Node, current: object, is_weight: bool = False) -> Deferred:
         kind, *fields = node
         if kind == tree.LEAF:
-            key, placed = fields
-            return self._leaf(key, placed, current, is_weight)
+            key, placements = fields
+            return self._leaf(key, placements, current, is_weight)
         if kind == tree.MAP:
             twin, slots = fields
             return self._mapping(twin, dict(slots), current)
         return self._list(fields[0], current)
 
-    def _list(self, saved: list[Node], current: Any) -> Later:
+    def _list(self, saved: list[Node], current: Any) -> Deferred:
         is_list = isinstance(current, list)
         present = dict(enumerate(current)) if is_list else {}
         items = [self._node(node, present.get(index)) for index, node in enumerate(saved)]
         container = current if is_list and self._may_refill(current) else []
         return lambda: refill(container, [item() for item in items])
 
-    def _mapping(self, twin: Any, saved: dict[Any, Node], current: Any) -> Later:
+    def _mapping(self, twin: Any, saved: dict[Any, Node], current: Any) -> Deferred:
         """`twin` is an empty mapping of the saved type, or None if that could not be stored."""
         present = dict(current) if isinstance(current, Mapping) else {}
         of_module = module_internals.is_module_state(current)
@@ -107,13 +107,13 @@ class Restorer:
                 kept[key] = node
         return kept
 
-    def _leaf(self, key: str, placed: str | None, current: Any, is_weight: bool) -> Later:
+    def _leaf(self, key: str, placements: str | None, current: Any, is_weight: bool) -> Deferred:
         plan, spec = self._plan, self._reader.spec(key)
         is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
         if is_tensor:
             layouts.require_known_sharding(key, current)
         same_shape = is_tensor and spec and not current.is_meta and current.shape == spec.shape
-        if spec and same_shape and plan.is_filled(current) and not dtensor.is_encoded(current):
+        if spec and same_shape and plan.is_filled(current) and not dtensor.is_quantized(current):
             return self._tied(key, spec, current)
         if is_tensor and (is_weight or tree.is_weight(current)):
             plan.read_later(key, current, is_buffer=True)  # it must fit: a model holds this memory
@@ -127,14 +127,14 @@ class Restorer:
         if is_fillable and current.dtype == spec.dtype:
             plan.read_later(key, current)
             return lambda: current
-        fresh = self._new_tensor(key, spec, placed, current if is_tensor else None)
+        fresh = self._new_tensor(key, spec, placements, current if is_tensor else None)
         plan.read_later(key, fresh)
         if is_fillable and current.is_floating_point() and fresh.is_floating_point():
             # Something else may hold its memory, as a model does that of a detached weight.
             plan.steps.append(partial(overwriting.overwrite, current, fresh))
         return lambda: fresh
 
-    def _tied(self, key: str, spec: StoredSpec, current: Tensor) -> Later:
+    def _tied(self, key: str, spec: StoredSpec, current: Tensor) -> Deferred:
         """For a tensor whose memory another key fills. It stays tied only if the values agree."""
         own = dtensor.empty_like(current, spec.dtype)
         self._plan.read_later(key, own)
@@ -146,13 +146,13 @@ class Restorer:
         return choose
 
     def _new_tensor(
-        self, key: str, spec: StoredSpec, placed: str | None, current: Tensor | None
+        self, key: str, spec: StoredSpec, placements: str | None, current: Tensor | None
     ) -> Tensor:
         shape, dtype = spec
-        if placed and current is None:
+        if placements and current is None:
             # An optimizer's own state_dict() is empty at first, and its state goes as the weights.
             for known in self._plan.into.values():
-                if (known.shape, layouts.placed(known)) == (shape, placed):
+                if (known.shape, layouts.placements_text(known)) == (shape, placements):
                     return dtensor.empty_like(known, dtype)
             self._plan.differences.append(
                 f"{key} was saved as a DTensor, and comes back whole. To get it sharded, put a "
@@ -161,10 +161,10 @@ class Restorer:
         device = "cpu" if current is None or current.is_meta else current.device
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def _by_present_keys(self, prefix: str, current: object) -> Later:
+    def _by_present_keys(self, prefix: str, current: object) -> Deferred:
         """With no outline, as in format 1 or another tool's checkpoint, go by what is here."""
         reader, holder, missing = self._reader, {prefix: current}, []
-        steps: list[tuple[Any, Any, Later]] = []
+        steps: list[tuple[Any, Any, Deferred]] = []
         for path, container, slot in tree.leaves(holder, prefix, (prefix,)):
             key, value = tree.flat(path), container[slot]
             if key in reader or reader.under(key):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ..._core.average.holder import HasEngine, engine_of
+from ..._core.average.holder import HasAverage, average_of
 from .average_item import AverageItem
 from .item import Item
 from .model_state import ModelState
@@ -20,8 +20,8 @@ def _item(state: Mapping[str, Any], key: str) -> Item:
             f"state[{key!r}] is a bare optimizer, whose state DCP would drop on loading. "
             "Pass checkpoint.OptimizerState(model, optimizer)."
         )
-    if isinstance(value, HasEngine):
-        return AverageItem(engine_of(value))
+    if isinstance(value, HasAverage):
+        return AverageItem(average_of(value))
     if isinstance(value, nn.Module):
         return ModelState(value)
     return value if isinstance(value, Item) else ValueItem(state, key)
@@ -40,7 +40,7 @@ def items_of(state: object) -> dict[str, Item]:
     items: dict[str, Item] = {}
     for key in sorted(state):
         group = state[key] if isinstance(state[key], Mapping) else {}
-        if group and all(isinstance(each, HasEngine | Item) for each in group.values()):
+        if group and all(isinstance(each, HasAverage | Item) for each in group.values()):
             # A dict of averages: each is an item of its own, under the key that DCP would give it.
             members = {f"{key}.{name}": each for name, each in group.items()}
             items |= {name: _item(members, name) for name in sorted(members)}

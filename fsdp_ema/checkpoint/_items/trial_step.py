@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from ..._core.torch import dtensor
 from ..._process.random_state import same_random_state
 from . import torch_internals
-from .group_options import Options
+from .group_options import GroupOptions
 
 
-def blank_state(optimizer: Optimizer, group: Options, parameter: Tensor) -> dict[Any, Any]:
+def blank_state(optimizer: Optimizer, group: GroupOptions, parameter: Tensor) -> dict[Any, Any]:
     """State with the shapes, classes and placements that a first step gives.
 
     Torch steps the optimizer itself to get them, which fires hooks and moves Adam's count. This

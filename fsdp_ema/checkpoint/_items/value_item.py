@@ -10,7 +10,7 @@ from .._format import tree
 from .capture import Capture, Role
 from .item import Item
 from .per_rank import PER_RANK, advice_on_missing
-from .plan import Plan
+from .plan import LoadPlan
 from .restorer import Restorer
 
 
@@ -42,7 +42,7 @@ class ValueItem(Item):
     def capture(self, key: str, capture: Capture) -> None:
         capture.add_nested((key,), self._data(), Role.PLAIN)
 
-    def plan_load(self, key: str, plan: Plan) -> None:
+    def plan_load(self, key: str, plan: LoadPlan) -> None:
         if f"{key}.{PER_RANK}" in plan.reader:
             raise EMAError(
                 f"{key!r} was saved for each rank in {plan.reader.path}. Wrap it in "

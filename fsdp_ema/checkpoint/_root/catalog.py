@@ -23,7 +23,7 @@ from .folder_names import CHECKPOINT, FROZEN, SNAPSHOT, SUMMARY, UNFINISHED, ste
 last_steps: dict[Location, int] = {}
 
 
-class Saved(NamedTuple):
+class SavedCheckpoint(NamedTuple):
     order: int
     path: Location
     step: int
@@ -31,13 +31,13 @@ class Saved(NamedTuple):
     tags: list[str]
 
     @classmethod
-    def of(cls, path: Location, record: Manifest) -> "Saved":
+    def of(cls, path: Location, record: Manifest) -> "SavedCheckpoint":
         return cls(record.order, path, record.step, record.finite, record.tags)
 
     def damage(self) -> Damaged | None:
         """What the manifest and the sizes of the files give away."""
         try:
-            filesystem.look_twice(self._require_complete)
+            filesystem.retry_once(self._require_complete)
         except Damaged as error:
             return error
         return None
@@ -55,16 +55,16 @@ class Catalog:
     def __init__(self, root: Location, pattern: str = CHECKPOINT, is_quick: bool = False) -> None:
         """With `is_quick`, as for a save, only the head of a manifest on a disk is read."""
         self.root = root
-        self._present = filesystem.look_twice(lambda: filesystem.children(root))
-        if filesystem.of(root).has_stale_listings or not self._present:
-            self._present |= filesystem.look_twice(lambda: filesystem.children(root))
+        self._present = filesystem.retry_once(lambda: filesystem.children(root))
+        if filesystem.storage_for(root).has_stale_listings or not self._present:
+            self._present |= filesystem.retry_once(lambda: filesystem.children(root))
         self.is_one_checkpoint = manifest.METADATA in self._present
-        self.saved: list[Saved] = []  # oldest first
+        self.saved: list[SavedCheckpoint] = []  # oldest first
         self.damaged: list[Damaged] = []
         self._denied: dict[str, OSError] = {}  # they may be sound, but cannot be read
         self._others: list[str] = []
         known = self._summary() if pattern == CHECKPOINT else {}
-        reads_heads = is_quick and not filesystem.of(root).is_remote
+        reads_heads = is_quick and not filesystem.storage_for(root).is_remote
         unread = []
         for name in sorted(name for name, size in self._present.items() if size is None):
             if not re.fullmatch(pattern, name):
@@ -77,7 +77,7 @@ class Catalog:
                 and (head := manifest.read_head(root / name))
                 and head.step == step_in(name)
             ):
-                self.saved.append(Saved.of(root / name, head))
+                self.saved.append(SavedCheckpoint.of(root / name, head))
             else:
                 unread.append(name)
         manifests = filesystem.read_each([root / name / manifest.NAME for name in unread])
@@ -97,7 +97,7 @@ class Catalog:
                 data = filesystem.read(path / manifest.NAME)
             assert data is not None
             if manifest.stated_step(data) in (step_in(name), None):
-                self.saved.append(Saved.of(path, record or manifest.decode(data, path)))
+                self.saved.append(SavedCheckpoint.of(path, record or manifest.decode(data, path)))
             else:
                 self._others.append(name)  # a renamed copy
         except FileNotFoundError:
@@ -125,11 +125,13 @@ class Catalog:
         for reason in (*denied, *reasons):
             warn(f"{doing}, and passing over another: {reason}")
 
-    def _summary(self) -> dict[str, Saved]:
+    def _summary(self) -> dict[str, SavedCheckpoint]:
         with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
             if SUMMARY in self._present:
                 rows = json.loads(filesystem.read(self.root / SUMMARY)).items()
-                return {name: Saved(row[0], self.root / name, *row[1:]) for name, row in rows}
+                return {
+                    name: SavedCheckpoint(row[0], self.root / name, *row[1:]) for name, row in rows
+                }
         return {}
 
     def summary(self) -> bytes:
@@ -139,7 +141,7 @@ class Catalog:
     def next_order(self) -> int:
         return 1 + max((each.order for each in self.saved), default=0)
 
-    def strangers(self, after: int | None = None) -> list[str]:
+    def foreign_folders(self, after: int | None = None) -> list[str]:
         """Folders with a checkpoint that `save` did not leave so. With `after`, only those whose
         name has a higher step."""
         found = []
@@ -150,7 +152,7 @@ class Catalog:
                         found.append(name)
         return found
 
-    def stranger_note(self, names: list[str]) -> str:
+    def foreign_folder_note(self, names: list[str]) -> str:
         return (
             f"{self.root} has {listing(names)}, which checkpoint.save did not write under that "
             f"name, or whose {manifest.NAME} was lost or changed since. To go on from one, give "

@@ -29,7 +29,7 @@ from .folder_names import CHECKPOINT, FROZEN, SNAPSHOT, SUMMARY, UNFINISHED
 _REPLACED = ".replaced"
 
 
-class Stage(NamedTuple):
+class StagingFolder(NamedTuple):
     """Where the files of one save go. Each save has new names: a rank of a killed run may still be
     writing to the last ones."""
 
@@ -50,7 +50,7 @@ def housekeeping(doing: str) -> Iterator[None]:
         warn(f"Could not {doing}: {cause(error)}")
 
 
-class Commit(ABC, Generic[Where]):
+class CheckpointCommit(ABC, Generic[Where]):
     """One write of the checkpoint `path`. It holds the root's lock until `lock.release()`."""
 
     def __init__(self, path: Where) -> None:
@@ -60,8 +60,8 @@ class Commit(ABC, Generic[Where]):
         self.lock = WriterLock(self.root / ".writer")
 
     def _refuse_foreign(self, present: Listing) -> None:
-        place = filesystem.of(self.path)
-        is_other = place.is_link(self.path) or (place.renames and place.is_file(self.path))
+        storage = filesystem.storage_for(self.path)
+        is_other = storage.is_link(self.path) or (storage.renames and storage.is_file(self.path))
         if is_other or (present and manifest.NAME not in present):
             raise EMAError(
                 f"{self.path} exists and was not written by checkpoint.save, so it will not be "
@@ -69,7 +69,7 @@ class Commit(ABC, Generic[Where]):
             )
 
     @abstractmethod
-    def begin(self) -> Stage:
+    def begin(self) -> StagingFolder:
         """Clear what killed saves left, and make room to write."""
 
     @abstractmethod
@@ -84,12 +84,12 @@ class Commit(ABC, Generic[Where]):
         """Delete another checkpoint of the root, so that half of it is never found."""
 
 
-class _ByRename(Commit[Path]):
+class _DiskCommit(CheckpointCommit[Path]):
     @property
-    def _stage(self) -> Path:
+    def _staging(self) -> Path:
         return self.root / f".saving-{self._id}"
 
-    def begin(self) -> Stage:
+    def begin(self) -> StagingFolder:
         names = list(filesystem.children(self.root))
         self.lock.confirm()
         for name in names:
@@ -99,8 +99,8 @@ class _ByRename(Commit[Path]):
                 elif re.fullmatch(rf"step-\d+\{_REPLACED}", name):
                     self._finish_replacing(self.root / name)
         self._refuse_foreign(filesystem.children(self.path))
-        disk.make_stage(self._stage, is_committed_whole=True)
-        return Stage(self._stage.name)
+        disk.make_staging_folder(self._staging, is_committed_whole=True)
+        return StagingFolder(self._staging.name)
 
     def _finish_replacing(self, old: Path) -> None:
         """Delete the checkpoint that was moved aside, or put it back if no new one came."""
@@ -118,25 +118,25 @@ class _ByRename(Commit[Path]):
         self.delete(old)
 
     def finish(self, record: bytes) -> None:
-        filesystem.write(self._stage / manifest.NAME, record)
+        filesystem.write(self._staging / manifest.NAME, record)
         self.lock.confirm()
         old = self.path.with_name(self.path.name + _REPLACED)
         if (self.path / manifest.NAME).exists():
             self.path.rename(old)
         try:
-            disk.publish(self._stage, self.path)
+            disk.publish(self._staging, self.path)
         finally:
             with housekeeping(f"clear up {old}"):
                 self._finish_replacing(old)
 
     def abort(self) -> None:
-        filesystem.of(self.root).remove_tree(self._stage)
+        filesystem.storage_for(self.root).remove_tree(self._staging)
 
     def delete(self, old: Path) -> None:
         disk.discard_folder(old, ".deleting-")
 
 
-class _ByManifest(Commit[Url]):
+class _StoreCommit(CheckpointCommit[Url]):
     """A job that was overtaken may still have a request on its way, which can land at any time.
 
     It does no harm to a file with a name of that job's own. The names that jobs share are changed
@@ -145,7 +145,7 @@ class _ByManifest(Commit[Url]):
 
     def _replace(self, file: Url, data: bytes | None) -> None:
         """Any job that overtakes us after the check of the lock changes the file's version."""
-        store = cast(ObjectStore, filesystem.of(file))
+        store = cast(ObjectStore, filesystem.storage_for(file))
         for is_last_try in (False, True):
             version = store.version(file)
             self.lock.confirm()
@@ -153,7 +153,7 @@ class _ByManifest(Commit[Url]):
             with nullcontext() if is_last_try else suppress(OSError):
                 return store.replace(file, version, data)
 
-    def begin(self) -> Stage:
+    def begin(self) -> StagingFolder:
         names = filesystem.children(self.root)
         for name in names:
             if re.fullmatch(rf"{re.escape(UNFINISHED)}({CHECKPOINT}|{SNAPSHOT}|{FROZEN})", name):
@@ -164,7 +164,7 @@ class _ByManifest(Commit[Url]):
             self._refuse_foreign(filesystem.children(self.path))
         filesystem.write(self.root / (UNFINISHED + self.path.name), b"")
         token = f".{self._id[:12]}"
-        return Stage(self.path.name, token, manifest.METADATA + token)
+        return StagingFolder(self.path.name, token, manifest.METADATA + token)
 
     def finish(self, record: bytes) -> None:
         self._replace(self.path / manifest.NAME, record)
@@ -184,14 +184,14 @@ class _ByManifest(Commit[Url]):
 
     def _tidy(self, folder: Url, record: Manifest | None = None) -> None:
         """Leave what the manifest names, or nothing if there is none. It can be run again."""
-        present, place = filesystem.children(folder), filesystem.of(folder)
+        present, storage = filesystem.children(folder), filesystem.storage_for(folder)
         is_damaged = False
         try:
             record = record or manifest.read(folder, present)
         except Damaged:
             is_damaged = True  # it is not known what belongs to the checkpoint, so all stays
         self.lock.confirm()
-        place.abort_uploads(folder)
+        storage.abort_uploads(folder)
         if record:
             if record.metadata_file != manifest.METADATA:  # dcp.load looks for the usual name
                 metadata = filesystem.read(folder / record.metadata_file)
@@ -204,12 +204,14 @@ class _ByManifest(Commit[Url]):
             files = [name for name, size in present.items() if size is not None]
             filesystem.remove(folder, [name for name in files if name != manifest.METADATA])
             for name in present.keys() - files:
-                place.remove_tree(folder / name)
+                storage.remove_tree(folder / name)
         if re.fullmatch(CHECKPOINT, folder.name):
             self._replace(self.root / SUMMARY, Catalog(self.root).summary())
         filesystem.remove(self.root, [UNFINISHED + folder.name])
 
 
-def open_commit(path: Location) -> Commit[Any]:
-    kind: type[Commit[Any]] = _ByRename if filesystem.of(path).renames else _ByManifest
+def open_commit(path: Location) -> CheckpointCommit[Any]:
+    kind: type[CheckpointCommit[Any]] = (
+        _DiskCommit if filesystem.storage_for(path).renames else _StoreCommit
+    )
     return kind(path)

@@ -11,21 +11,21 @@ from ..._storage import filesystem
 from ...errors import EMAError
 from .._format import manifest
 from .._format.reader import Reader
-from .catalog import Catalog, Saved
-from .commit import Commit, housekeeping
+from .catalog import Catalog, SavedCheckpoint
+from .commit import CheckpointCommit, housekeeping
 
 # Checking a checkpoint for lost files costs a listing, so only so many recent ones are checked.
 _RECENT = 10
 
 
-def _is_complete(checkpoint: Saved) -> bool:
+def _is_complete(checkpoint: SavedCheckpoint) -> bool:
     try:
         return checkpoint.damage() is None
     except OSError:
         return False
 
 
-def _is_sound(checkpoint: Saved) -> bool:
+def _passes_verify(checkpoint: SavedCheckpoint) -> bool:
     """It reads the whole checkpoint, which only a run that is in trouble ever asks for."""
     try:
         Reader(checkpoint.path).verify()
@@ -34,7 +34,7 @@ def _is_sound(checkpoint: Saved) -> bool:
     return True
 
 
-def _beyond_keep(newest_first: list[Saved], keep: int) -> list[Saved]:
+def _beyond_keep(newest_first: list[SavedCheckpoint], keep: int) -> list[SavedCheckpoint]:
     counted = 0
     for position, checkpoint in enumerate(newest_first):
         if counted == keep:
@@ -46,7 +46,9 @@ def _beyond_keep(newest_first: list[Saved], keep: int) -> list[Saved]:
     return []
 
 
-def _down_to_a_good_one(newest_first: list[Saved], is_good: Callable[[Saved], bool]) -> list[Saved]:
+def _down_to_a_good_one(
+    newest_first: list[SavedCheckpoint], is_good: Callable[[SavedCheckpoint], bool]
+) -> list[SavedCheckpoint]:
     # The oldest stays whether it is good or not, so it is never read.
     for position, checkpoint in enumerate(newest_first[:-1]):
         if is_good(checkpoint):
@@ -54,42 +56,46 @@ def _down_to_a_good_one(newest_first: list[Saved], is_good: Callable[[Saved], bo
     return newest_first
 
 
-def _needed_for_tags(newest_first: list[Saved], doomed: list[Saved]) -> list[Saved]:
+def _needed_for_tags(
+    newest_first: list[SavedCheckpoint], expired: list[SavedCheckpoint]
+) -> list[SavedCheckpoint]:
     """The newest holder of each tag, and older ones for as long as the newer have lost a file."""
     needed = []
-    for tag in {tag for checkpoint in doomed for tag in checkpoint.tags}:
+    for tag in {tag for checkpoint in expired for tag in checkpoint.tags}:
         holders = [checkpoint for checkpoint in newest_first if tag in checkpoint.tags]
         needed += _down_to_a_good_one(holders, _is_complete)
     return needed
 
 
-def _needed_to_resume(newest_first: list[Saved], doomed: list[Saved]) -> list[Saved]:
+def _needed_to_resume(
+    newest_first: list[SavedCheckpoint], expired: list[SavedCheckpoint]
+) -> list[SavedCheckpoint]:
     """A run that has diverged goes on saving, and must not prune its way back."""
     if newest_first[0].finite:
         return []
     # Format 1 does not say whether it is finite, so such a checkpoint stays, but does not count.
     may_be_finite = [checkpoint for checkpoint in newest_first if checkpoint.finite is not False]
-    if not any(checkpoint in doomed for checkpoint in may_be_finite):
+    if not any(checkpoint in expired for checkpoint in may_be_finite):
         return []
 
-    def can_be_resumed(checkpoint: Saved) -> bool:
-        return bool(checkpoint.finite) and _is_sound(checkpoint)
+    def can_be_resumed(checkpoint: SavedCheckpoint) -> bool:
+        return bool(checkpoint.finite) and _passes_verify(checkpoint)
 
     return _down_to_a_good_one(may_be_finite, can_be_resumed)
 
 
-def _is_unchanged(checkpoint: Saved) -> bool:
+def _is_unchanged(checkpoint: SavedCheckpoint) -> bool:
     """A last look before deleting: is it what the catalog took it for, and no link?"""
-    if filesystem.of(checkpoint.path).is_link(checkpoint.path):
+    if filesystem.storage_for(checkpoint.path).is_link(checkpoint.path):
         return False
     try:
         record = manifest.read(checkpoint.path)
     except EMAError:
         return False
-    return record is not None and Saved.of(checkpoint.path, record) == checkpoint
+    return record is not None and SavedCheckpoint.of(checkpoint.path, record) == checkpoint
 
 
-def prune(commit: Commit[Any], keep: int, step: int) -> None:
+def prune(commit: CheckpointCommit[Any], keep: int, step: int) -> None:
     """After the save of `step`. It spares each tag's newest holder, and the newest finite one."""
     catalog = Catalog(commit.root, is_quick=True)
     catalog.warn_of_passed_over(f"Keeping {keep} checkpoints")
@@ -101,9 +107,9 @@ def prune(commit: Commit[Any], keep: int, step: int) -> None:
     newest_first = [each for each in reversed(catalog.saved) if each.path.name not in ahead]
     if len(newest_first) <= keep:
         return
-    doomed = _beyond_keep(newest_first, keep)
-    spared = _needed_for_tags(newest_first, doomed) + _needed_to_resume(newest_first, doomed)
-    for checkpoint in reversed(doomed):
+    expired = _beyond_keep(newest_first, keep)
+    spared = _needed_for_tags(newest_first, expired) + _needed_to_resume(newest_first, expired)
+    for checkpoint in reversed(expired):
         if checkpoint in spared or checkpoint.path == commit.path:
             continue
         with housekeeping(f"delete the old checkpoint {checkpoint.path}"):

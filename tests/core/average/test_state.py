@@ -11,7 +11,7 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from fsdp_ema._core.average import loading
-from fsdp_ema._core.average.holder import engine_of
+from fsdp_ema._core.average.holder import average_of
 from models import Net, adam, follow, full_state, sharded_net, train, whole
 from ranks import barrier, on_shared_ranks, rank
 from reference import Reference, assert_close, assert_same
@@ -168,7 +168,7 @@ def loaders(saved, tmp_path):
     return [
         lambda ema: checkpoint.load({"ema": ema}, path),
         lambda ema: ema.load_state_dict(state),
-        lambda ema: loading.plan_state(engine_of(ema), state, reset_missing=True)(),  # Lightning's
+        lambda ema: loading.plan_state(average_of(ema), state, reset_missing=True)(),  # Lightning's
     ]
 
 

@@ -27,7 +27,7 @@ def test_parameters_over_one_memory_are_one_tie(tmp_path):
 
 
 def test_which_views_overlap():
-    matrix, register = torch.zeros(4, 4), aliasing.Register()
+    matrix, register = torch.zeros(4, 4), aliasing.MemoryIndex()
     for label, view in {"column": matrix[:, 0], "corner": matrix[3, 2:], "other": X}.items():
         register.add(view, label)
     assert register.overlapping(matrix[3, 1]) == []

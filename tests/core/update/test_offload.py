@@ -10,7 +10,7 @@ from torch import nn
 import simulated_device
 from accelerator import on_an_accelerator, on_cuda, on_the_simulation, sharded_on
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema._core.average.holder import engine_of
+from fsdp_ema._core.average.holder import average_of
 from fsdp_ema._core.torch import pinned_memory
 from fsdp_ema._core.update import compiled_kernel, offload
 from models import Net, adam, drift, follow, loss, outputs, plain_outputs, train, whole
@@ -30,7 +30,7 @@ def test_a_staged_update_has_read_the_weights_before_they_are_overwritten(kind, 
     follow(model, range(4), staged)
     drift(model, 9)
     assert_same(staged.weights(), direct.weights())
-    (bus,) = engine_of(staged).shadow.updater.buses.values()
+    (bus,) = average_of(staged).shadow.update_plan.streams_by_device.values()
     assert 0 < sum(half.nbytes for half in bus.halves) <= 100
 
 
@@ -62,7 +62,7 @@ def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(k
         train(model, optimizer, range(2), reference.update)
         loss(model, 0).backward()
         if kind == "sim" and State.order == "late":  # the pass has run, and the update has not
-            (bus,) = engine_of(ema).shadow.updater.buses.values()
+            (bus,) = average_of(ema).shadow.update_plan.streams_by_device.values()
             assert whole(model) and bus._up._work
         read()
         assert_close(ema.weights(), reference.average)

@@ -53,7 +53,7 @@ def against_float64(device):
         with Operations() as seen:
             ema.update()
         assert not [name for name in seen.names if "lerp" in name]
-        assert len(ema._engine.shadow.updater.mirrored) == (6 if teacher else 0)
+        assert len(ema._average.shadow.update_plan.copied_to_teacher) == (6 if teacher else 0)
         for name, found in ema.weights().items():
             eps = torch.finfo(shadow).eps
             torch.testing.assert_close(found.double(), exact[name], rtol=2 * eps, atol=eps)
