@@ -1,6 +1,5 @@
 """`EMA`, the class that users see."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from ._base import arguments
 from ._base.arguments import Group, StrPath, Transform
-from ._base.locations import Location, Url
+from ._base.locations import Location
 from ._comm import agreement, background, collective, copy_to, health
 from ._core.average import loading, stored_form
 from ._core.average.average import Average, Use
@@ -31,8 +30,7 @@ from ._core.torch import dtensor
 from ._export.averaged_state import ExportOptions
 from ._export.export import Export
 from ._export.stream import WeightStream
-from ._weights import weight_files
-from ._weights.stand_ins import StandIns
+from ._weights import load_weights
 from .config import parse
 from .schedules import Schedule
 
@@ -157,26 +155,26 @@ class EMA(HasAverage, Stateful):
     @property
     def decay(self) -> Schedule:
         """The schedule. Assign a number or a schedule to use it from the next update on."""
-        return self._average.rule.schedule
+        return self._average.schedule
 
     @decay.setter
     def decay(self, decay: float | Schedule) -> None:
-        self._average.rule.choose(decay)
+        self._average.set_decay(decay)
 
     @property
     def step(self) -> int:
         """Optimizer steps seen."""
-        return self._average.rule.step
+        return self._average.counters.step
 
     @property
     def num_updates(self) -> int:
         """Times the shadow was averaged since the start or the last reset."""
-        return self._average.rule.num_updates
+        return self._average.counters.num_updates
 
     @property
     def last_decay(self) -> float | None:
         """The decay of the latest of those."""
-        return self._average.rule.last_decay
+        return self._average.counters.last_decay
 
     def metrics(self) -> dict[str, float]:
         """The counters, for a logger. It touches no tensor.
@@ -189,7 +187,7 @@ class EMA(HasAverage, Stateful):
             "ema/step": float(self.step),
             "ema/update_count": float(self.num_updates),
             "ema/decay": float(self.last_decay or 0),
-            "ema/start_share": float(self._average.rule.start_share),
+            "ema/start_share": float(self._average.counters.start_share),
         }
 
     def health(self, *, process_group: Group = None) -> dict[str, float]:
@@ -209,10 +207,10 @@ class EMA(HasAverage, Stateful):
             return health.health(ranks, self._average)
 
     def __repr__(self) -> str:
-        held = {id(tensor): tensor for tensor in self._average.shadow.tensors.values()}
+        held = {id(tensor): tensor for tensor in self._average.tensors.values()}
         shards = [dtensor.local(tensor) for tensor in held.values()]
         devices = ", ".join(sorted({str(shard.device) for shard in shards})) or "no device"
-        schedule = stored_form.settings(self._average.rule, self._average.shadow)["schedule"]
+        schedule = self._average.settings["schedule"]
         return (
             f"EMA({schedule}, mode={self._mode!r}, "
             f"step={self.step}, {len(shards)} tensors, {sum(s.nbytes for s in shards):,} bytes on "
@@ -526,17 +524,7 @@ class EMA(HasAverage, Stateful):
             EMAError: No set of weights fits, several do, or the one that fits may be the live
                 model. Nothing has changed.
         """
-        found: object = weights
-        read = None
-        if isinstance(weights, str | os.PathLike | Url):
-            path = arguments.path("weights", weights)
-            if stand_ins := StandIns.of(path):
-                found, read, saved_step = stand_ins.state, stand_ins.read, stand_ins.step
-            else:
-                found, saved_step = weight_files.load(path)
-            step = saved_step if step is None else step
-        step = None if step is None else arguments.integer("step", step)
-        loading.plan_weights(self._average, found, step, read)()
+        load_weights.plan_load(self._average, weights, step)()
 
 
 class EMAFromTarget(EMA):

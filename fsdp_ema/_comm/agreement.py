@@ -2,12 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from .._base.messages import listing
-from .._core.average import stored_form
-from .._core.average.average import Average
-from .._core.average.stored_form import Settings
+from .._core.average.average import Average, RankSummary
 from .._core.model import filters
 from .._core.model.scan import Scan
 from ..errors import EMAError
@@ -16,34 +13,9 @@ from .ranks import Ranks
 _SAME_CALLS = "Call update() and reset() on every rank."
 
 
-class _RankView(NamedTuple):
-    """What one rank tells the others about its part of an average."""
-
-    settings: Settings
-    progress: dict[str, object]  # by the words that an error uses
-    is_tracked: dict[str, bool]  # for each name of the model
-    matches: Mapping[tuple[str, str], int]  # of each glob, in a pipeline stage
-
-
-def _view(average: Average, scan: Scan) -> _RankView:
-    rule, shadow = average.rule, average.shadow
-    return _RankView(
-        settings=stored_form.settings(rule, shadow),
-        progress={
-            "step": rule.step,
-            "last reset": rule.reset_step,
-            "update count": rule.num_updates,
-            "last decay": rule.last_decay,
-            "state": "not started" if average.start else "started",
-        },
-        is_tracked={name: name in shadow.tensors for name in scan.by_name},
-        matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
-    )
-
-
-def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
-    """`views` has each different view of the average `key`, by the lowest rank that has it."""
-    first_rank, first = next(iter(views.items()))
+def _require_agreement(key: str, summaries: dict[int, RankSummary]) -> None:
+    """`summaries` has each distinct one of the average `key`, by the lowest rank that has it."""
+    first_rank, first = next(iter(summaries.items()))
 
     def require_equal(
         wanted: Mapping[str, object], found: Mapping[str, object], rank: int, fix: str
@@ -57,12 +29,12 @@ def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
 
     is_tracked: dict[str, bool] = {}
     matches: Counter[tuple[str, str]] = Counter()
-    for rank, view in views.items():
-        require_equal(first.settings, view.settings, rank, "Make it alike on all.")
-        require_equal(first.progress, view.progress, rank, _SAME_CALLS)
+    for rank, summary in summaries.items():
+        require_equal(first.settings, summary.settings, rank, "Make it alike on all.")
+        require_equal(first.progress, summary.progress, rank, _SAME_CALLS)
         # Pipeline stages have different names, so only the names that they share are compared.
         differing = []
-        for name, is_tracked_there in view.is_tracked.items():
+        for name, is_tracked_there in summary.is_tracked.items():
             if is_tracked.setdefault(name, is_tracked_there) != is_tracked_there:
                 differing.append(name)
         if differing:
@@ -70,7 +42,7 @@ def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
                 f"The average {key!r} tracks {listing(differing)} on only some ranks (rank "
                 f"{rank} differs). Use the same filters and requires_grad on every rank."
             )
-        matches.update(view.matches)
+        matches.update(summary.matches)
     # A glob is fine if it matches in any stage, which no single rank could tell.
     matched = {glob: bool(count) for glob, count in matches.items()}
     filters.require_matches(matched, is_tracked, any(is_tracked.values()))
@@ -78,11 +50,11 @@ def _require_agreement(key: str, views: dict[int, _RankView]) -> None:
 
 def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Average, Scan]]) -> None:
     """Collective. Refuse shards that do not belong together."""
-    own = {key: _view(average, scan) for key, (average, scan) in averages.items()}
-    by_key: dict[str, dict[int, _RankView]] = {}
-    for holders, views in ranks.distinct(own):
-        for key, view in views.items():
-            by_key.setdefault(key, {})[holders[0]] = view
+    own = {key: average.summary(scan) for key, (average, scan) in averages.items()}
+    by_key: dict[str, dict[int, RankSummary]] = {}
+    for holders, summaries in ranks.distinct(own):
+        for key, summary in summaries.items():
+            by_key.setdefault(key, {})[holders[0]] = summary
     for key, by_rank in by_key.items():
         _require_agreement(key, by_rank)
 

@@ -51,7 +51,8 @@ def _squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: bool) -> Te
 def health(ranks: Ranks, average: Average) -> dict[str, float]:
     """Collective."""
     scan = scan_together(ranks, average, "measure the average")
-    entries = [entry for entry in average.shadow.tracked(scan) if layouts.is_held(entry.tensor)]
+    tracked = [entry for entry in scan.entries if entry.name in average.tensors]
+    entries = [entry for entry in tracked if layouts.is_held(entry.tensor)]
     holders: Counter[str] = Counter()
     for some, names in ranks.distinct([entry.name for entry in entries]):
         holders.update(dict.fromkeys(names, len(some)))

@@ -78,7 +78,7 @@ class AveragedState:
         self._ranks, self._options, self._doing = ranks, options, doing
         self._dtype = arguments.float_dtype(options.dtype)
         self.scan = agreement.scan_together(ranks, average, doing)
-        self._averaged = average.shadow.tensors.keys()
+        self._averaged = average.tensors.keys()
         self._items = ranks.together(lambda: self._state(average.model_values(self.scan)), doing)
 
     def _state(self, values: Mapping[str, Tensor]) -> dict[str, _StateValue]:

@@ -30,7 +30,7 @@ class Export:
         max_shard_size: int | str,
         options: ExportOptions,
     ) -> None:
-        self._began, self._step = time.perf_counter(), average.rule.step
+        self._began, self._step = time.perf_counter(), average.counters.step
 
         def read() -> dict[str, object]:
             return {

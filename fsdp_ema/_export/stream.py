@@ -66,7 +66,7 @@ class WeightStream:
             self._wanted = folder.sources()
             state.select(self._wanted)
             self._sources = state.specs()
-        if average.rule.num_updates:  # a stream may be made before training, and read later
+        if average.counters.num_updates:  # a stream may be made before training, and read later
             average.warn_if_mostly_the_start()
         self._conversion = Conversion(folder.conversion, self._sources)
         self.specs: tuple[TensorSpec, ...] = tuple(self._specs())
@@ -135,10 +135,10 @@ class WeightStream:
         sources: Iterator[Tensor],
         device: torch.device,
     ) -> Iterator[tuple[str, Tensor]]:
-        changes = self._average.changes
+        revision = self._average.revision
         known: dict[str | int, Tensor] = {}
         for name, to_read in steps:
-            if self._average.changes != changes:
+            if self._average.revision != revision:
                 raise EMAError(
                     "The average was updated, reset or loaded in the middle of a stream, whose "
                     "tensors would be of two averages. Finish the loop first."

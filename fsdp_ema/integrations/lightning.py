@@ -24,7 +24,7 @@ from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.torch import aliasing, chunking, dtensor, layouts
 from .._core.torch.module_internals import without_wrappers
 from .._storage import filesystem
-from .._weights import other_libraries
+from .._weights import load_weights, other_libraries
 from .._weights.checkpoint_keys import MODEL_IS_AVERAGE
 from ..checkpoint import ModelState
 from ..checkpoint._format import manifest
@@ -269,7 +269,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 self._restored = self._load_shards(ranks, reader, average, pl_module)
             theirs = None if self._restored else _average_of_another_callback(checkpoint, pl_module)
             if self._key not in checkpoint and theirs:
-                ranks.together(lambda: loading.plan_weights(average, theirs, step), _LOADING)()
+                ranks.together(lambda: load_weights.plan_load(average, theirs, step), _LOADING)()
                 self._restored = True
             if _LIVE_KEY in checkpoint and not self._suffix:
                 live = checkpoint[_LIVE_KEY]
@@ -299,8 +299,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
 def _outlasting_the_swap(state: dict[str, Any], ema: EMA) -> dict[str, Any]:
     """`state`, with copies in place of the model's memory that either end of a swap overwrites."""
-    shadow = average_of(ema).shadow
-    changing = [e for e in shadow.rescan().entries if e.is_buffer or e.name in shadow.tensors]
+    average = average_of(ema)
+    changing = [e for e in average.scan().entries if e.is_buffer or e.name in average.tensors]
     to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
     copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties
     outlasting = copy(state)

@@ -145,9 +145,9 @@ class EMA(theirs.EMA):
             if key not in self._own_keys:
                 # torchtitan stores no counters. It goes by the trainer's step, and so do we.
                 if ema.step != before:
-                    average_of(ema).rule.set(Counters(before))
+                    average_of(ema).set_counters(Counters(before))
             elif not self._has_counters and before:
-                average_of(ema).rule.set(Counters(before, reset_step=before))
+                average_of(ema).set_counters(Counters(before, reset_step=before))
             ema.update()
         self._has_counters = True
 
@@ -176,8 +176,8 @@ class EMA(theirs.EMA):
                 if name in names:
                     state[_stored_key(names[name], key)] = shard
             if key in self._own_keys:
-                rule = average_of(ema).rule
-                counters = rule.step, rule.reset_step, rule.num_updates
+                now = average_of(ema).counters
+                counters = now.step, now.reset_step, now.num_updates
                 state[f"counters.{key}"] = torch.tensor(counters, device="cpu")
         return state
 

@@ -39,14 +39,14 @@ _LIVE = "model"
 
 def _live_weights(ema: EMA) -> object:
     """The model; or of a model with an adapter, all but the frozen base."""
-    shadow = average_of(ema).shadow
-    scan = shadow.rescan()
+    average = average_of(ema)
+    scan = average.scan()
     if not model_info.has_adapter(scan.parts[0]):
         return scan.parts[0]
     state = scan.state_dict()
-    in_adapter = adapters.adapter_keys(scan.parts[0], specs_of(state), shadow.tensors)
+    in_adapter = adapters.adapter_keys(scan.parts[0], specs_of(state), average.tensors)
     return {
-        key: value for key, value in state.items() if key in in_adapter or key in shadow.tensors
+        key: value for key, value in state.items() if key in in_adapter or key in average.tensors
     }
 
 
@@ -162,8 +162,7 @@ class EMATrainerMixin:
         if self.ema is None or self._ema_options is None:
             return
         if self.reference_ema:  # peft unfreezes the reference adapter while it is active
-            reserved = average_of(self.reference_ema).shadow.selection.reserved
-            average_of(self.ema).shadow.selection.reserved |= reserved
+            average_of(self.ema).ignore_teacher_of(average_of(self.reference_ema))
         target, reference = self._ema_options.get("target"), getattr(self, "ref_model", None)
         if self.ema.validation and target and reference and unwrap(target) is unwrap(reference):
             self.ema.validation = False

@@ -114,7 +114,7 @@ class History:
         def take() -> Point:
             for label, average in averages.items():
                 scan = capture.add_average((label,), average, narrow)
-            tracked = frozenset(average.shadow.tensors)
+            tracked = frozenset(average.tensors)
             for key, value in capture.describe_model("model", scan, tracked).items():
                 if is_extra_state(key):
                     capture.add_nested(("extra", key), value, Role.UNCHECKED)

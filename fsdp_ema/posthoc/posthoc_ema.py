@@ -99,12 +99,12 @@ class PostHocEMA(Item, Stateful):
         self._by_label = {f"sigma_rel_{float(width)}": ema for width, ema in self.emas.items()}
         self._averages = {label: average_of(ema) for label, ema in self._by_label.items()}
         self._first = next(iter(self._averages.values()))
-        self._first.on_step_set = self._history.forget_after
+        self._first.on_step_set(self._history.forget_after)
 
     @property
     def step(self) -> int:
         """Optimizer steps seen."""
-        return self._first.rule.step
+        return self._first.counters.step
 
     def __repr__(self) -> str:
         return (
@@ -130,11 +130,11 @@ class PostHocEMA(Item, Stateful):
             raise ValueError("A post-hoc average must follow its Power schedule. Leave decay out.")
         for average in self._averages.values():
             average.require_manual_update(model)
-            average.rule.next_step(step)
-        rule, before = self._first.rule, self.step
-        old, new = rule.averaged_steps(before), rule.averaged_steps(rule.next_step(step))
+            average.next_step(step)
+        first, before = self._first, self.step
+        old, new = first.averaged_steps(before), first.averaged_steps(first.next_step(step))
         # Over a jump, only the product of all the decays in it keeps the profile.
-        jumped = new - old > rule.update_every
+        jumped = new - old > first.settings["update_every"]
         for width, average in zip(self.emas, self._averages.values(), strict=True):
             average.advance(step, (old / new) ** Power(width).exponent if jumped else None)
         self._snapshot_if_due(before)
@@ -171,7 +171,7 @@ class PostHocEMA(Item, Stateful):
 
     def _snapshot_if_due(self, before: int) -> None:
         due = self.step // self._snapshot_every > before // self._snapshot_every
-        if due and self._first.rule.averaged_steps(self.step):
+        if due and self._first.averaged_steps(self.step):
             background.wait_for_background()  # it may be writing into the same folder
             with collective.call("PostHocEMA.update", self._group) as ranks:
                 ranks.agree_on(
@@ -232,7 +232,7 @@ class PostHocEMA(Item, Stateful):
             given, at_once = ranks.agree_on(
                 lambda: checked_search_arguments(loss, sigma_rels, at_once)
             )
-        trials = Trials(loss, self._first.shadow.parts, group)
+        trials = Trials(loss, self._first.model_parts, group)
 
         def try_each(mixtures: Sequence[Mixture]) -> None:
             for start in range(0, len(mixtures), at_once):
@@ -273,7 +273,10 @@ class PostHocEMA(Item, Stateful):
 
     def _mix(self, mixtures: Sequence[Mixture], group: Group) -> list[dict[str, Tensor]]:
         """Collective. This rank's shards of each wanted average, in CPU memory."""
-        names = [record.names[0] for record in self._first.shadow.records]
+        first_names: dict[int, str] = {}  # a tied tensor is mixed once
+        for name, tensor in self._first.tensors.items():
+            first_names.setdefault(id(tensor), name)
+        names = list(first_names.values())
         with collective.call("PostHocEMA.synthesize", group) as ranks:
             return ranks.together(
                 lambda: mixing.mix(mixtures, names, self._opener()), "read the snapshots"
@@ -287,9 +290,9 @@ class PostHocEMA(Item, Stateful):
             options["include"] = lambda name, tensor: name in averaged or tensor.requires_grad
         result = EMA(self._model, Power(mixture.sigma_rel), **options)
         average, last = average_of(result), mixture.points[-1]
-        reset_step = last.origin if last.origin > average.rule.start_step else 0
+        reset_step = last.origin if last.origin > average.settings["start_step"] else 0
         counters = Counters(mixture.step, reset_step, mixture.wanted.end // last.update_every)
-        like = self._first.shadow.tensors
+        like = self._first.tensors
         shards = {name: dtensor.wrap(shard, like[name]) for name, shard in mixed.items()}
         loading.plan_tensors(average, shards, counters, reset_missing=True)()
         return result
@@ -300,8 +303,8 @@ class PostHocEMA(Item, Stateful):
 
         def open_average(point: Point, label: str) -> Callable[[str], Tensor]:
             if point.folder is None:
-                return lambda name: dtensor.local(self._averages[label].shadow.tensors[name]).cpu()
-            snapshot, like = opened(point.folder), self._first.shadow.tensors
+                return lambda name: dtensor.local(self._averages[label].tensors[name]).cpu()
+            snapshot, like = opened(point.folder), self._first.tensors
             return lambda name: dtensor.local(snapshot.value(name, label, like[name]))
 
         return open_average

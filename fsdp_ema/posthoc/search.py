@@ -106,9 +106,9 @@ class Trials:
         try:
             with _leaving_no_trace(self._parts), ema.apply_to_model():
                 outcome = float(self._loss())
-                shadow = average_of(ema).shadow
-                scan = shadow.rescan()
-                refitted = _refitted(scan, swap.unswapped(scan) | shadow.tensors)
+                average = average_of(ema)
+                scan = average.scan()
+                refitted = _refitted(scan, {**swap.unswapped(scan), **average.tensors})
         except Exception as error:
             outcome = error
 

@@ -39,14 +39,15 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, averages: Mapping[str, Average]) -> "Point":
-        rules: dict[str, Any] = {label: average.rule for label, average in averages.items()}
-        if len({(rule.step, rule.origin) for rule in rules.values()}) > 1:
+        if len({(each.counters.step, each.origin) for each in averages.values()}) > 1:
             raise EMAError(
                 "The averages of this PostHocEMA are out of step. Update it as a whole, and if "
                 "you reset one of its averages, reset them all."
             )
-        first, gammas = next(iter(rules.values())), {k: r.schedule.gamma for k, r in rules.items()}
-        return cls(first.step, first.origin, first.update_every, gammas)
+        schedules: dict[str, Any] = {label: each.schedule for label, each in averages.items()}
+        gammas = {label: power.gamma for label, power in schedules.items()}
+        first = next(iter(averages.values()))
+        return cls(first.counters.step, first.origin, first.settings["update_every"], gammas)
 
     @classmethod
     def stored(cls, folder: Location, data: bytes | None) -> "Point":

@@ -1,24 +1,20 @@
-"""One average: what `EMA`, `PostHocEMA`, the hooks, checkpoints and trainers work with.
-
-The `StepRule` counts steps and turns each into a decay. The `Shadow` holds the averaged tensors.
-A `Start` keeps the shadow ready until the first step. The optional `Teacher` is a second module
-that holds the average.
-"""
+"""`Average`: the object behind each `EMA`, through which every update, read and load goes."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 
 from ..._base.messages import listing
 from ...errors import EMAError, warn
+from ...schedules import Schedule
 from ..model import filters, optimizer_modes, swap
 from ..model.scan import Model, Scan, parts_of
 from ..model.swap import Swap
@@ -42,18 +38,40 @@ class Use(Enum):
     FILL = "fill it, as dcp.load does; a load of the model must not overwrite it, so it gets a copy"
 
 
+class RankSummary(NamedTuple):
+    """What one rank tells the others about its part of an average."""
+
+    settings: stored_form.Settings
+    progress: dict[str, object]  # by the words that an error uses
+    is_tracked: dict[str, bool]  # for each name of the model
+    matches: Mapping[tuple[str, str], int]  # of each glob, in a pipeline stage
+
+
 class Average:
-    """Nothing here communicates."""
+    """One rank's part of an EMA: its counters, shadow tensors and optional teacher.
+
+    No method runs a collective. The attributes are the parts that do the work, and only
+    `_core/average` and `_core/hooks` touch them. All other code calls the methods and properties
+    here, or plans a load with the functions of `loading`.
+
+    Attributes:
+        rule: Counts the steps, and turns each into a decay.
+        shadow: Holds the averaged tensors.
+        start_phase: Keeps the shadow equal to the model until the first step. Then it is None.
+        teacher: Keeps the module that was given as `target=` equal to the average.
+        attached_optimizers: The optimizers that the average is attached to, and their proxies.
+        optimizer_steps: The steps of each optimizer since the average's own last step. See
+            [Note: the steps].
+    """
 
     def __init__(self, rule: StepRule, shadow: Shadow, teacher: TeacherSettings | None) -> None:
         self.rule, self.shadow = rule, shadow
-        self.start: Start | None = None
+        self.start_phase: Start | None = None
         self.teacher: Teacher | None = None
-        self.changes = 0  # how often the average was stepped, reset or loaded
-        self.optimizers: list[object] = []  # those that it is attached to, and their proxies
-        self.optimizer_steps: Counter[Hashable] = Counter()  # since our last; see [Note: the steps]
-        # Told the step at which a reset or a load has put the average, which may be an earlier one.
-        self.on_step_set: Callable[[int], None] | None = None
+        self.attached_optimizers: list[object] = []
+        self.optimizer_steps: Counter[Hashable] = Counter()
+        self._revision = 0
+        self._on_step_set: Callable[[int], None] | None = None
         # Untracked tensors that a search has fitted to this average. They last until it moves.
         self._refitted: dict[str, Tensor] = {}
         self._holds_given_weights = False
@@ -74,15 +92,92 @@ class Average:
                 teacher.is_loaded, [each.teacher for each in all_averages if each.teacher]
             )
             self.teacher = checked_teacher
-        self.start = Start(shadow, self.teacher, scan)
+        self.start_phase = Start(shadow, self.teacher, scan)
         all_averages.add(self)
+
+    # What the average is now
+
+    @property
+    def counters(self) -> Counters:
+        return self.rule.counters
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.rule.schedule
+
+    @property
+    def settings(self) -> stored_form.Settings:
+        return stored_form.settings(self.rule, self.shadow)
+
+    @property
+    def origin(self) -> int:
+        """The step from which the schedule counts: `start_step`, or that of a later reset."""
+        return self.rule.origin
+
+    @property
+    def model_parts(self) -> Sequence[nn.Module]:
+        """The bare model, or this rank's pipeline parts."""
+        return self.shadow.parts
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The shadow tensor of each tracked name, as of the last scan.
+
+        Until the first step these may lag behind the model. `shards` gives the average's values.
+        """
+        return self.shadow.tensors
+
+    @property
+    def revision(self) -> int:
+        """A number that rises whenever the average is stepped, reset or loaded."""
+        return self._revision
 
     @property
     def is_attached(self) -> bool:
-        return bool(self.optimizers)
+        return bool(self.attached_optimizers)
 
-    def release_weights(self) -> None:
-        self.shadow.release_weights()
+    def averaged_steps(self, step: int) -> int:
+        """Return how many steps since the `origin` the average has taken in by `step`."""
+        return self.rule.averaged_steps(step)
+
+    def next_step(self, step: int | None) -> int:
+        """Return the step that `advance(step)` would move to. Refuse one that goes back."""
+        return self.rule.next_step(step)
+
+    def summary(self, scan: Scan) -> RankSummary:
+        """Return what must be the same on all ranks for their shards to be one average."""
+        rule, shadow = self.rule, self.shadow
+        return RankSummary(
+            settings=self.settings,
+            progress={
+                "step": rule.step,
+                "last reset": rule.reset_step,
+                "update count": rule.num_updates,
+                "last decay": rule.last_decay,
+                "state": "not started" if self.start_phase else "started",
+            },
+            is_tracked={name: name in shadow.tensors for name in scan.by_name},
+            matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
+        )
+
+    # Changing its settings
+
+    def set_decay(self, decay: float | Schedule) -> None:
+        self.rule.choose(decay)
+
+    def set_counters(self, counters: Counters) -> None:
+        """Replace the counters and keep the tensors, for a trainer that counts the steps itself."""
+        self.rule.set(counters)
+
+    def ignore_teacher_of(self, other: "Average") -> None:
+        """Never track the tensors of the model that `other` writes as its teacher."""
+        self.shadow.selection.reserved |= other.shadow.selection.reserved
+
+    def on_step_set(self, listener: Callable[[int], None]) -> None:
+        """Tell `listener` the new step after each reset or load. It may be an earlier step."""
+        self._on_step_set = listener
+
+    # Scanning the model
 
     def scan(self, allow_lost: bool = False) -> Scan:
         """How every use of the average begins, but for an update."""
@@ -138,7 +233,11 @@ class Average:
                     "update() after each replay."
                 )
 
-    # Moving
+    # Stepping and resetting
+
+    def release_weights(self) -> None:
+        """Make later writes to the live weights wait until an overlapped update has read them."""
+        self.shadow.release_weights()
 
     def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
         """Take in the next step, or the caller's `step`."""
@@ -152,9 +251,9 @@ class Average:
         decay = rule.decay_for(step, decay)
         # Before `start_step` the average is the live model, and so moves with every step.
         was_waiting, moves = rule.waiting, decay is not None or rule.waiting
-        if teacher and (moves or self.start):
+        if teacher and (moves or self.start_phase):
             teacher.prepare()  # the last thing that can refuse the step
-        if self.start:
+        if self.start_phase:
             self._end_start()
         if moves:
             if self._holds_given_weights and not decay:
@@ -173,19 +272,19 @@ class Average:
         rule.advance_to(step, decay)
         if was_waiting:
             self.shadow.set_following(rule.waiting)
-        self.changes += 1
+        self._revision += 1
         self.optimizer_steps.clear()
 
     def _end_start(self) -> None:
-        assert self.start
+        assert self.start_phase
         if self.teacher:
             self.shadow.finish()
             self.teacher.end_of_start()
             self._holds_given_weights |= (
                 self.rule.was_never_updated and self.teacher.holds_loaded_average
             )
-        self.start.hooks.remove()
-        self.start = None
+        self.start_phase.hooks.remove()
+        self.start_phase = None
         self.shadow.set_following(False)
 
     def reset(self, step: int, from_loaded_teacher: bool = False) -> None:
@@ -209,7 +308,7 @@ class Average:
         self.scan_live("reset averages", allow_lost=True)
         dropped = self.shadow.drop_lost()
         self.shadow.join(self.shadow.rescan())
-        self.changes += 1
+        self._revision += 1
         return dropped
 
     def start_again(self, counters: Counters, holds_given_weights: bool = False) -> None:
@@ -218,15 +317,15 @@ class Average:
         self.shadow.copy_following(scan)
         if self.teacher:
             self.teacher.write_all()
-        if self.start:
-            self.start.hooks.remove()
-        self.start = Start(self.shadow, self.teacher, scan)
+        if self.start_phase:
+            self.start_phase.hooks.remove()
+        self.start_phase = Start(self.shadow, self.teacher, scan)
         self.rule.set(counters)
         self._holds_given_weights, self._refitted = holds_given_weights, {}
-        self.changes += 1
+        self._revision += 1
         self.optimizer_steps.clear()
-        if self.on_step_set:
-            self.on_step_set(counters.step)
+        if self._on_step_set:
+            self._on_step_set(counters.step)
 
     def refit(self, values: Mapping[str, Tensor]) -> None:
         """Make `values`, which were fitted to the average inside a swap, a part of it."""
@@ -262,8 +361,10 @@ class Average:
         self.warn_if_left_behind(scan)
         values = self.model_values(scan)
         applied = Swap(self, scan, values, self.shadow.tensors, backup_device)
-        if self.optimizers:
-            applied.afterwards.append(optimizer_modes.put_off_mode_switches(self.optimizers))
+        if self.attached_optimizers:
+            applied.afterwards.append(
+                optimizer_modes.put_off_mode_switches(self.attached_optimizers)
+            )
         return applied
 
     def finish_interrupted_swaps(self) -> None:

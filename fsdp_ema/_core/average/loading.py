@@ -1,7 +1,7 @@
 """Loading an average. `checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all
 make a `AverageLoad`, which has passed every check and has changed nothing until it is run."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,15 +11,25 @@ from torch import Tensor
 
 from ..._base import arguments
 from ..._base.messages import listing
-from ..._weights import other_libraries
 from ...errors import EMAError, warn
 from ..model.filters import is_spectral_vector
-from ..model.scan import Scan
+from ..model.scan import Entry, Scan
 from ..torch import dtensor, finiteness, resharding
 from . import stored_form
 from .average import Average
 from .step_rule import LASTING, Counters
 from .stored_form import Meta, Settings
+
+# Gives the weights for the wanted entries of a scan. The flag says that the model is one part of a
+# pipeline, so that the weights may have more names.
+FindWeights = Callable[[Scan, Sequence[Entry], bool], dict[str, Tensor]]
+
+
+def begin_checkpoint_load(average: Average) -> None:
+    """Refuse a load that cannot be done now. From here on, loads of the teacher are part of it."""
+    average.scan_to_load()
+    if average.teacher:
+        average.teacher.just_loaded.clear()
 
 
 def refuse_unused(names: Collection[str]) -> None:
@@ -98,6 +108,15 @@ class AverageLoad:
                 f"code: {current}."
             )
 
+    def read_lagging(self, saved: Collection[str], read: Callable[[str, Tensor], Tensor]) -> None:
+        """Take the `saved` tensors of the teacher, if there is one. See `Teacher.lagging`.
+
+        `read` gives the tensor of a name, sharded as its second argument is.
+        """
+        for name in saved:
+            if self._average.teacher and (entry := self.scan.by_name.get(name)):
+                self.lagging[name] = read(name, entry.tensor)
+
     def copy_from(self, shards: Mapping[str, Tensor]) -> None:
         for name, into in self.into.items():
             if not (name in self.kept and name in self._stored_in_teacher):
@@ -123,6 +142,18 @@ class AverageLoad:
         average.start_again(self._counters, holds_given_weights=self.is_from_elsewhere)
         if self._differences:
             warn(" ".join(self._differences))
+
+    def run_over_loaded_teacher(self, fill: Callable[[], object]) -> bool:
+        """`run`, after the same checkpoint may have loaded the teacher. The average wins.
+
+        Returns whether the teacher was loaded with other values than the average has.
+        """
+        teacher = self._average.teacher
+        if teacher:
+            teacher.notice_loads()
+        before = teacher.hashes(teacher.just_loaded) if teacher else {}
+        self.run(fill)
+        return teacher is not None and teacher.hashes(before) != before
 
 
 def _changed_ties(meta: Meta, scan: Scan) -> list[str]:
@@ -200,16 +231,10 @@ def plan_state(
     return _from_memory(load, average, given, saved)
 
 
-def plan_weights(
-    average: Average,
-    weights: object,
-    step: int | None,
-    read: Callable[[Tensor, Tensor], Tensor] | None = None,
-) -> Callable[[], None]:
+def plan_weights(average: Average, find: FindWeights, step: int | None) -> Callable[[], None]:
     """Check another library's average. Returns the call that loads it.
 
-    With no `step`, the counters stay. With `read`, the tensors in `weights` are only stand-ins, and
-    `read` gives the values for one of them, sharded as its second argument is.
+    With no `step`, the counters stay.
     """
     rule, shadow, scan = average.rule, average.shadow, average.scan_to_load()
     if step is not None and step < rule.start_step:  # that run had not begun to average either
@@ -225,10 +250,8 @@ def plan_weights(
             "that they have reached."
         )
     wanted = list(filter(shadow.wants, scan.entries))
-    found = other_libraries.find_average(weights, scan, wanted, shadow.is_pipeline)
-    if read:
-        found = {name: read(each, scan.by_name[name].tensor) for name, each in found.items()}
-    # Few libraries average buffers, and `find_average` has refused any other gap.
+    found = find(scan, wanted, shadow.is_pipeline)
+    # Few libraries average buffers, and `find` has refused any other gap.
     load = AverageLoad(average, found, counters, reset_missing=True)
     load.is_from_elsewhere = True
     if rule.default:

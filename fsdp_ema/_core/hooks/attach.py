@@ -58,7 +58,7 @@ class Handle:
         if outermost is not self._last and step_internals.takes_step_hooks(outermost):
             self._hook(outermost, self._enter_container, self._leave_container)
         for average in averages:
-            average.optimizers = list(with_proxies(given))
+            average.attached_optimizers = list(with_proxies(given))
 
     def _hook(
         self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]
@@ -74,7 +74,7 @@ class Handle:
             hook.remove()
         for average in self._averages:
             average.release_weights()
-            average.optimizers = []
+            average.attached_optimizers = []
             average.optimizer_steps.clear()
         self._hooks, self._averages = [], []
 
@@ -89,10 +89,10 @@ class Handle:
         for average in self._averages:
             average.require_ready("step the optimizer")
             # The hook on all optimizers passes over one that trains master copies of the weights.
-            if average.start and not any(
+            if average.start_phase and not any(
                 optimizer_identity(average, each) for each in self._listed
             ):
-                average.start.before_step(id(optimizer))
+                average.start_phase.before_step(id(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._dummy or step_internals.is_nested_step(optimizer):

@@ -41,7 +41,7 @@ def optimizer_identity(average: Average, optimizer: Optimizer) -> tuple[object, 
 def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Average, Hashable]]:
     found: list[tuple[Average, Hashable]] = []
     for average in list(all_averages):
-        if (average.start or average.is_attached) and (
+        if (average.start_phase or average.is_attached) and (
             identity := optimizer_identity(average, optimizer)
         ):
             found.append((average, identity))
@@ -54,7 +54,9 @@ def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[A
 def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     averages = _real_step_for(optimizer, args, kwargs)
     for average, identity in averages:
-        is_in_trainer = average.optimizers and isinstance(average.optimizers[0], TrainerSteps)
+        is_in_trainer = average.attached_optimizers and isinstance(
+            average.attached_optimizers[0], TrainerSteps
+        )
         if average.optimizer_steps[identity] >= MOST_STEPS_UNAVERAGED and not is_in_trainer:
             raise EMAError(
                 f"This {type(optimizer).__name__} has stepped averaged weights "
@@ -67,8 +69,8 @@ def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None
         with nullcontext() if average.is_attached else suppress(EMAError):
             average.release_weights()
             average.require_ready("step the optimizer")
-            if average.start and not average.rule.waiting:
-                average.start.before_step(identity)
+            if average.start_phase and not average.rule.waiting:
+                average.start_phase.before_step(identity)
         if average.is_attached:
             average.optimizer_steps[identity] += 1
 

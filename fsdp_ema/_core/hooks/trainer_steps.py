@@ -15,7 +15,7 @@ class TrainerSteps:
         self.follow(optimizers)
 
     def follow(self, optimizers: Sequence[Any]) -> None:
-        self._average.optimizers = [self, *with_proxies(optimizers)]
+        self._average.attached_optimizers = [self, *with_proxies(optimizers)]
 
     def end_batch(self, otherwise: Callable[[], bool]) -> None:
         """Step if tracked weights were stepped. If no optimizer of torch's has, ask `otherwise`."""
@@ -25,5 +25,5 @@ class TrainerSteps:
         steps.clear()
 
     def remove(self) -> None:
-        self._average.optimizers = []
+        self._average.attached_optimizers = []
         self._average.optimizer_steps.clear()

@@ -20,13 +20,11 @@ class AverageItem(Item):
 
     def capture(self, key: str, capture: Capture) -> None:
         scan = capture.add_average((key,), self._average)
-        capture.describe_model(key, scan, frozenset(self._average.shadow.tensors))
+        capture.describe_model(key, scan, frozenset(self._average.tensors))
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
         reader, average = plan.reader, self._average
-        average.scan_to_load()
-        if average.teacher:
-            average.teacher.just_loaded.clear()
+        loading.begin_checkpoint_load(average)
         if f"{key}.meta" not in reader:
             if reader.has(key):
                 raise EMAError(
@@ -35,7 +33,7 @@ class AverageItem(Item):
                 )
             if not plan.reset_missing:
                 raise plan.lacks(f"the average {key!r}", RESET_ADVICE)
-            step = average.rule.step if reader.step is None else reader.step
+            step = average.counters.step if reader.step is None else reader.step
             plan.last_steps.append(partial(average.reset, step, from_loaded_teacher=True))
             return
         meta = Meta.from_json(plan.read(f"{key}.meta"))
@@ -47,24 +45,18 @@ class AverageItem(Item):
         buffers = {name for name, info in meta.by_name().items() if info.buffer}
         for name, tensor in load.into.items():
             plan.read_later(saved[name], tensor, is_buffer=name in buffers)
-        for name, flat in reader.under(f"{key}.target").items():
-            if average.teacher and (entry := load.scan.by_name.get(name)):
-                load.lagging[name] = reader.value(flat, entry.tensor)
+        lagging = reader.under(f"{key}.target")
+        load.read_lagging(lagging, lambda name, like: reader.value(lagging[name], like))
         plan.claim(saved[name] for name in load.used if name in saved)
         plan.watch(f"{key}.shadow", loading.refuse_unused)
-        # The average is read last, so that it wins over a target that is loaded too.
+        # The average is read last, so that it wins over a teacher that is loaded too.
         fill = plan.read_apart(saved[name] for name in load.into)
         plan.last_steps.append(partial(self._run, key, load, fill, plan))
 
     def _run(
         self, key: str, load: loading.AverageLoad, fill: Callable[[], None], plan: LoadPlan
     ) -> None:
-        teacher = self._average.teacher
-        if teacher:
-            teacher.notice_loads()
-        before = teacher.hashes(teacher.just_loaded) if teacher else {}
-        load.run(fill)
-        if teacher and teacher.hashes(before) != before:
+        if load.run_over_loaded_teacher(fill):
             plan.differences.append(
                 f"The loaded target differed from the loaded average {key!r}, which replaces it."
             )
