@@ -1,10 +1,12 @@
 """The exponential moving average of model weights, for FSDP2 and DTensor training."""
 
-from . import checkpoint, posthoc, schedules
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from . import schedules
 from ._base.locations import Url
 from ._core.hooks.attach import Handle
 from ._core.model.filters import Filter
-from ._export.stream import TensorSpec, WeightStream
 from ._version import __version__
 from .ema import EMA
 from .errors import EMAError
@@ -24,3 +26,20 @@ __all__ = [
     "posthoc",
     "schedules",
 ]
+
+# These names are outside the core, so they are imported when they are first used.
+if TYPE_CHECKING:
+    from . import checkpoint, posthoc
+    from ._export.stream import TensorSpec, WeightStream
+else:
+    # A type checker that saw this function would accept every misspelt name.
+    def __getattr__(name: str) -> object:
+        if name in ("checkpoint", "posthoc"):
+            return import_module(f".{name}", __name__)
+        if name in ("TensorSpec", "WeightStream"):
+            return getattr(import_module("._export.stream", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

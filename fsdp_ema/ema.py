@@ -1,8 +1,12 @@
-"""`EMA`, the class that users see."""
+"""`EMA`, the class that users see.
+
+This file and all that it imports at the top are the core, which has no code for files, pickles or
+connections. A method that needs such code imports its layer when it is called.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -10,10 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
+import fsdp_ema  # for the annotation of `stream`, which has to resolve without an early import
+
 from ._base import arguments
 from ._base.arguments import Group, StrPath, Transform
 from ._base.locations import Location
-from ._comm import agreement, background, collective, copy_to, health
 from ._core.average import loading, stored_form
 from ._core.average.average import Average, Use
 from ._core.average.holder import HasAverage
@@ -27,10 +32,6 @@ from ._core.shadow.shadow import Shadow
 from ._core.teacher.pairing import Pairing, TargetNames
 from ._core.teacher.teacher import TeacherSettings
 from ._core.torch import dtensor
-from ._export.averaged_state import ExportOptions
-from ._export.export import Export
-from ._export.stream import WeightStream
-from ._weights import load_weights
 from .config import parse
 from .schedules import Schedule
 
@@ -203,6 +204,8 @@ class EMA(HasAverage, Stateful):
         Raises:
             EMAError: The ranks do not hold one average.
         """
+        from ._comm import collective, health
+
         with collective.call("EMA.health", process_group) as ranks:
             return health.health(ranks, self._average)
 
@@ -347,16 +350,17 @@ class EMA(HasAverage, Stateful):
 
     @contextmanager
     def _reading(self, call: str, group: Group, live: bool) -> Iterator[Scan]:
+        """Scan the model for a read. With `live`, refuse a model that holds an average."""
         average, action = self._average, f"take the EMA's {call}()"
-        with (
-            collective.call(f"EMA.{call}", group)
-            if self._mode == "full"
-            else nullcontext() as ranks
-        ):
-            if ranks:
-                scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
-            else:
-                scan = average.scan_live(action, True) if live else average.scan(allow_lost=True)
+        if self._mode == "local_shard":
+            scan = average.scan_live(action, True) if live else average.scan(allow_lost=True)
+            average.warn_if_left_behind(scan)
+            yield scan
+            return
+        from ._comm import agreement, collective
+
+        with collective.call(f"EMA.{call}", group) as ranks:
+            scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
             average.warn_if_left_behind(scan)
             yield scan
 
@@ -372,6 +376,8 @@ class EMA(HasAverage, Stateful):
             ValueError: `module` is neither a module nor None.
             EMAError: `module` does not fit, or the ranks do not hold one average.
         """
+        from ._comm import copy_to
+
         copy_to.copy_to(self._average, module, process_group)
 
     def export(
@@ -404,6 +410,10 @@ class EMA(HasAverage, Stateful):
             EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
                 average, or the write failed. An earlier export stays whole.
         """
+        from ._comm import background, collective
+        from ._export.averaged_state import ExportOptions
+        from ._export.export import Export
+
         background.wait_for_background()
         with collective.call("EMA.export", process_group) as ranks:
             options = ExportOptions(dtype, tracked_only, transform)
@@ -439,6 +449,10 @@ class EMA(HasAverage, Stateful):
             ValueError: As for `export`.
             EMAError: As for `export`, but for the write; or gloo cannot connect the ranks.
         """
+        from ._comm import background, collective
+        from ._export.averaged_state import ExportOptions
+        from ._export.export import Export
+
         background.wait_for_room()
         with collective.call("EMA.async_export", process_group) as ranks:
             options = ExportOptions(dtype, tracked_only, transform)
@@ -454,7 +468,7 @@ class EMA(HasAverage, Stateful):
         transform: Transform | None = None,
         rank0_only: bool = False,
         process_group: Group = None,
-    ) -> WeightStream:
+    ) -> "fsdp_ema.WeightStream":
         """Collective. Give the keys and values of a folder export as whole tensors, one at a time.
 
         Args:
@@ -472,6 +486,9 @@ class EMA(HasAverage, Stateful):
             ValueError: An argument is bad, or differs between ranks.
             EMAError: The ranks do not hold one average. Iterating also refuses what `export` does.
         """
+        from ._export.averaged_state import ExportOptions
+        from ._export.stream import WeightStream
+
         options = ExportOptions(dtype, tracked_only, transform)
         return WeightStream(self._average, options, rank0_only, process_group)
 
@@ -524,6 +541,8 @@ class EMA(HasAverage, Stateful):
             EMAError: No set of weights fits, several do, or the one that fits may be the live
                 model. Nothing has changed.
         """
+        from ._weights import load_weights
+
         load_weights.plan_load(self._average, weights, step)()
 
 

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from functools import cache
 
 from .._base.locations import Location
 from .._process.report import log
@@ -43,9 +44,16 @@ def wait_for_background(leaving: int = 0) -> None:
         _pending.popleft()  # only now, so that after Ctrl-C the next call waits again
 
 
-# Python closes all thread pools before it waits for them, and a store's client needs one to look up
-# a host. These calls run before that, the last one first; those of `atexit` would come too late.
-threading._register_atexit(wait_for_background)  # type: ignore[attr-defined]  # noqa: SLF001
+@cache
+def _wait_at_exit() -> None:
+    """Have the process finish the pending work before it ends.
+
+    Python closes all thread pools before it waits for them, and a store's client needs one to look
+    up a host. These calls run before that, the last one first; those of `atexit` would come too
+    late. It is not done at import: Python refuses it during shutdown, and this module may first be
+    imported by an export in an `atexit` handler.
+    """
+    threading._register_atexit(wait_for_background)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def _forget_the_parents_thread() -> None:
@@ -81,5 +89,6 @@ def run_in_background(
         else:
             future.set_result(written)
 
+    _wait_at_exit()
     _pending.append(_thread.submit(run))
     return future
