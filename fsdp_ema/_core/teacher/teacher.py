@@ -35,6 +35,33 @@ from .pairing import Paired, Pairing
 _AVERAGE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def can_store(pair: Pair, teacher: Scan, shadow: Shadow, store_in_target: bool | None) -> bool:
+    """Tell whether the teacher's tensor of `pair` can be the shadow tensor of the model's.
+
+    With `store_in_target=True`, a tensor that is needed and cannot serve is refused.
+    """
+    copy, original = pair
+    shard = dtensor.local(copy.tensor)
+    if store_in_target is None:
+        is_plain = not dtensor.is_quantized(shard) and not teacher.modes.may_rewrite(copy.owners)
+        return is_plain and shadow.would_make(copy.tensor, original)
+    if not shadow.wants(original):
+        return True
+    if not (shard.dtype in _AVERAGE_DTYPES or shard.is_complex()):
+        raise EMAError(
+            f"The target's {copy.name} is {shard.dtype}, which cannot hold an average. Leave "
+            "store_in_target out."
+        )
+    for argument in ("device", "dtype"):
+        asked, found = getattr(shadow, argument), getattr(shard, argument)
+        if asked is not None and asked != found:
+            raise ValueError(
+                f"{argument}={asked} does not go with store_in_target=True: the average is the "
+                f"target, whose {copy.name} has {found}. Leave {argument} out."
+            )
+    return True
+
+
 class TeacherSettings(NamedTuple):
     pairing: Pairing
     stores_average: bool | None  # None is wherever that loses no precision
@@ -63,7 +90,7 @@ class Teacher:
         self._pairs: dict[SlotId, Pair] = {}  # by each place in the teacher
         self._loaded: set[SlotId] = set()  # since the last update
         self.just_loaded: set[SlotId] = set()  # `Average` clears it where a load of its own begins
-        self._hashes: dict[SlotId, _Hash] = {}  # of what we wrote, until the first step
+        self._hashes: dict[SlotId, ShardHash] = {}  # of what we wrote, until the first step
         self._checked: set[SlotId] = set()
         self._frozen_written: dict[SlotId, object] = {}  # what the model's tensor was then
         self._lost_to_newer: str | None = None
@@ -98,39 +125,15 @@ class Teacher:
         """For each of the model's parameters, the tensor of the teacher that stores its average."""
         paired = self._pair(model)
         storage: dict[Entry, Tensor] = {}
-        for copy, original in paired.pairs:
+        for pair in paired.pairs:
+            copy, original = pair
             may_be_tracked = self._shadow.wants(original) or self._shadow.selection.allows(original)
-            if (
-                may_be_tracked
-                and not copy.is_buffer
-                and self._can_store(copy, original, paired.scan)
-            ):
+            if not may_be_tracked or copy.is_buffer:
+                continue
+            if can_store(pair, paired.scan, self._shadow, self._stores_average):
                 _refuse_if_swapped([copy])
                 storage.setdefault(original, copy.tensor)
         return storage
-
-    def _can_store(self, copy: Entry, original: Entry, teacher: Scan) -> bool:
-        shard = dtensor.local(copy.tensor)
-        if self._stores_average is None:
-            is_plain = not dtensor.is_quantized(shard) and not teacher.modes.may_rewrite(
-                copy.owners
-            )
-            return is_plain and self._shadow.would_make(copy.tensor, original)
-        if not self._shadow.wants(original):
-            return True
-        if not (shard.dtype in _AVERAGE_DTYPES or shard.is_complex()):
-            raise EMAError(
-                f"The target's {copy.name} is {shard.dtype}, which cannot hold an average. Leave "
-                "store_in_target out."
-            )
-        for argument in ("device", "dtype"):
-            asked, found = getattr(self._shadow, argument), getattr(shard, argument)
-            if asked is not None and asked != found:
-                raise ValueError(
-                    f"{argument}={asked} does not go with store_in_target=True: the average is the "
-                    f"target, whose {copy.name} has {found}. Leave {argument} out."
-                )
-        return True
 
     def _replan(self) -> None:
         model = self._shadow.rescan()
@@ -190,7 +193,7 @@ class Teacher:
             self._take([*filled, *(pair for pair in plan.pairs if pair.copy.is_buffer)])
 
     def _any_has_another_hash(self, pairs: Iterable[Pair]) -> bool:
-        for slot_id, now in _hashes(
+        for slot_id, now in hash_parameters(
             p.copy for p in pairs if p.copy.slot_id in self._hashes
         ).items():
             if now.kind == self._hashes[slot_id].kind and now != self._hashes[slot_id]:
@@ -238,7 +241,7 @@ class Teacher:
     def hashes(self, slot_ids: Collection[SlotId]) -> Mapping[SlotId, object]:
         """Of the averaged parameters among these, for telling whether a write changes them."""
         copies = (pair.copy for pair in self._plan.tracked_from_live.pairs)
-        return _hashes(copy for copy in copies if copy.slot_id in slot_ids)
+        return hash_parameters(copy for copy in copies if copy.slot_id in slot_ids)
 
     # Writing it between steps
 
@@ -293,7 +296,7 @@ class Teacher:
                     copies.append((dtensor.local(into), dtensor.local(source)))
                     self._frozen_written[copy.slot_id] = _state_of(pair)
             overwriting.overwrite_all(copies)
-        self._hashes |= _hashes(p.copy for p in pairs if self._follows_live(p))
+        self._hashes |= hash_parameters(p.copy for p in pairs if self._follows_live(p))
 
     def after_reset(self, keeps_just_loaded: bool) -> None:
         self._loaded &= self.just_loaded if keeps_just_loaded else set()
@@ -373,20 +376,20 @@ def _state_of(pair: Pair) -> object:
     )
 
 
-class _Hash(NamedTuple):
+class ShardHash(NamedTuple):
     kind: object  # hashes of different kinds say nothing of each other
     digest: int
 
 
-def _hashes(entries: Iterable[Entry]) -> dict[SlotId, _Hash]:
-    """Of the plain parameters among `entries`."""
+def hash_parameters(entries: Iterable[Entry]) -> dict[SlotId, ShardHash]:
+    """Hash this rank's shard of each unquantized parameter among `entries`."""
     present = ((entry.slot_id, entry.present) for entry in entries if not entry.is_buffer)
     shards = {
         at: dtensor.local(t) for at, t in present if t is not None and not dtensor.is_quantized(t)
     }
     digests = comparing.fingerprints(list(shards.values()))
     return {
-        slot_id: _Hash((shard.dtype, shard.device, shard.shape), digest)
+        slot_id: ShardHash((shard.dtype, shard.device, shard.shape), digest)
         for (slot_id, shard), digest in zip(shards.items(), digests, strict=True)
     }
 
