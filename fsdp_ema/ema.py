@@ -19,7 +19,7 @@ import fsdp_ema  # for the annotation of `stream`, which has to resolve without 
 from ._base import arguments
 from ._base.arguments import Group, StrPath, Transform
 from ._base.locations import Location
-from ._core.average import loading, stored_form
+from ._core.average import loading
 from ._core.average.average import Average, Use
 from ._core.average.holder import HasAverage
 from ._core.average.step_rule import FORGETTING, LASTING, StepRule
@@ -346,7 +346,11 @@ class EMA(HasAverage, Stateful):
         """
         with self._reading("weights", process_group, live=False) as scan:
             shards = self._average.shards(scan, Use.KEEP)
-            return stored_form.whole_tensors(shards) if self._mode == "full" else shards
+            if self._mode == "local_shard":
+                return shards
+            from ._comm import mesh_collectives
+
+            return mesh_collectives.whole_tensors(shards)
 
     @contextmanager
     def _reading(self, call: str, group: Group, live: bool) -> Iterator[Scan]:
@@ -508,7 +512,11 @@ class EMA(HasAverage, Stateful):
         """
         with self._reading("state_dict", process_group, live=True) as scan:
             state = self._average.state(scan, Use.FILL)
-            return stored_form.whole_state(state) if self._mode == "full" else state
+            if self._mode == "local_shard":
+                return state
+            from ._comm import mesh_collectives
+
+            return mesh_collectives.whole_state(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load an average. The settings stay those of the code, with a warning if they differ.

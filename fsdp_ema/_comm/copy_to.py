@@ -15,7 +15,7 @@ from .._core.model.scan import Entry, Scan
 from .._core.torch import dtensor, layouts, overwriting, resharding, version_counters
 from .._core.torch.layouts import sharded_alike
 from ..errors import EMAError
-from . import collective
+from . import collective, mesh_collectives
 from .agreement import require_one_average
 
 
@@ -75,7 +75,7 @@ def copy_values(
     with other.rewriting(written) if other else nullcontext():
         for name, value in values.items():
             if name in gathered:
-                value = resharding.gather(name, value)
+                value = mesh_collectives.gather(name, value)
             for entry in destinations[name]:
                 if sharded_alike(value, entry.tensor):
                     shard = dtensor.local(value)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .._base import arguments, dtypes
 from .._base.arguments import Transform
-from .._comm import agreement, replicas
+from .._comm import agreement, mesh_collectives, replicas
 from .._comm.ranks import Ranks
 from .._comm.replicas import Claims, Held
 from .._core.average.average import Average
 from .._core.model.scan import Entry, is_extra_state, require_values
-from .._core.torch import chunking, dtensor, finiteness, layouts, resharding
+from .._core.torch import chunking, dtensor, finiteness, layouts
 from .._core.torch.chunking import Chunk
 from ..errors import EMAError
 from .huggingface import libraries
@@ -151,7 +151,7 @@ class AveragedState:
     def _plain(self, key: str, item: _StateValue) -> Tensor:
         assert item.dtype and isinstance(item.value, Tensor)
         layouts.require_known_sharding(key, item.value)
-        tensor = resharding.reduced(item.value)
+        tensor = mesh_collectives.reduced(item.value)
         if item.entry:
             require_values(item.entry)
         if dtensor.is_quantized(tensor):

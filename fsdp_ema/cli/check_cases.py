@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 from .. import checkpoint
 from .._base.locations import Location
-from .._core.torch import resharding
+from .._comm import mesh_collectives
 from .._weights import weight_files
 from ..ema import EMA
 
@@ -41,7 +41,9 @@ def _loss(model: nn.Module) -> Tensor:
 def _whole(source: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
     """By torch's own gather, in float64."""
     state = source.state_dict() if isinstance(source, nn.Module) else source
-    return {name: resharding.gather(name, each).cpu().double() for name, each in state.items()}
+    return {
+        name: mesh_collectives.gather(name, each).cpu().double() for name, each in state.items()
+    }
 
 
 def _compare(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base import arguments
-from .._comm import agreement, collective, replicas
+from .._comm import agreement, collective, mesh_collectives, replicas
 from .._comm.ranks import Ranks
 from .._comm.replicas import Held
 from .._core.average import loading, stored_form
@@ -241,7 +241,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 replicas.assign(ranks, replicas.claims(ranks, held)).differing
             )
             if not sharded:
-                state = stored_form.whole_state(state, keep=ranks.rank == 0)
+                state = mesh_collectives.whole_state(state, keep=ranks.rank == 0)
             metas = (meta for _, meta in ranks.distinct(state["meta"]))
             state["meta"] = stored_form.merge_metas(metas)
         # Only the state dict goes through DCP. The rest is pickled by rank 0.

@@ -24,6 +24,7 @@ from ..torch import comparing, dtensor, overwriting
 from . import stored_form
 from .start import Start
 from .step_rule import Counters, StepRule
+from .stored_form import Settings
 from .user_warnings import warn_if_mostly_the_start, warn_if_weights_moved, warn_of_replaced_weights
 
 # The optimizer hook goes through these too, and so does a new teacher.
@@ -41,7 +42,7 @@ class Use(Enum):
 class RankSummary(NamedTuple):
     """What one rank tells the others about its part of an average."""
 
-    settings: stored_form.Settings
+    settings: Settings
     progress: dict[str, object]  # by the words that an error uses
     is_tracked: dict[str, bool]  # for each name of the model
     matches: Mapping[tuple[str, str], int]  # of each glob, in a pipeline stage
@@ -106,7 +107,7 @@ class Average:
         return self.rule.schedule
 
     @property
-    def settings(self) -> stored_form.Settings:
+    def settings(self) -> Settings:
         return stored_form.settings(self.rule, self.shadow)
 
     @property

@@ -19,7 +19,7 @@ from ..._base.messages import listing
 from ...errors import Damaged, EMAError, NewerFormat
 from ..model.scan import Scan
 from ..shadow.shadow import Shadow
-from ..torch import dtensor, resharding
+from ..torch import dtensor
 from .step_rule import Counters, StepRule
 
 FORMAT = 1
@@ -155,21 +155,6 @@ def pack(
         "meta": meta.to_json(),
     }
     return state | {"target": dict(lagging)} if lagging else state
-
-
-def whole_tensors(shards: Mapping[str, Tensor], keep: bool = True) -> dict[str, Any]:
-    """Collective on the meshes. Whole CPU tensors with the same ties, or None without `keep`."""
-    gathered: dict[int, Tensor | None] = {}
-    for name, shard in shards.items():
-        if id(shard) not in gathered:
-            whole = resharding.gather(name, shard)
-            gathered[id(shard)] = whole.to("cpu", copy=True) if keep else None
-    return {name: gathered[id(shard)] for name, shard in shards.items()}
-
-
-def whole_state(state: Mapping[str, Any], keep: bool = True) -> dict[str, Any]:
-    parts = [key for key in TENSOR_KEYS if key in state]
-    return {**state, **{key: whole_tensors(state[key], keep) for key in parts}}
 
 
 def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict[str, Any]:

@@ -27,39 +27,12 @@ from ..model.load_hooks import LoadHooks
 from ..model.pairs import Pair
 from ..model.scan import Entry, Scan, SlotId
 from ..shadow.shadow import Shadow
-from ..torch import aliasing, comparing, dtensor, overwriting, tensors, version_counters
+from ..torch import aliasing, dtensor, overwriting, tensors, version_counters
 from ..torch.layouts import sharded_alike
 from .copy_plan import CopyPlan
+from .hashes import ShardHash, hash_parameters
 from .pairing import Paired, Pairing
-
-_AVERAGE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def can_store(pair: Pair, teacher: Scan, shadow: Shadow, store_in_target: bool | None) -> bool:
-    """Tell whether the teacher's tensor of `pair` can be the shadow tensor of the model's.
-
-    With `store_in_target=True`, a tensor that is needed and cannot serve is refused.
-    """
-    copy, original = pair
-    shard = dtensor.local(copy.tensor)
-    if store_in_target is None:
-        is_plain = not dtensor.is_quantized(shard) and not teacher.modes.may_rewrite(copy.owners)
-        return is_plain and shadow.would_make(copy.tensor, original)
-    if not shadow.wants(original):
-        return True
-    if not (shard.dtype in _AVERAGE_DTYPES or shard.is_complex()):
-        raise EMAError(
-            f"The target's {copy.name} is {shard.dtype}, which cannot hold an average. Leave "
-            "store_in_target out."
-        )
-    for argument in ("device", "dtype"):
-        asked, found = getattr(shadow, argument), getattr(shard, argument)
-        if asked is not None and asked != found:
-            raise ValueError(
-                f"{argument}={asked} does not go with store_in_target=True: the average is the "
-                f"target, whose {copy.name} has {found}. Leave {argument} out."
-            )
-    return True
+from .storage import can_store
 
 
 class TeacherSettings(NamedTuple):
@@ -374,24 +347,6 @@ def _state_of(pair: Pair) -> object:
     return aliasing.key_of(tensor), version_counters.versions(
         version_counters.with_versions(tensor)
     )
-
-
-class ShardHash(NamedTuple):
-    kind: object  # hashes of different kinds say nothing of each other
-    digest: int
-
-
-def hash_parameters(entries: Iterable[Entry]) -> dict[SlotId, ShardHash]:
-    """Hash this rank's shard of each unquantized parameter among `entries`."""
-    present = ((entry.slot_id, entry.present) for entry in entries if not entry.is_buffer)
-    shards = {
-        at: dtensor.local(t) for at, t in present if t is not None and not dtensor.is_quantized(t)
-    }
-    digests = comparing.fingerprints(list(shards.values()))
-    return {
-        slot_id: ShardHash((shard.dtype, shard.device, shard.shape), digest)
-        for (slot_id, shard), digest in zip(shards.items(), digests, strict=True)
-    }
 
 
 def _refuse_if_swapped(copies: Iterable[Entry]) -> None:

@@ -1,30 +1,11 @@
-"""Turning shards into a whole tensor, and a whole tensor into this rank's shard."""
+"""Cutting this rank's shard out of a given tensor, which is whole or sharded alike."""
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
 
 from ...errors import EMAError
 from .chunking import Chunk, chunks
-from .dtensor import empty_like, local, wrap
+from .dtensor import empty_like, local
 from .layouts import checkpointable_attributes, layout, position, require_known_sharding
-
-
-def reduced(tensor: Tensor) -> Tensor:
-    """`tensor` with no pending sum in its placements. Collective on its mesh if it has one."""
-    if not isinstance(tensor, DTensor) or not any(p.is_partial() for p in tensor.placements):
-        return tensor
-    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
-    return tensor.redistribute(placements=placements)
-
-
-def gather(name: str, tensor: Tensor) -> Tensor:
-    """Collective on the tensor's mesh. The whole tensor; it may share memory with `tensor`."""
-    require_known_sharding(name, tensor)
-    if not isinstance(tensor, DTensor):
-        return local(tensor).detach()
-    # NCCL cannot gather host tensors.
-    staged = local(tensor).detach().to(tensor.device_mesh.device_type).contiguous()
-    return wrap(staged, tensor).full_tensor()  # type: ignore[attr-defined]
 
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:

@@ -12,21 +12,13 @@ import xxhash
 from torch import Tensor
 
 from ..._base.messages import cause
-from ..._comm import agreement, replicas
+from ..._comm import agreement, mesh_collectives, replicas
 from ..._comm.ranks import Ranks
 from ..._comm.replicas import Claims, Held
 from ..._core.average import stored_form
 from ..._core.average.average import Average
 from ..._core.model.scan import Entry, Scan
-from ..._core.torch import (
-    aliasing,
-    chunking,
-    comparing,
-    dtensor,
-    layouts,
-    pinned_memory,
-    resharding,
-)
+from ..._core.torch import aliasing, chunking, comparing, dtensor, layouts, pinned_memory
 from ..._core.torch.chunking import Chunk
 from ..._export.huggingface import libraries
 from ..._export.huggingface.folder import ModelFolder
@@ -171,7 +163,7 @@ class Capture:
         if dtensor.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
         if layouts.is_held(value):
-            value = resharding.reduced(value)
+            value = mesh_collectives.reduced(value)
             chunks = dict(chunking.chunks(key, value))
             self.tensors[key] = tuple(value.shape), value.dtype
             # Buffers and plain values may differ between replicas, and the first one's count.
