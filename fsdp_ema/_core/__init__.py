@@ -1,1 +1,1 @@
-"""All that a training loop needs to keep an average. It touches no file, pickle or connection."""
+"""All that a training loop needs to keep an average. It opens no file and runs no collective."""

@@ -1,4 +1,4 @@
-"""Streaming sharded tensors to rank 0, in the order in which it writes them.
+"""Sending an export's shards to rank 0, in the order in which rank 0 writes them.
 
 Each shard travels once, from one of its replicas. A rank sends a batch only when rank 0 asks for
 it, and rank 0 asks for one batch ahead of the one that it writes. So the transfer overlaps the

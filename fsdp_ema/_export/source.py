@@ -1,4 +1,4 @@
-"""A source of whole weights: what the one writer takes, from a live model or a stored one."""
+"""A source of whole weights, live or stored, as the writer takes it."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence

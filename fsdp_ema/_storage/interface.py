@@ -1,4 +1,4 @@
-"""What the package needs of a place that holds files. Each kind of place has a class."""
+"""The operations that each kind of storage, a disk or an object store, has to offer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ class Storage(ABC, Generic[Where]):
     has_stale_listings: ClassVar[bool]
     # Whether reading the same bytes twice is worth avoiding.
     is_remote: ClassVar[bool]
-    # Neighbouring items of a file are read at once, up to this size.
+    # Neighbouring pieces of a file are read at once, up to this size.
     read_span_bytes: ClassVar[int]
 
     @abstractmethod

@@ -62,7 +62,7 @@ class _Summing:
         return self._stream.write(data)
 
     def flush(self) -> None:
-        """`torch.save` calls this for every item. The file is flushed once, at its end."""
+        """`torch.save` calls this for every piece. The file is flushed once, at its end."""
 
 
 def _on_host(values: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ def _from_devices(pieces: list[Piece]) -> Iterator[Piece]:
 def _metadata(
     staging: StagingFolder, by_rank: list[list[_Row]], first_keys: Iterable[str]
 ) -> tuple[bytes, dict[str, int]]:
-    """DCP's metadata, with a checksum beside each piece's place, and the size of each data file.
+    """Return DCP's metadata, with a checksum for each piece, and the size of each data file.
 
     The tensors have the order of `first_keys`, whichever ranks wrote them.
     """

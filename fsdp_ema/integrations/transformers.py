@@ -1,4 +1,4 @@
-"""An average in the trainers of transformers and TRL."""
+"""The average in the trainers of transformers and TRL."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

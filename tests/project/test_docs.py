@@ -342,6 +342,16 @@ def test_the_files_that_the_manual_names_exist():
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 
+def test_the_architecture_page_names_every_folder_and_only_files_that_exist():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "fsdp_ema"
+    folders = {file.parent.name for file in package.rglob("__init__.py")}
+    assert [name for name in folders if f"{name}/" not in page] == []
+    paths = [f"/{file}" for file in (*package.rglob("*.py"), *ROOT.glob("tests/*/*.py"))]
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert len(named) > 20
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
+
+
 TEACHERS = "docs/teachers.md"
 
 

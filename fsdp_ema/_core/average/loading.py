@@ -1,5 +1,8 @@
-"""Loading an average. `checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all
-make a `AverageLoad`, which has passed every check and has changed nothing until it is run."""
+"""Loading an average, from its stored form or from another library's weights.
+
+`checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all make an `AverageLoad`,
+which has passed every check and has changed nothing until it is run.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""The rule of the start.
+"""The start of an average: which weights it begins from, if some are loaded after it is made.
 
 [Note: the start]
 Until its first step, an average that was given no weights is the live model. It starts from the

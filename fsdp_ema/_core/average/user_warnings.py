@@ -1,4 +1,4 @@
-"""Warnings of an average that is not what its user takes it for."""
+"""Warnings that an average was never updated, is mostly its start, or loses given weights."""
 
 from ...errors import warn
 from ..model.scan import Scan

@@ -1,4 +1,4 @@
-"""Modules that derive things from their weights in eval mode.
+"""Refreshing what modules cache or merge in eval mode, when their weights are overwritten.
 
 [Note: derived weights]
 LeViT caches its attention biases in eval mode, and loralib merges its adapters there. Each drops

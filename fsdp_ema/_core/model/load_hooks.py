@@ -1,4 +1,4 @@
-"""Hearing of loads into some modules, also of loads that begin at a module above them.
+"""Hooks that report each `load_state_dict` into some modules, or into a module above them.
 
 The hooks do not keep their listener alive, and a copy or a pickle of the model does not need it.
 """

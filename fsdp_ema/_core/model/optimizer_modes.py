@@ -1,4 +1,4 @@
-"""Optimizers that have a train mode and an eval mode, as the schedule-free ones do.
+"""Holding back a schedule-free optimizer's `eval()` and `train()` until a swap has ended.
 
 Their `eval()` moves the weights, and their `train()` moves them back. A trainer may call the
 first inside a swap and the second after it. The first move would then be made on the average and

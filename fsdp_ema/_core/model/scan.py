@@ -50,7 +50,7 @@ def parts_of(model: Model) -> list[nn.Module]:
 class Entry:
     """One parameter or buffer, with all of its names.
 
-    It holds the places where modules keep the tensor and never the tensor, which `to()` replaces.
+    It holds the slots in which modules keep the tensor and never the tensor, which `to()` replaces.
     """
 
     names: list[str]

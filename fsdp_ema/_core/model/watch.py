@@ -14,7 +14,7 @@ _is_none = partial(is_, None)
 
 
 class _Slots:
-    """Places in which modules keep tensors, as two lists for `map`."""
+    """Slots in which modules keep tensors, as two lists for `map`."""
 
     def __init__(self) -> None:
         self.tables: list[Table] = []

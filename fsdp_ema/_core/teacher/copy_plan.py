@@ -43,7 +43,7 @@ class Copies:
 
 
 class CopyPlan:
-    """It is good for as long as `still_holds()`."""
+    """The copies that bring a teacher up to date. Make a new plan once `still_holds()` fails."""
 
     def __init__(self, model: Scan, paired: Paired, shadow_tensors: Mapping[str, Tensor]) -> None:
         self.model, self.scan, self.pairs = model, paired.scan, paired.pairs

@@ -1,4 +1,4 @@
-"""`target=`: a module that is kept equal to the averaged model, with no communication.
+"""`target=`: keeping a second module equal to the average, also when it is loaded.
 
 [Note: the teacher]
 A teacher's parameters hold the average; a shadow beside them only adds precision. So weights that
@@ -42,7 +42,10 @@ class TeacherSettings(NamedTuple):
 
 
 class Teacher:
-    """Making one checks the teacher, and changes nothing. `start` then takes it over."""
+    """Keeps the module that was given as `target=` equal to the averaged model.
+
+    The constructor checks the module and changes nothing. `start` then takes it over.
+    """
 
     def __init__(self, settings: TeacherSettings, shadow: Shadow, model: Scan) -> None:
         self._pairing, self._stores_average, _ = settings

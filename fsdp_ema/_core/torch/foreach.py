@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """It does not wait for a copy to or from the host. See `tensors.wait_for_transfers`."""
+    """It does not wait for a copy to or from the host. See `overwriting.wait_for_transfers`."""
     if into:
         torch._foreach_copy_(list(into), list(values), non_blocking=True)
 

@@ -1,4 +1,4 @@
-"""Updating a shadow that lives across the bus from its weights.
+"""Offload: updating a shadow that is on another device than its weights.
 
 The arithmetic always runs on the accelerator. Whichever side is on the host passes through the
 two halves of a staging buffer in turn, on side streams, so the host only queues work. While one

@@ -49,7 +49,7 @@ def _noise(positions, seed):
 
 @triton.jit
 def _stochastically(values, noise, dtype: tl.constexpr):
-    """As `kernels.Rounding` does it."""
+    """As `rounding.Rounding` does it."""
     bits = values.to(tl.int32, bitcast=True)
     if dtype == tl.int16:
         return tl.where(values != values, 0x7FC0, (bits + noise) >> 16).to(tl.int16)

@@ -1,4 +1,4 @@
-"""The bytes of one stored item, which are a `torch.save` archive: checking and opening them."""
+"""The bytes of one stored piece, which are a `torch.save` archive: checking and opening them."""
 
 import io
 import math

@@ -47,7 +47,7 @@ class Models:
 
     # For each key of a model's state dict, the tensor behind it. None if a hook computes it.
     sources: dict[str, dict[str, str | None]] = field(default_factory=dict)
-    # The fields of an `_export.folder.ModelFolder`, or {"error": why there are none}.
+    # The fields of a `ModelFolder`, or {"error": why there are none}.
     libraries: dict[str, dict[str, Any]] = field(default_factory=dict)
     # For each average, the key of its model. None if the state did not hold that model.
     own_model: dict[str, str | None] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Models:
 
 @dataclass
 class SnapshotInfo:
-    """What the manifest of a post-hoc snapshot has besides. See `posthoc.snapshots`."""
+    """What the manifest of a post-hoc snapshot has besides. See `posthoc.history`."""
 
     origin: int
     update_every: int

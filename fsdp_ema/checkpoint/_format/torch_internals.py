@@ -8,7 +8,7 @@ from ..._core.torch.private_api import needed_for
 
 
 def dcp_byte_range_class() -> Any:
-    """The record in DCP's metadata of where an item's bytes are: (file, offset, length)."""
+    """The record in DCP's metadata of where a piece's bytes are: (file, offset, length)."""
     with needed_for("Writing a checkpoint"):
         return import_module("torch.distributed.checkpoint.filesystem")._StorageInfo
 

@@ -1,6 +1,6 @@
-"""A nested value, cut into the items that DCP would store, and put together again.
+"""A nested value, cut into the leaves that DCP would store, and put together again.
 
-DCP forgets the types of containers and keys, and drops empty mappings. So beside the items goes an
+DCP forgets the types of containers and keys, and drops empty mappings. So beside the leaves goes an
 *outline*: nested tuples that are `(MAP, an empty mapping of the same type, [(key, node)])`,
 `(LIST, [node])` or `(LEAF, flat key, how a DTensor was placed or None)`.
 """
@@ -104,7 +104,7 @@ def cut_up(
     store: Callable[[KeyPath, Any, bool], Node],
     among_weights: bool = False,
 ) -> Node:
-    """The outline of `value`. `store` gets each item, and whether it is in a model's state dict."""
+    """The outline of `value`. `store` gets each leaf, and whether it is in a model's state dict."""
     if isinstance(value, Mapping):
         of_model = holds_weights(value)
         slots = [(k, cut_up(item, (*path, str(k)), store, of_model)) for k, item in value.items()]

@@ -1,4 +1,4 @@
-"""A state at one moment, as the flat items of a checkpoint, and which rank writes each."""
+"""What a save will write: the state at one moment under flat keys, and the rank for each."""
 
 import io
 import pickle
@@ -32,7 +32,7 @@ from .._format.tree import KeyPath, Node
 
 
 class Role(Enum):
-    """What an item is. That decides what happens if it differs by rank, or is not finite."""
+    """What a stored value is. That decides what happens if it differs by rank, or is not finite."""
 
     WEIGHT = "refused if it differs; must be finite"
     BUFFER = "rank 0's is stored, as BatchNorm's differ; must hold no NaN"
@@ -49,7 +49,7 @@ def role_of(entry: Entry) -> Role:
 
 
 class Piece(NamedTuple):
-    """What one rank writes of an item: a chunk of a tensor, or the bytes of an archive."""
+    """What one rank writes under one flat key: a chunk of a tensor, or the bytes of an archive."""
 
     key: str
     chunk: Chunk | None
@@ -129,7 +129,7 @@ class Capture:
         self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.pieces: list[Piece] = []
         self.described_models = Models()  # filled on rank 0
-        # The items whose values tell whether training has diverged, and whether each may be a mask.
+        # The flat keys whose values show divergence, and whether each may be a mask.
         self.may_be_infinite: dict[str, bool] = {}
         self._claims: dict[str, Claims] = {}
         self._held: dict[str, Held] = {}
@@ -140,7 +140,7 @@ class Capture:
         self._models: dict[str, _CapturedModel] = {}
 
     def add(self, path: KeyPath, value: Any, role: Role) -> Node:
-        """Add one item, and return its leaf."""
+        """Add one value under one flat key, and return its leaf."""
         key = tree.flat(path)
         while key in self.paths:  # {1: ..., "1": ...}, which DCP would refuse
             if self.paths[key][0] != path[0]:
