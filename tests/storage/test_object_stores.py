@@ -301,14 +301,14 @@ ENDS_AT_ONCE = """
 import multiprocessing, sys, threading, time, torch
 from unittest.mock import patch
 from fsdp_ema import EMA, checkpoint
-from fsdp_ema._base import storage
+from fsdp_ema._storage import filesystem
 
-def children(folder, real=storage.children):  # so that the writes begin after the program's end
+def children(folder, real=filesystem.children):  # so that the writes begin after the program's end
     while threading.current_thread().name != "MainThread" and not threading._SHUTTING_DOWN:
         time.sleep(0.01)
     return real(folder)
 
-patch.object(storage, "children", children).start()
+patch.object(filesystem, "children", children).start()
 ema = EMA(torch.nn.ParameterList([torch.arange(3.0)]))
 checkpoint.async_save({"ema": ema}, sys.argv[1], step=1)
 ema.async_export(f"{sys.argv[1]}/ema.safetensors")
