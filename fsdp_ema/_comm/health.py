@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.average.average import Average, Use
 from .._core.model import swap
 from .._core.torch import dtensor, foreach, layouts, tensors
-from .._core.torch.tensors import WIDE_PIECE, widest, zip_pieces
+from .._core.torch.tensors import WIDE_SEGMENT, widest, zip_segments
 from .._core.update import batching
 from .._core.update.batching import Batches, Scratch
 from .agreement import scan_together
@@ -23,8 +23,8 @@ def squared_distance(shadow_tensor: Tensor, live: Tensor, is_buffer: bool) -> Te
     Where a buffer has the same infinity in both, it is a mask, and is left out.
     """
     total = torch.zeros(3, dtype=torch.float64, device=live.device)
-    for pair in zip_pieces(shadow_tensor, live, limit=WIDE_PIECE if live.is_cpu else 1 << 24):
-        ours, theirs = (piece.to(live.device).to(widest(live)) for piece in pair)
+    for pair in zip_segments(shadow_tensor, live, limit=WIDE_SEGMENT if live.is_cpu else 1 << 24):
+        ours, theirs = (segment.to(live.device).to(widest(live)) for segment in pair)
         if is_buffer:
             mask = ours.isinf() & (ours == theirs)
             ours, theirs = ours.masked_fill(mask, 0), theirs.masked_fill(mask, 0)
@@ -33,7 +33,7 @@ def squared_distance(shadow_tensor: Tensor, live: Tensor, is_buffer: bool) -> Te
     return total
 
 
-def _squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: bool) -> Tensor:
+def _batched_squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: bool) -> Tensor:
     """`squared_distance` over all `(shadow tensor, live tensor)` pairs, in a few large calls."""
     shadow_tensors, lives = zip(*pairs, strict=True)
     scratch, dtype = Scratch(lives[0].device), torch.result_type(shadow_tensors[0], lives[0])
@@ -43,7 +43,7 @@ def _squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: bool) -> Te
     for both in zip(batches.of(shadow_tensors), batches.of(lives), strict=True):
         for row, batch in zip(rows, both, strict=True):
             foreach.foreach_copy(batching.lay_out(row, batch), batch)
-        shadow_tensor, live = rows[:, : sum(piece.numel() for piece in both[0])]
+        shadow_tensor, live = rows[:, : sum(segment.numel() for segment in both[0])]
         total += squared_distance(shadow_tensor, live, is_buffer)
     return total
 
@@ -68,7 +68,7 @@ def health(ranks: Ranks, average: Average) -> dict[str, float]:
             kind = live.device, live.dtype, shadow_tensor.dtype
             alike[share, entry.is_buffer, kind].append((shadow_tensor, live))
         parts = [
-            share * _squared_distance(pairs, is_buffer)
+            share * _batched_squared_distance(pairs, is_buffer)
             for (share, is_buffer, _), pairs in alike.items()
         ]
         return [sum(column) for column in zip([0.0] * 3, *tensors.read_all(parts), strict=True)]

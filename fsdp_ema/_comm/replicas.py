@@ -62,9 +62,8 @@ def assign(ranks: Ranks, held: Mapping[Name, Claims], shares: bool = False) -> A
     """Collective. Give each chunk to the lowest rank that claims it. With `shares`, the ranks that
     are known to hold equal values take the chunks in turn."""
     shapes: dict[Name, tuple[int, ...] | None] = {}
-    claimants: dict[
-        tuple[Name, Chunk | None], tuple[int | None, list[int]]
-    ] = {}  # with the first's hash
+    # For each chunk: the first claimant's hash, and all the ranks that claim it.
+    claimants: dict[tuple[Name, Chunk | None], tuple[int | None, list[int]]] = {}
     differing: dict[Name, int] = {}
     gathered = ranks.gather(held)
     for rank, claimed in enumerate(gathered):

@@ -50,18 +50,18 @@ class StreamTransfer:
         self._buffer = torch.empty(size + size // 2, dtype=torch.uint8, device=self._wire)
 
     def _exchange(self, batch: Batch) -> BatchChunks:
-        """Collective. The pieces are good until the next batch."""
+        """Collective. The segments are good until the next batch."""
         rank, own = self._ranks.rank, self._shards.own
         messages = [Message(batch, held) for held in self._shards.by_rank]
-        pieces: BatchChunks = [[] for _ in batch]
-        messages[rank].add_own(pieces, own)
+        segments: BatchChunks = [[] for _ in batch]
+        messages[rank].add_own(segments, own)
         if len(messages) == 1:
-            return pieces
+            return segments
         parts = self._send([each.size for each in messages], partial(messages[rank].pack, own))
         for sender, message in enumerate(messages if self.receives else ()):
             if sender != rank:
-                message.add_received(pieces, parts[sender])
-        return pieces
+                message.add_received(segments, parts[sender])
+        return segments
 
     def _send(self, sizes: list[int], pack: Callable[[Tensor], None]) -> Sequence[Tensor]:
         """One collective. `pack` writes this rank's message. Returns that of each other rank."""
@@ -101,8 +101,8 @@ class StreamTransfer:
                     "loop, or another collective call of fsdp_ema was made inside the loop."
                 )
             with self._ranks.disconnecting_on_error():
-                pieces = self._exchange(batch)
-            for part, found in zip(batch, pieces, strict=True):
+                segments = self._exchange(batch)
+            for part, found in zip(batch, segments, strict=True):
                 yield part.chunk, found
 
     def whole_tensors(self) -> Iterator[Tensor]:
@@ -123,9 +123,9 @@ class StreamTransfer:
         if key in self._shards.whole:
             return whole.copy_(self._shards.whole[key][everything], non_blocking=not whole.is_cpu)
         while missing:
-            filled, pieces = next(slices)
-            for chunk, values in pieces:
+            filled, segments = next(slices)
+            for chunk, values in segments:
                 chunk.cut(whole, everything).copy_(values, non_blocking=True)
-            overwriting.wait_for_transfers([whole, *(values for _, values in pieces)])
+            overwriting.wait_for_transfers([whole, *(values for _, values in segments)])
             missing -= filled.numel
         return whole

@@ -128,17 +128,17 @@ class Message:
             view_in_buffer(buffer, start, chunk, dtype).copy_(sources[-1], non_blocking=True)
         overwriting.wait_for_transfers([buffer, *sources])
 
-    def add_received(self, pieces: BatchChunks, buffer: Tensor) -> None:
+    def add_received(self, segments: BatchChunks, buffer: Tensor) -> None:
         for position, _, chunk, start in self._parts:
-            pieces[position].append(
+            segments[position].append(
                 (chunk, view_in_buffer(buffer, start, chunk, self._batch[position].dtype))
             )
 
-    def add_own(self, pieces: BatchChunks, own: Own) -> None:
+    def add_own(self, segments: BatchChunks, own: Own) -> None:
         """This rank's parts, straight from its shards."""
         for position, shard, chunk, _ in self._parts:
             values = own[self._batch[position].key][shard]
-            pieces[position].append((chunk, chunk.cut(values, shard)))
+            segments[position].append((chunk, chunk.cut(values, shard)))
 
 
 def require_complete(key: str, wanted: int, chunks: Iterable[Chunk]) -> None:

@@ -38,7 +38,7 @@ class GatheredWeights:
             self.specs, keys, batches.BATCH_BYTES, batches.BATCH_BYTES
         )
         size = batches.buffer_size(self._batches, self._by_rank or [self._own])
-        # Rank 0 receives into two buffers in turn, and puts pieces together in a third.
+        # Rank 0 receives into two buffers in turn, and puts segments together in a third.
         count = 3 if self._ranks.rank == 0 else 1
         self._buffers = [tensors.host_buffer([size], torch.uint8) for _ in range(count)]
         # Shards on a device reach the host batch by batch, through pinned memory.
@@ -102,16 +102,16 @@ class GatheredWeights:
         for batch in self._batches:
             self._wait_for_batch()
             arrived, coming = coming, self._ask_for_next_batch()
-            pieces: BatchChunks = [[] for _ in batch]
+            segments: BatchChunks = [[] for _ in batch]
             own = Message(batch, self._own)
             if self._is_on_device:
                 own.pack(self._own, self._buffers[3])
-                own.add_received(pieces, self._buffers[3])
+                own.add_received(segments, self._buffers[3])
             else:
-                own.add_own(pieces, self._own)
+                own.add_own(segments, self._own)
             for message, room in arrived:
-                message.add_received(pieces, room)
-            for part, found in zip(batch, pieces, strict=True):
+                message.add_received(segments, room)
+            for part, found in zip(batch, segments, strict=True):
                 yield from self._bytes_of(part, found)
 
     def _bytes_of(self, part: Slice, found: list[tuple[Chunk, Tensor]]) -> Iterator[Tensor]:
@@ -121,8 +121,8 @@ class GatheredWeights:
             has_whole_rows = chunk.sizes[1:] == part.chunk.sizes[1:]
             return has_whole_rows and values.is_cpu and values.dtype == part.dtype
 
-        if all(is_ready_to_write(*piece) for piece in found):
-            for _, values in sorted(found, key=lambda piece: piece[0]):
+        if all(is_ready_to_write(*segment) for segment in found):
+            for _, values in sorted(found, key=lambda segment: segment[0]):
                 yield tensors.as_bytes(values)
             return
         whole = batches.view_in_buffer(self._buffers[2], 0, part.chunk, part.dtype)

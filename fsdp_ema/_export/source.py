@@ -47,7 +47,7 @@ class Weights(Protocol):
     specs: dict[str, Spec]
 
     def stream(self, keys: Sequence[str]) -> Iterator[Tensor]:
-        """The bytes of these tensors, one after another. No piece spans two tensors, and each is
+        """The bytes of these tensors, one after another. No segment spans two tensors, and each is
         valid only until the next is taken."""
 
     def other(self, key: str) -> Any:
@@ -104,9 +104,9 @@ class LazyWeights:
             value = lazy.read()
             check_values(key, value, dtype, lazy.is_average, lazy.is_buffer)
             if value.numel():
-                for piece in tensors.pieces(value, 1 << 20):
-                    yield tensors.as_bytes(piece.to(dtype))
-                del piece
+                for segment in tensors.segments(value, 1 << 20):
+                    yield tensors.as_bytes(segment.to(dtype))
+                del segment
             del value
 
     def other(self, key: str) -> Any:

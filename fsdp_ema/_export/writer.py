@@ -147,8 +147,8 @@ class ExportWriter:
             if to_read:
                 source.known.clear()
             if self._conversion.unchanged_from(key):
-                for piece in source.pieces(*to_read):
-                    stream.write(piece.numpy().data)
+                for segment in source.segments(*to_read):
+                    stream.write(segment.numpy().data)
             else:
                 source.known.update((name, source.whole(name)) for name in to_read)
                 converted = self._conversion.compute(key, source.known)
@@ -182,22 +182,22 @@ class _Source:
         self.weights, self._stream, self._on_bytes = weights, stream, on_bytes
         self.known: dict[str | int, Tensor] = {}  # what a conversion keeps for its next keys
 
-    def pieces(self, key: str) -> Iterator[Tensor]:
+    def segments(self, key: str) -> Iterator[Tensor]:
         left = self.weights.specs[key].nbytes
         while left:
-            piece = next(self._stream)
-            yield piece
-            left -= len(piece)
-            self._on_bytes(len(piece))
+            segment = next(self._stream)
+            yield segment
+            left -= len(segment)
+            self._on_bytes(len(segment))
 
     def whole(self, key: str) -> Tensor:
         _, shape, dtype = self.weights.specs[key]
         assert dtype
         tensor = tensors.host_buffer(shape, dtype)
         free = tensors.as_bytes(tensor)
-        for piece in self.pieces(key):
-            free[: len(piece)] = piece
-            free = free[len(piece) :]
+        for segment in self.segments(key):
+            free[: len(segment)] = segment
+            free = free[len(segment) :]
         return tensor
 
 

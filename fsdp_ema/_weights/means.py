@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.torch import tensors
 
-_PIECE = 1 << 16  # values
+_SEGMENT = 1 << 16  # values
 
 
 class Term(NamedTuple):
@@ -31,7 +31,7 @@ class WeightedMeans:
     def add(self, terms: Sequence[Term]) -> None:
         """The anchor's own weight is what the others leave of 1.
 
-        Terms that come together cost less, since each piece of a sum is in the cache for all.
+        Terms that come together cost less, since each segment of a sum is in the cache for all.
         The inner loop is NumPy's, which is quicker here than torch's two calls. One call of
         `add_(alpha=)` will not do: its last bit depends on how a tensor is cut.
         """
@@ -40,18 +40,20 @@ class WeightedMeans:
             return
         count, wide = len(self._sums), self._sums[0].dtype
         given = [term.tensor for term in terms]
-        for anchor, *rest in tensors.zip_pieces(self._anchor, *self._sums, *given, limit=_PIECE):
-            sums, pieces = [total.numpy() for total in rest[:count]], rest[count:]
+        for anchor, *rest in tensors.zip_segments(
+            self._anchor, *self._sums, *given, limit=_SEGMENT
+        ):
+            sums, segments = [total.numpy() for total in rest[:count]], rest[count:]
             scaled = np.empty_like(sums[0])
-            for piece, term in zip(pieces, terms, strict=True):
-                distance = piece.to(wide, copy=True).sub_(anchor).numpy(force=True)
+            for segment, term in zip(segments, terms, strict=True):
+                distance = segment.to(wide, copy=True).sub_(anchor).numpy(force=True)
                 for total, weight in zip(sums, term.weights, strict=True):
                     if weight:
                         total += np.multiply(distance, weight, out=scaled)
 
     def results(self) -> list[Tensor]:
         """A mask's infinities have no distances, and stay as the anchor has them."""
-        for anchor, *sums in tensors.zip_pieces(self._anchor, *self._sums):
+        for anchor, *sums in tensors.zip_segments(self._anchor, *self._sums):
             is_mask, wide = anchor.isinf(), anchor.to(sums[0].dtype)
             for total in sums:
                 total.masked_fill_(is_mask, 0).add_(wide)

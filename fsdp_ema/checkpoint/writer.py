@@ -37,7 +37,7 @@ class Written(NamedTuple):
     not_finite: list[str]
 
 
-class _Row(NamedTuple):
+class WrittenPiece(NamedTuple):
     """What a rank tells rank 0 of one piece that it has written."""
 
     key: str
@@ -75,7 +75,7 @@ def _on_host(values: Tensor) -> Tensor:
     return values if whole and plain else tensors.host_copy(values)
 
 
-def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> _Row:
+def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPiece:
     key, chunk, value = piece
     summing, has_diverged = _Summing(stream), False
     if isinstance(value, bytes):
@@ -91,17 +91,19 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> _Row:
             has_diverged = finiteness.shows_divergence(nonfinite, capture.may_be_infinite[key])
     path, spec = capture.paths[key], capture.tensors.get(key)
     checksum = summing.checksum.intdigest()
-    return _Row(key, path, spec, chunk, summing.length, checksum, is_quantized, has_diverged)
+    return WrittenPiece(
+        key, path, spec, chunk, summing.length, checksum, is_quantized, has_diverged
+    )
 
 
-def _not_shared(path: Location) -> EMAError:
+def not_shared_error(path: Location) -> EMAError:
     return EMAError(
         f"Not every rank can see what the others write in {path}. Save to a file system that all "
         "ranks share, or to an object store."
     )
 
 
-def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
+def write_data_file(capture: Capture, file: Location) -> list[WrittenPiece]:
     if not capture.pieces:
         return []
     # What is no tensor comes first and together, since a load reads it first.
@@ -114,7 +116,7 @@ def _write_pieces(capture: Capture, file: Location) -> list[_Row]:
         if storage.has_stale_listings:  # rank 0 has only just made the folder
             filesystem.retry_once(lambda: storage.size(file.parent))
     except FileNotFoundError:
-        raise _not_shared(file.parent) from None
+        raise not_shared_error(file.parent) from None
     with filesystem.create(file, size) as stream:
         return [_write_piece(capture, piece, stream) for piece in _from_devices(pieces)]
 
@@ -135,8 +137,8 @@ def _from_devices(pieces: list[Piece]) -> Iterator[Piece]:
 
 
 @without_garbage_collection()
-def _metadata(
-    staging: StagingFolder, by_rank: list[list[_Row]], first_keys: Iterable[str]
+def build_metadata(
+    staging: StagingFolder, by_rank: list[list[WrittenPiece]], first_keys: Iterable[str]
 ) -> tuple[bytes, dict[str, int]]:
     """Return DCP's metadata, with a checksum for each piece, and the size of each data file.
 
@@ -145,7 +147,7 @@ def _metadata(
     result = metadata.Metadata({}, {}, {}, version="1.0.0")
     byte_range_class = torch_internals.dcp_byte_range_class()
     files: dict[str, int] = {}
-    tensor_rows: dict[str, list[_Row]] = {key: [] for key in first_keys}
+    tensor_rows: dict[str, list[WrittenPiece]] = {key: [] for key in first_keys}
     for rank, rows in enumerate(by_rank):
         file = staging.data_file(rank)
         for row in rows:
@@ -202,14 +204,14 @@ def write_checkpoint(
         commits.append(commit.open_commit(path))
         return commits[0].begin()
 
-    def finish(by_rank: list[list[_Row]]) -> Written:
-        metadata_bytes, files = _metadata(staging, by_rank, capture.tensors)
+    def finish(by_rank: list[list[WrittenPiece]]) -> Written:
+        metadata_bytes, files = build_metadata(staging, by_rank, capture.tensors)
         try:
             filesystem.retry_once(
                 lambda: manifest.require_sizes(folder, files, filesystem.children(folder))
             )
         except Damaged as error:
-            raise _not_shared(folder) from error
+            raise not_shared_error(folder) from error
         diverged = {row.key: None for rows in by_rank for row in rows if row.has_diverged}
         record = make_manifest(not diverged)
         record.finite = not diverged
@@ -236,7 +238,7 @@ def write_checkpoint(
         staging = ranks.on_rank_zero(begin, doing)
         folder = path.parent / staging.folder
         file = folder / staging.data_file(ranks.rank)
-        by_rank = ranks.gather(ranks.together(lambda: _write_pieces(capture, file), doing))
+        by_rank = ranks.gather(ranks.together(lambda: write_data_file(capture, file), doing))
         return ranks.on_rank_zero(lambda: finish(by_rank), doing)
     except EMAError as error:  # after anything else, the next save clears up
         ranks.clean_up_after(error, abort)

@@ -127,7 +127,7 @@ def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, in
     for key, values, length in reader.each_chunk():
         if values is not None and finiteness.find_nonfinite(values):
             counts = found.setdefault(key, {"nan": 0, "inf": 0})
-            for (part,) in tensors.zip_pieces(values):
+            for (part,) in tensors.zip_segments(values):
                 wide = part.to(tensors.widest(part))
                 counts["nan"] += int(wide.isnan().sum())
                 counts["inf"] += int(wide.isinf().sum())

@@ -211,9 +211,8 @@ def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:
     for index, file in enumerate(files):
         if found[index] is None:
             with suppress(FileNotFoundError):
-                found[index] = filesystem.read(
-                    file
-                )  # a second look, which raises any other failure
+                # A second read, which raises any other failure.
+                found[index] = filesystem.read(file)
     return found
 
 

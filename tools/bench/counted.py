@@ -168,7 +168,7 @@ def planning(setup: Setup) -> Iterator[Row]:
     state = shapes.seven_b(max(32 // setup.shrink, 1), setup.mesh, is_empty=True).state_dict()
     rows = [
         [
-            writer._Row(
+            writer.WrittenPiece(
                 key, (key,), (tuple(t.shape), t.dtype), chunk, 4 * chunk.numel, 0, False, False
             )
             for key, t in state.items()
@@ -183,7 +183,9 @@ def planning(setup: Setup) -> Iterator[Row]:
     stored = {}
 
     def our_save() -> None:
-        stored["ours"] = writer._metadata(StagingFolder(""), list(map(pickle.loads, sent)), state)
+        stored["ours"] = writer.build_metadata(
+            StagingFolder(""), list(map(pickle.loads, sent)), state
+        )
 
     def dcp_save() -> None:
         (planner := DefaultSavePlanner()).set_up_planner(state)

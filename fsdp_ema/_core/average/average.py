@@ -1,4 +1,4 @@
-"""`Average`: the object behind each `EMA`, through which every update, read and load goes."""
+"""`Average`: the object behind each `EMA`, which steps, resets and reads the average."""
 
 import weakref
 from collections import Counter
@@ -27,7 +27,8 @@ from .step_rule import Counters, StepRule
 from .stored_form import Settings
 from .user_warnings import warn_if_mostly_the_start, warn_if_weights_moved, warn_of_replaced_weights
 
-# The optimizer hook goes through these too, and so does a new teacher.
+# Each average registers as a reader of weights, so that set is also the list of all averages. The
+# hook on all optimizers goes through it, and so does a new teacher.
 all_averages = cast("weakref.WeakSet[Average]", overwriting.weight_readers)
 
 

@@ -131,7 +131,7 @@ class AverageLoad:
         teacher = average.teacher
         with teacher.rewriting() if teacher else nullcontext():
             fill()
-        shadow.add(self._fresh, self._made, follow_live=False)
+        shadow.add(self._fresh, self._made, follows_live=False)
         shadow.drop(self._joining)
         rule.schedule = self.schedule
         rule.set(self._counters)
@@ -154,9 +154,9 @@ class AverageLoad:
         teacher = self._average.teacher
         if teacher:
             teacher.notice_loads()
-        before = teacher.hashes(teacher.just_loaded) if teacher else {}
+        before = teacher.fingerprints(teacher.just_loaded) if teacher else {}
         self.run(fill)
-        return teacher is not None and teacher.hashes(before) != before
+        return teacher is not None and teacher.fingerprints(before) != before
 
 
 def _changed_ties(meta: Meta, scan: Scan) -> list[str]:

@@ -47,9 +47,8 @@ class Start:
         """Several optimizers may make one step together. It begins when one of them comes again."""
         if optimizer in self._optimizers or not self._optimizers:
             self._optimizers = set()
-            if (
-                step_internals.in_backward()
-            ):  # where FSDP2 would not survive the resharding of a scan
+            # During a backward pass, FSDP2 would not survive the resharding of a scan.
+            if step_internals.in_backward():
                 self._follow(set(self._entries.values()), into_teacher=False)
             else:
                 if self._teacher:

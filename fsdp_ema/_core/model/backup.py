@@ -33,9 +33,8 @@ class Backup:
     """The live value of one tensor during a swap."""
 
     entry: Entry
-    held_tensors: list[
-        Tensor
-    ]  # the objects that the modules held, one for each of the entry's names
+    # The objects that the modules held, one for each of the entry's names.
+    held_tensors: list[Tensor]
     values: Tensor
     scale: Tensor | None
 

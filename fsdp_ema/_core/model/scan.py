@@ -234,7 +234,7 @@ class Scan:
         }
 
     def sources(self, state: Mapping[str, Any]) -> dict[str, str | None]:
-        """As `entries`, by name, for a reader with no model. Extra state is left out."""
+        """As `entries_by_key`, by name, for a reader with no model. Extra state is left out."""
         return {
             key: entry.name if entry else None
             for key, entry in self.entries_by_key(state).items()

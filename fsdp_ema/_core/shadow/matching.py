@@ -69,7 +69,7 @@ def _by_name(scan: Scan, tracked: list[ShadowRecord], found: dict[Entry, ShadowR
             found[entry] = known[0]
 
 
-def match_averages(scan: Scan, tracked: list[ShadowRecord]) -> Matching:
+def match_records(scan: Scan, tracked: list[ShadowRecord]) -> Matching:
     """Find each average's tensor. It changes nothing."""
     candidates = _by_memory(scan, tracked)
     _by_name(scan, tracked, candidates)

@@ -15,7 +15,7 @@ from ..torch import aliasing, dtensor, overwriting, pinned_memory
 from ..update import dither
 from ..update.interface import Move
 from ..update.plan import UpdatePlan
-from .matching import finish_pruning, match_averages, pruning_masks
+from .matching import finish_pruning, match_records, pruning_masks
 from .record import ShadowRecord
 
 
@@ -44,9 +44,8 @@ class Shadow:
         self.update_plan: UpdatePlan | None = None
         # Set by a teacher. It gives the teacher's tensor that holds each entry's average.
         self.teacher_storage: Callable[[Scan], dict[Entry, Tensor]] | None = None
-        self._stored_in_teacher: dict[
-            str, Tensor
-        ] = {}  # as of the last scan, by the name in the model
+        # The tensors that the teacher stores as of the last scan, by their names in the model.
+        self._stored_in_teacher: dict[str, Tensor] = {}
         # The teacher's tensors that get a copy of an average, which a fused update can write too.
         self.teacher_copies: dict[str, Tensor] = {}
         self._fused = fused
@@ -67,7 +66,7 @@ class Shadow:
         """Reshard and scan the model, and follow its changes. The shadow is then safe to touch."""
         self.finish()
         scan = Scan(self.parts)
-        matching = match_averages(scan, [*self.records, *self.lost])
+        matching = match_records(scan, [*self.records, *self.lost])
         if matching.lost and not allow_lost:
             raise EMAError(
                 f"{listing(matching.lost.values(), 3)}. The model was changed after the EMA was "
@@ -207,9 +206,9 @@ class Shadow:
         ]
 
     def add(
-        self, entries: Sequence[Entry], shadow_tensors: Sequence[Tensor], follow_live: bool
+        self, entries: Sequence[Entry], shadow_tensors: Sequence[Tensor], follows_live: bool
     ) -> None:
-        added = map(partial(ShadowRecord.of, follows_live=follow_live), entries, shadow_tensors)
+        added = map(partial(ShadowRecord.of, follows_live=follows_live), entries, shadow_tensors)
         self._set([*self.records, *added])
 
     def join(self, scan: Scan, follows_live: bool = False) -> None:

@@ -1,17 +1,6 @@
-"""`target=`: keeping a second module equal to the average, also when it is loaded.
+"""`target=`: keeping a second module equal to the average.
 
-[Note: the teacher]
-A teacher's parameters hold the average; a shadow beside them only adds precision. So weights that
-anyone loads into the teacher become the average. We learn of a load in three ways:
-
-- `load_state_dict` has a hook, which names the tensors.
-- A fill in place, as by `dcp.load`, raises a parameter's version counter. That does not depend on
-  the values, so all ranks come to the same verdict.
-- A write through `.data` raises no counter. It is looked for only until the first step, when we
-  would otherwise overwrite it with the model's weights, by a hash of what we last wrote.
-
-A forward pass writes buffers, and is no load. So buffers are never stored in the teacher, and a
-fill of them counts only together with a fill of parameters.
+If weights are loaded into that module, the average takes them over. See [Note: the teacher].
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -30,7 +19,7 @@ from ..shadow.shadow import Shadow
 from ..torch import aliasing, dtensor, overwriting, tensors, version_counters
 from ..torch.layouts import sharded_alike
 from .copy_plan import CopyPlan
-from .hashes import ShardHash, hash_parameters
+from .hashes import LoadDetector, fingerprint_parameters
 from .pairing import Paired, Pairing
 from .storage import can_store
 
@@ -63,13 +52,13 @@ class Teacher:
             self._find_storage(model)
         self._plan: CopyPlan
         self._hooks: LoadHooks | None = None
-        self._pairs: dict[SlotId, Pair] = {}  # by each place in the teacher
+        self._pairs: dict[SlotId, Pair] = {}  # by each slot in the teacher
         self._loaded: set[SlotId] = set()  # since the last update
-        self.just_loaded: set[SlotId] = set()  # `Average` clears it where a load of its own begins
-        self._hashes: dict[SlotId, ShardHash] = {}  # of what we wrote, until the first step
+        self.just_loaded: set[SlotId] = set()  # since a load of the average began
+        self._detector = LoadDetector()
         self._checked: set[SlotId] = set()
         self._frozen_written: dict[SlotId, object] = {}  # what the model's tensor was then
-        self._lost_to_newer: str | None = None
+        self._taken_by_newer: str | None = None
 
     def start(self, is_loaded: bool, others: Iterable["Teacher"]) -> None:
         self._replan()
@@ -87,7 +76,7 @@ class Teacher:
         taken = [pair for slot_id, pair in self._pairs.items() if slot_id in slot_ids]
         if taken:
             self.notice_loads()
-            self._lost_to_newer, self._pairs = taken[0].copy.name, {}
+            self._taken_by_newer, self._pairs = taken[0].copy.name, {}
             self._shadow.move_out_of_teacher()
 
     # Planning
@@ -135,15 +124,15 @@ class Teacher:
 
     def prepare(self) -> None:
         """Call this before the shadow is written. It refuses a teacher that no longer fits."""
-        if self._lost_to_newer:
+        if self._taken_by_newer:
             raise EMAError(
-                f"A newer EMA has taken over {self._lost_to_newer} of this EMA's target, and one "
+                f"A newer EMA has taken over {self._taken_by_newer} of this EMA's target, and one "
                 "tensor holds one average. Give each its own target; or drop this EMA, after "
                 "remove() on the handle that attach() returned."
             )
         _refuse_if_swapped(pair.copy for pair in self._plan.pairs)
         self._plan.model.fsdp.reshard()
-        self.notice_loads(by_hash=False)
+        self.notice_loads(by_fingerprint=False)
         if self._plan.shadow_tensors is not self._shadow.tensors or not self._plan.still_holds():
             self._replan()
 
@@ -153,28 +142,16 @@ class Teacher:
         if not swap.over([module]):  # or else the end of the swap will undo this load
             self._take([self._pairs[slot_id] for slot_id in slot_ids if slot_id in self._pairs])
 
-    def notice_loads(self, by_hash: bool = True, among: Iterable[Pair] | None = None) -> None:
-        """Find the fills in place. Only the search `by_hash` makes the host wait."""
+    def notice_loads(
+        self, by_fingerprint: bool = True, among: Iterable[Pair] | None = None
+    ) -> None:
+        """Make whatever was filled into the teacher in place the average."""
         plan = self._plan
-        if self._lost_to_newer or swap.holds_any(pair.copy for pair in plan.parameters):
+        if self._taken_by_newer or swap.holds_any(pair.copy for pair in plan.parameters):
             return
         plan.scan.fsdp.reshard()
-        filled = plan.filled(among)
-        if by_hash:
-            others = set(plan.parameters if among is None else among).difference(filled)
-            # If any parameter changed, treat the whole teacher as loaded. An unchanged one, such as
-            # a zero bias, may have been loaded too.
-            filled = plan.parameters if self._any_has_another_hash(others) else filled
-        if filled:
-            self._take([*filled, *(pair for pair in plan.pairs if pair.copy.is_buffer)])
-
-    def _any_has_another_hash(self, pairs: Iterable[Pair]) -> bool:
-        for slot_id, now in hash_parameters(
-            p.copy for p in pairs if p.copy.slot_id in self._hashes
-        ).items():
-            if now.kind == self._hashes[slot_id].kind and now != self._hashes[slot_id]:
-                return True
-        return False
+        if loaded := self._detector.find_loaded(plan, by_fingerprint, among):
+            self._take(loaded)
 
     def _take(self, pairs: Collection[Pair]) -> None:
         """Make what was loaded into these tensors the average."""
@@ -183,7 +160,7 @@ class Teacher:
         for pair in pairs:
             self._loaded.add(pair.copy.slot_id)
             self.just_loaded.add(pair.copy.slot_id)
-            self._hashes.pop(pair.copy.slot_id, None)
+            self._detector.forget(pair.copy)
             if record := self._shadow.by_name.get(pair.original.name):
                 self._adopt(pair, exactly=record.follows_live)
                 record.follows_live = False
@@ -200,7 +177,7 @@ class Teacher:
             or not sharded_alike(shadow_tensor, copy)
         ):
             return
-        for ours, theirs in tensors.zip_pieces(
+        for ours, theirs in tensors.zip_segments(
             dtensor.local(shadow_tensor), dtensor.local(copy).detach()
         ):
             theirs = theirs.to(ours.device)
@@ -214,10 +191,10 @@ class Teacher:
         """Return the model's names of the teacher tensors that the current load wrote."""
         return {self._pairs[at].original.name for at in self.just_loaded if at in self._pairs}
 
-    def hashes(self, slot_ids: Collection[SlotId]) -> Mapping[SlotId, object]:
+    def fingerprints(self, slot_ids: Collection[SlotId]) -> Mapping[SlotId, object]:
         """Of the averaged parameters among these, for telling whether a write changes them."""
         copies = (pair.copy for pair in self._plan.tracked_from_live.pairs)
-        return hash_parameters(copy for copy in copies if copy.slot_id in slot_ids)
+        return fingerprint_parameters(copy for copy in copies if copy.slot_id in slot_ids)
 
     # Writing it between steps
 
@@ -232,7 +209,7 @@ class Teacher:
             pair for entry in originals for pair in self._plan.by_original.get(entry.slot_id, ())
         ]
         pairs = [pair for pair in pairs if self._follows_live(pair)]
-        if not pairs or self._lost_to_newer or swap.holds_any(pair.copy for pair in pairs):
+        if not pairs or self._taken_by_newer or swap.holds_any(pair.copy for pair in pairs):
             return
         # A load comes module by module. All of the teacher is looked at for its first module only.
         slot_ids = {pair.copy.slot_id for pair in pairs}
@@ -251,7 +228,8 @@ class Teacher:
         """After the average was made, reset or loaded."""
         if self._plan.shadow_tensors is not self._shadow.tensors:
             self._replan()
-        self._hashes, self._checked = {}, set()
+        self._detector.forget_all()
+        self._checked = set()
         tracked = self._shadow.tensors
         self._write(
             p for p in self._plan.pairs if p.original.name in tracked or self._follows_live(p)
@@ -272,7 +250,7 @@ class Teacher:
                     copies.append((dtensor.local(into), dtensor.local(source)))
                     self._frozen_written[copy.slot_id] = _state_of(pair)
             overwriting.overwrite_all(copies)
-        self._hashes |= hash_parameters(p.copy for p in pairs if self._follows_live(p))
+        self._detector.remember(p.copy for p in pairs if self._follows_live(p))
 
     def after_reset(self, keeps_just_loaded: bool) -> None:
         self._loaded &= self.just_loaded if keeps_just_loaded else set()
@@ -308,9 +286,9 @@ class Teacher:
     def end_of_start(self) -> None:
         """At the first step, which must not make the host wait."""
         for pair in self._plan.from_shadow.pairs:
-            if pair.copy.slot_id in self._hashes:
+            if self._detector.remembers(pair.copy):
                 self._adopt(pair)  # a write through .data
-        self._hashes = {}
+        self._detector.forget_all()
 
     def update(self, update_shadow: Callable[[], Collection[str]] | None) -> None:
         """Run `update_shadow`, and copy its result into the teacher.

@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
 
 
 def _chunk_bounds(length: int, count: int, index: int) -> tuple[int, int]:
-    """Where `torch.chunk` starts and ends its `index`-th piece."""
+    """Where `torch.chunk` starts and ends its `index`-th part."""
     size = -(-length // count)
     return min(size * index, length), min(size * (index + 1), length)
 

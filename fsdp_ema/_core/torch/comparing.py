@@ -6,12 +6,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .tensors import as_bytes, flat_pieces, read_all, zip_pieces
+from .tensors import as_bytes, flat_segments, read_all, zip_segments
 
 
 def has_values(tensor: Tensor, values: Tensor) -> bool:
     """Whether `tensor.copy_(values)` would change nothing. The shapes must be equal."""
-    for ours, theirs in zip_pieces(tensor.detach(), values.detach(), limit=1 << 22):
+    for ours, theirs in zip_segments(tensor.detach(), values.detach(), limit=1 << 22):
         if not torch.equal(as_bytes(ours), as_bytes(theirs.to(ours))):
             return False
     return True
@@ -19,8 +19,8 @@ def has_values(tensor: Tensor, values: Tensor) -> bool:
 
 def _host_fingerprint(tensor: Tensor) -> int:
     total = 0
-    for piece in flat_pieces(tensor):
-        total = xxhash.xxh3_64_intdigest(as_bytes(piece).numpy().data, total)
+    for segment in flat_segments(tensor):
+        total = xxhash.xxh3_64_intdigest(as_bytes(segment).numpy().data, total)
     return total
 
 

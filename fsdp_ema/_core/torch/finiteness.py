@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import foreach
-from .tensors import flat_pieces, is_inexact, read_all
+from .tensors import flat_segments, is_inexact, read_all
 
 
 def finite_on_device(tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[bool]:
@@ -37,14 +37,14 @@ def find_nonfinite(tensor: Tensor, dtype: torch.dtype | None = None) -> str | No
     if uncast and math.isfinite(tensor.detach().sum()):  # the usual case, in one quick pass
         return None
     dtype, found = dtype or tensor.dtype, set()
-    for piece in flat_pieces(tensor):
-        wide = piece.float() if piece.itemsize < 2 else piece
+    for segment in flat_segments(tensor):
+        wide = segment.float() if segment.itemsize < 2 else segment
         if torch.stack(torch.aminmax(wide)).to(dtype).to(torch.complex128).isfinite().all():
             continue
         if wide.isnan().any():
             return "nan"
         # Masks are often filled with the extreme value, which means what infinity means.
-        extreme = wide.abs() >= torch.finfo(piece.dtype).max
+        extreme = wide.abs() >= torch.finfo(segment.dtype).max
         overflows = (wide.to(dtype).isinf() & ~extreme).any()
         found.add("overflow" if overflows else "inf")
     return max(found, default=None)

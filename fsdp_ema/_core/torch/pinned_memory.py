@@ -63,7 +63,7 @@ def pinned_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
 
 
 def host_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """As `copies`, but only what comes from a device is pinned."""
+    """As `pinned_copies`, but only what comes from a device is pinned."""
     is_pinned = [
         not dtensor.local(tensor).is_cpu and dtensor.local(tensor).numel() > 0
         for tensor, _ in wanted

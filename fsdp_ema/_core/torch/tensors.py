@@ -1,4 +1,4 @@
-"""Plain tensors as pieces and as bytes, so that work on any size needs bounded memory."""
+"""Plain tensors as segments and as bytes, so that work on any size needs bounded memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 # Values that are cast to `widest` at a time.
-WIDE_PIECE = 1 << 17
+WIDE_SEGMENT = 1 << 17
 
 
-def pieces(tensor: Tensor, limit: int) -> Sequence[Tensor]:
+def segments(tensor: Tensor, limit: int) -> Sequence[Tensor]:
     """Views of at most `limit` values that cover `tensor`. They depend on its shape alone."""
     if tensor.numel() <= limit:
         return [tensor]
     if rows := limit // (tensor.numel() // len(tensor)):
         return tensor.split(rows)
-    return [piece for row in tensor.unbind() for piece in pieces(row, limit)]
+    return [segment for row in tensor.unbind() for segment in segments(row, limit)]
 
 
-def zip_pieces(*tensors: Tensor, limit: int = WIDE_PIECE) -> Iterator[tuple[Tensor, ...]]:
-    """The matching pieces of tensors of one shape."""
-    return zip(*(pieces(tensor, limit) for tensor in tensors), strict=True)
+def zip_segments(*tensors: Tensor, limit: int = WIDE_SEGMENT) -> Iterator[tuple[Tensor, ...]]:
+    """The matching segments of tensors of one shape."""
+    return zip(*(segments(tensor, limit) for tensor in tensors), strict=True)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -75,8 +75,8 @@ def read_all(numbers: Sequence[Tensor]) -> list[Any]:
     return [found[index] for index in range(len(numbers))]
 
 
-def flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
-    for piece in pieces(tensor.detach(), 1 << 20):
-        if piece.numel():
-            flat = piece.resolve_conj().reshape(-1).contiguous()
+def flat_segments(tensor: Tensor) -> Iterator[Tensor]:
+    for segment in segments(tensor.detach(), 1 << 20):
+        if segment.numel():
+            flat = segment.resolve_conj().reshape(-1).contiguous()
             yield torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..torch.tensors import pieces
+from ..torch.tensors import segments
 
 # Values in one batch. On the host a batch should stay in cache between its passes; on an
 # accelerator it should outlast a kernel launch.
@@ -22,11 +22,11 @@ class Batches:
         self._spans: list[slice] = []
         self.largest = 0
         start = size = 0
-        for index, piece in enumerate(self._cut(tensors)):
-            if size + piece.numel() > limit:
+        for index, segment in enumerate(self._cut(tensors)):
+            if size + segment.numel() > limit:
                 self._spans.append(slice(start, index))
                 start, size = index, 0
-            size += piece.numel()
+            size += segment.numel()
             self.largest = max(self.largest, size)
         self._spans.append(slice(start, None))
 
@@ -34,7 +34,7 @@ class Batches:
         cut: list[Tensor] = []
         start = 0
         for index in self._large:
-            cut += [*tensors[start:index], *pieces(tensors[index], self._limit)]
+            cut += [*tensors[start:index], *segments(tensors[index], self._limit)]
             start = index + 1
         return [*cut, *tensors[start:]]
 
@@ -46,9 +46,9 @@ class Batches:
 
 def lay_out(flat: Tensor, batch: Sequence[Tensor]) -> list[Tensor]:
     """Views of the start of `flat`, one after another, with the shapes of `batch`."""
-    sizes = [piece.numel() for piece in batch]
+    sizes = [segment.numel() for segment in batch]
     parts = flat[: sum(sizes)].split(sizes)
-    return [part.view(piece.shape) for part, piece in zip(parts, batch, strict=True)]
+    return [part.view(segment.shape) for part, segment in zip(parts, batch, strict=True)]
 
 
 class Scratch:

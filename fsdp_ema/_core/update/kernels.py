@@ -76,7 +76,7 @@ class _WideningKernel:
         rounding = Rounding(shadows[0], live_dtype, self._batches.largest)
         self._work = []
         for batch in self._batches.of(shadows):
-            flat, flat_live = rows[:, : sum(piece.numel() for piece in batch)]
+            flat, flat_live = rows[:, : sum(segment.numel() for segment in batch)]
             views, live_views = lay_out(flat, batch), lay_out(flat_live, batch)
             store = rounding.prepare(batch, flat, views, spare=flat_live)
             self._work.append(_WideBatch(batch, flat, flat_live, views, live_views, store))

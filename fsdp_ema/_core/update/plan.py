@@ -100,9 +100,8 @@ class UpdatePlan:
         fused: bool,
     ) -> None:
         self.watch, self._teacher_copies = watch, teacher_copies
-        self.copied_to_teacher: set[str] = (
-            set()
-        )  # the names whose `teacher_copies` an update writes
+        # The names whose `teacher_copies` an update writes.
+        self.copied_to_teacher: set[str] = set()
         self.streams_by_device: dict[torch.device, TransferStreams] = {}
         self._scratches: dict[torch.device, Scratch] = {}
         alike: dict[_Kind, list[str]] = defaultdict(list)

@@ -35,9 +35,8 @@ def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str
         usually = list(getattr(module, "_keep_in_fp32_modules", None) or ())
         if not always and not usually:
             continue
-        if is_library_class(
-            module, "diffusers", "ModelMixin"
-        ):  # its names are whole words, for any dtype
+        # diffusers' names are whole words, and hold for any dtype.
+        if is_library_class(module, "diffusers", "ModelMixin"):
             always, usually = [rf"(?<![^.]){re.escape(name)}(?![^.])" for name in usually], []
         start = re.escape(module_internals.without_wrappers(path))
         for dtype, globs in (("float16", always + usually), ("bfloat16", always)):

@@ -68,10 +68,8 @@ class PieceReader(Contents):
     # Opening
 
     def _open(self) -> Metadata:
-        present, self._listed = (
-            self._listed or filesystem.children(self.path),
-            None,
-        )  # a retry lists
+        present = self._listed or filesystem.children(self.path)
+        self._listed = None  # a retry lists the folder itself
         # Another tool's checkpoint has no manifest.
         self.manifest = manifest.read(self.path, present)
         if self.manifest:

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -56,13 +56,13 @@ class Piece(NamedTuple):
     value: Tensor | bytes
 
 
-class _CapturedModel(NamedTuple):
+class CapturedModel(NamedTuple):
     scan: Scan
     state: dict[str, Any]
     tracked: frozenset[str]
 
 
-class _StageModel(NamedTuple):
+class StageModel(NamedTuple):
     """The keys of a model's state dict that one pipeline stage has."""
 
     sources: dict[str, str | None]
@@ -73,7 +73,7 @@ class _StageInfo(NamedTuple):
     """What a rank tells the others before a save. Only pipeline stages differ in it."""
 
     metas: dict[str, str]  # of each average
-    models: dict[str, _StageModel]
+    models: dict[str, StageModel]
 
 
 def _archive(value: object) -> bytes:
@@ -137,7 +137,7 @@ class Capture:
         self._roles: dict[str, Role] = {}
         self._averages: dict[str, tuple[Average, Scan]] = {}
         self._metas: dict[str, tuple[KeyPath, str]] = {}
-        self._models: dict[str, _CapturedModel] = {}
+        self._models: dict[str, CapturedModel] = {}
 
     def add(self, path: KeyPath, value: Any, role: Role) -> Node:
         """Add one value under one flat key, and return its leaf."""
@@ -218,7 +218,7 @@ class Capture:
     def describe_model(self, key: str, scan: Scan, tracked: frozenset[str]) -> dict[str, Any]:
         """Note what an export will need to know when it has no model. Returns the state dict."""
         same = [model.state for model in self._models.values() if model.scan.parts == scan.parts]
-        self._models[key] = _CapturedModel(scan, same[0] if same else scan.state_dict(), tracked)
+        self._models[key] = CapturedModel(scan, same[0] if same else scan.state_dict(), tracked)
         return self._models[key].state
 
     def settle(self) -> None:
@@ -227,13 +227,15 @@ class Capture:
         agreement.require_one_average(ranks, self._averages)
         own = _StageInfo({key: meta for key, (_, meta) in self._metas.items()}, {})
         for key, (scan, state, _) in self._models.items():
-            own.models[key] = _StageModel(scan.sources(state), specs_of(state))
+            own.models[key] = StageModel(scan.sources(state), specs_of(state))
         stages = [stage for _, stage in ranks.distinct(own)]
         for key, (path, _) in self._metas.items():
             metas = [stage.metas[key] for stage in stages if key in stage.metas]
             self.add((*path, "meta"), stored_form.merge_metas(metas), Role.UNCHECKED)
         if ranks.rank == 0:
-            self._describe(stages)
+            scans = {key: scan for key, (_, scan) in self._averages.items()}
+            by_stage = [stage.models for stage in stages]
+            self.described_models = describe_models(self._models, scans, by_stage)
         self._claims |= ranks.together(lambda: replicas.claims(ranks, self._held), "hash the state")
         assignment = replicas.assign(ranks, self._claims, shares=True)
         plain = self._judge(assignment.differing)
@@ -274,48 +276,61 @@ class Capture:
         replicas.refuse_differing(refused)
         return plain
 
-    def _key_of_model(self, wanted: Scan) -> str | None:
-        """Where the state has the model of an average, which may be a part of a larger one."""
-        for key, (scan, _, _) in self._models.items():
-            if key in self._averages:
-                continue
-            if scan.parts == wanted.parts:
-                return key
-            first = wanted.entries[0]
-            for name, entry in scan.by_name.items():
-                if entry.tensor is first.tensor and name.endswith(f".{first.name}"):
-                    return f"{key}.{name.removesuffix(f'.{first.name}')}"
-        return None
-
-    def _describe(self, stages: list[_StageInfo]) -> None:
-        described = self.described_models
-        for key, (_, scan) in self._averages.items():
-            described.own_model[key] = self._key_of_model(scan)
-        specs: dict[str, dict[str, Spec]] = {}
-        for stage in stages:
-            for key, model in stage.models.items():
-                described.sources.setdefault(key, {}).update(model.sources)
-                specs.setdefault(key, {}).update(model.specs)
-        # A model and its average mostly want the same folder, and a library is slow to tell it.
-        folders: dict[tuple[int, frozenset[str]], dict[str, object]] = {}
-        for key in sorted(self._models, key=self._averages.__contains__):
-            scan, _, tracked = self._models[key]
-            question = id(scan.parts[0]), tracked
-            if question not in folders:
-                try:
-                    folder = libraries.describe(scan.parts[0], specs[key], tracked)
-                    folders[question] = vars(folder)
-                except Exception as error:  # a library's own code, and no reason to lose a save
-                    folders[question] = {"error": cause(error)}
-            is_its_models = folders[question] == described.libraries.get(
-                described.own_model.get(key) or ""
-            )
-            if folders[question] != vars(ModelFolder()) and not is_its_models:
-                described.libraries[key] = folders[question]
-
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""
         self.pieces = on_host(self.pieces)
+
+
+def _key_of_model(
+    wanted: Scan, models: Mapping[str, CapturedModel], averages: Mapping[str, Scan]
+) -> str | None:
+    """Where the state has the model of an average, which may be a part of a larger one."""
+    for key, (scan, _, _) in models.items():
+        if key in averages:
+            continue
+        if scan.parts == wanted.parts:
+            return key
+        first = wanted.entries[0]
+        for name, entry in scan.by_name.items():
+            if entry.tensor is first.tensor and name.endswith(f".{first.name}"):
+                return f"{key}.{name.removesuffix(f'.{first.name}')}"
+    return None
+
+
+def describe_models(
+    models: Mapping[str, CapturedModel],
+    averages: Mapping[str, Scan],
+    stages: Sequence[Mapping[str, StageModel]],
+) -> Models:
+    """Return the manifest's record of the `models`, for all pipeline `stages` together.
+
+    `averages` has the scan of each average's model. All of these go by their key in the state.
+    """
+    described = Models()
+    for key, scan in averages.items():
+        described.own_model[key] = _key_of_model(scan, models, averages)
+    specs: dict[str, dict[str, Spec]] = {}
+    for stage in stages:
+        for key, model in stage.items():
+            described.sources.setdefault(key, {}).update(model.sources)
+            specs.setdefault(key, {}).update(model.specs)
+    # A model and its average mostly want the same folder, and a library is slow to tell it.
+    folders: dict[tuple[int, frozenset[str]], dict[str, object]] = {}
+    for key in sorted(models, key=averages.__contains__):
+        scan, _, tracked = models[key]
+        question = id(scan.parts[0]), tracked
+        if question not in folders:
+            try:
+                folder = libraries.describe(scan.parts[0], specs[key], tracked)
+                folders[question] = vars(folder)
+            except Exception as error:  # a library's own code, and no reason to lose a save
+                folders[question] = {"error": cause(error)}
+        is_its_models = folders[question] == described.libraries.get(
+            described.own_model.get(key) or ""
+        )
+        if folders[question] != vars(ModelFolder()) and not is_its_models:
+            described.libraries[key] = folders[question]
+    return described
 
 
 def on_host(pieces: list[Piece]) -> list[Piece]:
