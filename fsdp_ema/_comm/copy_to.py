@@ -12,7 +12,7 @@ from .._core.average.average import Average
 from .._core.model import swap
 from .._core.model.pairs import Pair, pair_up
 from .._core.model.scan import Entry, Scan
-from .._core.torch import dtensor, layouts, overwriting, resharding, version_counters
+from .._core.torch import chunking, dtensor, layouts, overwriting, version_counters
 from .._core.torch.layouts import sharded_alike
 from ..errors import EMAError
 from . import collective, mesh_collectives
@@ -80,7 +80,7 @@ def copy_values(
                 if sharded_alike(value, entry.tensor):
                     shard = dtensor.local(value)
                 else:
-                    shard = resharding.shard_of(entry.name, value, entry.tensor)
+                    shard = chunking.shard_of(entry.name, value, entry.tensor)
                 overwriting.overwrite(dtensor.local(entry.tensor), shard)
     version_counters.count_write(
         e.tensor for e, _ in pairs if not e.is_buffer and not e.requires_grad

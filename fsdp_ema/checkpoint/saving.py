@@ -18,7 +18,7 @@ from ._items.capture import Capture
 from ._items.state_items import items_of
 from ._root import retention
 from ._root.catalog import Catalog, last_steps
-from .writer import write_checkpoint
+from ._write.writer import write_checkpoint
 
 
 class _CheckpointSave:

@@ -22,13 +22,13 @@ from .._core.average.average import Average
 from .._core.model.scan import is_extra_state
 from .._core.torch import comparing, dtensor, finiteness
 from .._storage import filesystem
-from ..checkpoint import writer
 from ..checkpoint._format import manifest
 from ..checkpoint._format.manifest import Manifest, SnapshotInfo
 from ..checkpoint._format.reader import Reader
 from ..checkpoint._items.capture import Capture, Role, role_of
 from ..checkpoint._root import folder_names
 from ..checkpoint._root.catalog import Catalog
+from ..checkpoint._write import writer
 from ..errors import EMAError, warn
 from .snapshot import Point, decode_manifest, step_and_token
 

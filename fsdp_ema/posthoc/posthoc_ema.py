@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from .._base import arguments
+from .._base import arguments, versioned_json
 from .._base.arguments import Group, StrPath
 from .._base.messages import listing
 from .._comm import agreement, background, collective
-from .._core.average import loading, stored_form
+from .._core.average import loading
 from .._core.average.holder import average_of
 from .._core.average.step_rule import Counters
 from .._core.hooks.attach import Handle
@@ -375,7 +375,7 @@ class PostHocEMA(Item, Stateful):
 
     def _parse_record(self, text: str) -> History:
         keys = "averages", "snapshots", "frozen"
-        record = stored_form.parse_json(text, "The saved PostHocEMA", _RECORD_FORMAT, keys)
+        record = versioned_json.parse_json(text, "The saved PostHocEMA", _RECORD_FORMAT, keys)
         if set(record["averages"]) != self._averages.keys():
             raise EMAError(
                 f"The saved PostHocEMA keeps {listing(record['averages'])}, but this one keeps "

@@ -23,11 +23,11 @@ from fsdp_ema._core.torch.chunking import Chunk
 from fsdp_ema._core.update import batching, interface, kernels
 from fsdp_ema._export import all_gather, batches
 from fsdp_ema._export.source import Spec
-from fsdp_ema.checkpoint import writer
 from fsdp_ema.checkpoint._format import torch_internals
 from fsdp_ema.checkpoint._format.filling import Filling
 from fsdp_ema.checkpoint._format.reader import Reader
 from fsdp_ema.checkpoint._root.commit import StagingFolder
+from fsdp_ema.checkpoint._write import data_file, metadata_file
 
 from . import shapes
 from .measure import Row, Setup, seconds
@@ -121,8 +121,8 @@ def host_waits(setup: Setup) -> Iterator[Row]:
     sizes = [_shard(shape, WORLDS[-1]).sizes for shape in _shapes(setup)]
     model = nn.ParameterList(map(torch.rand, sizes)).to(simulated_device.NAME)
     for world in WORLDS:
-        batch = writer.DEVICE_BATCH_BYTES * world // WORLDS[-1]
-        with patch.object(writer, "DEVICE_BATCH_BYTES", batch):
+        batch = data_file.DEVICE_BATCH_BYTES * world // WORLDS[-1]
+        with patch.object(data_file, "DEVICE_BATCH_BYTES", batch):
             for name, call in _calls(model, setup.folder / str(world)).items():
                 before = simulated_device.State.host_waits
                 call()
@@ -168,7 +168,7 @@ def planning(setup: Setup) -> Iterator[Row]:
     state = shapes.seven_b(max(32 // setup.shrink, 1), setup.mesh, is_empty=True).state_dict()
     rows = [
         [
-            writer.WrittenPiece(
+            data_file.WrittenPiece(
                 key, (key,), (tuple(t.shape), t.dtype), chunk, 4 * chunk.numel, 0, False, False
             )
             for key, t in state.items()
@@ -183,7 +183,7 @@ def planning(setup: Setup) -> Iterator[Row]:
     stored = {}
 
     def our_save() -> None:
-        stored["ours"] = writer.build_metadata(
+        stored["ours"] = metadata_file.build_metadata(
             StagingFolder(""), list(map(pickle.loads, sent)), state
         )
 

@@ -17,7 +17,7 @@ from ..._base.messages import listing
 from ...errors import EMAError, warn
 from ..model.filters import is_spectral_vector
 from ..model.scan import Entry, Scan
-from ..torch import dtensor, finiteness, resharding
+from ..torch import chunking, dtensor, finiteness
 from . import stored_form
 from .average import Average
 from .step_rule import LASTING, Counters
@@ -203,7 +203,7 @@ def _from_memory(
         value = given[name]
         if not isinstance(value, Tensor) or value.is_meta or dtensor.is_quantized(value):
             raise EMAError(f"The given {name} is not a tensor with plain values. Load it first.")
-    shards = {name: resharding.shard_of(name, given[name], to) for name, to in load.into.items()}
+    shards = {name: chunking.shard_of(name, given[name], to) for name, to in load.into.items()}
     return partial(load.run, partial(load.copy_from, shards))
 
 
@@ -228,7 +228,7 @@ def plan_state(
     load.kept = average.loaded_along_with(state)
     for name in state.get("target", {}).keys() & meta.lagging:
         if entry := load.scan.by_name.get(name):
-            shard = resharding.shard_of(name, state["target"][name], entry.tensor)
+            shard = chunking.shard_of(name, state["target"][name], entry.tensor)
             load.lagging[name] = dtensor.wrap(shard, entry.tensor)
     # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
     return _from_memory(load, average, given, saved)

@@ -7,7 +7,7 @@ If a teacher has tensors that lag behind the model, they are under a further key
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypedDict
 
@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..._base.dtypes import dtype_name
 from ..._base.messages import listing
-from ...errors import Damaged, EMAError, NewerFormat
+from ..._base.versioned_json import parse_json
+from ...errors import Damaged, EMAError
 from ..model.scan import Scan
 from ..shadow.shadow import Shadow
 from ..torch import dtensor
@@ -155,24 +156,6 @@ def pack(
         "meta": meta.to_json(),
     }
     return state | {"target": dict(lagging)} if lagging else state
-
-
-def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict[str, Any]:
-    """A versioned JSON record, checked for its format and its keys."""
-    try:
-        record = json.loads(text)
-        if record["format"] > newest:
-            raise NewerFormat(
-                f"{what} has format {record['format']}, but this release reads up to format "
-                f"{newest}. Upgrade fsdp_ema."
-            )
-        for key in keys:
-            record[key]
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise Damaged(
-            f"{what} is damaged or was not written by fsdp_ema ({error!r}). Use another copy."
-        ) from error
-    return record
 
 
 def meta_of(state: object) -> Meta:

@@ -19,9 +19,9 @@ from ..shadow.shadow import Shadow
 from ..torch import aliasing, dtensor, overwriting, tensors, version_counters
 from ..torch.layouts import sharded_alike
 from .copy_plan import CopyPlan
-from .hashes import LoadDetector, fingerprint_parameters
+from .load_detection import LoadDetector, fingerprint_parameters
 from .pairing import Paired, Pairing
-from .storage import can_store
+from .store_in_target import can_store
 
 
 class TeacherSettings(NamedTuple):

@@ -1,4 +1,4 @@
-"""Which chunks of a whole tensor this rank holds, also for uneven and interleaved shards."""
+"""Which chunks of a whole tensor a rank holds, and cutting them out, also for uneven shards."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ...errors import EMAError
-from .dtensor import local
-from .layouts import layout, mesh_dimensions, require_known_sharding
+from .dtensor import empty_like, local
+from .layouts import (
+    checkpointable_attributes,
+    layout,
+    mesh_dimensions,
+    position,
+    require_known_sharding,
+)
 
 
 class Chunk(NamedTuple):
@@ -114,3 +120,36 @@ def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
             f"is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
         )
     return [(chunk, inside.cut(shard, expected)) for chunk, inside in found]
+
+
+def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
+    """The part of `given`, whole or sharded alike, that matches this rank's part of `like`."""
+    if checkpointable_attributes(given) and layout(given) == layout(like):
+        return local(given).detach()
+    require_known_sharding(name, given)
+    require_known_sharding(name, like)
+    if given.shape != like.shape:
+        raise EMAError(
+            f"{name} has shape {tuple(given.shape)} in the given weights, but "
+            f"{tuple(like.shape)} in the model. Load weights of the same model."
+        )
+    values = local(given).detach()
+    if values.shape != given.shape:
+        if layout(given) != layout(like):
+            raise EMAError(
+                f"{name} is given with {layout(given)}, but the model's has {layout(like)}. "
+                "Pass whole tensors, or go through fsdp_ema.checkpoint, which reshards."
+            )
+        if position(given) != position(like):
+            raise EMAError(
+                f"{name} is given as another rank's shard: one rank pickled a sharded state. "
+                'Save through fsdp_ema.checkpoint, or use mode="full" with torch.save.'
+            )
+        return values
+    everything, own = Chunk.whole(like.shape), chunks(name, like)
+    if len(own) == 1:
+        return own[0][0].cut(values, everything)
+    joined = empty_like(like, values.dtype, values.device)
+    for chunk, into in chunks(name, joined):
+        into.copy_(chunk.cut(values, everything))
+    return local(joined)

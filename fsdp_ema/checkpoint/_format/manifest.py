@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._base.locations import Location
-from ..._core.average.stored_form import parse_json
+from ..._base.versioned_json import parse_json
 from ..._storage import filesystem
 from ...errors import Damaged
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from ..._core.average.holder import NotPicklable
+from ..._base.not_picklable import NotPicklable
 from .capture import Capture
 from .plan import LoadPlan
 

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from ..._base.messages import listing
 from ..._core.model import swap
 from ..._core.model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
-from ..._core.torch import comparing, dtensor, module_internals, overwriting, resharding
+from ..._core.torch import chunking, comparing, dtensor, module_internals, overwriting
 from ...errors import EMAError
 from .capture import Capture, Role, role_of
 from .item import Item
@@ -80,9 +80,7 @@ class ModelState(Item, Stateful):
                 for key, like in own.items():
                     own[key] = state[bare[key]]
                     if dtensor.is_sharded(like):
-                        own[key] = dtensor.wrap(
-                            resharding.shard_of(bare[key], own[key], like), like
-                        )
+                        own[key] = dtensor.wrap(chunking.shard_of(bare[key], own[key], like), like)
             scan.prepare_to_overwrite(entry.tensor for entry in scan.entries)
             for part, own, _ in found:
                 part.load_state_dict(own)

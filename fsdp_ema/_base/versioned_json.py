@@ -1,0 +1,25 @@
+"""Parsing a stored JSON record, with an error if it is damaged or of a newer format."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from ..errors import Damaged, NewerFormat
+
+
+def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict[str, Any]:
+    """A versioned JSON record, checked for its format and its keys."""
+    try:
+        record = json.loads(text)
+        if record["format"] > newest:
+            raise NewerFormat(
+                f"{what} has format {record['format']}, but this release reads up to format "
+                f"{newest}. Upgrade fsdp_ema."
+            )
+        for key in keys:
+            record[key]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise Damaged(
+            f"{what} is damaged or was not written by fsdp_ema ({error!r}). Use another copy."
+        ) from error
+    return record

@@ -1,0 +1,1 @@
+"""Writing the files of one checkpoint, with all ranks."""
