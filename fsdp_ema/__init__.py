@@ -34,11 +34,13 @@ if TYPE_CHECKING:
 else:
     # A type checker that saw this function would accept every misspelt name.
     def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # A job that imports `checkpoint` at its start gets the code of its final export then too.
+        outer_calls = import_module("._outer_calls", __name__)
         if name in ("checkpoint", "posthoc"):
             return import_module(f".{name}", __name__)
-        if name in ("TensorSpec", "WeightStream"):
-            return getattr(import_module("._export.stream", __name__), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(outer_calls, name)
 
 
 def __dir__() -> list[str]:

@@ -1,20 +1,19 @@
 """`EMA`, the class that users see.
 
 This file and all that it imports at the top are the core, which has no code for files, pickles or
-connections. A method that needs such code imports its layer when it is called.
+connections. A method that needs such code imports `_outer_calls` when it is called.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
-
-import fsdp_ema  # for the annotation of `stream`, which has to resolve without an early import
 
 from ._base import arguments
 from ._base.arguments import Group, StrPath, Transform
@@ -26,7 +25,7 @@ from ._core.average.step_rule import FORGETTING, LASTING, StepRule
 from ._core.hooks.attach import Handle
 from ._core.hooks.global_hook import watch_all_optimizers
 from ._core.model.filters import Filter, Selection
-from ._core.model.scan import Model, Scan, parts_of
+from ._core.model.scan import Model, parts_of
 from ._core.model.swap import Swap
 from ._core.shadow.shadow import Shadow
 from ._core.teacher.pairing import Pairing, TargetNames
@@ -34,6 +33,12 @@ from ._core.teacher.teacher import TeacherSettings
 from ._core.torch import dtensor
 from .config import parse
 from .schedules import Schedule
+
+# Through the package, the annotation of `stream` resolves with no early import of `WeightStream`.
+if TYPE_CHECKING:
+    import fsdp_ema
+else:
+    fsdp_ema = import_module(__package__)  # a vendored copy has another name
 
 
 class EMA(HasAverage, Stateful):
@@ -204,10 +209,9 @@ class EMA(HasAverage, Stateful):
         Raises:
             EMAError: The ranks do not hold one average.
         """
-        from ._comm import collective, health
+        from . import _outer_calls
 
-        with collective.call("EMA.health", process_group) as ranks:
-            return health.health(ranks, self._average)
+        return _outer_calls.health(self._average, process_group)
 
     def __repr__(self) -> str:
         held = {id(tensor): tensor for tensor in self._average.tensors.values()}
@@ -344,29 +348,13 @@ class EMA(HasAverage, Stateful):
         Raises:
             EMAError: The model was resharded, or the ranks do not hold one average.
         """
-        with self._reading("weights", process_group, live=False) as scan:
-            shards = self._average.shards(scan, Use.KEEP)
-            if self._mode == "local_shard":
-                return shards
-            from ._comm import mesh_collectives
+        if self._mode == "full":
+            from . import _outer_calls
 
-            return mesh_collectives.whole_tensors(shards)
-
-    @contextmanager
-    def _reading(self, call: str, group: Group, live: bool) -> Iterator[Scan]:
-        """Scan the model for a read. With `live`, refuse a model that holds an average."""
-        average, action = self._average, f"take the EMA's {call}()"
-        if self._mode == "local_shard":
-            scan = average.scan_live(action, True) if live else average.scan(allow_lost=True)
-            average.warn_if_left_behind(scan)
-            yield scan
-            return
-        from ._comm import agreement, collective
-
-        with collective.call(f"EMA.{call}", group) as ranks:
-            scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
-            average.warn_if_left_behind(scan)
-            yield scan
+            return _outer_calls.whole_weights(self._average, process_group)
+        scan = self._average.scan(allow_lost=True)
+        self._average.warn_if_left_behind(scan)
+        return self._average.shards(scan, Use.KEEP)
 
     def copy_to(self, module: nn.Module | None, *, process_group: Group = None) -> None:
         """Write the averaged model into `module`. Collective unless that is sharded alike.
@@ -380,9 +368,9 @@ class EMA(HasAverage, Stateful):
             ValueError: `module` is neither a module nor None.
             EMAError: `module` does not fit, or the ranks do not hold one average.
         """
-        from ._comm import copy_to
+        from . import _outer_calls
 
-        copy_to.copy_to(self._average, module, process_group)
+        _outer_calls.copy_to(self._average, module, process_group)
 
     def export(
         self,
@@ -414,16 +402,10 @@ class EMA(HasAverage, Stateful):
             EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
                 average, or the write failed. An earlier export stays whole.
         """
-        from ._comm import background, collective
-        from ._export.averaged_state import ExportOptions
-        from ._export.export import Export
+        from . import _outer_calls
 
-        background.wait_for_background()
-        with collective.call("EMA.export", process_group) as ranks:
-            options = ExportOptions(dtype, tracked_only, transform)
-            job = Export(ranks, self._average, path, max_shard_size, options)
-            job.write(ranks)
-        return job.path
+        options = _outer_calls.ExportOptions(dtype, tracked_only, transform)
+        return _outer_calls.export(self._average, path, max_shard_size, options, process_group)
 
     def async_export(
         self,
@@ -453,16 +435,12 @@ class EMA(HasAverage, Stateful):
             ValueError: As for `export`.
             EMAError: As for `export`, but for the write; or gloo cannot connect the ranks.
         """
-        from ._comm import background, collective
-        from ._export.averaged_state import ExportOptions
-        from ._export.export import Export
+        from . import _outer_calls
 
-        background.wait_for_room()
-        with collective.call("EMA.async_export", process_group) as ranks:
-            options = ExportOptions(dtype, tracked_only, transform)
-            job = Export(ranks, self._average, path, max_shard_size, options)
-            ranks.together(job.copy_to_host, "copy the average")
-            return background.run_in_background(ranks, job.write, job.path)
+        options = _outer_calls.ExportOptions(dtype, tracked_only, transform)
+        return _outer_calls.async_export(
+            self._average, path, max_shard_size, options, process_group
+        )
 
     def stream(
         self,
@@ -490,11 +468,10 @@ class EMA(HasAverage, Stateful):
             ValueError: An argument is bad, or differs between ranks.
             EMAError: The ranks do not hold one average. Iterating also refuses what `export` does.
         """
-        from ._export.averaged_state import ExportOptions
-        from ._export.stream import WeightStream
+        from . import _outer_calls
 
-        options = ExportOptions(dtype, tracked_only, transform)
-        return WeightStream(self._average, options, rank0_only, process_group)
+        options = _outer_calls.ExportOptions(dtype, tracked_only, transform)
+        return _outer_calls.WeightStream(self._average, options, rank0_only, process_group)
 
     # State
 
@@ -510,13 +487,13 @@ class EMA(HasAverage, Stateful):
         Raises:
             EMAError: An average is applied to the model; or as for `weights`.
         """
-        with self._reading("state_dict", process_group, live=True) as scan:
-            state = self._average.state(scan, Use.FILL)
-            if self._mode == "local_shard":
-                return state
-            from ._comm import mesh_collectives
+        if self._mode == "full":
+            from . import _outer_calls
 
-            return mesh_collectives.whole_state(state)
+            return _outer_calls.whole_state(self._average, process_group)
+        scan = self._average.scan_live("take the EMA's state_dict()", allow_lost=True)
+        self._average.warn_if_left_behind(scan)
+        return self._average.state(scan, Use.FILL)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load an average. The settings stay those of the code, with a warning if they differ.
@@ -549,9 +526,9 @@ class EMA(HasAverage, Stateful):
             EMAError: No set of weights fits, several do, or the one that fits may be the live
                 model. Nothing has changed.
         """
-        from ._weights import load_weights
+        from . import _outer_calls
 
-        load_weights.plan_load(self._average, weights, step)()
+        _outer_calls.plan_load(self._average, weights, step)()
 
 
 class EMAFromTarget(EMA):

@@ -1,5 +1,7 @@
 """One module for each trainer. Each imports its trainer, and nothing else here does."""
 
+from .. import _outer_calls  # noqa: F401  # now, and not at the export that ends a long run
+
 
 def missing_extra(extra: str) -> ImportError:
     return ImportError(

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shutil
 import subprocess
 import sys
 import typing
@@ -79,6 +80,27 @@ def finish():
 def test_each_public_name_loads_at_its_first_use_even_while_python_exits(tmp_path):
     subprocess.check_call([sys.executable, "-c", AT_EXIT, tmp_path])
     assert fsdp_ema.checkpoint.latest(tmp_path) == tmp_path / "step-1"
+    assert load_file(tmp_path / "ema.safetensors")["0"].tolist() == [1, 1]
+
+
+# The package is a vendored copy, whose files go away in mid-run.
+VENDORED = """
+import shutil, sys, torch
+sys.modules["fsdp_ema"] = None  # as if it were not installed
+from project.fsdp_ema import EMA, checkpoint
+
+shutil.rmtree("project")
+ema = EMA(torch.nn.ParameterList([torch.ones(2)]), 0.0)
+ema.update()
+checkpoint.save({"ema": ema}, "run", step=1)
+ema.health(), list(ema.stream())
+ema.load_weights(ema.export("ema.safetensors"))
+"""
+
+
+def test_a_job_that_has_imported_checkpoint_needs_no_more_of_the_packages_files(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "project/fsdp_ema")
+    subprocess.check_call([sys.executable, "-c", VENDORED], cwd=tmp_path)
     assert load_file(tmp_path / "ema.safetensors")["0"].tolist() == [1, 1]
 
 

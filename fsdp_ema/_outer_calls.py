@@ -1,0 +1,84 @@
+"""The methods of `EMA` that need files or other ranks. This is the core's one way out.
+
+`ema.py` imports this file inside those methods. It imports all their layers at once, so that after
+the first such call, a package that is upgraded on disk cannot reach a job's final export.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from ._base.arguments import Group, StrPath
+from ._base.locations import Location
+from ._comm import agreement, background, collective, mesh_collectives
+from ._comm import health as measuring
+from ._comm.copy_to import copy_to
+from ._core.average.average import Average, Use
+from ._core.model.scan import Scan
+from ._export.averaged_state import ExportOptions
+from ._export.export import Export
+from ._export.stream import TensorSpec, WeightStream
+from ._weights.load_weights import plan_load
+
+__all__ = [
+    "ExportOptions",
+    "TensorSpec",
+    "WeightStream",
+    "async_export",
+    "copy_to",
+    "export",
+    "health",
+    "plan_load",
+    "whole_state",
+    "whole_weights",
+]
+
+
+def health(average: Average, group: Group) -> dict[str, float]:
+    with collective.call("EMA.health", group) as ranks:
+        return measuring.health(ranks, average)
+
+
+@contextmanager
+def _reading_together(average: Average, call: str, group: Group, live: bool) -> Iterator[Scan]:
+    """Scan the model on all ranks. With `live`, refuse a model that an average is applied to."""
+    with collective.call(f"EMA.{call}", group) as ranks:
+        action = f"take the EMA's {call}()"
+        scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
+        average.warn_if_left_behind(scan)
+        yield scan
+
+
+def whole_weights(average: Average, group: Group) -> dict[str, Tensor]:
+    """`EMA.weights()` in mode "full"."""
+    with _reading_together(average, "weights", group, live=False) as scan:
+        return mesh_collectives.whole_tensors(average.shards(scan, Use.KEEP))
+
+
+def whole_state(average: Average, group: Group) -> dict[str, Any]:
+    """`EMA.state_dict()` in mode "full"."""
+    with _reading_together(average, "state_dict", group, live=True) as scan:
+        return mesh_collectives.whole_state(average.state(scan, Use.FILL))
+
+
+def export(
+    average: Average, path: StrPath, max_shard_size: int | str, options: ExportOptions, group: Group
+) -> Location:
+    background.wait_for_background()
+    with collective.call("EMA.export", group) as ranks:
+        job = Export(ranks, average, path, max_shard_size, options)
+        job.write(ranks)
+    return job.path
+
+
+def async_export(
+    average: Average, path: StrPath, max_shard_size: int | str, options: ExportOptions, group: Group
+) -> Future[Location]:
+    background.wait_for_room()
+    with collective.call("EMA.async_export", group) as ranks:
+        job = Export(ranks, average, path, max_shard_size, options)
+        ranks.together(job.copy_to_host, "copy the average")
+        return background.run_in_background(ranks, job.write, job.path)
