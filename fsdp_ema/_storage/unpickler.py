@@ -1,4 +1,4 @@
-"""Opening a `torch.save` archive without running code from it.
+"""Opening a `torch.save` archive, by default without running code from it.
 
 [Note: what may be unpickled]
 A pickle is a program that can call any function that it names. Here it may name only what
@@ -25,6 +25,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 import torch
 
+from .._base.locations import Url
 from ..errors import EMAError
 from . import torch_internals
 from .limits import check_archive, check_containers
@@ -72,7 +73,14 @@ def _numpy_globals() -> dict[str, object]:
 _ALLOWED = {f"{kind.__module__}.{kind.__name__}": kind for kind in _VALUE_TYPES} | _numpy_globals()
 
 
+def _present_module(module: str, name: str) -> str:
+    """Return where a pickled class is now. A state may hold the `Url` that a save has returned."""
+    is_our_url = name == "Url" and module.startswith("fsdp_ema.")
+    return Url.__module__ if is_our_url else module
+
+
 def find_allowed(module: str, name: str) -> object | None:
+    module = _present_module(module, name)
     # torch.save uses protocol 2, which has the names of Python 2.
     module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
     full_name = f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}.{name}"
@@ -131,6 +139,19 @@ def load(
     if is_bounded:
         check_containers(value)
     return value
+
+
+class _TrustingUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        return super().find_class(_present_module(module, name), name)
+
+
+def load_trusted(source: IO[bytes]) -> Any:
+    """Return the value in an archive as `weights_only=False` does, which can run its code."""
+    as_module = types.SimpleNamespace(
+        __name__="pickle", Unpickler=_TrustingUnpickler, load=pickle.load
+    )
+    return torch.load(source, map_location="cpu", pickle_module=as_module, weights_only=False)
 
 
 def how_to_allow(name: object) -> str:

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 
-from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema import EMA, EMAError, Url, checkpoint, cli
 from fsdp_ema.posthoc import PostHocEMA
 from models import full_state, shard, whole
 from ranks import on_shared_ranks, rank, run
@@ -154,6 +154,18 @@ def test_resume_looks_at_the_values_of_format_1_whose_manifest_does_not_say(tmp_
     record["index_crc32"] = zlib.crc32((newer / ".metadata").read_bytes())
     (newer / "fsdp_ema.json").write_text(json.dumps(record))
     assert checkpoint.resume({"model": model}, tmp_path) == 6
+
+
+def test_a_url_that_release_0_2_pickled_loads_though_its_class_has_moved():
+    """That release wrote it with `checkpoint.save({"best": Url(...)}, root, step=2)`."""
+    root, expected = FORMAT_2.parent / "release-0.2/url", {"best": Url("s3://bucket/run/step-1")}
+    allowed, trusted = {"best": None}, {"best": None}
+    with pytest.raises(EMAError, match="would run code"):
+        checkpoint.resume(allowed, root)
+    with torch.serialization.safe_globals([Url]):
+        checkpoint.resume(allowed, root)
+    checkpoint.resume(trusted, root, weights_only=False)
+    assert allowed == trusted == expected
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def checksum_matches(data: memoryview, byte_range: ByteRange, is_tensor: bool) -
 
 def load_value(data: memoryview, trust: Trust) -> Any:
     if trust is Trust.FULL:
-        return torch.load(_stream(data), map_location="cpu", weights_only=False)
+        return unpickler.load_trusted(_stream(data))
     return unpickler.load(_stream(data), is_bounded=trust is Trust.UNTRUSTED)
 
 
