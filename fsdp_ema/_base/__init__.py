@@ -1,1 +1,1 @@
-"""Small helpers that every layer uses: argument checks, path types and the wording of errors."""
+"""Small helpers that any layer may use. They know nothing of models or averages."""

@@ -1,4 +1,4 @@
-"""Learning-rate curves, and the share that imitating one gives to each stretch of a window."""
+"""The learning-rate curves that a `Window` imitates, and each step's share under them."""
 
 import math
 from collections.abc import Callable

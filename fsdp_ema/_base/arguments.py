@@ -1,4 +1,4 @@
-"""Checks of single arguments. Each returns the clean value or raises `ValueError`."""
+"""The types of the public arguments, and checks that return a clean value or raise `ValueError`."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The `fsdp-ema` command. But for `check`, it works in one process with no GPU or model code."""
+"""The `fsdp-ema` command. Except for `check`, it runs in one process with no GPU or model code."""
 
 from .command import main
 

@@ -1,4 +1,4 @@
-"""The hook on all optimizers of the process, which sees each step of averaged weights.
+"""The hook on all optimizers: it checks and counts each step that writes averaged weights.
 
 [Note: the steps]
 An attached average steps after the last optimizer that was listed. One hook on all optimizers of

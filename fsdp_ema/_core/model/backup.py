@@ -1,4 +1,4 @@
-"""The copy of a live tensor that a swap keeps, and how it is put back."""
+"""Keeping each live parameter and buffer during a swap, and putting it back at the end."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The swap: putting the average into a model, and giving the live weights back.
+"""The swap: putting the average into a model, and the order in which open swaps end.
 
 A swap backs up this rank's shards, copies the averages over them, and later copies the backups
 back. Nothing is communicated: the next forward pass all-gathers the new shards as it always does.

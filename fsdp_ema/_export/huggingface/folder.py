@@ -1,4 +1,4 @@
-"""What a library expects to find in a folder, as data that a checkpoint can record."""
+"""`ModelFolder`: the record of a model folder's file names, configs and keys."""
 
 import json
 import re

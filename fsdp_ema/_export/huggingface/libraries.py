@@ -1,4 +1,4 @@
-"""Describing the folder that transformers, diffusers or peft would write for a model.
+"""Filling in the `ModelFolder` of a transformers or diffusers model, or of any other module.
 
 None of these packages is imported unless the model comes from it.
 """

@@ -1,4 +1,4 @@
-"""Asking a model which library it comes from, and which text files that library writes."""
+"""Helpers for describing a folder: a model's library, and the text files that library writes."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""The files of one checkpoint: our manifest, and DCP's metadata and data files."""
+"""The files of one checkpoint, and reading them: our manifest, DCP's metadata, and the data."""

@@ -74,7 +74,7 @@ class CheckpointCommit(ABC, Generic[Where]):
 
     @abstractmethod
     def finish(self, record: bytes) -> None:
-        """Commit with this manifest, once all other files of the stage are stored."""
+        """Commit with this manifest, once all other files of the staging folder are stored."""
 
     @abstractmethod
     def abort(self) -> None: ...

@@ -1,4 +1,4 @@
-"""`keep=` and tags: which checkpoints a save may delete or replace.
+"""`keep=` and tags: deleting old checkpoints, and the tags of one that is replaced.
 
 It never gives up the last checkpoint that the run can go on from.
 """
