@@ -10,7 +10,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_parity import MODELS
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -67,6 +66,8 @@ def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first(as_on_a_gpu)
 
 @on_shared_ranks(2)
 def test_it_has_the_keys_that_the_models_library_publishes(tmp_path):
+    from test_parity import MODELS  # here, so that this file's GPU tests need no model library
+
     for name in ("qwen3_moe", "llama", "lora"):
         model = fully_shard(MODELS[name](), mesh=mesh())
         follow(model, range(2), ema := EMA(model, 0.5))

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -26,7 +27,9 @@ def _on(*kinds):
     def decorate(function):
         def on_each_rank(kind, **kwargs):
             if kind == "cuda":
-                return function(kind=kind, **kwargs)
+                function(kind=kind, **kwargs)
+                patch.stopall()  # so that the next test can have this rank
+                return
             simulated_device.install()
             for State.order in simulated_device.ORDERS:
                 folders = (
@@ -36,8 +39,10 @@ def _on(*kinds):
 
         @functools.wraps(function)
         def test(kind, **kwargs):
-            backend = "nccl" if kind == "cuda" else "gloo"
-            ranks.run(1, function, backend=backend, kind=kind, **kwargs)
+            if kind == "cuda":
+                ranks.run_spawned(1, "nccl", function, kind=kind, **kwargs)
+            else:
+                ranks.run(1, function, kind=kind, **kwargs)
 
         test.on_each_rank = on_each_rank
         return pytest.mark.parametrize("kind", kinds)(test)

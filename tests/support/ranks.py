@@ -3,6 +3,9 @@
 Ranks are forked from a server that has done the imports, so each test gets fresh ones at once.
 Fresh ranks still spend much of a short test on filling DTensor's caches. So tests that leave their
 process as they found it use `on_shared_ranks`, and run one after another on the same ranks.
+
+CUDA fails in a fork of a process that has touched it, and importing a library may be enough for
+that. So `run_spawned` starts its ranks as new interpreters, which later tests share.
 """
 
 import functools
@@ -30,6 +33,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 CONTEXT = multiprocessing.get_context("forkserver")
+SPAWNING = multiprocessing.get_context("spawn")
 TIMEOUT = 120
 
 
@@ -142,13 +146,13 @@ def _main(index, world, backend, store, pipe):
 class _World:
     """A `size` of 0 is one process with no process group."""
 
-    def __init__(self, size, backend):
+    def __init__(self, size, backend, context=CONTEXT):
         self._folder = tempfile.TemporaryDirectory()
         self._processes, self._pipes, self.is_reusable = [], [], False
         for index in range(size or 1):
-            ours, theirs = CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             setup = index, size, backend, f"{self._folder.name}/store", theirs
-            self._processes.append(CONTEXT.Process(target=_main, args=setup))
+            self._processes.append(context.Process(target=_main, args=setup))
             self._processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
@@ -175,25 +179,35 @@ class _World:
         self._folder.cleanup()
 
 
-def run(world, function, *args, backend="gloo", **kwargs):
+def run(world, function, *args, **kwargs):
     """Each rank's result, on fresh ranks. A `world` of 0 is one process with no process group."""
-    with closing(_World(world, backend)) as ranks:
+    with closing(_World(world, "gloo")) as ranks:
         return ranks.run(function, args, kwargs)
 
 
 _shared = {}
 
 
-def run_shared(world, function, *args, **kwargs):
-    """As `run`, on ranks that earlier tests have used. A failure or a patch retires them."""
-    ranks = _shared.pop(world, None) or _World(world, "gloo")
+def _run_on_kept_ranks(setup, function, args, kwargs):
+    """`setup` has the arguments of `_World`. A failure or a patch retires the ranks."""
+    ranks = _shared.pop(setup, None) or _World(*setup)
     try:
         return ranks.run(function, args, kwargs)
     finally:
         if ranks.is_reusable:
-            _shared[world] = ranks
+            _shared[setup] = ranks
         else:
             ranks.close()
+
+
+def run_shared(world, function, *args, **kwargs):
+    """As `run`, on ranks that earlier tests have used."""
+    return _run_on_kept_ranks((world, "gloo"), function, args, kwargs)
+
+
+def run_spawned(world, backend, function, *args, **kwargs):
+    """As `run_shared`, on ranks that inherit nothing from this process, and so can use CUDA."""
+    return _run_on_kept_ranks((world, backend, SPAWNING), function, args, kwargs)
 
 
 def close_shared():
@@ -214,9 +228,9 @@ def _on(worlds, run_there):
     return decorate
 
 
-def on_ranks(*worlds, backend="gloo"):
+def on_ranks(*worlds):
     """Makes a test run on each of some fresh ranks, once for each world size."""
-    return _on(worlds, functools.partial(run, backend=backend))
+    return _on(worlds, run)
 
 
 def on_shared_ranks(*worlds):

@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -16,7 +15,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from accelerator import no_host_waits, on_an_accelerator, sharded_on
 from fsdp_ema import EMA, EMAError, checkpoint, schedules
-from huggingface import TOKENS, llama, logits
 from models import (
     Net,
     adam,
@@ -258,6 +256,11 @@ def test_a_copy_or_a_pickle_of_a_hooked_target_is_a_plain_module():
 
 
 def two_adapters():
+    # These are imported here, so that this file's GPU tests need no model library.
+    from peft import LoraConfig, get_peft_model
+
+    from huggingface import llama
+
     config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = get_peft_model(llama(), config)
     model.add_adapter("old", config)
@@ -267,6 +270,8 @@ def two_adapters():
 @both_ways
 @on_shared_ranks(2)
 def test_a_second_adapter_is_the_average_of_the_first_whichever_is_active(stored):
+    from huggingface import TOKENS, logits
+
     model, plain = fully_shard(two_adapters(), mesh=mesh()), two_adapters()
     names = {".default.": ".old."}
     ema = EMA(model, 0.5, target=model, target_names=names, store_in_target=stored)

@@ -10,12 +10,19 @@ from torch import nn
 
 from fsdp_ema import EMA
 from fsdp_ema._core.update import plan
-from ranks import run
+from ranks import run, run_spawned
 from spies import Operations
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
+
+
+def run_on(device, function):
+    if device == "cuda":
+        run_spawned(1, "nccl", function, device)
+    else:
+        run(0, function, device)
 
 
 def use_the_kernel_on(device):
@@ -63,7 +70,7 @@ def against_float64(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_set_of_dtypes_matches_float64_and_the_teacher_is_written_in_the_same_pass(device):
-    run(0, against_float64, device)
+    run_on(device, against_float64)
 
 
 def rounding(device):
@@ -79,7 +86,7 @@ def rounding(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_16_bit_averages_are_rounded_without_bias(device):
-    run(0, rounding, device)
+    run_on(device, rounding)
 
 
 def compiled(folder):
