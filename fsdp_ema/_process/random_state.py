@@ -12,7 +12,7 @@ import torch
 def same_random_state(device: torch.device) -> Iterator[None]:
     """Afterwards, the generators of Python, NumPy, the CPU and `device` are where they were."""
     in_python, in_numpy = random.getstate(), np.random.get_state()
-    devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    devices, kind = ([], "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
     try:
         with torch.random.fork_rng(devices, device_type=kind):
             yield

@@ -1,5 +1,6 @@
 """`reference_ema=`: making the reference policy of a TRL trainer an average of its policy."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from .._core.model.scan import unwrap
+from .._process.random_state import same_random_state
 from ..ema import EMA, EMAFromTarget
 
 # Under LoRA, TRL takes an adapter of this name for the reference, and else the base model.
@@ -47,7 +49,9 @@ def _name_in_reference(active: str, name: str) -> str:
 def _add_reference_adapter(model: Any) -> None:
     active = model.active_adapter
     # Its initial values are overwritten, and drawing them must not change the run.
-    with torch.random.fork_rng():
+    with ExitStack() as stack:
+        for device in {parameter.device for parameter in model.parameters()}:
+            stack.enter_context(same_random_state(device))
         model.add_adapter(_ADAPTER, model.peft_config[active])
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():

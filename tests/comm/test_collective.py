@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -318,3 +319,17 @@ def test_all_survivors_raise_without_waiting_for_a_rank_that_died(with_a_worker,
             process.kill()
         if (tmp_path / "worker").exists():
             os.kill(int((tmp_path / "worker").read_text()), signal.SIGKILL)
+
+
+@on_ranks(2)
+def test_connecting_sets_one_variable_and_leaves_the_rest_of_the_environment_alone():
+    changed, before = [], dict(os.environ)
+
+    def note(event, args):
+        if event in ("os.putenv", "os.unsetenv"):
+            changed.append(os.fsdecode(args[0]))
+
+    ema = EMA(torch.nn.Linear(1, 1))
+    sys.addaudithook(note)
+    ema.health()
+    assert changed == ["TORCH_GLOO_LAZY_INIT"] * 2 and dict(os.environ) == before
