@@ -23,7 +23,7 @@ from fsdp_ema._core.torch.chunking import Chunk
 from fsdp_ema._core.update import batching, interface, kernels
 from fsdp_ema._export import all_gather, batches
 from fsdp_ema._export.source import Spec
-from fsdp_ema.checkpoint._format import torch_internals
+from fsdp_ema.checkpoint._format import torch_internals, uploader
 from fsdp_ema.checkpoint._format.filling import Filling
 from fsdp_ema.checkpoint._format.reader import Reader
 from fsdp_ema.checkpoint._root.commit import StagingFolder
@@ -121,8 +121,8 @@ def host_waits(setup: Setup) -> Iterator[Row]:
     sizes = [_shard(shape, WORLDS[-1]).sizes for shape in _shapes(setup)]
     model = nn.ParameterList(map(torch.rand, sizes)).to(simulated_device.NAME)
     for world in WORLDS:
-        batch = data_file.DEVICE_BATCH_BYTES * world // WORLDS[-1]
-        with patch.object(data_file, "DEVICE_BATCH_BYTES", batch):
+        batch = uploader.DEVICE_BATCH_BYTES * world // WORLDS[-1]
+        with patch.object(uploader, "DEVICE_BATCH_BYTES", batch):
             for name, call in _calls(model, setup.folder / str(world)).items():
                 before = simulated_device.State.host_waits
                 call()

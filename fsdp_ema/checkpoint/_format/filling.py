@@ -8,11 +8,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._base.messages import cause, listing
-from ..._core.torch import chunking, dtensor, finiteness, layouts, overwriting
+from ..._core.torch import chunking, dtensor, finiteness, layouts
 from ..._core.torch.chunking import Chunk
 from ..._storage import filesystem
 from ...errors import EMAError, NotFinite
 from .piece_reader import PieceReader, StoredPiece
+from .uploader import Uploader
 
 # What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
 KEPT_BYTES = 4 << 30
@@ -34,10 +35,15 @@ class Filling:
     A load must not change anything until every rank knows that all of it will work. So `check`
     reads and checks every byte, and `run` reads them again to copy them. From a disk, the second
     read comes from the page cache. From a store, `check` keeps up to `KEPT_BYTES` for `run`.
+
+    Tensors on a device need an `uploader`, which the caller allocates before `run` and finishes
+    after it.
     """
 
-    def __init__(self, reader: PieceReader, into: Mapping[str, Tensor]) -> None:
-        self._reader = reader
+    def __init__(
+        self, reader: PieceReader, into: Mapping[str, Tensor], uploader: Uploader | None = None
+    ) -> None:
+        self._reader, self._uploader = reader, uploader or Uploader()
         self._is_remote = filesystem.storage_for(reader.path).is_remote
         self._held_chunks: dict[StoredPiece, list[_HeldChunk]] = {}
         self._kept: dict[StoredPiece, memoryview] = {}
@@ -45,6 +51,7 @@ class Filling:
         for key, tensor in into.items():
             stored = reader.chunks(key)
             for chunk, values in chunking.chunks(key, tensor) if layouts.is_held(tensor) else ():
+                self._uploader.expect(values)
                 if (id(stored), chunk) not in overlapping:
                     overlapping[id(stored), chunk] = list(filter(chunk.overlap, stored))
                 for each in overlapping[id(stored), chunk]:
@@ -102,5 +109,5 @@ class Filling:
             if check and dtensor.is_quantized(stored):
                 self._rehearse(piece, stored)
             for destination, source in self._overlaps(piece, stored):
-                overwriting.overwrite(destination, source)
+                self._uploader.copy(destination, source)
         self._kept = {}

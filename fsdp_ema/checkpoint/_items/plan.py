@@ -13,6 +13,7 @@ from ..._core.torch.aliasing import MemoryIndex
 from ...errors import EMAError, warn
 from .._format.filling import Filling
 from .._format.reader import Reader
+from .._format.uploader import Uploader
 
 
 def _rounded(reader: Reader, into: dict[str, Tensor]) -> list[str]:
@@ -101,6 +102,7 @@ class LoadPlan:
         stages = [found for _, found in self.ranks.distinct(unclaimed)]
         apart = {key for into in self._apart for key in into}
         first = {key: tensor for key, tensor in self.into.items() if key not in apart}
+        uploader = Uploader()
 
         def check() -> None:
             for prefix, refuse in self._watched.items():
@@ -118,8 +120,9 @@ class LoadPlan:
                     f"Loading rounds {listing(rounded, 3)}. The saved dtypes keep every bit."
                 )
             for into in (first, *self._apart):
-                self._fillings.append(Filling(reader, into))
+                self._fillings.append(Filling(reader, into, uploader))
                 self._fillings[-1].check(self._weights)
+            uploader.allocate()
 
         def change() -> None:
             overwriting.prepare_to_overwrite(self.into.values())
@@ -127,6 +130,7 @@ class LoadPlan:
             version_counters.count_write(first.values())
             for step in (*self.steps, *self.last_steps):
                 step()
+            uploader.finish()
 
         self.ranks.together(check, doing)
         try:

@@ -12,10 +12,10 @@ from ..._core.torch import dtensor, finiteness, tensors
 from ..._core.torch.chunking import Chunk
 from ..._storage import filesystem
 from ...errors import EMAError
+from .._format import uploader
 from .._format.tree import KeyPath
 from .._items.capture import Capture, Piece, on_host
 
-DEVICE_BATCH_BYTES = 200 << 20
 _ARCHIVE_OVERHEAD = 2048  # bytes, roughly
 
 
@@ -112,7 +112,7 @@ def _from_devices(pieces: list[Piece]) -> Iterator[Piece]:
             continue
         batch.append(piece)
         size += piece.value.nbytes
-        if size >= DEVICE_BATCH_BYTES:
+        if size >= uploader.DEVICE_BATCH_BYTES:
             yield from on_host(batch)
             batch, size = [], 0
     yield from on_host(batch)
