@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.average.average import Average, Use
 from .._core.model import swap
 from .._core.torch import dtensor, foreach, layouts, tensors
-from .._core.torch.tensors import WIDE_SEGMENT, widest, zip_segments
+from .._core.torch.tensors import widest, zip_segments
 from .._core.update import batching
 from .._core.update.batching import Batches, Scratch
 from .agreement import scan_together
@@ -23,7 +23,7 @@ def squared_distance(shadow_tensor: Tensor, live: Tensor, is_buffer: bool) -> Te
     Where a buffer has the same infinity in both, it is a mask, and is left out.
     """
     total = torch.zeros(3, dtype=torch.float64, device=live.device)
-    for pair in zip_segments(shadow_tensor, live, limit=WIDE_SEGMENT if live.is_cpu else 1 << 24):
+    for pair in zip_segments(shadow_tensor, live):
         ours, theirs = (segment.to(live.device).to(widest(live)) for segment in pair)
         if is_buffer:
             mask = ours.isinf() & (ours == theirs)

@@ -1,5 +1,6 @@
 """One pass of a stream: the ranks exchange their shards, with one collective for each batch."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._comm import torch_internals
 from .._comm.ranks import Ranks
 from .._comm.rounds import Rounds
 from .._core.torch import overwriting, tensors
@@ -18,15 +20,27 @@ from .averaged_state import Shards
 from .batches import Batch, BatchChunks, Message
 
 # A host's caches want small batches, and a device's collectives large ones. A tensor is cut only
-# past the second size. The memory beyond the results is at most 1.5 times that.
+# past the second size. The memory beyond the results is at most 1.5 times that, and one
+# more batch of results if they are read ahead.
 HOST_BATCH_BYTES = 16 << 20
 DEVICE_BATCH_BYTES = 256 << 20
 # gloo's all-gather copies everything twice more, and takes twice as long as its all-to-all.
 ALL_TO_ALL_DEVICES = ("cpu",)
 
 
+def has_to_upload(shards: Shards, device: torch.device) -> bool:
+    """Whether results on an accelerator get values from this rank's host, as under offload."""
+    held = (*shards.own.values(), *shards.whole.values())
+    return device.type != "cpu" and any(each.is_cpu for own in held for each in own.values())
+
+
 class StreamTransfer:
-    """One pass over the batches. Making one takes all the memory but that of the results."""
+    """One pass over the batches. Making one takes all the memory but that of the results.
+
+    With `reads_ahead`, it puts a batch of results together before it hands out the first of them,
+    so that the host waits once for all their uploads. That changes at which results the
+    collectives come, so it must be the same on all ranks.
+    """
 
     def __init__(
         self,
@@ -35,10 +49,13 @@ class StreamTransfer:
         keys: Sequence[str],
         device: torch.device,
         rank0_only: bool,
+        reads_ahead: bool,
     ) -> None:
         self.receives = ranks.rank == 0 or not rank0_only
         self.rounds = Rounds(ranks)
         self._ranks, self._shards, self._keys, self._device = ranks, shards, keys, device
+        self._ahead_bytes = DEVICE_BATCH_BYTES if reads_ahead else 0
+        self._copying: list[Tensor] = []  # both sides of the copies that may still be running
         for key in set(keys):
             chunks = (chunk for held in shards.by_rank for chunk in held.get(key, ()))
             batches.require_complete(key, prod(shards.specs[key].shape), chunks)
@@ -83,7 +100,7 @@ class StreamTransfer:
         else:
             parts = (everything := self._buffer[: max(sizes) * count]).chunk(count)
             pack(parts[rank])
-            dist.all_gather_into_tensor(everything, parts[rank], group)
+            torch_internals.all_gather_single(everything, parts[rank], group)
         return parts
 
     def only_send(self) -> None:
@@ -100,6 +117,7 @@ class StreamTransfer:
                     "The stream has ended before all of the average arrived: another rank left its "
                     "loop, or another collective call of fsdp_ema was made inside the loop."
                 )
+            self._wait_for_copies()  # they may read the buffer that this batch goes into
             with self._ranks.disconnecting_on_error():
                 segments = self._exchange(batch)
             for part, found in zip(batch, segments, strict=True):
@@ -107,8 +125,25 @@ class StreamTransfer:
 
     def whole_tensors(self) -> Iterator[Tensor]:
         slices = self._slices()
-        for key in self._keys:
-            yield self._assemble(key, slices)
+        ready: deque[Tensor] = deque()
+        size = 0
+        for number, key in enumerate(self._keys, 1):
+            ready.append(self._assemble(key, slices))
+            size += ready[-1].nbytes
+            if size >= self._ahead_bytes or number == len(self._keys):
+                self._wait_for_copies()  # the caller may change the sources, or read the results
+                size = 0
+                while ready:
+                    yield ready.popleft()
+
+    def _copy(self, into: Tensor, values: Tensor) -> None:
+        tensors.bounded_copy(into, values, non_blocking=True)
+        if into.device != values.device:
+            self._copying += into, values
+
+    def _wait_for_copies(self) -> None:
+        overwriting.wait_for_transfers(self._copying)
+        self._copying = []
 
     def _assemble(
         self, key: str, slices: Iterator[tuple[Chunk, list[tuple[Chunk, Tensor]]]]
@@ -121,11 +156,11 @@ class StreamTransfer:
             whole = torch.empty(shape, dtype=dtype, device=self._device)
         everything, missing = Chunk.whole(shape), whole.numel()
         if key in self._shards.whole:
-            return whole.copy_(self._shards.whole[key][everything], non_blocking=not whole.is_cpu)
+            self._copy(whole, self._shards.whole[key][everything])
+            return whole
         while missing:
             filled, segments = next(slices)
             for chunk, values in segments:
-                chunk.cut(whole, everything).copy_(values, non_blocking=True)
-            overwriting.wait_for_transfers([whole, *(values for _, values in segments)])
+                self._copy(chunk.cut(whole, everything), values)
             missing -= filled.numel
         return whole

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.torch import overwriting
+from .._core.torch import overwriting, tensors
 from .._core.torch.chunking import Chunk
 from ..errors import EMAError
 from .source import Spec
@@ -125,7 +125,8 @@ class Message:
         for position, shard, chunk, start in self._parts:
             key, _, dtype = self._batch[position]
             sources.append(chunk.cut(own[key][shard], shard))
-            view_in_buffer(buffer, start, chunk, dtype).copy_(sources[-1], non_blocking=True)
+            place = view_in_buffer(buffer, start, chunk, dtype)
+            tensors.bounded_copy(place, sources[-1], non_blocking=True)
         overwriting.wait_for_transfers([buffer, *sources])
 
     def add_received(self, segments: BatchChunks, buffer: Tensor) -> None:

@@ -17,7 +17,7 @@ from .._comm import collective
 from .._core.average.average import Average
 from .._core.torch import dtensor
 from ..errors import EMAError
-from .all_gather import StreamTransfer
+from .all_gather import StreamTransfer, has_to_upload
 from .averaged_state import AveragedState, ExportOptions, Shards
 from .huggingface.conversion import Conversion
 
@@ -108,8 +108,10 @@ class WeightStream:
             _, *other_stages = ranks.distinct(list(shards.whole))
             shards = shards._replace(whole={} if other_stages else shards.whole)
             device = dtensor.home_device(entry.tensor for entry in state.scan.entries)
+            reads_ahead = ranks.any(has_to_upload(shards, device))
             transfer = ranks.together(
-                lambda: StreamTransfer(ranks, shards, keys, device, self._rank0_only), _DOING
+                lambda: StreamTransfer(ranks, shards, keys, device, self._rank0_only, reads_ahead),
+                _DOING,
             )
         with transfer.rounds:
             yield None

@@ -16,6 +16,7 @@ from accelerator import (
     as_one_rank_of_two,
     capturing,
     keep_busy,
+    memory_taken_by,
     needs_simulation,
     no_host_waits,
     on_an_accelerator,
@@ -24,11 +25,14 @@ from accelerator import (
     sharded_on,
 )
 from fsdp_ema import EMA, EMAError, checkpoint
+from fsdp_ema._core.torch import tensors
 from fsdp_ema._core.update import compiled_kernel, offload
+from fsdp_ema._export import all_gather
+from fsdp_ema.checkpoint._format import uploader
 from fsdp_ema.checkpoint._format.reader import Reader
 from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
 from ranks import run
-from reference import Reference, assert_close, assert_same
+from reference import Reference, assert_close, assert_same, pick
 from simulated_device import State
 
 
@@ -36,6 +40,7 @@ def large(kind, offloaded=False, dtype=torch.float32):
     """Three times what the staging buffer holds."""
     if kind == "sim":
         patch.object(offload, "STAGING_BYTES", 1 << 12).start()
+        patch.object(tensors, "DEVICE_SEGMENT", 1 << 7).start()
     size = offload.STAGING_BYTES * 3 // 16
     model = nn.ParameterDict({name: torch.zeros(size, dtype=dtype) for name in "abcd"})
     return sharded_on(kind, model, offloaded)
@@ -183,6 +188,7 @@ CALLS = {
     "export": ({}, lambda ema, state, folder: ema.export(folder / "a.safetensors")),
     "async_export": ({}, lambda ema, _, to: ema.async_export(to / "a.safetensors").result()),
     "stream": ({}, lambda ema, state, folder: list(ema.stream())),
+    "offloaded stream": ({"device": "cpu"}, lambda ema, state, folder: list(ema.stream())),
     "health": ({}, lambda ema, state, folder: ema.health()),
     "swap": ({"backup_device": "cpu"}, lambda ema, state, folder: swap(ema)),
     "teacher": ({"device": "cpu", "target": True}, lambda ema, state, folder: ema.update()),
@@ -255,15 +261,15 @@ def test_a_queued_pass_of_an_offloaded_teacher_sees_the_average_before_the_updat
 @on_an_accelerator
 def test_a_host_shadow_takes_a_bounded_amount_of_device_memory(kind):
     model = large(kind, dtype=torch.bfloat16)
-    State.allocated.clear()
-    if kind == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    ema = EMA(model, 0.5, "cpu")
-    ema.update()
-    with ema.apply_to_model():
-        ema.weights()
-    used = sum(State.allocated) if kind == "sim" else torch.cuda.max_memory_allocated() - before
+
+    def update_and_swap():
+        ema = EMA(model, 0.5, "cpu")
+        ema.update()
+        with ema.apply_to_model():
+            ema.weights()
+
+    # Each segment of a cast is freed before the next, which the simulation does not know.
+    used = memory_taken_by(kind, update_and_swap, smallest=4 * tensors.DEVICE_SEGMENT + 1)
     assert 0 < used <= 2 * offload.STAGING_BYTES
 
 
@@ -367,3 +373,54 @@ def test_an_offloaded_update_compiles_nothing(kind):
     follow(model, range(2), ema, reference)
     assert_close(ema.weights(), reference.average)
     assert not torch._dynamo.utils.counters["frames"]
+
+
+def waits_in(call):
+    before = State.host_waits
+    call()
+    return State.host_waits - before
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 300, 1 << 20])
+@on_the_simulation
+def test_a_resume_waits_no_more_often_than_a_save(kind, batch_bytes, tmp_path):
+    patch.object(uploader, "DEVICE_BATCH_BYTES", batch_bytes).start()
+
+    def start(seed):
+        model = sharded_on(kind, Net(seed))
+        return model, adam(model), EMA(model, 0.5)
+
+    saved, resumed = start(0), start(1)
+    train(*saved[:2], range(2), saved[2].update)
+    in_save = waits_in(lambda: checkpoint.save(full_state(*saved), tmp_path, step=2))
+    in_resume = waits_in(lambda: checkpoint.resume(full_state(*resumed), tmp_path))
+    assert 0 < in_resume <= in_save
+    for model, optimizer, ema in (saved, resumed):
+        train(model, optimizer, [2], ema.update)
+    assert_same(resumed[0], saved[0])
+    assert_same(resumed[2].weights(), saved[2].weights())
+
+
+@on_an_accelerator
+def test_a_resume_in_many_batches_behind_queued_work_gives_the_saved_bits(kind, tmp_path):
+    patch.object(uploader, "DEVICE_BATCH_BYTES", 300).start()
+    saved, resumed = (sharded_on(kind, Net(seed)) for seed in (0, 1))
+    checkpoint.save({"model": saved}, tmp_path, step=1)
+    keep_busy(kind)
+    checkpoint.resume({"model": resumed}, tmp_path)
+    assert_same(resumed, saved)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@on_an_accelerator
+def test_a_stream_has_read_an_offloaded_shadow_before_it_hands_a_tensor_out(kind, sharded):
+    patch.object(all_gather, "DEVICE_BATCH_BYTES", 500).start()
+    model = sharded_on(kind, Net()) if sharded else Net().to(kind)
+    follow(model, range(2), ema := EMA(model, 0.5, "cpu"))
+    shadows, expected, found = ema.weights(), whole(ema.weights()), {}
+    for name, tensor in ema.stream(tracked_only=True):
+        found[name] = tensor
+        if name != "embed.weight":  # the head has the same tensor, and comes later
+            local(shadows[name]).fill_(float("nan"))
+        keep_busy(kind)
+    assert_same(found, pick(expected, found))

@@ -4,6 +4,7 @@ import itertools
 import math
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from unittest.mock import patch
 
@@ -53,6 +54,7 @@ def test_it_gives_whole_tensors_as_its_specs_say_and_the_average_of_each_moment(
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @on_shared_ranks(4)
 def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first(as_on_a_gpu):
+    warnings.simplefilter("error", FutureWarning)  # such as torch's, of a renamed collective
     if as_on_a_gpu:
         patch.object(all_gather, "ALL_TO_ALL_DEVICES", ()).start()
     follow(plain := Net(), range(2), expected := EMA(plain, 0.5))

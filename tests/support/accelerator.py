@@ -1,6 +1,7 @@
 """Runs one test on the simulated device in `make test`, and on CUDA in `make test-gpu`."""
 
 import functools
+import gc
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -94,6 +95,22 @@ def no_host_waits(kind):
     if kind == "cuda":
         torch.cuda.set_sync_debug_mode("default")
     assert State.host_waits == before
+
+
+def memory_taken_by(kind, work, smallest):
+    """The bytes by which `work` raises the device's peak memory.
+
+    The simulation frees nothing, so there it is the sum of the allocations of `smallest` or more.
+    """
+    if kind != "cuda":
+        State.allocated.clear()
+        work()
+        return sum(size for size in State.allocated if size >= smallest)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
 
 
 @contextmanager

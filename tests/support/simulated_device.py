@@ -2,8 +2,8 @@
 
 Its tensors are ordinary ones on torch's PrivateUse1 backend. Every operation is queued on the
 current stream. `ORDERS` has the moments at which it may run, so a missing wait gives wrong values
-every time. New memory holds NaN. It has one device, never reuses freed memory, and says nothing of
-speed.
+every time. New memory holds NaN. Each allocation is counted, also those that CUDA's copies and sums
+make inside. It has one device, never reuses freed memory, and says nothing of speed.
 
 `install()` changes torch for good, so call it on a forked rank only.
 """
@@ -210,6 +210,21 @@ def _empty(make, *args, dtype=None, memory_format=None, **_):
     return _allocate(make(*args, dtype=dtype, device="meta", **options))
 
 
+def _temporary_of_a_transfer(into, values, non_blocking):
+    """The bytes that CUDA takes on the device for a copy to or from the host.
+
+    Only one run of bytes can cross the bus. A copy that does not block casts on the device.
+    """
+    on_device, on_host = (values, into) if into.is_cpu else (into, values)
+    is_dense = torch.empty_like(on_device, device="meta").stride() == on_device.stride()
+    if into.dtype == values.dtype and is_dense and into.stride() == values.stride():
+        return 0
+    sent_dtype = on_host.dtype if non_blocking else on_device.dtype
+    if on_device.dtype == sent_dtype and on_device.is_contiguous():
+        return 0
+    return into.numel() * sent_dtype.itemsize
+
+
 def _copy(into, values, non_blocking=False):
     target, source = _on_host(into), _on_host(values)
     if values.is_cpu and not _is_pinned(values):
@@ -217,6 +232,8 @@ def _copy(into, values, non_blocking=False):
     _current[-1].add(lambda: target.copy_(source))
     if into.is_cpu or values.is_cpu:
         State.bus_copies += 1
+        if temporary := _temporary_of_a_transfer(into, values, non_blocking):
+            State.allocated.append(temporary)
         if not non_blocking or (into.is_cpu and not _is_pinned(into)):
             _current[-1].synchronize()
     return into
@@ -243,6 +260,9 @@ def _any_other(op, *args, **kwargs):
     # A scalar that torch wrapped in a tensor arrives as a number, which another overload takes.
     tensor_names = (each.name for each in schema.arguments if str(each.type) == "Tensor")
     has_number = any(isinstance(named.get(name), int | float) for name in tensor_names)
+
+    if op.overloadpacket is aten.sum and named.get("dtype") not in (None, args[0].dtype):
+        State.allocated.append(args[0].numel() * named["dtype"].itemsize)  # it casts first
 
     def run(values):
         return (op.overloadpacket if has_number else op)(*values[0], **values[1])

@@ -20,7 +20,7 @@ from ..model.scan import Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
 from ..teacher.teacher import Teacher, TeacherSettings
-from ..torch import comparing, dtensor, overwriting
+from ..torch import comparing, dtensor, overwriting, tensors
 from . import stored_form
 from .start import Start
 from .step_rule import Counters, StepRule
@@ -35,7 +35,7 @@ all_averages = cast("weakref.WeakSet[Average]", overwriting.weight_readers)
 class Use(Enum):
     """What a caller will do with an average. It matters for one that is still the live tensor."""
 
-    READ = "read it at once, so the live tensor can serve"
+    READ = "read it at once, so the live tensor can serve, or a copy of it on the host"
     KEEP = "keep it, so it gets the shadow if that has the live values, and else a copy"
     FILL = "fill it, as dcp.load does; a load of the model must not overwrite it, so it gets a copy"
 
@@ -334,7 +334,7 @@ class Average:
         self.shadow.finish()
         for name, value in values.items():
             if name in self.shadow.tensors:
-                dtensor.local(self.shadow.tensors[name]).copy_(dtensor.local(value))
+                tensors.bounded_copy(dtensor.local(self.shadow.tensors[name]), dtensor.local(value))
             else:
                 self._refitted[name] = value
 
@@ -388,7 +388,7 @@ class Average:
             if use is Use.READ and live.dtype == held.dtype:
                 value = dtensor.wrap(dtensor.local(live).detach(), live)
             elif use is Use.FILL or not comparing.has_values(held, dtensor.local(live)):
-                value = dtensor.clone(live, held.dtype, held.device)
+                value = dtensor.clone(live, held.dtype, "cpu" if use is Use.READ else held.device)
             else:
                 continue
             shards.update(dict.fromkeys(record.names, value))
@@ -402,9 +402,11 @@ class Average:
                 "model as it is now. To give up those averages, call reset_changed()."
             )
         lagging = self.teacher.lagging() if self.teacher and self.rule.skips_steps else {}
-        lagging = {name: dtensor.clone(tensor) for name, tensor in lagging.items()}
+        # A save must not take room on the device for a second set of tensors.
+        device = torch.device("cpu") if use is Use.READ else None
+        lagging = {name: dtensor.clone(tensor, device=device) for name, tensor in lagging.items()}
         shards = self.shards(scan, use)
-        state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan)
+        state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan, device)
         if self.teacher and use is Use.FILL:
             self._last_state = weakref.ref(state["step"])
             self.teacher.just_loaded.clear()

@@ -17,7 +17,7 @@ from ..._base.messages import listing
 from ...errors import EMAError, warn
 from ..model.filters import is_spectral_vector
 from ..model.scan import Entry, Scan
-from ..torch import chunking, dtensor, finiteness
+from ..torch import chunking, dtensor, finiteness, tensors
 from . import stored_form
 from .average import Average
 from .step_rule import LASTING, Counters
@@ -123,7 +123,7 @@ class AverageLoad:
     def copy_from(self, shards: Mapping[str, Tensor]) -> None:
         for name, into in self.into.items():
             if not (name in self.kept and name in self._stored_in_teacher):
-                dtensor.local(into).copy_(shards[name])
+                tensors.bounded_copy(dtensor.local(into), shards[name])
 
     def run(self, fill: Callable[[], object]) -> None:
         """`fill` writes the tensors of `into`."""

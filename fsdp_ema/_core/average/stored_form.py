@@ -125,7 +125,9 @@ def pack(
     rule: StepRule,
     shadow: Shadow,
     scan: Scan,
+    copy_device: torch.device | None,
 ) -> dict[str, Any]:
+    """Build the stored form. Any copy goes to `copy_device`, or with None where a shadow would."""
     shadow_tensors, tensors, joining = dict(shadow_tensors), [], []
     for record in (*shadow.records, *shadow.lost):
         tensors.append(
@@ -134,7 +136,9 @@ def pack(
     # The same program will track these from its start when it resumes, and so will ask for them.
     for entry in filter(shadow.selection.picks, scan.entries):
         if entry.name not in shadow_tensors and not shadow.lost:
-            live = dtensor.clone(entry.tensor, shadow.dtype_for(entry), shadow.device)
+            live = dtensor.clone(
+                entry.tensor, shadow.dtype_for(entry), copy_device or shadow.device
+            )
             shadow_tensors.update(dict.fromkeys(entry.names, live))
             tensors.append(TensorInfo(entry.names, dtype_name(entry.tensor.dtype), entry.is_buffer))
             joining += entry.names

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...errors import EMAError
 from ..model.scan import Entry, Scan, require_values
-from ..torch import aliasing, dtensor, layouts
+from ..torch import aliasing, dtensor, layouts, tensors
 from .record import MASK_SUFFIX, PRUNED_SUFFIX, ShadowRecord
 
 # The names under which `weight_norm`, or any parametrization with several originals, keeps a part.
@@ -103,7 +103,8 @@ def finish_pruning(entry: Entry, earlier: ShadowRecord, shadow_tensor: Tensor) -
     """If `prune.remove` has multiplied the live tensor by its mask, do that to the average too."""
     for name, mask in earlier.masks.items():
         if name in entry.names:
-            shard = dtensor.local(shadow_tensor)
-            shard.mul_(dtensor.local(mask).to(shard))
-            # A last round of pruning may have come after the mask that we saw. Its zeros tell.
-            shard.masked_fill_(dtensor.local(entry.tensor).to(shard.device) == 0, 0)
+            shards = (dtensor.local(each).detach() for each in (shadow_tensor, mask, entry.tensor))
+            for average, kept, live in tensors.zip_segments(*shards):
+                average.mul_(kept.to(average))
+                # A last round of pruning may have come after the mask that we saw. Its zeros tell.
+                average.masked_fill_(live.to(average.device) == 0, 0)

@@ -17,29 +17,30 @@ from .pairing import Paired
 
 @dataclass
 class Copies:
-    """Shards to copy, with one multi-tensor call."""
+    """Shards to copy: with one multi-tensor call, or one by one if any changes its device."""
 
     pairs: list[Pair] = field(default_factory=list)
     destinations: list[Tensor] = field(default_factory=list)
     sources: list[Tensor] = field(default_factory=list)
-    _crossing: list[Tensor] = field(default_factory=list)
+    _crosses_devices: bool = False
 
     def add(self, pair: Pair, source: Tensor) -> None:
         self.pairs.append(pair)
         self.destinations.append(dtensor.local(pair.copy.tensor).data)
         self.sources.append(dtensor.local(source).detach())
-        if self.destinations[-1].device != self.sources[-1].device:
-            self._crossing += self.destinations[-1], self.sources[-1]
+        self._crosses_devices |= self.destinations[-1].device != self.sources[-1].device
 
     def run(self, but_for: Collection[str] = ()) -> None:
         """`but_for` are names in the model."""
         wanted = (
             [pair.original.name not in but_for for pair in self.pairs] if but_for else repeat(True)
         )
-        foreach.foreach_copy(
-            list(compress(self.destinations, wanted)), list(compress(self.sources, wanted))
-        )
-        overwriting.wait_for_transfers(self._crossing)
+        destinations = list(compress(self.destinations, wanted))
+        sources = list(compress(self.sources, wanted))
+        if self._crosses_devices:
+            overwriting.overwrite_all(zip(destinations, sources, strict=True))
+        else:
+            foreach.foreach_copy(destinations, sources)
 
 
 class CopyPlan:

@@ -11,7 +11,7 @@ from .tensors import as_bytes, flat_segments, read_all, zip_segments
 
 def has_values(tensor: Tensor, values: Tensor) -> bool:
     """Whether `tensor.copy_(values)` would change nothing. The shapes must be equal."""
-    for ours, theirs in zip_segments(tensor.detach(), values.detach(), limit=1 << 22):
+    for ours, theirs in zip_segments(tensor.detach(), values.detach()):
         if not torch.equal(as_bytes(ours), as_bytes(theirs.to(ours))):
             return False
     return True
@@ -25,14 +25,14 @@ def _host_fingerprint(tensor: Tensor) -> int:
 
 
 def _device_sums(tensor: Tensor) -> Tensor:
-    """Sums of the bits, with no copy. Those of every second and third word tell the order too."""
-    data = as_bytes(tensor)
-    words = (
-        data.view(torch.int16 if tensor.itemsize == 2 else torch.int32)
-        if tensor.itemsize > 1
-        else data
-    )
-    return torch.stack([words[::step].sum(dtype=torch.int64) for step in (1, 2, 3)])
+    """Three sums of the bits. Those of every second and third word tell the order too."""
+    word_dtype = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    total = torch.zeros(3, dtype=torch.int64, device=tensor.device)
+    for (segment,) in zip_segments(tensor.detach()):
+        words = as_bytes(segment).view(word_dtype).long()
+        sums = torch.stack([words[::step].sum() for step in (1, 2, 3)])
+        total = total * 31 + sums  # the factor tells the order of the segments
+    return total
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[int]:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from . import private_api
 from .layouts import CHECKPOINTABLE_ATTRIBUTES, checkpointable_attributes
+from .tensors import bounded_copy
 
 # For `map` over many DTensors. It raises AttributeError on a plain tensor.
 shard_of_dtensor = attrgetter("_local_tensor")
@@ -110,5 +111,5 @@ def clone(
     tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | str | None = None
 ) -> Tensor:
     copy = empty_like(tensor, dtype, device)
-    local(copy).copy_(local(tensor).detach())
+    bounded_copy(local(copy), local(tensor).detach())
     return copy

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .dtensor import FLOAT8_SCALE, inner_tensor
+from .tensors import bounded_copy
 
 _HOST = torch.device("cpu")
 
@@ -22,7 +23,7 @@ def overwrite(into: Tensor, values: Tensor, non_blocking: bool = False) -> None:
             once = tuple(slice(None if stride else 1) for stride in into.stride())
             into, values = into[once], values[once]
     with torch.inference_mode(into.is_inference()):
-        into.copy_(values.detach(), non_blocking)
+        bounded_copy(into, values.detach(), non_blocking)
 
 
 def wait_for_transfers(tensors: Iterable[Tensor]) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # Values that are cast to `widest` at a time.
 WIDE_SEGMENT = 1 << 17
+# Values that a device works on at a time, where the work needs a temporary.
+DEVICE_SEGMENT = 1 << 22
 
 
 def segments(tensor: Tensor, limit: int) -> Sequence[Tensor]:
@@ -21,9 +23,31 @@ def segments(tensor: Tensor, limit: int) -> Sequence[Tensor]:
     return [segment for row in tensor.unbind() for segment in segments(row, limit)]
 
 
-def zip_segments(*tensors: Tensor, limit: int = WIDE_SEGMENT) -> Iterator[tuple[Tensor, ...]]:
-    """The matching segments of tensors of one shape."""
+def zip_segments(*tensors: Tensor, limit: int | None = None) -> Iterator[tuple[Tensor, ...]]:
+    """The matching segments of tensors of one shape. By default a device gets larger ones."""
+    if limit is None:
+        limit = WIDE_SEGMENT if all(tensor.is_cpu for tensor in tensors) else DEVICE_SEGMENT
     return zip(*(segments(tensor, limit) for tensor in tensors), strict=True)
+
+
+def bounded_copy(into: Tensor, values: Tensor, non_blocking: bool = False) -> None:
+    """`into.copy_(values)`, with no temporary that grows with the tensors.
+
+    Only one run of bytes can cross from one device to another. For a cast, or another order in
+    memory, torch first makes a temporary of the whole tensor. So such a copy goes in segments.
+    """
+    if into.device == values.device or not _needs_a_temporary(into, values):
+        into.copy_(values, non_blocking)
+        return
+    for destination, source in zip_segments(into, values.expand_as(into)):
+        destination.copy_(source, non_blocking)
+
+
+def _needs_a_temporary(into: Tensor, values: Tensor) -> bool:
+    for tensor in (into, values):
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            return False  # a quantized or sparse tensor has its own way to copy, and cannot be cut
+    return not (into.dtype == values.dtype and into.is_contiguous() and values.is_contiguous())
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -46,7 +70,9 @@ def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def host_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous copy in host memory of its own."""
-    return host_buffer(tensor.shape, dtype or tensor.dtype).copy_(tensor.detach())
+    copy = host_buffer(tensor.shape, dtype or tensor.dtype)
+    bounded_copy(copy, tensor.detach())
+    return copy
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
+        self._repeats: dict[Tensor, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
@@ -72,3 +73,10 @@ class Scratch:
         if needed > len(self._bytes):
             self._bytes.resize_(needed)  # in place, so that views taken earlier move along
         return self._bytes[:needed].view(dtype).view(rows, size)
+
+    def repeated(self, table: Tensor, times: int) -> Tensor:
+        """`table`, repeated at least so many `times`. Kernels only read it, and so share it."""
+        repeats = self._repeats.setdefault(table, table.new_empty(0))
+        if len(repeats) < times * len(table):
+            repeats.resize_(times * len(table)).view(times, -1).copy_(table)
+        return repeats

@@ -73,7 +73,7 @@ class _WideningKernel:
         self._copies_live = buffers or live_dtype != wide
         self._batches = Batches(shadows, scratch.limit(wide, 3))
         rows = scratch.take(wide, 2, self._batches.largest)
-        rounding = Rounding(shadows[0], live_dtype, self._batches.largest)
+        rounding = Rounding(shadows[0], live_dtype, self._batches.largest, scratch)
         self._work = []
         for batch in self._batches.of(shadows):
             flat, flat_live = rows[:, : sum(segment.numel() for segment in batch)]

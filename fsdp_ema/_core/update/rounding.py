@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..torch import foreach
+from .batching import Scratch
 
 _EXPONENT_BITS = 0x7F800000
 
@@ -32,12 +33,14 @@ def _shuffle(dtype: torch.dtype, device: torch.device) -> Tensor:
 class Rounding:
     """Stores working copies of up to `largest` values in shadows like `example`."""
 
-    def __init__(self, example: Tensor, live_dtype: torch.dtype, largest: int) -> None:
+    def __init__(
+        self, example: Tensor, live_dtype: torch.dtype, largest: int, scratch: Scratch
+    ) -> None:
         self._dtype = example.dtype
         if example.itemsize == 2:
             shuffle = _shuffle(example.dtype, example.device)
             self._period = len(shuffle)
-            self._repeated = shuffle.repeat(largest // self._period + 2)
+            self._repeated = scratch.repeated(shuffle, largest // self._period + 2)
         # A GPU's NaN has all its low bits set, and adding to those would carry it over into zero.
         # Only bfloat16 weights on a CPU cannot bring such a NaN along.
         self._may_meet_full_nan = not (example.is_cpu and live_dtype == torch.bfloat16)

@@ -27,7 +27,7 @@ from .capture import Capture, Role
 from .group_options import IMPLEMENTATION, check_options, group_options
 from .item import Item
 from .plan import LoadPlan
-from .trial_step import blank_state
+from .trial_step import blank_state, blank_state_on_host
 
 
 def may_be_infinite(key: str) -> bool:
@@ -123,6 +123,16 @@ class OptimizerState(Item, Stateful):
             return member.state
         return blank_state(member.optimizer, member.group, member.parameter)
 
+    @classmethod
+    def _state_to_save(cls, member: _Member) -> dict[Any, Any]:
+        """As `_state_or_blank`. Placeholders that are only written need no room on a device."""
+        parameter, optimizer = member.parameter, member.optimizer
+        needs_placeholders = not member.state and parameter.requires_grad
+        if needs_placeholders and _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
+            on_host = blank_state_on_host(optimizer, member.group, parameter)
+            return on_host or cls._state_or_blank(member)
+        return cls._state_or_blank(member)
+
     def state_dict(self) -> dict[str, Any]:
         """Give the state, for plain DCP.
 
@@ -193,7 +203,7 @@ class OptimizerState(Item, Stateful):
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's part of the state. For `save` to call."""
         for member in self._members():
-            state = self._state_or_blank(member)
+            state = self._state_to_save(member)
             role = Role.SHARD_STATE if dtensor.is_sharded(member.parameter) else Role.UNCHECKED
             nested = any(isinstance(value, Mapping | list) for value in state.values())
             capture.add_nested((key, "state", member.name), state, role, outline=nested)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from ..._core.torch import dtensor
 from ..._process.random_state import same_random_state
 from . import torch_internals
-from .group_options import GroupOptions
+from .group_options import IMPLEMENTATION, GroupOptions
 
 
 def blank_state(optimizer: Optimizer, group: GroupOptions, parameter: Tensor) -> dict[Any, Any]:
@@ -33,3 +33,20 @@ def blank_state(optimizer: Optimizer, group: GroupOptions, parameter: Tensor) ->
             except Exception:  # any optimizer's own code
                 return {}
     return twin.state_dict()["state"].get(0, {})
+
+
+def blank_state_on_host(
+    optimizer: Optimizer, group: GroupOptions, parameter: Tensor
+) -> dict[Any, Any]:
+    """As `blank_state`, with zeros on the host, and no memory taken on the parameter's device.
+
+    The step is tried without values, so this is only for an optimizer whose state is plain tensors.
+    It is empty if the step needs values.
+    """
+    plain_group = {**group, **dict.fromkeys(group.keys() & IMPLEMENTATION, False)}
+    state = blank_state(optimizer, plain_group, dtensor.empty_like(parameter, device="meta"))
+    for key, value in state.items():
+        if isinstance(value, Tensor) and dtensor.local(value).is_meta:
+            state[key] = dtensor.empty_like(value, device="cpu")
+            dtensor.local(state[key]).zero_()
+    return state
