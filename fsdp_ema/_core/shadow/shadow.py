@@ -28,7 +28,7 @@ class Shadow:
         selection: Selection,
         device: torch.device | None,
         dtype: torch.dtype | None,
-        fused: bool,
+        fused: bool | None,
     ) -> None:
         self.parts = parts_of(model)
         self.is_pipeline = not isinstance(model, nn.Module)
@@ -252,10 +252,10 @@ class Shadow:
             self.join(scan := self.rescan())
             self.copy_live(scan)  # lerp_ with weight 1 would keep a NaN
             return ()
-        live_shards = self.update_plan.watch.shards() if self.update_plan else None
+        live_shards = self.update_plan.live_shards() if self.update_plan else None
         if live_shards is None:
             self.update_plan = self._make_update_plan()
-            live_shards = self.update_plan.watch.shards()
+            live_shards = self.update_plan.live_shards()
         assert self.update_plan and live_shards is not None
         if decay < 1:
             move = Move(1 - decay, dither.dither_gain(1 - decay, count), str(step))
@@ -274,7 +274,7 @@ class Shadow:
         return UpdatePlan(tracked, self.tensors, self.teacher_copies, watch, self._fused)
 
     def set_teacher_copies(self, teacher_copies: dict[str, Tensor]) -> None:
-        if self._fused:
+        if self._fused is not False:
             self.finish()
             self.teacher_copies, self.update_plan = teacher_copies, None
 

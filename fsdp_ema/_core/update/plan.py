@@ -13,12 +13,11 @@ from torch import Tensor
 from ..model.scan import Entry
 from ..model.watch import Watch
 from ..torch import dtensor, layouts
-from . import compiled_kernel, kernels
+from . import fusing, kernels
 from .batching import Scratch
 from .interface import Kernel, Move
 from .offload import OffloadKernel, TransferStreams, route_between
 
-TRITON_DEVICES = ("cuda",)
 _SINGLE_PRECISION = (torch.float32, torch.complex64)
 
 
@@ -53,28 +52,11 @@ def _picker(positions: list[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     return itemgetter(span) if is_one_run else itemgetter(*positions)
 
 
-def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
-    """Whether the Triton kernel can take the two tensors as flat memory, value for value."""
-    is_dense = other.is_contiguous() or other.is_contiguous(memory_format=torch.channels_last)
-    has_same_order = live.stride() == other.stride() or (
-        live.is_contiguous() and other.is_contiguous()
-    )
-    are_floats = {live.dtype, other.dtype} <= {torch.float16, torch.bfloat16, torch.float32}
-    return is_dense and has_same_order and are_floats and live.device == other.device
-
-
 def _kind_of(
-    entry: Entry, shadow_tensor: Tensor, teacher_copy: Tensor | None, may_fuse: bool
+    entry: Entry, shadow_tensor: Tensor, teacher_copy: Tensor | None, fused: bool | None
 ) -> _Kind:
     live, shard = dtensor.local(entry.tensor), dtensor.local(shadow_tensor)
-    teacher_dtype = None
-    if live.device.type in TRITON_DEVICES:
-        fused = may_fuse and _fits_one_pass(live, shard)
-        if fused and teacher_copy is not None and _fits_one_pass(live, teacher_copy):
-            teacher_dtype = teacher_copy.dtype
-    else:
-        # An offloaded update is bound by the bus, and each of its batches would be compiled anew.
-        fused = may_fuse and live.device == shard.device and compiled_kernel.can_fuse(shard, live)
+    fusion = fusing.choose(entry, shard, teacher_copy, fused)
     layout = layouts.layout(entry.tensor)[1:] if shard.itemsize < 4 else None
     return _Kind(
         live.dtype,
@@ -82,14 +64,14 @@ def _kind_of(
         shard.dtype,
         shard.device,
         entry.is_buffer,
-        fused,
-        teacher_dtype,
+        fusion.is_fused,
+        fusion.teacher_dtype,
         layout,
     )
 
 
 class UpdatePlan:
-    """Moves `shadow_tensors` towards the live tensors. It is good for as long as `watch` holds."""
+    """Moves `shadow_tensors` towards the live tensors. Make a new plan once `live_shards` fails."""
 
     def __init__(
         self,
@@ -97,9 +79,11 @@ class UpdatePlan:
         shadow_tensors: Mapping[str, Tensor],
         teacher_copies: Mapping[str, Tensor],
         watch: Watch,
-        fused: bool,
+        fused: bool | None,
     ) -> None:
-        self.watch, self._teacher_copies = watch, teacher_copies
+        self._watch, self._teacher_copies = watch, teacher_copies
+        # Each tells, from the watch's shards, whether a kernel's table of addresses is still right.
+        self._table_checks: list[Callable[[list[Tensor]], bool]] = []
         # The names whose `teacher_copies` an update writes.
         self.copied_to_teacher: set[str] = set()
         self.streams_by_device: dict[torch.device, TransferStreams] = {}
@@ -121,17 +105,17 @@ class UpdatePlan:
         self, kind: _Kind, names: list[str], shadow_tensors: Mapping[str, Tensor]
     ) -> _TensorGroup:
         shards = [dtensor.local(shadow_tensors[name]) for name in names]
-        pick = _picker([self.watch.index[name] for name in names])
+        pick = _picker([self._watch.index[name] for name in names])
         kernel: Kernel
-        if kind.fused and kind.live_device.type in TRITON_DEVICES:
+        if kind.fused and kind.live_device.type in fusing.TRITON_DEVICES:
             from .triton_kernel import TritonKernel  # importing Triton takes a second
 
             teacher_copies = [self._teacher_copies[name] for name in names if kind.teacher_dtype]
             self.copied_to_teacher.update(names if teacher_copies else ())
-            kernel = TritonKernel(
-                shards, pick(self.watch.shards() or []), teacher_copies, kind.is_buffer
-            )
-            return _TensorGroup(names[0], pick, kernel, None, kind)
+            lives = pick(self._watch.shards() or [])
+            one_pass = TritonKernel(shards, lives, teacher_copies, kind.is_buffer)
+            self._table_checks.append(lambda watched: one_pass.still_fits(pick(watched)))
+            return _TensorGroup(names[0], pick, one_pass, None, kind)
         make_kernel = partial(
             kernels.make, live_dtype=kind.live_dtype, buffers=kind.is_buffer, fused=kind.fused
         )
@@ -149,6 +133,13 @@ class UpdatePlan:
             shards, kind.live_dtype, streams, make_kernel, route.shadow_is_remote
         )
         return _TensorGroup(names[0], pick, kernel, streams, kind)
+
+    def live_shards(self) -> list[Tensor] | None:
+        """The shards to give to `run`, or None if a tensor has changed since the plan was made."""
+        shards = self._watch.shards()
+        if shards is None or not all(check(shards) for check in self._table_checks):
+            return None
+        return shards
 
     @torch.no_grad()
     def run(self, live_shards: list[Tensor], move: Move, overlap: bool) -> None:

@@ -5,6 +5,7 @@ tensors may have any size and alignment. Importing this module needs Triton.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 import triton
@@ -18,6 +19,7 @@ BLOCK = 4096
 _ALIGNMENT = 16  # bytes in the widest load
 # A bfloat16 is the upper half of a float32, and is handled as those bits.
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.int16}
+_dtype_of = attrgetter("dtype")
 
 
 @triton.jit
@@ -133,7 +135,8 @@ class TritonKernel:
         copies: Sequence[Tensor],
         is_buffer: bool,
     ) -> None:
-        self._held = shadows, copies  # the watch sees to it that the live tensors stay
+        self._written = [*shadows, *copies]
+        self._known = self._signature(lives)
         rows, counts = [], []
         first_block = 0
         for index, (shadow, live) in enumerate(zip(shadows, lives, strict=True)):
@@ -165,6 +168,18 @@ class TritonKernel:
         )
         self._launch = update[(first_block,)]
 
+    def _signature(self, lives: Sequence[Tensor]) -> tuple[object, ...]:
+        """What the table relies on, beyond the live addresses, which the plan's watch compares.
+
+        A GPU's allocator hands a freed address out again at once, so a live tensor of another dtype
+        or order may stand at the old address. And a storage that is resized moves under its tensor.
+        """
+        addresses = list(map(Tensor.data_ptr, self._written))
+        return addresses, list(map(_dtype_of, lives)), list(map(Tensor.stride, lives))
+
+    def still_fits(self, lives: Sequence[Tensor]) -> bool:
+        return self._signature(lives) == self._known
+
     def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
         seed = xxhash.xxh32_intdigest(move.seed.encode()) >> 1
         numbers = float(move.weight), float(move.gain), seed
@@ -173,3 +188,5 @@ class TritonKernel:
             self._launch(
                 *self._tables, *numbers, *self._constants, num_warps=8, enable_fp_fusion=False
             )
+        # As torch's own operations do, so that autograd refuses a pass that needs the old values.
+        torch.autograd.graph.increment_version(self._written)

@@ -2,16 +2,20 @@
 
 import importlib.util
 import os
+import random
+import sys
 from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
-from fsdp_ema import EMA
-from fsdp_ema._core.update import plan
-from ranks import run, run_spawned
-from spies import Operations
+from fsdp_ema import EMA, EMAError
+from fsdp_ema._core.update import fusing
+from models import Net, follow, sharded_net
+from ranks import on_ranks, run, run_spawned
+from reference import Reference, assert_close
+from spies import Operations, no_warnings
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -28,7 +32,7 @@ def run_on(device, function):
 def use_the_kernel_on(device):
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-        patch.object(plan, "TRITON_DEVICES", ("cpu",)).start()
+        patch.object(fusing, "TRITON_DEVICES", ("cpu",)).start()
 
 
 def odd_model(dtype, device):
@@ -87,6 +91,119 @@ def rounding(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_16_bit_averages_are_rounded_without_bias(device):
     run_on(device, rounding)
+
+
+def uses_the_kernel(ema):
+    with Operations() as seen:
+        ema.update()
+    return not any("lerp" in name for name in seen.names)
+
+
+def same_bits(device):
+    """Promise 3: another layout may get plain torch, as an offloaded or a strided shard does."""
+    torch.manual_seed(0)
+
+    def of_every_size(dtype):
+        """From subnormal values up."""
+        exponents = torch.randint(-44, 4, (100_001,), device=device)
+        return (torch.randn(100_001, device=device) * 10.0**exponents).to(dtype)
+
+    for dtype in (SINGLE, BRAIN, HALF):
+        for decay in (0.3, 0.5, 0.9, 0.9999, 0.99999, 0.9999999):
+            model = nn.ParameterDict({"weight": of_every_size(dtype)})
+            model.register_buffer("buffer", of_every_size(dtype))
+            default, *others = (
+                EMA(model, decay, buffers="*", **options)
+                for options in ({}, {"fused": False}, {"device": "cpu"})
+            )
+            for _ in range(4):
+                for tensor in model.state_dict().values():
+                    tensor.copy_(of_every_size(dtype))
+                for ema in (default, *others):
+                    ema.update()
+            for other in others:
+                for name, found in default.weights().items():
+                    assert torch.equal(found.cpu(), other.weights()[name].cpu()), (dtype, decay)
+            assert uses_the_kernel(default) and not any(map(uses_the_kernel, others))
+
+
+@pytest.mark.gpu
+def test_the_default_is_the_kernel_and_gives_a_float32_average_the_bits_of_plain_torch():
+    run_on("cuda", same_bits)
+
+
+def memory_changes(device):
+    use_the_kernel_on(device)
+    model = nn.ParameterList(torch.ones(2, 2, 2, 2, dtype=HALF, device=device) for _ in range(2))
+    ema, last = EMA(model, 0.5), model[1]
+    ema.update()
+    exact = last.detach().double()
+
+    def update_with(values):
+        last.detach().copy_(values)
+        ema.update()
+        exact.lerp_(last.detach().double(), 0.5)
+        assert torch.equal(ema.weights()["1"].double(), exact)
+
+    values = torch.arange(16).view(2, 2, 2, 2)
+    last.data = last.data.view(BRAIN)  # as two casts may leave it: at the old address
+    update_with(values)
+    storage = ema.weights()["1"].untyped_storage()
+    ema.update(), exact.lerp_(last.detach().double(), 0.5)
+    storage.resize_(1 << 20)  # it moves, as when a trainer parks it and brings it back
+    update_with(values + 1)
+    last.data = last.data.permute(0, 3, 1, 2)
+    update_with(values)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_follows_a_tensor_that_changes_at_one_address_and_a_shadow_that_moves(device):
+    run_on(device, memory_changes)
+
+
+def side_effects(device):
+    use_the_kernel_on(device)
+    model = nn.Linear(2, 2).to(device)
+    ema, inputs = EMA(model, 0.5), torch.ones(2, device=device, requires_grad=True)
+    states = random.getstate(), torch.get_rng_state().tolist()
+    assert uses_the_kernel(ema)
+    assert states == (random.getstate(), torch.get_rng_state().tolist())
+    loss = (ema.weights()["bias"] * inputs).sum()
+    ema.update()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_draws_no_random_number_and_autograd_sees_its_write(device):
+    run_on(device, side_effects)
+
+
+@on_ranks(2)
+def test_the_default_leaves_16_bit_replicas_to_plain_torch():
+    use_the_kernel_on("cpu")
+    assert uses_the_kernel(EMA(Net(), 0.5))
+    assert uses_the_kernel(EMA(sharded_net(), 0.5, dtype=BRAIN, buffers=[]))
+    assert not uses_the_kernel(EMA(Net(), 0.5, dtype=BRAIN))
+    assert uses_the_kernel(EMA(Net(), 0.5, dtype=BRAIN, fused=True))
+
+
+@on_ranks(0)
+def test_without_triton_the_default_warns_once_and_is_right_and_fused_is_refused():
+    use_the_kernel_on("cpu")
+    sys.modules["fsdp_ema._core.update.triton_kernel"] = None  # importing it now fails
+    model = Net()
+    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
+    with pytest.warns(UserWarning, match=r"cannot run on cpu \(ModuleNotFound.*fused=False") as got:
+        follow(model, range(2), ema, reference)
+    assert len(got) == 1
+    assert_close(ema.weights(), reference.average)
+    with no_warnings():
+        EMA(model, 0.5, fused=False).update()
+    refused = EMA(model, 0.5, fused=True)
+    with pytest.raises(EMAError, match=r"cannot run on cpu.*leave fused=True out"):
+        refused.update()
+    assert refused.step == 0
 
 
 def compiled(folder):

@@ -1,0 +1,117 @@
+"""Deciding which tensors are updated by a one-pass kernel, for each value of `fused=`.
+
+[Note: the default kernel]
+A float32 average gets the same bits from the Triton kernel as from plain torch, and the kernel is
+faster. So with `fused=None` it runs wherever it can, and plain torch takes over where it cannot.
+
+A 16-bit average gets other rounding noise from the two. If Triton failed on only one of the ranks
+that hold replicas, the replicas would drift apart. So there `fused=None` stays with plain torch.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._base.messages import cause
+from ...errors import EMAError, warn
+from ..model.scan import Entry
+from ..torch import dtensor, layouts
+from . import compiled_kernel
+from .interface import Move
+
+TRITON_DEVICES = ("cuda",)
+_TRITON_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+
+
+class Fusion(NamedTuple):
+    """How one tensor is updated."""
+
+    is_fused: bool
+    teacher_dtype: torch.dtype | None = None  # set if the kernel writes the teacher's copy too
+
+
+_PLAIN = Fusion(False)
+
+
+def choose(entry: Entry, shard: Tensor, teacher_copy: Tensor | None, fused: bool | None) -> Fusion:
+    """Pick the kernel for the average of `entry`, of which this rank has `shard`."""
+    live = dtensor.local(entry.tensor)
+    # An offloaded update is bound by the bus, so one pass would gain nothing.
+    if fused is False or live.device != shard.device:
+        return _PLAIN
+    if live.device.type not in TRITON_DEVICES:
+        # torch.compile takes many seconds at first, so only `fused=True` asks for it.
+        return Fusion(bool(fused) and compiled_kernel.can_fuse(shard, live))
+    if not _fits_one_pass(live, shard) or (fused is None and not _suits_the_default(entry, shard)):
+        return _PLAIN
+    teacher_dtype = None
+    if teacher_copy is not None and _fits_one_pass(live, teacher_copy):
+        teacher_dtype = teacher_copy.dtype
+    failure = _triton_failure(live.device, shard.dtype, live.dtype, teacher_dtype, entry.is_buffer)
+    if failure is None:
+        return Fusion(True, teacher_dtype)
+    problem = f"The Triton kernel cannot run on {live.device} ({failure})."
+    needs = "It needs Triton, a C compiler, and a TRITON_CACHE_DIR that can be written."
+    if fused:
+        raise EMAError(f"{problem} {needs} Or leave fused=True out.")
+    _warn_once(
+        f"{problem} The average is updated by plain torch, which is slower. {needs} To use plain "
+        "torch without this warning, pass fused=False."
+    )
+    return _PLAIN
+
+
+def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
+    """Whether the Triton kernel can take the two tensors as flat memory, value for value."""
+    is_dense = other.is_contiguous() or other.is_contiguous(memory_format=torch.channels_last)
+    has_same_order = live.stride() == other.stride() or (
+        live.is_contiguous() and other.is_contiguous()
+    )
+    are_floats = {live.dtype, other.dtype} <= _TRITON_DTYPES
+    is_alike = live.device == other.device and live.shape == other.shape
+    return is_dense and has_same_order and are_floats and is_alike
+
+
+def _suits_the_default(entry: Entry, shard: Tensor) -> bool:
+    """See [Note: the default kernel]."""
+    if torch.version.hip:
+        return False  # the bits have been compared on NVIDIA's GPUs only
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    may_have_replicas = layouts.shard_count(entry.tensor) < world_size
+    return shard.dtype == torch.float32 or not may_have_replicas
+
+
+@cache
+def _triton_failure(
+    device: torch.device,
+    shadow_dtype: torch.dtype,
+    live_dtype: torch.dtype,
+    teacher_dtype: torch.dtype | None,
+    is_buffer: bool,
+) -> str | None:
+    """Compile the kernel for these dtypes, and run it on spare values. Return why that failed.
+
+    After this trial Triton has the kernel in memory, so an update cannot fail half done.
+    """
+
+    def spare(dtype: torch.dtype | None) -> list[Tensor]:
+        return [torch.zeros(1, dtype=dtype, device=device)] if dtype else []
+
+    shadows, lives, copies = spare(shadow_dtype), spare(live_dtype), spare(teacher_dtype)
+    try:
+        from .triton_kernel import TritonKernel  # importing Triton takes a second
+
+        TritonKernel(shadows, lives, copies, is_buffer)(lives, Move(0.5, 1.0, ""))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an import, the C compiler, the cache or the driver
+        return cause(error)[:300]
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warn(message)
