@@ -1,55 +1,33 @@
-"""`fsdp-ema check`: starting the ranks, running each case, and printing the results."""
+"""`fsdp-ema check`: joining the ranks, running each path, and printing each result as it comes."""
 
+import faulthandler
 import json
 import os
-import statistics
-import time
-import warnings
+import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .._base import arguments
+from .._base.locations import Location
 from .._base.messages import cause
 from .._storage import filesystem
 from .._version import __version__
-from ..ema import EMA
-from . import check_cases
+from . import check_cases, check_timing
+from .check_referee import Outcome, Referee
 
-_TIMEOUT = timedelta(minutes=2)
-
-
-def _time_over_lerp(mesh: DeviceMesh) -> float:
-    """The median time of an update of this rank's shards, over that of one flat `lerp_`."""
-    size = 1 << (20 if mesh.device_type == "cpu" else 24)
-    with torch.device(mesh.device_type):
-        ema = EMA(nn.ParameterList(torch.rand(size) for _ in range(16)), 0.999)
-        shadow, live = torch.rand(2, 16 * size)
-
-    def seconds(work: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        for _ in range(5):
-            work()
-        shadow[0].item()  # waits for the device
-        return time.perf_counter() - began
-
-    return statistics.median(
-        seconds(ema.update) / seconds(partial(shadow.lerp_, live, 0.001)) for _ in range(9)
-    )
+_TIMING = "timing"
 
 
 @contextmanager
 def _mesh() -> Iterator[DeviceMesh]:
-    """Over the ranks that torchrun has started, or else over this process alone."""
+    """A mesh over the ranks that torchrun has started, or else over this process alone."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     kind = accelerator.type if accelerator else "cpu"
     with ExitStack() as stack:
@@ -58,53 +36,85 @@ def _mesh() -> Iterator[DeviceMesh]:
                 torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             backend = dist.get_default_backend_for_device(kind)
-            dist.init_process_group(
-                backend, timeout=_TIMEOUT, **{} if "RANK" in os.environ else alone
-            )
+            dist.init_process_group(backend, **{} if "RANK" in os.environ else alone)
             stack.callback(dist.destroy_process_group)
         yield init_device_mesh(kind, (dist.get_world_size(),))
 
 
-def _failures(path: Callable[[], None]) -> dict[int, str]:
-    """Collective. What has gone wrong, by the lowest rank on which it has."""
-    failure = ""
-    try:
-        with warnings.catch_warnings(), torch.enable_grad():
-            warnings.simplefilter("ignore")  # three steps make a poor average, and it says so
-            path()
-    except Exception as error:
-        failure = str(error) if isinstance(error, AssertionError) else cause(error)
-    outcomes = [""] * dist.get_world_size()
-    dist.all_gather_object(outcomes, failure)
-    return {outcomes.index(each): each for each in dict.fromkeys(outcomes) if each}
+class _Report:
+    """What rank 0 prints. With `--json`, the lines go to stderr, and the JSON comes at the end."""
+
+    def __init__(self, mesh: DeviceMesh, as_json: bool) -> None:
+        self._as_json, self._is_printed = as_json, dist.get_rank() == 0
+        self._failures: dict[str, dict[int, str]] = {}
+        self.times: dict[str, float] = {}
+        kind = mesh.device_type
+        self._setup = {
+            "fsdp_ema": __version__,
+            "torch": str(torch.__version__),
+            "device": torch.cuda.get_device_name() if kind == "cuda" else kind,
+            "backend": str(dist.get_backend()),
+            "ranks": str(mesh.size()),
+        }
+        self.line(", ".join(f"{name} {value}" for name, value in self._setup.items()))
+
+    def line(self, text: str) -> None:
+        if self._is_printed:
+            print(text, file=sys.stderr if self._as_json else sys.stdout, flush=True)
+
+    def add(self, name: str, outcome: Outcome) -> None:
+        self._failures[name] = outcome.failures
+        for rank, text in outcome.failures.items():
+            self.line(f"FAILED  {name}, on rank {rank}: {text}")
+        if not outcome.failures:
+            self.line(f"ok      {name}")
+
+    def end(self) -> int:
+        """Print the end of the report, and return this rank's exit status."""
+        if not self._is_printed:
+            return 0  # at another rank's failure, torchrun would end rank 0 before it has printed
+        has_failed = any(self._failures.values())
+        if self.times:
+            self.line(check_timing.describe(self.times))
+        if self._as_json:
+            times = dict.fromkeys(check_timing.NAMES) | self.times
+            report = {"ok": not has_failed, **self._setup, "failures": self._failures, **times}
+            print(json.dumps(report, indent=2), flush=True)
+        return int(has_failed)
+
+
+def _clear(folder: Location, report: _Report) -> None:
+    """On rank 0, remove what a path has written. A failure must not hide the path's own."""
+    if dist.get_rank() == 0:
+        try:
+            filesystem.storage_for(folder).remove_tree(folder)
+        except Exception as error:
+            report.line(f"Could not remove {folder}: {cause(error)}")
 
 
 def run_check(args: Namespace) -> tuple[str, int]:
     root = arguments.path("--folder", args.folder or ".")
-    with _mesh() as mesh:
-        names = [f".fsdp-ema-check-{uuid4().hex[:8]}"]
-        dist.broadcast_object_list(names)
-        folder, is_first = root / names[0], dist.get_rank() == 0
-        try:
-            failures = {
-                name: _failures(partial(path, mesh, folder / str(number)))
-                for number, (name, path) in enumerate(check_cases.CASES.items())
-            }
-        finally:
-            if is_first:
-                filesystem.storage_for(folder).remove_tree(folder)
-        speed = _time_over_lerp(mesh)
-        device = torch.cuda.get_device_name() if mesh.device_type == "cuda" else mesh.device_type
-        setup = {"fsdp_ema": __version__, "torch": str(torch.__version__), "device": device}
-        setup |= {"backend": str(dist.get_backend()), "ranks": str(mesh.size())}
-    status = int(any(failures.values()))
-    if not is_first:
-        return "", 0  # at another rank's failure, torchrun would end rank 0 before it has printed
-    if args.json:
-        report = {"ok": not status, **setup, "failures": failures, "update_over_lerp": speed}
-        return json.dumps(report, indent=2), status
-    lines = [", ".join(f"{name} {value}" for name, value in setup.items())]
-    for name, found in failures.items():
-        failed = [f"FAILED  {name}, on rank {rank}: {text}" for rank, text in found.items()]
-        lines += failed or [f"ok      {name}"]
-    return "\n".join([*lines, f"An update takes {speed:.2f} times a flat lerp_."]), status
+    filesystem.storage_for(root)  # it refuses a URL that cannot be served
+    faulthandler.enable(sys.__stderr__ or 2)  # if a rank crashes, its stack names the path
+    with _mesh() as mesh, torch.enable_grad():
+        referee, report = Referee(), _Report(mesh, args.json)
+        top = root / f".fsdp-ema-check-{referee.token}"
+        paths = {
+            name: partial(case, mesh, top / str(number))
+            for number, (name, case) in enumerate(check_cases.CASES.items())
+        }
+        paths[_TIMING] = partial(check_timing.measure, mesh, report.times)
+
+        def give_up(name: str, outcome: Outcome) -> int:
+            report.add(name, outcome)
+            report.line(f"The check stops here, since {outcome.describe_unfinished()}.")
+            _clear(top, report)
+            return report.end()
+
+        for number, (name, path) in enumerate(paths.items()):
+            report.add(name, referee.run(path, partial(give_up, name)))
+            _clear(top / str(number), report)
+        _clear(top, report)
+        status = report.end()
+        referee.part()
+    return "", status

@@ -1,169 +1,263 @@
-"""The cases of `fsdp-ema check`: a few steps on each code path, compared with float64.
+"""The paths of `fsdp-ema check`: a few steps through each, compared with float64.
 
-Each case makes its collective calls first and compares last, so that a rank that fails leaves no
-other waiting.
+Each path makes its collective calls first and compares last, so that a wrong value on one rank
+leaves no other waiting, and the check can go on.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
 from .. import checkpoint
 from .._base.locations import Location
-from .._comm import mesh_collectives
+from .._core.torch import dtensor, tensors
 from .._weights import weight_files
-from ..ema import EMA
+from .check_model import (
+    STEPS,
+    Layout,
+    Shards,
+    Training,
+    loss_of,
+    make_model,
+    shards_of,
+    values_for_a_transfer,
+    values_for_an_update,
+)
+from .check_referee import WrongValue
 
-_WIDTH = 67  # the shards are uneven, and those of the last layer are empty on most ranks
-_STEPS = 3
-
-
-def _model(mesh: DeviceMesh, dtype: torch.dtype = torch.float32, seed: int = 0) -> nn.Module:
-    torch.manual_seed(seed)
-    blocks = [nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh()) for _ in range(2)]
-    model = nn.Sequential(*blocks, nn.Linear(_WIDTH, 1)).to(mesh.device_type, dtype)
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh)
-    return model
-
-
-def _loss(model: nn.Module) -> Tensor:
-    like = next(model.parameters())
-    inputs = torch.arange(4 * _WIDTH, device=like.device).view(4, _WIDTH).sin()
-    return (model(inputs.to(like.dtype)) - 1).square().mean()
-
-
-def _whole(source: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By torch's own gather, in float64."""
-    state = source.state_dict() if isinstance(source, nn.Module) else source
-    return {
-        name: mesh_collectives.gather(name, each).cpu().double() for name, each in state.items()
-    }
+_BALLAST = "ballast.weight"
+_FLOAT32_TOLERANCE = 1e-6  # no value is much above 2
 
 
 def _compare(
-    what: str, found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], tolerance: float = 1e-6
+    what: str,
+    found: Mapping[str, Tensor],
+    wanted: Mapping[str, Tensor],
+    tolerance: float = _FLOAT32_TOLERANCE,
 ) -> None:
-    found = _whole(found)
-    for name, values in wanted.items():
-        error = (found[name] - values).abs().max().item()
+    """Compare this rank's shards."""
+    for name, expected in wanted.items():
+        shard, expected = dtensor.local(found[name]).detach(), dtensor.local(expected)
+        errors = [
+            (ours.to(theirs.device) - theirs).abs().max()
+            for ours, theirs in tensors.zip_segments(shard, expected)
+            if ours.numel()
+        ]
+        error = torch.stack(errors).max().item() if errors else 0
         if not error <= tolerance:
-            raise AssertionError(f"{name} of {what} is off by {error:.2g}")
+            raise WrongValue(f"{name} of {what} is off by {error:.2g}")
 
 
-class _Run:
-    """A few steps of training with an average, and the same average in float64."""
-
-    def __init__(
-        self,
-        mesh: DeviceMesh,
-        weights: torch.dtype = torch.float32,
-        decay: float = 0.5,
-        overlap: bool = False,
-        **options: Any,
-    ) -> None:
-        self.model = model = _model(mesh, weights)
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-        self.ema = EMA(model, decay, **options)
-        self.ema.attach(self.optimizer, overlap=overlap)
-        self.exact = _whole(model)
-        for _ in range(_STEPS):
-            _loss(model).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            for name, live in _whole(model).items():
-                self.exact[name] = decay * self.exact[name] + (1 - decay) * live
-        optimizer = checkpoint.OptimizerState(model, self.optimizer)
-        self.state = {"model": model, "optimizer": optimizer, "ema": self.ema}
+def _compare_rounded(
+    what: str, found: Mapping[str, Tensor], wanted: Shards, dtype: torch.dtype
+) -> None:
+    """Allow a few units in the last place of each tensor's largest value, if that is in `dtype`."""
+    for name, expected in wanted.items():
+        largest = expected.abs().max().item() if expected.numel() else 0
+        rounding = 4 * torch.finfo(dtype).eps * max(largest, 0.1)
+        _compare(what, found, {name: expected}, max(rounding, _FLOAT32_TOLERANCE))
 
 
-def _update(mesh: DeviceMesh, folder: Location, tolerance: float = 1e-6, **options: Any) -> None:
-    run = _Run(mesh, **options)
-    _compare("the average", run.ema.weights(), run.exact, tolerance)
+def _parameters(training: Training, shards: Shards) -> Shards:
+    return {name: shards[name] for name, _ in training.model.named_parameters()}
+
+
+def _connection(mesh: DeviceMesh, folder: Location) -> None:
+    """It has none of our code, so a failure here is the cluster's."""
+    count = torch.ones(1, device=mesh.device_type)
+    dist.all_reduce(count)
+    _compare("an all-reduce", {"the sum": count}, {"the sum": torch.tensor([mesh.size()])}, 0)
+
+
+def _update(
+    mesh: DeviceMesh,
+    folder: Location,
+    weights: torch.dtype = torch.float32,
+    decay: float = 0.5,
+    **options: Any,
+) -> None:
+    """Beside it runs an average in plain torch, whose bits it must have by default."""
+    training = Training(make_model(mesh, values_for_an_update(mesh), weights), decay)
+    ema, plain = training.attached(**options), training.attached(fused=False)
+    training.run()
+    _compare("the average", ema.weights(), training.exact)
+    _compare("the average with fused=False", plain.weights(), training.exact)
+    if not options.get("fused"):
+        _compare("the average, beside that with fused=False,", ema.weights(), plain.weights(), 0)
+
+
+def _update_in_16_bits(
+    mesh: DeviceMesh, folder: Location, dtype: torch.dtype, decay: float = 0.5
+) -> None:
+    """At a slow decay, only stochastic rounding moves the average by the right amount."""
+    training = Training(make_model(mesh, values_for_an_update(mesh)), decay)
+    averages = {
+        "the average": training.attached(dtype=dtype),
+        "the average with fused=False": training.attached(dtype=dtype, fused=False),
+    }
+    training.run()
+    exact_mean = training.exact[_BALLAST].mean().item()
+    move = exact_mean - training.start[_BALLAST].mean().item()
+    for what, ema in averages.items():
+        _compare_rounded(what, ema.weights(), training.exact, dtype)
+        mean = dtensor.local(ema.weights()[_BALLAST]).double().mean().item()
+        bias = (mean - exact_mean) / move
+        if not abs(bias) <= 0.1:
+            raise WrongValue(f"the mean of {what} is off by {bias:.0%} of its move")
 
 
 def _teacher(mesh: DeviceMesh, folder: Location, dtype: torch.dtype, **options: Any) -> None:
-    teacher = _model(mesh, dtype, seed=1)
-    run = _Run(mesh, target=teacher, **options)
-    _compare("the teacher", teacher.state_dict(), run.exact, 8 * torch.finfo(dtype).eps)
+    size = values_for_an_update(mesh)
+    training, teacher = Training(make_model(mesh, size)), make_model(mesh, size, dtype, seed=1)
+    training.attached(target=teacher, **options)
+    training.run()
+    # Its buffers follow the model's, and are not averaged.
+    wanted = shards_of(training.model) | _parameters(training, training.exact)
+    _compare_rounded("the teacher", teacher.state_dict(), wanted, dtype)
 
 
-def _swap(mesh: DeviceMesh, folder: Location) -> None:
-    run = _Run(mesh, backup_device="cpu")
-    live, plain = _whole(run.model), _model(mesh)
-    checkpoint.ModelState(plain).load_state_dict({k: v.float() for k, v in run.exact.items()})
-    with torch.no_grad(), run.ema.apply_to_model():
-        losses = _loss(run.model), _loss(plain).cpu().double()
-    _compare("the restored model", run.model.state_dict(), live, 0)
-    _compare("the swapped model", {"the loss": losses[0]}, {"the loss": losses[1]}, 1e-4)
+def _swap(mesh: DeviceMesh, folder: Location, layout: Layout = Layout.SHARDED) -> None:
+    training = Training(make_model(mesh, values_for_an_update(mesh), layout=layout))
+    ema = training.attached(backup_device="cpu")
+    training.run()
+    model, live = training.model.eval(), shards_of(training.model)
+    averaged = make_model(mesh, 0, layout=layout).eval()
+    for name, tensor in averaged.state_dict().items():
+        if name in training.exact and name != _BALLAST:
+            dtensor.local(tensor).copy_(training.exact[name])
+    with torch.no_grad(), ema.apply_to_model():
+        loss, wanted_loss = loss_of(model), loss_of(averaged)
+        inside = shards_of(model)
+    _compare("the swapped model", inside, training.exact)
+    _compare("the swapped model", {"the loss": loss}, {"the loss": wanted_loss}, 1e-4)
+    _compare("the restored model", model.state_dict(), live, 0)
 
 
 def _swap_before_backward(mesh: DeviceMesh, folder: Location) -> None:
-    run, gradients = _Run(mesh), []
+    training = Training(make_model(mesh, 0))
+    ema, model, gradients = training.attached(), training.model, []
+    training.run()
     for has_swap in (False, True):
-        loss = _loss(run.model)
+        loss = loss_of(model)
         if has_swap:
-            with torch.no_grad(), run.ema.apply_to_model():
-                _loss(run.model)
+            with torch.no_grad(), ema.apply_to_model():
+                loss_of(model)
                 # This keeps the device busy, so that a side stream gets ahead if it can.
                 torch.ones(1 << 24, device=mesh.device_type).cumsum(0)
         loss.backward()
-        gradients.append(_whole({n: p.grad for n, p in run.model.named_parameters()}))  # type: ignore[misc]
-        run.optimizer.zero_grad()
+        named = model.named_parameters()
+        gradients.append(shards_of({name: p.grad for name, p in named if p.grad is not None}))
+        training.optimizer.zero_grad()
     _compare("the gradients", gradients[1], gradients[0])
 
 
-def _save(mesh: DeviceMesh, folder: Location, in_background: bool) -> None:
-    run, resumed = _Run(mesh), _Run(mesh)
-    live = _whole(run.model)
+def _health(mesh: DeviceMesh, folder: Location) -> None:
+    """It is the first path to connect our own gloo group."""
+    training = Training(make_model(mesh, values_for_an_update(mesh)))
+    ema = training.attached(buffers=[])
+    training.run()
+    distance = ema.health()["ema/distance"]
+    live = _parameters(training, shards_of(training.model))
+    squares = torch.zeros(2, dtype=torch.float64, device=mesh.device_type)
+    for name, shard in live.items():
+        squares += torch.stack(
+            [(training.exact[name] - shard).square().sum(), shard.square().sum()]
+        )
+    dist.all_reduce(squares)
+    error = distance / math.sqrt(squares[0].item() / squares[1].item()) - 1
+    if not abs(error) <= 1e-5:
+        raise WrongValue(f"the distance is off by {error:.2g} of itself")
+
+
+def _save(
+    mesh: DeviceMesh, folder: Location, in_background: bool, layout: Layout = Layout.SHARDED
+) -> None:
+    size = values_for_a_transfer(mesh)
+    if layout is Layout.REPLICATED:
+        size //= 8  # every rank reads all of it
+    saved = Training(make_model(mesh, size, layout=layout))
+    state = saved.state(saved.attached())
+    saved.run()
+    live, exact = _parameters(saved, shards_of(saved.model)), dict(saved.exact)
+    momentum = saved.optimizer.state[saved.model.ballast.weight]["momentum_buffer"].clone()
     if in_background:
-        future = checkpoint.async_save(run.state, folder, step=_STEPS)
-        _loss(run.model).backward()
-        run.optimizer.step()
+        future = checkpoint.async_save(state, folder, step=STEPS)
+        saved.run(1)
         future.result()
     else:
-        checkpoint.save(run.state, folder, step=_STEPS)
-    _loss(resumed.model).backward()
-    resumed.optimizer.step()
-    checkpoint.resume(resumed.state, folder)
-    average = _whole(resumed.ema.weights())
+        checkpoint.save(state, folder, step=STEPS)
+    del saved, state
+
+    resumed = Training(make_model(mesh, size, layout=layout, seed=1))
+    ema = resumed.attached()
+    checkpoint.resume(resumed.state(ema), folder)
     _compare("the resumed model", resumed.model.state_dict(), live, 0)
-    _compare("the resumed average", average, run.exact)
+    _compare("the resumed average", ema.weights(), exact)
+    optimizer_state = resumed.optimizer.state[resumed.model.ballast.weight]
+    _compare("the resumed optimizer", optimizer_state, {"momentum_buffer": momentum}, 0)
 
 
-def _stream(mesh: DeviceMesh, folder: Location) -> None:
-    run = _Run(mesh)
-    _compare("the stream", dict(run.ema.stream()), run.exact)
+def _whole_average(training: Training) -> dict[str, Tensor]:
+    """Collective. The exact average, gathered by torch."""
+    like, whole = training.model.state_dict(), {}
+    for name, shard in training.exact.items():
+        tensor: Any = dtensor.wrap(shard.float(), like[name])
+        whole[name] = tensor.full_tensor() if dtensor.is_sharded(tensor) else tensor
+    return whole
+
+
+def _stream(mesh: DeviceMesh, folder: Location, **options: Any) -> None:
+    training = Training(make_model(mesh, values_for_a_transfer(mesh)))
+    ema = training.attached(**options)
+    training.run()
+    _compare("the stream", dict(ema.stream()), _whole_average(training))
 
 
 def _export(mesh: DeviceMesh, folder: Location) -> None:
-    run = _Run(mesh)
-    file = run.ema.export(folder / "ema.safetensors")
-    found = {name: lazy.read() for name, lazy in weight_files.read_file(file).items()}
-    _compare("the export", found, run.exact)
+    training = Training(make_model(mesh, values_for_a_transfer(mesh)))
+    ema = training.attached()
+    training.run()
+    file, wanted = ema.export(folder / "ema.safetensors"), _whole_average(training)
+    if mesh.get_rank() == 0:
+        found = {name: lazy.read() for name, lazy in weight_files.read_file(file).items()}
+        _compare("the export", found, wanted)
 
 
 CASES: dict[str, Callable[[DeviceMesh, Location], None]] = {
+    "connection": _connection,
     "update": _update,
     "update at a slow decay": partial(_update, decay=0.99999),
     "update from bfloat16": partial(_update, weights=torch.bfloat16),
     "update, fused": partial(_update, weights=torch.bfloat16, fused=True),
-    "update of a bfloat16 shadow": partial(_update, tolerance=0.008, dtype=torch.bfloat16),
-    "update of a float16 shadow": partial(_update, tolerance=0.001, dtype=torch.float16),
+    "update of a bfloat16 shadow": partial(_update_in_16_bits, dtype=torch.bfloat16),
+    "update of a float16 shadow": partial(_update_in_16_bits, dtype=torch.float16),
+    "stochastic rounding to bfloat16": partial(
+        _update_in_16_bits, dtype=torch.bfloat16, decay=0.9999
+    ),
+    "stochastic rounding to float16": partial(
+        _update_in_16_bits, dtype=torch.float16, decay=0.9999
+    ),
     "offload": partial(_update, device="cpu"),
-    "offload with overlap": partial(_update, device="cpu", overlap=True),
+    "offload from bfloat16, with overlap": partial(
+        _update, weights=torch.bfloat16, device="cpu", overlap=True
+    ),
     "teacher": partial(_teacher, dtype=torch.float32),
     "bfloat16 teacher": partial(_teacher, dtype=torch.bfloat16),
     "bfloat16 teacher, fused": partial(_teacher, dtype=torch.bfloat16, fused=True),
     "swap": _swap,
+    "swap under CPUOffloadPolicy": partial(_swap, layout=Layout.OFFLOADED),
     "swap between forward and backward": _swap_before_backward,
+    "health": _health,
     "save and resume": partial(_save, in_background=False),
     "background save and resume": partial(_save, in_background=True),
+    "save and resume of replicas": partial(_save, in_background=False, layout=Layout.REPLICATED),
     "stream": _stream,
+    "stream with offload": partial(_stream, device="cpu"),
     "export": _export,
 }

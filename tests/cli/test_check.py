@@ -2,35 +2,60 @@
 
 import json
 import os
-from contextlib import redirect_stdout
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fsdp_ema
+from accelerator import on_an_accelerator, on_cuda
 from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema._comm import health
 from fsdp_ema._core.teacher.teacher import Teacher
 from fsdp_ema._core.torch import dtensor
-from fsdp_ema._core.update import interface, plan
-from fsdp_ema.cli import check, check_cases
-from ranks import barrier, on_ranks, rank
+from fsdp_ema._core.update import batching, fusing, offload, plan, rounding
+from fsdp_ema._export import all_gather
+from fsdp_ema.cli import check_cases, check_referee, check_timing
+from fsdp_ema.cli.check_referee import WrongValue
+from models import mesh
+from ranks import barrier, on_ranks, rank, run
 
 
 def checked(*arguments):
-    with redirect_stdout(StringIO()) as printed:
+    with redirect_stdout(StringIO()) as printed, redirect_stderr(StringIO()):
         status = cli.main(["check", *map(str, arguments)])
     return status, printed.getvalue()
 
 
+def only(cases):
+    patch.object(check_timing, "measure", lambda mesh, times: None).start()
+    patch.object(check_cases, "CASES", cases).start()
+
+
+def small_batches():
+    """The check takes its sizes from these."""
+    patch.object(batching, "HOST_BATCH", 1 << 12).start()
+    patch.object(offload, "STAGING_BYTES", 1 << 16).start()
+    patch.object(all_gather, "HOST_BATCH_BYTES", 1 << 16).start()
+    patch.object(all_gather, "DEVICE_BATCH_BYTES", 1 << 16).start()
+
+
 @on_ranks(0, 2)
 def test_it_passes_prints_on_rank_0_and_leaves_nothing(tmp_path):
+    if not dist.is_initialized():  # two ranks take every path, and a lone process needs only a few
+        few = {name: check_cases.CASES[name] for name in ("update", "save and resume", "export")}
+        patch.object(check_cases, "CASES", few).start()
     status, text = checked("--folder", tmp_path)
     barrier()
     assert status == 0 and not os.listdir(tmp_path)
     if rank() == 0:
-        assert text.count("\nok  ") == len(check_cases.CASES) and "times a flat lerp_" in text
+        assert text.count("\nok  ") == len(check_cases.CASES) + 1
+        assert "times a flat lerp_" in text and "with fused=True" in text
         assert fsdp_ema.__version__ in text and torch.__version__ in text
     else:
         assert not text.strip()
@@ -42,11 +67,12 @@ def spoil(tensors):
 
 
 def after(monkeypatch, owner, name, fault):
+    """Has the last rank run `fault` after each call."""
     real = getattr(owner, name)
 
     def faulty(*args, **kwargs):
         result = real(*args, **kwargs)
-        if rank() == 1:
+        if rank() == dist.get_world_size() - 1:
             fault(*args)
         return result
 
@@ -54,37 +80,46 @@ def after(monkeypatch, owner, name, fault):
 
 
 def plant_a_fault(monkeypatch, path):
-    if "teacher" in path:
-        after(
-            monkeypatch,
-            Teacher,
-            "update",
-            lambda target, _: spoil(p.copy.tensor for p in target._plan.pairs),
-        )
-    elif "update" in path or "offload" in path:
-        run = plan.UpdatePlan.run
-        monkeypatch.setattr(
-            plan.UpdatePlan,
-            "run",
-            lambda self, lives, move, overlap: run(
-                self, lives, interface.Move(0.9, 1, ""), overlap
-            ),
-        )
+    """Returns the rank that the check should name."""
+    last = dist.get_world_size() - 1
+    if path == "connection":
+        after(monkeypatch, dist, "all_reduce", lambda tensor: spoil([tensor]))
+    elif "teacher" in path:
+
+        def spoil_the_teacher(teacher, _):
+            spoil(pair.copy.tensor for pair in teacher._plan.pairs)
+
+        after(monkeypatch, Teacher, "update", spoil_the_teacher)
+    elif path.startswith(("update", "stochastic", "offload")):
+        real_run = plan.UpdatePlan.run
+
+        def too_short(self, lives, move, overlap):
+            weight = move.weight / 2 if rank() == last else move.weight
+            real_run(self, lives, move._replace(weight=weight), overlap)
+
+        monkeypatch.setattr(plan.UpdatePlan, "run", too_short)
     elif "swap" in path:
         swapped = EMA.apply_to_model
         monkeypatch.setattr(EMA, "apply_to_model", lambda ema: never_undone(swapped(ema)))
+        return 0
+    elif path == "health":
+        distance = health.squared_distance
+        monkeypatch.setattr(health, "squared_distance", lambda *given: distance(*given) + 1)
+        return 0
     elif "resume" in path:
-        after(
-            monkeypatch,
-            checkpoint,
-            "resume",
-            lambda state, _: spoil(state["ema"].weights().values()),
-        )
+
+        def spoil_the_average(state, _):
+            spoil(state["ema"].weights().values())
+
+        after(monkeypatch, checkpoint, "resume", spoil_the_average)
     else:
-        real = getattr(EMA, path)
+        method = path.split()[0]
+        real = getattr(EMA, method)
         monkeypatch.setattr(
-            EMA, path, lambda ema, *to: (spoil(ema.weights().values()), real(ema, *to))[1]
+            EMA, method, lambda ema, *to: (spoil(ema.weights().values()), real(ema, *to))[1]
         )
+        return 0
+    return last
 
 
 class never_undone:
@@ -101,27 +136,160 @@ class never_undone:
         pass
 
 
-@on_ranks(2)
-def test_a_fault_on_each_path_is_found(tmp_path):
-    patch.object(check, "_time_over_lerp", lambda mesh: 1.0).start()
+def each_fault_is_found(folder):
+    small_batches()
     for name, path in dict(check_cases.CASES).items():
+        only({name: path})
         with pytest.MonkeyPatch.context() as monkeypatch:
-            monkeypatch.setattr(check_cases, "CASES", {name: path})
-            plant_a_fault(monkeypatch, name)
-            status, text = checked("--folder", tmp_path, "--json")
+            guilty = plant_a_fault(monkeypatch, name)
+            status, text = checked("--folder", folder, "--json")
         if rank() == 0:
             report = json.loads(text)
             assert status == 1 and not report["ok"], name
-            assert "is off by" in report["failures"][name]["0"], report
+            assert "is off by" in report["failures"][name][str(guilty)], report
 
 
 @on_ranks(2)
-def test_a_failure_on_one_rank_names_that_rank(tmp_path):
-    patch.object(check, "_time_over_lerp", lambda mesh: 1.0).start()
-    patch.object(check_cases, "CASES", {"dividing": lambda mesh, folder: 1 / (1 - rank())}).start()
+def test_a_fault_on_each_path_is_found(tmp_path):
+    each_fault_is_found(tmp_path)
+
+
+@on_cuda
+def test_a_fault_on_each_path_is_found_on_a_gpu(kind, tmp_path):
+    each_fault_is_found(tmp_path)
+
+
+def is_found_by(path, kind, folder, plant):
+    """The path passes, and fails once `plant` has planted its fault."""
+    check_cases.CASES[path](mesh(kind), folder)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        plant(monkeypatch)
+        with pytest.raises(WrongValue, match="is off by"):
+            check_cases.CASES[path](mesh(kind), folder)
+
+
+@on_an_accelerator
+def test_a_fault_in_the_second_half_of_offloads_buffer_is_found(kind, tmp_path):
+    if kind == "sim":
+        small_batches()
+    download = offload.TransferStreams.download
+
+    def first_half_only(streams, half, pairs):
+        if half == 0:
+            download(streams, half, pairs)
+
+    def plant(monkeypatch):
+        monkeypatch.setattr(offload.TransferStreams, "download", first_half_only)
+
+    is_found_by("offload", kind, tmp_path, plant)
+
+
+def fault_in_whole_blocks_is_found(kind, folder):
+    from fsdp_ema._core.update import triton_kernel
+
+    launch = triton_kernel.TritonKernel.__call__
+
+    def spoil_whole_blocks(kernel, lives, move):
+        launch(kernel, lives, move)
+        for shadow in kernel._written:
+            if shadow.numel() > 2 * triton_kernel.BLOCK:
+                shadow.view(-1)[triton_kernel.BLOCK] += 0.001
+
+    def plant(monkeypatch):
+        monkeypatch.setattr(triton_kernel.TritonKernel, "__call__", spoil_whole_blocks)
+
+    is_found_by("update, fused", kind, folder, plant)
+
+
+@on_ranks(2)
+def test_a_fault_in_whole_blocks_of_the_triton_kernel_is_found_in_its_interpreter(tmp_path):
+    pytest.importorskip("triton")
+    os.environ["TRITON_INTERPRET"] = "1"
+    patch.object(fusing, "TRITON_DEVICES", ("cpu",)).start()
+    small_batches()
+    fault_in_whole_blocks_is_found("cpu", tmp_path)
+
+
+@on_cuda
+def test_a_fault_in_whole_blocks_of_the_triton_kernel_is_found(kind, tmp_path):
+    fault_in_whole_blocks_is_found(kind, tmp_path)
+
+
+@on_ranks(2)
+def test_rounding_to_nearest_and_a_fault_in_a_streams_second_batch_are_found(tmp_path):
+    def round_to_nearest(monkeypatch):
+        monkeypatch.setattr(rounding.Rounding, "_noise", lambda *_: 0x8000)
+
+    def spoil_later_slices(monkeypatch):
+        exchange = all_gather.StreamTransfer._exchange
+
+        def faulty(transfer, batch):
+            segments = exchange(transfer, batch)
+            for part, found in zip(batch, segments, strict=True):
+                if any(part.chunk.offsets):
+                    found[:] = [(chunk, values + 1) for chunk, values in found]
+            return segments
+
+        monkeypatch.setattr(all_gather.StreamTransfer, "_exchange", faulty)
+
+    small_batches()
+    is_found_by("stochastic rounding to bfloat16", "cpu", tmp_path, round_to_nearest)
+    is_found_by("stream", "cpu", tmp_path, spoil_later_slices)
+
+
+@on_ranks(2)
+def test_a_failure_on_one_rank_names_that_rank_and_the_check_goes_on(tmp_path):
+    def is_printed_by_now(mesh, folder):
+        assert rank() or "FAILED  dividing" in sys.stdout.getvalue()
+
+    only({"dividing": lambda mesh, folder: 1 / (1 - rank()), "next": is_printed_by_now})
     status, text = checked("--folder", tmp_path)
     if rank() == 0:
         assert status == 1 and "FAILED  dividing, on rank 1: ZeroDivisionError" in text
+        assert "(at test_check.py:" in text and "\nok      next\n" in text
+
+
+def left_in_a_collective(folder, raises, flags):
+    """Rank 1 raises or hangs, and so never makes the collective in which rank 0 waits."""
+
+    def broken(mesh, own_folder):
+        own_folder.mkdir(parents=True, exist_ok=True)
+        if rank() == 1 and raises:
+            raise OSError("the disk is on fire")
+        time.sleep(60) if rank() == 1 else dist.barrier()
+
+    def noting_the_status(status, real=os._exit):
+        (folder / f"status {rank()}").write_text(str(status))
+        while len(list(folder.glob("status *"))) < 2:
+            time.sleep(0.01)
+        real(status)
+
+    only({"first": lambda *_: None, "broken": broken, "last": lambda *_: None})
+    patch.object(check_referee, "GRACE_SECONDS" if raises else "PATH_SECONDS", 2).start()
+    patch.object(os, "_exit", noting_the_status).start()
+    with open(folder / f"output {rank()}", "w") as output, redirect_stdout(output):
+        cli.main(["check", "--folder", str(folder / "work"), *flags])
+
+
+def output_of_a_stuck_check(folder, raises, *flags):
+    with pytest.raises(EOFError):  # the ranks end their processes
+        run(2, left_in_a_collective, folder, raises, flags)
+    assert (folder / "status 0").read_text() == "1" and not os.listdir(folder / "work")
+    return (folder / "output 0").read_text()
+
+
+def test_a_rank_that_raises_before_a_collective_leaves_the_lines_so_far_and_the_cause(tmp_path):
+    _, first, failed, stop = output_of_a_stuck_check(tmp_path, True).splitlines()
+    assert first == "ok      first"
+    assert failed.startswith("FAILED  broken, on rank 1: OSError: the disk is on fire")
+    assert stop == "The check stops here, since rank 0 is still inside that path."
+
+
+def test_a_path_that_hangs_is_named_with_the_place_where_it_waits(tmp_path):
+    report = json.loads(output_of_a_stuck_check(tmp_path, False, "--json"))
+    assert not report["ok"] and list(report["failures"]) == ["first", "broken"]
+    assert "has not ended after 2 s" in report["failures"]["broken"]["0"]
+    assert "in barrier" in report["failures"]["broken"]["0"]
 
 
 def test_the_version(capsys):

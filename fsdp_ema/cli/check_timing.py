@@ -1,0 +1,52 @@
+"""The timing of `fsdp-ema check`: an update beside its limit, which is one flat `lerp_`."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..ema import EMA
+
+# By the key in the JSON report: the weights' dtype, and `fused=`.
+_UPDATES = {
+    "update_over_lerp": (torch.float32, None),
+    "bfloat16_update_over_lerp": (torch.bfloat16, None),
+    "fused_update_over_lerp": (torch.bfloat16, True),
+}
+NAMES = tuple(_UPDATES)
+_TENSORS = 16
+
+
+def measure(mesh: DeviceMesh, times: dict[str, float]) -> None:
+    """Add to `times` the median time of each update on this rank, over that of the `lerp_`."""
+    kind = mesh.device_type
+    size = 1 << (20 if kind == "cpu" else 24)
+    shadow, live = torch.rand(2, _TENSORS * size, device=kind)
+    flat_lerp = partial(shadow.lerp_, live, 0.001)
+
+    def seconds(work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        for _ in range(5):
+            work()
+        shadow[0].item()  # waits for the device
+        return time.perf_counter() - began
+
+    for name, (dtype, fused) in _UPDATES.items():
+        weights = [torch.rand(size, dtype=dtype, device=kind) for _ in range(_TENSORS)]
+        ema = EMA(nn.ParameterList(weights), 0.999, fused=fused)
+        seconds(ema.update)  # the first update compiles
+        times[name] = statistics.median(seconds(ema.update) / seconds(flat_lerp) for _ in range(9))
+
+
+def describe(times: Mapping[str, float]) -> str:
+    """One sentence on the `times` that could be measured, which are the first of `NAMES`."""
+    phrases = (
+        "An update takes {:.2f} times a flat lerp_",
+        "; from bfloat16 weights {:.2f}",
+        ", and with fused=True {:.2f}",
+    )
+    return "".join(map(str.format, phrases, times.values())) + "."
