@@ -11,12 +11,18 @@ PIP := $(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt
 demo: $(VENV)/.demo
 	PATH="$(abspath $(BIN)):$$PATH" bash scripts/demo.sh runs/demo
 
+# These tests fork their ranks, which CUDA does not allow, so they must not see a GPU.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist worksteal
 
+# `make test-gpu INSTALL=no` runs in the environment of $(PYTHON) as it is, with no network.
+ifeq ($(INSTALL),no)
+test-gpu:
+	$(PYTHON) tools/gpu_suite.py
+else
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/torchrun --standalone --nproc-per-node gpu -m fsdp_ema check
+	$(BIN)/python tools/gpu_suite.py
+endif
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
@@ -24,8 +30,9 @@ test-oldest:
 # torchtitan 0.4 needs a newer torch than the others, so it has an environment of its own.
 TITAN_TESTS := tests/trainers/test_torchtitan_0_4.py
 test-trainers: $(VENV)/.trainers .venv-torchtitan/.installed
-	PYTHONPATH="$(abspath $(VENV)/trainers)" $(BIN)/python -m pytest tests/trainers --ignore $(TITAN_TESTS)
-	.venv-torchtitan/bin/python -m pytest $(TITAN_TESTS)
+	CUDA_VISIBLE_DEVICES= PYTHONPATH="$(abspath $(VENV)/trainers)" \
+		$(BIN)/python -m pytest tests/trainers --ignore $(TITAN_TESTS)
+	CUDA_VISIBLE_DEVICES= .venv-torchtitan/bin/python -m pytest $(TITAN_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

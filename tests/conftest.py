@@ -25,6 +25,27 @@ def rank_server():
     ranks.close_shared()
 
 
+def pytest_addoption(parser):
+    text = "skip a test file that imports a package which is not installed"
+    parser.addoption("--skip-missing-packages", action="store_true", help=text)
+
+
+class _FileOfAnyEnvironment(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except pytest.Collector.CollectError as error:
+            missing = error.__cause__
+            if not isinstance(missing, ModuleNotFoundError) or "fsdp_ema" in missing.name:
+                raise
+            pytest.skip(f"{self.name}: {missing.name.partition('.')[0]} is not installed")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("--skip-missing-packages"):
+        return _FileOfAnyEnvironment.from_parent(parent, path=module_path)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and this machine has none")

@@ -106,7 +106,7 @@ def main() -> None:
         bar.set_description(name)
         rows += run_case(name, args)
         report.write(rows, about, args.out)
-    print(f"{report.table(rows)}\n\nWrote results.md, results.json and update.png to {args.out}")
+    print(f"{report.table(rows)}\n\nWrote the results to {args.out}")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from fsdp_ema._core.update import compiled_kernel, offload
 from fsdp_ema._export import all_gather
 from fsdp_ema.checkpoint._format import uploader
 from fsdp_ema.checkpoint._format.reader import Reader
-from models import Net, adam, drift, follow, full_state, outputs, plain_outputs, train, whole
+from models import Net, adam, drift, follow, full_state, loss, outputs, plain_outputs, train, whole
 from ranks import run
 from reference import Reference, assert_close, assert_same, pick
 from simulated_device import State
@@ -424,3 +424,23 @@ def test_a_stream_has_read_an_offloaded_shadow_before_it_hands_a_tensor_out(kind
             local(shadows[name]).fill_(float("nan"))
         keep_busy(kind)
     assert_same(found, pick(expected, found))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@on_cuda
+def test_a_step_that_grad_scaler_skips_on_a_gpu_does_not_count(kind, fused):
+    model = Net().to(kind)
+    optimizer, scaler = adam(model, fused=fused), torch.amp.GradScaler(kind, init_scale=8)
+    ema, reference = EMA(model, 0.5, buffers=[]), Reference(model, 0.5, statistics=False)
+    ema.attach(optimizer)
+    for step, factor in enumerate([float("inf"), 1, float("inf"), 1]):
+        with torch.autocast(kind, torch.float16):
+            scaled = scaler.scale(loss(model, step) * factor)
+        scaled.backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        if factor == 1:
+            reference.update()
+    assert ema.step == 2
+    assert_close(ema.weights(), reference.average)

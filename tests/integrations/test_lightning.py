@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
-from accelerator import no_host_waits, on_an_accelerator
+from accelerator import no_host_waits, on_an_accelerator, on_cuda
 from fsdp_ema import EMA, EMAError, cli, schedules
 from fsdp_ema.integrations.lightning import EMACallback
 from manual import run_example
@@ -75,8 +75,7 @@ def make_trainer(folder, *callbacks, strategy="auto", package=lightning.pytorch,
         )
     quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
     return package.Trainer(
-        **{**dict.fromkeys(quiet, False), "max_epochs": 1, **options},
-        accelerator="cpu",
+        **{**dict.fromkeys(quiet, False), "max_epochs": 1, "accelerator": "cpu", **options},
         devices=world_size(),
         strategy=strategy,
         callbacks=list(callbacks),
@@ -503,3 +502,25 @@ def test_a_resume_with_no_average_keeps_the_teacher_of_the_checkpoint(tmp_path):
     resumed, trainer = self_supervised(5), make_trainer(tmp_path, EMACallback(target="teacher"))
     trainer.validate(resumed, batches(1), ckpt_path=tmp_path / "last.ckpt")
     assert_same(resumed.teacher, first.teacher)
+
+
+@on_cuda
+def test_a_run_on_a_gpu_validates_the_average_and_resumes(kind, tmp_path):
+    def fit(seed, strategy, epochs, **given):
+        module, callback = make_module(seed=seed), EMACallback(SCHEDULE)
+        trainer = make_trainer(
+            tmp_path, callback, strategy=strategy, accelerator=kind, max_epochs=epochs
+        )
+        trainer.fit(module, batches(3), batches(1), **given)
+        assert module.seen[-1].device.type == kind
+        return module, callback, trainer
+
+    for strategy in ("auto", "fsdp_sharded"):
+        module, callback, _ = fit(0, strategy, epochs=2)
+        assert isinstance(module.net.gate.weight, DTensor) == (strategy != "auto")
+        assert_close(average_of(callback), module.reference.average)
+        expected = plain_outputs(module.reference.state())
+        torch.testing.assert_close(module.seen[-1].cpu(), expected, rtol=1e-4, atol=1e-4)
+        fit(0, strategy, epochs=1)[2].save_checkpoint(path := tmp_path / f"{strategy}.ckpt")
+        _, resumed, _ = fit(1, strategy, epochs=2, ckpt_path=path)
+        assert_same(average_of(resumed), average_of(callback))

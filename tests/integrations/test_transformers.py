@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers import Seq2SeqTrainer as OtherTrainer
 
-from accelerator import no_host_waits, on_an_accelerator
+from accelerator import no_host_waits, on_an_accelerator, on_cuda
 from fsdp_ema import cli, schedules
 from fsdp_ema.integrations.transformers import EMATrainer, EMATrainerMixin
 from huggingface import TOKENS, as_launched, llama, logits
@@ -38,12 +38,11 @@ def arguments(folder, fsdp=None, **options):
         options |= {"fsdp": True, "fsdp_config": {"state_dict_type": fsdp}}
     return Seq2SeqTrainingArguments(
         folder,
-        use_cpu=True,
         per_device_train_batch_size=2 // world_size(),
         gradient_accumulation_steps=4,
         learning_rate=0.05,
         disable_tqdm=True,
-        **{"num_train_epochs": 2, "save_steps": 2, "logging_steps": 3, **options},
+        **{"use_cpu": True, "num_train_epochs": 2, "save_steps": 2, "logging_steps": 3, **options},
     )
 
 
@@ -239,3 +238,20 @@ def test_validation_of_both_logs_the_live_figures_beside_the_averages(tmp_path):
     (both, stream), (averaged, same_stream), (live, _) = map(train, ("both", True, False))
     assert both["eval_loss"] == averaged["eval_loss"] != live["eval_loss"] == both["eval_live_loss"]
     assert torch.equal(stream, same_stream)
+
+
+@pytest.mark.parametrize("fsdp", [None, "SHARDED_STATE_DICT"])
+@on_cuda
+def test_a_run_on_a_gpu_evaluates_the_average_and_resumes(kind, fsdp, tmp_path):
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="localhost")
+    follow, options = Follow(), {"fsdp": fsdp, "use_cpu": False}
+    trainer = start(tmp_path / "run", 0, follow, **options)
+    trainer.train()
+    weight = trainer.model.lm_head.weight
+    assert weight.device.type == kind and isinstance(weight, DTensor) == bool(fsdp)
+    assert_close(trainer.ema.weights(), follow.reference.average)
+    expected = plain(follow.reference.state())(TOKENS, labels=TOKENS).loss.item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    resumed = start(tmp_path / "resumed", 1, **options)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-4"))
+    assert_close(resumed.ema.weights(), trainer.ema.weights())

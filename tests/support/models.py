@@ -71,9 +71,15 @@ def batch(step):
     return torch.randint(5, (12,), generator=generator), torch.randn(12, 5, generator=generator)
 
 
+def _on_its_device(model, tokens):
+    """FSDP2 moves a sharded model's inputs by itself."""
+    first = next(model.parameters())
+    return tokens if isinstance(first, DTensor) or not first.is_cuda else tokens.to(first.device)
+
+
 def loss(model, step):
     tokens, target = batch(step)
-    output = model(tokens)
+    output = model(_on_its_device(model, tokens))
     return (output.float() - target.to(output.device)).square().mean()
 
 
@@ -90,7 +96,7 @@ def outputs(model):
     """A forward pass with no backward, which leaves FSDP's root unsharded."""
     model.eval()
     with torch.no_grad():
-        result = model(torch.arange(5))
+        result = model(_on_its_device(model, torch.arange(5)))
     model.train()
     return result
 

@@ -93,10 +93,13 @@ def peers(model: nn.Module) -> dict[str, Contender]:
     }
 
 
-def race(model: nn.Module, entrants: Mapping[str, Contender], rounds: int) -> dict[str, np.ndarray]:
+def race(
+    model: nn.Module, entrants: Mapping[str, Contender], rounds: int, decay: float = DECAY
+) -> dict[str, np.ndarray]:
     """Times of rank 0, which has the memory bus to itself but for collectives.
 
-    The weights jump once before the first round, so each average has a known way to go.
+    The weights jump once before the first round, so each average has a known way to go. `decay` is
+    that of one round.
     """
     mine = {name: c for name, c in entrants.items() if c.collective or dist.get_rank() == 0}
     for contender in 3 * list(mine.values()):
@@ -109,7 +112,7 @@ def race(model: nn.Module, entrants: Mapping[str, Contender], rounds: int) -> di
     times = interleave(works, rounds)
     for name, contender in mine.items():
         if contender.shards:
-            error = _error(local(contender.shards()), start, live, 1 - DECAY**rounds)
+            error = _error(local(contender.shards()), start, live, 1 - decay**rounds)
             if not error <= contender.tolerance:
                 raise RuntimeError(f"{name} is off the float64 reference by {error:.2g}.")
     return times

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from fsdp_ema import EMA, checkpoint
 from fsdp_ema._core.torch.chunking import Chunk
-from fsdp_ema._core.update import batching, interface, kernels
+from fsdp_ema._core.update import batching, dither, interface, kernels
 from fsdp_ema._export import all_gather, batches
 from fsdp_ema._export.source import Spec
 from fsdp_ema.checkpoint._format import torch_internals, uploader
@@ -34,6 +34,14 @@ from .measure import Row, Setup, seconds
 
 WORLDS = 8, 1024
 BRAIN, SINGLE = torch.bfloat16, torch.float32
+# The weights' dtype, the shadow's, and the decay. A decay of 0.99999 is dithered.
+UPDATES = [
+    (SINGLE, SINGLE, 0.999),
+    (SINGLE, SINGLE, 0.99999),
+    (BRAIN, SINGLE, 0.999),
+    (BRAIN, SINGLE, 0.99999),
+    (BRAIN, BRAIN, 0.999),
+]
 
 
 def _case(world: int) -> str:
@@ -72,7 +80,7 @@ def updates(setup: Setup) -> Iterator[Row]:
     """On tensors with no memory, in the batches of an accelerator."""
     for world in WORLDS:
         sizes = [_shard(shape, world).sizes for shape in _shapes(setup)]
-        for live, shadow in [(SINGLE, SINGLE), (BRAIN, SINGLE), (BRAIN, BRAIN)]:
+        for live, shadow, decay in UPDATES:
             lives, shadows = (
                 [torch.empty(size, dtype=dtype, device="meta") for size in sizes]
                 for dtype in (live, shadow)
@@ -80,8 +88,8 @@ def updates(setup: Setup) -> Iterator[Row]:
             scratch = batching.Scratch(torch.device("meta"))
             kernel = kernels.make(shadows, live, scratch, buffers=False, fused=False)
             with _Traffic() as seen:
-                kernel(lives, interface.Move(0.001, 1, ""))
-            what = f"update of {shadow} from {live}".replace("torch.", "")
+                kernel(lives, interface.Move(1 - decay, dither.dither_gain(1 - decay, 1), ""))
+            what = f"update of {shadow} from {live} at {decay}".replace("torch.", "")
             yield Row(
                 _case(world), what, seen.nbytes / sum(map(Tensor.numel, lives)), "bytes a value"
             )
@@ -93,7 +101,10 @@ def updates(setup: Setup) -> Iterator[Row]:
 
 def _calls(model: nn.Module, folder: Path) -> dict[str, Callable[[], object]]:
     ema = EMA(model, 0.01, backup_device="cpu")
+    offloaded = EMA(model, 0.01, "cpu")
     ema.update()
+    offloaded.update()
+    offloaded.weights()  # waits for that update
     state = {"model": model, "ema": ema}
 
     def swap() -> None:
@@ -108,6 +119,7 @@ def _calls(model: nn.Module, folder: Path) -> dict[str, Callable[[], object]]:
         "async_save": lambda: checkpoint.async_save(state, folder, step=2).result(),
         "resume": partial(checkpoint.resume, state, folder),
         "stream": lambda: list(ema.stream()),
+        "stream of an offloaded shadow": lambda: list(offloaded.stream()),
     }
 
 
@@ -122,7 +134,11 @@ def host_waits(setup: Setup) -> Iterator[Row]:
     model = nn.ParameterList(map(torch.rand, sizes)).to(simulated_device.NAME)
     for world in WORLDS:
         batch = uploader.DEVICE_BATCH_BYTES * world // WORLDS[-1]
-        with patch.object(uploader, "DEVICE_BATCH_BYTES", batch):
+        stream_batch = all_gather.DEVICE_BATCH_BYTES // WORLDS[-1]  # of whole tensors
+        with (
+            patch.object(uploader, "DEVICE_BATCH_BYTES", batch),
+            patch.object(all_gather, "DEVICE_BATCH_BYTES", stream_batch),
+        ):
             for name, call in _calls(model, setup.folder / str(world)).items():
                 before = simulated_device.State.host_waits
                 call()

@@ -1,6 +1,8 @@
 """What only a GPU shows: the share of its memory bandwidth, and the cost of offload."""
 
+import gc
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +14,83 @@ from . import contenders, shapes
 from .measure import Row, Setup, interleave, ratio
 
 STEPS = 5
+_BYTES_FOR_A_LAYER = 700 << 20  # so that a GPU of under 24 GB gets fewer
+SINGLE, BRAIN = torch.float32, torch.bfloat16
+
+
+class Update(NamedTuple):
+    """One kind of update."""
+
+    weights: torch.dtype
+    shadow: torch.dtype = SINGLE
+    teacher: torch.dtype | None = None
+    decay: float = contenders.DECAY
+    tolerance: float = 1e-4  # of how far the average should have moved
+
+    def bytes_for_each_value(self) -> int:
+        """The least: read the weights, read and write the shadow, and write a teacher's copy."""
+        has_copy = self.teacher not in (None, self.shadow)
+        return self.weights.itemsize + 2 * self.shadow.itemsize + has_copy * BRAIN.itemsize
+
+
+UPDATES = {
+    "float32": Update(SINGLE),
+    "float32 at a decay of 0.99999": Update(SINGLE, decay=0.99999, tolerance=0.01),
+    "from bfloat16": Update(BRAIN),
+    "from bfloat16 at a decay of 0.99999": Update(BRAIN, decay=0.99999, tolerance=0.01),
+    "a float32 teacher": Update(SINGLE, teacher=SINGLE),
+    "a bfloat16 teacher with a float32 shadow": Update(BRAIN, teacher=BRAIN),
+    "a bfloat16 shadow": Update(BRAIN, BRAIN, tolerance=0.2),
+    "a float16 shadow": Update(BRAIN, torch.float16, tolerance=0.03),
+}
+
+
+def _seconds_of_an_update(setup: Setup, update: Update) -> tuple[dict[str, np.ndarray], int]:
+    """The times of the default and of plain torch, and the number of values.
+
+    Updates run back to back, so the host queues each while the last one runs, as in training.
+    """
+    gc.collect()  # the last update's models
+    memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    layers = max(min(32, memory // _BYTES_FOR_A_LAYER) // setup.shrink, 1)
+    model = shapes.shard_of_seven_b(layers, setup.mesh, update.weights)
+
+    def contender(fused: bool | None) -> contenders.Contender:
+        teacher = update.teacher and shapes.shard_of_seven_b(layers, setup.mesh, update.teacher)
+        ema = EMA(model, update.decay, dtype=update.shadow, target=teacher, fused=fused)
+
+        def updates() -> None:
+            for _ in range(STEPS):
+                ema.update()
+
+        return contenders.Contender(
+            updates, lambda: ema.weights().values(), tolerance=update.tolerance
+        )
+
+    entrants = {"default": contender(None), "fused=False": contender(False)}
+    times = contenders.race(model, entrants, 1 + setup.rounds // 4, update.decay**STEPS)
+    return {name: found / STEPS for name, found in times.items()}, shapes.count(model)
 
 
 def bandwidth(setup: Setup) -> Iterator[Row]:
+    """The least bytes that each update must move, over its time and the data sheet's bandwidth."""
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     peak = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
-    for what, dtype in (("float32", torch.float32), ("bfloat16, fused=True", torch.bfloat16)):
-        model = shapes.transformer(10**9 // setup.shrink, setup.mesh, dtype)
-        entrant = contenders.ours(model, fused=dtype == torch.bfloat16)
-        times = contenders.race(model, {what: entrant}, setup.rounds)[what]
-        moved = shapes.count(model) * (dtype.itemsize + 8)  # the shadow is read and written
-        row = ratio("1B values", what, 100 * moved / peak / times, 1, "% of peak", at_least=85)
-        row.ms = 1e3 * float(np.median(times))
-        yield row
+    case = f"a rank's shards of 7B on 8, at a peak of {peak / 1e9:,.0f} GB/s"
+
+    def row(what: str, nbytes: int, times: np.ndarray, target: int | None = None) -> Row:
+        found = ratio(case, what, 100 * nbytes / peak / times, 1, "% of peak", at_least=target)
+        found.ms = 1e3 * float(np.median(times))
+        return found
+
+    for what, update in UPDATES.items():
+        times, values = _seconds_of_an_update(setup, update)
+        nbytes = values * update.bytes_for_each_value()
+        yield row(what, nbytes, times["default"], target=85)
+        yield row(f"{what}, fused=False", nbytes, times["fused=False"])
+    shadow, live = torch.rand(2, values, device=setup.device)
+    works = {"limit": lambda: [shadow.lerp_(live, 0.01) for _ in range(STEPS)]}
+    yield row("one flat lerp_", 12 * values, interleave(works, setup.rounds)["limit"] / STEPS)
 
 
 def _training(setup: Setup, overlap: bool = False, **options) -> Callable[[], None]:

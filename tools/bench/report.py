@@ -5,8 +5,6 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from .measure import Row
 
 PEERS = "swa_utils", "ema-pytorch", "diffusers", "full_tensor()"
@@ -37,6 +35,8 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     groups = [list(group) for _, group in groupby(raced, lambda row: row.case)]
     if not groups:
         return
+    from matplotlib.figure import Figure  # the cases of `make test-gpu` need no plot
+
     figure = Figure(figsize=(8, 1 + 0.3 * len(raced) + 0.4 * len(groups)), layout="constrained")
     heights = [len(group) for group in groups]
     panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]

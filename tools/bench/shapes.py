@@ -63,3 +63,16 @@ def seven_b(layers: int, mesh: DeviceMesh, is_empty: bool = False) -> nn.Module:
     if is_empty:
         return fully_shard(nn.Sequential(*blocks), mesh=mesh)
     return _shard(blocks, mesh, torch.float32)
+
+
+def shard_of_seven_b(layers: int, mesh: DeviceMesh, dtype: torch.dtype) -> nn.Module:
+    """A model whose tensors are as large as one rank's shards of the 7B model on 8 ranks."""
+    blocks = [
+        nn.ParameterList(each.detach().chunk(8)[0].clone() for each in block.parameters())
+        for block in seven_b_blocks(layers)
+    ]
+    model = fully_shard(nn.Sequential(*blocks).to(dtype), mesh=mesh)
+    model.to_empty(device=mesh.device_type)
+    for shard in local(model.parameters()):
+        shard.uniform_(-0.05, 0.05)
+    return model
