@@ -60,8 +60,7 @@ class EMA(HasAverage, Stateful):
         target: A second module, sharded alike, to keep equal to the average.
         target_buffers: Whether the target's buffers follow the model's or are its own.
         fused: Make the update one pass: a Triton kernel on CUDA, and elsewhere a `torch.compile`
-            kernel for 16-bit weights. None is the Triton kernel where it can run, which gives a
-            float32 average the same bits, and else plain torch.
+            kernel for 16-bit weights.
         store_in_target: The target's own shards are the average, so there is no second copy.
             None is wherever they have the dtype and the device that the shadow would have.
         target_names: A tensor's name in the target: parts of names to replace, or a function. With
@@ -96,7 +95,7 @@ class EMA(HasAverage, Stateful):
         buffers: Filter | None = None,
         target: nn.Module | None = None,
         target_buffers: Literal["follow", "own"] = "follow",
-        fused: bool | None = None,
+        fused: bool = False,
         store_in_target: bool | None = None,
         target_names: TargetNames | None = None,
         backup_device: torch.device | str | None = None,
@@ -112,7 +111,7 @@ class EMA(HasAverage, Stateful):
             Selection(include, exclude, buffers, has_teacher=target is not None),
             arguments.device(device),
             arguments.float_dtype(dtype),
-            arguments.choice("fused", fused, None, False, True),
+            arguments.choice("fused", fused, False, True),
         )
         self._backup_device = arguments.device(backup_device, "backup_device") or shadow.device
         arguments.choice("store_in_target", store_in_target, None, False, True)

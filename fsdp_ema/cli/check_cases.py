@@ -80,36 +80,39 @@ def _update(
     folder: Location,
     weights: torch.dtype = torch.float32,
     decay: float = 0.5,
-    **options: Any,
+    fused: bool = False,
 ) -> None:
-    """Beside it runs an average in plain torch, whose bits it must have by default."""
     training = Training(make_model(mesh, values_for_an_update(mesh), weights), decay)
-    ema, plain = training.attached(**options), training.attached(fused=False)
+    ema = training.attached(fused=fused)
     training.run()
     _compare("the average", ema.weights(), training.exact)
-    _compare("the average with fused=False", plain.weights(), training.exact)
-    if not options.get("fused"):
-        _compare("the average, beside that with fused=False,", ema.weights(), plain.weights(), 0)
 
 
 def _update_in_16_bits(
-    mesh: DeviceMesh, folder: Location, dtype: torch.dtype, decay: float = 0.5
+    mesh: DeviceMesh, folder: Location, dtype: torch.dtype, decay: float = 0.5, fused: bool = False
 ) -> None:
     """At a slow decay, only stochastic rounding moves the average by the right amount."""
     training = Training(make_model(mesh, values_for_an_update(mesh)), decay)
-    averages = {
-        "the average": training.attached(dtype=dtype),
-        "the average with fused=False": training.attached(dtype=dtype, fused=False),
-    }
+    ema = training.attached(dtype=dtype, fused=fused)
     training.run()
+    _compare_rounded("the average", ema.weights(), training.exact, dtype)
     exact_mean = training.exact[_BALLAST].mean().item()
     move = exact_mean - training.start[_BALLAST].mean().item()
-    for what, ema in averages.items():
-        _compare_rounded(what, ema.weights(), training.exact, dtype)
-        mean = dtensor.local(ema.weights()[_BALLAST]).double().mean().item()
-        bias = (mean - exact_mean) / move
-        if not abs(bias) <= 0.1:
-            raise WrongValue(f"the mean of {what} is off by {bias:.0%} of its move")
+    mean = dtensor.local(ema.weights()[_BALLAST]).double().mean().item()
+    bias = (mean - exact_mean) / move
+    if not abs(bias) <= 0.1:
+        raise WrongValue(f"the mean of the average is off by {bias:.0%} of its move")
+
+
+def _offload(
+    mesh: DeviceMesh, folder: Location, weights: torch.dtype = torch.float32, overlap: bool = False
+) -> None:
+    """An offloaded average must have the same bits as one that stays on the device."""
+    training = Training(make_model(mesh, values_for_an_update(mesh), weights))
+    offloaded, on_device = training.attached(overlap, device="cpu"), training.attached()
+    training.run()
+    _compare("the average", offloaded.weights(), training.exact)
+    _compare("the average, beside one on the device,", offloaded.weights(), on_device.weights(), 0)
 
 
 def _teacher(mesh: DeviceMesh, folder: Location, dtype: torch.dtype, **options: Any) -> None:
@@ -229,6 +232,8 @@ def _export(mesh: DeviceMesh, folder: Location) -> None:
         _compare("the export", found, wanted)
 
 
+_rounding = partial(_update_in_16_bits, decay=0.9999)
+
 CASES: dict[str, Callable[[DeviceMesh, Location], None]] = {
     "connection": _connection,
     "update": _update,
@@ -237,16 +242,12 @@ CASES: dict[str, Callable[[DeviceMesh, Location], None]] = {
     "update, fused": partial(_update, weights=torch.bfloat16, fused=True),
     "update of a bfloat16 shadow": partial(_update_in_16_bits, dtype=torch.bfloat16),
     "update of a float16 shadow": partial(_update_in_16_bits, dtype=torch.float16),
-    "stochastic rounding to bfloat16": partial(
-        _update_in_16_bits, dtype=torch.bfloat16, decay=0.9999
-    ),
-    "stochastic rounding to float16": partial(
-        _update_in_16_bits, dtype=torch.float16, decay=0.9999
-    ),
-    "offload": partial(_update, device="cpu"),
-    "offload from bfloat16, with overlap": partial(
-        _update, weights=torch.bfloat16, device="cpu", overlap=True
-    ),
+    "stochastic rounding to bfloat16": partial(_rounding, dtype=torch.bfloat16),
+    "stochastic rounding to float16": partial(_rounding, dtype=torch.float16),
+    "stochastic rounding to bfloat16, fused": partial(_rounding, dtype=torch.bfloat16, fused=True),
+    "stochastic rounding to float16, fused": partial(_rounding, dtype=torch.float16, fused=True),
+    "offload": _offload,
+    "offload from bfloat16, with overlap": partial(_offload, weights=torch.bfloat16, overlap=True),
     "teacher": partial(_teacher, dtype=torch.float32),
     "bfloat16 teacher": partial(_teacher, dtype=torch.bfloat16),
     "bfloat16 teacher, fused": partial(_teacher, dtype=torch.bfloat16, fused=True),

@@ -13,8 +13,8 @@ from ..ema import EMA
 
 # By the key in the JSON report: the weights' dtype, and `fused=`.
 _UPDATES = {
-    "update_over_lerp": (torch.float32, None),
-    "bfloat16_update_over_lerp": (torch.bfloat16, None),
+    "update_over_lerp": (torch.float32, False),
+    "bfloat16_update_over_lerp": (torch.bfloat16, False),
     "fused_update_over_lerp": (torch.bfloat16, True),
 }
 NAMES = tuple(_UPDATES)

@@ -42,7 +42,7 @@ def assert_bounded(kind, model, work, needed=0):
 @pytest.mark.parametrize(
     ("dtype", "memory_format", "options"),
     [
-        (SINGLE, torch.contiguous_format, {"decay": 0.99999, "fused": False}),
+        (SINGLE, torch.contiguous_format, {"decay": 0.99999}),
         (BRAIN, torch.contiguous_format, {}),
         (BRAIN, torch.contiguous_format, {"device": "cpu"}),
         (SINGLE, torch.channels_last, {"device": "cpu"}),

@@ -46,7 +46,7 @@ UPDATES = {
 
 
 def _seconds_of_an_update(setup: Setup, update: Update) -> tuple[dict[str, np.ndarray], int]:
-    """The times of the default and of plain torch, and the number of values.
+    """The times of plain torch and of the Triton kernel, and the number of values.
 
     Updates run back to back, so the host queues each while the last one runs, as in training.
     """
@@ -55,7 +55,7 @@ def _seconds_of_an_update(setup: Setup, update: Update) -> tuple[dict[str, np.nd
     layers = max(min(32, memory // _BYTES_FOR_A_LAYER) // setup.shrink, 1)
     model = shapes.shard_of_seven_b(layers, setup.mesh, update.weights)
 
-    def contender(fused: bool | None) -> contenders.Contender:
+    def contender(fused: bool) -> contenders.Contender:
         teacher = update.teacher and shapes.shard_of_seven_b(layers, setup.mesh, update.teacher)
         ema = EMA(model, update.decay, dtype=update.shadow, target=teacher, fused=fused)
 
@@ -67,7 +67,7 @@ def _seconds_of_an_update(setup: Setup, update: Update) -> tuple[dict[str, np.nd
             updates, lambda: ema.weights().values(), tolerance=update.tolerance
         )
 
-    entrants = {"default": contender(None), "fused=False": contender(False)}
+    entrants = {"plain": contender(False), "fused": contender(True)}
     times = contenders.race(model, entrants, 1 + setup.rounds // 4, update.decay**STEPS)
     return {name: found / STEPS for name, found in times.items()}, shapes.count(model)
 
@@ -86,8 +86,8 @@ def bandwidth(setup: Setup) -> Iterator[Row]:
     for what, update in UPDATES.items():
         times, values = _seconds_of_an_update(setup, update)
         nbytes = values * update.bytes_for_each_value()
-        yield row(what, nbytes, times["default"], target=85)
-        yield row(f"{what}, fused=False", nbytes, times["fused=False"])
+        yield row(what, nbytes, times["plain"])
+        yield row(f"{what}, fused=True", nbytes, times["fused"], target=85)
     shadow, live = torch.rand(2, values, device=setup.device)
     works = {"limit": lambda: [shadow.lerp_(live, 0.01) for _ in range(STEPS)]}
     yield row("one flat lerp_", 12 * values, interleave(works, setup.rounds)["limit"] / STEPS)

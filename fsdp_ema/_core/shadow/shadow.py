@@ -28,7 +28,7 @@ class Shadow:
         selection: Selection,
         device: torch.device | None,
         dtype: torch.dtype | None,
-        fused: bool | None,
+        fused: bool,
     ) -> None:
         self.parts = parts_of(model)
         self.is_pipeline = not isinstance(model, nn.Module)
@@ -274,7 +274,7 @@ class Shadow:
         return UpdatePlan(tracked, self.tensors, self.teacher_copies, watch, self._fused)
 
     def set_teacher_copies(self, teacher_copies: dict[str, Tensor]) -> None:
-        if self._fused is not False:
+        if self._fused:
             self.finish()
             self.teacher_copies, self.update_plan = teacher_copies, None
 

@@ -1,24 +1,15 @@
-"""Deciding which tensors are updated by a one-pass kernel, for each value of `fused=`.
-
-[Note: the default kernel]
-A float32 average gets the same bits from the Triton kernel as from plain torch, and the kernel is
-faster. So with `fused=None` it runs wherever it can, and plain torch takes over where it cannot.
-
-A 16-bit average gets other rounding noise from the two. If Triton failed on only one of the ranks
-that hold replicas, the replicas would drift apart. So there `fused=None` stays with plain torch.
-"""
+"""Deciding which tensors `fused=True` can update with a one-pass kernel."""
 
 from functools import cache
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..._base.messages import cause
-from ...errors import EMAError, warn
+from ...errors import EMAError
 from ..model.scan import Entry
-from ..torch import dtensor, layouts
+from ..torch import dtensor
 from . import compiled_kernel
 from .interface import Move
 
@@ -36,32 +27,26 @@ class Fusion(NamedTuple):
 _PLAIN = Fusion(False)
 
 
-def choose(entry: Entry, shard: Tensor, teacher_copy: Tensor | None, fused: bool | None) -> Fusion:
+def choose(entry: Entry, shard: Tensor, teacher_copy: Tensor | None, fused: bool) -> Fusion:
     """Pick the kernel for the average of `entry`, of which this rank has `shard`."""
     live = dtensor.local(entry.tensor)
     # An offloaded update is bound by the bus, so one pass would gain nothing.
-    if fused is False or live.device != shard.device:
+    if not fused or live.device != shard.device:
         return _PLAIN
     if live.device.type not in TRITON_DEVICES:
-        # torch.compile takes many seconds at first, so only `fused=True` asks for it.
-        return Fusion(bool(fused) and compiled_kernel.can_fuse(shard, live))
-    if not _fits_one_pass(live, shard) or (fused is None and not _suits_the_default(entry, shard)):
+        return Fusion(compiled_kernel.can_fuse(shard, live))
+    if not _fits_one_pass(live, shard):
         return _PLAIN
     teacher_dtype = None
     if teacher_copy is not None and _fits_one_pass(live, teacher_copy):
         teacher_dtype = teacher_copy.dtype
     failure = _triton_failure(live.device, shard.dtype, live.dtype, teacher_dtype, entry.is_buffer)
-    if failure is None:
-        return Fusion(True, teacher_dtype)
-    problem = f"The Triton kernel cannot run on {live.device} ({failure})."
-    needs = "It needs Triton, a C compiler, and a TRITON_CACHE_DIR that can be written."
-    if fused:
-        raise EMAError(f"{problem} {needs} Or leave fused=True out.")
-    _warn_once(
-        f"{problem} The average is updated by plain torch, which is slower. {needs} To use plain "
-        "torch without this warning, pass fused=False."
-    )
-    return _PLAIN
+    if failure is not None:
+        raise EMAError(
+            f"The Triton kernel cannot run on {live.device} ({failure}). It needs Triton, a C "
+            "compiler, and a TRITON_CACHE_DIR that can be written. Or leave fused=True out."
+        )
+    return Fusion(True, teacher_dtype)
 
 
 def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
@@ -73,15 +58,6 @@ def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
     are_floats = {live.dtype, other.dtype} <= _TRITON_DTYPES
     is_alike = live.device == other.device and live.shape == other.shape
     return is_dense and has_same_order and are_floats and is_alike
-
-
-def _suits_the_default(entry: Entry, shard: Tensor) -> bool:
-    """See [Note: the default kernel]."""
-    if torch.version.hip:
-        return False  # the bits have been compared on NVIDIA's GPUs only
-    world_size = dist.get_world_size() if dist.is_initialized() else 1
-    may_have_replicas = layouts.shard_count(entry.tensor) < world_size
-    return shard.dtype == torch.float32 or not may_have_replicas
 
 
 @cache
@@ -110,8 +86,3 @@ def _triton_failure(
     except Exception as error:  # an import, the C compiler, the cache or the driver
         return cause(error)[:300]
     return None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    warn(message)

@@ -53,7 +53,7 @@ def _picker(positions: list[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
 
 
 def _kind_of(
-    entry: Entry, shadow_tensor: Tensor, teacher_copy: Tensor | None, fused: bool | None
+    entry: Entry, shadow_tensor: Tensor, teacher_copy: Tensor | None, fused: bool
 ) -> _Kind:
     live, shard = dtensor.local(entry.tensor), dtensor.local(shadow_tensor)
     fusion = fusing.choose(entry, shard, teacher_copy, fused)
@@ -79,7 +79,7 @@ class UpdatePlan:
         shadow_tensors: Mapping[str, Tensor],
         teacher_copies: Mapping[str, Tensor],
         watch: Watch,
-        fused: bool | None,
+        fused: bool,
     ) -> None:
         self._watch, self._teacher_copies = watch, teacher_copies
         # Each tells, from the watch's shards, whether a kernel's table of addresses is still right.

@@ -12,10 +12,9 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAError
 from fsdp_ema._core.update import fusing
-from models import Net, follow, sharded_net
+from models import Net
 from ranks import on_ranks, run, run_spawned
-from reference import Reference, assert_close
-from spies import Operations, no_warnings
+from spies import Operations
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -100,7 +99,7 @@ def uses_the_kernel(ema):
 
 
 def same_bits(device):
-    """Promise 3: another layout may get plain torch, as an offloaded or a strided shard does."""
+    """Another layout may get plain torch, as an offloaded or a strided shard does."""
     torch.manual_seed(0)
 
     def of_every_size(dtype):
@@ -112,30 +111,30 @@ def same_bits(device):
         for decay in (0.3, 0.5, 0.9, 0.9999, 0.99999, 0.9999999):
             model = nn.ParameterDict({"weight": of_every_size(dtype)})
             model.register_buffer("buffer", of_every_size(dtype))
-            default, *others = (
+            fused, *others = (
                 EMA(model, decay, buffers="*", **options)
-                for options in ({}, {"fused": False}, {"device": "cpu"})
+                for options in ({"fused": True}, {}, {"device": "cpu"})
             )
             for _ in range(4):
                 for tensor in model.state_dict().values():
                     tensor.copy_(of_every_size(dtype))
-                for ema in (default, *others):
+                for ema in (fused, *others):
                     ema.update()
             for other in others:
-                for name, found in default.weights().items():
+                for name, found in fused.weights().items():
                     assert torch.equal(found.cpu(), other.weights()[name].cpu()), (dtype, decay)
-            assert uses_the_kernel(default) and not any(map(uses_the_kernel, others))
+            assert uses_the_kernel(fused) and not any(map(uses_the_kernel, others))
 
 
 @pytest.mark.gpu
-def test_the_default_is_the_kernel_and_gives_a_float32_average_the_bits_of_plain_torch():
+def test_it_gives_a_float32_average_the_bits_of_plain_torch():
     run_on("cuda", same_bits)
 
 
 def memory_changes(device):
     use_the_kernel_on(device)
     model = nn.ParameterList(torch.ones(2, 2, 2, 2, dtype=HALF, device=device) for _ in range(2))
-    ema, last = EMA(model, 0.5), model[1]
+    ema, last = EMA(model, 0.5, fused=True), model[1]
     ema.update()
     exact = last.detach().double()
 
@@ -164,7 +163,8 @@ def test_it_follows_a_tensor_that_changes_at_one_address_and_a_shadow_that_moves
 def side_effects(device):
     use_the_kernel_on(device)
     model = nn.Linear(2, 2).to(device)
-    ema, inputs = EMA(model, 0.5), torch.ones(2, device=device, requires_grad=True)
+    ema = EMA(model, 0.5, fused=True)
+    inputs = torch.ones(2, device=device, requires_grad=True)
     states = random.getstate(), torch.get_rng_state().tolist()
     assert uses_the_kernel(ema)
     assert states == (random.getstate(), torch.get_rng_state().tolist())
@@ -179,31 +179,14 @@ def test_it_draws_no_random_number_and_autograd_sees_its_write(device):
     run_on(device, side_effects)
 
 
-@on_ranks(2)
-def test_the_default_leaves_16_bit_replicas_to_plain_torch():
-    use_the_kernel_on("cpu")
-    assert uses_the_kernel(EMA(Net(), 0.5))
-    assert uses_the_kernel(EMA(sharded_net(), 0.5, dtype=BRAIN, buffers=[]))
-    assert not uses_the_kernel(EMA(Net(), 0.5, dtype=BRAIN))
-    assert uses_the_kernel(EMA(Net(), 0.5, dtype=BRAIN, fused=True))
-
-
 @on_ranks(0)
-def test_without_triton_the_default_warns_once_and_is_right_and_fused_is_refused():
+def test_without_triton_fused_is_refused_before_anything_changes():
     use_the_kernel_on("cpu")
     sys.modules["fsdp_ema._core.update.triton_kernel"] = None  # importing it now fails
-    model = Net()
-    ema, reference = EMA(model, 0.5), Reference(model, 0.5)
-    with pytest.warns(UserWarning, match=r"cannot run on cpu \(ModuleNotFound.*fused=False") as got:
-        follow(model, range(2), ema, reference)
-    assert len(got) == 1
-    assert_close(ema.weights(), reference.average)
-    with no_warnings():
-        EMA(model, 0.5, fused=False).update()
-    refused = EMA(model, 0.5, fused=True)
-    with pytest.raises(EMAError, match=r"cannot run on cpu.*leave fused=True out"):
-        refused.update()
-    assert refused.step == 0
+    ema = EMA(Net(), 0.5, fused=True)
+    with pytest.raises(EMAError, match=r"cannot run on cpu \(ModuleNot.*leave fused=True out"):
+        ema.update()
+    assert ema.step == 0
 
 
 def compiled(folder):
