@@ -1,5 +1,6 @@
 import itertools
 import os
+from contextlib import suppress
 from unittest.mock import patch
 
 import fsspec
@@ -12,7 +13,8 @@ from fsdp_ema._storage import filesystem
 
 torch.set_num_threads(1)
 # With more ranks than cores, gloo's threads would preempt their own ranks, and then spin.
-os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+with suppress(OSError):  # a sandbox may not allow it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 patch.object(filesystem, "RETRY_DELAY_SECONDS", 0).start()
 _buckets = itertools.count()
 

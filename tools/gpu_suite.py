@@ -29,7 +29,9 @@ def files_with_gpu_tests() -> list[str]:
 def parts(out: Path) -> dict[str, list[str]]:
     """Python's arguments for each part."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu"]
+    torchrun.append("--local-addr=127.0.0.1")  # with no network, the host's name may not resolve
     pytest = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--skip-missing-packages"]
+    pytest += ["-o", "tmp_path_retention_policy=failed"]  # the tests of memory write 10 GB in all
     return {
         "check": [*torchrun, "-m", "fsdp_ema", "check", "--folder", str(out)],
         "tests": [*pytest, *files_with_gpu_tests()],
@@ -46,6 +48,8 @@ def main() -> int:
     # The checkout comes first, so that it need not be installed, and no other copy is tested.
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
+    # Some images turn TF32 on, and the tests compare products with the CPU's float32.
+    environment["NVIDIA_TF32_OVERRIDE"] = "0"
     failed = []
     for name, arguments in parts(out).items():
         began = time.monotonic()

@@ -54,6 +54,7 @@ class StreamTransfer:
         self.receives = ranks.rank == 0 or not rank0_only
         self.rounds = Rounds(ranks)
         self._ranks, self._shards, self._keys, self._device = ranks, shards, keys, device
+        # Results are held back until they have this size. With 0, each is handed out at once.
         self._ahead_bytes = DEVICE_BATCH_BYTES if reads_ahead else 0
         self._copying: list[Tensor] = []  # both sides of the copies that may still be running
         for key in set(keys):

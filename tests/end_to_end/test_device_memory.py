@@ -127,6 +127,13 @@ def test_a_save_before_the_optimizers_first_step_takes_a_bounded_temporary(kind,
     assert not optimizer.state
 
 
+@on_an_accelerator
+def test_saving_an_optimizer_that_never_has_state_takes_a_bounded_temporary(kind, tmp_path):
+    model = one_large_tensor(kind, BRAIN)
+    state = {"optimizer": checkpoint.OptimizerState(model, torch.optim.SGD(model.parameters()))}
+    assert_bounded(kind, model, lambda: checkpoint.save(state, tmp_path, step=0))
+
+
 @on_the_simulation
 def test_the_batches_of_an_offloaded_16_bit_shadow_share_their_noise(kind):
     model = one_large_tensor(kind, BRAIN)

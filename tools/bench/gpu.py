@@ -56,7 +56,9 @@ def _seconds_of_an_update(setup: Setup, update: Update) -> tuple[dict[str, np.nd
     model = shapes.shard_of_seven_b(layers, setup.mesh, update.weights)
 
     def contender(fused: bool) -> contenders.Contender:
-        teacher = update.teacher and shapes.shard_of_seven_b(layers, setup.mesh, update.teacher)
+        teacher = None
+        if update.teacher is not None:
+            teacher = shapes.shard_of_seven_b(layers, setup.mesh, update.teacher)
         ema = EMA(model, update.decay, dtype=update.shadow, target=teacher, fused=fused)
 
         def updates() -> None:
@@ -88,6 +90,7 @@ def bandwidth(setup: Setup) -> Iterator[Row]:
         nbytes = values * update.bytes_for_each_value()
         yield row(what, nbytes, times["plain"])
         yield row(f"{what}, fused=True", nbytes, times["fused"], target=85)
+    # Each of the models above has had this many values.
     shadow, live = torch.rand(2, values, device=setup.device)
     works = {"limit": lambda: [shadow.lerp_(live, 0.01) for _ in range(STEPS)]}
     yield row("one flat lerp_", 12 * values, interleave(works, setup.rounds)["limit"] / STEPS)

@@ -130,7 +130,8 @@ class OptimizerState(Item, Stateful):
         needs_placeholders = not member.state and parameter.requires_grad
         if needs_placeholders and _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
             on_host = blank_state_on_host(optimizer, member.group, parameter)
-            return on_host or cls._state_or_blank(member)
+            if on_host is not None:
+                return on_host
         return cls._state_or_blank(member)
 
     def state_dict(self) -> dict[str, Any]:

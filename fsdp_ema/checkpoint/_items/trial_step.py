@@ -18,6 +18,13 @@ def blank_state(optimizer: Optimizer, group: GroupOptions, parameter: Tensor) ->
     Torch steps the optimizer itself to get them, which fires hooks and moves Adam's count. This
     steps a twin on a copy. It is empty for one that cannot step so, such as LBFGS.
     """
+    return _state_after_a_trial(optimizer, group, parameter) or {}
+
+
+def _state_after_a_trial(
+    optimizer: Optimizer, group: GroupOptions, parameter: Tensor
+) -> dict[Any, Any] | None:
+    """The twin's state after one step, or None if that step fails."""
     with torch.inference_mode(False):
         stand_in = nn.Parameter(dtensor.clone(parameter))
         stand_in.grad = torch.zeros_like(stand_in)
@@ -31,20 +38,23 @@ def blank_state(optimizer: Optimizer, group: GroupOptions, parameter: Tensor) ->
             except torch.OutOfMemoryError:
                 raise
             except Exception:  # any optimizer's own code
-                return {}
+                return None
     return twin.state_dict()["state"].get(0, {})
 
 
 def blank_state_on_host(
     optimizer: Optimizer, group: GroupOptions, parameter: Tensor
-) -> dict[Any, Any]:
+) -> dict[Any, Any] | None:
     """As `blank_state`, with zeros on the host, and no memory taken on the parameter's device.
 
     The step is tried without values, so this is only for an optimizer whose state is plain tensors.
-    It is empty if the step needs values.
+    The result is None if the step needs values, as Adafactor's does.
     """
     plain_group = {**group, **dict.fromkeys(group.keys() & IMPLEMENTATION, False)}
-    state = blank_state(optimizer, plain_group, dtensor.empty_like(parameter, device="meta"))
+    without_values = dtensor.empty_like(parameter, device="meta")
+    state = _state_after_a_trial(optimizer, plain_group, without_values)
+    if state is None:
+        return None
     for key, value in state.items():
         if isinstance(value, Tensor) and dtensor.local(value).is_meta:
             state[key] = dtensor.empty_like(value, device="cpu")

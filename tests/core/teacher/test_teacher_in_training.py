@@ -1,6 +1,7 @@
 """A target that runs at every step: stored in place, renamed, warm-started, frozen, resumed."""
 
 import copy
+import gc
 import itertools
 import pickle
 import warnings
@@ -360,6 +361,7 @@ def test_a_swap_keeps_its_backup_where_it_is_told_to(kind):
         whole(model),
         torch.cuda.memory_allocated if kind == "cuda" else lambda: sum(State.allocated),
     )
+    gc.collect()  # or a collection inside the swap would change the figure
     before = used()
     with ema.apply_to_model():
         assert used() == before
