@@ -14,6 +14,7 @@ from .._base.locations import Location
 from .._base.messages import listing
 from .._core.torch import tensors
 from .._process import report
+from .._storage.torch_save import torch_save
 from ..errors import EMAError, warn
 from . import commit, safetensors_header
 from .file_names import PICKLES, is_folder
@@ -136,7 +137,7 @@ class ExportWriter:
             if tie not in values:
                 values[tie] = source.whole(*to_read) if to_read else source.weights.other(key)
             yield
-        torch.save({key: values[spec.source] for key, spec in self.specs.items()}, stream)
+        torch_save({key: values[spec.source] for key, spec in self.specs.items()}, stream)
 
     def _write_safetensors(
         self, stream: IO[bytes], keys: list[str], plan: _ReadOrder, source: "_Source"

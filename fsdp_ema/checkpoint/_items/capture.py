@@ -21,6 +21,7 @@ from ..._core.torch import aliasing, chunking, comparing, dtensor, layouts, pinn
 from ..._core.torch.chunking import Chunk
 from ..._export.source import specs_of
 from ..._storage import unpickler
+from ..._storage.torch_save import torch_save
 from ..._storage.unpickler import UnsafeClass
 from ...errors import EMAError, warn
 from .._format import tree
@@ -63,7 +64,7 @@ class _StageInfo(NamedTuple):
 
 def _archive(value: object) -> bytes:
     stream = io.BytesIO()
-    torch.save(value, stream)
+    torch_save(value, stream)
     return stream.getvalue()
 
 

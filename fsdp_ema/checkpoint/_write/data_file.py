@@ -11,6 +11,7 @@ from ..._base.locations import Location
 from ..._core.torch import dtensor, finiteness, tensors
 from ..._core.torch.chunking import Chunk
 from ..._storage import filesystem
+from ..._storage.torch_save import torch_save
 from ...errors import EMAError
 from .._format import uploader
 from .._format.tree import KeyPath
@@ -64,10 +65,10 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPi
         summing.write(value)
         is_quantized = chunk is not None
     elif is_quantized := dtensor.is_quantized(value):
-        torch.save(value, cast(IO[bytes], summing))
+        torch_save(value, cast(IO[bytes], summing))
     else:
         value = _on_host(value)
-        torch.save(value, cast(IO[bytes], summing))
+        torch_save(value, cast(IO[bytes], summing))
         if key in capture.may_be_infinite:
             nonfinite = finiteness.find_nonfinite(value)
             has_diverged = finiteness.shows_divergence(nonfinite, capture.may_be_infinite[key])
