@@ -1,13 +1,17 @@
 """`fsdp-ema check`: joining the ranks, running each path, and printing each result as it comes."""
 
 import faulthandler
+import gc
 import json
 import os
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
+from socket import gethostname
 from typing import Any
 
 import torch
@@ -19,10 +23,22 @@ from .._base.locations import Location
 from .._base.messages import cause
 from .._storage import filesystem
 from .._version import __version__
+from ..errors import EMAError
 from . import check_cases, check_timing
 from .check_referee import Outcome, Referee
 
 _TIMING = "timing"
+_REMOVAL_SECONDS = 30.0
+
+
+def _refuse_a_gpu_that_cannot_be_used() -> None:
+    """On a machine with a broken driver, the check must not quietly pass on the CPU."""
+    is_cpu_asked_for = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.backends.cuda.is_built() and not is_cpu_asked_for and not torch.cuda.is_available():
+        raise EMAError(
+            f"torch {torch.__version__} is built for GPUs, but can use none on {gethostname()}. "
+            'Look at nvidia-smi and the driver. To check the CPU, set CUDA_VISIBLE_DEVICES="".'
+        )
 
 
 @contextmanager
@@ -71,50 +87,78 @@ class _Report:
 
     def end(self) -> int:
         """Print the end of the report, and return this rank's exit status."""
-        if not self._is_printed:
-            return 0  # at another rank's failure, torchrun would end rank 0 before it has printed
-        has_failed = any(self._failures.values())
+        failed = [name for name, failures in self._failures.items() if failures]
         if self.times:
             self.line(check_timing.describe(self.times))
-        if self._as_json:
+        total, device = len(self._failures), self._setup["device"]
+        if failed:
+            self.line(f"{len(failed)} of {total} paths FAILED on {device}.")
+        else:
+            self.line(f"All {total} paths passed on {device}.")
+        if self._as_json and self._is_printed:
             times = dict.fromkeys(check_timing.NAMES) | self.times
-            report = {"ok": not has_failed, **self._setup, "failures": self._failures, **times}
+            report = {"ok": not failed, **self._setup, "failures": self._failures, **times}
             print(json.dumps(report, indent=2), flush=True)
-        return int(has_failed)
+        # One rank fails for each machine. torchrun prints a paragraph for each rank that does.
+        is_first_on_its_machine = os.environ.get("LOCAL_RANK", "0") == "0"
+        return int(bool(failed) and (self._is_printed or is_first_on_its_machine))
 
 
-def _clear(folder: Location, report: _Report) -> None:
-    """On rank 0, remove what a path has written. A failure must not hide the path's own."""
-    if dist.get_rank() == 0:
+class _Scratch:
+    """The hidden folder in which the paths write."""
+
+    def __init__(self, folder: Location, report: _Report) -> None:
+        self.folder, self._report = folder, report
+        self._has_hung = False
+
+    def remove(self, folder: Location) -> None:
+        """On rank 0, remove `folder`. If that fails or hangs, the check still goes on."""
+        if dist.get_rank() != 0 or self._has_hung:
+            return
+        remover = threading.Thread(target=self._remove, args=[folder], daemon=True)
+        remover.start()
+        remover.join(_REMOVAL_SECONDS)
+        if remover.is_alive():
+            self._has_hung = True
+            self._report.line(f"Could not remove {folder} within {_REMOVAL_SECONDS:g} s.")
+
+    def _remove(self, folder: Location) -> None:
         try:
             filesystem.storage_for(folder).remove_tree(folder)
         except Exception as error:
-            report.line(f"Could not remove {folder}: {cause(error)}")
+            self._report.line(f"Could not remove {folder}: {cause(error)}")
 
 
 def run_check(args: Namespace) -> tuple[str, int]:
     root = arguments.path("--folder", args.folder or ".")
     filesystem.storage_for(root)  # it refuses a URL that cannot be served
+    if isinstance(root, Path) and root.is_file():
+        raise EMAError(f"{root} is a file. Give --folder a folder that all ranks share.")
+    _refuse_a_gpu_that_cannot_be_used()
     faulthandler.enable(sys.__stderr__ or 2)  # if a rank crashes, its stack names the path
     with _mesh() as mesh, torch.enable_grad():
         referee, report = Referee(), _Report(mesh, args.json)
-        top = root / f".fsdp-ema-check-{referee.token}"
+        scratch = _Scratch(root / f".fsdp-ema-check-{referee.token}", report)
+        report.line(f"It writes in {scratch.folder}")
         paths = {
-            name: partial(case, mesh, top / str(number))
+            name: partial(case, mesh, scratch.folder / str(number))
             for number, (name, case) in enumerate(check_cases.CASES.items())
         }
         paths[_TIMING] = partial(check_timing.measure, mesh, report.times)
 
         def give_up(name: str, outcome: Outcome) -> int:
             report.add(name, outcome)
-            report.line(f"The check stops here, since {outcome.describe_unfinished()}.")
-            _clear(top, report)
+            report.line("The check stops here, since not every rank has left that path.")
+            scratch.remove(scratch.folder)
             return report.end()
 
-        for number, (name, path) in enumerate(paths.items()):
-            report.add(name, referee.run(path, partial(give_up, name)))
-            _clear(top / str(number), report)
-        _clear(top, report)
+        try:
+            for number, (name, path) in enumerate(paths.items()):
+                report.add(name, referee.run(path, partial(give_up, name)))
+                scratch.remove(scratch.folder / str(number))
+                gc.collect()  # FSDP2's models are in reference cycles, and would pile up
+        finally:
+            scratch.remove(scratch.folder)
         status = report.end()
         referee.part()
     return "", status

@@ -149,9 +149,8 @@ class Training:
             self.optimizer.step()
             self.optimizer.zero_grad()
             for name, live in shards_of(self.model).items():
-                self.exact[name] = live.mul_(1 - self._decay).add_(
-                    self.exact[name], alpha=self._decay
-                )
+                new_part = live.mul_(1 - self._decay)  # in place, since `live` is a copy
+                self.exact[name] = new_part.add_(self.exact[name], alpha=self._decay)
 
     def _backward(self) -> None:
         loss_of(self.model).backward()

@@ -17,6 +17,11 @@ _UPDATES = {
     "bfloat16_update_over_lerp": (torch.bfloat16, False),
     "fused_update_over_lerp": (torch.bfloat16, True),
 }
+_PHRASES = {
+    "update_over_lerp": "An update takes {:.2f} times a flat lerp_",
+    "bfloat16_update_over_lerp": "; from bfloat16 weights {:.2f}",
+    "fused_update_over_lerp": ", and with fused=True {:.2f}",
+}
 NAMES = tuple(_UPDATES)
 _TENSORS = 16
 
@@ -43,10 +48,5 @@ def measure(mesh: DeviceMesh, times: dict[str, float]) -> None:
 
 
 def describe(times: Mapping[str, float]) -> str:
-    """One sentence on the `times` that could be measured, which are the first of `NAMES`."""
-    phrases = (
-        "An update takes {:.2f} times a flat lerp_",
-        "; from bfloat16 weights {:.2f}",
-        ", and with fused=True {:.2f}",
-    )
-    return "".join(map(str.format, phrases, times.values())) + "."
+    """One sentence on the `times` that could be measured."""
+    return "".join(_PHRASES[name].format(times[name]) for name in NAMES if name in times) + "."

@@ -1,9 +1,12 @@
 """`check` passes on sound code, and names the path and the rank of a planted fault."""
 
+import ctypes
 import json
 import os
 import sys
+import threading
 import time
+import weakref
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from unittest.mock import patch
@@ -20,7 +23,7 @@ from fsdp_ema._core.teacher.teacher import Teacher
 from fsdp_ema._core.torch import dtensor
 from fsdp_ema._core.update import batching, fusing, offload, plan, rounding
 from fsdp_ema._export import all_gather
-from fsdp_ema.cli import check_cases, check_referee, check_timing
+from fsdp_ema.cli import check, check_cases, check_model, check_referee, check_timing
 from fsdp_ema.cli.check_referee import WrongValue
 from models import mesh
 from ranks import barrier, on_ranks, rank, run
@@ -249,14 +252,20 @@ def test_a_failure_on_one_rank_names_that_rank_and_the_check_goes_on(tmp_path):
         assert "(at test_check.py:" in text and "\nok      next\n" in text
 
 
-def left_in_a_collective(folder, raises, flags):
-    """Rank 1 raises or hangs, and so never makes the collective in which rank 0 waits."""
+def left_in_a_collective(folder, fault, flags):
+    """Rank 1 raises, hangs or freezes, and so never makes the collective in which rank 0 waits."""
 
     def broken(mesh, own_folder):
         own_folder.mkdir(parents=True, exist_ok=True)
-        if rank() == 1 and raises:
+        if rank() == 0:
+            dist.barrier()
+        elif fault == "raises":
             raise OSError("the disk is on fire")
-        time.sleep(60) if rank() == 1 else dist.barrier()
+        elif fault == "hangs":
+            time.sleep(60)
+        else:
+            (folder / "status 1").touch()
+            ctypes.PyDLL(None).sleep(60)  # it keeps Python's lock, so no thread can answer
 
     def noting_the_status(status, real=os._exit):
         (folder / f"status {rank()}").write_text(str(status))
@@ -265,31 +274,87 @@ def left_in_a_collective(folder, raises, flags):
         real(status)
 
     only({"first": lambda *_: None, "broken": broken, "last": lambda *_: None})
-    patch.object(check_referee, "GRACE_SECONDS" if raises else "PATH_SECONDS", 2).start()
+    patch.multiple(check_referee, GRACE_SECONDS=2, ROLL_CALL_SECONDS=2).start()
+    if fault != "raises":
+        patch.object(check_referee, "PATH_SECONDS", 2).start()
     patch.object(os, "_exit", noting_the_status).start()
     with open(folder / f"output {rank()}", "w") as output, redirect_stdout(output):
         cli.main(["check", "--folder", str(folder / "work"), *flags])
 
 
-def output_of_a_stuck_check(folder, raises, *flags):
+def output_of_a_stuck_check(folder, fault, *flags):
     with pytest.raises(EOFError):  # the ranks end their processes
-        run(2, left_in_a_collective, folder, raises, flags)
+        run(2, left_in_a_collective, folder, fault, flags)
     assert (folder / "status 0").read_text() == "1" and not os.listdir(folder / "work")
     return (folder / "output 0").read_text()
 
 
 def test_a_rank_that_raises_before_a_collective_leaves_the_lines_so_far_and_the_cause(tmp_path):
-    _, first, failed, stop = output_of_a_stuck_check(tmp_path, True).splitlines()
+    _, _, first, failed, stop, verdict = output_of_a_stuck_check(tmp_path, "raises").splitlines()
     assert first == "ok      first"
     assert failed.startswith("FAILED  broken, on rank 1: OSError: the disk is on fire")
-    assert stop == "The check stops here, since rank 0 is still inside that path."
+    assert stop.startswith("The check stops here") and verdict == "1 of 2 paths FAILED on cpu."
+    assert (tmp_path / "status 1").read_text() == "1"  # as the first rank of another machine
 
 
-def test_a_path_that_hangs_is_named_with_the_place_where_it_waits(tmp_path):
-    report = json.loads(output_of_a_stuck_check(tmp_path, False, "--json"))
+def test_a_path_that_hangs_is_named_with_the_place_where_each_rank_waits(tmp_path):
+    report = json.loads(output_of_a_stuck_check(tmp_path, "hangs", "--json"))
     assert not report["ok"] and list(report["failures"]) == ["first", "broken"]
-    assert "has not ended after 2 s" in report["failures"]["broken"]["0"]
-    assert "in barrier" in report["failures"]["broken"]["0"]
+    causes = report["failures"]["broken"]
+    assert "has not ended after 2 s" in causes["0"]
+    assert "in barrier" in causes["0"] and "in broken" in causes["1"]
+
+
+def test_a_frozen_rank_is_named_and_the_rank_that_waits_for_it_is_not(tmp_path):
+    causes = json.loads(output_of_a_stuck_check(tmp_path, "freezes", "--json"))["failures"]
+    assert list(causes["broken"]) == ["1"] and "died or is frozen" in causes["broken"]["1"]
+
+
+@on_ranks(2)
+def test_a_folder_that_hangs_is_named_and_the_check_goes_on(tmp_path):
+    only({"first": lambda *_: None, "last": lambda *_: None})
+    patch.object(check, "_REMOVAL_SECONDS", 0.1).start()
+    patch.object(check._Scratch, "_remove", lambda *_: time.sleep(60)).start()
+    _, text = checked("--folder", tmp_path)
+    assert rank() or (text.count(f"Could not remove {tmp_path}") == 1 and "ok      last" in text)
+
+
+@on_ranks(0)
+def test_ctrl_c_ends_the_check_and_leaves_nothing(tmp_path):
+    def interrupted(mesh, folder):
+        folder.mkdir(parents=True)
+        raise KeyboardInterrupt
+
+    only({"first": interrupted, "last": lambda *_: None})
+    threads = threading.active_count()
+    status, text = checked("--folder", tmp_path)
+    assert status == 130 and "last" not in text.split() and not os.listdir(tmp_path)
+    assert threading.active_count() == threads
+
+
+@on_ranks(0)
+def test_a_paths_model_is_freed_before_the_next_path(tmp_path):
+    models = weakref.WeakSet()
+
+    def path(mesh, folder):
+        assert not models
+        models.add(check_model.make_model(mesh, 0))
+
+    only({"first": path, "second": path})
+    assert checked("--folder", tmp_path)[0] == 0
+
+
+@on_ranks(0)
+def test_a_gpu_that_cannot_be_used_and_a_file_for_a_folder_are_refused(tmp_path):
+    only({})
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    (file := tmp_path / "file").touch()
+    assert checked("--folder", file) == (1, "")
+    patch.object(torch.backends.cuda, "is_built", lambda: True).start()
+    assert checked("--folder", tmp_path)[1].endswith("passed on cpu.\n")
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    patch.object(torch.cuda, "is_available", lambda: False).start()
+    assert checked("--folder", tmp_path) == (1, "")
 
 
 def test_the_version(capsys):
