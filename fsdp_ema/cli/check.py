@@ -32,7 +32,7 @@ _REMOVAL_SECONDS = 30.0
 
 
 def _refuse_a_gpu_that_cannot_be_used() -> None:
-    """On a machine with a broken driver, the check must not quietly pass on the CPU."""
+    """Raise if torch is built for GPUs and finds none, or a broken driver would pass as a CPU."""
     is_cpu_asked_for = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if torch.backends.cuda.is_built() and not is_cpu_asked_for and not torch.cuda.is_available():
         raise EMAError(
@@ -99,16 +99,16 @@ class _Report:
             times = dict.fromkeys(check_timing.NAMES) | self.times
             report = {"ok": not failed, **self._setup, "failures": self._failures, **times}
             print(json.dumps(report, indent=2), flush=True)
-        # One rank fails for each machine. torchrun prints a paragraph for each rank that does.
+        # Only one rank of each machine exits with 1, since torchrun prints a paragraph for each.
         is_first_on_its_machine = os.environ.get("LOCAL_RANK", "0") == "0"
         return int(bool(failed) and (self._is_printed or is_first_on_its_machine))
 
 
-class _Scratch:
-    """The hidden folder in which the paths write."""
+class _Cleaner:
+    """Removes the folders that the paths have written, until one removal hangs."""
 
-    def __init__(self, folder: Location, report: _Report) -> None:
-        self.folder, self._report = folder, report
+    def __init__(self, report: _Report) -> None:
+        self._report = report
         self._has_hung = False
 
     def remove(self, folder: Location) -> None:
@@ -138,10 +138,10 @@ def run_check(args: Namespace) -> tuple[str, int]:
     faulthandler.enable(sys.__stderr__ or 2)  # if a rank crashes, its stack names the path
     with _mesh() as mesh, torch.enable_grad():
         referee, report = Referee(), _Report(mesh, args.json)
-        scratch = _Scratch(root / f".fsdp-ema-check-{referee.token}", report)
-        report.line(f"It writes in {scratch.folder}")
+        top, cleaner = root / f".fsdp-ema-check-{referee.token}", _Cleaner(report)
+        report.line(f"It writes in {top}")
         paths = {
-            name: partial(case, mesh, scratch.folder / str(number))
+            name: partial(case, mesh, top / str(number))
             for number, (name, case) in enumerate(check_cases.CASES.items())
         }
         paths[_TIMING] = partial(check_timing.measure, mesh, report.times)
@@ -149,16 +149,16 @@ def run_check(args: Namespace) -> tuple[str, int]:
         def give_up(name: str, outcome: Outcome) -> int:
             report.add(name, outcome)
             report.line("The check stops here, since not every rank has left that path.")
-            scratch.remove(scratch.folder)
+            cleaner.remove(top)
             return report.end()
 
         try:
             for number, (name, path) in enumerate(paths.items()):
                 report.add(name, referee.run(path, partial(give_up, name)))
-                scratch.remove(scratch.folder / str(number))
+                cleaner.remove(top / str(number))
                 gc.collect()  # FSDP2's models are in reference cycles, and would pile up
         finally:
-            scratch.remove(scratch.folder)
+            cleaner.remove(top)
         status = report.end()
         referee.part()
     return "", status

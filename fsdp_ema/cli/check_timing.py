@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,16 +12,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..ema import EMA
 
-# By the key in the JSON report: the weights' dtype, and `fused=`.
+
+class _Update(NamedTuple):
+    """One kind of update that is timed."""
+
+    weights: torch.dtype
+    fused: bool
+    phrase: str  # its part of the printed sentence
+
+
+# By the key in the JSON report.
 _UPDATES = {
-    "update_over_lerp": (torch.float32, False),
-    "bfloat16_update_over_lerp": (torch.bfloat16, False),
-    "fused_update_over_lerp": (torch.bfloat16, True),
-}
-_PHRASES = {
-    "update_over_lerp": "An update takes {:.2f} times a flat lerp_",
-    "bfloat16_update_over_lerp": "; from bfloat16 weights {:.2f}",
-    "fused_update_over_lerp": ", and with fused=True {:.2f}",
+    "update_over_lerp": _Update(torch.float32, False, "An update takes {:.2f} times a flat lerp_"),
+    "bfloat16_update_over_lerp": _Update(torch.bfloat16, False, "; from bfloat16 weights {:.2f}"),
+    "fused_update_over_lerp": _Update(torch.bfloat16, True, ", and with fused=True {:.2f}"),
 }
 NAMES = tuple(_UPDATES)
 _TENSORS = 16
@@ -40,13 +45,13 @@ def measure(mesh: DeviceMesh, times: dict[str, float]) -> None:
         shadow[0].item()  # waits for the device
         return time.perf_counter() - began
 
-    for name, (dtype, fused) in _UPDATES.items():
-        weights = [torch.rand(size, dtype=dtype, device=kind) for _ in range(_TENSORS)]
-        ema = EMA(nn.ParameterList(weights), 0.999, fused=fused)
+    for name, update in _UPDATES.items():
+        weights = [torch.rand(size, dtype=update.weights, device=kind) for _ in range(_TENSORS)]
+        ema = EMA(nn.ParameterList(weights), 0.999, fused=update.fused)
         seconds(ema.update)  # the first update compiles
         times[name] = statistics.median(seconds(ema.update) / seconds(flat_lerp) for _ in range(9))
 
 
 def describe(times: Mapping[str, float]) -> str:
     """One sentence on the `times` that could be measured."""
-    return "".join(_PHRASES[name].format(times[name]) for name in NAMES if name in times) + "."
+    return "".join(_UPDATES[name].phrase.format(ratio) for name, ratio in times.items()) + "."

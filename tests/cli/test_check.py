@@ -293,7 +293,8 @@ def test_a_rank_that_raises_before_a_collective_leaves_the_lines_so_far_and_the_
     _, _, first, failed, stop, verdict = output_of_a_stuck_check(tmp_path, "raises").splitlines()
     assert first == "ok      first"
     assert failed.startswith("FAILED  broken, on rank 1: OSError: the disk is on fire")
-    assert stop.startswith("The check stops here") and verdict == "1 of 2 paths FAILED on cpu."
+    assert stop == "The check stops here, since not every rank has left that path."
+    assert verdict == "1 of 2 paths FAILED on cpu."
     assert (tmp_path / "status 1").read_text() == "1"  # as the first rank of another machine
 
 
@@ -314,7 +315,7 @@ def test_a_frozen_rank_is_named_and_the_rank_that_waits_for_it_is_not(tmp_path):
 def test_a_folder_that_hangs_is_named_and_the_check_goes_on(tmp_path):
     only({"first": lambda *_: None, "last": lambda *_: None})
     patch.object(check, "_REMOVAL_SECONDS", 0.1).start()
-    patch.object(check._Scratch, "_remove", lambda *_: time.sleep(60)).start()
+    patch.object(check._Cleaner, "_remove", lambda *_: time.sleep(60)).start()
     _, text = checked("--folder", tmp_path)
     assert rank() or (text.count(f"Could not remove {tmp_path}") == 1 and "ok      last" in text)
 

@@ -40,12 +40,7 @@ def choose(entry: Entry, shard: Tensor, teacher_copy: Tensor | None, fused: bool
     teacher_dtype = None
     if teacher_copy is not None and _fits_one_pass(live, teacher_copy):
         teacher_dtype = teacher_copy.dtype
-    failure = _triton_failure(live.device, shard.dtype, live.dtype, teacher_dtype, entry.is_buffer)
-    if failure is not None:
-        raise EMAError(
-            f"The Triton kernel cannot run on {live.device} ({failure}). It needs Triton, a C "
-            "compiler, and a TRITON_CACHE_DIR that can be written. Or leave fused=True out."
-        )
+    _require_triton(live.device, shard.dtype, live.dtype, teacher_dtype, entry.is_buffer)
     return Fusion(True, teacher_dtype)
 
 
@@ -61,14 +56,14 @@ def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
 
 
 @cache
-def _triton_failure(
+def _require_triton(
     device: torch.device,
     shadow_dtype: torch.dtype,
     live_dtype: torch.dtype,
     teacher_dtype: torch.dtype | None,
     is_buffer: bool,
-) -> str | None:
-    """Compile the kernel for these dtypes, and run it on spare values. Return why that failed.
+) -> None:
+    """Compile the kernel for these dtypes, and run it on spare values. Raise if that fails.
 
     After this trial Triton has the kernel in memory, so an update cannot fail half done.
     """
@@ -84,5 +79,7 @@ def _triton_failure(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an import, the C compiler, the cache or the driver
-        return cause(error)[:300]
-    return None
+        raise EMAError(
+            f"The Triton kernel cannot run on {device} ({cause(error)[:300]}). It needs Triton, a "
+            "C compiler, and a TRITON_CACHE_DIR that can be written. Or leave fused=True out."
+        ) from error

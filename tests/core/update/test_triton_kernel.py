@@ -99,7 +99,7 @@ def uses_the_kernel(ema):
 
 
 def same_bits(device):
-    """Another layout may get plain torch, as an offloaded or a strided shard does."""
+    """The kernel and plain torch must agree: an offloaded or a strided shard gets plain torch."""
     torch.manual_seed(0)
 
     def of_every_size(dtype):
@@ -184,7 +184,7 @@ def test_without_triton_fused_is_refused_before_anything_changes():
     use_the_kernel_on("cpu")
     sys.modules["fsdp_ema._core.update.triton_kernel"] = None  # importing it now fails
     ema = EMA(Net(), 0.5, fused=True)
-    with pytest.raises(EMAError, match=r"cannot run on cpu \(ModuleNot.*leave fused=True out"):
+    with pytest.raises(EMAError, match=r"cannot run on cpu \(ModuleNotFound.*leave fused=True out"):
         ema.update()
     assert ema.step == 0
 
