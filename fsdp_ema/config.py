@@ -121,6 +121,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "store_in_target": _boolean,
     "target_names": _as_is,
     "backup_device": _word,
+    "start_from": _word,
 }
 # Other libraries' keys that have one meaning everywhere, and that need a conversion here.
 _INTERVAL = (

@@ -66,6 +66,8 @@ class EMA(HasAverage, Stateful):
         target_names: A tensor's name in the target: parts of names to replace, or a function. With
             it, the target may be the model itself or a part of it.
         backup_device: Where a swap keeps the live weights. None is `device`.
+        start_from: Whose weights the average starts from. With "model", making the average
+            overwrites the target. With "target", the target keeps the weights that it has.
 
     Attributes:
         validation: Whether a trainer should evaluate the average, and not the live weights. It is
@@ -77,7 +79,6 @@ class EMA(HasAverage, Stateful):
             tensor among those to average, or does not fit `target`.
     """
 
-    _starts_from_target = False
     validation: bool | Literal["both"] = True
 
     def __init__(
@@ -99,6 +100,7 @@ class EMA(HasAverage, Stateful):
         store_in_target: bool | None = None,
         target_names: TargetNames | None = None,
         backup_device: torch.device | str | None = None,
+        start_from: Literal["model", "target"] = "model",
     ) -> None:
         self._model = model if isinstance(model, nn.Module) else nn.ModuleList(parts_of(model))
         self._mode = arguments.choice("mode", mode, "local_shard", "full")
@@ -115,12 +117,16 @@ class EMA(HasAverage, Stateful):
         )
         self._backup_device = arguments.device(backup_device, "backup_device") or shadow.device
         arguments.choice("store_in_target", store_in_target, None, False, True)
+        from_target = arguments.choice("start_from", start_from, "model", "target") == "target"
         settings = None
         if target is not None:
             pairing = Pairing(target, target_names, follow)
-            settings = TeacherSettings(pairing, store_in_target, self._starts_from_target)
-        elif store_in_target or target_names is not None:
-            raise ValueError("store_in_target and target_names are for a target. Pass target= too.")
+            settings = TeacherSettings(pairing, store_in_target, from_target)
+        elif store_in_target or target_names is not None or from_target:
+            raise ValueError(
+                'store_in_target, target_names and start_from="target" are for a target. Pass '
+                "target= too."
+            )
         self._average = Average(rule, shadow, settings)
         watch_all_optimizers()
         self._applied: Swap | None = None
@@ -529,9 +535,3 @@ class EMA(HasAverage, Stateful):
         from . import _outer_calls
 
         _outer_calls.plan_load(self._average, weights, step)()
-
-
-class EMAFromTarget(EMA):
-    """For a target that the trainer has loaded, such as its reference. The average starts there."""
-
-    _starts_from_target = True

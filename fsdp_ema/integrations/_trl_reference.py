@@ -9,7 +9,7 @@ from torch import nn
 
 from .._core.model.scan import unwrap
 from .._process.random_state import same_random_state
-from ..ema import EMA, EMAFromTarget
+from ..ema import EMA
 
 # Under LoRA, TRL takes an adapter of this name for the reference, and else the base model.
 _ADAPTER = "ref"
@@ -63,8 +63,9 @@ def _add_reference_adapter(model: Any) -> None:
 
 def make_reference_ema(trainer: Any, model: nn.Module, options: dict[str, Any]) -> EMA:
     """Once the policy is sharded. It is stored in the reference, unless `options` say otherwise."""
-    settings = {"store_in_target": not {"device", "dtype"} & options.keys(), **options}
+    is_stored = not {"device", "dtype"} & options.keys()
+    settings = {"store_in_target": is_stored, "start_from": "target", **options}
     if trainer.ref_model is not None:
-        return EMAFromTarget(model, target=unwrap(trainer.ref_model), **settings)
+        return EMA(model, target=unwrap(trainer.ref_model), **settings)
     names = partial(_name_in_reference, str(model.active_adapter))
-    return EMAFromTarget(model, target=model, target_names=names, **settings)
+    return EMA(model, target=model, target_names=names, **settings)

@@ -31,7 +31,7 @@ from ..checkpoint._format import manifest
 from ..checkpoint._format.reader import Reader
 from ..checkpoint._items.average_item import AverageItem
 from ..checkpoint._items.plan import LoadPlan
-from ..ema import EMA, EMAFromTarget
+from ..ema import EMA
 from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import missing_extra
@@ -116,7 +116,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 and pl_module.trainer.ckpt_path
                 and is_inside(options["target"], pl_module)
             )
-            self.ema = (EMAFromTarget if is_loaded else EMA)(pl_module, **options)
+            if is_loaded:
+                options["start_from"] = "target"
+            self.ema = EMA(pl_module, **options)
             self.ema.validation = self.validate
         return self.ema
 

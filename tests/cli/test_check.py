@@ -89,10 +89,10 @@ def plant_a_fault(monkeypatch, path):
         after(monkeypatch, dist, "all_reduce", lambda tensor: spoil([tensor]))
     elif "teacher" in path:
 
-        def spoil_the_teacher(teacher, _):
+        def spoil_the_teacher(teacher, *_):
             spoil(pair.copy.tensor for pair in teacher._plan.pairs)
 
-        after(monkeypatch, Teacher, "update", spoil_the_teacher)
+        after(monkeypatch, Teacher, "refresh_from_shadow", spoil_the_teacher)
     elif path.startswith(("update", "stochastic", "offload")):
         real_run = plan.UpdatePlan.run
 

@@ -126,7 +126,7 @@ def test_only_the_average_and_its_hooks_touch_its_parts():
     """ruff refuses access to the private attributes. This covers the others."""
     attributes = vars(average_of(EMA(nn.Linear(1, 1))))
     parts = {name for name in attributes if not name.startswith("_")}
-    assert parts >= {"rule", "shadow", "teacher"}
+    assert parts >= {"rule", "shadow", "tracker"}
     reaching = []
     for file in PACKAGE.rglob("*.py"):
         if file.parent not in (PACKAGE / "_core/average", PACKAGE / "_core/hooks"):

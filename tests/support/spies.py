@@ -1,3 +1,4 @@
+import gc
 import threading
 import warnings
 from contextlib import contextmanager
@@ -39,6 +40,16 @@ def no_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         yield
+
+
+@contextmanager
+def no_automatic_collection():
+    """Only `gc.collect()` frees cycles, and it is quick, since it skips all older objects."""
+    gc.disable(), gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze(), gc.enable()
 
 
 def held_writes():

@@ -2,10 +2,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,16 +14,18 @@ from torch.profiler import record_function
 from ..._base.messages import listing
 from ...errors import EMAError, warn
 from ...schedules import Schedule
-from ..model import filters, optimizer_modes, swap
+from ..model import optimizer_modes, swap
 from ..model.scan import Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
-from ..teacher.teacher import Teacher, TeacherSettings
+from ..teacher.teacher import TeacherSettings
 from ..torch import comparing, dtensor, overwriting, tensors
+from ..update.interface import Update
 from . import stored_form
-from .start import Start
+from .life_cycle import Phase
 from .step_rule import Counters, StepRule
 from .stored_form import Settings
+from .tracker import LoadedTensors, Tracker
 from .user_warnings import warn_if_mostly_the_start, warn_if_weights_moved, warn_of_replaced_weights
 
 # Each average registers as a reader of weights, so that set is also the list of all averages. The
@@ -59,8 +60,7 @@ class Average:
     Attributes:
         rule: Counts the steps, and turns each into a decay.
         shadow: Holds the averaged tensors.
-        start_phase: Keeps the shadow equal to the model until the first step. Then it is None.
-        teacher: Keeps the module that was given as `target=` equal to the average.
+        tracker: Carries out each event of the life cycle on the shadow and any teacher.
         attached_optimizers: The optimizers that the average is attached to, and their proxies.
         optimizer_steps: The steps of each optimizer since the average's own last step. See
             [Note: the steps].
@@ -68,33 +68,16 @@ class Average:
 
     def __init__(self, rule: StepRule, shadow: Shadow, teacher: TeacherSettings | None) -> None:
         self.rule, self.shadow = rule, shadow
-        self.start_phase: Start | None = None
-        self.teacher: Teacher | None = None
+        others = [other.tracker for other in all_averages]
+        self.tracker: Tracker = Tracker(shadow, teacher, others)
         self.attached_optimizers: list[object] = []
         self.optimizer_steps: Counter[Hashable] = Counter()
         self._revision = 0
+        self._revision_at_start = 0  # at the making, or at the last reset or load
         self._on_step_set: Callable[[int], None] | None = None
         # Untracked tensors that a search has fitted to this average. They last until it moves.
         self._refitted: dict[str, Tensor] = {}
-        self._holds_given_weights = False
         self._last_state: Callable[[], object] = object  # a weak reference to its "step"
-
-        scan = self.scan_live("create an EMA")
-        # A teacher reserves tensors of the model, so it comes before the filters are checked.
-        checked_teacher = teacher and Teacher(teacher, shadow, scan)
-        # A pipeline stage may lack what a glob is for. The first collective call checks those.
-        if not shadow.is_pipeline:
-            tracks_any = any(map(shadow.selection.picks, scan.entries))
-            filters.require_matches(shadow.selection.matches(scan), scan.by_name, tracks_any)
-        if teacher:
-            scan = shadow.rescan()  # now the shadow knows which tensors the teacher stores
-        shadow.join(scan, follows_live=True)
-        if teacher and checked_teacher:
-            checked_teacher.start(
-                teacher.is_loaded, [each.teacher for each in all_averages if each.teacher]
-            )
-            self.teacher = checked_teacher
-        self.start_phase = Start(shadow, self.teacher, scan)
         all_averages.add(self)
 
     # What the average is now
@@ -135,6 +118,15 @@ class Average:
         return self._revision
 
     @property
+    def has_teacher(self) -> bool:
+        return self.tracker.teacher is not None
+
+    @property
+    def follows_the_model(self) -> bool:
+        """Whether any tensor is yet to take the weights that its average will start from."""
+        return self.tracker.life.has(Phase.FOLLOWING)
+
+    @property
     def is_attached(self) -> bool:
         return bool(self.attached_optimizers)
 
@@ -156,7 +148,7 @@ class Average:
                 "last reset": rule.reset_step,
                 "update count": rule.num_updates,
                 "last decay": rule.last_decay,
-                "state": "not started" if self.start_phase else "started",
+                "state": "started" if self._revision > self._revision_at_start else "not started",
             },
             is_tracked={name: name in shadow.tensors for name in scan.by_name},
             matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
@@ -173,7 +165,7 @@ class Average:
 
     def ignore_teacher_of(self, other: "Average") -> None:
         """Never track the tensors of the model that `other` writes as its teacher."""
-        self.shadow.selection.reserved |= other.shadow.selection.reserved
+        self.shadow.selection.reserve(other.shadow.selection.reserved)
 
     def on_step_set(self, listener: Callable[[int], None]) -> None:
         """Tell `listener` the new step after each reset or load. It may be an earlier step."""
@@ -183,11 +175,10 @@ class Average:
 
     def scan(self, allow_lost: bool = False) -> Scan:
         """How every use of the average begins, but for an update."""
-        scan = self.shadow.rescan(allow_lost)
-        if self.teacher:
-            self.teacher.notice_loads()
-            with suppress(EMAError):  # a teacher that no longer fits stops only those who write it
-                self.teacher.prepare()
+        scan = self.tracker.rescan(allow_lost)
+        self.tracker.notice_teacher_loads()
+        with suppress(EMAError):  # a teacher that no longer fits stops only those who write it
+            self.tracker.prepare_teacher()
         return scan
 
     def scan_live(self, action: str, allow_lost: bool = False) -> Scan:
@@ -197,8 +188,7 @@ class Average:
 
     def scan_to_load(self) -> Scan:
         scan = self.scan_live("load an average")
-        if self.teacher:
-            self.teacher.prepare()
+        self.tracker.prepare_teacher()
         return scan
 
     # Refusals
@@ -241,53 +231,52 @@ class Average:
         """Make later writes to the live weights wait until an overlapped update has read them."""
         self.shadow.release_weights()
 
+    def before_optimizer_step(self, optimizer: Hashable) -> None:
+        """Let the tensors that follow the model take their start. `optimizer` tells which steps."""
+        self.tracker.before_optimizer_step(optimizer, is_before_start=self.rule.waiting)
+
     def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:
         """Take in the next step, or the caller's `step`."""
         self.require_ready("update the average")
-        rule, teacher = self.rule, self.teacher
+        rule, tracker = self.rule, self.tracker
         step = rule.next_step(step)
         if step == rule.step:
             return
-        # This is None if the step leaves the shadow alone: before `start_step`, between the steps
-        # that `update_every` picks, and between windows.
-        decay = rule.decay_for(step, decay)
-        # Before `start_step` the average is the live model, and so moves with every step.
-        was_waiting, moves = rule.waiting, decay is not None or rule.waiting
-        if teacher and (moves or self.start_phase):
-            teacher.prepare()  # the last thing that can refuse the step
-        if self.start_phase:
-            self._end_start()
-        if moves:
-            if self._holds_given_weights and not decay:
-                warn_of_replaced_weights()
-            self._holds_given_weights, self._refitted = False, {}
-        if decay is not None or (teacher and moves):
-            count = step // rule.update_every
-            update_shadow = (
-                None if decay is None else partial(self.shadow.update, decay, step, count, overlap)
-            )
+        decay = self._prepare_step(step, decay)
+        if decay is not None:
             with record_function("fsdp_ema.update"):
-                if teacher:
-                    teacher.update(update_shadow)
-                elif update_shadow:
-                    update_shadow()
+                tracker.update(Update(decay, step, step // rule.update_every, overlap))
+            self._refitted = {}
+        elif step < rule.first_copy:
+            tracker.update_before_start()
+            self._refitted = {}
+        else:
+            tracker.skip_update()
         rule.advance_to(step, decay)
-        if was_waiting:
-            self.shadow.set_following(rule.waiting)
         self._revision += 1
         self.optimizer_steps.clear()
 
-    def _end_start(self) -> None:
-        assert self.start_phase
-        if self.teacher:
-            self.shadow.finish()
-            self.teacher.end_of_start()
-            self._holds_given_weights |= (
-                self.rule.was_never_updated and self.teacher.holds_loaded_average
-            )
-        self.start_phase.hooks.remove()
-        self.start_phase = None
-        self.shadow.set_following(False)
+    def _prepare_step(self, step: int, given_decay: float | None) -> float | None:
+        """Do all that can refuse the move to `step`, and return its decay.
+
+        That is None before `start_step`, between the steps that `update_every` picks, and between
+        windows.
+        """
+        rule, tracker = self.rule, self.tracker
+        decay = rule.decay_for(step, given_decay)
+        is_first_step = rule.was_never_updated
+        if decay is not None or rule.waiting or is_first_step or self.follows_the_model:
+            tracker.prepare_teacher()
+        if rule.passes_over_start(step):
+            tracker.notice_teacher_loads()
+            if tracker.holds_given_weights():  # they take the place of the copy at `start_step`
+                decay = rule.decay_once_started(step, given_decay)
+                tracker.pass_over_start()
+        if is_first_step and tracker.holds_given_weights():
+            is_skipped = decay is None and not rule.passes_over_start(step)
+            if (rule.next_decay() if is_skipped else decay) == 0:
+                warn_of_replaced_weights()
+        return decay
 
     def reset(self, step: int, from_loaded_teacher: bool = False) -> None:
         """Become a new average of the live weights, whose count is `step`.
@@ -295,39 +284,53 @@ class Average:
         With `from_loaded_teacher`, it starts from any weights just loaded into the teacher.
         """
         self.scan_live("reset the average", allow_lost=True)
-        self.shadow.drop_lost()
-        kept: set[str] = set()
-        if self.teacher:
-            self.teacher.prepare()
-            self.teacher.after_reset(from_loaded_teacher)
-            kept = self.teacher.names_just_loaded() if from_loaded_teacher else set()
-        self.shadow.join(self.shadow.rescan(), follows_live=True)
-        self.shadow.set_following(True, but_for=kept)
-        self.rule.schedule = self.rule.default or self.rule.schedule
-        self.start_again(Counters(step, reset_step=step, start_share=1.0))
+        self.tracker.drop_lost()
+        self.tracker.prepare_teacher()
+        self.tracker.reset(self.recently_loaded_into_teacher() if from_loaded_teacher else ())
+        self.rule.reset(step)
+        self._note_new_start()
 
     def reset_changed(self) -> list[str]:
         self.scan_live("reset averages", allow_lost=True)
-        dropped = self.shadow.drop_lost()
-        self.shadow.join(self.shadow.rescan())
+        dropped = self.tracker.drop_lost()
+        self.tracker.join()
         self._revision += 1
         return dropped
 
-    def start_again(self, counters: Counters, holds_given_weights: bool = False) -> None:
-        """The end of a reset or a load, once each record says whether it follows the model."""
-        scan = self.shadow.rescan()
-        self.shadow.copy_following(scan)
-        if self.teacher:
-            self.teacher.write_all()
-        if self.start_phase:
-            self.start_phase.hooks.remove()
-        self.start_phase = Start(self.shadow, self.teacher, scan)
-        self.rule.set(counters)
-        self._holds_given_weights, self._refitted = holds_given_weights, {}
+    def begin_checkpoint_load(self) -> None:
+        """Refuse a load that cannot be done now. From here on, teacher loads are a part of it."""
+        self.scan_to_load()
+        if self.tracker.teacher:
+            self.tracker.teacher.forget_recent_loads()
+
+    def recently_loaded_into_teacher(self) -> set[str]:
+        """Return the names that the present load has written in the teacher."""
+        self.tracker.notice_teacher_loads()
+        return self.tracker.teacher.recently_loaded_names() if self.tracker.teacher else set()
+
+    def teacher_fingerprints(self, names: Collection[str]) -> object:
+        """Return a value that changes when the teacher's parameters of these names do."""
+        return self.tracker.teacher.fingerprints(names) if self.tracker.teacher else None
+
+    def load(
+        self,
+        loaded: LoadedTensors,
+        fill: Callable[[], object],
+        counters: Counters,
+        schedule: Schedule,
+    ) -> None:
+        """Become the average that an `AverageLoad` has checked. `fill` writes the shadow."""
+        self.tracker.load(loaded, fill)
+        self.rule.load(counters, schedule)
+        self._note_new_start()
+
+    def _note_new_start(self) -> None:
+        self._refitted = {}
         self._revision += 1
+        self._revision_at_start = self._revision
         self.optimizer_steps.clear()
         if self._on_step_set:
-            self._on_step_set(counters.step)
+            self._on_step_set(self.rule.step)
 
     def refit(self, values: Mapping[str, Tensor]) -> None:
         """Make `values`, which were fitted to the average inside a swap, a part of it."""
@@ -347,7 +350,7 @@ class Average:
             return {entry.name: entry.tensor for entry in scan.entries}
         values = swap.unswapped(scan)
         for record in self.shadow.records:
-            if not record.follows_live:
+            if not self.tracker.life.is_live(record.names[0]):
                 values[record.names[0]] = record.shadow_tensor
         return values | {name: value for name, value in self._refitted.items() if name in values}
 
@@ -356,7 +359,7 @@ class Average:
 
     def warn_if_left_behind(self, scan: Scan) -> None:
         if self.rule.was_never_updated and not self.is_attached and not swap.over(scan.modules):
-            warn_if_weights_moved(self.shadow, scan)
+            warn_if_weights_moved(self.shadow, self.tracker.life, scan)
 
     def swap_in(self, backup_device: torch.device | None) -> Swap:
         scan = self.scan()
@@ -381,7 +384,8 @@ class Average:
         for lost in self.shadow.lost:  # the model no longer has these, but they stay readable
             shards.update(dict.fromkeys(lost.names, lost.shadow_tensor))
         shards |= self.shadow.tensors
-        following = [record for record in self.shadow.records if record.follows_live]
+        is_live = self.tracker.life.is_live
+        following = [record for record in self.shadow.records if is_live(record.names[0])]
         live_values = swap.unswapped(scan) if following else {}
         for record in following:
             held, live = dtensor.local(record.shadow_tensor), live_values[record.names[0]]
@@ -401,15 +405,17 @@ class Average:
                 f"{listing(self.shadow.lost.values(), 3)}, so this state will not load into the "
                 "model as it is now. To give up those averages, call reset_changed()."
             )
-        lagging = self.teacher.lagging() if self.teacher and self.rule.skips_steps else {}
+        teacher = self.tracker.teacher
+        lagging = teacher.lagging() if teacher and self.rule.skips_steps else {}
         # A save must not take room on the device for a second set of tensors.
         device = torch.device("cpu") if use is Use.READ else None
         lagging = {name: dtensor.clone(tensor, device=device) for name, tensor in lagging.items()}
         shards = self.shards(scan, use)
-        state = stored_form.pack(shards, lagging, self.rule, self.shadow, scan, device)
-        if self.teacher and use is Use.FILL:
+        is_live = all(map(self.tracker.life.is_live, self.shadow.tensors))
+        state = stored_form.pack(shards, lagging, self.rule, self.shadow, is_live, scan, device)
+        if teacher and use is Use.FILL:
             self._last_state = weakref.ref(state["step"])
-            self.teacher.just_loaded.clear()
+            teacher.forget_recent_loads()
         return state
 
     def loaded_along_with(self, state: Mapping[str, Any]) -> set[str]:
@@ -418,4 +424,4 @@ class Average:
         That call takes our `state_dict()`, fills everything in place, and hands the state back.
         """
         is_handed_back = self._last_state() is state["step"]
-        return self.teacher.names_just_loaded() if self.teacher and is_handed_back else set()
+        return self.recently_loaded_into_teacher() if is_handed_back else set()

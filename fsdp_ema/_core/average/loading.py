@@ -5,7 +5,6 @@ which has passed every check and has changed nothing until it is run.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 from ..._base import arguments
 from ..._base.messages import listing
 from ...errors import EMAError, warn
+from ...schedules import Schedule
 from ..model.filters import is_spectral_vector
 from ..model.scan import Entry, Scan
 from ..torch import chunking, dtensor, finiteness, tensors
@@ -22,17 +22,11 @@ from . import stored_form
 from .average import Average
 from .step_rule import LASTING, Counters
 from .stored_form import Meta, Settings
+from .tracker import LoadedTensors
 
 # Gives the weights for the wanted entries of a scan. The flag says that the model is one part of a
 # pipeline, so that the weights may have more names.
 FindWeights = Callable[[Scan, Sequence[Entry], bool], dict[str, Tensor]]
-
-
-def begin_checkpoint_load(average: Average) -> None:
-    """Refuse a load that cannot be done now. From here on, loads of the teacher are part of it."""
-    average.scan_to_load()
-    if average.teacher:
-        average.teacher.just_loaded.clear()
 
 
 def refuse_unused(names: Collection[str]) -> None:
@@ -61,12 +55,11 @@ class AverageLoad:
         counters: Counters,
         meta: Meta | None = None,
         reset_missing: bool = False,
+        schedule: Schedule | None = None,
     ) -> None:
         self._average, self._counters, self._meta = average, counters, meta
-        self.schedule = average.rule.schedule
-        self.is_from_elsewhere = False
-        self.lagging: dict[str, Tensor] = {}  # for the teacher; see `Teacher.lagging`
-        self.kept: set[str] = set()  # the names for which what was loaded into the teacher wins
+        self._schedule = schedule or average.schedule
+        self._lagging: dict[str, Tensor] = {}
         shadow = average.shadow
         self.scan = scan = average.scan_to_load()
         self._joining = set(meta.joining if meta else ())
@@ -91,9 +84,9 @@ class AverageLoad:
         self._differences = _changed_ties(meta, scan) if meta else []
         if meta:
             self._take_settings(meta.settings)
-        self._fresh = [entry for entry in found.values() if entry.name not in shadow.tensors]
-        self._made = shadow.new_tensors(self._fresh)
-        held = shadow.tensors | {e.name: t for e, t in zip(self._fresh, self._made, strict=True)}
+        untracked = [entry for entry in found.values() if entry.name not in shadow.tensors]
+        self._new = dict(zip(untracked, shadow.new_tensors(untracked), strict=True))
+        held = shadow.tensors | {entry.name: tensor for entry, tensor in self._new.items()}
         self.into: dict[str, Tensor] = {name: held[entry.name] for name, entry in found.items()}
         self._stored_in_teacher = {
             name for name, entry in found.items() if shadow.is_stored_in_teacher(entry)
@@ -103,8 +96,8 @@ class AverageLoad:
         rule = self._average.rule
         current = stored_form.settings(rule, self._average.shadow)
         if rule.default:
-            self.schedule = rule.schedule_after(saved["schedule"])
-            current["schedule"] = repr(self.schedule)
+            self._schedule = rule.schedule_after(saved["schedule"])
+            current["schedule"] = repr(self._schedule)
         if saved != current:
             self._differences.append(
                 f"The average was saved with {saved}, and continues with the settings in the "
@@ -117,46 +110,52 @@ class AverageLoad:
         `read` gives the tensor of a name, sharded as its second argument is.
         """
         for name in saved:
-            if self._average.teacher and (entry := self.scan.by_name.get(name)):
-                self.lagging[name] = read(name, entry.tensor)
+            if self._average.has_teacher and (entry := self.scan.by_name.get(name)):
+                self._lagging[name] = read(name, entry.tensor)
 
-    def copy_from(self, shards: Mapping[str, Tensor]) -> None:
-        for name, into in self.into.items():
-            if not (name in self.kept and name in self._stored_in_teacher):
-                tensors.bounded_copy(dtensor.local(into), shards[name])
+    def run(self, fill: Callable[[], object], kept_in_teacher: Collection[str] = ()) -> None:
+        """Hand the load to the average. `fill` writes the tensors of `into`.
 
-    def run(self, fill: Callable[[], object]) -> None:
-        """`fill` writes the tensors of `into`."""
-        average, shadow, rule = self._average, self._average.shadow, self._average.rule
-        teacher = average.teacher
-        with teacher.rewriting() if teacher else nullcontext():
-            fill()
-        shadow.add(self._fresh, self._made, follows_live=False)
-        shadow.drop(self._joining)
-        rule.schedule = self.schedule
-        rule.set(self._counters)
+        For the names in `kept_in_teacher`, what was loaded into the teacher wins.
+        """
+        rule = replace(self._average.rule)
+        rule.load(self._counters, self._schedule)
         was_live = self._meta is not None and self._meta.follows_live
         is_live = was_live or (rule.waiting and not rule.was_never_updated)
-        for name, record in shadow.by_name.items():
-            record.follows_live = (is_live or name in self._lacking) and name not in self.kept
-        if teacher:
-            lagging = self.lagging if rule.skips_steps and not is_live else None
-            teacher.after_average_loaded(lagging, self.kept)
-        average.start_again(self._counters, holds_given_weights=self.is_from_elsewhere)
+        loaded = LoadedTensors(
+            new=self._new,
+            dropped=self._joining,
+            lacking=self._lacking,
+            is_live=is_live,
+            lagging=self._lagging if rule.skips_steps and not is_live else {},
+            kept_in_teacher=kept_in_teacher,
+        )
+        self._average.load(loaded, fill, self._counters, self._schedule)
         if self._differences:
             warn(" ".join(self._differences))
 
-    def run_over_loaded_teacher(self, fill: Callable[[], object]) -> bool:
-        """`run`, after the same checkpoint may have loaded the teacher. The average wins.
+    def run_from(self, shards: Mapping[str, Tensor], kept_in_teacher: Collection[str]) -> None:
+        """As `run`, with this rank's shard for each name of `into` in memory."""
 
-        Returns whether the teacher was loaded with other values than the average has.
+        def fill() -> None:
+            for name, into in self.into.items():
+                if not (name in kept_in_teacher and name in self._stored_in_teacher):
+                    tensors.bounded_copy(dtensor.local(into), shards[name])
+
+        self.run(fill, kept_in_teacher)
+
+    def run_over_loaded_teacher(self, fill: Callable[[], object]) -> bool:
+        """As `run`, after the same checkpoint may have loaded the teacher.
+
+        The average wins, and the teacher keeps only the tensors that are not averaged. Returns
+        whether the teacher was loaded with other values than the average has.
         """
-        teacher = self._average.teacher
-        if teacher:
-            teacher.notice_loads()
-        before = teacher.fingerprints(teacher.just_loaded) if teacher else {}
-        self.run(fill)
-        return teacher is not None and teacher.fingerprints(before) != before
+        average = self._average
+        in_teacher = average.recently_loaded_into_teacher()
+        averaged = {*average.tensors, *self.into} - self._joining
+        before = average.teacher_fingerprints(in_teacher)
+        self.run(fill, kept_in_teacher=in_teacher - averaged)
+        return average.teacher_fingerprints(in_teacher) != before
 
 
 def _changed_ties(meta: Meta, scan: Scan) -> list[str]:
@@ -192,7 +191,11 @@ def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
 
 
 def _from_memory(
-    load: AverageLoad, average: Average, given: Mapping[str, Any], saved: Collection[str] = ()
+    load: AverageLoad,
+    average: Average,
+    given: Mapping[str, Any],
+    saved: Collection[str] = (),
+    kept_in_teacher: Collection[str] = (),
 ) -> Callable[[], None]:
     """Check tensors that are whole or sharded alike. Returns the call that loads them."""
     names = {*given, *saved}
@@ -204,7 +207,7 @@ def _from_memory(
         if not isinstance(value, Tensor) or value.is_meta or dtensor.is_quantized(value):
             raise EMAError(f"The given {name} is not a tensor with plain values. Load it first.")
     shards = {name: chunking.shard_of(name, given[name], to) for name, to in load.into.items()}
-    return partial(load.run, partial(load.copy_from, shards))
+    return partial(load.run_from, shards, kept_in_teacher)
 
 
 def plan_tensors(
@@ -225,13 +228,14 @@ def plan_state(
         unfilled = average.shadow.tensors.keys() - saved.keys()
         given = {name: tensor for name, tensor in given.items() if name not in unfilled}
     load = AverageLoad(average, given, meta.counters(step, updates), meta, reset_missing)
-    load.kept = average.loaded_along_with(state)
-    for name in state.get("target", {}).keys() & meta.lagging:
-        if entry := load.scan.by_name.get(name):
-            shard = chunking.shard_of(name, state["target"][name], entry.tensor)
-            load.lagging[name] = dtensor.wrap(shard, entry.tensor)
+    lagging = state.get("target", {})
+
+    def read_lagging(name: str, like: Tensor) -> Tensor:
+        return dtensor.wrap(chunking.shard_of(name, lagging[name], like), like)
+
+    load.read_lagging(lagging.keys() & meta.lagging, read_lagging)
     # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
-    return _from_memory(load, average, given, saved)
+    return _from_memory(load, average, given, saved, average.loaded_along_with(state))
 
 
 def plan_weights(average: Average, find: FindWeights, step: int | None) -> Callable[[], None]:
@@ -254,11 +258,9 @@ def plan_weights(average: Average, find: FindWeights, step: int | None) -> Calla
         )
     wanted = list(filter(shadow.wants, scan.entries))
     found = find(scan, wanted, shadow.is_pipeline)
+    schedule = LASTING if rule.default and step is None else rule.default
     # Few libraries average buffers, and `find` has refused any other gap.
-    load = AverageLoad(average, found, counters, reset_missing=True)
-    load.is_from_elsewhere = True
-    if rule.default:
-        load.schedule = LASTING if step is None else rule.default
+    load = AverageLoad(average, found, counters, reset_missing=True, schedule=schedule)
     run = _from_memory(load, average, found)
     _require_finite(found, scan)
     return run

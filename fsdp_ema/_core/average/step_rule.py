@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._base.arguments import fraction, integer
@@ -38,6 +38,9 @@ class StepRule:
     reset_step: int = 0
     start_share: float = 1.0  # of the weights that the average started from
     default: Schedule | None = None  # set if the user has chosen no decay
+    # The schedule's answers to `next_decay`, by `n`. A schedule may draw from an iterator, so the
+    # update must not ask it again.
+    _asked_ahead: dict[int, float] = field(default_factory=dict)
 
     @classmethod
     def checked(
@@ -74,6 +77,7 @@ class StepRule:
                 "of it."
             )
         self.schedule, self.default = schedule, None
+        self._asked_ahead = {}
 
     def schedule_after(self, saved: str) -> Schedule:
         """The schedule to go on with after loading an average whose schedule had this `repr`."""
@@ -124,10 +128,18 @@ class StepRule:
             )
         return step
 
+    def passes_over_start(self, step: int) -> bool:
+        """Tell whether moving to `step` is a jump from before `first_copy` to after it."""
+        return self.waiting and step > self.first_copy
+
     def decay_for(self, step: int, given: float | None) -> float | None:
-        """The decay to apply on moving to `step`: 0 is a copy, and None is no work."""
+        """Return the decay to apply on moving to `step`: 0 is a copy, and None is no work."""
         if self.waiting:
             return 0.0 if step >= self.first_copy else None
+        return self.decay_once_started(step, given)
+
+    def decay_once_started(self, step: int, given: float | None) -> float | None:
+        """As `decay_for`, for an average that needs no copy to start from."""
         before, last = self.averaged_steps(self.step), self.averaged_steps(step)
         if last == before:
             return None
@@ -138,7 +150,19 @@ class StepRule:
             return None if decay == 1 else decay
         return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
 
+    def next_decay(self) -> float | None:
+        """Return the decay of the coming update, if the steps go on one by one."""
+        if self.waiting:
+            return 0.0
+        last = self.averaged_steps(self.step) + self.update_every
+        if not isinstance(self.schedule, Window):
+            for n in range(last - self.update_every + 1, last + 1):
+                self._asked_ahead[n] = self._scheduled(n)
+        return self.decay_once_started(self.origin + last, None)
+
     def _scheduled(self, n: int) -> float:
+        if n in self._asked_ahead:
+            return self._asked_ahead[n]
         decay = self.schedule(n)
         try:
             return fraction("A decay", decay)
@@ -147,7 +171,9 @@ class StepRule:
 
     def advance_to(self, step: int, decay: float | None) -> None:
         # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
-        if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
+        is_the_start = self.waiting and decay == 0 and not isinstance(self.schedule, Window)
+        if decay is not None and not is_the_start:
+            self._asked_ahead = {}
             self.num_updates += 1
             self.last_decay = decay
             self.start_share *= decay
@@ -161,3 +187,13 @@ class StepRule:
 
     def set(self, counters: Counters) -> None:
         self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share = counters
+
+    def reset(self, step: int) -> None:
+        """Count as a new average would, from `step` on."""
+        self.schedule = self.default or self.schedule
+        self.set(Counters(step, reset_step=step, start_share=1.0))
+
+    def load(self, counters: Counters, schedule: Schedule) -> None:
+        """Go on from a loaded average. `schedule` is the present one, or one of the defaults."""
+        self.schedule = schedule
+        self.set(counters)

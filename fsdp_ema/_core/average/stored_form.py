@@ -124,6 +124,7 @@ def pack(
     lagging: Mapping[str, Tensor],
     rule: StepRule,
     shadow: Shadow,
+    is_live: bool,
     scan: Scan,
     copy_device: torch.device | None,
 ) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def pack(
         whole_model=all(entry.name in shadow_tensors for entry in scan.entries if entry.persistent),
         reset_step=rule.reset_step,
         last_decay=rule.last_decay,
-        follows_live=all(record.follows_live for record in shadow.records),
+        follows_live=is_live,
         settings=settings(rule, shadow),
         start_share=rule.start_share,
         joining=joining,

@@ -4,6 +4,7 @@ from ...errors import warn
 from ..model.scan import Scan
 from ..shadow.shadow import Shadow
 from ..torch import comparing, dtensor
+from .life_cycle import LifeCycle, Phase
 from .step_rule import Counters
 
 _MOST_START_SHARE = 0.1
@@ -38,11 +39,12 @@ def warn_of_replaced_weights() -> None:
     )
 
 
-def warn_if_weights_moved(shadow: Shadow, scan: Scan) -> None:
+def warn_if_weights_moved(shadow: Shadow, life: LifeCycle, scan: Scan) -> None:
     """For an average that nothing has updated, or is going to."""
     for entry in shadow.tracked(scan):
         record = shadow.by_name[entry.name]
         start, live = dtensor.local(record.shadow_tensor), dtensor.local(entry.tensor)
-        if record.follows_live and not entry.is_buffer and not comparing.has_values(start, live):
+        is_given = life.phase(entry.name) is Phase.GIVEN
+        if not is_given and not entry.is_buffer and not comparing.has_values(start, live):
             warn(f"{entry.name} has changed. {_NEVER_UPDATED}")
             return

@@ -89,10 +89,10 @@ class Handle:
         for average in self._averages:
             average.require_ready("step the optimizer")
             # The hook on all optimizers passes over one that trains master copies of the weights.
-            if average.start_phase and not any(
+            if average.follows_the_model and not any(
                 optimizer_identity(average, each) for each in self._listed
             ):
-                average.start_phase.before_step(id(optimizer))
+                average.before_optimizer_step(id(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._dummy or step_internals.is_nested_step(optimizer):

@@ -41,7 +41,7 @@ def optimizer_identity(average: Average, optimizer: Optimizer) -> tuple[object, 
 def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Average, Hashable]]:
     found: list[tuple[Average, Hashable]] = []
     for average in list(all_averages):
-        if (average.start_phase or average.is_attached) and (
+        if (average.follows_the_model or average.is_attached) and (
             identity := optimizer_identity(average, optimizer)
         ):
             found.append((average, identity))
@@ -69,8 +69,7 @@ def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None
         with nullcontext() if average.is_attached else suppress(EMAError):
             average.release_weights()
             average.require_ready("step the optimizer")
-            if average.start_phase and not average.rule.waiting:
-                average.start_phase.before_step(identity)
+            average.before_optimizer_step(identity)
         if average.is_attached:
             average.optimizer_steps[identity] += 1
 

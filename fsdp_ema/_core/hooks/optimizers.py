@@ -52,7 +52,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def holding_averaged(average: Average, optimizers: Sequence[Any]) -> list[Any]:
     """Those of `optimizers` that train a parameter which is averaged, or will be once unfrozen."""
     shadow = average.shadow
-    allowed = filter(shadow.selection.allows, shadow.rescan().entries)
+    allowed = filter(shadow.selection.allows, average.tracker.rescan().entries)
     averaged = {id(tensor) for entry in allowed for tensor in entry.tensors}
     return [
         optimizer

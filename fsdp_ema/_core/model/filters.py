@@ -74,7 +74,10 @@ class Selection:
         self._exclude = _Matcher("exclude", exclude)
         self._buffers = _Matcher("buffers", buffers)
         # Tensors of the model that a teacher writes. They are never tracked.
-        self.reserved: set[str] = set()
+        self.reserved: frozenset[str] = frozenset()
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self.reserved = self.reserved.union(names)
 
     def is_default_statistic(self, entry: Entry) -> bool:
         """With `buffers` left out, a layer's running statistics go with its parameters."""

@@ -25,6 +25,14 @@ class Matching:
     resized_buffers: list[Entry] = field(default_factory=list)
     lost: dict[ShadowRecord, str] = field(default_factory=dict)  # with what has happened to each
 
+    def earlier_names(self) -> dict[str, str]:
+        """Return the first name that each tensor had before, if its names have changed."""
+        earlier_names = {}
+        for entry, record in self.found.items():
+            if entry.names != record.names:
+                earlier_names.update(dict.fromkeys(entry.names, record.names[0]))
+        return earlier_names
+
 
 def pruning_masks(scan: Scan) -> list[Entry]:
     return [entry for entry in scan.entries if entry.is_buffer and entry.name.endswith(MASK_SUFFIX)]

@@ -24,10 +24,9 @@ class ShadowRecord:
     live_dtype: torch.dtype
     is_buffer: bool
     masks: dict[str, Tensor]  # if it is pruned: the mask, by the name that it had before
-    follows_live: bool  # see [Note: the start]
 
     @classmethod
-    def of(cls, entry: Entry, shadow_tensor: Tensor, follows_live: bool) -> "ShadowRecord":
+    def of(cls, entry: Entry, shadow_tensor: Tensor) -> "ShadowRecord":
         masks = {}
         for name, (_, key), owner in zip(entry.names, entry.slots, entry.owners, strict=True):
             if key.endswith(PRUNED_SUFFIX):
@@ -37,12 +36,5 @@ class ShadowRecord:
         tensor = entry.tensor
         view = aliasing.view_of(tensor)
         return cls(
-            shadow_tensor,
-            entry.names,
-            entry.slots,
-            view,
-            tensor.dtype,
-            entry.is_buffer,
-            masks,
-            follows_live,
+            shadow_tensor, entry.names, entry.slots, view, tensor.dtype, entry.is_buffer, masks
         )

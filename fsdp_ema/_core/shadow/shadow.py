@@ -1,7 +1,6 @@
 """The shadow: the averaged tensors of one rank, and the memory in which they are stored."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,11 @@ from ..model.filters import Selection
 from ..model.scan import Entry, Model, Scan, parts_of, require_values
 from ..model.watch import Watch
 from ..torch import aliasing, dtensor, overwriting, pinned_memory
+from ..torch.layouts import sharded_alike
 from ..update import dither
-from ..update.interface import Move
+from ..update.interface import Move, Update
 from ..update.plan import UpdatePlan
-from .matching import finish_pruning, match_records, pruning_masks
+from .matching import Matching, finish_pruning, match_records, pruning_masks
 from .record import ShadowRecord
 
 
@@ -42,12 +42,10 @@ class Shadow:
         self.lost: dict[ShadowRecord, str] = {}
         self.accelerators: set[str] = set()  # the kinds of device that the weights are on
         self.update_plan: UpdatePlan | None = None
-        # Set by a teacher. It gives the teacher's tensor that holds each entry's average.
-        self.teacher_storage: Callable[[Scan], dict[Entry, Tensor]] | None = None
         # The tensors that the teacher stores as of the last scan, by their names in the model.
         self._stored_in_teacher: dict[str, Tensor] = {}
         # The teacher's tensors that get a copy of an average, which a fused update can write too.
-        self.teacher_copies: dict[str, Tensor] = {}
+        self._teacher_copies: dict[str, Tensor] = {}
         self._fused = fused
 
     def tracked(self, scan: Scan) -> list[Entry]:
@@ -62,10 +60,13 @@ class Shadow:
 
     # Following the model
 
-    def rescan(self, allow_lost: bool = False) -> Scan:
-        """Reshard and scan the model, and follow its changes. The shadow is then safe to touch."""
+    def scan(self) -> Scan:
+        """Wait for any update that is under way, and then reshard and scan the model."""
         self.finish()
-        scan = Scan(self.parts)
+        return Scan(self.parts)
+
+    def match(self, scan: Scan, allow_lost: bool) -> Matching:
+        """Find the tensor of each average in `scan`. It changes nothing."""
         matching = match_records(scan, [*self.records, *self.lost])
         if matching.lost and not allow_lost:
             raise EMAError(
@@ -73,7 +74,15 @@ class Shadow:
                 "made. To give up those averages and keep all the others, call reset_changed(). "
                 "Until then, weights() still has them."
             )
-        stored_in_teacher = self.teacher_storage(scan) if self.teacher_storage else {}
+        return matching
+
+    def follow(
+        self, scan: Scan, matching: Matching, stored_in_teacher: Mapping[Entry, Tensor]
+    ) -> None:
+        """Give each average the names and the device that its live tensor has now.
+
+        `stored_in_teacher` has the teacher's tensors that are to serve as shadow tensors.
+        """
         self._stored_in_teacher = {
             entry.name: in_teacher for entry, in_teacher in stored_in_teacher.items()
         }
@@ -87,15 +96,8 @@ class Shadow:
             )
             shadow_tensors.update(zip(resized, self.new_tensors(resized), strict=True))
         self.lost = matching.lost
-        live = {entry for entry, earlier in matching.found.items() if earlier.follows_live}
-        self._set(
-            [
-                ShadowRecord.of(e, shadow_tensors[e], e in live)
-                for e in scan.entries
-                if e in shadow_tensors
-            ]
-        )
-        return scan
+        tracked = [entry for entry in scan.entries if entry in shadow_tensors]
+        self._set([ShadowRecord.of(entry, shadow_tensors[entry]) for entry in tracked])
 
     def _moved_where_needed(self, found: dict[Entry, ShadowRecord]) -> dict[Entry, Tensor]:
         """The average of each entry, copied if it is on the wrong device or is needed twice."""
@@ -129,8 +131,7 @@ class Shadow:
             self.tensors, self.update_plan = shadow_tensors, None
 
     def drop_lost(self) -> list[str]:
-        """Give up the averages that no longer fit the model. Returns their names."""
-        self.rescan(allow_lost=True)
+        """Give up the averages that did not fit the model at the last scan. Return their names."""
         names = [name for record in self.lost for name in record.names]
         self.lost = {}
         return names
@@ -143,7 +144,7 @@ class Shadow:
         for record in self.records:
             if record.names[0] in self._stored_in_teacher:
                 record.shadow_tensor = dtensor.clone(record.shadow_tensor)
-        self.teacher_storage, self._stored_in_teacher = None, {}
+        self._stored_in_teacher = {}
         self._set(self.records)
 
     # Making averages
@@ -205,78 +206,74 @@ class Shadow:
             for e in entries
         ]
 
-    def add(
-        self, entries: Sequence[Entry], shadow_tensors: Sequence[Tensor], follows_live: bool
-    ) -> None:
-        added = map(partial(ShadowRecord.of, follows_live=follows_live), entries, shadow_tensors)
+    def add(self, shadow_tensors: Mapping[Entry, Tensor]) -> None:
+        added = [ShadowRecord.of(entry, tensor) for entry, tensor in shadow_tensors.items()]
         self._set([*self.records, *added])
 
-    def join(self, scan: Scan, follows_live: bool = False) -> None:
-        """Start to track what the filters pick now, as a copy.
-
-        With `follows_live`, it is left to the teacher to write the tensors that it stores.
-        """
+    def join(self, scan: Scan) -> list[Entry]:
+        """Start to track what the filters pick now, with `new_tensors`. Return those entries."""
         untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
         joining = list(filter(self.selection.picks, untracked))
-        self.add(joining, self.new_tensors(joining), follows_live)
-        if not follows_live:
-            self.copy_live(scan, {entry.name for entry in joining} & self._stored_in_teacher.keys())
+        self.add(dict(zip(joining, self.new_tensors(joining), strict=True)))
         self.accelerators = {dtensor.local(e.tensor).device.type for e in self.tracked(scan)}
         self.accelerators.discard("cpu")
+        return joining
 
     # Moving
 
-    @torch.no_grad()
-    def copy_live(self, scan: Scan, only: Collection[str] | None = None) -> None:
-        entries = [entry for entry in self.tracked(scan) if only is None or entry.name in only]
-        shadow_tensors = (dtensor.local(self.tensors[entry.name]) for entry in entries)
-        lives = (dtensor.local(entry.tensor) for entry in entries)
-        overwriting.overwrite_all(zip(shadow_tensors, lives, strict=True))
+    def copy_live(self, entries: Iterable[Entry]) -> None:
+        """Copy the live tensor of each tracked entry into its shadow tensor.
 
-    def set_following(self, follows_live: bool, but_for: Collection[str] = ()) -> None:
-        for record in self.records:
-            record.follows_live = follows_live and record.names[0] not in but_for
-
-    def copy_following(self, scan: Scan) -> None:
-        """Copy the live values of the tensors that follow them, but not into the teacher."""
-        names = {name for name, record in self.by_name.items() if record.follows_live}
-        self.copy_live(scan, names - self._stored_in_teacher.keys())
-
-    def update(self, decay: float, step: int, count: int, overlap: bool) -> Collection[str]:
-        """`shadow.lerp_(live, 1 - decay)`. With `overlap`, the caller calls `release_weights`.
-
-        `step` and `count`, which rises by 1 with each update, seed the noise of rounding. Returns
-        the names whose `teacher_copies` it has written.
+        It leaves out a tensor that is gone or unsharded, as in the middle of a backward pass.
         """
-        if decay == 0:
-            self.join(scan := self.rescan())
-            self.copy_live(scan)  # lerp_ with weight 1 would keep a NaN
-            return ()
-        live_shards = self.update_plan.live_shards() if self.update_plan else None
-        if live_shards is None:
-            self.update_plan = self._make_update_plan()
-            live_shards = self.update_plan.live_shards()
-        assert self.update_plan and live_shards is not None
-        if decay < 1:
-            move = Move(1 - decay, dither.dither_gain(1 - decay, count), str(step))
-            self.update_plan.run(live_shards, move, overlap)
-        return self.update_plan.copied_to_teacher if decay < 1 else ()
+        copies = []
+        for entry in entries:
+            shadow_tensor, live = self.tensors.get(entry.name), entry.present
+            if shadow_tensor is None or live is None:
+                continue
+            if sharded_alike(shadow_tensor, live):
+                copies.append((dtensor.local(shadow_tensor), dtensor.local(live)))
+        overwriting.overwrite_all(copies)
 
-    def _make_update_plan(self) -> UpdatePlan:
-        scan = self.rescan()
-        self.join(scan)
-        tracked = self.tracked(scan)
+    def watch(self, scan: Scan, entries: Sequence[Entry]) -> Watch:
+        """Return a watch over `entries` that also notices any tensor that is due to join."""
         untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
         frozen = list(filter(self.selection.allows, untracked))
         is_pruned = any(record.masks for record in self.records)
         masks = pruning_masks(scan) if is_pruned else []
-        watch = Watch(scan, tracked + masks, frozen)
-        return UpdatePlan(tracked, self.tensors, self.teacher_copies, watch, self._fused)
+        return Watch(scan, [*entries, *masks], frozen)
+
+    def planned_live_shards(self) -> list[Tensor] | None:
+        """Return the shards to give to `update`, or None if that needs a new plan."""
+        return self.update_plan.live_shards() if self.update_plan else None
+
+    def plan_update(self, scan: Scan) -> list[Tensor]:
+        """Make a new plan. Return the shards to give to `update`."""
+        tracked = self.tracked(scan)
+        watch = self.watch(scan, tracked)
+        plan = UpdatePlan(tracked, self.tensors, self._teacher_copies, watch, self._fused)
+        self.update_plan = plan
+        live_shards = plan.live_shards()
+        assert live_shards is not None
+        return live_shards
+
+    def update(self, live_shards: list[Tensor], update: Update) -> Collection[str]:
+        """Do `shadow.lerp_(live, 1 - decay)`. Return the names that it wrote in the teacher too.
+
+        After an update with `overlap`, the caller has to call `release_weights`.
+        """
+        assert self.update_plan
+        if update.decay == 1:
+            return ()
+        weight = 1 - update.decay
+        move = Move(weight, dither.dither_gain(weight, update.number), str(update.step))
+        self.update_plan.run(live_shards, move, update.overlap)
+        return self.update_plan.copied_to_teacher
 
     def set_teacher_copies(self, teacher_copies: dict[str, Tensor]) -> None:
         if self._fused:
             self.finish()
-            self.teacher_copies, self.update_plan = teacher_copies, None
+            self._teacher_copies, self.update_plan = teacher_copies, None
 
     def release_weights(self) -> None:
         """After this, whatever writes the weights does so only once the update has read them."""

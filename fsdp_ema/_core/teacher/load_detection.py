@@ -47,6 +47,7 @@ class LoadDetector:
 
     def __init__(self) -> None:
         self._written: dict[SlotId, Fingerprint] = {}  # what we wrote, until the first step
+        self._unwritten: set[SlotId] = set()  # checked during the present load of the model
 
     def remember(self, entries: Iterable[Entry]) -> None:
         """Note what we have just written into these tensors."""
@@ -59,7 +60,20 @@ class LoadDetector:
         self._written.pop(entry.slot_id, None)
 
     def forget_all(self) -> None:
-        self._written = {}
+        self._written, self._unwritten = {}, set()
+
+    def scope_before_writing(self, plan: CopyPlan, pairs: list[Pair]) -> list[Pair] | None:
+        """Return the pairs to check for loads before we overwrite `pairs`. None is all.
+
+        A load of the model comes module by module. To keep its cost linear, the whole teacher is
+        checked for the first module only. A tensor that comes again marks the next load.
+        """
+        slot_ids = {pair.copy.slot_id for pair in pairs}
+        is_same_load = slot_ids <= self._unwritten
+        if not is_same_load:
+            self._unwritten = {pair.copy.slot_id for pair in plan.pairs}
+        self._unwritten -= slot_ids
+        return pairs if is_same_load else None
 
     def find_loaded(
         self, plan: CopyPlan, by_fingerprint: bool, among: Iterable[Pair] | None

@@ -3,8 +3,8 @@
 If weights are loaded into that module, the average takes them over. See [Note: the teacher].
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ...errors import EMAError
 from ..model import swap
-from ..model.load_hooks import LoadHooks
 from ..model.pairs import Pair
 from ..model.scan import Entry, Scan, SlotId
 from ..shadow.shadow import Shadow
@@ -27,18 +26,27 @@ from .store_in_target import can_store
 class TeacherSettings(NamedTuple):
     pairing: Pairing
     stores_average: bool | None  # None is wherever that loses no precision
-    is_loaded: bool  # the average starts from its weights, and not from the model's
+    is_the_start: bool  # the average starts from its weights, and not from the model's
 
 
 class Teacher:
-    """Keeps the module that was given as `target=` equal to the averaged model.
+    """Reads and writes the module that was given as `target=`.
 
-    The constructor checks the module and changes nothing. `start` then takes it over.
+    `Tracker` decides when. The constructor checks the module and changes nothing, and the first
+    `replan` makes the teacher usable. All names in arguments and results are the model's.
     """
 
     def __init__(self, settings: TeacherSettings, shadow: Shadow, model: Scan) -> None:
         self._pairing, self._stores_average, _ = settings
         self._shadow = shadow
+        self._plan: CopyPlan
+        self._pairs: dict[SlotId, Pair] = {}  # by each slot in the teacher
+        self._detector = LoadDetector()
+        self._recent_loads: set[SlotId] = set()
+        # For each frozen tensor: what the model's was when the teacher's was last brought in line.
+        self._frozen_written: dict[SlotId, object] = {}
+        self._taken_by_newer: str | None = None  # the name of a tensor that was taken
+
         if not shadow.is_pipeline:
             self._pairing.require_matches(model)
         for copy, original in self._pair(model).pairs:
@@ -47,47 +55,48 @@ class Teacher:
                     f"The target has {copy.name} with shape {tuple(copy.tensor.shape)}, but the "
                     f"model's has {tuple(original.tensor.shape)}. Give both the same sizes."
                 )
-        if self._stores_average is not False:
-            shadow.teacher_storage = self._find_storage
-            self._find_storage(model)
-        self._plan: CopyPlan
-        self._hooks: LoadHooks | None = None
-        self._pairs: dict[SlotId, Pair] = {}  # by each slot in the teacher
-        self._loaded: set[SlotId] = set()  # since the last update
-        self.just_loaded: set[SlotId] = set()  # since a load of the average began
-        self._detector = LoadDetector()
-        self._checked: set[SlotId] = set()
-        self._frozen_written: dict[SlotId, object] = {}  # what the model's tensor was then
-        self._taken_by_newer: str | None = None
+        self.find_storage(model)
 
-    def start(self, is_loaded: bool, others: Iterable["Teacher"]) -> None:
-        self._replan()
-        for other in others:
-            other.give_up(self._pairs)
-        for pair in self._plan.pairs:
+    @property
+    def pairs(self) -> Sequence[Pair]:
+        """Each tensor of the teacher that we write, with the model's that it stands for."""
+        return self._plan.pairs
+
+    @property
+    def slot_ids(self) -> KeysView[SlotId]:
+        return self._pairs.keys()
+
+    def pairs_at(self, slot_ids: Iterable[SlotId]) -> list[Pair]:
+        return [self._pairs[slot_id] for slot_id in slot_ids if slot_id in self._pairs]
+
+    def frozen_names(self) -> list[str]:
+        return [pair.original.name for pair in self._plan.frozen]
+
+    def freeze(self) -> None:
+        for pair in self.pairs:
             for tensor in pair.copy.tensors:
                 tensor.requires_grad_(False)
-        if is_loaded:
-            self._take(self._plan.pairs)
-        self.write_all()
 
     def give_up(self, slot_ids: Collection[SlotId]) -> None:
-        """If a newer average is going to write any of our tensors, keep ours in a shadow."""
+        """Stop writing the teacher, since a newer average writes the tensors in these slots."""
         taken = [pair for slot_id, pair in self._pairs.items() if slot_id in slot_ids]
-        if taken:
-            self.notice_loads()
-            self._taken_by_newer, self._pairs = taken[0].copy.name, {}
-            self._shadow.move_out_of_teacher()
+        self._taken_by_newer, self._pairs = taken[0].copy.name, {}
+
+    @property
+    def is_given_up(self) -> bool:
+        return self._taken_by_newer is not None
 
     # Planning
 
     def _pair(self, model: Scan) -> Paired:
         paired = self._pairing.find(model, self._shadow.wants)
-        self._shadow.selection.reserved |= paired.reserved
+        self._shadow.selection.reserve(paired.reserved)
         return paired
 
-    def _find_storage(self, model: Scan) -> dict[Entry, Tensor]:
-        """For each of the model's parameters, the tensor of the teacher that stores its average."""
+    def find_storage(self, model: Scan) -> dict[Entry, Tensor]:
+        """Return the teacher's tensors that can store an average, by the model's entries."""
+        if self._stores_average is False or self.is_given_up:
+            return {}
         paired = self._pair(model)
         storage: dict[Entry, Tensor] = {}
         for pair in paired.pairs:
@@ -100,75 +109,82 @@ class Teacher:
                 storage.setdefault(original, copy.tensor)
         return storage
 
-    def _replan(self) -> None:
-        model = self._shadow.rescan()
+    def shadow_has_changed(self) -> bool:
+        """Tell whether the shadow has gained, lost or moved a tensor since the last `replan`."""
+        return self._plan.shadow_tensors is not self._shadow.tensors
+
+    def plan_holds(self) -> bool:
+        return self._plan.still_holds()
+
+    def replan(self, model: Scan) -> None:
+        """Pair the teacher with a new scan of the model, and plan the copies between them."""
         paired = self._pair(model)
         for pair in paired.pairs:
             _follow_resized_buffer(pair)
-        views = self._plan.views if self._pairs else {}
+        earlier_views = self._plan.views if self._pairs else {}
         self._plan = plan = CopyPlan(model, paired, self._shadow.tensors)
         self._pairs = {slot_id: pair for pair in plan.pairs for slot_id in pair.copy.slot_ids}
         for pair in plan.from_shadow.pairs:
-            slot_id = pair.copy.slot_id
-            if (
-                not pair.copy.is_buffer
-                and slot_id in views
-                and views[slot_id] != plan.views[slot_id]
-            ):
-                self._adopt(pair)  # the tensor was replaced, perhaps by one with other values
-        self._shadow.set_teacher_copies(plan.teacher_copies())
-        if self._hooks:
-            self._hooks.remove()
-        watched = [pair.copy for pair in plan.pairs] + [pair.original for pair in plan.frozen]
-        self._hooks = LoadHooks((each for entry in watched for each in entry.owners), self._on_load)
+            view = plan.views[pair.copy.slot_id]
+            was_replaced = earlier_views.get(pair.copy.slot_id, view) != view
+            if was_replaced and not pair.copy.is_buffer:
+                self._adopt(pair)  # the new tensor may have other values
+
+    def copies_of_averages(self) -> dict[str, Tensor]:
+        return self._plan.teacher_copies()
+
+    def modules_to_watch(self) -> list[nn.Module]:
+        """Return the modules whose loads matter: the teacher's, and the model's frozen ones."""
+        entries = [pair.copy for pair in self.pairs] + [pair.original for pair in self._plan.frozen]
+        return [owner for entry in entries for owner in entry.owners]
 
     def prepare(self) -> None:
-        """Call this before the shadow is written. It refuses a teacher that no longer fits."""
+        """Refuse a teacher that we may not write now, and reshard the model that it copies."""
         if self._taken_by_newer:
             raise EMAError(
                 f"A newer EMA has taken over {self._taken_by_newer} of this EMA's target, and one "
-                "tensor holds one average. Give each its own target; or drop this EMA, after "
-                "remove() on the handle that attach() returned."
+                "tensor holds one average. Give each its own target, or detach() this EMA and "
+                "drop it."
             )
-        _refuse_if_swapped(pair.copy for pair in self._plan.pairs)
+        _refuse_if_swapped(pair.copy for pair in self.pairs)
         self._plan.model.fsdp.reshard()
-        self.notice_loads(by_fingerprint=False)
-        if self._plan.shadow_tensors is not self._shadow.tensors or not self._plan.still_holds():
-            self._replan()
 
     # Loads into the teacher
 
-    def _on_load(self, module: nn.Module, slot_ids: list[SlotId]) -> None:
-        if not swap.over([module]):  # or else the end of the swap will undo this load
-            self._take([self._pairs[slot_id] for slot_id in slot_ids if slot_id in self._pairs])
-
-    def notice_loads(
+    def find_loads(
         self, by_fingerprint: bool = True, among: Iterable[Pair] | None = None
-    ) -> None:
-        """Make whatever was filled into the teacher in place the average."""
+    ) -> list[Pair]:
+        """Return the pairs whose teacher tensors were filled in place."""
         plan = self._plan
-        if self._taken_by_newer or swap.holds_any(pair.copy for pair in plan.parameters):
-            return
+        if self.is_given_up or swap.holds_any(pair.copy for pair in plan.parameters):
+            return []
         plan.scan.fsdp.reshard()
-        if loaded := self._detector.find_loaded(plan, by_fingerprint, among):
-            self._take(loaded)
+        return self._detector.find_loaded(plan, by_fingerprint, among)
 
-    def _take(self, pairs: Collection[Pair]) -> None:
-        """Make what was loaded into these tensors the average."""
+    def find_loads_before_writing(self, originals: Iterable[Entry]) -> list[Pair]:
+        """As `find_loads`, for a caller who is about to call `copy_live(originals)`."""
+        pairs = self._writable_pairs(originals)
+        if not pairs:
+            return []
+        return self.find_loads(among=self._detector.scope_before_writing(self._plan, pairs))
+
+    def take_loaded(self, pairs: Sequence[Pair], shadow_is_stale: Callable[[str], bool]) -> None:
+        """Copy what was loaded into these tensors of the teacher into the shadow."""
         self._shadow.finish()
         self._plan.note_versions(pairs)
         for pair in pairs:
-            self._loaded.add(pair.copy.slot_id)
-            self.just_loaded.add(pair.copy.slot_id)
-            self._detector.forget(pair.copy)
-            if record := self._shadow.by_name.get(pair.original.name):
-                self._adopt(pair, exactly=record.follows_live)
-                record.follows_live = False
+            copy, original = pair
+            self._recent_loads.add(copy.slot_id)
+            self._frozen_written.setdefault(copy.slot_id, None)
+            self._detector.forget(copy)
+            if original.name in self._shadow.tensors:
+                self._adopt(pair, exactly=shadow_is_stale(original.name))
 
     def _adopt(self, pair: Pair, exactly: bool = False) -> None:
-        """Unless `exactly`, a value of the shadow that rounds to the teacher's keeps its precision.
+        """Copy a tensor of the teacher into the shadow.
 
-        A resume depends on that, since it may load the teacher after the average.
+        Unless `exactly`, a value of the shadow that rounds to the teacher's keeps its precision. A
+        resume depends on that, since it may load the teacher after the average.
         """
         shadow_tensor, copy = self._shadow.tensors[pair.original.name], pair.copy.present
         if (
@@ -183,94 +199,78 @@ class Teacher:
             theirs = theirs.to(ours.device)
             ours.copy_(theirs if exactly else torch.where(ours.to(theirs) == theirs, ours, theirs))
 
-    @property
-    def holds_loaded_average(self) -> bool:
-        return any(pair.copy.slot_id in self._loaded for pair in self._plan.tracked_from_live.pairs)
+    def forget_recent_loads(self) -> None:
+        """Mark the beginning of a load that may write both the teacher and the average."""
+        self._recent_loads.clear()
 
-    def names_just_loaded(self) -> set[str]:
-        """Return the model's names of the teacher tensors that the current load wrote."""
-        return {self._pairs[at].original.name for at in self.just_loaded if at in self._pairs}
+    def recently_loaded_names(self) -> set[str]:
+        """Return the names that were loaded into the teacher since `forget_recent_loads`."""
+        return {pair.original.name for pair in self.pairs_at(self._recent_loads)}
 
-    def fingerprints(self, slot_ids: Collection[SlotId]) -> Mapping[SlotId, object]:
-        """Of the averaged parameters among these, for telling whether a write changes them."""
-        copies = (pair.copy for pair in self._plan.tracked_from_live.pairs)
-        return fingerprint_parameters(copy for copy in copies if copy.slot_id in slot_ids)
+    def fingerprints(self, names: Collection[str]) -> Mapping[SlotId, object]:
+        """Hash the teacher's averaged parameters among `names`, to see if a write changes them."""
+        tracked = self._plan.tracked_from_live.pairs
+        return fingerprint_parameters(pair.copy for pair in tracked if pair.original.name in names)
 
-    # Writing it between steps
+    def remember_values(self, originals: Iterable[Entry]) -> None:
+        """Hash what we have just copied, so that a write through `.data` can be found."""
+        self._detector.remember(pair.copy for pair in self._writable_pairs(originals))
+
+    def end_start(self) -> None:
+        """Take in any write through `.data`, with no host wait, and stop looking for them."""
+        self._shadow.finish()
+        for pair in self._plan.from_shadow.pairs:
+            if self._detector.remembers(pair.copy) and not self.is_given_up:
+                self._adopt(pair)
+        self._detector.forget_all()
+
+    # Writing it between updates
 
     def rewriting(self) -> AbstractContextManager[None]:
-        """Around any write to the teacher."""
+        """Return the context for any write to the teacher that is no update."""
         self._plan.scan.fsdp.reshard()
         return self._plan.scan.rewriting(self._plan.needing_care)
 
-    def follow(self, originals: Iterable[Entry]) -> None:
-        """The model's `originals` have new values. They go where nobody has loaded others."""
-        pairs = [
-            pair for entry in originals for pair in self._plan.by_original.get(entry.slot_id, ())
-        ]
-        pairs = [pair for pair in pairs if self._follows_live(pair)]
-        if not pairs or self._taken_by_newer or swap.holds_any(pair.copy for pair in pairs):
-            return
-        # A load comes module by module. All of the teacher is looked at for its first module only.
-        slot_ids = {pair.copy.slot_id for pair in pairs}
-        were_checked = slot_ids <= self._checked
-        self.notice_loads(among=pairs if were_checked else None)
-        if not were_checked:
-            self._checked = set(self._pairs)
-        self._checked -= slot_ids
-        self._write(filter(self._follows_live, pairs))
+    def _writable_pairs(self, originals: Iterable[Entry]) -> list[Pair]:
+        by_original = self._plan.by_original
+        pairs = [pair for entry in originals for pair in by_original.get(entry.slot_id, ())]
+        if self.is_given_up or swap.holds_any(pair.copy for pair in pairs):
+            return []
+        return pairs
 
-    def _follows_live(self, pair: Pair) -> bool:
-        record = self._shadow.by_name.get(pair.original.name)
-        return record.follows_live if record else pair.copy.slot_id not in self._loaded
+    def copy_live(self, originals: Iterable[Entry]) -> None:
+        """Copy these tensors of the model into the teacher."""
+        if pairs := self._writable_pairs(originals):
+            self._write({pair: pair.original.present for pair in pairs})
 
-    def write_all(self) -> None:
-        """After the average was made, reset or loaded."""
-        if self._plan.shadow_tensors is not self._shadow.tensors:
-            self._replan()
+    def write_all(self, following: Sequence[Entry]) -> None:
+        """Copy the model's `following` tensors, and the averages of all other tracked ones."""
+        averages = self._shadow.tensors
+        sources: dict[Pair, Tensor | None] = {}
+        for pair in self._plan.tracked_from_live.pairs:
+            sources[pair] = averages[pair.original.name]
+        for pair in self._writable_pairs(following):
+            sources[pair] = pair.original.present
+        self._write(sources)
         self._detector.forget_all()
-        self._checked = set()
-        tracked = self._shadow.tensors
-        self._write(
-            p for p in self._plan.pairs if p.original.name in tracked or self._follows_live(p)
-        )
+        self.remember_values(following)
 
-    def _write(self, pairs: Iterable[Pair], values: Mapping[str, Tensor] | None = None) -> None:
-        """Each tensor is looked up anew, since the model may be in the middle of a load."""
-        pairs, copies = list(pairs), []
+    def _write(self, sources: Mapping[Pair, Tensor | None]) -> None:
+        """Write each pair's source into the teacher.
+
+        In the middle of a load, a tensor may be gone or unsharded. It is left out.
+        """
+        copies = []
         with self.rewriting():
-            for pair in pairs:
-                copy, original = pair
-                follows = self._follows_live(pair)
-                source = (
-                    original.present if follows else (values or self._shadow.tensors)[original.name]
-                )
-                into = copy.present
+            for pair, source in sources.items():
+                into = pair.copy.present
                 if source is not None and into is not None and sharded_alike(into, source):
                     copies.append((dtensor.local(into), dtensor.local(source)))
-                    self._frozen_written[copy.slot_id] = _state_of(pair)
+                    self._frozen_written[pair.copy.slot_id] = _state_of(pair)
             overwriting.overwrite_all(copies)
-        self._detector.remember(p.copy for p in pairs if self._follows_live(p))
-
-    def after_reset(self, keeps_just_loaded: bool) -> None:
-        self._loaded &= self.just_loaded if keeps_just_loaded else set()
-
-    def after_average_loaded(self, lagging: Mapping[str, Tensor] | None, kept: set[str]) -> None:
-        """`kept` are the names that the teacher wins. For `lagging`, see `lagging()`."""
-        if self._plan.shadow_tensors is not self._shadow.tensors:
-            self._replan()
-        self._take([pair for pair in self._plan.pairs if pair.original.name in kept])
-        self._loaded -= {pair.copy.slot_id for pair in self._plan.tracked_from_live.pairs}
-        untracked = [pair for pair in self._plan.from_live.pairs if pair.original.name not in kept]
-        if lagging is None:
-            self._loaded -= {pair.copy.slot_id for pair in untracked}
-        else:
-            saved = [pair for pair in untracked if pair.original.name in lagging]
-            self._loaded |= {pair.copy.slot_id for pair in saved}
-            self._write(saved, lagging)
 
     def lagging(self) -> dict[str, Tensor]:
-        """The tensors that are copied from the model at updates, by the model's names.
+        """Return the teacher's tensors that are not averaged, but copied at each update.
 
         If not every step is an update, they lag behind the model, and a resume needs them.
         """
@@ -281,45 +281,49 @@ class Teacher:
             if original.present is not None and (original.is_buffer or original.requires_grad)
         }
 
-    # Writing it at a step
+    def write_lagging(self, saved: Mapping[str, Tensor]) -> list[str]:
+        """Put back what `lagging()` gave. Return the names that were written."""
+        pairs = [pair for pair in self._plan.from_live.pairs if pair.original.name in saved]
+        if pairs:
+            self._write({pair: saved[pair.original.name] for pair in pairs})
+        return [pair.original.name for pair in pairs]
 
-    def end_of_start(self) -> None:
-        """At the first step, which must not make the host wait."""
-        for pair in self._plan.from_shadow.pairs:
-            if self._detector.remembers(pair.copy):
-                self._adopt(pair)  # a write through .data
-        self._detector.forget_all()
+    # Writing it at an update
 
-    def update(self, update_shadow: Callable[[], Collection[str]] | None) -> None:
-        """Run `update_shadow`, and copy its result into the teacher.
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Surround an update, which may write the teacher as the shadow's storage too."""
+        with self._plan.scan.rewriting(self._plan.needing_care):  # `find_loads` has resharded it
+            yield
+        self._plan.note_update()
 
-        `update_shadow` returns the names that it has copied into the teacher by itself. It is None
-        before `start_step`, when the average is the live model.
+    def refresh_from_shadow(self, but_for: Collection[str], kept_frozen: Collection[str]) -> None:
+        """Copy the averages, except those in `but_for`, and the model's other tensors."""
+        self._shadow.finish()
+        self._plan.from_shadow.run(but_for)
+        self._refresh_untracked(kept_frozen)
+
+    def refresh_from_live(self, kept_frozen: Collection[str]) -> None:
+        """Copy the model, which is the average before `start_step`."""
+        self._shadow.finish()
+        self._plan.tracked_from_live.run()
+        self._refresh_untracked(kept_frozen)
+
+    def _refresh_untracked(self, kept_frozen: Collection[str]) -> None:
+        """Copy buffers and trained parameters, and the frozen parameters that have changed.
+
+        `kept_frozen` were loaded into the teacher. They stay until the model's change again.
         """
-        with self._plan.scan.rewriting(self._plan.needing_care):  # `prepare` has resharded it
-            copied = update_shadow() if update_shadow else ()
-            if self._plan.shadow_tensors is not self._shadow.tensors:
-                self._replan()
-            plan = self._plan
-            self._shadow.finish()
-            if update_shadow:
-                plan.from_shadow.run(but_for=copied)
-            else:
-                plan.tracked_from_live.run()
-            plan.from_live.run()
-            if plan.is_new or self._loaded:
-                self._write_changed_frozen()
-        plan.note_update()
-        self._loaded = set()
-
-    def _write_changed_frozen(self) -> None:
-        """One that was loaded into the teacher stays, until the model's changes at a later step."""
+        self._plan.from_live.run()
+        if not (self._plan.is_new or kept_frozen):
+            return  # a change of a frozen tensor would have called for a new plan
         for pair in self._plan.frozen:
             copy, original = pair
-            has_changed = self._frozen_written.get(copy.slot_id) != _state_of(pair)
-            if has_changed and copy.slot_id not in self._loaded:
+            state = _state_of(pair)
+            is_kept = original.name in kept_frozen and copy.slot_id in self._frozen_written
+            if self._frozen_written.get(copy.slot_id) != state and not is_kept:
                 overwriting.overwrite(dtensor.local(copy.tensor), dtensor.local(original.tensor))
-            self._frozen_written[copy.slot_id] = _state_of(pair)
+            self._frozen_written[copy.slot_id] = state
 
 
 def _state_of(pair: Pair) -> object:

@@ -6,6 +6,15 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 
+class Update(NamedTuple):
+    """One update of a whole shadow."""
+
+    decay: float
+    step: int  # it seeds the rounding of a 16-bit shadow
+    number: int  # it rises by 1 with each update, and seeds the dither
+    overlap: bool  # whether an offloaded update may go on reading the weights after it returns
+
+
 class Move(NamedTuple):
     """One update: `shadow.lerp_(live * gain, weight)`."""
 

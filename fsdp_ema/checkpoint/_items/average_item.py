@@ -24,7 +24,7 @@ class AverageItem(Item):
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
         reader, average = plan.reader, self._average
-        loading.begin_checkpoint_load(average)
+        average.begin_checkpoint_load()
         if f"{key}.meta" not in reader:
             if reader.has(key):
                 raise EMAError(

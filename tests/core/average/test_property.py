@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,10 +25,12 @@ from torch import nn
 
 from accelerator import on_an_accelerator
 from fsdp_ema import EMA, checkpoint
+from fsdp_ema._core.hooks import global_hook
 from fsdp_ema.posthoc import PostHocEMA, fitting
 from fsdp_ema.posthoc.snapshot import Profile
 from fsdp_ema.schedules import Power
 from reference import assert_close, assert_same, read_export
+from spies import no_automatic_collection
 
 NAMES = "0", "1", "2"
 KEPT, WANTED = Power(0.1), Power(0.2)
@@ -41,8 +44,8 @@ def schedule(n):
 class Rule:
     """One average on plain numbers. `live` and `frozen` are the model's, and shared."""
 
-    def __init__(self, live, frozen, schedule, start=0, every=1):
-        self.live, self.frozen = live, frozen
+    def __init__(self, live, frozen, schedule, start=0, every=1, has_target=False):
+        self.live, self.frozen, self.has_target = live, frozen, has_target
         self.schedule, self.start, self.every = schedule, start, every
         self.shadow = {}
         self.reset(0)
@@ -55,7 +58,12 @@ class Rule:
     def before_optimizer_step(self):
         if self.is_starting and self.step >= self.origin:
             self.shadow |= {name: self.live[name] for name in self.following}
-            self.join()
+            if self.is_new:
+                self.join()
+            if self.has_target:
+                self.following = set()
+        if self.has_target:
+            self.is_starting = False
 
     def join(self):
         joining = set(NAMES) - self.frozen - self.shadow.keys()
@@ -65,6 +73,10 @@ class Rule:
     def update(self, step, decay=None):
         passed = [n for n in range(self.step + 1 - self.origin, step + 1 - self.origin) if n >= 0]
         due = [n for n in passed if n % self.every == 0]
+        passes_the_start = 0 in due and step > self.origin
+        if passes_the_start and self.shadow.keys() - self.following:  # given weights outlast it
+            self.shadow |= {name: self.live[name] for name in self.following}
+            due.remove(0)
         if 0 in due:
             self.mix(0)
         elif due:
@@ -79,7 +91,7 @@ class Rule:
     def reset(self, step):
         self.mix(0)
         self.step, self.origin, self.updates = step, max(self.start, step), 0
-        self.is_starting, self.following = True, set(self.shadow)
+        self.is_starting, self.is_new, self.following = True, True, set(self.shadow)
 
     def average(self):
         return self.live | {k: v for k, v in self.shadow.items() if k not in self.following}
@@ -95,6 +107,7 @@ class Rule:
         tracked = (self.shadow.keys() - joining) | shadow.keys()
         self.is_starting, self.following = True, tracked if is_live else tracked - shadow.keys()
         self.shadow = shadow | {name: self.live[name] for name in self.following}
+        self.is_new = is_live
 
 
 def tensors(numbers):
@@ -145,12 +158,12 @@ class Machine(RuleBasedStateMachine):
         self.emas = self.ema, self.second, self.posthoc.emas[0.1]
         start, every = self.options["start_step"], self.options["update_every"]
         self.rules = [
-            Rule(self.live, self.frozen, schedule, start, every),
+            Rule(self.live, self.frozen, schedule, start, every, has_target=True),
             Rule(self.live, self.frozen, lambda n: 0.75),
             Rule(self.live, self.frozen, KEPT),
         ]
         self.snapshots = {}  # by step: the origin, and the whole averaged model
-        self.in_target, self.awaits_step = dict(self.live), True
+        self.in_target, self.lagging = dict(self.live), set()
         self.state = {"model": self.model, "ema": self.ema, "more": {"second": self.second}}
         self.state["posthoc"] = self.posthoc
 
@@ -165,18 +178,34 @@ class Machine(RuleBasedStateMachine):
         attaching = [] if self.handles else [self.ema, self.second, self.posthoc]
         self.handles = [each.attach(self.optimizer, overlap=overlap) for each in attaching]
 
+    def step_the_optimizer(self, value):
+        first = self.rules[0]
+        if first.is_starting and first.step >= first.origin:
+            self.in_target |= {name: first.average()[name] for name in self.target_follows}
+        for each in self.rules:
+            each.before_optimizer_step()
+        self.optimizer.step(to=numbers(value))
+        self.live.update(numbers(value))
+
+    @property
+    def target_follows(self):
+        """The names for which the target takes the model's loads."""
+        first = self.rules[0]
+        return set(NAMES) - self.lagging if first.is_starting else set()
+
+    @precondition(lambda self: not self.handles)
+    @rule(steps=st.lists(values, min_size=1, max_size=3))
+    def step_with_no_update(self, steps):
+        for value in steps:
+            self.step_the_optimizer(value)
+
     @rule(value=values, jump=st.sampled_from([None, None, None, 0, 2, 5]),
           decay=st.sampled_from([None, None, None, 0, 0.25, 1]))  # fmt: skip
     def train(self, value, jump, decay):
         first, *others = self.rules
         if self.handles:
             jump = decay = None
-        for each in self.rules:
-            each.before_optimizer_step()
-        if first.is_starting and first.step >= first.origin:
-            self.in_target = first.average()
-        self.optimizer.step(to=numbers(value))
-        self.live.update(numbers(value))
+        self.step_the_optimizer(value)
         step, updates, waited = (
             first.step + (1 if jump is None else jump),
             first.updates,
@@ -187,7 +216,6 @@ class Machine(RuleBasedStateMachine):
             self.second.update(), self.posthoc.update()
         counts = step > first.step
         first.update(step, decay)
-        self.awaits_step &= not counts
         if counts and (waited or first.updates > updates):
             self.in_target = first.average()
         for each in others:
@@ -220,7 +248,7 @@ class Machine(RuleBasedStateMachine):
         self.emas[which].reset(step)
         self.rules[which].reset(self.rules[which].step if step is None else step)
         if which == 0:
-            self.in_target, self.awaits_step = dict(self.live), True
+            self.in_target, self.lagging = dict(self.live), set()
         if which == 2:
             self.snapshots = {at: s for at, s in self.snapshots.items() if at <= self.rules[2].step}
 
@@ -233,8 +261,7 @@ class Machine(RuleBasedStateMachine):
         self.live.update(numbers(value))
         for each in self.rules:
             each.shadow |= {name: self.live[name] for name in each.following}
-        if self.awaits_step:
-            self.in_target = self.rules[0].average()
+        self.in_target |= {name: self.rules[0].average()[name] for name in self.target_follows}
 
     @rule(name=st.sampled_from(NAMES))
     def freeze_or_unfreeze(self, name):
@@ -245,19 +272,23 @@ class Machine(RuleBasedStateMachine):
     def save(self):
         checkpoint.save(self.state, self.folder, step=self.ema.step, keep=1)
         rules = [each.saved() for each in self.rules]
-        self.saved = copy.deepcopy((self.live, rules, self.snapshots))
+        untracked = set(NAMES) - self.frozen - self.rules[0].shadow.keys()
+        stores_them = self.options["update_every"] > 1 and not rules[0][-1]
+        lagging = {name: self.in_target[name] for name in untracked if stores_them}
+        self.saved = copy.deepcopy((self.live, rules, self.snapshots, lagging))
 
     @precondition(lambda self: self.saved)
     @rule(restart=st.booleans())
     def load(self, restart):
         if restart:
             self.build()
-        live, rules, self.snapshots = copy.deepcopy(self.saved)
+        live, rules, self.snapshots, lagging = copy.deepcopy(self.saved)
         assert checkpoint.resume(self.state, self.folder, missing_ema="reset") == rules[0][1]
         self.live.update(live)
         for each, saved in zip(self.rules, rules, strict=True):
             each.load(saved)
-        self.in_target, self.awaits_step = self.rules[0].average(), True
+        self.lagging = lagging.keys() - self.frozen
+        self.in_target = self.rules[0].average() | {name: lagging[name] for name in self.lagging}
 
     @rule()
     def export(self):
@@ -309,7 +340,9 @@ def run_machine(machine, examples):
     options["suppress_health_check"] = list(HealthCheck)
     options["phases"] = [Phase.generate]  # shrinking a failure takes minutes
     drawn = settings(max_examples=examples, stateful_step_count=30, **options)
-    run_state_machine_as_test(machine, settings=drawn)
+    # Dropped averages stay uncollected, and one that still counted would soon stop the optimizer.
+    with no_automatic_collection(), patch.object(global_hook, "MOST_STEPS_UNAVERAGED", 3):
+        run_state_machine_as_test(machine, settings=drawn)
 
 
 def test_drawn_calls():

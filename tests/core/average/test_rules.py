@@ -62,10 +62,11 @@ class Rules:
         is_live = self.own.isdisjoint(TRACKED)
         return self.average(), lagging, is_live, self.step, self.reset_step, self.has_begun
 
-    def load_average(self, saved):
+    def load_average(self, saved, along_with=()):
+        """`along_with` are the target's tensors that the same `resume` has loaded."""
         average, lagging, is_live, self.step, self.reset_step, self.has_begun = saved
         is_live |= not self.has_begun and self.step > self.reset_step
-        self.own -= {*TRACKED, *COPIED}
+        self.own -= {*TRACKED, *COPIED} - set(along_with).intersection(COPIED)
         if not is_live:
             self.load_target(average)
             self.load_target(lagging if self.every > 1 or isinstance(self.decay, Window) else {})
@@ -83,12 +84,21 @@ class Rules:
         n = self.step - max(self.start, self.reset_step)
         return None if n % self.every else self.decay**self.every
 
-    def train(self, values):
+    def step_the_optimizer(self, values):
         if self.is_starting and self.has_begun:
             self.follow(set(NAMES) - {"buffer"})  # the start is just before the optimizer's step
+            self.own |= set(TRACKED)
         self.live |= values
-        self.step, self.is_starting = self.step + 1, False
+        self.is_starting = False
+
+    def update(self, steps=1):
+        """Only a constant decay at every step is given more than one step."""
+        self.step += steps
         decay = self.next_decay()
+        passes_the_start = steps > 1 and not self.has_begun and self.step > self.start
+        if passes_the_start and not self.own.isdisjoint(TRACKED):
+            self.follow(TRACKED)
+            decay = self.decay
         if decay is not None or not self.has_begun:
             self.has_begun = decay is not None
             for name in NAMES[:-1]:
@@ -140,8 +150,11 @@ class Run:
         self.model, self.target = make(50.0), make(60.0)
         stored = self.draw.choice([None, False])
         options = {"target": self.target, "exclude": "excluded", "store_in_target": stored}
-        self.ema = EMA(self.model, **options, **self.settings)
+        start_from = self.draw.choice(["model", "model", "target"])
+        self.ema = EMA(self.model, **options, **self.settings, start_from=start_from)
         self.rules = Rules(dict.fromkeys(NAMES, 50.0), **self.settings)
+        if start_from == "target":
+            self.rules.load_target(dict.fromkeys(NAMES, 60.0))
 
     def numbers(self, names):
         return {name: self.draw.choice([0.0, 50.0, self.draw.random()]) for name in names}
@@ -174,8 +187,16 @@ class Run:
         optimizer, values = Setter(self.model), self.numbers(NAMES[:-1])
         handle = self.ema.attach(optimizer) if self.draw.random() < 0.5 else None
         optimizer.step(to=values)
-        handle.remove() if handle else self.ema.update()
-        self.rules.train(values)
+        can_jump = not handle and (self.rules.decay, self.rules.every) == (0.75, 1)
+        steps = self.draw.choice([1, 2, 9]) if can_jump else 1
+        handle.remove() if handle else self.ema.update(step=self.ema.step + steps)
+        self.rules.step_the_optimizer(values)
+        self.rules.update(steps)
+
+    def step_with_no_update(self):
+        values = self.numbers(NAMES[:-1])
+        Setter(self.model).step(to=values)
+        self.rules.step_the_optimizer(values)
 
     def reset(self):
         self.ema.reset()
@@ -214,12 +235,14 @@ class Run:
             if how == "one by one":
                 dcp.load(self.state([key]), checkpoint_id=path)
             if key == "ema":
-                self.rules.load_average(average)
+                has_target = how == "resume" and not set(keys).isdisjoint("az")
+                self.rules.load_average(average, NAMES if has_target else ())
             else:
                 self.rules.load_model(live) if key == "model" else self.rules.load_target(target)
 
     def go(self):
         calls = ["train"] * 3 + ["load_model", "load_target", "resume", "save", "read", "reset"]
+        calls += ["step_with_no_update"] * 2
         done = []
         for _ in range(14):
             done.append(self.draw.choice(calls))
