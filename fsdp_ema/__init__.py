@@ -9,12 +9,13 @@ from ._core.hooks.attach import Handle
 from ._core.model.filters import Filter
 from ._version import __version__
 from .ema import EMA
-from .errors import EMAError
+from .errors import EMAError, EMAWarning
 from .schedules import Schedule
 
 __all__ = [
     "EMA",
     "EMAError",
+    "EMAWarning",
     "Filter",
     "Handle",
     "Schedule",

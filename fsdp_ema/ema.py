@@ -261,13 +261,22 @@ class EMA(HasAverage, Stateful):
                 optimizers may then write the weights.
 
         Returns:
-            A handle whose `remove()` detaches.
+            A handle whose `remove()` does what `detach()` does.
 
         Raises:
-            ValueError: There is no optimizer, or one is listed twice.
+            ValueError: There is no optimizer, one is listed twice, or none holds an averaged
+                parameter. If they train master copies, call `update()` in place of this.
             EMAError: The average is attached already.
         """
         return Handle([self._average], optimizers, overlap)
+
+    def detach(self) -> None:
+        """Undo `attach()`. If the average is not attached, do nothing.
+
+        Raises:
+            EMAError: A trainer is stepping the average.
+        """
+        self._average.detach()
 
     def reset(self, step: int | None = None) -> None:
         """Start the average and its schedule again from the live weights, as a new one would.

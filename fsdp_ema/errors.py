@@ -1,4 +1,4 @@
-"""The exceptions that the package raises, and its one way to warn."""
+"""The exceptions that the package raises, and its warnings."""
 
 import inspect
 import warnings
@@ -23,9 +23,13 @@ class NewerFormat(EMAError):
     """Stored by a later release. Unlike damage, this is never passed over."""
 
 
+class EMAWarning(UserWarning):
+    """A call that was done, with a result that may not be what was meant."""
+
+
 def warn(message: str) -> None:
-    """Give a `UserWarning` that points at the user's own line."""
+    """Give an `EMAWarning` that points at the user's own line."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, EMAWarning, stacklevel=level)

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing import start_processes
 from tqdm import tqdm
 
-from bench import counted, gpu, memory, precision, report, scale, speed, teachers, writing
+from bench import counted, gpu, hooks, memory, precision, report, scale, speed, teachers, writing
 from bench.measure import Row, Setup
 
 # Each case with its world size. Above 2, one rank runs on the fake process group.
@@ -26,6 +26,8 @@ CASES = {
     "float32": (speed.float32, 2),
     "bfloat16": (speed.bfloat16, 2),
     "tiny": (speed.tiny, 2),
+    "hooks": (hooks.optimizer_steps, 2),
+    "hooks_per_parameter": (hooks.optimizer_for_each_parameter, 1),
     "teacher": (teachers.teacher, 2),
     "frozen": (teachers.mostly_frozen, 2),
     "swap": (teachers.swap, 2),

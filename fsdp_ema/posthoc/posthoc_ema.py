@@ -156,6 +156,11 @@ class PostHocEMA(Item, Stateful):
         averages = list(self._averages.values())
         return Handle(averages, optimizers, overlap, lambda: self._snapshot_if_due(self.step - 1))
 
+    def detach(self) -> None:
+        """Undo `attach()`. If the averages are not attached, do nothing."""
+        for ema in self.emas.values():
+            ema.detach()
+
     def reset(self, step: int | None = None) -> None:
         """Start all the averages again from the live weights.
 

@@ -22,6 +22,7 @@ def public_calls():
             "Url",
             "WeightStream",
             "EMAError",
+            "EMAWarning",
             "Filter",
             "Schedule",
         }:

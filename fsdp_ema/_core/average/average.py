@@ -1,7 +1,6 @@
 """`Average`: the object behind each `EMA`, which steps, resets and reads the average."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
@@ -22,7 +21,9 @@ from ..teacher.teacher import TeacherSettings
 from ..torch import comparing, dtensor, overwriting, tensors
 from ..update.interface import Update
 from . import stored_form
+from .attachment import Attachment
 from .life_cycle import Phase
+from .optimizer_log import OptimizerLog
 from .step_rule import Counters, StepRule
 from .stored_form import Settings
 from .tracker import LoadedTensors, Tracker
@@ -61,8 +62,7 @@ class Average:
         rule: Counts the steps, and turns each into a decay.
         shadow: Holds the averaged tensors.
         tracker: Carries out each event of the life cycle on the shadow and any teacher.
-        attached_optimizers: The optimizers that the average is attached to, and their proxies.
-        optimizer_steps: The steps of each optimizer since the average's own last step. See
+        optimizer_log: Counts the optimizers' steps since the average's own last step. See
             [Note: the steps].
     """
 
@@ -70,8 +70,8 @@ class Average:
         self.rule, self.shadow = rule, shadow
         others = [other.tracker for other in all_averages]
         self.tracker: Tracker = Tracker(shadow, teacher, others)
-        self.attached_optimizers: list[object] = []
-        self.optimizer_steps: Counter[Hashable] = Counter()
+        self.optimizer_log = OptimizerLog(shadow)
+        self._attachment: Attachment | None = None
         self._revision = 0
         self._revision_at_start = 0  # at the making, or at the last reset or load
         self._on_step_set: Callable[[int], None] | None = None
@@ -127,8 +127,18 @@ class Average:
         return self.tracker.life.has(Phase.FOLLOWING)
 
     @property
+    def has_lost_its_teacher(self) -> bool:
+        """Whether a newer average has taken over the teacher."""
+        return self.tracker.teacher is not None and self.tracker.teacher.is_given_up
+
+    @property
+    def attachment(self) -> Attachment | None:
+        attachment = self._attachment
+        return None if attachment is None or attachment.has_ended else attachment
+
+    @property
     def is_attached(self) -> bool:
-        return bool(self.attached_optimizers)
+        return self.attachment is not None
 
     def averaged_steps(self, step: int) -> int:
         """Return how many steps since the `origin` the average has taken in by `step`."""
@@ -167,6 +177,19 @@ class Average:
         """Never track the tensors of the model that `other` writes as its teacher."""
         self.shadow.selection.reserve(other.shadow.selection.reserved)
 
+    def attach(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self.optimizer_log.forget_steps()
+
+    def detach(self) -> None:
+        if attachment := self.attachment:
+            if attachment.is_by_trainer:
+                raise EMAError(
+                    "A trainer is stepping this EMA, so it cannot be detached before training "
+                    "ends. To hold the average still, set ema.decay = 1."
+                )
+            attachment.end()
+
     def on_step_set(self, listener: Callable[[int], None]) -> None:
         """Tell `listener` the new step after each reset or load. It may be an earlier step."""
         self._on_step_set = listener
@@ -191,6 +214,11 @@ class Average:
         self.tracker.prepare_teacher()
         return scan
 
+    def live_tensors_to_average(self) -> list[Tensor]:
+        """Return the model's tensors that are averaged, or will be once they are unfrozen."""
+        entries = filter(self.shadow.selection.allows, self.shadow.scan().entries)
+        return [tensor for entry in entries for tensor in entry.tensors]
+
     # Refusals
 
     def is_for(self, model: Model) -> bool:
@@ -208,7 +236,7 @@ class Average:
         if self.is_attached:
             raise EMAError(
                 "This EMA is attached to an optimizer, so update() would count the step twice. "
-                "Drop the call, or detach with remove() on the handle that attach() returned."
+                "Drop the call, or call detach() first."
             )
 
     def require_ready(self, action: str) -> None:
@@ -224,6 +252,14 @@ class Average:
                     "this step's decay, and count no step. Leave the EMA unattached, and call "
                     "update() after each replay."
                 )
+
+    def is_ready(self) -> bool:
+        """Tell whether `require_ready` would pass."""
+        try:
+            self.require_ready("go on")
+        except EMAError:
+            return False
+        return True
 
     # Stepping and resetting
 
@@ -254,7 +290,7 @@ class Average:
             tracker.skip_update()
         rule.advance_to(step, decay)
         self._revision += 1
-        self.optimizer_steps.clear()
+        self.optimizer_log.forget_steps()
 
     def _prepare_step(self, step: int, given_decay: float | None) -> float | None:
         """Do all that can refuse the move to `step`, and return its decay.
@@ -264,16 +300,17 @@ class Average:
         """
         rule, tracker = self.rule, self.tracker
         decay = rule.decay_for(step, given_decay)
-        is_first_step = rule.was_never_updated
-        if decay is not None or rule.waiting or is_first_step or self.follows_the_model:
+        is_first_step, is_waiting = rule.was_never_updated, rule.waiting
+        if decay is not None or is_waiting or is_first_step or self.follows_the_model:
             tracker.prepare_teacher()
-        if rule.passes_over_start(step):
+        is_jump_over_start = is_waiting and step > rule.first_copy
+        if is_jump_over_start:
             tracker.notice_teacher_loads()
             if tracker.holds_given_weights():  # they take the place of the copy at `start_step`
                 decay = rule.decay_once_started(step, given_decay)
                 tracker.pass_over_start()
         if is_first_step and tracker.holds_given_weights():
-            is_skipped = decay is None and not rule.passes_over_start(step)
+            is_skipped = decay is None and not is_jump_over_start
             if (rule.next_decay() if is_skipped else decay) == 0:
                 warn_of_replaced_weights()
         return decay
@@ -328,7 +365,7 @@ class Average:
         self._refitted = {}
         self._revision += 1
         self._revision_at_start = self._revision
-        self.optimizer_steps.clear()
+        self.optimizer_log.forget_steps()
         if self._on_step_set:
             self._on_step_set(self.rule.step)
 
@@ -366,10 +403,8 @@ class Average:
         self.warn_if_left_behind(scan)
         values = self.model_values(scan)
         applied = Swap(self, scan, values, self.shadow.tensors, backup_device)
-        if self.attached_optimizers:
-            applied.afterwards.append(
-                optimizer_modes.put_off_mode_switches(self.attached_optimizers)
-            )
+        if attachment := self.attachment:
+            applied.afterwards.append(optimizer_modes.put_off_mode_switches(attachment.optimizers))
         return applied
 
     def finish_interrupted_swaps(self) -> None:

@@ -133,6 +133,11 @@ class LifeCycle:
         phases = (self._usual, *self._others)
         return any(_transition(event, phase).copies_live for phase in phases)
 
+    def is_affected_by(self, event: Event) -> bool:
+        """Tell whether `event` does anything to any tensor. In mid-run, no step's event does."""
+        row = TRANSITIONS[event]
+        return self._usual in row or not row.keys().isdisjoint(self._others)
+
     def apply(self, event: Event, names: Iterable[str] | None = None) -> None:
         """Move these tensors, or all, to the phases that `event` leads to."""
         if names is not None:

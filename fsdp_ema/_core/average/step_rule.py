@@ -128,10 +128,6 @@ class StepRule:
             )
         return step
 
-    def passes_over_start(self, step: int) -> bool:
-        """Tell whether moving to `step` is a jump from before `first_copy` to after it."""
-        return self.waiting and step > self.first_copy
-
     def decay_for(self, step: int, given: float | None) -> float | None:
         """Return the decay to apply on moving to `step`: 0 is a copy, and None is no work."""
         if self.waiting:
@@ -171,7 +167,7 @@ class StepRule:
 
     def advance_to(self, step: int, decay: float | None) -> None:
         # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
-        is_the_start = self.waiting and decay == 0 and not isinstance(self.schedule, Window)
+        is_the_start = decay == 0 and self.waiting and not isinstance(self.schedule, Window)
         if decay is not None and not is_the_start:
             self._asked_ahead = {}
             self.num_updates += 1

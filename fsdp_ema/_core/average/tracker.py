@@ -231,6 +231,8 @@ class Tracker:
     # The average counts a step. Each of these needs `prepare_teacher` first.
 
     def _pass_through(self, event: Event) -> None:
+        if not self.life.is_affected_by(event):
+            return
         if self.life.copies_any(event):
             self._make_copies(event, self.shadow.tracked(self.rescan()))
         self._apply_to_all(event)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ..._base.arguments import choice
 from ...errors import EMAError, warn
-from ..average.average import Average
+from ..average.attachment import Attachment
+from ..average.average import Average, all_averages
 from ..torch import step_internals
-from .dummy_steps import is_dummy_step
-from .global_hook import optimizer_identity
+from .dummy_steps import closure_of, is_dummy_step
 from .optimizers import each_optimizer, holding_averaged, unwrap_optimizer, with_proxies
 
 
@@ -37,62 +38,48 @@ class Handle:
         if any(average.is_attached for average in averages):
             raise EMAError(
                 "This EMA is already attached, and would be updated twice a step. List all "
-                "optimizers in one attach(), or call remove() on the first handle."
+                "optimizers in one attach(), or call detach() first."
             )
         self._overlap = choice("overlap", overlap, False, True)
-        if averages[0].shadow.tensors and not holding_averaged(averages[0], optimizers):
-            warn(
-                "The optimizer holds none of the averaged parameters, so the average would follow "
-                "the steps of another network. Attach the optimizer that trains this model, made "
-                "after fully_shard(). If this one trains master copies of it, all is well."
-            )
-        self._averages, self._after_update, self._last = averages, after_update, optimizers[-1]
-        self._listed = optimizers
+        _require_averaged_parameter(averages[0], optimizers)
+        _detach_replaced_averages(optimizers)
+        self._averages, self._after_update = averages, after_update
+        self._last = optimizers[-1]
+        # The optimizers, until their first step has checked them once more.
+        self._to_check: Sequence[Optimizer] = optimizers
         self._dummy = self._in_container = self._due = False
-        self._hooks: list[Any] = []
+        hooks = []
         for optimizer in filter(step_internals.takes_step_hooks, optimizers):
-            self._hook(optimizer, self._before_step, self._after_step)
+            hooks += _hook(optimizer, self._before_step, self._after_step)
         outermost = given
         while isinstance(outermost, list | tuple):
             outermost = unwrap_optimizer(outermost[-1])
         if outermost is not self._last and step_internals.takes_step_hooks(outermost):
-            self._hook(outermost, self._enter_container, self._leave_container)
+            hooks += _hook(outermost, self._enter_container, self._leave_container)
+        self._attachment = Attachment(with_proxies(given), hooks)
         for average in averages:
-            average.attached_optimizers = list(with_proxies(given))
-
-    def _hook(
-        self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]
-    ) -> None:
-        first = optimizer.register_step_pre_hook(torch.compiler.disable(before))
-        # Ahead of the user's hooks, which may write the weights or make the optimizer's state.
-        first.hooks_dict_ref().move_to_end(first.id, last=False)
-        self._hooks += first, optimizer.register_step_post_hook(torch.compiler.disable(after))
+            average.attach(self._attachment)
 
     def remove(self) -> None:
         """Detach. Calling it again does nothing."""
-        for hook in self._hooks:
-            hook.remove()
-        for average in self._averages:
-            average.release_weights()
-            average.attached_optimizers = []
-            average.optimizer_steps.clear()
-        self._hooks, self._averages = [], []
+        self._attachment.end()
+        self._averages = []
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for average in self._averages:
             average.release_weights()
         if step_internals.is_nested_step(optimizer):
             return
-        self._dummy = is_dummy_step(optimizer, kwargs.get("closure", [*args, None][1]))
+        self._dummy = is_dummy_step(optimizer, closure_of(args, kwargs))
         if self._dummy:
             return
         for average in self._averages:
             average.require_ready("step the optimizer")
-            # The hook on all optimizers passes over one that trains master copies of the weights.
-            if average.follows_the_model and not any(
-                optimizer_identity(average, each) for each in self._listed
-            ):
-                average.before_optimizer_step(id(optimizer))
+        # `deepspeed.initialize` gives an optimizer other parameters, and it may come after
+        # `attach()`. The check scans the model, which FSDP2 would not survive in a backward pass.
+        if self._to_check and not step_internals.in_backward():
+            _require_averaged_parameter(self._averages[0], self._to_check)
+            self._to_check = ()
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._dummy or step_internals.is_nested_step(optimizer):
@@ -118,9 +105,50 @@ class Handle:
         self._update_if_due()
 
     def _update_if_due(self) -> None:
-        if self._due:
+        if self._due and not self._attachment.has_ended:
             self._due = False
             for average in self._averages:
                 average.advance(None, None, self._overlap)
             if self._after_update:
                 self._after_update()
+
+
+def _hook(
+    optimizer: Any, before: Callable[..., None], after: Callable[..., None]
+) -> list[RemovableHandle]:
+    first = optimizer.register_step_pre_hook(torch.compiler.disable(before))
+    # Ahead of the user's hooks, which may write the weights or make the optimizer's state.
+    first.hooks_dict_ref().move_to_end(first.id, last=False)
+    return [first, optimizer.register_step_post_hook(torch.compiler.disable(after))]
+
+
+def _require_averaged_parameter(average: Average, optimizers: Sequence[Optimizer]) -> None:
+    """Refuse optimizers that give no sign of when the model has its new weights."""
+    has_nothing_to_average = not average.tensors  # as a frozen stage of a pipeline
+    if has_nothing_to_average or holding_averaged(average, optimizers):
+        return
+    raise ValueError(
+        "The optimizer holds none of the averaged parameters, so attach() cannot know when the "
+        "model has its new weights. Attach the optimizer that trains this model, made after "
+        "fully_shard(). If this one trains master copies, as under DeepSpeed, do not attach it: "
+        "call update() after the step that writes the model, such as engine.step()."
+    )
+
+
+def _detach_replaced_averages(optimizers: Sequence[Optimizer]) -> None:
+    """Detach each older average of these optimizers whose target a newer one has taken over.
+
+    Its updates are refused, so it would stop the optimizers. That is what a notebook's cell leaves
+    behind when it is run again.
+    """
+    for average in list(all_averages):
+        attachment = average.attachment
+        if attachment is None or attachment.is_by_trainer or not average.has_lost_its_teacher:
+            continue
+        if any(map(attachment.lists, optimizers)):
+            attachment.end()
+            warn(
+                "An older average on this optimizer has lost its target to a newer one, so it is "
+                f"now detached, at step {average.counters.step}. To keep both, give each its own "
+                "target."
+            )

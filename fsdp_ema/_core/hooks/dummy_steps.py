@@ -1,5 +1,7 @@
 """Recognizing the `optimizer.step()` that torch takes only to make state to load into."""
 
+from collections.abc import Iterator, Mapping, Sequence
+
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,6 +16,15 @@ def _comes_from_backward(grad: Tensor) -> bool:
     return grad.untyped_storage().nbytes() > grad.nbytes
 
 
+def closure_of(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Return the closure among the arguments that a step hook gets. `args[0]` is the optimizer."""
+    return args[1] if len(args) > 1 else kwargs.get("closure")
+
+
+def _rates(optimizer: Optimizer) -> Iterator[float | Tensor]:
+    return (group.get("lr", 0) for group in optimizer.param_groups)
+
+
 def is_dummy_step(optimizer: Optimizer, closure: object) -> bool:
     """Whether a step only makes state to load into: no state, zero gradients and `lr=0`.
 
@@ -22,10 +33,9 @@ def is_dummy_step(optimizer: Optimizer, closure: object) -> bool:
     """
     if closure is not None or optimizer.state:
         return False
-    rates = [group.get("lr", 0) for group in optimizer.param_groups]
-    if any(rate for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu):
+    if any(rate for rate in _rates(optimizer) if not isinstance(rate, Tensor) or rate.is_cpu):
         return False
     grads = [dtensor.local(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
     if not grads or any(map(_comes_from_backward, grads)):
         return False
-    return not any(rates) and not any(grad.any() for grad in grads)
+    return not any(_rates(optimizer)) and not any(grad.any() for grad in grads)

@@ -1,16 +1,23 @@
 """The hook on all optimizers: it checks and counts each step that writes averaged weights.
 
 [Note: the steps]
-An attached average steps after the last optimizer that was listed. One hook on all optimizers of
-the process keeps the average from standing still in silence: it counts the steps that write
-tracked weights, and refuses the optimizer that has made too many with no step of the average. The
-same hook tells an average where it starts, and tells a trainer whether a batch has had a step.
+An attached average steps after the last optimizer that was listed. It *stands still* if some
+optimizer writes its tracked weights many times, and the average takes no step. One hook on all
+optimizers of the process keeps that from passing in silence:
+
+- It refuses that optimizer's next step.
+- If a newer average is attached to that optimizer, the older one has been replaced, and it only
+  warns.
+- An average that the user has dropped does neither, even if Python has not freed it yet.
+
+The same hook tells an average where it starts, and tells a trainer whether a batch has had a step.
 """
 
-from collections.abc import Hashable
-from contextlib import nullcontext, suppress
+import gc
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -19,68 +26,119 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ...errors import EMAError
+from ...errors import EMAError, warn
+from ..average.attachment import Attachment
 from ..average.average import Average, all_averages
+from ..average.optimizer_log import OptimizerKey
 from ..torch import step_internals
-from .dummy_steps import is_dummy_step
-from .optimizers import parameters_of
-from .trainer_steps import TrainerSteps
+from .dummy_steps import closure_of, is_dummy_step
 
 MOST_STEPS_UNAVERAGED = 100
 
-
-def optimizer_identity(average: Average, optimizer: Optimizer) -> tuple[object, int] | None:
-    """What an optimizer is to an average, also if it is made anew for each step: its class and the
-    first tracked tensor that it holds. None if it holds none."""
-    slots = (slot for record in average.shadow.records for slot in record.slots)
-    tracked = {id(table.get(key)) for table, key in slots}
-    held = (id(parameter) for parameter in parameters_of(optimizer) if id(parameter) in tracked)
-    return next(((type(optimizer), first) for first in held), None)
+_warned_of: WeakSet[Attachment] = WeakSet()
 
 
-def _real_step_for(optimizer: Optimizer, args: Any, kwargs: Any) -> list[tuple[Average, Hashable]]:
-    found: list[tuple[Average, Hashable]] = []
+class _Concerned(NamedTuple):
+    """An average whose tracked weights an optimizer writes, and the optimizer's key there."""
+
+    average: Average
+    key: OptimizerKey
+
+
+def _concerned_by(optimizer: Optimizer) -> list[_Concerned]:
+    concerned = []
     for average in list(all_averages):
-        if (average.follows_the_model or average.is_attached) and (
-            identity := optimizer_identity(average, optimizer)
-        ):
-            found.append((average, identity))
-    closure = kwargs.get("closure", [*args, None][1])
-    if not found or step_internals.is_nested_step(optimizer) or is_dummy_step(optimizer, closure):
-        return []
-    return found
+        needs_steps = average.is_attached or average.follows_the_model
+        if needs_steps and (key := average.optimizer_log.key_of(optimizer)):
+            concerned.append(_Concerned(average, key))
+    return concerned
 
 
-def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    averages = _real_step_for(optimizer, args, kwargs)
-    for average, identity in averages:
-        is_in_trainer = average.attached_optimizers and isinstance(
-            average.attached_optimizers[0], TrainerSteps
+def _is_replaced(attachment: Attachment, optimizer: Optimizer) -> bool:
+    others = [average.attachment for average in all_averages]
+    return any(
+        each and each.number > attachment.number and each.lists(optimizer) for each in others
+    )
+
+
+def _stands_still(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
+    """Tell whether the user has yet to hear that this optimizer leaves `average` behind."""
+    attachment = average.attachment
+    if attachment is None or attachment.is_by_trainer:
+        return False
+    if average.optimizer_log.steps_of(key) < MOST_STEPS_UNAVERAGED:
+        return False
+    return not (attachment in _warned_of and _is_replaced(attachment, optimizer))
+
+
+def _objects(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
+    """Tell whether `_check_step` would refuse or warn."""
+    if not average.is_attached:
+        return False
+    return not average.is_ready() or _stands_still(average, key, optimizer)
+
+
+def _check_step(average: Average, key: OptimizerKey, optimizer: Optimizer) -> None:
+    attachment = average.attachment
+    if attachment is None:
+        return
+    average.require_ready("step the optimizer")
+    if not _stands_still(average, key, optimizer):
+        return
+    steps = f"This {type(optimizer).__name__} has stepped averaged weights "
+    steps += f"{MOST_STEPS_UNAVERAGED} times with no step of"
+    if not _is_replaced(attachment, optimizer):
+        raise EMAError(
+            f"{steps} the attached average, which steps only after the last optimizer given to "
+            "attach(). Call detach() on that EMA, and then attach it to the optimizer that steps "
+            "now, or call update() yourself."
         )
-        if average.optimizer_steps[identity] >= MOST_STEPS_UNAVERAGED and not is_in_trainer:
-            raise EMAError(
-                f"This {type(optimizer).__name__} has stepped averaged weights "
-                f"{MOST_STEPS_UNAVERAGED} times with no step of the attached average, which steps "
-                "only after the last optimizer given to attach(). Call remove() on the handle, and"
-                " attach it to the optimizer that steps now, or call update() yourself."
-            )
-    for average, identity in averages:
-        # An average that is not attached must not stop the optimizer. Its update() will say why.
-        with nullcontext() if average.is_attached else suppress(EMAError):
-            average.release_weights()
-            average.require_ready("step the optimizer")
-            average.before_optimizer_step(identity)
-        if average.is_attached:
-            average.optimizer_steps[identity] += 1
+    _warned_of.add(attachment)
+    warn(
+        f"{steps} an older average of the same weights, which stands still at step "
+        f"{average.counters.step}. The newer average goes on. If you no longer need the older "
+        "one, call detach() on it and drop it, to free its memory."
+    )
+
+
+def _note_step(average: Average, key: OptimizerKey, optimizer: Optimizer) -> None:
+    average.release_weights()
+    attachment = average.attachment
+    if average.follows_the_model and average.is_ready():
+        if attachment and attachment.lists(optimizer):
+            average.before_optimizer_step(key)
+        else:
+            with suppress(EMAError):  # it must not stop this optimizer. Its update will say why.
+                average.before_optimizer_step(key)
+    if attachment:
+        average.optimizer_log.count_step(key)
+
+
+def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    concerned = _concerned_by(optimizer)
+    if not concerned or step_internals.is_nested_step(optimizer):
+        return
+    if is_dummy_step(optimizer, closure_of(args, kwargs)):
+        return
+    if any(_objects(*each, optimizer) for each in concerned):
+        # An average and its optimizer refer to each other, so only the collector frees the two.
+        del concerned
+        gc.collect()
+        concerned = _concerned_by(optimizer)
+        for average, key in concerned:
+            _check_step(average, key, optimizer)
+    for average, key in concerned:
+        _note_step(average, key, optimizer)
 
 
 def _after_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    """A fused optimizer's step and hooks run even when GradScaler skips the step."""
-    if hasattr(optimizer, "found_inf"):
-        for average in [each for each in all_averages if each.optimizer_steps]:
-            identity = optimizer_identity(average, optimizer)
-            if identity and not step_internals.is_nested_step(optimizer) and optimizer.found_inf:
-                average.optimizer_steps[identity] -= 1
+    """Take back a step that GradScaler has skipped. A fused optimizer runs its hooks even then."""
+    if not hasattr(optimizer, "found_inf") or step_internals.is_nested_step(optimizer):
+        return
+    for average, key in _concerned_by(optimizer):
+        # Reading `found_inf` makes the host wait, so it comes last.
+        if average.optimizer_log.steps_of(key) and optimizer.found_inf:
+            average.optimizer_log.take_step_back(key)
 
 
 @cache

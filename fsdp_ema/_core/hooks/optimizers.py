@@ -51,9 +51,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def holding_averaged(average: Average, optimizers: Sequence[Any]) -> list[Any]:
     """Those of `optimizers` that train a parameter which is averaged, or will be once unfrozen."""
-    shadow = average.shadow
-    allowed = filter(shadow.selection.allows, average.tracker.rescan().entries)
-    averaged = {id(tensor) for entry in allowed for tensor in entry.tensors}
+    averaged = set(map(id, average.live_tensors_to_average()))
     return [
         optimizer
         for optimizer in optimizers

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..average.attachment import Attachment
 from ..average.average import Average
 from .optimizers import with_proxies
 
@@ -12,18 +13,20 @@ class TrainerSteps:
 
     def __init__(self, average: Average, optimizers: Sequence[Any]) -> None:
         self._average = average
-        self.follow(optimizers)
+        self._attachment = Attachment(with_proxies(optimizers), is_by_trainer=True)
+        average.attach(self._attachment)
 
     def follow(self, optimizers: Sequence[Any]) -> None:
-        self._average.attached_optimizers = [self, *with_proxies(optimizers)]
+        self._attachment.set_optimizers(with_proxies(optimizers))
 
     def end_batch(self, otherwise: Callable[[], bool]) -> None:
         """Step if tracked weights were stepped. If no optimizer of torch's has, ask `otherwise`."""
-        steps = self._average.optimizer_steps
-        if steps.total() if steps else otherwise():
+        log = self._average.optimizer_log
+        steps = log.total_steps()
+        has_stepped = otherwise() if steps is None else steps > 0
+        if has_stepped:
             self._average.advance(None, None)
-        steps.clear()
+        log.forget_steps()
 
     def remove(self) -> None:
-        self._average.attached_optimizers = []
-        self._average.optimizer_steps.clear()
+        self._attachment.end()

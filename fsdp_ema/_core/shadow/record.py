@@ -20,6 +20,7 @@ class ShadowRecord:
     shadow_tensor: Tensor
     names: list[str]
     slots: list[tuple[Table, str]]
+    live_id: int  # a reference would keep a replaced tensor alive, and a weak one breaks `to()`
     view: MemoryView | None
     live_dtype: torch.dtype
     is_buffer: bool
@@ -34,7 +35,13 @@ class ShadowRecord:
                 if isinstance(mask, Tensor):
                     masks[name.removesuffix(PRUNED_SUFFIX)] = mask
         tensor = entry.tensor
-        view = aliasing.view_of(tensor)
         return cls(
-            shadow_tensor, entry.names, entry.slots, view, tensor.dtype, entry.is_buffer, masks
+            shadow_tensor,
+            entry.names,
+            entry.slots,
+            live_id=id(tensor),
+            view=aliasing.view_of(tensor),
+            live_dtype=tensor.dtype,
+            is_buffer=entry.is_buffer,
+            masks=masks,
         )

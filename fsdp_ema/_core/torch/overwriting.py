@@ -53,10 +53,15 @@ class WeightReader(Protocol):
 weight_readers: WeakSet[WeightReader] = WeakSet()
 
 
-def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
-    """Call this before writing into the `local` memory of a model's tensors."""
+def wait_for_readers() -> None:
+    """Make later writes to any model's weights wait for the updates that still read them."""
     for reader in list(weight_readers):
         reader.release_weights()
+
+
+def prepare_to_overwrite(tensors: Iterable[Tensor]) -> None:
+    """Call this before writing into the `local` memory of a model's tensors."""
+    wait_for_readers()
     uploading = set()
     for tensor in tensors:
         shard = inner_tensor(tensor)

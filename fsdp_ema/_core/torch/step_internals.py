@@ -11,8 +11,11 @@ from .private_api import caller_frames, needed_for
 
 def is_nested_step(optimizer: Optimizer) -> bool:
     """From a step hook: whether it was fired by a subclass's `super().step()`."""
-    own_steps = (vars(kind).get("step") for kind in type(optimizer).__mro__)
-    if sum(getattr(step, "hooked", False) for step in own_steps) < 2:
+    hooked_steps = 0
+    for kind in type(optimizer).__mro__:  # a plain loop, since each step runs this three times
+        if "step" in kind.__dict__ and hasattr(kind.__dict__["step"], "hooked"):
+            hooked_steps += 1
+    if hooked_steps < 2:
         return False  # as for nearly every optimizer, which thus never pays for the walk
     hooked = Optimizer.profile_hook_step(lambda: None).__code__
     steps = (frame for frame in caller_frames() if frame.f_code is hooked)

@@ -199,6 +199,12 @@ class Machine(RuleBasedStateMachine):
         for value in steps:
             self.step_the_optimizer(value)
 
+    @rule(in_a_cycle=st.booleans())
+    def attach_an_average_and_drop_it(self, in_a_cycle):
+        optimizer = Setter(self.model)
+        EMA(self.model, include="*").attach(optimizer)
+        optimizer.cycle = optimizer if in_a_cycle else None
+
     @rule(value=values, jump=st.sampled_from([None, None, None, 0, 2, 5]),
           decay=st.sampled_from([None, None, None, 0, 0.25, 1]))  # fmt: skip
     def train(self, value, jump, decay):

@@ -217,9 +217,9 @@ def test_a_container_is_attached_and_saved_by_its_members(tmp_path):
     assert_same(other.blocks, model.blocks)
 
 
-def test_an_optimizer_of_another_network_gets_a_warning():
+def test_an_optimizer_of_another_network_is_refused():
     generator, discriminator = Net(), Net(1)
-    with pytest.warns(UserWarning, match="holds none of the averaged parameters"):
+    with pytest.raises(ValueError, match="holds none of the averaged parameters"):
         EMA(generator).attach(adam(discriminator))
     with no_warnings():
         EMA(generator).attach([adam(generator), adam(discriminator)])
