@@ -55,15 +55,15 @@ class Watch:
             self._frozen.add(entry.slots)
 
         self._tables: list[Table] = []
-        self._unset = _Slots()  # such as the bias of a layer that has none
         self._children: list[Table] = []
+        self._empty_tables: list[Table] = []  # such as the children of an empty `ModuleDict`
+        self._unset = _Slots()  # such as the bias of a layer that has none
         for module in scan.modules:
             children = module_internals.children(module)
-            parameters = module_internals.parameters(module)
-            self._tables += filter(None, (parameters, module_internals.buffers(module)))
-            self._unset.add((parameters, key) for key in parameters if parameters[key] is None)
-            if children:
-                self._children.append(children)
+            (self._children if children else self._empty_tables).append(children)
+            for table in (module_internals.parameters(module), module_internals.buffers(module)):
+                (self._tables if table else self._empty_tables).append(table)
+                self._unset.add((table, key) for key in table if table[key] is None)
         self._known_children = [dict(table) for table in self._children]
         self._known = self._signature(self._fetch())
 
@@ -90,6 +90,7 @@ class Watch:
             unchanged = (
                 self._signature(shards) == self._known
                 and self._children == self._known_children
+                and not any(self._empty_tables)
                 and not any(map(_requires_grad, self._frozen.read()))
                 and all(map(_is_none, self._unset.read()))
             )

@@ -191,3 +191,27 @@ def test_spectral_norms_vectors_are_never_averaged(wrap):
     model = wrap(nn.Linear(6, 6))
     ema = EMA(model, 0.5, buffers="*")
     assert ema.weights().keys() == dict(model.named_parameters()).keys()
+
+
+ADDITIONS = {
+    "heads.new.weight": lambda model: model.heads.update({"new": nn.Linear(2, 2, bias=False)}),
+    "scales.new": lambda model: model.scales.update({"new": nn.Parameter(torch.ones(2))}),
+    "body.new.weight": lambda model: model.body.add_module("new", nn.Linear(2, 2, bias=False)),
+    "gain": lambda model: model.register_parameter("gain", nn.Parameter(torch.ones(2))),
+    "body.level": lambda model: model.body.register_buffer("level", torch.ones(2)),
+    "unset": lambda model: setattr(model, "unset", torch.ones(2)),
+}
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_a_tensor_that_is_added_where_there_was_none_is_averaged(name):
+    model = nn.Module()
+    model.body, model.heads, model.scales = nn.Linear(2, 2), nn.ModuleDict(), nn.ParameterDict()
+    model.register_buffer("unset", None)
+    ema = EMA(model, 0.5, buffers=lambda name, tensor: True)
+    ema.update()
+    ADDITIONS[name](model)
+    for value in (2, 4):
+        model.state_dict()[name].fill_(value)
+        ema.update()
+    assert (ema.weights()[name] == 3).all()
