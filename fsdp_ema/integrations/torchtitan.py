@@ -110,6 +110,7 @@ class EMA(theirs.EMA):
 
     def __init__(self, config: Config, *, model_parts: list[nn.Module]) -> None:
         self.model_parts = model_parts
+        self._start_step, self._update_every = config.start_step, config.update_every_n_steps
         self._first_update = config.start_step + config.update_every_n_steps
         self._own_keys = set(config.schedules)
         self.validated: str | None = None  # the key of the average that a Validator evaluates
@@ -144,8 +145,10 @@ class EMA(theirs.EMA):
         for key, ema in self.averages.items():
             if key not in self._own_keys:
                 # torchtitan stores no counters. It goes by the trainer's step, and so do we.
-                if ema.step != before:
-                    average_of(ema).set_counters(Counters(before))
+                # Only updates that move the average count, since their noise is drawn in pairs.
+                updates = max(before - self._start_step, 0) // self._update_every
+                counters = average_of(ema).counters if ema.step == before else Counters(before)
+                average_of(ema).set_counters(counters._replace(num_updates=updates))
             elif not self._has_counters and before:
                 average_of(ema).set_counters(Counters(before, reset_step=before))
             ema.update()

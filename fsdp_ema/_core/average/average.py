@@ -281,7 +281,7 @@ class Average:
         decay = self._prepare_step(step, decay)
         if decay is not None:
             with record_function("fsdp_ema.update"):
-                tracker.update(Update(decay, step, step // rule.update_every, overlap))
+                tracker.update(Update(decay, step, rule.num_updates + 1, overlap))
             self._refitted = {}
         elif step < rule.first_copy:
             tracker.update_before_start()

@@ -7,7 +7,7 @@ stops short of the live value. Dither cures that. Scaling the live value by
 `gain = 1 + g * eps / weight` adds about `g` units in the last place to the sum before it is
 rounded, and a small move then tips the rounding with just the right chance. `g` is one normal draw
 for the whole update, and the next update takes `-g`, so the noise does not pile up. It depends only
-on the count of steps: it needs no memory, and gives the same bits for any sharding and resume.
+on the count of updates: it needs no memory, and gives the same bits for any sharding and resume.
 """
 
 import random

@@ -128,6 +128,15 @@ def test_a_float32_average_follows_at_a_decay_where_its_moves_are_below_rounding
     assert_close(ema.weights(), exact, 1e-5)  # standing still would be off by 4e-4
 
 
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_constant_weights_do_not_drift_at_a_slow_decay_whatever_the_stride_of_the_steps(stride):
+    model = nn.ParameterList([torch.linspace(0.5, 1, 64)])
+    ema = EMA(model, 0.999999)
+    for update in range(1, 4002):  # the last one ends a pair of draws
+        ema.update(step=stride * update)
+    assert (ema.weights()["0"] - model[0]).abs().max() < 3e-7
+
+
 @on_shared_ranks(3)
 def test_a_slow_decay_has_the_same_bits_sharded_and_resumed_and_0_9999_is_a_plain_lerp():
     plain, model = Net(), shard(Net())
