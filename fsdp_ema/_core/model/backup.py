@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..torch import dtensor, overwriting, pinned_memory
+from ...errors import EMAError
+from ..torch import chunking, dtensor, layouts, overwriting, pinned_memory
 from .scan import Entry
 
 
@@ -38,7 +39,19 @@ class Backup:
     values: Tensor
     scale: Tensor | None
 
-    def destinations(self) -> list[Tensor]:
+    def put_back(self, successor: Tensor | None) -> None:
+        """Write the live value wherever it belongs now.
+
+        `successor` is the tensor of a new module that has taken this tensor's name, as a copy of a
+        layer does. If it has another shape, it is a new layer, and keeps its values.
+        """
+        destinations = self._destinations()
+        if successor is not None and successor.shape == self.values.shape:
+            destinations.append(successor)
+        for tensor in destinations:
+            self._put_into(tensor)
+
+    def _destinations(self) -> list[Tensor]:
         """Where the live value belongs now. The model may have changed inside the swap."""
         if self.entry.is_buffer:
             return self._rebound_buffer()
@@ -66,8 +79,18 @@ class Backup:
             table[key] = tensor
         return [original]
 
-    def put_into(self, tensor: Tensor) -> None:
+    def _put_into(self, tensor: Tensor) -> None:
+        now, before = layouts.layout(tensor), layouts.layout(self.values)
+        if now == before:
+            values = dtensor.local(self.values)
+        elif now.shape == before.shape and not dtensor.is_sharded(self.values):
+            values = chunking.shard_of(self.entry.name, self.values, tensor)  # it was sharded
+        else:
+            raise EMAError(
+                f"{self.entry.name} had {before} before the swap, and has {now} now. Change it "
+                "back, and make such changes outside a swap"
+            )
         # A backup is never written again, so a copy from the host needs no wait.
         into = dtensor.local(tensor)
-        overwriting.overwrite(into, dtensor.local(self.values), non_blocking=not into.is_cpu)
+        overwriting.overwrite(into, values, non_blocking=not into.is_cpu)
         overwriting.set_scale(tensor, self.scale)

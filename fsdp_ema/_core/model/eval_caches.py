@@ -50,8 +50,3 @@ class ModuleModes:
                 module.train() if modes[module] else module.eval()
         for module, mode in modes.items():
             module.training = mode
-
-
-def merged_layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """peft's layers whose adapter is added into the base weight for now."""
-    return [module for module in modules if vars(module).get("merged_adapters")]

@@ -10,7 +10,7 @@ to tell that the model's values are not the training weights, whoever swapped th
 swaps are listed here, each with the modules that it has touched.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -20,10 +20,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.messages import cause, listing
-from ...errors import EMAError
-from ..torch import dtensor, layouts, overwriting
-from . import eval_caches
+from ...errors import EMAError, warn
+from ..torch import dtensor, overwriting
+from . import adapters
 from .backup import Backup, can_be_copied, make_backup_copies
+from .casts import CastGuard
 from .scan import Entry, Scan, SlotId
 
 # The open swaps, outermost first, for finding those of a module's ancestors and children.
@@ -118,7 +119,7 @@ class Swap:
             if changes or may_change:
                 to_back_up.append(entry)
                 self.owners.update(map(id, entry.owners))
-        if self._merged_layers():
+        if self._merged_layers(scan):
             raise EMAError(
                 "Cannot apply the average while a peft adapter is merged into the base weights, "
                 "which then hold the live adapter. Call unmerge_adapter() first."
@@ -128,6 +129,7 @@ class Swap:
         ):
             scale = overwriting.scale_of(entry.tensor)
             self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
+        self._casts: CastGuard | None = CastGuard(scan, set(to_back_up))
         self._number = next(_numbers)
         self._anchor_name = f"_fsdp_ema_swap_{self._number}"
         try:
@@ -144,8 +146,8 @@ class Swap:
     def is_open(self) -> bool:
         return self._number in _open
 
-    def _merged_layers(self) -> list[Any]:
-        merged = eval_caches.merged_layers(self._scan.modules)
+    def _merged_layers(self, scan: Scan) -> list[Any]:
+        merged = adapters.merged_layers(scan.modules)
         return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
 
     def _inner(self) -> list["Swap"]:
@@ -176,55 +178,75 @@ class Swap:
         for swap in reversed(self._inner()):
             with _noting(failures):
                 swap.restore()
+        now = self._scan  # the model as it is at the end, if it can be scanned
         with _noting(failures):
             self._scan.fsdp.forget_interrupted_pass()
-            self._scan.fsdp.reshard()
+            now = Scan(self._scan.parts)
+        # Nothing can train such a model any more, and live weights in it would make a hybrid.
+        merged_for_good = adapters.modules_merged_for_good(self._scan.modules, now.modules)
+        backups = self._backups_outside(merged_for_good)
         with _noting(failures):
-            self._scan.prepare_to_overwrite(b.held_tensors[0] for b in self.backups.values())
+            self._scan.prepare_to_overwrite(backup.held_tensors[0] for backup in backups)
         with _noting(failures):
-            for layer in self._merged_layers():
+            for layer in self._merged_layers(now):
                 layer.unmerge()  # while it still holds the adapter that was merged
             self._modes_after = self._modes_after or self._scan.modes.get()
             self._scan.modes.drop_derived()
-        reshaped = self._put_back(failures)
+        with _noting(failures):
+            assert self._casts
+            self._casts.undo_casts(but_for=merged_for_good)
+        self._put_back(backups, now, failures)
         # The backups are of the modes at the start. In those, the modules derive once more, and get
         # the backups again, since those have it already. Only then do they take the user's modes.
         with _noting(failures):
             self._scan.modes.set(self._modes_before)
             if self._had_derived:
-                self._put_back(failures)
+                self._put_back(backups, now, failures)
             self._scan.modes.set(self._modes_after or self._modes_before)
-            self._scan.fsdp.after_write()
+            now.fsdp.after_write()
         if failures:
             # The swap stays open, so that the backups last and no step or save can follow.
             raise EMAError(
                 f"Could not give all of the model's tensors their live values back "
-                f"({cause(failures[0])}). Once that is fixed, call restore() on the EMA."
+                f"({cause(failures[0])}). The backup is kept. Once that is fixed, call restore() "
+                "on the EMA."
             ) from failures[0]
+        given_up = {b.entry.name for b in self.backups.values() if not b.entry.is_buffer}
+        given_up -= {backup.entry.name for backup in backups}
         self._close()
-        if reshaped:
-            raise EMAError(
-                f"{listing(reshaped)} got another shape or sharding inside apply_to_model(), so "
-                "the live value no longer fits. All other tensors have theirs back. Change the "
-                "model outside a swap."
+        if given_up:
+            warn(
+                "The adapter was merged and unloaded inside the swap, so the merged model stays "
+                f"as it was there, with the average of {listing(sorted(given_up))}. Their live "
+                "values are gone. To go on training, merge a copy of the model."
             )
 
-    def _put_back(self, failures: list[Exception]) -> list[str]:
-        """Returns the names whose backups no longer fit."""
-        reshaped = []
-        for backup in self.backups.values():
+    def _backups_outside(self, modules: Collection[nn.Module]) -> list[Backup]:
+        backups = self.backups.values()
+        return [b for b in backups if not any(owner in modules for owner in b.entry.owners)]
+
+    def _put_back(self, backups: Sequence[Backup], now: Scan, failures: list[Exception]) -> None:
+        successors = self._successors(now)
+        for backup in backups:
             with _noting(failures):
-                for tensor in backup.destinations():
-                    if layouts.layout(tensor) == layouts.layout(backup.values):
-                        backup.put_into(tensor)
-                    else:
-                        reshaped.append(backup.entry.name)
-        return reshaped
+                backup.put_back(successors.get(backup.entry.name))
+
+    def _successors(self, now: Scan) -> dict[str, Tensor]:
+        """Return the tensors of modules that have replaced others, by the names that they took."""
+        if now.modules == self._scan.modules:
+            return {}
+        known_modules = set(self._scan.modules)
+        successors = {}
+        for name, earlier in self._scan.by_name.items():
+            entry = now.by_name.get(name)
+            if entry and known_modules.isdisjoint(entry.owners):
+                successors[earlier.name] = entry.tensor
+        return successors
 
     def _close(self) -> None:
         del _open[self._number]
         vars(self._scan.parts[0]).pop(self._anchor_name, None)
-        self.backups = {}
+        self.backups, self._casts = {}, None
         while self.afterwards:
             self.afterwards.pop(0)()
 

@@ -1,11 +1,12 @@
 """The private state of `nn.Module`: its tensors, its children, and the wrappers around it."""
 
+import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .private_api import caller_frames, needed_for
@@ -15,9 +16,14 @@ from .private_api import caller_frames, needed_for
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+def _is_deepspeed_engine(module: nn.Module | None) -> bool:
+    engines = sys.modules.get("deepspeed.runtime.engine")  # if it is not imported, there is none
+    return isinstance(module, getattr(engines, "DeepSpeedEngine", ()))
+
+
 def wrapped_child(module: nn.Module | None) -> str | None:
     """The name under which a wrapper holds its module, or None if `module` is no wrapper."""
-    if isinstance(module, DistributedDataParallel | DataParallel):
+    if isinstance(module, DistributedDataParallel | DataParallel) or _is_deepspeed_engine(module):
         return "module"
     inside = () if module is None else module._modules
     return next((name for name in WRAPPER_NAMES if name in inside), None)
@@ -37,6 +43,11 @@ def parameters(module: nn.Module) -> dict[str, Any]:
 
 def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replace each tensor and gradient as `Module.to` does, so that FSDP2 and RNNs follow."""
+    module._apply(convert)
 
 
 def modules_with_parallel_state() -> list[nn.Module]:
