@@ -279,7 +279,7 @@ class EMA(HasAverage, Stateful):
         self._average.detach()
 
     def reset(self, step: int | None = None) -> None:
-        """Start the average and its schedule again from the live weights, as a new one would.
+        """Start the average and its schedule again from the live weights. It overwrites a target.
 
         Args:
             step: The count to go on from. None keeps the present one.
@@ -288,7 +288,10 @@ class EMA(HasAverage, Stateful):
             ValueError: `step` is no count.
             EMAError: An average is applied to the model.
         """
-        self._average.reset(self.step if step is None else arguments.integer("step", step))
+        if step is not None:
+            step = arguments.integer("step", step)
+            self._average.warn_if_reset_loses_teacher()
+        self._average.reset(self.step if step is None else step)
 
     def reset_changed(self) -> list[str]:
         """Give up the averages of tensors that were removed or resized, and keep all the others.
@@ -525,7 +528,7 @@ class EMA(HasAverage, Stateful):
         self,
         weights: Mapping[str, Any] | Sequence[Tensor] | StrPath,
         *,
-        step: int | None = None,
+        step: int | Literal["saved"] | None = None,
     ) -> None:
         """Continue from an average that was kept elsewhere.
 
@@ -533,11 +536,14 @@ class EMA(HasAverage, Stateful):
             weights: Names with tensors; tensors in the order of `parameters()`; what another
                 library or trainer saved, in which one set of weights is marked as the average; or
                 the path of a weights file, a model folder or a DCP folder.
-            step: How many optimizer steps that average has seen. None is the count in a folder of
-                ours or of diffusers, and otherwise leaves this average's counters as they are.
+            step: How many optimizer steps that average has seen. "saved" is the count that came
+                with the weights, as in the path of a safetensors export. None takes the count of a
+                checkpoint of ours or of diffusers' `EMAModel`, and otherwise leaves this average's
+                counters as they are.
 
         Raises:
-            ValueError: `weights` is none of these, or averaging would replace them unused.
+            ValueError: `weights` is none of these, has no count for "saved", or would be erased by
+                the next update.
             EMAError: No set of weights fits, several do, or the one that fits may be the live
                 model. Nothing has changed.
         """

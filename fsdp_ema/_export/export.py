@@ -30,7 +30,7 @@ class Export:
         max_shard_size: int | str,
         options: ExportOptions,
     ) -> None:
-        self._began, self._step = time.perf_counter(), average.counters.step
+        self._began, self._position = time.perf_counter(), average.position
 
         def read() -> dict[str, object]:
             return {
@@ -65,7 +65,14 @@ class Export:
 
         def begin() -> list[str]:
             outputs.append(
-                ExportWriter(self._where, weights.specs, self._limit, self._folder, self._dtype)
+                ExportWriter(
+                    self._where,
+                    weights.specs,
+                    self._limit,
+                    self._folder,
+                    self._dtype,
+                    self._position,
+                )
             )
             outputs[0].begin()
             return outputs[0].reads
@@ -84,7 +91,7 @@ class Export:
             outputs[0].commit()
             size = outputs[0].nbytes
             discard()
-            report.done("Exported", self.path, self._step, size, self._began)
+            report.done("Exported", self.path, self._position.step, size, self._began)
 
         try:
             reads = ranks.on_rank_zero(begin, self._doing)

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from .._base.locations import Location
 from .._base.messages import listing
+from .._core.average.step_rule import Position
 from .._core.torch import tensors
 from .._process import report
 from .._storage.torch_save import torch_save
 from ..errors import EMAError, warn
-from . import commit, safetensors_header
+from . import commit, safetensors_header, step_metadata
 from .file_names import PICKLES, is_folder
 from .huggingface.conversion import Conversion
 from .huggingface.folder import ModelFolder
@@ -57,7 +58,10 @@ class ExportWriter:
         max_shard_size: int,
         folder: ModelFolder,
         dtype: torch.dtype | None,
+        position: Position | None,
     ) -> None:
+        """`position` is that of the average in its schedule, if the weights are one."""
+        self._metadata = step_metadata.with_position(folder.metadata, position)
         self._given, self._folder, self._texts = specs, folder, folder.texts(dtype)
         self._conversion = Conversion(folder.conversion, specs)
         self.specs = self._conversion.specs
@@ -143,7 +147,7 @@ class ExportWriter:
         self, stream: IO[bytes], keys: list[str], plan: _ReadOrder, source: "_Source"
     ) -> Iterator[None]:
         specs = {key: self.specs[key] for key in keys}
-        stream.write(safetensors_header.encode_header(specs, self._folder.metadata))
+        stream.write(safetensors_header.encode_header(specs, self._metadata))
         for key, to_read in plan:
             if to_read:
                 source.known.clear()

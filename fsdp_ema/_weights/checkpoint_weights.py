@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 from .._base.dtypes import dtype_named
 from .._base.messages import listing
 from .._core.average import user_warnings
+from .._core.average.step_rule import Position
 from .._core.average.stored_form import Meta, TensorInfo
 from .._core.model.scan import is_extra_state
 from .._export.huggingface.folder import ModelFolder
@@ -48,6 +49,14 @@ def average(reader: Reader, key: str) -> StoredAverage:
     return StoredAverage(keys, described, None)
 
 
+def stored_position(reader: Reader, key: str) -> Position | None:
+    """Return where the average at `key` was in its schedule. None if another trainer stored it."""
+    if key not in averages(reader):
+        return None
+    meta = Meta.from_json(reader.value(f"{key}.meta"))
+    return meta.position(int(reader.value(f"{key}.step")))
+
+
 def stored_value(reader: Reader, key: str, source: str) -> LazyValue:
     return LazyValue(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
 
@@ -84,7 +93,8 @@ def averaged_model(
     keys, described, meta = average(reader, key)
     if meta:
         step, updates = (int(reader.value(f"{key}.{name}")) for name in ("step", "num_updates"))
-        user_warnings.warn_if_mostly_the_start(meta.counters(step, updates), meta.follows_live)
+        counters = meta.counters(step, updates)
+        user_warnings.warn_if_mostly_the_start(counters, meta.follows_live, meta.settings)
 
     def averaged(name: str) -> LazyValue:
         item = described[name]

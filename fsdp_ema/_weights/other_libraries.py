@@ -33,6 +33,25 @@ def of_a_lightning_callback(checkpoint: Mapping[str, Any]) -> object:
     return None
 
 
+def diffusers_step(weights: object) -> object:
+    """Return the count in the one state of diffusers' `EMAModel` that `weights` is or holds."""
+    if not isinstance(weights, Mapping):
+        return None
+    _require_searchable(weights)
+    leaves = dict(_leaves(weights))
+    prefixes = [
+        key.removesuffix("shadow_params") for key in leaves if key.endswith("shadow_params")
+    ]
+    return leaves.get(f"{prefixes[0]}optimization_step") if len(prefixes) == 1 else None
+
+
+def _require_searchable(weights: object) -> None:
+    try:
+        limits.check_containers(weights)
+    except ValueError as error:
+        raise ValueError(f"weights cannot be searched: {error}. Pass only the average.") from None
+
+
 def _leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
     """Each value in nested containers, by its dotted path. A list of tensors is one value."""
     if isinstance(value, Mapping):
@@ -187,10 +206,7 @@ def find_average(
     With `partial`, the model is one part of a pipeline, and `weights` may have more names.
     """
     needed = [entry for entry in tracked if not entry.is_buffer] or tracked
-    try:
-        limits.check_containers(weights)
-    except ValueError as error:
-        raise ValueError(f"weights cannot be searched: {error}. Pass only the average.") from None
+    _require_searchable(weights)
     if isinstance(weights, Mapping):
         named = _by_name(_without_exchange(weights), scan, needed, partial) if needed else {}
     elif _is_list_of_tensors(weights):

@@ -9,6 +9,7 @@ from ..checkpoint._format import manifest, tree
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._format.reader import Reader
 from .checkpoint_keys import averages
+from .checkpoint_weights import stored_position
 
 
 class StandIns:
@@ -19,7 +20,7 @@ class StandIns:
         outlines = {key: reader.guessed_outline(key) for key in reader.top_keys()}
         self.state = {key: tree.build(each, self._stand_in) for key, each in outlines.items()}
         ours = averages(reader)
-        self.step = int(reader.value(f"{ours[0]}.step")) if len(ours) == 1 else None
+        self.position = stored_position(reader, ours[0]) if len(ours) == 1 else None
 
     @classmethod
     def of(cls, path: Location) -> "StandIns | None":

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from .._base.locations import Location
 from .._base.messages import cause, listing
+from .._core.average.step_rule import Position
 from .._core.torch import tensors
+from .._export import step_metadata
 from .._export.file_names import PICKLES, STEMS
 from .._export.safetensors_header import invalid_file_error, read_header
 from .._export.source import LazyValue, Spec, Values
@@ -26,6 +28,14 @@ from ..errors import EMAError
 class ModelFiles(NamedTuple):
     stem: str
     names: list[str]
+
+
+class Loaded(NamedTuple):
+    """What a file or a model folder holds."""
+
+    state: object
+    config_step: object = None  # the count that diffusers' `EMAModel` writes into the config
+    position: Position | None = None  # what an export of ours has in its header
 
 
 def json_object(file: Location) -> dict[str, Any]:
@@ -135,15 +145,14 @@ def read_folder(folder: Location, files: ModelFiles) -> Values:
     return values
 
 
-def load(path: Location) -> tuple[object, int | None]:
-    """What a file or a model folder holds, and the step if diffusers' `EMAModel` wrote it."""
+def load(path: Location) -> Loaded:
     try:
         return _load(path)
     except OSError as error:
         raise EMAError(f"Could not read {path}: {cause(error)}") from error
 
 
-def _load(path: Location) -> tuple[object, int | None]:
+def _load(path: Location) -> Loaded:
     present, step = filesystem.children(path), None
     if present:
         files = find_in_folder(path, present)
@@ -152,11 +161,13 @@ def _load(path: Location) -> tuple[object, int | None]:
                 f"{path} has no weight files, only {listing(sorted(present))}. Give a folder of "
                 "save_pretrained(), or one checkpoint, as checkpoint.latest() finds it."
             )
-        values = read_folder(path, files)
+        values, first_file = read_folder(path, files), path / files.names[0]
         if "config.json" in present:
             step = json_object(path / "config.json").get("optimization_step")
     elif path.suffix.lower() == ".safetensors":
-        values = read_file(path)
+        values, first_file = read_file(path), path
     else:
-        return unpickled(path), None
-    return {key: lazy.read() for key, lazy in values.items()}, step
+        return Loaded(unpickled(path))
+    is_pickle = first_file.suffix.lower() in PICKLES
+    position = None if is_pickle else step_metadata.position_in(read_header(first_file).metadata)
+    return Loaded({key: lazy.read() for key, lazy in values.items()}, step, position)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from .._base import arguments, dtypes
+from .._core.average.step_rule import Position
 from .._export.file_names import is_folder
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import LazyWeights, Values
@@ -32,10 +33,14 @@ class Destination:
             raise ValueError(f"--like is for a folder, but {self._paths[0]} names a file.")
 
     def write(
-        self, each: Sequence[Values], step: int | None, recorded: Callable[[], ModelFolder | None]
+        self,
+        each: Sequence[Values],
+        step: int | None,
+        recorded: Callable[[], ModelFolder | None],
+        position: Position | None = None,
     ) -> str:
         """`each` has the values for each path. `recorded` gives what the input knows of the
-        model's library."""
+        model's library. `position` is for the header, if the values are one average."""
         folder = ModelFolder()
         if self._like:
             folder = folder_like(self._like, LazyWeights(each[0], None).specs, self._partial)
@@ -45,7 +50,8 @@ class Destination:
         sources = [LazyWeights(values, self._dtype, float32) for values in each]
         specs = sources[0].specs
         outputs = [
-            ExportWriter(path, specs, self._limit, folder, self._dtype) for path in self._paths
+            ExportWriter(path, specs, self._limit, folder, self._dtype, position)
+            for path in self._paths
         ]
         write_alone(outputs, sources)
         for path in self._paths:

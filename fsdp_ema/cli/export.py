@@ -25,6 +25,7 @@ def run_export(args: Namespace) -> tuple[str, int]:
                 folder.files |= inputs.tokenizer_files(reader.path)
             return folder
 
-        return out.write([values], reader.step, recorded)
+        position = checkpoint_weights.stored_position(reader, key)
+        return out.write([values], reader.step, recorded, position)
 
     return inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), export), 0

@@ -1,6 +1,7 @@
 """`fsdp-ema posthoc`: an average of any length from snapshots."""
 
 from argparse import Namespace
+from functools import partial
 
 from .._base import arguments
 from .._weights import checkpoint_weights
@@ -17,7 +18,6 @@ def run_posthoc(args: Namespace) -> tuple[str, int]:
     out = Destination(args, [args.out.replace("{sigma_rel}", str(width)) for width in widths])
     directory = arguments.path("directory", args.directory)
     step = None if args.step is None else arguments.integer("--step", args.step)
-    each, last = from_directory.from_directory(directory, widths, step, args.tracked_only)
-    return out.write(
-        each, step or last.step, lambda: checkpoint_weights.recorded_folder(last, "model")
-    ), 0
+    each, last, position = from_directory.from_directory(directory, widths, step, args.tracked_only)
+    recorded = partial(checkpoint_weights.recorded_folder, last, "model")
+    return out.write(each, position.step, recorded, position), 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_named
 from .._base.locations import Location
+from .._core.average.step_rule import Position
 from .._export.source import LazyValue, Values
 from .._weights import checkpoint_weights
 from ..checkpoint._format.reader import Reader
@@ -33,8 +34,11 @@ class _SharedMix:
 
 def from_directory(
     directory: Location, sigma_rels: Sequence[float], step: int | None, tracked_only: bool
-) -> tuple[list[Values], Reader]:
-    """What `synthesize(...).export(...)` gives for the latest run, and its last snapshot."""
+) -> tuple[list[Values], Reader, Position]:
+    """What `synthesize(...).export(...)` gives for the latest run.
+
+    Returns the values for each width, the last snapshot, and the position of the averages.
+    """
     points = History.last_saved(directory).points()
     step = points[-1].step if step is None else step
     mixtures = [Mixture.fit(points, sigma_rel, step) for sigma_rel in sigma_rels]
@@ -64,4 +68,5 @@ def from_directory(
                 values[str(slot)] = checkpoint_weights.stored_value(last.reader, inner, str(slot))
         return values
 
-    return list(map(values_for, range(len(mixtures)))), last.reader
+    position = Position(mixtures[0].step, last_point.origin)
+    return list(map(values_for, range(len(mixtures)))), last.reader, position

@@ -20,14 +20,14 @@ from ..shadow.shadow import Shadow
 from ..teacher.teacher import TeacherSettings
 from ..torch import comparing, dtensor, overwriting, tensors
 from ..update.interface import Update
-from . import stored_form
+from . import stored_form, user_warnings
 from .attachment import Attachment
 from .life_cycle import Phase
 from .optimizer_log import OptimizerLog
-from .step_rule import Counters, StepRule
+from .step_rule import Counters, Position, StepRule
 from .stored_form import Settings
 from .tracker import LoadedTensors, Tracker
-from .user_warnings import warn_if_mostly_the_start, warn_if_weights_moved, warn_of_replaced_weights
+from .user_warnings import Setup
 
 # Each average registers as a reader of weights, so that set is also the list of all averages. The
 # hook on all optimizers goes through it, and so does a new teacher.
@@ -85,6 +85,10 @@ class Average:
     @property
     def counters(self) -> Counters:
         return self.rule.counters
+
+    @property
+    def position(self) -> Position:
+        return self.rule.position
 
     @property
     def schedule(self) -> Schedule:
@@ -312,7 +316,7 @@ class Average:
         if is_first_step and tracker.holds_given_weights():
             is_skipped = decay is None and not is_jump_over_start
             if (rule.next_decay() if is_skipped else decay) == 0:
-                warn_of_replaced_weights()
+                user_warnings.warn_of_replaced_weights(rule)
         return decay
 
     def reset(self, step: int, from_loaded_teacher: bool = False) -> None:
@@ -392,11 +396,20 @@ class Average:
         return values | {name: value for name, value in self._refitted.items() if name in values}
 
     def warn_if_mostly_the_start(self) -> None:
-        warn_if_mostly_the_start(self.rule.counters, self.rule.waiting)
+        setup = Setup(self.is_attached, self.has_teacher, chose_decay=self.rule.default is None)
+        user_warnings.warn_if_mostly_the_start(
+            self.rule.counters, self.rule.waiting, self.settings, setup
+        )
+
+    def warn_if_reset_loses_teacher(self) -> None:
+        """Warn before a `reset(step)` that a user may take for a way to set the count."""
+        self.tracker.notice_teacher_loads()
+        if self.has_teacher and self.rule.was_never_updated and self.tracker.holds_given_weights():
+            user_warnings.warn_of_overwritten_teacher()
 
     def warn_if_left_behind(self, scan: Scan) -> None:
         if self.rule.was_never_updated and not self.is_attached and not swap.over(scan.modules):
-            warn_if_weights_moved(self.shadow, self.tracker.life, scan)
+            user_warnings.warn_if_weights_moved(self.shadow, self.tracker.life, scan)
 
     def swap_in(self, backup_device: torch.device | None) -> Swap:
         scan = self.scan()

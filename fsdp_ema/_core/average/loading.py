@@ -20,7 +20,7 @@ from ..model.scan import Entry, Scan
 from ..torch import chunking, dtensor, finiteness, tensors
 from . import stored_form
 from .average import Average
-from .step_rule import LASTING, Counters
+from .step_rule import LASTING, Counters, Position, StepRule
 from .stored_form import Meta, Settings
 from .tracker import LoadedTensors
 
@@ -238,27 +238,41 @@ def plan_state(
     return _from_memory(load, average, given, saved, average.loaded_along_with(state))
 
 
-def plan_weights(average: Average, find: FindWeights, step: int | None) -> Callable[[], None]:
-    """Check another library's average. Returns the call that loads it.
-
-    With no `step`, the counters stay.
-    """
-    rule, shadow, scan = average.rule, average.shadow, average.scan_to_load()
-    if step is not None and step < rule.start_step:  # that run had not begun to average either
-        return partial(average.reset, step)
-    counters = rule.counters
-    if step is not None:
-        counters = Counters(step, 0, (step - rule.start_step) // rule.update_every)
+def _require_weights_would_last(rule: StepRule, counters: Counters, has_step: bool) -> None:
+    """Refuse a load whose weights the schedule would replace with the live ones, unused."""
+    pass_step = "pass the step= that they have reached"
+    if not has_step:
+        pass_step += ', or step="saved" for an export of fsdp_ema'
     first_copy = replace(rule, reset_step=counters.reset_step).first_copy
     if counters.step < first_copy:
         raise ValueError(
             f"The average is the live model until step {first_copy}, so weights that are loaded "
-            f"at step {counters.step} would never be used. Lower start_step, or pass the step= "
-            "that they have reached."
+            f"at step {counters.step} would never be used. Lower start_step, or {pass_step}."
         )
+    # With no step and no chosen decay, the load itself picks a decay that keeps the weights.
+    if not has_step and not rule.default and rule.next_decay() == 0:
+        raise ValueError(
+            f"At step {counters.step}, the next update under {rule.schedule!r} is a plain copy of "
+            f"the live weights, which would erase the loaded ones. To go on with a run, {pass_step}"
+            ". To start a new run from them, load them into the model, or use a constant decay."
+        )
+
+
+def plan_weights(
+    average: Average, find: FindWeights, position: Position | None
+) -> Callable[[], None]:
+    """Check another library's average. Returns the call that loads it.
+
+    With no `position`, the counters stay.
+    """
+    rule, shadow, scan = average.rule, average.shadow, average.scan_to_load()
+    if position and position.step < rule.start_step:  # that run had not begun to average either
+        return partial(average.reset, position.step)
+    counters = rule.counters_at(position) if position else rule.counters
+    _require_weights_would_last(rule, counters, has_step=position is not None)
     wanted = list(filter(shadow.wants, scan.entries))
     found = find(scan, wanted, shadow.is_pipeline)
-    schedule = LASTING if rule.default and step is None else rule.default
+    schedule = LASTING if rule.default and position is None else rule.default
     # Few libraries average buffers, and `find` has refused any other gap.
     load = AverageLoad(average, found, counters, reset_missing=True, schedule=schedule)
     run = _from_memory(load, average, found)

@@ -25,6 +25,13 @@ class Counters(NamedTuple):
     start_share: float = 0.0
 
 
+class Position(NamedTuple):
+    """Where an average is in its schedule."""
+
+    step: int
+    origin: int = 0  # the step from which the schedule counts: `start_step`, or a later reset
+
+
 @dataclass
 class StepRule:
     """The counters of one average, and the decay that they call for."""
@@ -180,6 +187,17 @@ class StepRule:
         return Counters(
             self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share
         )
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, max(self.start_step, self.reset_step))
+
+    def counters_at(self, position: Position) -> Counters:
+        """Return the counters of an average that has come to `position` under these settings."""
+        step, origin = position
+        reset_step = origin if self.start_step < origin <= step else 0
+        updates = (step - max(self.start_step, reset_step)) // self.update_every
+        return Counters(step, reset_step, updates)
 
     def set(self, counters: Counters) -> None:
         self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share = counters

@@ -21,7 +21,7 @@ from ...errors import Damaged, EMAError
 from ..model.scan import Scan
 from ..shadow.shadow import Shadow
 from ..torch import dtensor
-from .step_rule import Counters, StepRule
+from .step_rule import Counters, Position, StepRule
 
 FORMAT = 1
 KEYS = ("shadow", "step", "num_updates", "meta")
@@ -85,6 +85,9 @@ class Meta:
             is_constant = self.settings["schedule"].startswith("Constant")
             share = (self.last_decay or 0) ** num_updates if is_constant or not num_updates else 0
         return Counters(step, self.reset_step, num_updates, self.last_decay, share)
+
+    def position(self, step: int) -> Position:
+        return Position(step, max(self.settings["start_step"], self.reset_step))
 
     def by_name(self) -> dict[str, TensorInfo]:
         """Each tensor under all of its tied names."""

@@ -8,7 +8,7 @@ from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from models import Net, adam, follow, outputs, plain_outputs, shard, sharded_net, train, whole
 from ranks import on_shared_ranks
 from reference import Reference, assert_close, assert_same, pick
-from spies import Operations
+from spies import Operations, no_warnings
 
 
 @pytest.mark.parametrize("options", [{}, {"start_step": 2, "update_every": 2}], ids=str)
@@ -103,3 +103,39 @@ def test_a_target_that_does_not_fit_is_refused_and_left_as_it_was():
             EMA(model, target=target)
         assert_same(target, before)
         assert all(parameter.requires_grad for parameter in target.parameters())
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_an_old_policy_stands_still_until_its_first_update(stored):
+    model, old = (nn.ParameterList([torch.zeros(1)]) for _ in range(2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    ema = EMA(model, 0.5, target=old, store_in_target=stored)
+    for after_update in (2.5, 7.5):
+        start, model[0].grad = old[0].item(), -torch.ones(1)
+        for _ in range(5):
+            optimizer.step()
+            model.load_state_dict(model.state_dict())
+            assert old[0].item() == start
+        ema.update()
+        assert old[0].item() == after_update
+        ema.reset()
+
+
+@pytest.mark.parametrize(("step", "expected"), [(5001, 4.6), (2, 4.6)])
+def test_a_loaded_target_outlasts_a_jump_over_start_step(step, expected):
+    model, target = (nn.ParameterList([torch.ones(1), torch.ones(1)]) for _ in range(2))
+    ema = EMA(model, 0.9, target=target, start_step=1)
+    target.load_state_dict({"0": torch.tensor([5.0])}, strict=False)
+    model[1].data.fill_(3)  # this one was given nothing, so it starts as a copy
+    with no_warnings():
+        ema.update(step=step)
+    assert [each.item() for each in target] == pytest.approx([expected, 3])
+    assert ema.num_updates == 1
+
+
+def test_start_from_target_needs_a_target_and_comes_from_a_config_too():
+    with pytest.raises(ValueError, match="Pass target= too"):
+        EMA(Net(), start_from="target")
+    ema = EMA.from_config(Net(), {"start_from": "Target"}, target=(teacher := Net(1)))
+    assert_same(teacher, Net(1))
+    assert_same(ema.weights(), pick(whole(teacher), ema.weights()))
