@@ -94,7 +94,7 @@ ema = EMA(torch.nn.ParameterList([torch.ones(2)]), 0.0)
 ema.update()
 checkpoint.save({"ema": ema}, "run", step=1)
 ema.health(), list(ema.stream())
-ema.load_weights(ema.export("ema.safetensors"))
+ema.load_weights(ema.export("ema.safetensors"), step="saved")
 """
 
 
