@@ -33,13 +33,12 @@ def _open(weights: object) -> _Opened:
         if stand_ins := StandIns.of(path):
             return _Opened(stand_ins.state, stand_ins.position, stand_ins=stand_ins)
         weights, config_step, in_header = weight_files.load(path)
-        if config_step is not None:
-            return _Opened(weights, Position(arguments.integer("step", config_step)), in_header)
+        # Our export of a diffusers model copies its config, with the count of some earlier run.
         if in_header:
             return _Opened(weights, None, in_header)
-    step = other_libraries.diffusers_step(weights)
-    of_a_run = None if step is None else Position(arguments.integer("optimization_step", step))
-    return _Opened(weights, of_a_run)
+        if config_step is not None:
+            return _Opened(weights, Position(arguments.integer("step", config_step)))
+    return _Opened(weights, *other_libraries.positions_in(weights))
 
 
 def _position_for(step: object, opened: _Opened) -> Position | None:
@@ -53,8 +52,8 @@ def _position_for(step: object, opened: _Opened) -> Position | None:
     if position is None:
         raise ValueError(
             'These weights come with no step count for step="saved". A count is in the path of a '
-            "safetensors export or a checkpoint of fsdp_ema, and in what diffusers' EMAModel "
-            "saves. Pass the number of optimizer steps that the average has seen."
+            "safetensors export, in a state or a checkpoint of fsdp_ema, and in what diffusers' "
+            "EMAModel saves. Pass the number of optimizer steps that the average has seen."
         )
     return position
 

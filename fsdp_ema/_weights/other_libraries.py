@@ -5,12 +5,16 @@ the one copy whose keys `marks` knows as an average's.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any, TypeGuard
 
 from torch import Tensor
 
+from .._base import arguments
 from .._base.messages import listing
+from .._core.average.step_rule import Position
+from .._core.average.stored_form import Meta
 from .._core.model.scan import Entry, Scan
 from .._core.torch.module_internals import without_wrappers
 from .._storage import limits
@@ -33,16 +37,29 @@ def of_a_lightning_callback(checkpoint: Mapping[str, Any]) -> object:
     return None
 
 
-def diffusers_step(weights: object) -> object:
-    """Return the count in the one state of diffusers' `EMAModel` that `weights` is or holds."""
+def positions_in(weights: object) -> tuple[Position | None, Position | None]:
+    """Return the step counts in nested `weights`: of diffusers' `EMAModel`, and of our own state.
+
+    Each is None unless there is exactly one such state.
+    """
     if not isinstance(weights, Mapping):
-        return None
+        return None, None
     _require_searchable(weights)
-    leaves = dict(_leaves(weights))
-    prefixes = [
-        key.removesuffix("shadow_params") for key in leaves if key.endswith("shadow_params")
-    ]
-    return leaves.get(f"{prefixes[0]}optimization_step") if len(prefixes) == 1 else None
+    leaves: dict[str, Any] = dict(_leaves(weights))
+
+    def only_prefix_of(*keys: str) -> str | None:
+        prefixes = [key.removesuffix(keys[0]) for key in leaves if key.endswith(keys[0])]
+        prefixes = [each for each in prefixes if all(each + key in leaves for key in keys)]
+        return prefixes[0] if len(prefixes) == 1 else None
+
+    of_diffusers = of_ours = None
+    if (prefix := only_prefix_of("shadow_params", "optimization_step")) is not None:
+        of_diffusers = Position(arguments.integer("step", leaves[f"{prefix}optimization_step"]))
+    if (prefix := only_prefix_of("meta", "step", "num_updates")) is not None:
+        with suppress(EMAError):  # it is another library's "meta"
+            meta = Meta.from_json(leaves[f"{prefix}meta"])
+            of_ours = meta.position(arguments.integer("step", leaves[f"{prefix}step"]))
+    return of_diffusers, of_ours
 
 
 def _require_searchable(weights: object) -> None:

@@ -104,6 +104,25 @@ def test_attach_is_refused_after_initialize_and_at_the_first_step_if_it_came_bef
 
 
 @on_ranks(2)
+def test_a_cast_inside_a_swap_leaves_the_weights_in_deepspeeds_flat_buffer():
+    def run(casts):
+        given = job(1, "bfloat16")
+        given["config"]["data_types"] = {"grad_accum_dtype": "fp32"}
+        engine, *_ = import_deepspeed().initialize(**given)
+        ema = EMA(engine)
+        for batch in range(8):
+            engine.backward(compute_loss(engine, batch))
+            engine.step()
+            if batch == 3:
+                ema.update()
+                with ema.apply_to_model():
+                    engine.module.to(torch.float32 if casts else torch.bfloat16)
+        return engine.module
+
+    assert_same(run(casts=True), run(casts=False))
+
+
+@on_ranks(2)
 def test_an_average_that_was_saved_with_the_engines_names_opens_by_the_upgrade_step(tmp_path):
     engine, *_ = import_deepspeed().initialize(**job(2))
     saved = EMA(nn.ModuleDict({"module": job(2, seed=1)["model"]}))  # the names that 0.2 gave

@@ -46,9 +46,9 @@ def test_an_export_gives_its_count_only_when_asked(name, run, tmp_path):
     [
         {"decay": schedules.Power(0.1), "update_every": 4},
         {"decay": lambda n: 1 - 1 / n},
-        {"decay": 0},
+        {"decay": schedules.HalfLife(1000, rampup=0.05)},
     ],
-    ids=["later", "function", "zero"],
+    ids=["later", "function", "nearly"],
 )
 def test_weights_that_the_next_update_would_erase_are_refused(options):
     with pytest.raises(ValueError, match="would erase"):
@@ -61,6 +61,41 @@ def test_looking_at_the_next_decay_takes_no_value_from_an_iterator():
     ema.load_weights(whole(Net(1)))
     ema.update(), ema.update()
     assert ema.metrics()["ema/start_share"] == pytest.approx(0.1 * 0.2)
+
+
+def test_a_decay_that_was_looked_at_ahead_is_not_used_after_a_reset_or_a_refusal():
+    ema = EMA(Net(), update_every=2)
+    ema.load_weights(whole(Net(1)))
+    ema.update(), ema.reset(), ema.update(), ema.update()
+    assert ema.last_decay == pytest.approx(2 / 11 * 3 / 12)
+
+    settings = {"decay": 0.0}
+    ema = EMA(Net(), lambda n: settings["decay"])
+    with pytest.raises(ValueError, match="would erase"):
+        ema.load_weights(whole(Net(1)))
+    settings["decay"] = 0.5
+    ema.update()
+    assert ema.last_decay == 0.5
+
+
+def test_weights_that_the_next_window_would_erase_are_refused_with_no_step():
+    follow(model := Net(), range(4), ema := EMA(model, schedules.Window(2, every=4)))
+    with pytest.raises(ValueError, match="would erase"):
+        ema.load_weights(whole(model))
+
+
+def test_our_own_state_gives_its_count_when_asked(run):
+    model, saved = run
+    for weights in (saved.state_dict(), {"ema": saved.state_dict(), "epoch": 3}):
+        (ema := EMA(model)).load_weights(weights, step="saved")
+        assert ema.step == 50
+
+
+def test_the_count_that_an_exports_config_has_inherited_is_not_taken(run, tmp_path):
+    model, saved = run
+    (saved.export(tmp_path) / "config.json").write_text('{"optimization_step": 500000}')
+    (ema := EMA(model)).load_weights(tmp_path)
+    assert ema.step == 0
 
 
 def test_saved_is_refused_for_weights_with_no_sound_count(run, tmp_path):

@@ -24,7 +24,7 @@ from . import stored_form, user_warnings
 from .attachment import Attachment
 from .life_cycle import Phase
 from .optimizer_log import OptimizerLog
-from .step_rule import Counters, Position, StepRule
+from .step_rule import Counters, Position, StepRule, erases
 from .stored_form import Settings
 from .tracker import LoadedTensors, Tracker
 from .user_warnings import Setup
@@ -73,7 +73,7 @@ class Average:
         self.optimizer_log = OptimizerLog(shadow)
         self._attachment: Attachment | None = None
         self._revision = 0
-        self._revision_at_start = 0  # at the making, or at the last reset or load
+        self._has_stepped = False  # since the making, or the last reset or load
         self._on_step_set: Callable[[int], None] | None = None
         # Untracked tensors that a search has fitted to this average. They last until it moves.
         self._refitted: dict[str, Tensor] = {}
@@ -162,7 +162,7 @@ class Average:
                 "last reset": rule.reset_step,
                 "update count": rule.num_updates,
                 "last decay": rule.last_decay,
-                "state": "started" if self._revision > self._revision_at_start else "not started",
+                "state": "started" if self._has_stepped else "not started",
             },
             is_tracked={name: name in shadow.tensors for name in scan.by_name},
             matches=shadow.selection.matches(scan) if shadow.is_pipeline else {},
@@ -293,6 +293,7 @@ class Average:
         else:
             tracker.skip_update()
         rule.advance_to(step, decay)
+        self._has_stepped = True
         self._revision += 1
         self.optimizer_log.forget_steps()
 
@@ -304,18 +305,18 @@ class Average:
         """
         rule, tracker = self.rule, self.tracker
         decay = rule.decay_for(step, given_decay)
-        is_first_step, is_waiting = rule.was_never_updated, rule.waiting
-        if decay is not None or is_waiting or is_first_step or self.follows_the_model:
+        is_first_step = not self._has_stepped
+        if decay is not None or is_first_step or rule.waiting:
             tracker.prepare_teacher()
-        is_jump_over_start = is_waiting and step > rule.first_copy
-        if is_jump_over_start:
+        if rule.jumps_over_start(step):
             tracker.notice_teacher_loads()
             if tracker.holds_given_weights():  # they take the place of the copy at `start_step`
-                decay = rule.decay_once_started(step, given_decay)
                 tracker.pass_over_start()
-        if is_first_step and tracker.holds_given_weights():
-            is_skipped = decay is None and not is_jump_over_start
-            if (rule.next_decay() if is_skipped else decay) == 0:
+                return rule.decay_once_started(step, given_decay)
+        # Later in a run, loaded weights are its own average, which the schedule may well replace.
+        if rule.was_never_updated and tracker.holds_given_weights():
+            coming_decay = rule.next_decay() if decay is None else decay
+            if erases(coming_decay):
                 user_warnings.warn_of_replaced_weights(rule)
         return decay
 
@@ -368,7 +369,7 @@ class Average:
     def _note_new_start(self) -> None:
         self._refitted = {}
         self._revision += 1
-        self._revision_at_start = self._revision
+        self._has_stepped = False
         self.optimizer_log.forget_steps()
         if self._on_step_set:
             self._on_step_set(self.rule.step)

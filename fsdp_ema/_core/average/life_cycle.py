@@ -3,7 +3,8 @@
 [Note: the life cycle]
 Each tensor of the model is in one `Phase`, which says where its average is. An `Event` moves it to
 another phase, as `TRANSITIONS` has it, and may first copy the live tensor into the shadow and the
-teacher. That table is the whole rule. `Tracker` reports the events and makes the copies.
+teacher. A tensor that begins to follow the model is always copied. `Tracker` reports the events and
+makes the copies.
 
 A tensor that is not averaged has a phase too, since a teacher holds a copy of it. That copy follows
 the model, was given, or is left to the updates, as an average is.
@@ -37,12 +38,15 @@ class Event(Enum):
     """What can happen to an average. `TRANSITIONS` explains each."""
 
     MADE_OR_RESET = auto()
+    JOINED_AT_START = auto()
     MODEL_LOADED = auto()
     TARGET_LOADED = auto()
     AVERAGE_LOADED = auto()
+    LEFT_OUT_OF_LOAD = auto()
     OPTIMIZER_STEP = auto()
     OPTIMIZER_STEP_WITH_TARGET = auto()
     OPTIMIZER_STEP_BEFORE_START = auto()
+    JUMP_OVER_START = auto()
     UPDATE = auto()
     SKIPPED_UPDATE = auto()
     UPDATE_BEFORE_START = auto()
@@ -59,18 +63,24 @@ FOLLOWING, WAITING, GIVEN, AVERAGED = Phase
 
 # An event does nothing to a phase that is not in its row.
 TRANSITIONS: Mapping[Event, Mapping[Phase, Transition]] = {
-    # This is also the event for a tensor that a loaded average lacks.
-    Event.MADE_OR_RESET: dict.fromkeys(Phase, Transition(FOLLOWING, copies_live=True)),
+    Event.MADE_OR_RESET: dict.fromkeys(Phase, Transition(FOLLOWING)),
+    # A tensor was unfrozen or added before the first step, and so starts along with the others.
+    Event.JOINED_AT_START: dict.fromkeys(Phase, Transition(FOLLOWING)),
     # `load_state_dict` has written the model.
     Event.MODEL_LOADED: {FOLLOWING: Transition(FOLLOWING, copies_live=True)},
     Event.TARGET_LOADED: dict.fromkeys(Phase, Transition(GIVEN)),
     Event.AVERAGE_LOADED: dict.fromkeys(Phase, Transition(GIVEN)),
+    # An average was loaded, but it has nothing for this tensor.
+    Event.LEFT_OUT_OF_LOAD: dict.fromkeys(Phase, Transition(FOLLOWING)),
     # An optimizer is about to step. With no target, the average starts just before the step that
     # its first update takes in. So a loop that first calls `update()` late has no initial weights.
     Event.OPTIMIZER_STEP: {FOLLOWING: Transition(FOLLOWING, copies_live=True)},
     # A target is in use from the first step on, so it must stand still until an update.
     Event.OPTIMIZER_STEP_WITH_TARGET: {FOLLOWING: Transition(AVERAGED, copies_live=True)},
     Event.OPTIMIZER_STEP_BEFORE_START: {FOLLOWING: Transition(WAITING)},
+    # `update(step=)` is about to pass over `start_step`, and some tensors were given weights. The
+    # others count as having waited, so that the update copies them.
+    Event.JUMP_OVER_START: {FOLLOWING: Transition(WAITING)},
     # The average counts a step, and moves towards the live weights.
     Event.UPDATE: {
         FOLLOWING: Transition(AVERAGED),

@@ -14,13 +14,13 @@ from torch import Tensor
 from ..._base import arguments
 from ..._base.messages import listing
 from ...errors import EMAError, warn
-from ...schedules import Schedule
+from ...schedules import Schedule, Window
 from ..model.filters import is_spectral_vector
 from ..model.scan import Entry, Scan
 from ..torch import chunking, dtensor, finiteness, tensors
 from . import stored_form
 from .average import Average
-from .step_rule import LASTING, Counters, Position, StepRule
+from .step_rule import LASTING, Counters, Position, StepRule, erases
 from .stored_form import Meta, Settings
 from .tracker import LoadedTensors
 
@@ -126,6 +126,7 @@ class AverageLoad:
             new=self._new,
             dropped=self._joining,
             lacking=self._lacking,
+            is_whole_state=self._meta is not None,
             is_live=is_live,
             lagging=self._lagging if rule.skips_steps and not is_live else {},
             kept_in_teacher=kept_in_teacher,
@@ -244,16 +245,23 @@ def _require_weights_would_last(rule: StepRule, counters: Counters, has_step: bo
     if not has_step:
         pass_step += ', or step="saved" for an export of fsdp_ema'
     first_copy = replace(rule, reset_step=counters.reset_step).first_copy
+    if counters.step < first_copy and isinstance(rule.schedule, Window):
+        raise ValueError(
+            f"The first window begins at step {first_copy}, so weights that are loaded at step "
+            f"{counters.step} would never be used. If the run is at that step, it has no average "
+            f"yet: call reset(step={counters.step}) in place of this. Otherwise {pass_step}."
+        )
     if counters.step < first_copy:
         raise ValueError(
             f"The average is the live model until step {first_copy}, so weights that are loaded "
             f"at step {counters.step} would never be used. Lower start_step, or {pass_step}."
         )
     # With no step and no chosen decay, the load itself picks a decay that keeps the weights.
-    if not has_step and not rule.default and rule.next_decay() == 0:
+    if not has_step and not rule.default and erases(rule.next_decay()):
+        rule.forget_next_decay()
         raise ValueError(
-            f"At step {counters.step}, the next update under {rule.schedule!r} is a plain copy of "
-            f"the live weights, which would erase the loaded ones. To go on with a run, {pass_step}"
+            f"At step {counters.step}, the next update under {rule.schedule!r} would erase the "
+            f"loaded weights, since its decay is about 0. To go on with a run, {pass_step}"
             ". To start a new run from them, load them into the model, or use a constant decay."
         )
 

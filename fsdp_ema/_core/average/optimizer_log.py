@@ -28,29 +28,36 @@ class OptimizerLog:
     """Counts the steps of each optimizer since the average's own last step.
 
     Every optimizer step of the process comes here. So an optimizer's parameters are looked at only
-    once, and again when it or the shadow has gained a tensor.
+    once, and again when it has gained parameters or a tracked tensor has changed.
     """
 
     def __init__(self, shadow: Shadow) -> None:
         self._shadow = shadow
         self._steps: Counter[OptimizerKey] = Counter()
-        # The two tables below are for these tensors of the shadow.
-        self._shadow_tensors: object = None
+        # The two tables below are for these records of the shadow, and their live tensors.
+        self._records: list[ShadowRecord] = []
+        self._live_tensors: list[tuple[int, int]] = []
         self._known: WeakKeyDictionary[Optimizer, _KnownOptimizer] = WeakKeyDictionary()
         self._record_by_tensor_id: dict[int, ShadowRecord] = {}
 
     def key_of(self, optimizer: Optimizer) -> OptimizerKey | None:
         """Return the optimizer's key, or None if it holds no tracked tensor."""
-        if self._shadow_tensors is not self._shadow.tensors:
-            self._shadow_tensors = self._shadow.tensors
-            self._known.clear()
-            self._record_by_tensor_id = {}
+        if self._records is not self._shadow.records:
+            self._follow_new_scan()
         groups = optimizer.param_groups
         size = len(groups), len(groups[-1]["params"]) if groups else 0
         known = self._known.get(optimizer)
         if known is None or known.size != size:
             known = self._known[optimizer] = _KnownOptimizer(size, self._find_key(optimizer))
         return known.key
+
+    def _follow_new_scan(self) -> None:
+        """Forget what is known of the optimizers, if a tracked tensor was added or replaced."""
+        self._records, self._record_by_tensor_id = self._shadow.records, {}
+        live_tensors = [(record.live_id, id(record.slots[0][0])) for record in self._records]
+        if live_tensors != self._live_tensors:
+            self._live_tensors = live_tensors
+            self._known.clear()
 
     def _find_key(self, optimizer: Optimizer) -> OptimizerKey | None:
         record = self._first_tracked(optimizer)

@@ -13,6 +13,11 @@ from ...schedules import Constant, Rational, Schedule, Window
 FORGETTING, LASTING = Rational(0.9999), Constant(0.9999)
 
 
+def erases(decay: float | None) -> bool:
+    """Tell whether an update with this decay leaves next to nothing of the average."""
+    return decay is not None and decay < 0.01
+
+
 def _is_one_value(value: object) -> bool:
     return isinstance(value, str) or math.prod(getattr(value, "shape", [0])) == 1
 
@@ -84,7 +89,7 @@ class StepRule:
                 "of it."
             )
         self.schedule, self.default = schedule, None
-        self._asked_ahead = {}
+        self.forget_next_decay()
 
     def schedule_after(self, saved: str) -> Schedule:
         """The schedule to go on with after loading an average whose schedule had this `repr`."""
@@ -135,6 +140,10 @@ class StepRule:
             )
         return step
 
+    def jumps_over_start(self, step: int) -> bool:
+        """Tell whether moving to `step` passes over the copy at `start_step`. Windows have none."""
+        return self.waiting and step > self.first_copy and not isinstance(self.schedule, Window)
+
     def decay_for(self, step: int, given: float | None) -> float | None:
         """Return the decay to apply on moving to `step`: 0 is a copy, and None is no work."""
         if self.waiting:
@@ -153,7 +162,7 @@ class StepRule:
             return None if decay == 1 else decay
         return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
 
-    def next_decay(self) -> float | None:
+    def next_decay(self) -> float:
         """Return the decay of the coming update, if the steps go on one by one."""
         if self.waiting:
             return 0.0
@@ -161,7 +170,11 @@ class StepRule:
         if not isinstance(self.schedule, Window):
             for n in range(last - self.update_every + 1, last + 1):
                 self._asked_ahead[n] = self._scheduled(n)
-        return self.decay_once_started(self.origin + last, None)
+        decay = self.decay_once_started(self.origin + last, None)
+        return 0.0 if decay is None else decay  # between windows, and the next begins with a copy
+
+    def forget_next_decay(self) -> None:
+        self._asked_ahead = {}
 
     def _scheduled(self, n: int) -> float:
         if n in self._asked_ahead:
@@ -174,9 +187,9 @@ class StepRule:
 
     def advance_to(self, step: int, decay: float | None) -> None:
         # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
-        is_the_start = decay == 0 and self.waiting and not isinstance(self.schedule, Window)
-        if decay is not None and not is_the_start:
-            self._asked_ahead = {}
+        # A jump over the start is no update either, since only some ranks may hold given weights.
+        if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
+            self.forget_next_decay()
             self.num_updates += 1
             self.last_decay = decay
             self.start_share *= decay
@@ -205,9 +218,12 @@ class StepRule:
     def reset(self, step: int) -> None:
         """Count as a new average would, from `step` on."""
         self.schedule = self.default or self.schedule
+        self.forget_next_decay()
         self.set(Counters(step, reset_step=step, start_share=1.0))
 
     def load(self, counters: Counters, schedule: Schedule) -> None:
         """Go on from a loaded average. `schedule` is the present one, or one of the defaults."""
+        if schedule is not self.schedule or counters != self.counters:
+            self.forget_next_decay()
         self.schedule = schedule
         self.set(counters)

@@ -29,6 +29,7 @@ class LoadedTensors(NamedTuple):
     new: Mapping[Entry, Tensor]  # the shadow tensors of entries that are not tracked yet
     dropped: Collection[str]  # these join at the next update, as they would have in the saved run
     lacking: Collection[str]  # tracked, but the load has nothing for them
+    is_whole_state: bool  # the stored form, as opposed to bare weights
     is_live: bool  # the saved average was still the live model
     lagging: Mapping[str, Tensor]  # for the teacher; see `Teacher.lagging`
     kept_in_teacher: Collection[str]  # what was loaded into the teacher wins for these
@@ -69,7 +70,6 @@ class Tracker:
             self._replan_teacher(self.teacher)
             for other in others:
                 other.give_up_teacher(self.teacher.slot_ids)
-            self.teacher.freeze()
             if settings.is_the_start:
                 self._take_from_teacher(self.teacher.pairs)
             self._write_teacher(self.teacher)
@@ -217,8 +217,7 @@ class Tracker:
         self.prepare_teacher()
         scan = self.rescan()
         if self.life.usual_phase is Phase.FOLLOWING:
-            # In a new average, a layer that was unfrozen meanwhile starts along with the others.
-            self.life.apply(Event.MADE_OR_RESET, _names(self.shadow.join(scan)))
+            self.life.apply(Event.JOINED_AT_START, _names(self.shadow.join(scan)))
         if self.teacher:
             # Buffers that are not averaged reach a teacher with the updates.
             tracked = self.shadow.tensors
@@ -238,8 +237,7 @@ class Tracker:
         self._apply_to_all(event)
 
     def pass_over_start(self) -> None:
-        """Prepare for a jump over `start_step`, which counts as having waited for it."""
-        self._apply_to_all(Event.OPTIMIZER_STEP_BEFORE_START)
+        self._apply_to_all(Event.JUMP_OVER_START)
 
     def skip_update(self) -> None:
         self._pass_through(Event.SKIPPED_UPDATE)
@@ -255,6 +253,8 @@ class Tracker:
     def update(self, update: Update) -> None:
         """Move the shadow towards the live weights, and copy the result into the teacher."""
         kept_frozen = self._given_frozen_names()
+        if self.life.is_affected_by(Event.UPDATE):
+            self.rescan()  # if the model no longer fits, refuse before any phase has changed
         self._pass_through(Event.UPDATE)
         teacher = self.teacher
         if teacher is None:
@@ -294,29 +294,43 @@ class Tracker:
 
     def load(self, loaded: LoadedTensors, fill: Callable[[], object]) -> None:
         """Take a loaded average. `fill` writes its values into the shadow tensors."""
-        given_frozen = self._given_frozen_names()
+        staying = self._given_names_that_outlast(loaded)
         with self._rewriting_teacher():
             fill()
         self.shadow.add(loaded.new)
         self.shadow.drop(loaded.dropped)
+        # A state that was saved before averaging began is that of a new average.
         self.life.apply(Event.MADE_OR_RESET if loaded.is_live else Event.AVERAGE_LOADED)
-        self.life.apply(Event.MADE_OR_RESET, loaded.lacking)
+        self.life.apply(Event.LEFT_OUT_OF_LOAD, loaded.lacking)
         if self.teacher:
-            self._load_teacher(self.teacher, loaded, given_frozen)
+            self._load_teacher(self.teacher, loaded, staying)
         self._start_again()
 
-    def _load_teacher(self, teacher: Teacher, loaded: LoadedTensors, given: set[str]) -> None:
-        """Let the teacher's untracked tensors follow the model, unless they were loaded too."""
+    def _given_names_that_outlast(self, loaded: LoadedTensors) -> set[str]:
+        """Return the names of the earlier loads into the teacher that `loaded` does not replace.
+
+        A whole state stands for the teacher's buffers too, since updates copy them from the model.
+        """
+        if self.teacher is None or loaded.is_whole_state:
+            return self._given_frozen_names()
+        names = (pair.original.name for pair in self.teacher.pairs)
+        return {name for name in names if self.life.phase(name) is Phase.GIVEN}
+
+    def _load_teacher(self, teacher: Teacher, loaded: LoadedTensors, staying: set[str]) -> None:
+        """Decide what each of the teacher's tensors holds after a load of the average."""
         if teacher.shadow_has_changed():
             self._replan_teacher(teacher)
-        tracked = self.shadow.tensors
+        kept, tracked = loaded.kept_in_teacher, self.shadow.tensors
+        # An untracked tensor follows the model, unless it was loaded into the teacher earlier, ...
         untracked = [pair.original for pair in teacher.pairs if pair.original.name not in tracked]
-        self.life.apply(Event.MADE_OR_RESET, _names(untracked))
-        self.life.apply(Event.TARGET_LOADED, (given - tracked.keys()) | {*loaded.kept_in_teacher})
-        kept = [pair for pair in teacher.pairs if pair.original.name in loaded.kept_in_teacher]
-        self._take_from_teacher(kept)
-        lagging = {n: t for n, t in loaded.lagging.items() if n not in loaded.kept_in_teacher}
+        self.life.apply(Event.LEFT_OUT_OF_LOAD, _names(untracked))
+        self.life.apply(Event.TARGET_LOADED, staying - tracked.keys())
+        # ... or the saved average has it, ...
+        lagging = {name: saved for name, saved in loaded.lagging.items() if name not in kept}
         self.life.apply(Event.AVERAGE_LOADED, teacher.write_lagging(lagging))
+        # ... or the same call has loaded the teacher. That may win for a tracked tensor too.
+        self.life.apply(Event.TARGET_LOADED, kept)  # first, since the shadow is not stale
+        self._take_from_teacher([pair for pair in teacher.pairs if pair.original.name in kept])
 
     def _following(self, entries: Iterable[Entry]) -> list[Entry]:
         return [entry for entry in entries if self.life.phase(entry.name) is Phase.FOLLOWING]

@@ -75,7 +75,10 @@ def warn_of_replaced_weights(rule: StepRule) -> None:
     elif rule.waiting:
         cause, fix = "the average is the live model until start_step", "leave start_step out"
     else:
-        cause, fix = "the first update has a decay of 0", "use a decay that does not begin at 0"
+        cause, fix = (
+            "the first update has a decay of about 0",
+            "use a decay that does not begin at 0",
+        )
     warn(
         f"The weights that the average was given are being replaced by the live ones, since {cause}"
         f". To keep them, {fix}. If they continue a run, give load_weights() their step=."

@@ -45,8 +45,7 @@ class Handle:
         _detach_replaced_averages(optimizers)
         self._averages, self._after_update = averages, after_update
         self._last = optimizers[-1]
-        # The optimizers, until their first step has checked them once more.
-        self._to_check: Sequence[Optimizer] = optimizers
+        self._listed, self._is_first_step = optimizers, True
         self._dummy = self._in_container = self._due = False
         hooks = []
         for optimizer in filter(step_internals.takes_step_hooks, optimizers):
@@ -77,9 +76,15 @@ class Handle:
             average.require_ready("step the optimizer")
         # `deepspeed.initialize` gives an optimizer other parameters, and it may come after
         # `attach()`. The check scans the model, which FSDP2 would not survive in a backward pass.
-        if self._to_check and not step_internals.in_backward():
-            _require_averaged_parameter(self._averages[0], self._to_check)
-            self._to_check = ()
+        if self._is_first_step and not step_internals.in_backward():
+            _require_averaged_parameter(self._averages[0], self._listed)
+            self._is_first_step = False
+        for average in self._averages:
+            # The hook on all optimizers passes over those that hold only new or unfrozen layers.
+            if average.follows_the_model and not any(
+                map(average.optimizer_log.key_of, self._listed)
+            ):
+                average.before_optimizer_step(id(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._dummy or step_internals.is_nested_step(optimizer):

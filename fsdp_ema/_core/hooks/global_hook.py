@@ -71,7 +71,7 @@ def _stands_still(average: Average, key: OptimizerKey, optimizer: Optimizer) -> 
     return not (attachment in _warned_of and _is_replaced(attachment, optimizer))
 
 
-def _objects(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
+def _has_objection(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
     """Tell whether `_check_step` would refuse or warn."""
     if not average.is_attached:
         return False
@@ -95,9 +95,9 @@ def _check_step(average: Average, key: OptimizerKey, optimizer: Optimizer) -> No
         )
     _warned_of.add(attachment)
     warn(
-        f"{steps} an older average of the same weights, which stands still at step "
-        f"{average.counters.step}. The newer average goes on. If you no longer need the older "
-        "one, call detach() on it and drop it, to free its memory."
+        f"{steps} an average that was attached earlier, which stands still at step "
+        f"{average.counters.step}. The one that is attached to this optimizer goes on. If you no "
+        "longer need the earlier one, call detach() on it and drop it, to free its memory."
     )
 
 
@@ -120,7 +120,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     if is_dummy_step(optimizer, closure_of(args, kwargs)):
         return
-    if any(_objects(*each, optimizer) for each in concerned):
+    if any(_has_objection(*each, optimizer) for each in concerned):
         # An average and its optimizer refer to each other, so only the collector frees the two.
         del concerned
         gc.collect()

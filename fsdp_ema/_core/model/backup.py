@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...errors import EMAError
 from ..torch import chunking, dtensor, layouts, overwriting, pinned_memory
+from .casts import can_be_cast
 from .scan import Entry
 
 
@@ -43,13 +44,14 @@ class Backup:
         """Write the live value wherever it belongs now.
 
         `successor` is the tensor of a new module that has taken this tensor's name, as a copy of a
-        layer does. If it has another shape, it is a new layer, and keeps its values.
+        layer does.
         """
-        destinations = self._destinations()
-        if successor is not None and successor.shape == self.values.shape:
-            destinations.append(successor)
-        for tensor in destinations:
+        for tensor in self._destinations():
             self._put_into(tensor)
+        if successor is not None:
+            if can_be_cast(successor) and not dtensor.is_sharded(successor):
+                successor.data = successor.data.to(self.values.dtype)
+            self._put_into(successor)
 
     def _destinations(self) -> list[Tensor]:
         """Where the live value belongs now. The model may have changed inside the swap."""
@@ -58,19 +60,21 @@ class Backup:
         # A parameter that was deleted or renamed may still be the optimizer's. One that took its
         # place, as after `to()`, holds the average.
         present = [table.get(key) for table, key in self.entry.slots]
-        found = {id(each): each for each in (*self.held_tensors, *present) if each is not None}
+        held = [each for each in self.held_tensors if each.dtype == self.values.dtype]
+        found = {id(each): each for each in (*held, *present) if each is not None}
         return list(found.values())
 
     def _rebound_buffer(self) -> list[Tensor]:
-        """Undo a forward pass's `self.buffer = ...`."""
+        """Undo a cast, or a forward pass's `self.buffer = ...`."""
         original = self.held_tensors[0]
         table, key = self.entry.slots[0]
         if key not in table:
             return []  # it was deleted
         now = table[key]
         has_old_shape = now is not None and now.shape == self.values.shape
-        if has_old_shape and (now.device, now.dtype) != (original.device, original.dtype):
-            return [now]  # the model was moved or cast
+        if has_old_shape and now.device != original.device:  # the model was moved, and perhaps cast
+            table[key] = now.to(original.dtype)
+            return [table[key]]
         if not has_old_shape and not self.entry.persistent:
             return []  # a cache that was regrown: its module keeps the new length beside it
         if original.shape != self.values.shape:
@@ -80,6 +84,11 @@ class Backup:
         return [original]
 
     def _put_into(self, tensor: Tensor) -> None:
+        if dtensor.is_quantized(tensor) or tensor.dtype != self.values.dtype:
+            raise EMAError(
+                f"{self.entry.name} was {self.values.dtype} before the swap, and was quantized or "
+                "converted in it. Put a plain tensor back, and quantize a copy of the model"
+            )
         now, before = layouts.layout(tensor), layouts.layout(self.values)
         if now == before:
             values = dtensor.local(self.values)

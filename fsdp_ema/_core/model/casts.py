@@ -1,85 +1,117 @@
 """Undoing a cast that was made inside a swap, such as the `half()` of an inference pipeline.
 
-The backups are exact, but a 16-bit tensor cannot take them. So the end of a swap first gives each
-tensor its dtype back. A frozen parameter has no backup. A cast gives it new memory, though, so it
-is enough to hold on to the old memory.
+A cast gives each parameter and gradient new memory, and leaves the old memory as it was. So a swap
+holds on to the old memory, and its end gives that back. This restores the exact values of frozen
+parameters and of gradients, which have no backup. It also matters for those that have one: a
+pending backward pass, or DeepSpeed's flat buffer, still uses the old memory.
+
+Buffers all have a backup, and `Backup` undoes their casts.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Container
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..torch import aliasing, dtensor, module_internals, overwriting, tensors
-from .scan import Entry, Scan
+from ..torch import aliasing, dtensor, layouts, module_internals, overwriting, tensors
+from .scan import Entry, Scan, SlotId
 
-_NARROWER_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_USUAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CAST_DTYPES = (*_USUAL_DTYPES, torch.float64)
 
 
-def _can_be_cast(tensor: Tensor | None) -> bool:
+class _Original(NamedTuple):
+    """A parameter and its gradient, over the memory that they had when the swap began."""
+
+    data: Tensor
+    grad: Tensor | None
+
+
+def can_be_cast(tensor: Tensor | None) -> bool:
     if tensor is None or nn.parameter.is_lazy(tensor) or dtensor.is_quantized(tensor):
         return False
     return tensor.is_floating_point() and tensor.layout == torch.strided
 
 
 class CastGuard:
-    """Notes a model's dtypes at the beginning of a swap, and restores them at its end."""
+    """Holds the memory that a model's parameters have when a swap begins."""
 
-    def __init__(self, scan: Scan, backed_up: Container[Entry]) -> None:
+    @torch.inference_mode(False)
+    def __init__(self, scan: Scan) -> None:
         self._parts = scan.parts
-        self._dtypes: dict[Entry, torch.dtype] = {}
-        self._memory_of_frozen: dict[Entry, Tensor] = {}
+        self._originals: dict[Entry, _Original] = {}
         for entry in scan.entries:
-            if _can_be_cast(entry.present):
-                self._dtypes[entry] = entry.tensor.dtype
-                if entry not in backed_up:
-                    self._memory_of_frozen[entry] = dtensor.local(entry.tensor).data
+            if not entry.is_buffer and can_be_cast(entry.present):
+                grad = entry.tensor.grad if entry.tensor.is_leaf else None
+                grad_data = grad.data if grad is not None and can_be_cast(grad) else None
+                self._originals[entry] = _Original(entry.tensor.data, grad_data)
 
-    def undo_casts(self, but_for: Collection[nn.Module]) -> None:
-        """Restore the dtypes and the frozen values, except in the modules `but_for`."""
-        entries = [e for e in self._dtypes if not any(owner in but_for for owner in e.owners)]
-        self._restore_dtypes(entries)
-        for entry in entries:
-            before, tensor = self._memory_of_frozen.get(entry), entry.present
-            if before is None or tensor is None or not _can_be_cast(tensor):
-                continue
-            if _is_rounded_copy(dtensor.local(tensor), before):
-                overwriting.overwrite(dtensor.local(tensor), before)
+    def original_of(self, entry: Entry) -> Tensor | None:
+        """Return a tensor over the memory that a parameter had when the swap began."""
+        original = self._originals.get(entry)
+        return original.data if original else None
 
-    def _restore_dtypes(self, entries: Sequence[Entry]) -> None:
-        dtype_by_id: dict[int, torch.dtype] = {}  # for the parameters, and for their gradients
-        for entry in entries:
-            dtype = self._dtypes[entry]
-            for table, key in entry.slots:
-                tensor = table.get(key)
-                if tensor is None or tensor.dtype == dtype or not _can_be_cast(tensor):
+    @torch.inference_mode(False)
+    def undo_casts(self, backed_up: Container[SlotId], but_for: Container[nn.Module]) -> None:
+        """Give the parameters their memory back, except in the modules `but_for`.
+
+        The values of those that are `backed_up` are left to the caller.
+        """
+        sharded: dict[int, Tensor] = {}  # what is to replace each DTensor, by its `id`
+        for entry, (data, grad_data) in self._originals.items():
+            for (table, key), owner in zip(entry.slots, entry.owners, strict=True):
+                parameter = table.get(key)
+                if owner in but_for or parameter is None:
                     continue
-                if entry.is_buffer:
-                    table[key] = tensor.to(dtype)
-                    continue
-                dtype_by_id[id(tensor)] = dtype
-                if tensor.grad is not None:
-                    dtype_by_id[id(tensor.grad)] = dtype
+                grad = parameter.grad if parameter.is_leaf else None
+                has_backup = entry.slot_id in backed_up
+                _replace(parameter, _uncast(parameter, data, data.dtype, has_backup), sharded)
+                if grad is not None:
+                    _replace(grad, _uncast(grad, grad_data, data.dtype, has_backup=False), sharded)
+        # FSDP2 has references of its own to the shards, and renews them only in `Module.to`.
+        for part in self._parts if sharded else ():
+            module_internals.convert_tensors(part, lambda each: sharded.pop(id(each), each))
 
-        def cast_back(tensor: Tensor) -> Tensor:
-            dtype = dtype_by_id.get(id(tensor))
-            return tensor if dtype is None else tensor.to(dtype)
 
-        if dtype_by_id:
-            with torch.inference_mode(False):
-                for part in self._parts:
-                    module_internals.convert_tensors(part, cast_back)
+def _uncast(
+    now: Tensor, before: Tensor | None, dtype: torch.dtype, has_backup: bool
+) -> Tensor | None:
+    """Return the tensor whose memory `now` should take, or None if it is fine as it is."""
+    if not can_be_cast(now) or now.dtype not in _CAST_DTYPES or aliasing.is_same(now, before):
+        return None
+    if before is not None and layouts.layout(now) == layouts.layout(before):
+        shard, original_shard = dtensor.local(now).detach(), dtensor.local(before)
+        was_moved = shard.device != original_shard.device
+        if was_moved and now.dtype == before.dtype:
+            return None
+        if has_backup or _is_rounded_copy(shard, original_shard):
+            return dtensor.clone(before, device=shard.device) if was_moved else before.detach()
+    return None if now.dtype == dtype else now.detach().to(dtype)
+
+
+def _replace(tensor: Tensor, by: Tensor | None, sharded: dict[int, Tensor]) -> None:
+    """Give `tensor` the memory of `by`. A DTensor of another dtype is only noted in `sharded`."""
+    if by is None:
+        return
+    if dtensor.is_sharded(tensor) and tensor.dtype != by.dtype:
+        sharded[id(tensor)] = by
+    elif dtensor.is_sharded(tensor):  # it was cast there and back, and FSDP2 has the new memory
+        overwriting.overwrite(dtensor.local(tensor), dtensor.local(by))
+    else:
+        tensor.data = by
 
 
 def _is_rounded_copy(now: Tensor, before: Tensor) -> bool:
-    """Tell a tensor that was only cast from one that the user has also written."""
-    if aliasing.is_same(now, before) or now.shape != before.shape:
-        return False
+    """Tell a tensor that was only cast, once or twice, from one that the user has also written."""
 
-    def was_cast_through(dtype: torch.dtype) -> bool:
-        for ours, theirs in tensors.zip_segments(now.detach(), before):
-            if not torch.equal(ours, theirs.to(dtype).to(ours)):
+    def was_cast_through(dtypes: tuple[torch.dtype, ...]) -> bool:
+        for ours, theirs in tensors.zip_segments(now, before):
+            for dtype in dtypes:
+                theirs = theirs.to(dtype)
+            if not torch.equal(ours, theirs.to(ours)):
                 return False
         return True
 
-    return any(map(was_cast_through, _NARROWER_DTYPES))
+    return any(map(was_cast_through, product(_USUAL_DTYPES, repeat=2)))

@@ -129,12 +129,14 @@ class Swap:
         ):
             scale = overwriting.scale_of(entry.tensor)
             self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
-        self._casts: CastGuard | None = CastGuard(scan, set(to_back_up))
+        self._casts: CastGuard | None = CastGuard(scan)
+        self._averaged_names = {e.name for e in to_back_up if e.name in tracked and not e.is_buffer}
         self._number = next(_numbers)
         self._anchor_name = f"_fsdp_ema_swap_{self._number}"
         try:
             vars(scan.parts[0])[self._anchor_name] = _Anchor(self)
             _open[self._number] = self
+            self.afterwards.append(adapters.announce_merges(scan.modules, self._back_up_base))
             with scan.rewriting(tensor for tensor, _ in writes):
                 # Values, not pointers: FSDP2 gathers from storage that the shards are views of.
                 overwriting.overwrite_all((dtensor.local(t), dtensor.local(v)) for t, v in writes)
@@ -149,6 +151,18 @@ class Swap:
     def _merged_layers(self, scan: Scan) -> list[Any]:
         merged = adapters.merged_layers(scan.modules)
         return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
+
+    def _back_up_base(self, tuner: nn.Module) -> None:
+        """Back up the frozen weights that a merge is about to write, on the host."""
+        base_modules = adapters.base_modules(tuner)
+        for entry in self._scan.entries:
+            if entry.slot_id in self.backups or base_modules.isdisjoint(entry.owners):
+                continue
+            original = self._casts.original_of(entry) if self._casts else None
+            if original is not None:
+                copy = dtensor.clone(original, device="cpu")
+                scale = overwriting.scale_of(entry.tensor)
+                self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
 
     def _inner(self) -> list["Swap"]:
         later = (swap for number, swap in _open.items() if number > self._number)
@@ -194,8 +208,11 @@ class Swap:
             self._scan.modes.drop_derived()
         with _noting(failures):
             assert self._casts
-            self._casts.undo_casts(but_for=merged_for_good)
+            self._casts.undo_casts(self.backups, but_for=merged_for_good)
         self._put_back(backups, now, failures)
+        if not merged_for_good:
+            with _noting(failures):
+                self._refuse_rebuilt_layers(now)
         # The backups are of the modes at the start. In those, the modules derive once more, and get
         # the backups again, since those have it already. Only then do they take the user's modes.
         with _noting(failures):
@@ -211,8 +228,7 @@ class Swap:
                 f"({cause(failures[0])}). The backup is kept. Once that is fixed, call restore() "
                 "on the EMA."
             ) from failures[0]
-        given_up = {b.entry.name for b in self.backups.values() if not b.entry.is_buffer}
-        given_up -= {backup.entry.name for backup in backups}
+        given_up = self._averaged_names - {backup.entry.name for backup in backups}
         self._close()
         if given_up:
             warn(
@@ -230,6 +246,30 @@ class Swap:
         for backup in backups:
             with _noting(failures):
                 backup.put_back(successors.get(backup.entry.name))
+
+    def _refuse_rebuilt_layers(self, now: Scan) -> None:
+        """Refuse a model in which something new has taken the place of an averaged parameter.
+
+        That is what `weight_norm`, fusing and quantizing do. They compute it from the average.
+        """
+        slots_before = {slot_id for entry in self._scan.entries for slot_id in entry.slot_ids}
+        has_new_tensors = any(entry.slot_id not in slots_before for entry in now.entries)
+        if not has_new_tensors and set(now.modules) <= set(self._scan.modules):
+            return
+        present = {id(tensor) for entry in now.entries for tensor in entry.tensors}
+        present_slots = {slot_id for entry in now.entries for slot_id in entry.slot_ids}
+        successors, gone = self._successors(now), []
+        for backup in self.backups.values():
+            entry = backup.entry
+            is_held = not present.isdisjoint(map(id, backup.held_tensors))
+            has_a_place = entry.name in successors or not present_slots.isdisjoint(entry.slot_ids)
+            if entry.name in self._averaged_names and not is_held and not has_a_place:
+                gone.append(entry.name)
+        if gone:
+            raise EMAError(
+                f"{listing(gone)} has left the model, and what took its place may be made from the "
+                "average. Change that back, and make such changes on a copy of the model"
+            )
 
     def _successors(self, now: Scan) -> dict[str, Tensor]:
         """Return the tensors of modules that have replaced others, by the names that they took."""

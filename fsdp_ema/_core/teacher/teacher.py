@@ -72,11 +72,6 @@ class Teacher:
     def frozen_names(self) -> list[str]:
         return [pair.original.name for pair in self._plan.frozen]
 
-    def freeze(self) -> None:
-        for pair in self.pairs:
-            for tensor in pair.copy.tensors:
-                tensor.requires_grad_(False)
-
     def give_up(self, slot_ids: Collection[SlotId]) -> None:
         """Stop writing the teacher, since a newer average writes the tensors in these slots."""
         taken = [pair for slot_id, pair in self._pairs.items() if slot_id in slot_ids]
@@ -117,13 +112,17 @@ class Teacher:
         return self._plan.still_holds()
 
     def replan(self, model: Scan) -> None:
-        """Pair the teacher with a new scan of the model, and plan the copies between them."""
+        """Pair the teacher with a new scan of the model, plan the copies, and freeze new pairs."""
         paired = self._pair(model)
         for pair in paired.pairs:
             _follow_resized_buffer(pair)
         earlier_views = self._plan.views if self._pairs else {}
         self._plan = plan = CopyPlan(model, paired, self._shadow.tensors)
         self._pairs = {slot_id: pair for pair in plan.pairs for slot_id in pair.copy.slot_ids}
+        for pair in plan.pairs:
+            if pair.copy.slot_id not in earlier_views:  # peft may unfreeze the others on purpose
+                for tensor in pair.copy.tensors:
+                    tensor.requires_grad_(False)
         for pair in plan.from_shadow.pairs:
             view = plan.views[pair.copy.slot_id]
             was_replaced = earlier_views.get(pair.copy.slot_id, view) != view
@@ -175,7 +174,7 @@ class Teacher:
         for pair in pairs:
             copy, original = pair
             self._recent_loads.add(copy.slot_id)
-            self._frozen_written.setdefault(copy.slot_id, None)
+            self._frozen_written.setdefault(copy.slot_id, None)  # it is no longer a new tensor
             self._detector.forget(copy)
             if original.name in self._shadow.tensors:
                 self._adopt(pair, exactly=shadow_is_stale(original.name))
@@ -320,7 +319,8 @@ class Teacher:
         for pair in self._plan.frozen:
             copy, original = pair
             state = _state_of(pair)
-            is_kept = original.name in kept_frozen and copy.slot_id in self._frozen_written
+            is_new = copy.slot_id not in self._frozen_written
+            is_kept = original.name in kept_frozen and not is_new
             if self._frozen_written.get(copy.slot_id) != state and not is_kept:
                 overwriting.overwrite(dtensor.local(copy.tensor), dtensor.local(original.tensor))
             self._frozen_written[copy.slot_id] = state

@@ -176,3 +176,14 @@ def test_a_run_that_unfroze_a_layer_between_updates_resumes_with_the_same_bits(d
     checkpoint.resume({"model": other, "ema": resumed}, tmp_path)
     follow(model, range(10, 16), ema), follow(other, range(10, 16), resumed)
     assert_same(resumed.weights(), ema.weights())
+
+
+def test_a_refused_update_does_not_end_the_start():
+    ema = EMA(model := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), 0.9)
+    del model[1]
+    with pytest.raises(EMAError, match="reset_changed"):
+        ema.update()
+    ema.reset_changed()
+    model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
+    ema.update()
+    assert_same(ema.weights(), model)

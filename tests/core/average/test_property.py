@@ -77,6 +77,7 @@ class Rule:
         if passes_the_start and self.shadow.keys() - self.following:  # given weights outlast it
             self.shadow |= {name: self.live[name] for name in self.following}
             due.remove(0)
+            self.updates -= bool(due)  # like the copy that it replaces, it is not counted
         if 0 in due:
             self.mix(0)
         elif due:

@@ -54,7 +54,7 @@ def test_an_average_that_was_dropped_with_its_optimizer_refuses_nothing():
 def test_an_older_average_that_a_newer_one_has_replaced_warns_once():
     model = nn.Linear(2, 2)
     (_, older), (optimizer, newer) = attached(model), attached(model)
-    with pytest.warns(EMAWarning, match="older average .* stands still at step 0") as caught:
+    with pytest.warns(EMAWarning, match="attached earlier, which stands still at step 0") as caught:
         step(optimizer, 350)
     assert len(caught) == 1 and (older.step, newer.step) == (0, 350)
     newer.detach()
@@ -135,6 +135,29 @@ def test_an_optimizer_is_known_although_its_first_step_finds_the_root_unsharded(
     optimizer.step()
     ema.update()
     assert (whole(ema.weights())["gate.weight"] == 3).all()
+
+
+@pytest.mark.parametrize("how", ["replaced", "unfrozen"])
+def test_an_optimizer_of_a_layer_that_is_not_tracked_yet_still_marks_the_start(how):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].requires_grad_(how == "replaced")
+    ema = EMA(model, 0.9)
+    model[0].weight.data.fill_(5)  # as a bare dcp.load does
+    model[1] = nn.Linear(2, 2) if how == "replaced" else model[1].requires_grad_(True)
+    ema.attach(optimizer := torch.optim.SGD(model[1].parameters()))
+    optimizer.step()
+    assert_same(ema.weights(), model)
+
+
+def test_an_optimizer_is_looked_at_again_once_its_layer_has_replaced_a_tracked_one():
+    model, head = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2)
+    (first, ema), other = attached(model), torch.optim.SGD(head.parameters())
+    first.step(), other.step()
+    model[1] = head
+    first.step()
+    with pytest.raises(EMAError, match="100 times"):
+        step(other, 101)
+    assert ema.step == 2
 
 
 def count_python_lines(work):

@@ -9,7 +9,18 @@ from torch.nn.utils import prune
 
 from fsdp_ema import EMA, EMAError, EMAWarning
 from fsdp_ema._core.torch import overwriting
-from models import Net, adam, averaged_layers, follow, outputs, shard, sharded_net, train, whole
+from models import (
+    Net,
+    adam,
+    averaged_layers,
+    follow,
+    loss,
+    outputs,
+    shard,
+    sharded_net,
+    train,
+    whole,
+)
 from ranks import on_shared_ranks
 from reference import assert_close, assert_same
 from spies import no_warnings
@@ -50,6 +61,7 @@ def test_a_tensor_that_is_resized_inside_a_swap_keeps_its_backup_and_the_others_
 CASTS = {
     "half": lambda model: model.half(),
     "there and back": lambda model: model.bfloat16().float(),
+    "twice": lambda model: model.half().bfloat16(),
     "wider": lambda model: model.double(),
 }
 
@@ -63,6 +75,7 @@ def test_a_cast_inside_a_swap_ends_with_it_and_training_goes_on_with_the_same_bi
         optimizer, ema = adam(model), EMA(model, 0.5)
         ema.attach(optimizer)
         train(model, optimizer, range(2))
+        (loss(model, 9) * 1e6).backward()  # these gradients would overflow float16
         model.norm.running_var.fill_(3e6)
         live = whole(model)
         with ema.apply_to_model():
@@ -103,8 +116,74 @@ def test_a_layer_that_is_replaced_by_its_copy_inside_a_swap_gets_the_live_values
     model, ema, _ = averaged_layers()
     live = whole(model)
     with ema.apply_to_model():
-        model[1] = copy.deepcopy(model[1])
+        model[1] = copy.deepcopy(model[1]).half()
     assert_same(model, live)
+
+
+def test_a_cast_between_forward_and_backward_changes_no_gradient_and_no_address():
+    def gradients(casts):
+        model, ema, _ = averaged_layers()
+        addresses = [parameter.data_ptr() for parameter in model.parameters()]
+        result = model(torch.ones(4)).square().sum()
+        with ema.apply_to_model():
+            model.to(torch.bfloat16 if casts else torch.float32)
+        result.backward()
+        assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_same(gradients(casts=True), gradients(casts=False))
+
+
+def test_a_cache_that_is_regrown_in_another_dtype_is_left_to_its_module():
+    model, ema, _ = averaged_layers()
+    model.register_buffer("cache", torch.zeros(2), persistent=False)
+    with ema.apply_to_model():
+        model.cache = torch.ones(5, dtype=torch.bfloat16)
+    assert model.cache.dtype == torch.bfloat16
+
+
+def as_int8(layer):
+    quantized = copy.deepcopy(layer)
+    quantized.weight = nn.Parameter(torch.full((4, 4), 127, dtype=torch.int8), requires_grad=False)
+    return quantized
+
+
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        lambda layer: nn.utils.parametrizations.weight_norm(copy.deepcopy(layer)),
+        as_int8,
+        lambda layer: nn.Linear(4, 9),
+    ],
+    ids=["weight_norm", "quantized", "resized"],
+)
+def test_a_layer_that_is_rebuilt_from_the_average_keeps_the_swap_open(rebuild):
+    model, ema, _ = averaged_layers()
+    live = whole(model)
+    with pytest.raises(EMAError, match=r"1\.weight .* backup is kept"), ema.apply_to_model():
+        model[1] = rebuild(model[1])
+    model[1] = nn.Linear(4, 4)
+    ema.restore()
+    assert_same(model, live)
+
+
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.parametrize("unmerges", [False, True])
+def test_a_merge_inside_a_swap_leaves_every_bit_of_the_frozen_base(casts, unmerges):
+    from peft import LoraConfig, get_peft_model
+
+    base = nn.Sequential(nn.Linear(16, 16)).to(torch.float32 if casts else torch.bfloat16)
+    model = get_peft_model(base, LoraConfig(target_modules=["0"]))
+    follow(model, range(3), ema := EMA(model, 0.5))
+    live = whole(model)
+    with ema.apply_to_model():
+        (twin := copy.deepcopy(model)).merge_adapter()
+        assert twin.base_model.model[0].merged and not base[0].merged
+        (model.bfloat16() if casts else model).merge_adapter()
+        if unmerges:
+            model.unmerge_adapter()
+    assert_same(model, live)
+    assert not base[0].merged and "merge_adapter" not in vars(model.base_model)
 
 
 def test_layers_that_are_renumbered_inside_a_swap_get_their_own_live_values():

@@ -130,7 +130,25 @@ def test_a_loaded_target_outlasts_a_jump_over_start_step(step, expected):
     with no_warnings():
         ema.update(step=step)
     assert [each.item() for each in target] == pytest.approx([expected, 3])
-    assert ema.num_updates == 1
+    plain = EMA(model, 0.9, start_step=1)  # as on a rank that has nothing loaded
+    plain.update(step=step)
+    assert ema.metrics() == plain.metrics()
+
+
+def test_load_weights_leaves_the_buffers_that_were_loaded_into_a_target():
+    (teacher := Net(1)).norm.running_mean.fill_(20)
+    before, ema = whole(teacher), EMA(Net(), target=teacher, start_from="target")
+    ema.load_weights(ema.weights(), step=7)
+    assert_same(teacher, before)
+
+
+def test_a_layer_that_is_added_to_a_target_is_frozen_too():
+    model, teacher = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    ema = EMA(model, target=teacher)
+    model.append(nn.Linear(2, 2)), teacher.append(nn.Linear(2, 2))
+    ema.update()
+    assert_same(teacher, model)
+    assert not teacher[1].weight.requires_grad
 
 
 def test_start_from_target_needs_a_target_and_comes_from_a_config_too():
