@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from ..._base.messages import cause, listing
 from ...errors import EMAError, warn
 from ..torch import dtensor, overwriting
-from . import adapters
+from . import adapters, replaced_layers
 from .backup import Backup, can_be_copied, make_backup_copies
 from .casts import CastGuard
 from .scan import Entry, Scan, SlotId
@@ -242,46 +242,18 @@ class Swap:
         return [b for b in backups if not any(owner in modules for owner in b.entry.owners)]
 
     def _put_back(self, backups: Sequence[Backup], now: Scan, failures: list[Exception]) -> None:
-        successors = self._successors(now)
+        successors = replaced_layers.successors(self._scan, now)
         for backup in backups:
             with _noting(failures):
                 backup.put_back(successors.get(backup.entry.name))
 
     def _refuse_rebuilt_layers(self, now: Scan) -> None:
-        """Refuse a model in which something new has taken the place of an averaged parameter.
-
-        That is what `weight_norm`, fusing and quantizing do. They compute it from the average.
-        """
-        slots_before = {slot_id for entry in self._scan.entries for slot_id in entry.slot_ids}
-        has_new_tensors = any(entry.slot_id not in slots_before for entry in now.entries)
-        if not has_new_tensors and set(now.modules) <= set(self._scan.modules):
-            return
-        present = {id(tensor) for entry in now.entries for tensor in entry.tensors}
-        present_slots = {slot_id for entry in now.entries for slot_id in entry.slot_ids}
-        successors, gone = self._successors(now), []
-        for backup in self.backups.values():
-            entry = backup.entry
-            is_held = not present.isdisjoint(map(id, backup.held_tensors))
-            has_a_place = entry.name in successors or not present_slots.isdisjoint(entry.slot_ids)
-            if entry.name in self._averaged_names and not is_held and not has_a_place:
-                gone.append(entry.name)
-        if gone:
+        averaged = [b for b in self.backups.values() if b.entry.name in self._averaged_names]
+        if gone := replaced_layers.rebuilt_names(averaged, self._scan, now):
             raise EMAError(
-                f"{listing(gone)} has left the model, and what took its place may be made from the "
-                "average. Change that back, and make such changes on a copy of the model"
+                f"The model no longer has {listing(gone)}, and what it has instead may be made "
+                "from the average. Change that back, and make such changes on a copy of the model"
             )
-
-    def _successors(self, now: Scan) -> dict[str, Tensor]:
-        """Return the tensors of modules that have replaced others, by the names that they took."""
-        if now.modules == self._scan.modules:
-            return {}
-        known_modules = set(self._scan.modules)
-        successors = {}
-        for name, earlier in self._scan.by_name.items():
-            entry = now.by_name.get(name)
-            if entry and known_modules.isdisjoint(entry.owners):
-                successors[earlier.name] = entry.tensor
-        return successors
 
     def _close(self) -> None:
         del _open[self._number]

@@ -160,7 +160,7 @@ def as_int8(layer):
 def test_a_layer_that_is_rebuilt_from_the_average_keeps_the_swap_open(rebuild):
     model, ema, _ = averaged_layers()
     live = whole(model)
-    with pytest.raises(EMAError, match=r"1\.weight .* backup is kept"), ema.apply_to_model():
+    with pytest.raises(EMAError, match=r"1\.weight\b.* backup is kept"), ema.apply_to_model():
         model[1] = rebuild(model[1])
     model[1] = nn.Linear(4, 4)
     ema.restore()
