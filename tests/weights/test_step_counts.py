@@ -55,6 +55,11 @@ def test_weights_that_the_next_update_would_erase_are_refused(options):
         EMA(Net(), **options).load_weights(whole(Net(1)))
 
 
+def test_a_constant_decay_is_not_refused_however_rare_its_updates():
+    (ema := EMA(Net(), 0.9, update_every=500)).load_weights(given := whole(Net(1)))
+    assert_same(ema.weights(), {name: given[name] for name in ema.weights()})
+
+
 def test_looking_at_the_next_decay_takes_no_value_from_an_iterator():
     momenta = iter([0.1, 0.2])
     ema = EMA(Net(), lambda n: next(momenta))

@@ -24,7 +24,7 @@ from . import stored_form, user_warnings
 from .attachment import Attachment
 from .life_cycle import Phase
 from .optimizer_log import OptimizerLog
-from .step_rule import Counters, Position, StepRule, erases
+from .step_rule import Counters, Position, StepRule
 from .stored_form import Settings
 from .tracker import LoadedTensors, Tracker
 from .user_warnings import Setup
@@ -316,7 +316,7 @@ class Average:
         # Later in a run, loaded weights are its own average, which the schedule may well replace.
         if rule.was_never_updated and tracker.holds_given_weights():
             coming_decay = rule.next_decay() if decay is None else decay
-            if erases(coming_decay):
+            if rule.erases(coming_decay):
                 user_warnings.warn_of_replaced_weights(rule)
         return decay
 

@@ -20,7 +20,7 @@ from ..model.scan import Entry, Scan
 from ..torch import chunking, dtensor, finiteness, tensors
 from . import stored_form
 from .average import Average
-from .step_rule import LASTING, Counters, Position, StepRule, erases
+from .step_rule import LASTING, Counters, Position, StepRule
 from .stored_form import Meta, Settings
 from .tracker import LoadedTensors
 
@@ -257,7 +257,7 @@ def _require_weights_would_last(rule: StepRule, counters: Counters, has_step: bo
             f"at step {counters.step} would never be used. Lower start_step, or {pass_step}."
         )
     # With no step and no chosen decay, the load itself picks a decay that keeps the weights.
-    if not has_step and not rule.default and erases(rule.next_decay()):
+    if not has_step and not rule.default and rule.erases(rule.next_decay()):
         rule.forget_next_decay()
         raise ValueError(
             f"At step {counters.step}, the next update under {rule.schedule!r} would erase the "

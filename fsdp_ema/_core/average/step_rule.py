@@ -13,11 +13,6 @@ from ...schedules import Constant, Rational, Schedule, Window
 FORGETTING, LASTING = Rational(0.9999), Constant(0.9999)
 
 
-def erases(decay: float | None) -> bool:
-    """Tell whether an update with this decay leaves next to nothing of the average."""
-    return decay is not None and decay < 0.01
-
-
 def _is_one_value(value: object) -> bool:
     return isinstance(value, str) or math.prod(getattr(value, "shape", [0])) == 1
 
@@ -172,6 +167,10 @@ class StepRule:
                 self._asked_ahead[n] = self._scheduled(n)
         decay = self.decay_once_started(self.origin + last, None)
         return 0.0 if decay is None else decay  # between windows, and the next begins with a copy
+
+    def erases(self, decay: float) -> bool:
+        """Tell whether an update's decay is that of about 0 for each of its steps."""
+        return decay ** (1 / self.update_every) < 0.01
 
     def forget_next_decay(self) -> None:
         self._asked_ahead = {}

@@ -70,6 +70,6 @@ def announce_merges(
 
 
 def base_modules(tuner: nn.Module) -> set[nn.Module]:
-    """Return the modules whose weights a merge of this tuner's adapters would write."""
-    layers: list[Any] = [each for each in tuner.modules() if "merged_adapters" in vars(each)]
-    return {layer.get_base_layer() for layer in layers}
+    """Return the modules that a merge of this tuner's adapters would write for the first time."""
+    unmerged: list[Any] = [m for m in tuner.modules() if vars(m).get("merged_adapters") == []]
+    return {layer.get_base_layer() for layer in unmerged}

@@ -1,5 +1,6 @@
 """Keeping each live parameter and buffer during a swap, and putting it back at the end."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -40,29 +41,35 @@ class Backup:
     values: Tensor
     scale: Tensor | None
 
-    def put_back(self, successor: Tensor | None) -> None:
+    def put_back(self, successor: Tensor | None, backed_up_ids: Container[int]) -> None:
         """Write the live value wherever it belongs now.
 
         `successor` is the tensor of a new module that has taken this tensor's name, as a copy of a
-        layer does.
+        layer does. `backed_up_ids` are the `id`s of all tensors that have a backup.
         """
-        for tensor in self._destinations():
+        for tensor in self._destinations(backed_up_ids):
             self._put_into(tensor)
         if successor is not None:
             if can_be_cast(successor) and not dtensor.is_sharded(successor):
                 successor.data = successor.data.to(self.values.dtype)
             self._put_into(successor)
 
-    def _destinations(self) -> list[Tensor]:
+    def _destinations(self, backed_up_ids: Container[int]) -> list[Tensor]:
         """Where the live value belongs now. The model may have changed inside the swap."""
         if self.entry.is_buffer:
             return self._rebound_buffer()
         # A parameter that was deleted or renamed may still be the optimizer's. One that took its
-        # place, as after `to()`, holds the average.
+        # place, as after `to()`, holds the average. One that was tied in has a backup of its own.
         present = [table.get(key) for table, key in self.entry.slots]
-        held = [each for each in self.held_tensors if each.dtype == self.values.dtype]
+        present = [each for each in present if id(each) not in backed_up_ids]
+        held = [each for each in self.held_tensors if self._is_held_or_fits(each)]
         found = {id(each): each for each in (*held, *present) if each is not None}
         return list(found.values())
+
+    def _is_held_or_fits(self, tensor: Tensor) -> bool:
+        """Rule out a parameter that was cast and then left the model. Nothing needs it."""
+        is_in_the_model = any(table.get(key) is tensor for table, key in self.entry.slots)
+        return is_in_the_model or tensor.dtype == self.values.dtype
 
     def _rebound_buffer(self) -> list[Tensor]:
         """Undo a cast, or a forward pass's `self.buffer = ...`."""
@@ -77,6 +84,8 @@ class Backup:
             return [table[key]]
         if not has_old_shape and not self.entry.persistent:
             return []  # a cache that was regrown: its module keeps the new length beside it
+        if original.dtype != self.values.dtype:
+            original.data = original.data.to(self.values.dtype)
         if original.shape != self.values.shape:
             original.resize_(self.values.shape)
         for (table, key), tensor in zip(self.entry.slots, self.held_tensors, strict=True):

@@ -15,16 +15,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..torch import aliasing, dtensor, layouts, module_internals, overwriting, tensors
+from ..torch import aliasing, comparing, dtensor, layouts, module_internals, overwriting, tensors
 from .scan import Entry, Scan, SlotId
 
 _USUAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CAST_DTYPES = (*_USUAL_DTYPES, torch.float64)
 
 
 class _Original(NamedTuple):
     """A parameter and its gradient, over the memory that they had when the swap began."""
 
+    parameters: list[Tensor]  # the objects that the modules held, one for each name
     data: Tensor
     grad: Tensor | None
 
@@ -46,12 +46,15 @@ class CastGuard:
             if not entry.is_buffer and can_be_cast(entry.present):
                 grad = entry.tensor.grad if entry.tensor.is_leaf else None
                 grad_data = grad.data if grad is not None and can_be_cast(grad) else None
-                self._originals[entry] = _Original(entry.tensor.data, grad_data)
+                self._originals[entry] = _Original(entry.tensors, entry.tensor.data, grad_data)
 
-    def original_of(self, entry: Entry) -> Tensor | None:
-        """Return a tensor over the memory that a parameter had when the swap began."""
-        original = self._originals.get(entry)
-        return original.data if original else None
+    def before_any_cast(self, entry: Entry) -> Tensor | None:
+        """Return the values that a parameter would have if `undo_casts` came now."""
+        original, now = self._originals.get(entry), entry.present
+        if original is None or now is None:
+            return None
+        uncast = _uncast(now, original.data, original.data.dtype, has_backup=False)
+        return now if uncast is None else uncast
 
     @torch.inference_mode(False)
     def undo_casts(self, backed_up: Container[SlotId], but_for: Container[nn.Module]) -> None:
@@ -60,14 +63,18 @@ class CastGuard:
         The values of those that are `backed_up` are left to the caller.
         """
         sharded: dict[int, Tensor] = {}  # what is to replace each DTensor, by its `id`
-        for entry, (data, grad_data) in self._originals.items():
+        for entry, (parameters, data, grad_data) in self._originals.items():
             for (table, key), owner in zip(entry.slots, entry.owners, strict=True):
                 parameter = table.get(key)
                 if owner in but_for or parameter is None:
                     continue
+                is_another = not any(parameter is each for each in parameters)
+                if is_another and parameter.itemsize < 2:
+                    continue  # a quantized one, whose scale may be elsewhere
+                before = None if is_another else data  # another may have memory of its own
                 grad = parameter.grad if parameter.is_leaf else None
                 has_backup = entry.slot_id in backed_up
-                _replace(parameter, _uncast(parameter, data, data.dtype, has_backup), sharded)
+                _replace(parameter, _uncast(parameter, before, data.dtype, has_backup), sharded)
                 if grad is not None:
                     _replace(grad, _uncast(grad, grad_data, data.dtype, has_backup=False), sharded)
         # FSDP2 has references of its own to the shards, and renews them only in `Module.to`.
@@ -79,7 +86,7 @@ def _uncast(
     now: Tensor, before: Tensor | None, dtype: torch.dtype, has_backup: bool
 ) -> Tensor | None:
     """Return the tensor whose memory `now` should take, or None if it is fine as it is."""
-    if not can_be_cast(now) or now.dtype not in _CAST_DTYPES or aliasing.is_same(now, before):
+    if not can_be_cast(now) or aliasing.is_same(now, before):
         return None
     if before is not None and layouts.layout(now) == layouts.layout(before):
         shard, original_shard = dtensor.local(now).detach(), dtensor.local(before)
@@ -110,7 +117,7 @@ def _is_rounded_copy(now: Tensor, before: Tensor) -> bool:
         for ours, theirs in tensors.zip_segments(now, before):
             for dtype in dtypes:
                 theirs = theirs.to(dtype)
-            if not torch.equal(ours, theirs.to(ours)):
+            if not comparing.has_values(ours, theirs):
                 return False
         return True
 

@@ -158,11 +158,12 @@ class Swap:
         for entry in self._scan.entries:
             if entry.slot_id in self.backups or base_modules.isdisjoint(entry.owners):
                 continue
-            original = self._casts.original_of(entry) if self._casts else None
+            original = self._casts.before_any_cast(entry) if self._casts else None
             if original is not None:
                 copy = dtensor.clone(original, device="cpu")
                 scale = overwriting.scale_of(entry.tensor)
                 self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
+                self.owners.update(map(id, entry.owners))  # so that the end unmerges these too
 
     def _inner(self) -> list["Swap"]:
         later = (swap for number, swap in _open.items() if number > self._number)
@@ -243,9 +244,10 @@ class Swap:
 
     def _put_back(self, backups: Sequence[Backup], now: Scan, failures: list[Exception]) -> None:
         successors = replaced_layers.successors(self._scan, now)
+        backed_up_ids = {id(each) for backup in backups for each in backup.held_tensors}
         for backup in backups:
             with _noting(failures):
-                backup.put_back(successors.get(backup.entry.name))
+                backup.put_back(successors.get(backup.entry.name), backed_up_ids)
 
     def _refuse_rebuilt_layers(self, now: Scan) -> None:
         averaged = [b for b in self.backups.values() if b.entry.name in self._averaged_names]

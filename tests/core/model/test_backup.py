@@ -186,6 +186,50 @@ def test_a_merge_inside_a_swap_leaves_every_bit_of_the_frozen_base(casts, unmerg
     assert not base[0].merged and "merge_adapter" not in vars(model.base_model)
 
 
+@pytest.mark.parametrize("one_is_merged_first", [False, True])
+def test_a_merge_inside_a_swap_is_undone_in_layers_that_are_not_averaged(one_is_merged_first):
+    from peft import LoraConfig, get_peft_model
+
+    base = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model = get_peft_model(base, LoraConfig(target_modules=["0", "1"]))
+    follow(model, range(3), ema := EMA(model, 0.5, exclude="*.1.*"))
+    expected = model(torch.ones(4))
+    with ema.apply_to_model():
+        if one_is_merged_first:
+            base[0].merge()
+        model.merge_adapter()
+    assert not base[0].merged and not base[1].merged
+    torch.testing.assert_close(model(torch.ones(4)), expected)
+
+
+def cast_through_data(model):
+    for tensor in (*model.parameters(), model.level):
+        tensor.data = tensor.data.bfloat16()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.__setitem__(2, nn.Identity()),
+        lambda model: model.insert(0, nn.LayerNorm(4)),
+        lambda model: setattr(model[1], "weight", model[0].weight),
+        lambda model: model.to(torch.float8_e4m3fn),
+        cast_through_data,
+    ],
+    ids=["identity", "inserted", "tied", "float8", "through .data"],
+)
+def test_each_original_tensor_has_its_own_live_value_after_a_change_inside_the_swap(change):
+    model, _, _ = averaged_layers()
+    model.register_buffer("level", torch.rand(2))
+    model[0].bias.requires_grad_(False)
+    follow(model, range(3, 5), ema := EMA(model, 0.5))
+    tensors = model.state_dict(keep_vars=True)
+    live = whole(tensors)
+    with ema.apply_to_model():
+        change(model)
+    assert_same(tensors, live)
+
+
 def test_layers_that_are_renumbered_inside_a_swap_get_their_own_live_values():
     model, ema, _ = averaged_layers()
     expected = whole(nn.Sequential(model[1], model[2]))
