@@ -187,3 +187,23 @@ def test_a_refused_update_does_not_end_the_start():
     model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
     ema.update()
     assert_same(ema.weights(), model)
+
+
+def test_a_jump_over_start_step_that_ends_between_updates_copies_only_what_was_not_given():
+    model, target = (nn.ParameterList([torch.ones(1), torch.ones(1)]) for _ in range(2))
+    ema = EMA(model, 0.9, target=target, start_step=1, update_every=4)
+    target.load_state_dict({"0": torch.tensor([5.0])}, strict=False)
+    model[1].data.fill_(3)
+    ema.update(step=3)
+    assert [each.item() for each in target] == [5, 3]
+    assert_same(ema.weights(), target)
+
+
+def test_a_renamed_tensor_keeps_its_phase():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    given = {name: value + 1 for name, value in whole(dict(model.named_parameters())).items()}
+    (ema := EMA(model, 0.5)).load_weights(given)  # the statistics go on following the model
+    model.insert(0, nn.Identity())
+    model[2].running_mean.fill_(7)
+    assert ema.weights()["2.running_mean"].tolist() == [7, 7]
+    assert torch.equal(ema.weights()["1.weight"], given["0.weight"])
