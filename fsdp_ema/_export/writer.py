@@ -60,7 +60,7 @@ class ExportWriter:
         dtype: torch.dtype | None,
         position: Position | None,
     ) -> None:
-        """`position` is that of the average in its schedule, if the weights are one."""
+        """`position` goes into the headers. It is None for weights with no step, as of a merge."""
         self._metadata = step_metadata.with_position(folder.metadata, position)
         self._given, self._folder, self._texts = specs, folder, folder.texts(dtype)
         self._conversion = Conversion(folder.conversion, specs)

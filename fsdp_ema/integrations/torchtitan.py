@@ -111,7 +111,6 @@ class EMA(theirs.EMA):
     def __init__(self, config: Config, *, model_parts: list[nn.Module]) -> None:
         self.model_parts = model_parts
         self._start_step, self._update_every = config.start_step, config.update_every_n_steps
-        self._first_update = config.start_step + config.update_every_n_steps
         self._own_keys = set(config.schedules)
         self.validated: str | None = None  # the key of the average that a Validator evaluates
         self._has_counters = False  # whether the schedules know at which step they are
@@ -159,7 +158,8 @@ class EMA(theirs.EMA):
         ema = self.averages.get(key or self.ema_keys[0])
         if ema is None:
             raise ValueError(f"There is no average {key!r}. {nearest(key, self.averages)}")
-        return ema.apply_to_model() if step >= self._first_update else nullcontext()
+        has_had_an_update = step >= self._start_step + self._update_every
+        return ema.apply_to_model() if has_had_an_update else nullcontext()
 
     def _stored_names(self) -> dict[str, str]:
         """torchtitan's name for each tensor, by ours."""

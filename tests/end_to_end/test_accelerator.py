@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 import fsdp_ema
 import simulated_device
@@ -30,7 +29,19 @@ from fsdp_ema._core.update import compiled_kernel, offload
 from fsdp_ema._export import all_gather
 from fsdp_ema.checkpoint._format import uploader
 from fsdp_ema.checkpoint._format.reader import Reader
-from models import Net, adam, drift, follow, full_state, loss, outputs, plain_outputs, train, whole
+from models import (
+    Net,
+    adam,
+    drift,
+    follow,
+    full_state,
+    local,
+    loss,
+    outputs,
+    plain_outputs,
+    train,
+    whole,
+)
 from ranks import run
 from reference import Reference, assert_close, assert_same, pick
 from simulated_device import State
@@ -44,10 +55,6 @@ def large(kind, offloaded=False, dtype=torch.float32):
     size = offload.STAGING_BYTES * 3 // 16
     model = nn.ParameterDict({name: torch.zeros(size, dtype=dtype) for name in "abcd"})
     return sharded_on(kind, model, offloaded)
-
-
-def local(tensor):
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def places(ema):

@@ -3,9 +3,6 @@
 import copy
 import math
 import os
-import runpy
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +10,9 @@ from torch import nn
 
 from fsdp_ema import EMA, EMAWarning, schedules
 from manual import run_example
-from models import Net, drift, follow, shard, sharded_net, whole
+from models import Net, drift, follow, local, shard, sharded_net, whole
 from ranks import on_shared_ranks
-from reference import Reference, assert_close, assert_same, pick
+from reference import Reference, assert_close, assert_same, pick, timm_ema
 from spies import no_warnings
 
 PAGE = "docs/migration.md"
@@ -33,10 +30,8 @@ def drifting_optimizer(model, first_step):
 
 
 def test_a_timm_job_goes_on_as_timm_would():
-    # Importing timm as a package would need torchvision.
-    timm = runpy.run_path(Path(find_spec("timm").origin).parent / "utils/model_ema.py")
     model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
-    theirs = timm["ModelEmaV3"](model, decay=0.9999, use_warmup=True)
+    theirs = timm_ema(model, decay=0.9999, use_warmup=True)
 
     def train_step(step):
         drift(model, step)
@@ -112,9 +107,6 @@ def test_a_reset_after_a_merge_in_mid_run_puts_the_average_and_the_target_right(
         merged.base.data = values["base"] + values["up"] @ values["down"]
         for name, tensor in shard(merged).named_parameters():
             local(getattr(model, name)).data.copy_(local(tensor))
-
-    def local(tensor):
-        return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
     torch.manual_seed(0)
     plain, model, target = Adapted(), shard(Adapted()), shard(Adapted())

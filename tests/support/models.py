@@ -107,6 +107,10 @@ def plain_outputs(state):
     return outputs(model)
 
 
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def _gathered(value):
     if not isinstance(value, DTensor):
         return value

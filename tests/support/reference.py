@@ -1,7 +1,10 @@
 """The recurrence in float64 on whole copies of the weights, and comparisons with it."""
 
 import json
+import runpy
 import weakref
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -53,6 +56,12 @@ class Reference:
     def state(self):
         """The model's state dict with the average in it."""
         return self._live() | self.average
+
+
+def timm_ema(*args, **options):
+    """timm's `ModelEmaV3`. Importing timm as a package would need torchvision."""
+    file = Path(find_spec("timm").origin).parent / "utils/model_ema.py"
+    return runpy.run_path(file)["ModelEmaV3"](*args, **options)
 
 
 def assert_close(actual, expected, tolerance=2e-6):

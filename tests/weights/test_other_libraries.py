@@ -1,9 +1,6 @@
 """`load_weights` takes averages that other libraries really wrote."""
 
 import os
-import runpy
-from importlib.util import find_spec
-from pathlib import Path
 
 import ema_pytorch
 import pytest
@@ -17,7 +14,7 @@ from fsdp_ema import EMA, EMAError, cli, schedules
 from manual import run_example
 from models import Net, drift, follow, shard, sharded_net, whole
 from ranks import on_shared_ranks, rank
-from reference import Reference, assert_close, assert_same, averaged_by_default
+from reference import Reference, assert_close, assert_same, averaged_by_default, timm_ema
 
 
 def by_swa_utils(model):
@@ -27,9 +24,7 @@ def by_swa_utils(model):
 
 
 def by_timm(model):
-    # Importing timm as a package would need torchvision.
-    file = Path(find_spec("timm").origin).parent / "utils/model_ema.py"
-    peer = runpy.run_path(file)["ModelEmaV3"](model, 0.5)
+    peer = timm_ema(model, 0.5)
     return peer, lambda: peer.update(model)
 
 

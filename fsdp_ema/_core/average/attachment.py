@@ -16,6 +16,7 @@ class Attachment:
     Attributes:
         number: Higher for a later attachment.
         is_by_trainer: Whether a trainer's batches step the averages, in place of optimizer hooks.
+        was_reported_standing: Whether the user was warned that a newer average has replaced these.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Attachment:
     ) -> None:
         self.number = next(_numbers)
         self.is_by_trainer = is_by_trainer
+        self.was_reported_standing = False
         self._hooks = hooks
         self._has_ended = False
         self._optimizers: dict[int, object] = {}

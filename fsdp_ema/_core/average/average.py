@@ -272,7 +272,7 @@ class Average:
         self.shadow.release_weights()
 
     def before_optimizer_step(self, optimizer: Hashable) -> None:
-        """Let the tensors that follow the model take their start. `optimizer` tells which steps."""
+        """Report a coming step to the life cycle. `optimizer` is a key for the one that steps."""
         self.tracker.before_optimizer_step(optimizer, is_before_start=self.rule.waiting)
 
     def advance(self, step: int | None, decay: float | None, overlap: bool = False) -> None:

@@ -144,7 +144,7 @@ class LifeCycle:
         return any(_transition(event, phase).copies_live for phase in phases)
 
     def is_affected_by(self, event: Event) -> bool:
-        """Tell whether `event` does anything to any tensor. In mid-run, no step's event does."""
+        """Tell whether `event` has a transition for the phase of any tensor."""
         row = TRANSITIONS[event]
         return self._usual in row or not row.keys().isdisjoint(self._others)
 

@@ -169,7 +169,7 @@ class StepRule:
         return 0.0 if decay is None else decay  # between windows, and the next begins with a copy
 
     def erases(self, decay: float) -> bool:
-        """Tell whether an update's decay is that of about 0 for each of its steps."""
+        """Tell whether an update with `decay` wipes out the average: under 0.01 for each step."""
         return decay ** (1 / self.update_every) < 0.01
 
     def forget_next_decay(self) -> None:

@@ -70,7 +70,7 @@ class Tracker:
             self._replan_teacher(self.teacher)
             for other in others:
                 other.give_up_teacher(self.teacher.slot_ids)
-            if settings.is_the_start:
+            if settings.starts_from_target:
                 self._take_from_teacher(self.teacher.pairs)
             self._write_teacher(self.teacher)
         self._open_start(scan)
@@ -150,19 +150,21 @@ class Tracker:
 
     def _open_start(self, scan: Scan) -> None:
         """Watch the model's loads, if any tensor follows the model."""
-        if self._start:
-            self._start.remove_hooks()
-        self._start = None
+        self._drop_start()
         if self.life.has(Phase.FOLLOWING):
             entries = scan.entries if self.teacher else self.shadow.tracked(scan)
             self._start = Start(entries, self._on_model_load)
+
+    def _drop_start(self) -> None:
+        if self._start:
+            self._start.remove_hooks()
+        self._start = None
 
     def _apply_to_all(self, event: Event) -> None:
         """Report `event`, and end the start if no tensor follows the model after it."""
         self.life.apply(event)
         if self._start and not self.life.has(Phase.FOLLOWING):
-            self._start.remove_hooks()
-            self._start = None
+            self._drop_start()
             if self.teacher:
                 self.teacher.end_start()
 
@@ -229,23 +231,30 @@ class Tracker:
 
     # The average counts a step. Each of these needs `prepare_teacher` first.
 
-    def _pass_through(self, event: Event) -> None:
-        if not self.life.is_affected_by(event):
-            return
-        if self.life.copies_any(event):
-            self._make_copies(event, self.shadow.tracked(self.rescan()))
+    def _copy_and_apply(self, event: Event) -> None:
+        """Make the copies that `event` calls for, and report it.
+
+        The scan comes first, so a model that no longer fits is refused before any phase changes.
+        """
+        self._make_copies(event, self.shadow.tracked(self.rescan()))
         self._apply_to_all(event)
 
     def pass_over_start(self) -> None:
         self._apply_to_all(Event.JUMP_OVER_START)
 
     def skip_update(self) -> None:
-        self._pass_through(Event.SKIPPED_UPDATE)
+        """Count a step that leaves the shadow alone. In mid-run, it needs no scan."""
+        if not self.life.is_affected_by(Event.SKIPPED_UPDATE):
+            return
+        if self.life.copies_any(Event.SKIPPED_UPDATE):
+            self._copy_and_apply(Event.SKIPPED_UPDATE)
+        else:
+            self._apply_to_all(Event.SKIPPED_UPDATE)
 
     def update_before_start(self) -> None:
         """Count a step at which the average is the live model. Only a teacher needs a copy."""
         kept_frozen = self._given_frozen_names()
-        self._pass_through(Event.UPDATE_BEFORE_START)
+        self._apply_to_all(Event.UPDATE_BEFORE_START)
         if self.teacher:
             with self.teacher.updating():
                 self.teacher.refresh_from_live(kept_frozen)
@@ -254,8 +263,7 @@ class Tracker:
         """Move the shadow towards the live weights, and copy the result into the teacher."""
         kept_frozen = self._given_frozen_names()
         if self.life.is_affected_by(Event.UPDATE):
-            self.rescan()  # if the model no longer fits, refuse before any phase has changed
-        self._pass_through(Event.UPDATE)
+            self._copy_and_apply(Event.UPDATE)
         teacher = self.teacher
         if teacher is None:
             self._update_shadow(update)
@@ -280,8 +288,10 @@ class Tracker:
         """Return the names of the frozen tensors that were loaded into the teacher."""
         if not (self.teacher and self.life.has(Phase.GIVEN)):
             return set()
-        frozen = self.teacher.frozen_names()
-        return {name for name in frozen if self.life.phase(name) is Phase.GIVEN}
+        return self._given_among(self.teacher.frozen_names())
+
+    def _given_among(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if self.life.phase(name) is Phase.GIVEN}
 
     # The average is reset or loaded
 
@@ -309,12 +319,12 @@ class Tracker:
     def _given_names_that_outlast(self, loaded: LoadedTensors) -> set[str]:
         """Return the names of the earlier loads into the teacher that `loaded` does not replace.
 
-        A whole state stands for the teacher's buffers too, since updates copy them from the model.
+        Bare weights replace only tracked tensors. A whole state spares only frozen ones: the
+        teacher's others were copied from the model at the last update of the saved run.
         """
         if self.teacher is None or loaded.is_whole_state:
             return self._given_frozen_names()
-        names = (pair.original.name for pair in self.teacher.pairs)
-        return {name for name in names if self.life.phase(name) is Phase.GIVEN}
+        return self._given_among(pair.original.name for pair in self.teacher.pairs)
 
     def _load_teacher(self, teacher: Teacher, loaded: LoadedTensors, staying: set[str]) -> None:
         """Decide what each of the teacher's tensors holds after a load of the average."""
@@ -329,7 +339,8 @@ class Tracker:
         lagging = {name: saved for name, saved in loaded.lagging.items() if name not in kept}
         self.life.apply(Event.AVERAGE_LOADED, teacher.write_lagging(lagging))
         # ... or the same call has loaded the teacher. That may win for a tracked tensor too.
-        self.life.apply(Event.TARGET_LOADED, kept)  # first, since the shadow is not stale
+        # The phase comes first, so that the loaded shadow keeps its extra precision.
+        self.life.apply(Event.TARGET_LOADED, kept)
         self._take_from_teacher([pair for pair in teacher.pairs if pair.original.name in kept])
 
     def _following(self, entries: Iterable[Entry]) -> list[Entry]:

@@ -49,7 +49,7 @@ def _how_to_forget_the_start(counters: Counters, settings: Settings, setup: Setu
         return "Unless that is meant, train for more steps."
     use_lower = f"use a decay of {_decay_that_forgets(steps)} or less for a run of this length"
     if setup and setup.has_teacher:
-        return f"A slow teacher may be meant to. For one that follows more closely, {use_lower}."
+        return f"That can be right for a slow teacher. To have it follow sooner, {use_lower}."
     if setup and not setup.chose_decay:
         return (
             "They came from load_weights() with no step, so the default decay of 0.9999 keeps "

@@ -44,7 +44,6 @@ class Handle:
         _require_averaged_parameter(averages[0], optimizers)
         _detach_replaced_averages(optimizers)
         self._averages, self._after_update = averages, after_update
-        self._last = optimizers[-1]
         self._listed, self._is_first_step = optimizers, True
         self._dummy = self._in_container = self._due = False
         hooks = []
@@ -53,7 +52,7 @@ class Handle:
         outermost = given
         while isinstance(outermost, list | tuple):
             outermost = unwrap_optimizer(outermost[-1])
-        if outermost is not self._last and step_internals.takes_step_hooks(outermost):
+        if outermost is not optimizers[-1] and step_internals.takes_step_hooks(outermost):
             hooks += _hook(outermost, self._enter_container, self._leave_container)
         self._attachment = Attachment(with_proxies(given), hooks)
         for average in averages:
@@ -93,7 +92,7 @@ class Handle:
             # Layers step from the last to the first, in whatever order they were listed.
             self._due = True
             step_internals.after_backward(self._update_if_due)
-        elif optimizer is self._last:
+        elif optimizer is self._listed[-1]:
             # A fused optimizer's step and hooks run even when GradScaler skips the step.
             self._due = not getattr(optimizer, "found_inf", None)
             if not self._in_container:

@@ -17,7 +17,6 @@ import gc
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -34,8 +33,6 @@ from ..torch import step_internals
 from .dummy_steps import closure_of, is_dummy_step
 
 MOST_STEPS_UNAVERAGED = 100
-
-_warned_of: WeakSet[Attachment] = WeakSet()
 
 
 class _Concerned(NamedTuple):
@@ -62,13 +59,13 @@ def _is_replaced(attachment: Attachment, optimizer: Optimizer) -> bool:
 
 
 def _stands_still(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
-    """Tell whether the user has yet to hear that this optimizer leaves `average` behind."""
+    """Tell whether `average` stands still. One that was replaced counts only until its warning."""
     attachment = average.attachment
     if attachment is None or attachment.is_by_trainer:
         return False
     if average.optimizer_log.steps_of(key) < MOST_STEPS_UNAVERAGED:
         return False
-    return not (attachment in _warned_of and _is_replaced(attachment, optimizer))
+    return not (attachment.was_reported_standing and _is_replaced(attachment, optimizer))
 
 
 def _has_objection(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
@@ -93,7 +90,7 @@ def _check_step(average: Average, key: OptimizerKey, optimizer: Optimizer) -> No
             "attach(). Call detach() on that EMA, and then attach it to the optimizer that steps "
             "now, or call update() yourself."
         )
-    _warned_of.add(attachment)
+    attachment.was_reported_standing = True
     warn(
         f"{steps} an average that was attached earlier, which stands still at step "
         f"{average.counters.step}. The one that is attached to this optimizer goes on. If you no "

@@ -67,7 +67,7 @@ class Backup:
         return list(found.values())
 
     def _is_held_or_fits(self, tensor: Tensor) -> bool:
-        """Rule out a parameter that was cast and then left the model. Nothing needs it."""
+        """Tell whether to write `tensor`. One that was cast and then left the model is skipped."""
         is_in_the_model = any(table.get(key) is tensor for table, key in self.entry.slots)
         return is_in_the_model or tensor.dtype == self.values.dtype
 

@@ -47,7 +47,7 @@ def holds_any(entries: Iterable[Entry]) -> bool:
 
 
 def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
-    if _open and over(module for part in parts for module in part.modules()):
+    if over(module for part in parts for module in part.modules()):
         raise EMAError(
             f"Cannot {action} while averaged weights are applied to the model: they would be "
             "taken for the training weights. Leave apply_to_model(), or call restore(), first."
@@ -127,8 +127,7 @@ class Swap:
         for entry, copy in zip(
             to_back_up, make_backup_copies(to_back_up, backup_device), strict=True
         ):
-            scale = overwriting.scale_of(entry.tensor)
-            self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
+            self._add_backup(entry, copy)
         self._casts: CastGuard | None = CastGuard(scan)
         self._averaged_names = {e.name for e in to_back_up if e.name in tracked and not e.is_buffer}
         self._number = next(_numbers)
@@ -152,6 +151,10 @@ class Swap:
         merged = adapters.merged_layers(scan.modules)
         return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
 
+    def _add_backup(self, entry: Entry, values: Tensor) -> None:
+        scale = overwriting.scale_of(entry.tensor)
+        self.backups[entry.slot_id] = Backup(entry, entry.tensors, values, scale)
+
     def _back_up_base(self, tuner: nn.Module) -> None:
         """Back up the frozen weights that a merge is about to write, on the host."""
         base_modules = adapters.base_modules(tuner)
@@ -160,9 +163,7 @@ class Swap:
                 continue
             original = self._casts.before_any_cast(entry) if self._casts else None
             if original is not None:
-                copy = dtensor.clone(original, device="cpu")
-                scale = overwriting.scale_of(entry.tensor)
-                self.backups[entry.slot_id] = Backup(entry, entry.tensors, copy, scale)
+                self._add_backup(entry, dtensor.clone(original, device="cpu"))
                 self.owners.update(map(id, entry.owners))  # so that the end unmerges these too
 
     def _inner(self) -> list["Swap"]:
@@ -197,7 +198,7 @@ class Swap:
         with _noting(failures):
             self._scan.fsdp.forget_interrupted_pass()
             now = Scan(self._scan.parts)
-        # Nothing can train such a model any more, and live weights in it would make a hybrid.
+        # After `merge_and_unload()` a model keeps the average. Live weights would make it a hybrid.
         merged_for_good = adapters.modules_merged_for_good(self._scan.modules, now.modules)
         backups = self._backups_outside(merged_for_good)
         with _noting(failures):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..model.scan import Entry, Scan
-from ..torch import dtensor, foreach, overwriting
+from ..torch import dtensor, overwriting
 from .shadow import Shadow
 
 
@@ -29,8 +29,5 @@ class RepeatedCopy:
         if shards is None or self._shadow.tensors is not self._shadow_tensors:
             return False
         sources = [shards[position] for position in self._positions]
-        if self._crosses_devices:
-            overwriting.overwrite_all(zip(self._destinations, sources, strict=True))
-        else:
-            foreach.foreach_copy(self._destinations, sources)
+        overwriting.copy_planned(self._destinations, sources, self._crosses_devices)
         return True

@@ -11,13 +11,13 @@ from torch import Tensor
 from ..model.pairs import Pair
 from ..model.scan import Scan, SlotId
 from ..model.watch import Watch
-from ..torch import aliasing, dtensor, foreach, overwriting, version_counters
+from ..torch import aliasing, dtensor, overwriting, version_counters
 from .pairing import Paired
 
 
 @dataclass
 class Copies:
-    """Shards to copy: with one multi-tensor call, or one by one if any changes its device."""
+    """A list of shards to copy into the teacher, each with its source."""
 
     pairs: list[Pair] = field(default_factory=list)
     destinations: list[Tensor] = field(default_factory=list)
@@ -37,10 +37,7 @@ class Copies:
         )
         destinations = list(compress(self.destinations, wanted))
         sources = list(compress(self.sources, wanted))
-        if self._crosses_devices:
-            overwriting.overwrite_all(zip(destinations, sources, strict=True))
-        else:
-            foreach.foreach_copy(destinations, sources)
+        overwriting.copy_planned(destinations, sources, self._crosses_devices)
 
 
 class CopyPlan:

@@ -26,7 +26,7 @@ from .store_in_target import can_store
 class TeacherSettings(NamedTuple):
     pairing: Pairing
     stores_average: bool | None  # None is wherever that loses no precision
-    is_the_start: bool  # the average starts from its weights, and not from the model's
+    starts_from_target: bool  # from the teacher's weights, and not from the model's
 
 
 class Teacher:
@@ -55,7 +55,7 @@ class Teacher:
                     f"The target has {copy.name} with shape {tuple(copy.tensor.shape)}, but the "
                     f"model's has {tuple(original.tensor.shape)}. Give both the same sizes."
                 )
-        self.find_storage(model)
+        self.find_storage(model)  # only for its refusals
 
     @property
     def pairs(self) -> Sequence[Pair]:
@@ -311,7 +311,8 @@ class Teacher:
     def _refresh_untracked(self, kept_frozen: Collection[str]) -> None:
         """Copy buffers and trained parameters, and the frozen parameters that have changed.
 
-        `kept_frozen` were loaded into the teacher. They stay until the model's change again.
+        `kept_frozen` names frozen tensors that were loaded into the teacher. Each stays until the
+        model's tensor changes after this update.
         """
         self._plan.from_live.run()
         if not (self._plan.is_new or kept_frozen):

@@ -1,6 +1,6 @@
 """Writing into a model's tensors, unseen by autograd and after all work that still reads them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 from weakref import WeakSet
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .dtensor import FLOAT8_SCALE, inner_tensor
+from .foreach import foreach_copy
 from .tensors import bounded_copy
 
 _HOST = torch.device("cpu")
@@ -41,6 +42,14 @@ def overwrite_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         if into.device != values.device:
             crossing += into, values
     wait_for_transfers(crossing)
+
+
+def copy_planned(into: Sequence[Tensor], values: Sequence[Tensor], crosses_devices: bool) -> None:
+    """Copy with one multi-tensor call, or one by one if any tensor changes its device."""
+    if crosses_devices:
+        overwrite_all(zip(into, values, strict=True))
+    else:
+        foreach_copy(into, values)
 
 
 class WeightReader(Protocol):

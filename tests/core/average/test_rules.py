@@ -10,11 +10,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import set_model_state_dict
-from torch.distributed.tensor import DTensor
 
 from fsdp_ema import EMA, checkpoint
 from fsdp_ema.schedules import Window
-from models import shard
+from models import local, shard
 from ranks import on_shared_ranks
 
 TRACKED, COPIED = ("wide", "row"), ("excluded", "buffer")  # "row" is empty on the second rank
@@ -117,10 +116,6 @@ def make(value):
         module.register_parameter(name, nn.Parameter(torch.full((size,), value), name != "frozen"))
     module.register_buffer("buffer", torch.full((2,), value))
     return shard(module)
-
-
-def local(tensor):
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_holds(source, expected):
