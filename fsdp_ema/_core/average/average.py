@@ -305,9 +305,9 @@ class Average:
         """
         rule, tracker = self.rule, self.tracker
         decay = rule.decay_for(step, given_decay)
-        is_first_step = not self._has_stepped
-        if decay is not None or is_first_step or rule.waiting:
-            tracker.prepare_teacher()
+        if decay is None and self._has_stepped and not rule.waiting:
+            return None  # a skipped step in mid-run, for which nothing below applies
+        tracker.prepare_teacher()
         if rule.jumps_over_start(step):
             tracker.notice_teacher_loads()
             if tracker.holds_given_weights():  # they take the place of the copy at `start_step`

@@ -84,14 +84,14 @@ class OptimizerLog:
         return None
 
     def steps_of(self, key: OptimizerKey) -> int:
-        return self._steps[key]
+        return self._steps.get(key, 0)
 
     def total_steps(self) -> int | None:
         """Return the number of real steps, or None if no optimizer has even tried one."""
         return self._steps.total() if self._steps else None
 
     def count_step(self, key: OptimizerKey) -> None:
-        self._steps[key] += 1
+        self._steps[key] = self.steps_of(key) + 1
 
     def take_step_back(self, key: OptimizerKey) -> None:
         self._steps[key] -= 1

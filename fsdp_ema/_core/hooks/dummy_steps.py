@@ -1,6 +1,6 @@
 """Recognizing the `optimizer.step()` that torch takes only to make state to load into."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,10 +21,6 @@ def closure_of(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     return args[1] if len(args) > 1 else kwargs.get("closure")
 
 
-def _rates(optimizer: Optimizer) -> Iterator[float | Tensor]:
-    return (group.get("lr", 0) for group in optimizer.param_groups)
-
-
 def is_dummy_step(optimizer: Optimizer, closure: object) -> bool:
     """Whether a step only makes state to load into: no state, zero gradients and `lr=0`.
 
@@ -33,9 +29,12 @@ def is_dummy_step(optimizer: Optimizer, closure: object) -> bool:
     """
     if closure is not None or optimizer.state:
         return False
-    if any(rate for rate in _rates(optimizer) if not isinstance(rate, Tensor) or rate.is_cpu):
-        return False
+    for group in optimizer.param_groups:  # a plain loop, since each step of plain SGD comes here
+        rate = group.get("lr", 0)
+        if (not isinstance(rate, Tensor) or rate.is_cpu) and rate:
+            return False
     grads = [dtensor.local(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
     if not grads or any(map(_comes_from_backward, grads)):
         return False
-    return not any(_rates(optimizer)) and not any(grad.any() for grad in grads)
+    has_a_rate = any(group.get("lr", 0) for group in optimizer.param_groups)
+    return not has_a_rate and not any(grad.any() for grad in grads)

@@ -60,19 +60,22 @@ def _is_replaced(attachment: Attachment, optimizer: Optimizer) -> bool:
 
 def _stands_still(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
     """Tell whether `average` stands still. One that was replaced counts only until its warning."""
+    if average.optimizer_log.steps_of(key) < MOST_STEPS_UNAVERAGED:
+        return False
     attachment = average.attachment
     if attachment is None or attachment.is_by_trainer:
-        return False
-    if average.optimizer_log.steps_of(key) < MOST_STEPS_UNAVERAGED:
         return False
     return not (attachment.was_reported_standing and _is_replaced(attachment, optimizer))
 
 
-def _has_objection(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
-    """Tell whether `_check_step` would refuse or warn."""
-    if not average.is_attached:
-        return False
-    return not average.is_ready() or _stands_still(average, key, optimizer)
+def _any_objection(concerned: list[_Concerned], optimizer: Optimizer) -> bool:
+    """Tell whether `_check_step` would refuse or warn for any of these averages."""
+    for average, key in concerned:
+        if average.is_attached and (
+            not average.is_ready() or _stands_still(average, key, optimizer)
+        ):
+            return True
+    return False
 
 
 def _check_step(average: Average, key: OptimizerKey, optimizer: Optimizer) -> None:
@@ -117,7 +120,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     if is_dummy_step(optimizer, closure_of(args, kwargs)):
         return
-    if any(_has_objection(*each, optimizer) for each in concerned):
+    if _any_objection(concerned, optimizer):
         # An average and its optimizer refer to each other, so only the collector frees the two.
         del concerned
         gc.collect()

@@ -47,7 +47,8 @@ def holds_any(entries: Iterable[Entry]) -> bool:
 
 
 def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
-    if over(module for part in parts for module in part.modules()):
+    # Each optimizer step asks this, so with no open swap it does not even begin the walk.
+    if _open and over(module for part in parts for module in part.modules()):
         raise EMAError(
             f"Cannot {action} while averaged weights are applied to the model: they would be "
             "taken for the training weights. Leave apply_to_model(), or call restore(), first."
