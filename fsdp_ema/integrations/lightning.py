@@ -35,7 +35,7 @@ from ..ema import EMA
 from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import missing_extra
-from ._lightning_teacher import is_inside, teacher_options
+from ._lightning.teacher import is_inside, teacher_options
 
 __all__ = ["EMACallback"]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from .._base.messages import listing, nearest
-from .._core.model.scan import Scan, unwrap
-from .._core.torch.module_internals import without_wrappers
+from ..._base.messages import listing, nearest
+from ..._core.model.scan import Scan, unwrap
+from ..._core.torch.module_internals import without_wrappers
 
 
 def teacher_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
