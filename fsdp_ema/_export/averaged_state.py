@@ -13,7 +13,7 @@ from .._comm import agreement, mesh_collectives, replicas
 from .._comm.ranks import Ranks
 from .._comm.replicas import Claims, Held
 from .._core.average.average import Average
-from .._core.model.scan import Entry, is_extra_state, require_values
+from .._core.model.scan import Entry, Scan, is_extra_state, require_values
 from .._core.torch import chunking, dtensor, finiteness, layouts
 from .._core.torch.chunking import Chunk
 from ..errors import EMAError
@@ -71,15 +71,30 @@ def _merge_stages(found: list[tuple[list[int], dict[str, Spec]]]) -> dict[str, S
     return specs
 
 
+class ModelValues(NamedTuple):
+    """A model, and the values that an export of it has."""
+
+    scan: Scan
+    values: Mapping[str, Tensor]  # by name, in place of the model's own
+    averaged: Collection[str]  # the names that the average tracks
+
+
+def averaged_values(ranks: Ranks, average: Average, doing: str) -> ModelValues:
+    """Collective. Return the model of `average`, with the average in place of its weights."""
+    scan = agreement.scan_together(ranks, average, doing)
+    return ModelValues(scan, average.model_values(scan), average.tensors.keys())
+
+
 class AveragedState:
     """Making one is collective, and so is each method. Its tensors are still sharded."""
 
-    def __init__(self, ranks: Ranks, average: Average, options: ExportOptions, doing: str) -> None:
+    def __init__(
+        self, ranks: Ranks, model: ModelValues, options: ExportOptions, doing: str
+    ) -> None:
         self._ranks, self._options, self._doing = ranks, options, doing
         self._dtype = arguments.float_dtype(options.dtype)
-        self.scan = agreement.scan_together(ranks, average, doing)
-        self._averaged = average.tensors.keys()
-        self._items = ranks.together(lambda: self._state(average.model_values(self.scan)), doing)
+        self.scan, self._averaged = model.scan, model.averaged
+        self._items = ranks.together(lambda: self._state(model.values), doing)
 
     def _state(self, values: Mapping[str, Tensor]) -> dict[str, _StateValue]:
         with self.scan.substituted(values):

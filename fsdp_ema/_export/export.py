@@ -12,7 +12,7 @@ from .._core.average.average import Average
 from .._core.torch import pinned_memory
 from .._process import report
 from ..errors import EMAError
-from .averaged_state import AveragedState, ExportOptions
+from .averaged_state import AveragedState, ExportOptions, ModelValues, averaged_values
 from .file_names import is_folder
 from .gather import GatheredWeights
 from .huggingface.folder import ModelFolder
@@ -20,17 +20,20 @@ from .writer import ExportWriter
 
 
 class Export:
-    """Making one is collective, and checks all that can be checked before a file is touched."""
+    """Making one is collective, and checks all that can be checked before a file is touched.
+
+    `source` is an average, or for a trainer's `save_model`, a model with the values that it has.
+    """
 
     def __init__(
         self,
         ranks: Ranks,
-        average: Average,
+        source: Average | ModelValues,
         path: StrPath,
         max_shard_size: int | str,
         options: ExportOptions,
     ) -> None:
-        self._began, self._position = time.perf_counter(), average.position
+        self._began = time.perf_counter()
 
         def read() -> dict[str, object]:
             return {
@@ -41,8 +44,12 @@ class Export:
 
         self.path, self._limit, self._dtype, *_ = ranks.agree_on(read)
         self._where, self._doing = self.path.absolute(), f"export to {self.path}"
-        state = AveragedState(ranks, average, options, self._doing)
-        average.warn_if_mostly_the_start()
+        self._position = None
+        if isinstance(source, Average):
+            average, self._position = source, source.position
+            source = averaged_values(ranks, average, self._doing)
+            average.warn_if_mostly_the_start()
+        state = AveragedState(ranks, source, options, self._doing)
         self._folder = state.describe_folder() if is_folder(self.path) else ModelFolder()
         state.select(ranks.broadcast(self._folder.sources()))
         self._shards = state.share_out()
@@ -91,7 +98,8 @@ class Export:
             outputs[0].commit()
             size = outputs[0].nbytes
             discard()
-            report.done("Exported", self.path, self._position.step, size, self._began)
+            step = self._position.step if self._position else None
+            report.done("Exported", self.path, step, size, self._began)
 
         try:
             reads = ranks.on_rank_zero(begin, self._doing)

@@ -18,7 +18,7 @@ from .._core.average.average import Average
 from .._core.torch import dtensor
 from ..errors import EMAError
 from .all_gather import StreamTransfer, has_to_upload
-from .averaged_state import AveragedState, ExportOptions, Shards
+from .averaged_state import AveragedState, ExportOptions, Shards, averaged_values
 from .huggingface.conversion import Conversion
 
 _DOING = "stream the average"
@@ -61,7 +61,7 @@ class WeightStream:
 
         with collective.call("EMA.stream", group) as ranks:
             self._rank0_only, *_ = ranks.agree_on(read)
-            state = AveragedState(ranks, average, options, _DOING)
+            state = AveragedState(ranks, averaged_values(ranks, average, _DOING), options, _DOING)
             folder = ranks.broadcast(state.describe_folder())
             self._wanted = folder.sources()
             state.select(self._wanted)
@@ -98,7 +98,8 @@ class WeightStream:
         steps = list(self._conversion.reading_plan([spec.name for spec in self.specs]))
         keys = [source for _, sources in steps for source in sources]
         with collective.call("WeightStream.__iter__", self._group) as ranks:
-            state = AveragedState(ranks, self._average, self._options, _DOING)
+            values = averaged_values(ranks, self._average, _DOING)
+            state = AveragedState(ranks, values, self._options, _DOING)
             self._average.warn_if_left_behind(state.scan)
             state.select(self._wanted)
             shards = state.share_out()

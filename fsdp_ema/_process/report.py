@@ -14,7 +14,8 @@ DELAY = 1  # seconds before a bar shows
 
 def done(verb: str, path: Location, step: int | None, size: int, began: float) -> None:
     """One line on a save, load or export that `began` at that `time.perf_counter()`."""
-    log.info(f"{verb} {path}: step {step}, {size:,} bytes, {time.perf_counter() - began:.2f} s")
+    at_step = "" if step is None else f"step {step}, "
+    log.info(f"{verb} {path}: {at_step}{size:,} bytes, {time.perf_counter() - began:.2f} s")
 
 
 def progress(total: int, doing: str, is_wanted: bool = True) -> "tqdm[Any]":
