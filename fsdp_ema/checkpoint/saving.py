@@ -14,8 +14,7 @@ from .._comm.ranks import Ranks
 from .._process import report
 from ..errors import warn
 from ._format.manifest import Manifest
-from ._items.capture import Capture
-from ._items.state_items import items_of
+from ._items.state_items import capture_items, items_of
 from ._root import retention
 from ._root.catalog import Catalog, last_steps
 from ._write.writer import write_checkpoint
@@ -38,15 +37,9 @@ class _CheckpointSave:
                 "tag": arguments.words("tag", tag),
             }
 
-        def take() -> None:
-            for key, item in items.items():
-                item.capture(key, self.capture)
-
         given_root, self._step, self._keep, self._tags = ranks.agree_on(read)
         self.path: Location = given_root / f"step-{self._step}"
-        self._where, self.capture = self.path.absolute(), Capture(ranks)
-        ranks.together(take, "take the state to save")
-        self.capture.settle()
+        self._where, self.capture = self.path.absolute(), capture_items(ranks, items)
         self._after = last_steps.get(self._where.parent)
         last_steps[self._where.parent] = self._step
 

@@ -1,4 +1,4 @@
-"""Choosing the item for each value of the dict that `save` and `load` are given."""
+"""The items of the dict that `save` and `load` are given: choosing them, and capturing them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ..._comm.ranks import Ranks
 from ..._core.average.holder import HasAverage, average_of
 from .average_item import AverageItem
+from .capture import Capture
 from .item import Item
 from .model_state import ModelState
 from .value_item import ValueItem
@@ -47,3 +49,16 @@ def items_of(state: object) -> dict[str, Item]:
         else:
             items[key] = _item(state, key)
     return dict(sorted(items.items(), key=lambda item: isinstance(item[1], ValueItem)))
+
+
+def capture_items(ranks: Ranks, items: Mapping[str, Item]) -> Capture:
+    """Collective. Take the values of `items`, and check that they can be stored together."""
+    capture = Capture(ranks)
+
+    def take() -> None:
+        for key, item in items.items():
+            item.capture(key, capture)
+
+    ranks.together(take, "take the state to save")
+    capture.settle()
+    return capture
