@@ -1,41 +1,34 @@
 """The average as a callback for Lightning, under either of its two package names."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from copy import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._base import arguments
-from .._comm import agreement, collective, mesh_collectives, replicas
-from .._comm.ranks import Ranks
-from .._comm.replicas import Held
-from .._core.average import loading, stored_form
-from .._core.average.average import Average, Use
 from .._core.average.holder import average_of
 from .._core.average.step_rule import StepRule
 from .._core.hooks.optimizers import holding_averaged
 from .._core.hooks.trainer_steps import TrainerSteps
-from .._core.torch import aliasing, chunking, dtensor, layouts
-from .._core.torch.module_internals import without_wrappers
-from .._storage import filesystem
-from .._weights import load_weights, other_libraries
-from .._weights.checkpoint_keys import MODEL_IS_AVERAGE
-from ..checkpoint import ModelState
-from ..checkpoint._format import manifest
-from ..checkpoint._format.reader import Reader
-from ..checkpoint._items.average_item import AverageItem
-from ..checkpoint._items.plan import LoadPlan
 from ..ema import EMA
-from ..errors import EMAError, warn
+from ..errors import EMAError
 from ..schedules import Schedule
-from . import missing_extra
+from . import _rehearsal, missing_extra
+from ._lightning import connector, loading, saving
+from ._lightning.strategies import (
+    AVERAGE_KEY,
+    keep_optimizer_proxies,
+    on_any_rank,
+    optimizers_of,
+    saves_shards,
+)
 from ._lightning.teacher import is_inside, teacher_options
+from ._run import Run, Stage
 
 __all__ = ["EMACallback"]
 
@@ -48,26 +41,23 @@ _BASES = [
 if not _BASES:
     raise missing_extra("lightning")
 
-_LOADING = "load the average from ckpt_path"
-# Where the live weights go, as with Lightning's own WeightAveraging, when the average is the model.
-_LIVE_KEY = "current_model_state"
-
 
 class EMACallback(*_BASES):  # type: ignore[misc]
     """Keeps an `EMA` of the module, and stores it in the trainer's checkpoints.
 
-    Its methods are Lightning's hooks, for the trainer to call.
+    When `fit` ends, the module holds the average. Apart from `restore_live_weights`, the methods
+    are Lightning's hooks, for the trainer to call.
 
     Args:
         decay: A number or a schedule. None is the default of `EMA`.
-        validate: Whether validation, test and predict see the average. It is then also the
-            `state_dict` of each checkpoint.
+        validate: Whether validation sees the average. It is then also the `state_dict` of each
+            checkpoint, and what the module holds after `fit`.
         **ema_options: Keywords of `EMA`. `target` may be a submodule of the LightningModule, or
             its name there.
 
     Attributes:
         validate: As given.
-        ema: The average. It is None until the trainer has set up the module.
+        ema: The average. It is None until `fit` begins or a checkpoint is loaded.
 
     Raises:
         ValueError: `decay` or `validate` is bad.
@@ -85,60 +75,76 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         )
         self.validate = arguments.choice("validate", validate, True, False)
         self.ema: EMA | None = None
+        self._run: Run | None = None
         self._steps: TrainerSteps | None = None
         self._global_step = 0  # at the end of the last batch
         self._suffix = ""
-        self._restored = self._swapped = False
+        self._evaluation = ExitStack()  # open from the start of an evaluation to its end
+
+    def restore_live_weights(self) -> None:
+        """After `fit`, put the live weights back into the module, in place of the average.
+
+        The trainer then evaluates and saves those. Call it on every rank.
+
+        Raises:
+            EMAError: Training is under way or ran in other processes, or the live weights no longer
+                fit the module, as after a merge of its adapter. Nothing has changed.
+        """
+        if self._run:
+            self._run.restore_live_weights()
+        elif self.validate:
+            raise EMAError(
+                "This callback has not trained a module in this process, so it has no live "
+                "weights. Under ddp_spawn they stay in the workers: call this from on_fit_end "
+                'there, or load "current_model_state" of a checkpoint.'
+            )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        siblings = [each for each in trainer.callbacks if isinstance(each, EMACallback)]
+        siblings = _callbacks_of(trainer)
         if sum(each.validate for each in siblings) > 1:
             raise ValueError(
                 "Validation can see one average only. Pass validate=False to the other "
                 "EMACallbacks."
             )
         self._suffix = f"_{index}" if (index := siblings.index(self)) else ""
-        self._restored = False
-        # Lightning reads the weights before it calls any hook, and for save_weights_only it calls
-        # none. So the one method that makes every checkpoint gets a wrapper.
-        connector = trainer._checkpoint_connector
-        if self.validate:
-            dump = partial(type(connector).dump_checkpoint, connector)
-            connector.dump_checkpoint = partial(self._dump_checkpoint, trainer, dump)
+        connector.take_over(trainer, _dump_checkpoint, _restore_model)
+        # Now, before the trainer loads, casts or shards the module.
+        if stage == "fit" and (run := self._run_of(pl_module)):
+            run.begin(partial(on_any_rank, trainer))
+        if stage != "fit":
+            keep_optimizer_proxies(trainer, pl_module)
 
-    def _ema_for(self, pl_module: Any) -> EMA:
-        """Made on first use, which is after `configure_model` has sharded the module."""
-        if self.ema is None or not average_of(self.ema).is_for(pl_module):
-            options = self._options | teacher_options(pl_module, self._options)
-            # A teacher inside the module may have been loaded from ckpt_path by now.
-            is_loaded = (
-                pl_module._trainer
-                and pl_module.trainer.ckpt_path
-                and is_inside(options["target"], pl_module)
-            )
-            if is_loaded:
-                options["start_from"] = "target"
-            self.ema = EMA(pl_module, **options)
-            self.ema.validation = self.validate
-        return self.ema
+    @property
+    def _key(self) -> str:
+        return f"{AVERAGE_KEY}{self._suffix}"
 
-    def _ready(self, trainer: Any, pl_module: Any) -> EMA:
-        ema = self._ema_for(pl_module)
-        if trainer.ckpt_path and not self._restored:
-            if trainer.state.fn == "fit":
-                warn(f"{trainer.ckpt_path} holds no average, so it starts from the loaded weights.")
-            average_of(ema).reset(trainer.global_step, from_loaded_teacher=True)
-            self._restored = True
-        return ema
+    def _run_of(self, pl_module: Any) -> Run | None:
+        return self._run if self._run and self._run.is_for(pl_module) else None
+
+    def _run_for(self, pl_module: Any, is_loaded: bool = False) -> Run:
+        """Return the module's run, or make one. Call it after `configure_model` has sharded."""
+        if run := self._run_of(pl_module):
+            return run
+        options = self._options | teacher_options(pl_module, self._options)
+        if is_loaded and is_inside(options["target"], pl_module):
+            options["start_from"] = "target"  # the checkpoint has filled the teacher too
+        ema = EMA(pl_module, **options)
+        ema.validation = self.validate
+        if self._run:
+            self._run.give_up_waiting_weights()
+        stage = Stage.TRAINING if _is_fitting(pl_module.trainer) else Stage.ENDED
+        self.ema, self._run = ema, Run(ema, stage)
+        return self._run
 
     # Training
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._ema_for(pl_module)
+        self._run_for(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ema = self._ready(trainer, pl_module)
-        self._steps = TrainerSteps(average_of(ema), _optimizers(pl_module))
+        ema = self._run_for(pl_module).ema
+        _rehearse(trainer, ema)
+        self._steps = TrainerSteps(average_of(ema), optimizers_of(pl_module))
         self._global_step = trainer.global_step
 
     def _end_batch(self, trainer: Any, pl_module: Any) -> None:
@@ -147,7 +153,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         def has_stepped_master_copies() -> bool:
             if trainer.global_step == self._global_step:
                 return False
-            return not holding_averaged(average_of(self._ema_for(pl_module)), trainer.optimizers)
+            average = average_of(self._run_for(pl_module).ema)
+            return not holding_averaged(average, trainer.optimizers)
 
         if self._steps:
             self._steps.end_batch(has_stepped_master_copies)
@@ -158,204 +165,108 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._end_batch(trainer, pl_module)
-        metrics = self._named(self._ema_for(pl_module).metrics())
+        metrics = self._named(self._run_for(pl_module).ema.metrics())
         # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
         pl_module.log_dict({k: torch.tensor(value, device="cpu") for k, value in metrics.items()})
-
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.sanity_checking:
-            pl_module.log_dict(self._named(self._ema_for(pl_module).health()), sync_dist=True)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps:
             self._steps.remove()
         self._steps = None
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # Not in `on_train_end`: that hook of the module comes later, and expects the live weights.
+        # And Lightning skips it if the checkpoint is that of a finished run.
+        self._run_for(pl_module).end_training(optimizers_of(pl_module))
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._swap_out(trainer, pl_module)
-        self.on_train_end(trainer, pl_module)
+        self._evaluation.close()
+        if _is_fitting(trainer):
+            self.on_train_end(trainer, pl_module)
+            self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._run and stage == "fit":  # Lightning's Tuner leaves with no `on_fit_end`
+            self._run.stop()
 
     # Evaluation
 
-    def _swap_in(self, trainer: Any, pl_module: Any) -> None:
-        ema = self._ready(trainer, pl_module)
-        if self._steps:
-            self._steps.follow(_optimizers(pl_module))
-        if ema.validation:
-            ema.apply_shadow()
-            self._swapped = True
-
-    def _swap_out(self, trainer: Any, pl_module: Any) -> None:
-        if self._swapped and self.ema:
-            self._swapped = False
-            self.ema.restore()
-
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._swap_in(trainer, pl_module)
+        if self._steps:
+            self._steps.follow(optimizers_of(pl_module))
+        if run := self._run_of(pl_module):
+            self._evaluation.enter_context(run.showing_final())
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        run = self._run_of(pl_module)
+        if run and not run.has_ended and not trainer.sanity_checking:
+            pl_module.log_dict(self._named(run.ema.health()), sync_dist=True)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._swap_out(trainer, pl_module)
+        self._evaluation.close()
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
     # Checkpoints
 
-    @property
-    def _key(self) -> str:
-        return f"fsdp_ema{self._suffix}"
-
-    def _dump_checkpoint(
-        self,
-        trainer: Any,
-        dump: Callable[[bool | None], dict[str, Any]],
-        weights_only: bool | None = None,
-    ) -> dict[str, Any]:
-        ema = self.ema
-        if ema is None or not ema.validation or self not in trainer.callbacks:
-            return dump(weights_only)
-        ema.restore()
-        try:
-            if not weights_only:
-                return dump(weights_only)
-            with ema.apply_to_model():
-                checkpoint = dump(weights_only)
-                checkpoint["state_dict"] = _outlasting_the_swap(checkpoint["state_dict"], ema)
-            return checkpoint | {MODEL_IS_AVERAGE: True}
-        finally:
-            if self._swapped:
-                ema.apply_shadow()
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        ema, sharded = self._ema_for(pl_module), _saves_shards(trainer.strategy)
-        average, batches = average_of(ema), trainer.fit_loop.epoch_loop.batch_progress.current
+    def _run_to_save(self, trainer: Any) -> Run | None:
+        """Return the run of the trainer's module, if a checkpoint can have its average."""
+        pl_module = trainer.lightning_module
+        if _is_fitting(trainer) and trainer.state.status == "running":
+            self._run_for(pl_module)  # an earlier callback may save in its `on_fit_start`
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current
         if batches.processed == batches.ready:  # an earlier callback saves at the end of a batch
             self._end_batch(trainer, pl_module)
-        with collective.call("Trainer.save_checkpoint", None) as ranks:
-            scan = agreement.scan_together(ranks, average, "save the average", live=True)
-            state = average.state(scan, Use.KEEP)
-            held = {
-                name: Held(shard, dict(chunking.chunks(name, shard)), compare=True)
-                for name, shard in state["shadow"].items()
-                if not scan.by_name[name].is_buffer and layouts.mesh_size(shard) < ranks.size
-            }
-            replicas.refuse_differing(
-                replicas.assign(ranks, replicas.claims(ranks, held)).differing
-            )
-            if not sharded:
-                state = mesh_collectives.whole_state(state, keep=ranks.rank == 0)
-            metas = (meta for _, meta in ranks.distinct(state["meta"]))
-            state["meta"] = stored_form.merge_metas(metas)
-        # Only the state dict goes through DCP. The rest is pickled by rank 0.
-        holder = checkpoint["state_dict"] if sharded else checkpoint
-        if ema.validation:
-            with ema.apply_to_model():
-                averaged = _outlasting_the_swap(trainer.strategy.lightning_module_state_dict(), ema)
-            live = {
-                key: checkpoint["state_dict"][key]
-                for key in averaged
-                if key in checkpoint["state_dict"]
-            }
-            if self._swapped:  # the swap goes on while Lightning writes the checkpoint
-                live = _outlasting_the_swap(live, ema)
-            checkpoint["state_dict"].update({key: averaged[key] for key in live})
-            holder[_LIVE_KEY] = live
-            # With an entry here, Lightning warns whoever resumes without this callback.
-            checkpoint["callbacks"][self.state_key] = {MODEL_IS_AVERAGE: True}
-        holder[self._key] = state
-
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        average, step = average_of(self._ema_for(pl_module)), checkpoint.get("global_step", 0)
-        with collective.call("Trainer.fit(ckpt_path=...)", None) as ranks:
-            if reader := _open_shards(ranks, trainer):
-                self._restored = self._load_shards(ranks, reader, average, pl_module)
-            theirs = None if self._restored else _average_of_another_callback(checkpoint, pl_module)
-            if self._key not in checkpoint and theirs:
-                ranks.together(lambda: load_weights.plan_load(average, theirs, step), _LOADING)()
-                self._restored = True
-            if _LIVE_KEY in checkpoint and not self._suffix:
-                live = checkpoint[_LIVE_KEY]
-                ranks.together(lambda: _load_live(trainer, pl_module, live), _LOADING)
-            if self._key in checkpoint:
-                state = checkpoint[self._key]
-                ranks.together(
-                    lambda: loading.plan_state(average, state, reset_missing=True), _LOADING
-                )()
-                self._restored = True
-
-    def _load_shards(self, ranks: Ranks, reader: Reader, average: Average, pl_module: Any) -> bool:
-        """Returns whether the checkpoint has this callback's average."""
-        plan = LoadPlan(ranks, reader, reset_missing=True)
-        average_key, live_key = f"state_dict.{self._key}", f"state_dict.{_LIVE_KEY}"
-
-        def make_plan() -> None:
-            if reader.has(live_key) and not self._suffix:
-                ModelState(pl_module).plan_load(live_key, plan)
-            if reader.has(average_key):
-                AverageItem(average).plan_load(average_key, plan)
-
-        ranks.together(make_plan, _LOADING)
-        plan.run()
-        return reader.has(average_key)
+        run = self._run_of(pl_module)
+        return run if run and run.can_be_saved() else None
 
 
-def _outlasting_the_swap(state: dict[str, Any], ema: EMA) -> dict[str, Any]:
-    """`state`, with copies in place of the model's memory that either end of a swap overwrites."""
-    average = average_of(ema)
-    changing = [e for e in average.scan().entries if e.is_buffer or e.name in average.tensors]
-    to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
-    copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties
-    outlasting = copy(state)
-    for key, value in state.items():
-        if (tie := aliasing.key_of(value)) in to_copy:
-            if tie not in copies:
-                copies[tie] = dtensor.clone(value, device="cpu")
-            outlasting[key] = copies[tie]
-    return outlasting
+def _callbacks_of(trainer: Any) -> list[EMACallback]:
+    return [each for each in trainer.callbacks if isinstance(each, EMACallback)]
 
 
-def _open_shards(ranks: Ranks, trainer: Any) -> Reader | None:
-    """Collective. None unless the checkpoint that is being loaded is a DCP folder."""
-    if not _is_model_parallel(trainer.strategy):
-        return None
-    path = arguments.path("ckpt_path", trainer.ckpt_path)
-    if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(filesystem.children(path)), _LOADING):
-        return None
-    return ranks.together(lambda: Reader(path), _LOADING)
+def _is_fitting(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "fit")
 
 
-def _average_of_another_callback(checkpoint: Mapping[str, Any], pl_module: Any) -> object:
-    if _LIVE_KEY in checkpoint and "fsdp_ema" not in checkpoint:
-        # Lightning's WeightAveraging stores the average as the model, which is loaded by now.
-        return ModelState(pl_module).state_dict()
-    return other_libraries.of_a_lightning_callback(checkpoint)
+def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    """Stand in for the method of this name, for all callbacks of the trainer."""
+    runs, state_key = {}, None
+    for callback in _callbacks_of(trainer):
+        if run := callback._run_to_save(trainer):
+            runs[callback._key] = run
+            state_key = callback.state_key if run.ema.validation else state_key
+    if weights_only:
+        return saving.dump_weights_only(trainer, runs)
+    return saving.dump_full(trainer, runs, state_key)
 
 
-def _load_live(trainer: Any, pl_module: Any, live: Mapping[str, Any]) -> None:
-    if _is_model_parallel(trainer.strategy):
-        ModelState(pl_module).load_state_dict({without_wrappers(k): v for k, v in live.items()})
-    else:
-        pl_module.load_state_dict(live, strict=pl_module.strict_loading)
+def _restore_model(trainer: Any) -> None:
+    """Stand in for the method of this name, for all callbacks of the trainer."""
+    if not connector.checkpoint_being_loaded(trainer):
+        return
+    callbacks, pl_module = _callbacks_of(trainer), trainer.lightning_module
+
+    def get_runs() -> dict[str, Run]:
+        return {each._key: each._run_for(pl_module, is_loaded=True) for each in callbacks}
+
+    validates = any(each.ema.validation if each.ema else each.validate for each in callbacks)
+    loading.restore_model(trainer, get_runs, validates)
 
 
-def _optimizers(pl_module: Any) -> list[Any]:
-    """As the module's own hooks get them."""
-    proxies = pl_module.optimizers()
-    return proxies if isinstance(proxies, list) else [proxies]
+def _rehearse(trainer: Any, ema: EMA) -> None:
+    """Collective. Try what the first validation and the first full checkpoint will need."""
+    saves = any(map(_saves_full_checkpoints, trainer.checkpoint_callbacks))
+    if saves:
+        saves_shards(trainer.strategy)
+    if trainer.world_size > 1 and (saves or trainer.enable_validation):
+        with _rehearsal.rehearsing("its checkpoints" if saves else "its validations") as ranks:
+            _rehearsal.try_reading(ranks, ema)
 
 
-def _is_model_parallel(strategy: Any) -> bool:
-    return any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
-
-
-def _saves_shards(strategy: Any) -> bool:
-    """Whether the strategy writes checkpoints with DCP. Only a private flag tells."""
-    if not _is_model_parallel(strategy):
+def _saves_full_checkpoints(callback: Any) -> bool:
+    """Tell whether a checkpoint callback will store the average. An unknown kind may."""
+    if getattr(callback, "save_weights_only", False):
         return False
-    if (flag := getattr(strategy, "_save_distributed_checkpoint", None)) is None:
-        raise EMAError(
-            "This version of Lightning does not tell whether it saves shards or one file, so the "
-            "average could be stored wrongly. Use a version that the manual names, or upgrade "
-            "fsdp_ema."
-        )
-    return flag
+    return getattr(callback, "save_top_k", 1) != 0 or bool(callback.save_last)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -29,6 +29,7 @@ from .._export.file_names import TOKENIZER_FILE
 from .._storage import filesystem
 from ..config import parse
 from ..errors import EMAError
+from . import _rehearsal
 
 try:
     from torchtitan.components import checkpointer, validator
@@ -44,6 +45,22 @@ __all__ = ["EMA", "CheckpointManager", "Validator"]
 
 # torchtitan gives its validator only the model, so that is how the validator finds the averages.
 _by_first_part: "WeakValueDictionary[int, EMA]" = WeakValueDictionary()
+# The checkpoint manager that has saved each `EMA`, by the identity of that.
+_managers: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
+
+
+@cache
+def _watch_checkpoint_managers() -> None:
+    """Fill `_managers`. A job may use torchtitan's own manager, to which nothing else leads us."""
+    save = checkpointer.BaseCheckpointManager.save
+
+    @wraps(save)
+    def save_and_take_note(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(averages := manager.states.get(checkpointer.EMA), EMA):
+            _managers[id(averages)] = manager
+        return save(manager, *args, **kwargs)
+
+    checkpointer.BaseCheckpointManager.save = save_and_take_note
 
 
 @dataclass(frozen=True)
@@ -134,6 +151,7 @@ class EMA(theirs.EMA):
         self.ema_keys = list(self.averages)
         self.optimizers: list[torch.optim.Optimizer] = []
         _by_first_part[id(model_parts[0])] = self
+        _watch_checkpoint_managers()
 
     def __repr__(self) -> str:
         return f"EMA({self.averages})"
@@ -159,7 +177,12 @@ class EMA(theirs.EMA):
         if ema is None:
             raise ValueError(f"There is no average {key!r}. {nearest(key, self.averages)}")
         has_had_an_update = step >= self._start_step + self._update_every
-        return ema.apply_to_model() if has_had_an_update else nullcontext()
+        if not has_had_an_update:
+            return nullcontext()
+        # With pinned memory, a save returns while a thread still copies the live weights.
+        if manager := _managers.get(id(self)):
+            manager.maybe_wait_for_staging()
+        return ema.apply_to_model()
 
     def _stored_names(self) -> dict[str, str]:
         """torchtitan's name for each tensor, by ours."""
@@ -188,7 +211,11 @@ class EMA(theirs.EMA):
         """Load the averages. An empty state starts them from the model's weights."""
         self._has_counters = bool(state_dict)
         if not state_dict:
-            theirs.logger.warning(f"{listing(self.averages)} start from the loaded weights.")
+            theirs.logger.warning(
+                f"No average was loaded, so {listing(self.averages)} start from the loaded "
+                'weights. If "ema" is in checkpointer.exclude_from_loading, take it out after this '
+                "start: with it, every restart discards the averages."
+            )
             for ema in self.averages.values():
                 ema.reset(0)
             return
@@ -284,6 +311,16 @@ class CheckpointManager(checkpointer.CheckpointManager):
     @dataclass(kw_only=True, slots=True)
     class Config(checkpointer.CheckpointManager.Config):
         """torchtitan's own settings."""
+
+    def load(self, step: int = -1) -> bool:
+        """As torchtitan's own. It comes before the first step, so it also tries the last export."""
+        averages = self.states.get(checkpointer.EMA)
+        if isinstance(averages, EMA) and not self.load_only:
+            with _rehearsal.rehearsing("the export at its last step") as ranks:
+                for ema in averages.averages.values():
+                    _rehearsal.try_reading(ranks, ema)
+                _rehearsal.try_writing(ranks, self.folder)
+        return super().load(step)
 
     def save(self, curr_step: int, last_step: bool = False) -> bool:
         """As torchtitan's own, with the export at the last step."""

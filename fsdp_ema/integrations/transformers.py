@@ -1,19 +1,23 @@
 """The average in the trainers of transformers and TRL."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import checkpoint
+from .._comm import collective
 from .._core.average.holder import average_of
 from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.model.scan import Scan, unwrap
+from .._export.averaged_state import ExportOptions, ModelValues
+from .._export.export import Export
 from .._export.huggingface import adapters, model_info
 from .._export.source import specs_of
 from .._process.random_state import same_random_state
@@ -21,13 +25,14 @@ from ..checkpoint._format.reader import Reader
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
-from . import missing_extra
+from . import _rehearsal, missing_extra
+from ._run import Run
 from ._trl_reference import make_reference_ema, prepare_reference
 
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
 
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 __all__ = ["EMATrainer", "EMATrainerMixin"]
@@ -61,8 +66,23 @@ def _load_live_weights(model: nn.Module, folder: str) -> None:
     checkpoint.load({_LIVE: live}, path)
 
 
+def _step_of(folder: str) -> int:
+    return TrainerState.load_from_json(str(Path(folder, "trainer_state.json"))).global_step
+
+
 def _saves_whole_weights(trainer: Any) -> bool:
     return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+
+
+def _export_as_it_stands(model: nn.Module, folder: str, ema: EMA) -> None:
+    """Collective. Write the weights that the model holds as a folder for `from_pretrained`."""
+    with collective.call("Trainer.save_model", None) as ranks:
+        scan = ranks.together(lambda: Scan(model), f"export to {folder}")
+        values = ModelValues(
+            scan, {}, averaged=average_of(ema).tensors.keys() & scan.by_name.keys()
+        )
+        options = ExportOptions(dtype=None, tracked_only=False, transform=None)
+        Export(ranks, values, folder, "5GB", options).write(ranks)
 
 
 class _TrainingHooks(TrainerCallback):
@@ -85,6 +105,8 @@ class _TrainingHooks(TrainerCallback):
 
 class EMATrainerMixin:
     """Goes before any `Trainer` subclass. The average is what it evaluates and saves as the model.
+
+    When `train()` ends, the model holds the average.
 
     Args:
         ema: Settings as `EMA.from_config` takes them. None or False turns the average off. With
@@ -112,7 +134,8 @@ class EMATrainerMixin:
         self.reference_ema: EMA | None = None
         self._ema_handles: list[TrainerSteps] = []
         self._ema_resumes_from: str | None = None
-        self._ema_applied = self._ema_in_checkpoint = False
+        self._ema_run: Run | None = None
+        self._ema_in_checkpoint = False
         self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
         if self._ema_options is None and self._reference_options is None:
@@ -121,7 +144,7 @@ class EMATrainerMixin:
             raise EMAError("The average does not work under DeepSpeed. Use FSDP2 or DDP.")
         if self._reference_options is not None:
             prepare_reference(self._trainer, self._reference_options)
-        hooks = _TrainingHooks(self._begin_averaging, self._step_averages, self._stop_averaging)
+        hooks = _TrainingHooks(self._begin_averaging, self._step_averages, self._end_training)
         self._trainer.callback_handler.callbacks.insert(0, hooks)
 
     @property
@@ -138,6 +161,60 @@ class EMATrainerMixin:
         both = {"ema": self.ema, "reference_ema": self.reference_ema}
         return {key: ema for key, ema in both.items() if ema}
 
+    @property
+    def _run_of_the_model(self) -> Run | None:
+        """The run, unless the trainer has been given another model since, such as a merged one."""
+        run = self._ema_run
+        return run if run and run.is_for(self._trainer.model) else None
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag), device=self._trainer.args.device)
+        return bool(self._trainer.accelerator.reduce(count, "sum"))
+
+    def _expire_generation_weights(self) -> None:
+        """Make TRL send the weights to vLLM again, which it otherwise does once for each step."""
+        if hasattr(self, "_last_loaded_step"):
+            self._last_loaded_step = -1
+
+    # Training
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As the trainer's own. If it has trained before, it takes the live weights up again."""
+        # Here, and not in a callback, since the trainer loads any checkpoint before it calls those.
+        if (run := self._run_of_the_model) and self._trainer.model_init is None:
+            run.begin(self._on_any_rank)
+            self._expire_generation_weights()
+        try:
+            return self._base.train(*args, **kwargs)
+        finally:
+            if self._ema_run:
+                self._ema_run.stop()
+
+    def restore_live_weights(self) -> None:
+        """After `train()`, put the live weights back into the model, in place of the average.
+
+        The trainer then evaluates and saves those. Call it on every rank.
+
+        Raises:
+            EMAError: Training is under way, or the live weights no longer fit the model, as after a
+                merge of its adapter. Nothing has changed.
+        """
+        if self._ema_run is None:
+            return
+        if obstacle := self._obstacle_to_live_weights(self._ema_run):
+            raise EMAError(f"Cannot put the live weights into the model: {obstacle}")
+        self._ema_run.restore_live_weights()
+        self._stop_averaging()
+        self._expire_generation_weights()
+
+    def _obstacle_to_live_weights(self, run: Run) -> str | None:
+        if run is self._run_of_the_model:
+            return run.obstacle_to_live_weights()
+        return (
+            "trainer.model is not the model that was trained. Merge or replace it only after this "
+            "call, or take the live weights from a checkpoint."
+        )
+
     def _begin_averaging(self) -> None:
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
@@ -145,11 +222,25 @@ class EMATrainerMixin:
             self._make_averages(model)
         folder, self._ema_resumes_from = self._ema_resumes_from, None
         if folder:
-            self._load_averages(folder)
+            self._load_averages(folder, is_resume=True)
+        self._rehearse()
         self._ema_handles = [
             TrainerSteps(average_of(each), [self._trainer.optimizer])
             for each in self._emas.values()
         ]
+
+    def _rehearse(self) -> None:
+        """Collective. Try what the first checkpoint and the first evaluation will need."""
+        args = self._trainer.args
+        saves = args.save_strategy != "no" or getattr(args, "enable_jit_checkpoint", False)
+        evaluates = args.eval_strategy != "no" or args.eval_on_start
+        if saves and not args.save_only_model:
+            with _rehearsal.rehearsing("its checkpoints") as ranks:
+                _rehearsal.try_capturing(ranks, self._state_to_save())
+                _rehearsal.try_folder(ranks, args.output_dir)
+        elif evaluates and self.ema:
+            with _rehearsal.rehearsing("its evaluations") as ranks:
+                _rehearsal.try_reading(ranks, self.ema)
 
     def _step_averages(self) -> None:
         for steps in self._ema_handles:
@@ -158,7 +249,10 @@ class EMATrainerMixin:
     def _make_averages(self, model: nn.Module) -> None:
         if self._reference_options is not None:
             self.reference_ema = make_reference_ema(self._trainer, model, self._reference_options)
+        if self._ema_run:
+            self._ema_run.give_up_waiting_weights()
         self.ema = EMA.from_config(model, self._ema_options)
+        self._ema_run = Run(self.ema) if self.ema else None
         if self.ema is None or self._ema_options is None:
             return
         if self.reference_ema:  # peft unfreezes the reference adapter while it is active
@@ -176,16 +270,29 @@ class EMATrainerMixin:
         while self._ema_handles:
             self._ema_handles.pop().remove()
 
-    def _load_averages(self, folder: str) -> None:
+    def _end_training(self) -> None:
+        self._stop_averaging()
+        if self._ema_run:
+            self._ema_run.end_training([self._trainer.optimizer])
+            self._expire_generation_weights()
+
+    # Checkpoints
+
+    def _load_averages(self, folder: str, is_resume: bool) -> None:
         path = checkpoint.latest(Path(folder, _FOLDER))
         saved = Reader(path).top_keys() if path else []
         state = {key: ema for key, ema in self._emas.items() if key in saved}
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
-        for key in self._emas.keys() - state.keys():
-            warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
-        if self.ema and "ema" not in state:
-            self.ema.reset(self._trainer.state.global_step)
+        is_the_model_alone = self._trainer.args.save_only_model
+        if is_resume or not is_the_model_alone:
+            for key in self._emas.keys() - state.keys():
+                warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
+        if self._ema_run and "ema" not in state:
+            if is_the_model_alone:
+                self._ema_run.take_model_as_average(_step_of(folder))
+            else:
+                self._ema_run.ema.reset(self._trainer.state.global_step)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._base._load_optimizer_and_scheduler(checkpoint)
@@ -193,24 +300,42 @@ class EMATrainerMixin:
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
         self._base._load_from_checkpoint(folder, *args, **kwargs)
-        _load_live_weights(self._trainer.model, folder)
+        if self._trainer.is_in_train:
+            _load_live_weights(self._trainer.model, folder)
+        elif self._run_of_the_model:  # users call this themselves, to evaluate a checkpoint
+            self._go_back_to(folder)
 
     def _load_best_model(self) -> None:
         self._base._load_best_model()
         if self._emas:
-            _load_live_weights(self._trainer.model, self._trainer.state.best_model_checkpoint)
-            self._load_averages(self._trainer.state.best_model_checkpoint)
+            self._go_back_to(self._trainer.state.best_model_checkpoint)
+
+    def _go_back_to(self, folder: str) -> None:
+        """Load the live weights and the averages. After training, end as if it had ended there."""
+        run = self._run_of_the_model
+        if run:
+            run.give_up_waiting_weights()
+        _load_live_weights(self._trainer.model, folder)
+        self._load_averages(folder, is_resume=False)
+        if run and run.has_ended:
+            run.end([self._trainer.optimizer])
+        self._expire_generation_weights()
+
+    def _state_to_save(self) -> dict[str, object]:
+        live = {_LIVE: _live_weights(self.ema)} if self.ema else {}
+        return self._emas | live
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        with self._showing_average(False):
+        trainer, run = self._trainer, self._ema_run
+        if trainer.args.save_only_model or (run and not run.can_be_saved()):
+            self._base._save_checkpoint(model, trial, *args, **kwargs)
+            return
+        with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
             if self._emas:
                 # First, so that a checkpoint which the trainer finishes always has its average.
-                step = self._trainer.state.global_step
-                folder = Path(
-                    self._trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}"
-                )
-                live = {_LIVE: _live_weights(self.ema)} if self.ema else {}
-                checkpoint.save(self._emas | live, folder / _FOLDER, step=step)
+                step = trainer.state.global_step
+                folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+                checkpoint.save(self._state_to_save(), folder / _FOLDER, step=step)
             self._ema_in_checkpoint = True
             try:
                 self._base._save_checkpoint(model, trial, *args, **kwargs)
@@ -219,52 +344,52 @@ class EMATrainerMixin:
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """As the trainer's own, with the weights that it evaluates."""
-        trainer = self._trainer
-        if self.ema and self.ema.validation and not self._ema_in_checkpoint:
-            if trainer.is_fsdp_enabled and not _saves_whole_weights(trainer):
-                self._export(self.ema, output_dir or trainer.args.output_dir)
-            else:
-                average_of(self.ema).warn_if_mostly_the_start()
-        with self._showing_average(True):
+        trainer, run = self._trainer, self._ema_run
+        with self._showing(Run.showing_final):
+            if run and not self._ema_in_checkpoint:
+                if run is self._run_of_the_model:
+                    run.warn_if_final_is_mostly_the_start()
+                if trainer.is_fsdp_enabled and not _saves_whole_weights(trainer):
+                    self._export(run.ema, output_dir or trainer.args.output_dir)
             self._base.save_model(output_dir, *args, **kwargs)
 
     def _export(self, ema: EMA, folder: str) -> None:
         """With sharded state dicts, the trainer's own `save_model` writes nothing at all."""
         trainer = self._trainer
-        ema.export(folder)
+        _export_as_it_stands(trainer.model, folder, ema)
         tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         if trainer.args.should_save and tokenizer:
             tokenizer.save_pretrained(folder)
 
+    # Evaluation
+
     @contextmanager
-    def _showing_average(self, wanted: bool) -> Iterator[None]:
-        ema = self.ema
-        if ema is None or self._ema_applied == wanted or (wanted and not ema.validation):
-            yield
-            return
-        enter, leave = (
-            (ema.apply_shadow, ema.restore) if wanted else (ema.restore, ema.apply_shadow)
-        )
-        enter()
-        self._ema_applied = wanted
+    def _showing(self, which: Callable[[Run], AbstractContextManager[None]]) -> Iterator[None]:
+        """Let the model hold the weights that `which`, a method of `Run`, shows."""
+        run = self._ema_run
+        may_change = run is not None and not run.final_is_live
         try:
-            yield
+            with which(run) if run else nullcontext():
+                if may_change:
+                    self._expire_generation_weights()
+                yield
         finally:
-            leave()
-            self._ema_applied = not wanted
+            if may_change:
+                self._expire_generation_weights()
 
     # A subclass may evaluate without the loop, or run the loop by itself.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """As the trainer's own, on the average. It also logs `ema.health()`."""
+        """As the trainer's own, on the average. During training it also logs `ema.health()`."""
         # Measured here, where all ranks are. A subclass may log on one only.
-        self._ema_health = self.ema.health() if self.ema else {}
-        with self._showing_average(True):
+        run = self._ema_run
+        self._ema_health = run.ema.health() if run and not run.has_ended else {}
+        with self._showing(Run.showing_final):
             return self._base.evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As the trainer's own, on the average."""
-        with self._showing_average(True):
+        with self._showing(Run.showing_final):
             return self._base.predict(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
@@ -272,14 +397,18 @@ class EMATrainerMixin:
         loop = partial(self._base.evaluation_loop, dataloader, description, *args, **kwargs)
         wants_both = self.ema and self.ema.validation == "both" and description == "Evaluation"
         live = self._live_metrics(loop) if wants_both else {}
-        with self._showing_average(True):
+        with self._showing(Run.showing_final):
             output = loop()
         if live:
             output.metrics.update(live)
         return output
 
     def _live_metrics(self, loop: Callable[[], Any]) -> dict[str, float]:
-        with self._showing_average(False), same_random_state(self._trainer.args.device):
+        assert self._ema_run
+        if obstacle := self._obstacle_to_live_weights(self._ema_run):
+            warn(f"This evaluation has no figures for the live weights: {obstacle}")
+            return {}
+        with self._showing(Run.showing_live), same_random_state(self._trainer.args.device):
             metrics = dict(loop().metrics)
         # TRL collects figures of its own, and would log their mean over both evaluations.
         collected = getattr(self, "_metrics", {}).get("eval", {})

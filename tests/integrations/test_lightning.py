@@ -116,23 +116,29 @@ def whole_loop(folder, strategy):
     seen.logged_updates = int(trainer.callback_metrics["ema/update_count"])
     seen.average, seen.expected_average = whole(average_of(callback)), module.reference.average
     seen.expected_state = module.reference.state()
-    seen.validated, seen.live_outputs = module.seen[-1], outputs(module.net)
-    seen.live, seen.metrics = whole(module), callback.ema.metrics()
+    seen.validated, seen.final, seen.metrics = (
+        module.seen[-1],
+        whole(module),
+        callback.ema.metrics(),
+    )
+    trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
+    seen.exported = load_file(callback.ema.export(folder / "ema.safetensors"))
+    callback.restore_live_weights()
+    seen.live, seen.live_outputs = whole(module), outputs(module.net)
 
     for name in ("inside.ckpt", "step=3.ckpt"):
         resumed, its_callback, its_trainer = start(1, **options)
         its_trainer.fit(resumed, batches(12), batches(1), ckpt_path=folder / name)
+        its_callback.restore_live_weights()
         average = whole(average_of(its_callback))
         seen.resumed.append((whole(resumed), average, its_callback.ema.metrics()))
 
     for stage in ("validate", "test", "predict"):
-        alone, _, its_trainer = start(2)
+        alone, its_callback, its_trainer = start(2)
         getattr(its_trainer, stage)(alone, batches(1), ckpt_path=folder / "step=6.ckpt")
-        seen.alone.append((alone.seen, whole(alone)))
-
-    trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
-    seen.live_after_saves = whole(module)
-    seen.exported = load_file(callback.ema.export(folder / "ema.safetensors"))
+        final = whole(alone)
+        its_callback.restore_live_weights()
+        seen.alone.append((alone.seen, final, whole(alone)))
     return seen
 
 
@@ -167,14 +173,15 @@ def test_a_resume_is_exact_even_from_a_save_inside_validation(each_rank):
 
 def test_validate_test_and_predict_alone_see_a_checkpoints_average(each_rank):
     for seen in each_rank:
-        for results, live in seen.alone:
+        for results, final, live in seen.alone:
             torch.testing.assert_close(results, [plain_outputs(seen.expected_state)])
+            assert_same(final, seen.final)
             assert_same(live, seen.live)
 
 
 def test_a_checkpoints_model_is_the_average_also_with_weights_only(each_rank):
     seen = each_rank[0]
-    assert_same(seen.live_after_saves, seen.live)
+    assert_same(seen.final, seen.exported)
     for name in ("step=6.ckpt", "weights.ckpt"):
         if seen.strategy == "fsdp_sharded":
             stored = {"state_dict": whole(seen.live)}
@@ -200,10 +207,11 @@ def test_a_file_with_unknown_classes_or_weights_only_exports_with_no_flag(tmp_pa
 
 def test_a_resume_without_the_callback_warns_and_without_validation_the_model_is_live(tmp_path):
     for validate in (False, True):
-        trainer = make_trainer(tmp_path, EMACallback(validate=validate))
+        trainer = make_trainer(tmp_path, callback := EMACallback(validate=validate))
         trainer.fit(module := make_module(), batches(3))
         trainer.save_checkpoint(tmp_path / "last.ckpt")
         stored = torch.load(tmp_path / "last.ckpt")
+        callback.restore_live_weights()
         assert_same(stored["current_model_state" if validate else "state_dict"], module)
     with pytest.warns(UserWarning, match="add the following callbacks.*EMACallback"):
         make_trainer(tmp_path).fit(make_module(), batches(3), ckpt_path=tmp_path / "last.ckpt")
@@ -278,6 +286,7 @@ def from_an_older_checkpoint(folder, place):
             trainer.fit(module, batches(1), ckpt_path=folder / "older.ckpt")
     else:
         trainer.fit(module, batches(1), ckpt_path=folder / "older.ckpt")
+    callback.restore_live_weights()
     live, ours = whole(module), callback.ema.weights()
     assert callback.ema.step == 4
     assert_close({k: ours[k] for k in older}, {k: (v + live[k]) / 2 for k, v in older.items()})
@@ -344,6 +353,7 @@ def after_weight_averaging(folder, strategy):
     assert not torch.equal(live["net.gate.weight"], average["net.gate.weight"])
     trainer = make_trainer(folder, callback, strategy=strategy)
     trainer.fit(module, batches(3), ckpt_path=folder / "theirs.ckpt")  # its one epoch is over
+    callback.restore_live_weights()
     assert_same(module, live)
     assert_same(callback.ema.weights(), {name: average[name] for name in callback.ema.weights()})
     assert callback.ema.step == 3
@@ -353,6 +363,7 @@ def test_a_checkpoint_at_a_url_carries_the_average(bucket, tmp_path):
     saved, loaded, module = EMACallback(0.5), EMACallback(0.5), make_module()
     trainer = make_trainer(tmp_path, saved)
     trainer.fit(module, batches(3), batches(1))
+    saved.restore_live_weights()
     assert trainer.callback_metrics["ema/distance"] == pytest.approx(
         saved.ema.health()["ema/distance"]
     )
@@ -368,7 +379,7 @@ def test_without_lightnings_private_flag_a_save_fails(tmp_path):
     trainer.fit(module, batches(1))
     del trainer.strategy._save_distributed_checkpoint
     with pytest.raises(EMAError, match="saves shards or one file"):
-        callback.on_save_checkpoint(trainer, module, {"state_dict": {}})
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
 
 
 @on_an_accelerator
@@ -410,6 +421,13 @@ def test_a_schedule_free_optimizer_that_switches_modes_around_validation_trains_
         return module
 
     averaged = fit(callback := EMACallback(0.5))
+    final = whole(averaged)
+    averaged.trainer.validate(averaged, batches(1), verbose=False)
+    averaged.optimizers().eval(), averaged.optimizers().train()
+    assert_same(averaged, final)
+
+    averaged = fit(callback := EMACallback(0.5))
+    callback.restore_live_weights()
     assert_same(averaged, fit())
     assert torch.equal(averaged.seen[-1], plain_outputs(whole(averaged.net) | average_of(callback)))
 
@@ -460,6 +478,8 @@ def test_a_teacher_inside_the_module_follows_its_student_and_resumes(way, tmp_pa
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(target|replaced)")
             trainer.fit(module, batches(2), batches(1), **options)
+        for callback in callbacks:
+            callback.restore_live_weights()
         return module, trainer
 
     unbroken, _ = fit(0, epochs=2)

@@ -53,6 +53,11 @@ def plain_loop(state, optimizer, steps):
     return state["model"].state_dict(), state["ema"].weights()
 
 
+def restore_live_weights(owner):
+    if hasattr(owner, "restore_live_weights"):  # release 0.1, which runs `write`, had no need to
+        owner.restore_live_weights()
+
+
 def in_lightning(steps, **resuming):
     class Module(lightning.pytorch.LightningModule):
         def __init__(self):
@@ -70,7 +75,13 @@ def in_lightning(steps, **resuming):
         max_epochs=steps, accelerator="cpu", callbacks=EMACallback(), **dict.fromkeys(quiet, False)
     )
     trainer.fit(module := Module(), DataLoader([0]), **resuming)
-    return trainer, (module.state_dict(), trainer.callbacks[0].ema.weights())
+    return trainer, module
+
+
+def ends_in_lightning(**resuming):
+    trainer, module = in_lightning(4, **resuming)
+    restore_live_weights(trainer.callbacks[0])
+    return (module.state_dict(), trainer.callbacks[0].ema.weights())
 
 
 def in_transformers(folder, resume=None):
@@ -79,6 +90,7 @@ def in_transformers(folder, resume=None):
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
     trainer = EMATrainer(llama(), arguments, train_dataset=data)
     trainer.train(resume)
+    restore_live_weights(trainer)
     return trainer.model.state_dict(), trainer.ema.weights()
 
 
@@ -87,7 +99,7 @@ def write(folder):
     state, optimizer = plain_state()
     plain_loop(state, optimizer, range(2))
     checkpoint.save(state, folder / "plain", step=2)
-    ends = {"plain": plain_loop(state, optimizer, range(2, 4)), "lightning": in_lightning(4)[1]}
+    ends = {"plain": plain_loop(state, optimizer, range(2, 4)), "lightning": ends_in_lightning()}
     in_lightning(2)[0].save_checkpoint(folder / "lightning.ckpt")
     ends["transformers"] = in_transformers(folder)
     shutil.rmtree(folder / "checkpoint-4")
@@ -119,7 +131,7 @@ def test_a_plain_loop_keeps_its_decay_and_starts_its_statistics_from_the_loaded_
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 def test_lightning():
-    assert_ends_as_released("lightning", *in_lightning(4, ckpt_path=SAVED / "lightning.ckpt")[1])
+    assert_ends_as_released("lightning", *ends_in_lightning(ckpt_path=SAVED / "lightning.ckpt"))
 
 
 @pytest.mark.skipif(

@@ -50,8 +50,9 @@ class Follow(TrainerCallback):
     def on_train_begin(self, *_, model, **__):
         self.reference = Reference(model, SCHEDULE)
 
-    def on_step_end(self, *_, **__):
+    def on_step_end(self, *_, model, **__):
         self.reference.update()
+        self.live = whole(model)
 
 
 def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, **options):
@@ -79,7 +80,7 @@ def test_train_evaluate_resume_and_export(fsdp, tmp_path):
     history = trainer.state.log_history
     assert [log["ema/step"] for log in history if "ema/step" in log] == [3, 6]
 
-    averaged, live = plain(follow.reference.state()), whole(trainer.model)
+    averaged, live = plain(follow.reference.state()), follow.live
     losses = [log["eval_loss"] for log in history if "eval_loss" in log]
     assert losses[-1] == pytest.approx(averaged(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
     assert losses[-1] != pytest.approx(plain(live)(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
@@ -88,10 +89,13 @@ def test_train_evaluate_resume_and_export(fsdp, tmp_path):
     barrier()
     for name in ("saved", "run/checkpoint-6")[: 1 if fsdp == "SHARDED_STATE_DICT" else 2]:
         assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / name), averaged)
+    assert_close(trainer.model, averaged)
+    trainer.restore_live_weights()
     assert_same(trainer.model, live)
 
     resumed = start(tmp_path / "resumed", 1, **options)
     resumed.train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-4"))
+    resumed.restore_live_weights()
     assert_same(resumed.model, live)
     assert_same(resumed.ema.weights(), trainer.ema.weights())
     assert resumed.ema.metrics() == trainer.ema.metrics()
@@ -147,16 +151,18 @@ def test_a_run_that_had_no_average_can_turn_it_on(tmp_path):
         trainer.train(resume_from_checkpoint=True)
     assert (trainer.ema.step, trainer.ema.num_updates) == (6, 2)
     assert_close(trainer.ema.weights(), follow.reference.average)
+    trainer.restore_live_weights()
     assert_same(trainer.model, without.model)
 
 
 @on_ranks(0)
 def test_with_validation_off_it_evaluates_the_live_weights_and_still_logs_its_health(tmp_path):
-    trainer = start(tmp_path, 0, ema={"decay": 0.9, "validation": False}, max_steps=2)
+    options = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = start(tmp_path, 0, ema={"decay": 0.9, "validation": False}, **options)
     trainer.train()
+    assert trainer.state.log_history[-2].items() >= trainer.ema.health().items()
     expected = plain(whole(trainer.model))(TOKENS, labels=TOKENS).loss.item()
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-5)
-    assert trainer.state.log_history[-1].items() >= trainer.ema.health().items()
 
     assert cli.main(["inspect", f"{tmp_path}/checkpoint-2"]) == 0
     assert cli.main(["export", f"{tmp_path}/checkpoint-2", f"{tmp_path}/shipped"]) == 0
@@ -219,11 +225,14 @@ def train_a_part(folder, kind, fsdp):
     trainer = make("run")
     trainer.train()
     trainer.save_model(folder / "saved")
+    seen = torch.tensor(trainer.predict(DATA).predictions)
+    trainer.restore_live_weights()
     for ema in (True, None):
         resumed = make("resumed", ema=ema)
         resumed.train(resume_from_checkpoint=str(folder / "run/checkpoint-2"))
+        resumed.restore_live_weights()
         assert_same(resumed.model, trainer.model)
-    return torch.tensor(trainer.predict(DATA).predictions)
+    return seen
 
 
 @on_ranks(0)

@@ -67,10 +67,10 @@ def test_train_evaluate_resume_and_export(method, tmp_path):
     assert_close(trainer.ema.weights(), average)
     assert_close(AutoModelForCausalLM.from_pretrained("final"), average)
 
-    live, averaged = whole(trainer.model), trainer.evaluate(trainer.train_dataset)["eval_loss"]
-    assert_same(trainer.model, live)
-    assert trainer.state.log_history[-1]["ema/finite"] == 1
-    trainer.ema.validation = False
+    averaged = trainer.evaluate(trainer.train_dataset)["eval_loss"]
+    assert_close(trainer.model, average)
+    trainer.restore_live_weights()
+    live = whole(trainer.model)
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] != pytest.approx(averaged, abs=1e-4)
     trainer.ema.copy_to(trainer.model)
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] == pytest.approx(averaged, abs=1e-6)
@@ -81,6 +81,7 @@ def test_train_evaluate_resume_and_export(method, tmp_path):
         second["model"], args=second["args"], ema={"decay": 0.99}, **data_options
     )
     resumed.train(resume_from_checkpoint="run/checkpoint-2")
+    resumed.restore_live_weights()
     assert_same(resumed.model, live)
     assert_same(resumed.ema.weights(), trainer.ema.weights())
     assert not torch.equal(live["lm_head.weight"], average["lm_head.weight"].float())
@@ -144,6 +145,7 @@ def test_the_reference_is_that_of_sync_ref_model_and_resumes(method, tmp_path):
     theirs.train()
     ours = make_trainer(method, given("ours"), ema={"decay": 0.9}, reference_ema=EVERY_SECOND)
     ours.train()
+    ours.restore_live_weights()
     assert isinstance(whole_reference := ours.reference_ema.weights()["lm_head.weight"], DTensor)
     assert_close(ours.ref_model, theirs.ref_model, 1e-4)
     assert_close(ours.model, theirs.model, 1e-3)

@@ -13,7 +13,8 @@ from torch.profiler import record_function
 from ..._base.messages import listing
 from ...errors import EMAError, warn
 from ...schedules import Schedule
-from ..model import optimizer_modes, swap
+from ..model import swap
+from ..model.optimizer_modes import HeldModeSwitches
 from ..model.scan import Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
@@ -143,6 +144,12 @@ class Average:
     @property
     def is_attached(self) -> bool:
         return self.attachment is not None
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether the innermost swap that is open on the model is of this average."""
+        swaps = swap.over(module for part in self.shadow.parts for module in part.modules())
+        return bool(swaps) and swaps[-1].applier is self
 
     def averaged_steps(self, step: int) -> int:
         """Return how many steps since the `origin` the average has taken in by `step`."""
@@ -332,6 +339,12 @@ class Average:
         self.rule.reset(step)
         self._note_new_start()
 
+    def restart(self, names: Collection[str]) -> None:
+        """Just after a load: let these tensors start from the model, as if the load lacked them."""
+        self.scan_to_load()
+        self.tracker.restart(names)
+        self._revision += 1
+
     def reset_changed(self) -> list[str]:
         self.scan_live("reset averages", allow_lost=True)
         dropped = self.tracker.drop_lost()
@@ -418,7 +431,7 @@ class Average:
         values = self.model_values(scan)
         applied = Swap(self, scan, values, self.shadow.tensors, backup_device)
         if attachment := self.attachment:
-            applied.afterwards.append(optimizer_modes.put_off_mode_switches(attachment.optimizers))
+            applied.afterwards.append(HeldModeSwitches(attachment.optimizers).release)
         return applied
 
     def finish_interrupted_swaps(self) -> None:

@@ -166,6 +166,32 @@ def pack(
     return state | {"target": dict(lagging)} if lagging else state
 
 
+def tensor_names(state: Mapping[str, Any]) -> list[str]:
+    """Return the name of each tensor that the stored form has."""
+    return [name for key in TENSOR_KEYS for name in state.get(key, ())]
+
+
+def renamed(state: Mapping[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    """Return the stored form with the `new_names` of its tensors. One that has none is left out."""
+
+    def rename(names: Iterable[str]) -> list[str]:
+        return [new_names[name] for name in names if name in new_names]
+
+    meta = meta_of(state)
+    infos = [replace(info, names=rename(info.names)) for info in meta.tensors]
+    meta = replace(
+        meta,
+        tensors=[info for info in infos if info.names],
+        joining=rename(meta.joining),
+        lagging=rename(meta.lagging),
+    )
+    result = {**state, "meta": meta.to_json()}
+    for key in state.keys() & TENSOR_KEYS:
+        tensors = state[key].items()
+        result[key] = {new_names[name]: tensor for name, tensor in tensors if name in new_names}
+    return result
+
+
 def meta_of(state: object) -> Meta:
     if isinstance(state, Mapping) and "meta" in state:
         # The meta is read first, since a newer format may have other keys.

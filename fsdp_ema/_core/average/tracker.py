@@ -302,6 +302,11 @@ class Tracker:
         self.life.apply(Event.TARGET_LOADED, kept_in_teacher)
         self._start_again()
 
+    def restart(self, names: Collection[str]) -> None:
+        """Make these tensors follow the model again, and leave all others as they are."""
+        self.life.apply(Event.LEFT_OUT_OF_LOAD, names)
+        self._start_again()
+
     def load(self, loaded: LoadedTensors, fill: Callable[[], object]) -> None:
         """Take a loaded average. `fill` writes its values into the shadow tensors."""
         staying = self._given_names_that_outlast(loaded)

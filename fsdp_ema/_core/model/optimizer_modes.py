@@ -6,32 +6,45 @@ be thrown away, and the second would damage the live weights. So during a swap t
 only noted, and they are made once the live weights are back.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 _SWITCHES = ("eval", "train")
 
 
-def put_off_mode_switches(optimizers: Sequence[object]) -> Callable[[], None]:
-    """Hold back the optimizers' mode switches. Returns the call that makes them."""
-    held_back: list[tuple[object, str]] = []
-    replaced: list[tuple[object, str, object]] = []
+def has_modes(optimizer: object) -> bool:
+    return all(hasattr(type(optimizer), name) for name in _SWITCHES)
 
-    def hold_back(optimizer: object, name: str) -> None:
-        held_back.append((optimizer, name))
 
-    for optimizer in optimizers:
-        if all(hasattr(type(optimizer), name) for name in _SWITCHES):
+class HeldModeSwitches:
+    """Notes the optimizers' calls of `eval()` and `train()`, in place of making them.
+
+    Attributes:
+        optimizers: Those of the given optimizers that have such modes.
+    """
+
+    def __init__(self, optimizers: Sequence[object]) -> None:
+        self._calls: list[tuple[object, str]] = []
+        self._replaced: list[tuple[object, str, object]] = []
+        self.optimizers: list[Any] = list(filter(has_modes, optimizers))
+        for optimizer in self.optimizers:
             for name in _SWITCHES:
-                replaced.append((optimizer, name, vars(optimizer).get(name)))
-                vars(optimizer)[name] = partial(hold_back, optimizer, name)
+                self._replaced.append((optimizer, name, vars(optimizer).get(name)))
+                vars(optimizer)[name] = partial(self._calls.append, (optimizer, name))
 
-    def release() -> None:
-        for optimizer, name, earlier in reversed(replaced):
+    def discard(self) -> None:
+        """Give the optimizers their methods back, and leave the noted calls unmade."""
+        self._calls.clear()
+        while self._replaced:
+            optimizer, name, earlier = self._replaced.pop()
             del vars(optimizer)[name]
             if earlier is not None:  # that of an outer swap
                 vars(optimizer)[name] = earlier
-        for optimizer, name in held_back:
-            getattr(optimizer, name)()
 
-    return release
+    def release(self) -> None:
+        """Give the optimizers their methods back, and make the noted calls."""
+        calls = list(self._calls)
+        self.discard()
+        for optimizer, name in calls:
+            getattr(optimizer, name)()

@@ -24,6 +24,15 @@ def _host_fingerprint(tensor: Tensor) -> int:
     return total
 
 
+def value_fingerprint(tensor: Tensor) -> int:
+    """Return a hash of the values that is the same on every device, and after an exact cast."""
+    total = 0
+    for segment in flat_segments(tensor):
+        widened = segment.cpu().to(torch.float64)
+        total = xxhash.xxh3_64_intdigest(as_bytes(widened).numpy().data, total)
+    return total
+
+
 def _device_sums(tensor: Tensor) -> Tensor:
     """Three sums of the bits. Those of every second and third word tell the order too."""
     word_dtype = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)

@@ -1,0 +1,42 @@
+"""Lightning's private checkpoint connector: every use of it is in this file."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+Checkpoint = dict[str, Any]
+
+
+def take_over(
+    trainer: Any, dump: Callable[..., Checkpoint], restore: Callable[[Any], None]
+) -> None:
+    """Have the trainer call `dump(trainer, weights_only)` and `restore(trainer)` for its own."""
+    connector = trainer._checkpoint_connector
+    connector.dump_checkpoint = partial(dump, trainer)
+    connector.restore_model = partial(restore, trainer)
+
+
+def dump(trainer: Any, weights_only: bool) -> Checkpoint:
+    """Make a checkpoint with Lightning's own code, which runs all hooks."""
+    connector = trainer._checkpoint_connector
+    return type(connector).dump_checkpoint(connector, weights_only)
+
+
+def dump_full_with(trainer: Any, state_dict: Mapping[str, Any]) -> Checkpoint:
+    """As `dump` of a full checkpoint, with `state_dict` in place of the module's."""
+    connector = trainer._checkpoint_connector
+    with patch.object(connector, "_get_lightning_module_state_dict", partial(copy, state_dict)):
+        return dump(trainer, weights_only=False)
+
+
+def checkpoint_being_loaded(trainer: Any) -> Checkpoint:
+    """Return the dict that the hooks will get. It is empty if there is no `ckpt_path`."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def restore_model(trainer: Any) -> None:
+    """Call the module's `on_load_checkpoint` and load the weights, with Lightning's own code."""
+    connector = trainer._checkpoint_connector
+    type(connector).restore_model(connector)

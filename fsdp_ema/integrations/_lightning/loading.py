@@ -1,0 +1,361 @@
+"""Loading a Lightning checkpoint's weights and averages, around the module's own hook.
+
+Lightning calls `on_load_checkpoint` of the module before that of any callback. So this code does
+not run in a hook. It wraps `restore_model`, which calls the module's hook and loads the weights.
+See [Note: checkpoint hooks].
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..._base import arguments
+from ..._base.messages import listing
+from ..._comm.ranks import Ranks
+from ..._core.average import loading, stored_form
+from ..._core.average.average import Average
+from ..._core.average.holder import average_of
+from ..._core.model.scan import Entry, Scan
+from ..._core.torch import aliasing, comparing, dtensor
+from ..._core.torch.module_internals import without_wrappers
+from ..._storage import filesystem
+from ..._weights import load_weights, other_libraries
+from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
+from ...checkpoint import ModelState
+from ...checkpoint._format import manifest
+from ...checkpoint._format.reader import Reader
+from ...checkpoint._items.average_item import AverageItem
+from ...checkpoint._items.plan import LoadPlan
+from ...errors import warn
+from .._run import Run
+from .._waiting_weights import host_copies
+from . import connector
+from .origins import Origins, StateDict, find_origins, follow_names, has_same_values
+from .strategies import AVERAGE_KEY, LIVE_KEY, is_model_parallel, optimizers_of, ranks_of
+
+_LOADING = "load the average from ckpt_path"
+
+
+def restore_model(trainer: Any, get_runs: Callable[[], Mapping[str, Run]], validates: bool) -> None:
+    """Collective. Load the checkpoint that the trainer has read.
+
+    For `fit`, the module then holds the live weights. Otherwise it is as if training had ended.
+
+    Args:
+        trainer: The trainer.
+        get_runs: Gives each callback's run by its key. It is called once the weights are loaded.
+        validates: Whether a callback has the trainer evaluate its average.
+    """
+    kind = _ModelParallelLoad if is_model_parallel(trainer.strategy) else _WholeLoad
+    with ranks_of(trainer, "loading ckpt_path") as ranks:
+        kind(trainer, ranks, validates).run(get_runs)
+
+
+class _Loaded(NamedTuple):
+    """What a load through the module's hook has written. These are the model's own names."""
+
+    names: set[str]
+    from_hook: set[str]  # their values are not the checkpoint's
+    edited: set[str]  # those of `from_hook` for which the checkpoint has a value too
+
+
+class _Load(ABC):
+    """The steps of a load. A subclass has those that depend on the strategy.
+
+    Attributes:
+        keeps_state_dict: Whether the module is to end up with the checkpoint's own "state_dict". If
+            so, the module's hook gets that, and otherwise it gets the live weights.
+    """
+
+    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+        self.trainer, self.ranks, self.module = trainer, ranks, trainer.lightning_module
+        self.checkpoint = connector.checkpoint_being_loaded(trainer)
+        self.is_fit = trainer.state.fn == "fit"
+        # A hook may remove or replace any entry.
+        self.stored = dict(self.checkpoint)
+        hook_is_defined_in = str(self.module.on_load_checkpoint.__module__)
+        self.has_hook = not hook_is_defined_in.endswith(
+            ("pytorch.core.hooks", "lightning.core.hooks")
+        )
+        self.is_from_weight_averaging = LIVE_KEY in self.stored and not self._stored_averages()
+        state_dict_is_final = self.has_live_weights() or MODEL_IS_AVERAGE in self.stored
+        self.keeps_state_dict = validates and not self.is_fit and state_dict_is_final
+
+    def _stored_averages(self) -> dict[str, Any]:
+        return {
+            key: state
+            for key, state in self.stored.items()
+            if str(key).startswith(AVERAGE_KEY) and isinstance(state, Mapping)
+        }
+
+    def has_live_weights(self) -> bool:
+        return LIVE_KEY in self.stored
+
+    @abstractmethod
+    def load_through_hook(self) -> _Loaded:
+        """Run the module's hook, and load the weights that it leaves."""
+
+    @abstractmethod
+    def load_remaining_live_weights(self) -> None:
+        """Load the live weights that the hook did not get."""
+
+    @abstractmethod
+    def weight_averagings_average(self) -> StateDict:
+        """Return the average that Lightning's own callback has stored as the model."""
+
+    def load_our_average(self, key: str, average: Average) -> bool:
+        """Load the average under `key`, and tell whether the checkpoint has one."""
+        if key not in self.stored:
+            return False
+
+        def plan() -> Callable[[], None]:
+            return loading.plan_state(average, self.stored_average(key), reset_missing=True)
+
+        self.ranks.together(plan, _LOADING)()
+        return True
+
+    def stored_average(self, key: str) -> Mapping[str, Any]:
+        return self.stored[key]
+
+    def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
+        loaded = self.load_through_hook()
+        runs, scan = get_runs(), Scan(self.module)
+        edited = host_copies(_entries_named(scan, loaded.edited))
+        final = {}
+        if self.keeps_state_dict:
+            # These differ from the average if the module was changed between training and saving.
+            averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
+            final = host_copies(_entries_named(scan, loaded.names & averaged))
+        for run in runs.values():
+            run.give_up_waiting_weights()
+        self.load_remaining_live_weights()
+        from_hook = [entry.name for entry in _entries_named(scan, loaded.from_hook)]
+        for key, run in runs.items():
+            self._load_average(key, run, from_hook)
+        self._load_again(edited)
+        if not self.is_fit:
+            for run in runs.values():
+                run.end(optimizers_of(self.module), final)
+
+    def _load_average(self, key: str, run: Run, from_hook: Collection[str]) -> None:
+        average, step = average_of(run.ema), self.stored.get("global_step", 0)
+        if MODEL_IS_AVERAGE in self.stored:
+            run.take_model_as_average(step)
+        elif self.load_our_average(key, average) or self._load_foreign_average(average, step):
+            if anew := [name for name in from_hook if name in average.tensors]:
+                average.restart(anew)
+                warn(
+                    f"on_load_checkpoint has changed {listing(anew)}, so their averages start anew "
+                    "from the changed values."
+                )
+        else:
+            if self.is_fit:
+                warn(
+                    f"{self.trainer.ckpt_path} holds no average, so it starts from the loaded "
+                    "weights."
+                )
+            average.reset(step, from_loaded_teacher=True)
+
+    def _load_foreign_average(self, average: Average, step: int) -> bool:
+        """Load another callback's average, and tell whether the checkpoint has one."""
+        if self.is_from_weight_averaging:
+            theirs: object = self.weight_averagings_average()
+        else:
+            theirs = other_libraries.of_a_lightning_callback(self.stored)
+        if theirs:
+            self.ranks.together(partial(load_weights.plan_load, average, theirs, step), _LOADING)()
+        return bool(theirs)
+
+    def _load_again(self, edited: Mapping[str, Tensor]) -> None:
+        """Write the hook's edits over all later loads. An edited teacher becomes the average."""
+        if edited:
+            keys = [key for key in self.module.state_dict() if without_wrappers(key) in edited]
+            values = {key: edited[without_wrappers(key)] for key in keys}
+            # Not the module's own method, which may count on a whole state dict.
+            nn.Module.load_state_dict(self.module, values, strict=False)
+
+
+def _entries_named(scan: Scan, names: set[str]) -> list[Entry]:
+    return [entry for entry in scan.entries if not names.isdisjoint(entry.names)]
+
+
+class _WholeLoad(_Load):
+    """On one device and under DDP, where the hook gets whole tensors and may edit them."""
+
+    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+        super().__init__(trainer, ranks, validates)
+        self._state_dict: StateDict = self.stored.get("state_dict") or {}
+        self._live: StateDict = self.stored.get(LIVE_KEY, self._state_dict)
+        self._after_hook: Any = {}
+        self._origins: Origins = {}  # of the keys of `_after_hook`
+        self._remaining_live: dict[str, Any] = {}
+
+    def _shadows(self) -> list[StateDict]:
+        """Return each stored average under the keys of the live weights."""
+        names = {key: without_wrappers(key) for key in self._live}
+        shadows = [state["shadow"] for state in self._stored_averages().values()]
+        return [{k: each[n] for k, n in names.items() if n in each} for each in shadows]
+
+    def _keys_to_hand_over_live(self) -> set[str]:
+        """Return the keys of "state_dict" for which the hook gets the live weight."""
+        if self.keeps_state_dict:
+            return set()
+        keys = self._state_dict.keys() & self._live.keys()
+        if not self.has_hook or self.is_from_weight_averaging:
+            return keys
+        # A live weight is stored as the model had it. If on_save_checkpoint has rewritten that
+        # key of "state_dict", this hook expects the rewritten form, and so must get that.
+        originals = [self._live, *self._shadows()]
+        as_the_model_had_them = set()
+        for key in keys:
+            value = self._state_dict[key]
+            if any(key in each and has_same_values(value, each[key]) for each in originals):
+                as_the_model_had_them.add(key)
+        return as_the_model_had_them
+
+    def load_through_hook(self) -> _Loaded:
+        live_keys = self._keys_to_hand_over_live()
+        given: Any = copy(self._state_dict)
+        given.update({key: self._live[key] for key in live_keys})
+        # The hook may change tensors in place, so it gets clones to compare with the originals.
+        for_hook = _cloned(given) if self.has_hook else given
+        if "state_dict" in self.checkpoint:
+            self.checkpoint["state_dict"] = copy(for_hook)
+        connector.restore_model(self.trainer)
+
+        self._after_hook = self.checkpoint["state_dict"]
+        # A hook may undo a rewriting, or fetch the weights from where its partner has put them.
+        others = [self._live, *self._shadows()]
+        recoverable = [{k: v for k, v in each.items() if k not in live_keys} for each in others]
+        found = find_origins(self._after_hook, [given, *recoverable], [for_hook])
+        # Older checkpoints have the model's own keys for the live weights, whatever a hook renamed.
+        self._origins = {key: each if each in self._live else key for key, each in found.items()}
+        self._remaining_live = self._find_remaining_live()
+        from_hook = self._after_hook.keys() - found.keys()
+        edited = from_hook & self._state_dict.keys()
+        return _Loaded(
+            *(set(map(without_wrappers, k)) for k in (self._after_hook, from_hook, edited))
+        )
+
+    def _find_remaining_live(self) -> dict[str, Any]:
+        remaining = {}
+        for key, origin in self._origins.items():
+            live = self._live.get(origin)
+            if isinstance(live, Tensor) and not has_same_values(self._after_hook[key], live):
+                remaining[key] = live
+        # The hook never saw a live weight that "state_dict" lacks, and so did not mean to drop it.
+        seen = {*self._state_dict, *self._after_hook, *self._origins.values()}
+        for key in self._live.keys() - seen:
+            remaining[key], self._origins[key] = self._live[key], key
+        return remaining
+
+    def load_remaining_live_weights(self) -> None:
+        if self._remaining_live:
+            state = copy(self._after_hook)
+            state.update(self._remaining_live)
+            self.module.load_state_dict(state, strict=False)
+
+    def stored_average(self, key: str) -> Mapping[str, Any]:
+        state = self.stored[key]
+        stored_form.meta_of(state)  # refuses a newer format, whose keys may be others
+        names = set(stored_form.tensor_names(state))
+        return stored_form.renamed(state, follow_names(names, self._live, self._origins))
+
+    def weight_averagings_average(self) -> StateDict:
+        average = dict(self.module.state_dict())
+        for key, origin in self._origins.items():
+            if key in average and key in self._after_hook:
+                average[key] = self._state_dict.get(origin, self._after_hook[key])
+        return average
+
+
+def _cloned(state: Any) -> dict[str, Any]:
+    """Return a state dict with clones of the tensors of `state`, and with the same ties."""
+    clones: dict[object, Tensor] = {}
+    result = copy(state)
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            tie = aliasing.key_of(value)
+            if tie not in clones:
+                clones[tie] = value.clone()
+            result[key] = clones[tie]
+    return result
+
+
+class _ModelParallelLoad(_Load):
+    """Under `ModelParallelStrategy`, which loads "state_dict" before the hook and then drops it.
+
+    So the hook can only change the module itself.
+    """
+
+    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+        self._reader = _open_shards(ranks, trainer.ckpt_path)
+        super().__init__(trainer, ranks, validates)
+        self._their_average: StateDict = {}
+
+    def has_live_weights(self) -> bool:
+        return self._in_shards(LIVE_KEY) or LIVE_KEY in self.stored
+
+    def _in_shards(self, key: str) -> bool:
+        return self._reader is not None and self._reader.has(f"state_dict.{key}")
+
+    def _load_from_shards(self, key: str, item: ModelState | AverageItem) -> None:
+        assert self._reader
+        plan = LoadPlan(self.ranks, self._reader, reset_missing=True)
+        self.ranks.together(lambda: item.plan_load(f"state_dict.{key}", plan), _LOADING)
+        plan.run()
+
+    def load_through_hook(self) -> _Loaded:
+        if self.is_from_weight_averaging:
+            self._their_average = host_copies(self._persistent_entries())
+        if not self.keeps_state_dict:
+            self._load_live_weights()
+        before = self._fingerprints() if self.has_hook else {}
+        connector.restore_model(self.trainer)
+        after = self._fingerprints() if self.has_hook else {}
+        edited_here = sorted(name for name, _ in after.items() - before.items())
+        edited = {name for _, names in self.ranks.distinct(edited_here) for name in names}
+        return _Loaded({entry.name for entry in self._persistent_entries()}, edited, edited)
+
+    def _persistent_entries(self) -> list[Entry]:
+        return [entry for entry in Scan(self.module).entries if entry.persistent]
+
+    def _fingerprints(self) -> dict[str, int]:
+        entries = self._persistent_entries()
+        found = comparing.fingerprints([dtensor.local(entry.tensor) for entry in entries])
+        return dict(zip((entry.name for entry in entries), found, strict=True))
+
+    def load_remaining_live_weights(self) -> None:
+        if self.keeps_state_dict:
+            self._load_live_weights()
+
+    def _load_live_weights(self) -> None:
+        model = ModelState(self.module)
+        if self._in_shards(LIVE_KEY):
+            self._load_from_shards(LIVE_KEY, model)
+        elif LIVE_KEY in self.stored:
+            live = {without_wrappers(key): value for key, value in self.stored[LIVE_KEY].items()}
+            # Lightning has refused any missing key already, unless the module allows that.
+            state = {key: live.get(key, own) for key, own in model.state_dict().items()}
+            self.ranks.together(partial(model.load_state_dict, state), _LOADING)
+
+    def load_our_average(self, key: str, average: Average) -> bool:
+        if not self._in_shards(key):
+            return super().load_our_average(key, average)
+        self._load_from_shards(key, AverageItem(average))
+        return True
+
+    def weight_averagings_average(self) -> StateDict:
+        return self._their_average
+
+
+def _open_shards(ranks: Ranks, ckpt_path: object) -> Reader | None:
+    """Collective. Return a reader of the checkpoint, if that is a DCP folder."""
+    path = arguments.path("ckpt_path", ckpt_path)
+    if not ranks.on_rank_zero(lambda: manifest.is_checkpoint(filesystem.children(path)), _LOADING):
+        return None
+    return ranks.together(lambda: Reader(path), _LOADING)

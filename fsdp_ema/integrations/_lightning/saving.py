@@ -1,0 +1,169 @@
+"""Making a Lightning checkpoint that has the final weights, the live ones and the averages.
+
+Lightning reads the weights before it calls any hook, calls the module's hook after those of all
+callbacks, and for `save_weights_only` calls no callback at all. So this code does not run in a
+hook. It wraps `dump_checkpoint`, the one method that makes every checkpoint.
+"""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from copy import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._comm import agreement, mesh_collectives, replicas
+from ..._comm.ranks import Ranks
+from ..._comm.replicas import Held
+from ..._core.average import stored_form
+from ..._core.average.average import Average, Use
+from ..._core.average.holder import average_of
+from ..._core.torch import aliasing, chunking, dtensor, layouts
+from ..._core.torch.module_internals import without_wrappers
+from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
+from .._run import Run
+from . import connector
+from .connector import Checkpoint
+from .origins import Origins, StateDict, find_origins, follow_names
+from .strategies import LIVE_KEY, on_any_rank, ranks_of, saves_shards
+
+
+class _Weights(NamedTuple):
+    """The module's state dict, once with each set of weights."""
+
+    final: StateDict
+    live: StateDict
+
+
+def _validated(runs: Mapping[str, Run]) -> Run | None:
+    return next((run for run in runs.values() if run.ema.validation), None)
+
+
+def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
+    """Return a checkpoint that has the final weights alone."""
+    run = _validated(runs)
+    if run is None or run.final_is_live:
+        return connector.dump(trainer, weights_only=True)
+    run.warn_if_final_is_mostly_the_start()
+    with run.showing_final():
+        checkpoint = connector.dump(trainer, weights_only=True)
+        if not run.has_ended and "state_dict" in checkpoint:
+            checkpoint["state_dict"] = _outlasting_the_block(checkpoint["state_dict"], run)
+    return checkpoint | {MODEL_IS_AVERAGE: True}
+
+
+def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> Checkpoint:
+    """Collective. Return a checkpoint to resume from.
+
+    Args:
+        trainer: The trainer.
+        runs: The run of each callback, by its key in a checkpoint.
+        state_key: The `state_key` of the callback that validates.
+    """
+    if not runs:
+        return connector.dump(trainer, weights_only=False)
+    run, is_sharded = _validated(runs), saves_shards(trainer.strategy)
+    in_validation = run is not None and average_of(run.ema).is_applied
+    # Hooks find in the module what they would find with no callback.
+    with run.showing_live() if run and not run.has_ended else nullcontext():
+        weights = _read_weights(trainer, run, in_validation)
+        with ranks_of(trainer, "Trainer.save_checkpoint") as ranks:
+            states = {
+                key: _stored_state(ranks, average_of(each.ema), is_sharded)
+                for key, each in runs.items()
+            }
+        checkpoint = connector.dump_full_with(trainer, weights.final)
+        after_hooks = checkpoint.get("state_dict") or {}
+        origins = find_origins(after_hooks, weights, weights)
+    if is_sharded:  # an empty shard equals any other, and all ranks must store the same keys
+        origins = trainer.strategy.broadcast(origins)
+
+    rewritten = _rewritten_keys(after_hooks, origins, weights, runs)
+    kept = origins | {key: key for key in rewritten}
+    # Only the state dict goes through DCP. The rest is pickled by rank 0.
+    holder = checkpoint["state_dict"] if is_sharded else checkpoint
+    if run:
+        live = _as_hooks_would_leave(weights.live, after_hooks, origins)
+        live.update({key: weights.live[key] for key in rewritten})
+        after_hooks.update(_as_hooks_would_leave(weights.final, after_hooks, origins))
+        holder[LIVE_KEY] = live
+        # With an entry here, Lightning warns whoever resumes without this callback.
+        checkpoint.setdefault("callbacks", {})[state_key] = {MODEL_IS_AVERAGE: True}
+    for key, state in states.items():
+        new_names = follow_names(set(stored_form.tensor_names(state)), weights.live, kept)
+        holder[key] = stored_form.renamed(state, new_names)
+    return checkpoint
+
+
+def _read_weights(trainer: Any, run: Run | None, in_validation: bool) -> _Weights:
+    """Collective. A set that the module will not hold when Lightning writes the file is copied."""
+    read = trainer.strategy.lightning_module_state_dict
+    if run is None:
+        state = read()
+        return _Weights(final=state, live=state)
+    if run.has_ended:
+        with run.showing_start_of_training(partial(on_any_rank, trainer)):
+            live = _outlasting_the_block(read(), run)
+        return _Weights(final=read(), live=live)
+    with run.showing_final():
+        final = _outlasting_the_block(read(), run)
+    return _Weights(final, live=_outlasting_the_block(read(), run) if in_validation else read())
+
+
+def _outlasting_the_block(state: Any, run: Run) -> dict[str, Any]:
+    """Return `state` with host copies of the tensors that change with the weights on show."""
+    average = average_of(run.ema)
+    changing = [e for e in average.scan().entries if e.is_buffer or e.name in average.tensors]
+    to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
+    copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties
+    outlasting = copy(state)
+    for key, value in state.items():
+        if (tie := aliasing.key_of(value)) in to_copy:
+            if tie not in copies:
+                copies[tie] = dtensor.clone(value, device="cpu")
+            outlasting[key] = copies[tie]
+    return outlasting
+
+
+def _stored_state(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str, Any]:
+    """Collective. Return the stored form of `average`, as shards or whole on rank 0."""
+    scan = agreement.scan_together(ranks, average, "save the average", live=True)
+    state = average.state(scan, Use.KEEP)
+    held = {
+        name: Held(shard, dict(chunking.chunks(name, shard)), compare=True)
+        for name, shard in state["shadow"].items()
+        if not scan.by_name[name].is_buffer and layouts.mesh_size(shard) < ranks.size
+    }
+    replicas.refuse_differing(replicas.assign(ranks, replicas.claims(ranks, held)).differing)
+    if not is_sharded:
+        state = mesh_collectives.whole_state(state, keep=ranks.rank == 0)
+    metas = (meta for _, meta in ranks.distinct(state["meta"]))
+    return state | {"meta": stored_form.merge_metas(metas)}
+
+
+def _rewritten_keys(
+    after_hooks: StateDict, origins: Origins, weights: _Weights, runs: Mapping[str, Run]
+) -> list[str]:
+    """Return the averaged keys that are gone, if the hooks may have stored them in another form.
+
+    We cannot do the same to the other copies, so those keep these keys as they were.
+    """
+    averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
+    keys = [key for key in weights.live if without_wrappers(key) in averaged]
+    found = set(origins.values())
+    gone = [key for key in keys if key not in found]
+    has_computed = any(
+        key not in origins and isinstance(value, Tensor) for key, value in after_hooks.items()
+    )
+    were_moved_elsewhere = gone == keys
+    return gone if has_computed or were_moved_elsewhere else []
+
+
+def _as_hooks_would_leave(state: StateDict, after_hooks: Any, origins: Origins) -> dict[str, Any]:
+    """Return `after_hooks`, with the value that `state` has for each key with an origin."""
+    result = copy(after_hooks)  # which keeps the modules' versions in `_metadata`
+    for key, origin in origins.items():
+        value = state[origin]
+        result[key] = value.to(after_hooks[key].dtype) if isinstance(value, Tensor) else value
+    return result

@@ -1,0 +1,57 @@
+"""Trying, before the first step, what a run's first evaluation or save is going to need."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+from uuid import uuid4
+
+from .._base import arguments
+from .._base.arguments import StrPath
+from .._comm import agreement, collective
+from .._comm.ranks import Ranks
+from .._core.average.holder import average_of
+from .._storage import filesystem
+from ..checkpoint import PerRank
+from ..checkpoint._format.manifest import Manifest
+from ..checkpoint._items.state_items import capture_items, items_of
+from ..checkpoint._write.writer import write_checkpoint
+from ..ema import EMA
+from ..errors import EMAError
+
+
+@contextmanager
+def rehearsing(needed_for: str) -> Iterator[Ranks]:
+    """Collective. Connect the ranks, and say of any refusal why it comes before training."""
+    try:
+        with collective.call("the start of training", None) as ranks:
+            yield ranks
+    except (EMAError, ValueError) as error:
+        raise EMAError(f"Training does not start, since {needed_for} would fail. {error}") from None
+
+
+def try_reading(ranks: Ranks, ema: EMA) -> None:
+    """Collective. Check that the ranks hold one average, as `health()` and an export do."""
+    agreement.scan_together(ranks, average_of(ema), "read the average")
+
+
+def try_capturing(ranks: Ranks, state: Mapping[str, Any]) -> None:
+    """Collective. Make the checks that `checkpoint.save(state, ...)` makes before it writes."""
+    capture_items(ranks, items_of(state))
+
+
+def try_folder(ranks: Ranks, folder: StrPath) -> None:
+    """Collective. Save a number from each rank inside `folder`, and delete it again."""
+    (root,) = ranks.agree_on(lambda: {"the folder": arguments.path("the folder", folder)})
+    trial = root.absolute() / f".unfinished-trial-{ranks.broadcast(uuid4().hex)}"
+    capture = capture_items(ranks, items_of({"rank": PerRank(ranks.rank)}))
+    try:
+        write_checkpoint(ranks, capture, trial / "step-0", lambda _: Manifest(0, 0, []))
+    finally:
+        if ranks.rank == 0:
+            with suppress(OSError):
+                filesystem.storage_for(trial).remove_tree(trial)
+
+
+def try_writing(ranks: Ranks, folder: StrPath) -> None:
+    """Collective. Check that rank 0, which alone writes an export, can write inside `folder`."""
+    ranks.on_rank_zero(lambda: try_folder(Ranks(), folder), f"write in {folder}")
