@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.distributed.tensor import DTensor
@@ -13,58 +12,20 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedTokenizerFast,
-    Seq2SeqTrainingArguments,
     TrainerCallback,
     default_data_collator,
 )
 from transformers import Seq2SeqTrainer as OtherTrainer
 
 from accelerator import no_host_waits, on_an_accelerator, on_cuda
-from fsdp_ema import cli, schedules
+from fsdp_ema import cli
 from fsdp_ema.integrations.transformers import EMATrainer, EMATrainerMixin
 from huggingface import TOKENS, as_launched, llama, logits
 from manual import run_example
 from models import whole
-from ranks import barrier, on_ranks, run, world_size
-from reference import Reference, assert_close, assert_same
-
-DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
-SCHEDULE = schedules.Rational()
-
-
-def arguments(folder, fsdp=None, **options):
-    """12 batches an epoch on each rank, and 4 to a step."""
-    if fsdp:
-        options |= {"fsdp": True, "fsdp_config": {"state_dict_type": fsdp}}
-    return Seq2SeqTrainingArguments(
-        folder,
-        per_device_train_batch_size=2 // world_size(),
-        gradient_accumulation_steps=4,
-        learning_rate=0.05,
-        disable_tqdm=True,
-        **{"use_cpu": True, "num_train_epochs": 2, "save_steps": 2, "logging_steps": 3, **options},
-    )
-
-
-class Follow(TrainerCallback):
-    def on_train_begin(self, *_, model, **__):
-        self.reference = Reference(model, SCHEDULE)
-
-    def on_step_end(self, *_, model, **__):
-        self.reference.update()
-        self.live = whole(model)
-
-
-def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, **options):
-    ema = {"decay": {"type": "rational"}} if ema is None else ema
-    data = {"train_dataset": DATA, "eval_dataset": DATA}
-    return kind(llama(seed), arguments(folder, **options), callbacks=[*callbacks], ema=ema, **data)
-
-
-def plain(state):
-    model = llama(seed=9)
-    model.load_state_dict(state)
-    return model
+from ranks import barrier, on_ranks, run
+from reference import assert_close, assert_same
+from transformers_runs import DATA, Follow, arguments, opened, partly_trained, plain, start
 
 
 @pytest.mark.parametrize("fsdp", [None, "FULL_STATE_DICT", "SHARDED_STATE_DICT"])
@@ -178,20 +139,6 @@ def test_logging_a_training_step_adds_no_wait_for_the_device(kind, tmp_path):
         trainer.ema.update()
         trainer.log({"loss": 1.0})
     assert trainer.state.log_history[-1]["ema/step"] == 2
-
-
-def partly_trained(kind):
-    model = llama()
-    if kind == "lora":
-        return get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    model.lm_head.requires_grad_(False)
-    return model
-
-
-def opened(kind, folder):
-    if kind == "lora":
-        return PeftModel.from_pretrained(llama(), folder)
-    return AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("kind", ["frozen", "lora"])

@@ -1,0 +1,63 @@
+"""Short runs of the tiny language model in `EMATrainer`."""
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, Seq2SeqTrainingArguments, TrainerCallback
+
+from fsdp_ema import schedules
+from fsdp_ema.integrations.transformers import EMATrainer
+from huggingface import TOKENS, llama
+from models import whole
+from ranks import world_size
+from reference import Reference
+
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+SCHEDULE = schedules.Rational()
+
+
+def arguments(folder, fsdp=None, **options):
+    """12 batches an epoch on each rank, and 4 to a step."""
+    if fsdp:
+        options |= {"fsdp": True, "fsdp_config": {"state_dict_type": fsdp}}
+    return Seq2SeqTrainingArguments(
+        folder,
+        per_device_train_batch_size=2 // world_size(),
+        gradient_accumulation_steps=4,
+        learning_rate=0.05,
+        disable_tqdm=True,
+        **{"use_cpu": True, "num_train_epochs": 2, "save_steps": 2, "logging_steps": 3, **options},
+    )
+
+
+class Follow(TrainerCallback):
+    def on_train_begin(self, *_, model, **__):
+        self.reference = Reference(model, SCHEDULE)
+
+    def on_step_end(self, *_, model, **__):
+        self.reference.update()
+        self.live = whole(model)
+
+
+def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, **options):
+    ema = {"decay": {"type": "rational"}} if ema is None else ema
+    data = {"train_dataset": DATA, "eval_dataset": DATA}
+    return kind(llama(seed), arguments(folder, **options), callbacks=[*callbacks], ema=ema, **data)
+
+
+def plain(state):
+    model = llama(seed=9)
+    model.load_state_dict(state)
+    return model
+
+
+def partly_trained(kind):
+    model = llama()
+    if kind == "lora":
+        return get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+def opened(kind, folder):
+    if kind == "lora":
+        return PeftModel.from_pretrained(llama(), folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
