@@ -6,6 +6,10 @@ import os
 import time
 import types
 from collections import defaultdict
+from contextlib import nullcontext
+from datetime import timedelta
+from threading import Event
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -198,8 +202,12 @@ def add_it_later(folder, steps, with_average):
     trainer.engine.optim.optimizers.register_step_post_hook(
         lambda *_: seen.append(whole(model)["norm.weight"])
     )
-    trainer.train()
+    from torchtitan.components.optim.ema import logger
+
+    with patch.object(logger, "warning") as warning:
+        trainer.train()
     if with_average:
+        assert any("every restart discards" in call.args[0] for call in warning.call_args_list)
         average = trainer.engine.optim.ema.averages["mean"]
         assert (average.step, len(seen)) == (steps, 3)
         assert_close({"w": average.weights()["norm.weight"]}, {"w": sum(seen) / 3})
@@ -210,3 +218,79 @@ def add_it_later(folder, steps, with_average):
 def test_an_average_that_is_added_to_a_run_counts_from_there(tmp_path):
     run(2, add_it_later, tmp_path, 2, False)
     run(2, add_it_later, tmp_path, 5, True)
+
+
+def save_and_validate_at_one_step(folder, manager):
+    """A simulation of pinned memory: DCP's real stager, on a thread that is slow to start."""
+    config = make_config(folder, 3, 1)
+    from torchtitan.components.checkpointer import CheckpointManager as Theirs
+    from torchtitan.components.checkpointer import dcp as their_dcp
+
+    from fsdp_ema.integrations.torchtitan import EMA, CheckpointManager, Validator
+
+    class SlowStager(their_dcp.DefaultStager):
+        def __init__(self, options):
+            super().__init__(
+                dataclasses.replace(options, use_pinned_memory=False, use_non_blocking_copy=False)
+            )
+
+        def _stage(self, *args, **kwargs):
+            is_validating.wait(3)  # if the swap does not wait for us, we copy inside it
+            try:
+                return super()._stage(*args, **kwargs)
+            finally:
+                has_staged.set()
+
+    def in_a_forward_pass(norm, _):
+        if not norm.training and trainer.engine.num_completed_steps == 2:
+            is_validating.set()
+            assert has_staged.wait(30)
+
+    their_dcp.DefaultStager, is_validating, has_staged = SlowStager, Event(), Event()
+    # A test's rank cannot start DCP's writing process, so a thread writes.
+    in_a_thread = their_dcp.AsyncCheckpointerType.THREAD
+    their_dcp.AsyncCheckpointerType = types.SimpleNamespace(PROCESS=in_a_thread)
+    config.optim.ema = EMA.Config(decays=[0.9])
+    config.validator = Validator.Config(dataloader=Batches(), steps=1, freq=2)
+    kind = {"ours": CheckpointManager, "theirs": Theirs}[manager]
+    config.checkpointer = kind.Config(
+        interval=2, keep_latest_k=0, async_mode="async_with_pinned_mem"
+    )
+    trainer, live = config.build(), []
+    (model,) = trainer.engine.model_parts
+    trainer.engine.optim.optimizers.register_step_post_hook(lambda *_: live.append(whole(model)))
+    model.norm.register_forward_pre_hook(in_a_forward_pass)
+    trainer.train()
+    trainer.engine.checkpointer.close()
+    stored = {"norm.weight": torch.empty(model.norm.weight.shape)}
+    dcp.load(stored, checkpoint_id=folder / "checkpoint/step-2")
+    assert is_validating.is_set()
+    assert_same(stored, {"norm.weight": live[1]["norm.weight"]})
+
+
+@pytest.mark.parametrize("manager", ["ours", "theirs"])
+def test_a_validation_waits_for_a_checkpoint_that_is_being_staged(manager, tmp_path):
+    run(2, save_and_validate_at_one_step, tmp_path, manager)
+
+
+def with_no_new_gloo_group(folder, manager):
+    config = make_config(folder, 2, 1)
+    from fsdp_ema import EMAError
+    from fsdp_ema._comm import connection
+    from fsdp_ema.integrations.torchtitan import EMA, CheckpointManager
+
+    config.optim.ema = EMA.Config(decays=[0.9])
+    if manager == "ours":
+        config.checkpointer = CheckpointManager.Config()
+    trainer = config.build()
+    patch.object(connection, "CONNECT_TIMEOUT", timedelta(seconds=0.2)).start()
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    refusal = pytest.raises(EMAError, match=r"export at its last step.*gloo cannot connect")
+    with refusal if manager == "ours" else nullcontext():
+        trainer.train()
+    assert trainer.engine.num_completed_steps == (0 if manager == "ours" else 2)
+
+
+@pytest.mark.parametrize("manager", ["ours", "theirs"])
+def test_a_run_that_could_not_export_at_its_end_does_not_start(manager, tmp_path):
+    run(2, with_no_new_gloo_group, tmp_path, manager)

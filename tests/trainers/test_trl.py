@@ -212,3 +212,39 @@ def test_the_manuals_reference_policy_and_what_it_refuses(tmp_path):
     with pytest.warns(UserWarning, match="compare the reference with itself"):
         trainer.train()
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] != pytest.approx(0.69315, abs=1e-4)
+
+
+class StandInForVllm:
+    """Notes which weights each generation would come from. TRL itself decides when to send them."""
+
+    def __init__(self, trainer):
+        self.trainer, self.weights, self.generations = trainer, None, []
+
+    def sync_weights(self):
+        self.weights = whole(self.trainer.model)
+
+    def generate(self, prompts, **_):
+        self.generations.append((self.weights, whole(self.trainer.model)))
+        completions = [[3 if index % 2 else 4, 5, 10] for index in range(len(prompts))]
+        return prompts, completions, [[[-1.0]] * 3] * len(prompts), None, None
+
+
+@pytest.mark.parametrize("validation", [True, "both"])
+@on_ranks(2)
+def test_a_generation_engine_always_has_the_weights_that_the_model_holds(validation, tmp_path):
+    launch(tmp_path)
+    given = given_to("GRPO", "run", eval_strategy="steps", eval_steps=2)
+    given["eval_dataset"] = given["train_dataset"].select(range(2))
+    trainer = make_trainer("GRPO", given, ema={"decay": 0.5, "validation": validation})
+    trainer.use_vllm, trainer._last_loaded_step = True, -1
+    trainer.vllm_generation = engine = StandInForVllm(trainer)
+    trainer.train()
+    trainer.evaluate()
+    assert_close(engine.weights, trainer.ema.weights())
+    trainer.restore_live_weights()
+    trainer.evaluate()
+    assert not torch.equal(
+        engine.weights["lm_head.weight"], whole(trainer.ema.weights())["lm_head.weight"]
+    )
+    for in_the_engine, in_the_model in engine.generations:
+        assert_same(in_the_engine, in_the_model)

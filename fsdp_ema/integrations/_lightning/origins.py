@@ -60,15 +60,18 @@ def find_origins(
                 return key
         return None
 
-    origins = {}
+    origins: Origins = {}
+    taken: set[str] = set()
     for key, value in after.items():
         sharing_memory = keys_by_memory.get(aliasing.key_of(value), [])
-        candidates = [key] if key in sharing_memory else [*sharing_memory, key]
+        # Tied keys share their memory, and each of them is to be the origin of one new key.
+        untaken_first = sorted(sharing_memory, key=lambda each: each in taken or each in after)
+        candidates = [key] if key in sharing_memory else [*untaken_first, key]
         if origin := first_match(value, candidates):
             origins[key] = origin
+            taken.add(origin)
 
     # What is left may have been both copied and renamed. Such hooks mostly keep the keys' order.
-    taken = set(origins.values())
     free = {key: None for state in before for key in state if key not in taken}
     for key, value in after.items():
         if key not in origins and (origin := first_match(value, free)):

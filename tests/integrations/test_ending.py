@@ -1,0 +1,342 @@
+"""What holds once training has ended, beyond what `test_sequences.py` draws at random."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from unittest.mock import patch
+
+import lightning.pytorch
+import pytest
+import torch
+from lightning.pytorch.tuner import Tuner
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer
+
+from accelerator import on_an_accelerator
+from fsdp_ema import EMA, EMAError, EMAWarning
+from fsdp_ema._core.torch import overwriting
+from fsdp_ema.integrations._run import Run
+from fsdp_ema.integrations.lightning import EMACallback
+from fsdp_ema.integrations.transformers import EMATrainer
+from huggingface import as_launched, llama, logits
+from lightning_runs import batches, make_module, make_trainer
+from models import Net, follow, whole
+from ranks import on_ranks
+from reference import assert_close, assert_same, pick
+from transformers_runs import DATA, Follow, arguments, opened, partly_trained, start
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+def ended_run(model):
+    ema = EMA(model, 0.5)
+    follow(model, range(4), ema)
+    live, run = whole(model), Run(ema)
+    run.end([])
+    return run, live
+
+
+@on_an_accelerator
+def test_the_live_weights_wait_on_the_host_and_outlast_a_move_and_an_exact_cast(kind):
+    run, live = ended_run(model := Net().to(torch.bfloat16).to(kind))
+    assert all(value.is_cpu for value in run._waiting._on_host.values())
+    model.to("cpu").float()
+    run.begin(bool)
+    assert_close(model, live, 0)
+
+
+def test_an_interrupted_exchange_leaves_one_whole_set_of_weights():
+    run, live = ended_run(model := Net())
+    average, overwrite, calls = whole(model), overwriting.overwrite, []
+
+    def interrupted(*args, **kwargs):
+        calls.append(overwrite(*args, **kwargs))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+
+    with patch.object(overwriting, "overwrite", interrupted), pytest.raises(KeyboardInterrupt):
+        run.restore_live_weights()
+    assert_same(model, average)
+    run.restore_live_weights()
+    assert_same(model, live)
+
+
+def test_changed_statistics_and_frozen_weights_are_no_reason_to_give_the_live_weights_up():
+    model = Net()
+    model.gate.requires_grad_(False)
+    run, live = ended_run(model)
+    model.norm.running_mean.add_(1), model.gate.bias.add_(1)
+    run.begin(bool)
+    assert_same(model, live | {"gate.bias": live["gate.bias"] + 1})
+
+
+def test_a_head_of_another_size_cannot_take_the_live_weights_and_trains_on_as_it_stands():
+    run, _ = ended_run(model := Net())
+    model.gate = nn.Linear(8, 2)
+    before = whole(model)
+    with pytest.raises(EMAError, match=r"gate.weight, gate.bias were removed, merged, resized"):
+        run.restore_live_weights()
+    with pytest.warns(EMAWarning, match="averages are given up"):
+        run.begin(bool)
+    run.ema.update()
+    assert_same(model, before)
+
+
+# Lightning
+
+
+def fitted(folder, decay=0.5, steps=6):
+    module, callback = make_module(), EMACallback(decay)
+    trainer = make_trainer(folder, callback)
+    trainer.fit(module, batches(steps), batches(1))
+    return module, callback, trainer
+
+
+def test_the_ending_and_a_weights_only_checkpoint_warn_of_an_average_that_is_mostly_its_start(
+    tmp_path,
+):
+    with pytest.warns(EMAWarning, match="still 94% the weights that it started from"):
+        *_, trainer = fitted(tmp_path, 0.999, steps=64)
+    with pytest.warns(EMAWarning, match="still 94%"):
+        trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_weights_only=True)
+    trainer = make_trainer(
+        tmp_path, EMACallback(0.9), saver, enable_checkpointing=True, max_epochs=9
+    )
+    with pytest.warns(EMAWarning, match="still 73%"):
+        trainer.fit(make_module(), batches(3))
+
+
+def test_a_weights_only_checkpoint_counts_as_both_live_and_averaged(tmp_path):
+    module, callback, trainer = fitted(tmp_path)
+    trainer.save_checkpoint(path := tmp_path / "weights.ckpt", weights_only=True)
+    stored = whole(module)
+    make_trainer(tmp_path, callback).fit(module, batches(2))
+    trainer.validate(module, batches(1), path, verbose=False)
+    assert "ema/distance" not in trainer.callback_metrics
+    callback.restore_live_weights()
+    assert_same(module, stored)
+    assert callback.ema.step == 6
+    assert_same(callback.ema.weights(), pick(stored, callback.ema.weights()))
+
+
+@pytest.mark.parametrize("release", ["release 0.1", "WeightAveraging"])
+def test_evaluating_an_older_or_another_librarys_checkpoint_ends_with_its_average(
+    release, tmp_path
+):
+    module, callback, trainer = fitted(tmp_path)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    stored = torch.load(path)
+    if release == "release 0.1":
+        stored["state_dict"] = stored.pop("current_model_state")
+    else:
+        del stored["fsdp_ema"]
+    torch.save(stored, path)
+    other = make_module(seed=1)
+    make_trainer(tmp_path, its_callback := EMACallback(0.5)).validate(other, batches(1), path)
+    assert_same(other, module)
+    callback.restore_live_weights(), its_callback.restore_live_weights()
+    assert_same(other, module)
+
+
+def test_the_modules_last_hooks_see_the_live_weights_and_then_the_average(tmp_path):
+    def restore_too_early():
+        with pytest.raises(EMAError, match="is for after training"):
+            callback.restore_live_weights()
+
+    module, callback, seen = make_module(), EMACallback(0.5), []
+    module.on_train_end = module.on_fit_end = lambda: seen.append(whole(module))
+    module.on_train_epoch_end = restore_too_early
+    make_trainer(tmp_path, callback).fit(module, batches(6))
+    assert_same(seen[1], module)
+    callback.restore_live_weights()
+    assert_same(seen[0], module)
+    assert not torch.equal(*(each["net.gate.weight"] for each in seen))
+
+
+@pytest.mark.parametrize("tool", ["Tuner", "LearningRateFinder"])
+def test_a_search_for_the_learning_rate_leaves_no_trace(tool, tmp_path):
+    def fit_twice(searches):
+        module, callback = make_module(), EMACallback(0.5)
+        module.lr = 0.1
+        for _ in range(2):
+            finder = lightning.pytorch.callbacks.LearningRateFinder(
+                num_training_steps=3, update_attr=False
+            )
+            finders = [finder] * (searches and tool == "LearningRateFinder")
+            if searches and tool == "Tuner":
+                tuner = Tuner(make_trainer(tmp_path, callback))
+                tuner.lr_find(module, batches(3), num_training=3, update_attr=False)
+            module.training_step = lambda *_: module.net(torch.arange(5)).square().mean()
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", EMAWarning)
+                make_trainer(tmp_path, *finders, callback).fit(module, batches(4))
+        return module
+
+    assert_same(fit_twice(searches=True), fit_twice(searches=False))
+
+
+def test_a_module_that_was_merged_after_training_is_tested_and_saved_as_it_stands(tmp_path):
+    module, callback = make_module(), EMACallback(0.5)
+    module.on_train_start = lambda: None
+    module.net = get_peft_model(module.net, LoraConfig(target_modules=["up"]))
+    (trainer := make_trainer(tmp_path, callback)).fit(module, batches(6), batches(1))
+    module.net.merge_adapter()
+    with pytest.raises(EMAError, match="unmerge_adapter"):
+        callback.restore_live_weights()
+    module.net = module.net.merge_and_unload()
+    trainer.test(module, batches(1), verbose=False)
+    torch.testing.assert_close(module.seen[-1], module.seen[-2])
+    trainer.save_checkpoint(tmp_path / "merged.ckpt")
+    assert_same(type(module).load_from_checkpoint(tmp_path / "merged.ckpt"), module)
+
+
+def test_a_merge_before_the_ending_gets_a_warning_and_lets_the_script_go_on(tmp_path):
+    module = make_module()
+    module.on_train_start = lambda: None
+    module.net = get_peft_model(module.net, LoraConfig(target_modules=["up"]))
+    module.on_train_end = module.net.merge_adapter
+    with pytest.warns(EMAWarning, match="still holds the live weights.*unmerge_adapter"):
+        make_trainer(tmp_path, EMACallback(0.5)).fit(module, batches(6))
+
+
+SPAWNED = """
+import sys, lightning.pytorch as L, torch
+from fsdp_ema import EMAError
+from fsdp_ema.integrations.lightning import EMACallback
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def training_step(self, *_):
+        return -self.weight
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+module, callback = Module(), EMACallback(0.5)
+options = {"devices": 2, "accelerator": "cpu", "max_steps": 4, "barebones": True}
+L.Trainer(strategy="ddp_fork", callbacks=[callback], **options).fit(module, [0] * 4)
+try:
+    callback.restore_live_weights()
+except EMAError as error:
+    print(module.weight.item(), error)
+"""
+
+
+def test_the_parent_of_spawned_ranks_gets_the_average_and_has_no_live_weights(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", SPAWNED], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout.startswith(f"{4 / 2 + 3 / 4 + 2 / 8 + 1 / 16} This callback"), done.stderr
+
+
+# transformers
+
+
+@on_ranks(0)
+def test_a_merged_adapter_is_saved_as_the_merged_average(tmp_path):
+    given = arguments(tmp_path, save_strategy="no", label_names=["labels"])
+    trainer = EMATrainer(
+        partly_trained("lora"), given, train_dataset=DATA, ema={"validation": "both"}
+    )
+    trainer.train()
+    trainer.ema.export(tmp_path / "adapter")
+    trainer.model = trainer.model.merge_and_unload()
+    trainer.save_model(tmp_path / "merged")
+    expected = logits(opened("lora", tmp_path / "adapter"))
+    torch.testing.assert_close(logits(opened("whole", tmp_path / "merged")), expected)
+    with pytest.warns(EMAWarning, match="no figures for the live weights"):
+        assert "eval_live_loss" not in trainer.evaluate(DATA)
+    with pytest.raises(EMAError, match="not the model that was trained"):
+        trainer.restore_live_weights()
+
+
+@pytest.mark.parametrize("fsdp", [None, "SHARDED_STATE_DICT"])
+@on_ranks(2)
+def test_early_stopping_ends_as_if_at_the_best_checkpoint(fsdp, tmp_path):
+    class Remember(Follow):
+        def on_save(self, args, state, *_, **__):
+            saved[state.global_step] = self.live, self.reference.state()
+
+        def on_train_end(self, *_, model, **__):
+            saved["end"] = whole(model)
+
+    as_launched(fsdp)
+    options = {"load_best_model_at_end": True, "greater_is_better": True, "fsdp": fsdp}
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "num_train_epochs": 9}
+    saved, trainer = {}, start(tmp_path, 0, Remember(), EarlyStoppingCallback(), **options)
+    trainer.train()
+    assert trainer.state.best_global_step < trainer.state.global_step < 27
+    live, average = saved[trainer.state.best_global_step]
+    assert_close(saved["end"], average)
+    assert_close(trainer.model, average)
+
+    trainer._load_from_checkpoint(f"{tmp_path}/checkpoint-{trainer.state.global_step}")
+    assert_close(trainer.model, saved[trainer.state.global_step][1])
+    trainer._load_best_model()
+    trainer.restore_live_weights()
+    assert_same(trainer.model, live)
+
+
+@on_ranks(0)
+def test_after_training_both_takes_the_waiting_weights_and_no_health_is_logged(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 6, "save_strategy": "no"}
+    trainer = start(tmp_path, 0, ema={"validation": "both"}, **options)
+    trainer.train()
+    during, final = trainer.state.log_history[-2], whole(trainer.model)
+    after, losses = trainer.evaluate(), ("eval_loss", "eval_live_loss")
+    assert pick(after, losses) == pick(during, losses)
+    assert "ema/distance" in during and "ema/distance" not in trainer.state.log_history[-1]
+    assert_same(trainer.model, final)
+    trainer.model.load_state_dict(llama(seed=5).state_dict())
+    after = trainer.evaluate()
+    assert after["eval_loss"] != during["eval_loss"]
+    assert after["eval_live_loss"] == during["eval_live_loss"]
+
+
+@on_ranks(0)
+def test_a_schedule_free_optimizer_leaves_the_average_alone_and_trains_on_alike(tmp_path):
+    def train_twice(ema):
+        options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+        trainer = start(tmp_path, 0, ema=ema, save_strategy="no", **options)
+        trainer.train()
+        final = whole(trainer.model)
+        trainer.evaluate()
+        if ema:
+            assert_same(trainer.model, final)
+        trainer.train()
+        trainer.evaluate()
+        trainer.restore_live_weights()
+        return trainer.model
+
+    assert_same(train_twice(True), train_twice(False))
+    assert_same(train_twice({"validation": "both"}), train_twice(False))
+
+
+@on_ranks(0)
+def test_save_only_model_stores_the_model_alone_which_is_then_both_live_and_averaged(tmp_path):
+    def size(folder):
+        return sum(file.stat().st_size for file in Path(folder).rglob("*.*") if file.is_file())
+
+    options = {"save_only_model": True, "load_best_model_at_end": True, "greater_is_better": True}
+    options |= {"eval_strategy": "steps", "eval_steps": 2}
+    Trainer(llama(), arguments(tmp_path / "plain", **options), None, DATA, DATA).train()
+    trainer = start(tmp_path / "ours", 0, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(no average|never updated)")
+        trainer.train()
+    assert size(tmp_path / "ours") < 1.1 * size(tmp_path / "plain")
+    best = AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)
+    assert trainer.ema.step == trainer.state.best_global_step < 6
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+    trainer.restore_live_weights()
+    assert_same(trainer.model, best)
+    assert_same(trainer.ema.weights(), best)
+
+    resumed = start(tmp_path / "resumed", 1, **options)
+    with pytest.warns(EMAWarning, match="holds no average"):
+        resumed.train(resume_from_checkpoint=f"{tmp_path}/ours/checkpoint-4")
+    assert resumed.state.log_history[-2]["ema/finite"] == 1

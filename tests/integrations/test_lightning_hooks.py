@@ -1,0 +1,277 @@
+"""A module's checkpoint hooks do with `EMACallback` what they do without it."""
+
+import warnings
+from pathlib import Path
+
+import lightning.pytorch
+import pytest
+import torch
+from torch import nn
+
+from fsdp_ema import EMAWarning, cli
+from fsdp_ema.integrations.lightning import EMACallback
+from lightning_runs import batches, make_module, make_trainer, self_supervised
+from models import local, whole
+from ranks import on_ranks
+from reference import assert_close, assert_same, pick
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+GATE = "net.gate.weight"
+
+
+def with_hooks(seed, save=None, load=None):
+    """Each of `save` and `load` gets the module and the state dict, and may return a new one."""
+
+    def call(edit, module, checkpoint):
+        module.calls += 1
+        if edit and (state := edit(module, checkpoint.get("state_dict"))) is not None:
+            checkpoint["state_dict"] = state
+
+    class Module(type(make_module(seed=seed))):
+        calls = 0
+
+        def on_train_start(self):
+            self.start = whole(self)
+
+        def on_save_checkpoint(self, checkpoint):
+            call(save, self, checkpoint)
+
+        def on_load_checkpoint(self, checkpoint):
+            call(load, self, checkpoint)
+
+    module = Module()
+    module.strict_loading = False
+    return module
+
+
+def fit(folder, module, *callbacks, epochs=1, strategy="auto", **resuming):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+    savers = [] if resuming else [saver]
+    options = {"max_epochs": epochs, "strategy": strategy, "enable_checkpointing": bool(savers)}
+    make_trainer(folder, *callbacks, *savers, **options).fit(module, batches(3), **resuming)
+    return module
+
+
+def each(change):
+    return lambda _, state: dict(change(key, value) for key, value in state.items())
+
+
+def shorten(key):
+    return key.removeprefix("net.")
+
+
+def split(_, state):
+    state["left"], state["right"] = (half.clone() for half in state.pop(GATE).chunk(2, dim=1))
+
+
+def join(_, state):
+    state[GATE] = torch.cat([state.pop("left"), state.pop("right")], dim=1)
+
+
+def transpose(_, state):
+    state[GATE] = state[GATE].T.contiguous()
+
+
+LENGTHEN = each(lambda key, value: (f"net.{key}", value))
+UNDONE_AT_A_LOAD = {
+    "no edit": (None, None),
+    "renamed": (each(lambda key, value: (shorten(key), value)), LENGTHEN),
+    "renamed and copied": (each(lambda key, value: (shorten(key), value.clone())), LENGTHEN),
+    "taken from the module": (lambda module, _: module.net.state_dict(), LENGTHEN),
+    "widened": (each(lambda k, v: (k, v.double() if v.is_floating_point() else v)), None),
+    "split": (split, join),
+    "transposed": (transpose, transpose),
+}
+
+
+@pytest.mark.parametrize("name", UNDONE_AT_A_LOAD)
+def test_hooks_that_undo_each_other_resume_exactly_and_evaluate_the_average(name, tmp_path):
+    hooks, first, second = UNDONE_AT_A_LOAD[name], EMACallback(0.5), EMACallback(0.5)
+    unbroken = fit(tmp_path, with_hooks(0, *hooks), first, epochs=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", EMAWarning)
+        resumed = with_hooks(1, *hooks)
+        fit(tmp_path, resumed, second, epochs=2, ckpt_path=tmp_path / "step=3.ckpt")
+    assert (unbroken.calls, resumed.calls) == (2, 1)
+    assert_same(second.ema.weights(), first.ema.weights())
+
+    last, tested = tmp_path / "step=6.ckpt", with_hooks(2, *hooks)
+    assert_same(type(tested).load_from_checkpoint(last), unbroken)
+    make_trainer(tmp_path, third := EMACallback(0.5)).test(tested, batches(1), last, verbose=False)
+    assert_same(tested, unbroken)
+    for callback in (first, second, third):
+        callback.restore_live_weights()
+    assert_same(resumed, unbroken)
+    assert_same(tested, unbroken)
+
+
+def drop(_, state):
+    del state[GATE]
+
+
+def permute(_, state):
+    state[GATE] = state[GATE].flip(1)
+
+
+def permute_in_place(_, state):
+    state[GATE].data.copy_(state[GATE].flip(1))
+
+
+def set_buffer(_, state):
+    state["net.norm.num_batches_tracked"] = torch.tensor(77)
+
+
+def set_dropped_on_the_module(module, state):
+    module.net.gate.weight.data.fill_(3)
+
+
+HALVE = each(lambda key, value: (key, value.half() if value.is_floating_point() else value))
+# The hooks, and the tensors whose averages have to start anew.
+EDITS = {
+    "dropped at the save": (drop, None, [GATE]),
+    "dropped at the load": (None, drop, [GATE]),
+    "dropped, and set on the module": (drop, set_dropped_on_the_module, [GATE]),
+    "dropped, and refilled": (drop, lambda module, state: module.state_dict() | state, [GATE]),
+    "permuted": (None, permute, [GATE]),
+    "permuted in place": (None, permute_in_place, [GATE]),
+    "halved, and permuted": (HALVE, permute, [GATE]),
+    "a buffer is set": (None, set_buffer, []),
+}
+
+
+@pytest.mark.parametrize("validate", [True, False])
+@pytest.mark.parametrize("name", EDITS)
+def test_a_resume_starts_from_the_weights_that_it_would_have_with_no_callback(
+    name, validate, tmp_path
+):
+    *hooks, anew = EDITS[name]
+    starts, saved, loaded = [], *(EMACallback(decay, validate=validate) for decay in (0.5, 1.0))
+
+    for folder, before, after in (("plain", [], []), ("ours", [saved], [loaded])):
+        fit(tmp_path / folder, with_hooks(0, *hooks), *before)
+        path = tmp_path / folder / "step=3.ckpt"
+        starts.append(fit(tmp_path, with_hooks(1, *hooks), *after, epochs=2, ckpt_path=path).start)
+    assert_same(starts[1], starts[0])
+    # At a decay of 1 the average stays what the load made it.
+    assert_same(loaded.ema.weights(), saved.ema.weights() | pick(starts[0], anew))
+
+
+def test_an_edit_is_reported_and_an_evaluation_gets_the_edited_average(tmp_path):
+    fit(tmp_path, with_hooks(0), EMACallback(0.5))
+    tested, path = with_hooks(1, load=permute), tmp_path / "step=3.ckpt"
+    with pytest.warns(EMAWarning, match=f"changed {GATE}, so their averages start anew"):
+        make_trainer(tmp_path, EMACallback(0.5)).test(tested, batches(1), path, verbose=False)
+    assert_same(tested, type(tested).load_from_checkpoint(path))
+
+
+@pytest.mark.parametrize("hook_of", ["the module", "an earlier callback", "a later callback"])
+def test_frozen_weights_that_a_hook_drops_take_no_room(hook_of, tmp_path):
+    class Drop(lightning.pytorch.Callback):
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            del checkpoint["state_dict"]["frozen.weight"]
+
+    def save(_, state):
+        del state["frozen.weight"]
+
+    module = with_hooks(0, save if hook_of == "the module" else None)
+    module.frozen = nn.Embedding(1000, 1000).requires_grad_(False)
+    earlier, later = ([Drop()] * (hook_of == f"{n} callback") for n in ("an earlier", "a later"))
+    fit(tmp_path, module, *earlier, EMACallback(), *later)
+    assert (tmp_path / "step=3.ckpt").stat().st_size < 100_000
+
+
+def test_every_copy_has_the_keys_that_the_hook_left_and_the_hook_sees_the_average(tmp_path):
+    def save(module, state):
+        module.given = whole(state)
+        return {shorten(key): value for key, value in state.items() if key != GATE}
+
+    module = fit(tmp_path, with_hooks(0, save), EMACallback(0.5))
+    assert_same(module.given, module)
+    expected, stored = save(module, whole(module)), torch.load(tmp_path / "step=3.ckpt")
+    assert stored["current_model_state"].keys() == stored["state_dict"].keys() == expected.keys()
+    assert stored["fsdp_ema"]["shadow"].keys() == expected.keys() - {"norm.num_batches_tracked"}
+    assert cli.main(["export", f"{tmp_path}/step=3.ckpt", f"{tmp_path}/out.pt"]) == 0
+    assert_same(torch.load(tmp_path / "out.pt"), expected)
+
+
+def test_weights_that_a_hook_moves_out_of_the_state_dict_keep_their_average(tmp_path):
+    def moving(seed):
+        module = with_hooks(seed)
+        module.on_save_checkpoint = lambda stored: stored.update(mine=stored.pop("state_dict"))
+        module.on_load_checkpoint = lambda stored: stored.update(state_dict=stored.pop("mine"))
+        return module
+
+    unbroken = fit(tmp_path, moving(0), EMACallback(0.5), epochs=2)
+    path = tmp_path / "step=3.ckpt"
+    assert_same(fit(tmp_path, moving(1), EMACallback(0.5), epochs=2, ckpt_path=path), unbroken)
+
+
+@pytest.mark.parametrize("name", ["renamed", "split", "transposed"])
+def test_release_0_2_stored_the_live_weights_without_the_hook_and_still_resumes(name, tmp_path):
+    save, load = UNDONE_AT_A_LOAD[name]
+    unbroken = fit(tmp_path, with_hooks(0), EMACallback(0.5), epochs=2)
+    stored = torch.load(path := tmp_path / "step=3.ckpt")
+    with_hooks(0, save).on_save_checkpoint(stored)  # that release called it last
+    torch.save(stored, path)
+    resumed = fit(tmp_path, with_hooks(1, load=load), EMACallback(0.5), epochs=2, ckpt_path=path)
+    assert_same(resumed, unbroken)
+
+
+def test_a_layer_that_was_renamed_and_one_that_has_grown_since_the_save(tmp_path):
+    def load(_, state):
+        state["net.embed.weight"] = state["net.head.weight"] = torch.ones(7, 8)
+        return {key.replace(".gate.", ".door."): value for key, value in state.items()}
+
+    fit(tmp_path, with_hooks(0), saved := EMACallback(0.5))
+    module = with_hooks(1, load=load)
+    module.net.door = module.net._modules.pop("gate")
+    module.net.embed.weight = module.net.head.weight = nn.Parameter(torch.zeros(7, 8))
+    module.test_step = lambda *_: None
+    trainer = make_trainer(tmp_path, loaded := EMACallback(0.5))
+    trainer.test(module, batches(1), tmp_path / "step=3.ckpt", verbose=False)
+    assert_same(loaded.ema.weights(), load(module, saved.ema.weights()))
+
+
+def test_an_edited_teacher_stays_edited_and_a_dropped_one_is_the_average_again(tmp_path):
+    def load(checkpoint):
+        state = module.state_dict() | checkpoint["state_dict"]
+        checkpoint["state_dict"] = state | {"teacher.gate.bias": torch.full((1,), 5.0)}
+
+    first = self_supervised(0)
+    first.on_save_checkpoint = lambda stored: stored["state_dict"].pop("teacher.gate.weight")
+    fit(tmp_path, first, EMACallback(0.5, target="teacher"))
+    module = self_supervised(3)
+    module.on_load_checkpoint = load
+    fit(tmp_path, module, EMACallback(1.0, target="teacher"), epochs=2, ckpt_path=last(tmp_path))
+    expected = dict(first.teacher.named_parameters()) | {"gate.bias": torch.full((1,), 5.0)}
+    assert_same(dict(module.teacher.named_parameters()), expected)
+
+
+def last(folder):
+    return max(Path(folder).glob("step=*.ckpt"))
+
+
+@pytest.mark.parametrize("strategy", ["fsdp_sharded", "fsdp_one_file"])
+@on_ranks(2)
+def test_under_fsdp_a_hook_finds_the_live_weights_in_the_module_and_may_edit_them(
+    strategy, tmp_path
+):
+    def load(module, _):
+        module.found = whole(module)
+        local(module.net.gate.weight).data.neg_()  # one row, so rank 1 has nothing to change
+
+    path, saved, loaded = tmp_path / "step=3.ckpt", EMACallback(0.5), EMACallback(1.0)
+    first = fit(tmp_path, with_hooks(0, HALVE), saved, strategy=strategy)
+    average = whole(saved.ema.weights())
+    saved.restore_live_weights()
+    live = {key: value.to(whole(first)[key]) for key, value in HALVE(None, whole(first)).items()}
+    module = with_hooks(1, load=load)
+    fit(tmp_path, module, loaded, epochs=2, strategy=strategy, ckpt_path=path)
+    assert_same(module.found, live)
+    assert_same(module.start, live | {GATE: -live[GATE]})
+    assert_same(loaded.ema.weights(), average | {GATE: -live[GATE]})
+
+    tested = with_hooks(2, load=load)
+    trainer = make_trainer(tmp_path, EMACallback(0.5), strategy=strategy)
+    trainer.test(tested, batches(1), path, verbose=False)
+    assert_close(pick(whole(tested), average), average | {GATE: -average[GATE]}, 2e-3)
