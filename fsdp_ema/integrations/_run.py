@@ -17,7 +17,8 @@ If `ema.validation` is False, the model always holds the live weights, and they 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -40,8 +41,15 @@ class Stage(Enum):
     """Where a run is. See [Note: when training ends]."""
 
     TRAINING = auto()
-    STOPPED = auto()  # by an exception
+    STOPPED = auto()  # no more steps come, and the model holds the live weights
     ENDED = auto()
+
+
+class _Preparation(NamedTuple):
+    """How to go back to an ending, while more training is being prepared."""
+
+    undo: Callable[[], None]
+    revision: int  # of the average. Another one means that a checkpoint has been loaded.
 
 
 class Run:
@@ -56,22 +64,34 @@ class Run:
         self.ema, self.stage = ema, stage
         self._average = average_of(ema)
         self._waiting: WaitingWeights | None = None
+        self._preparation: _Preparation | None = None
 
     @property
     def has_ended(self) -> bool:
         return self.stage is Stage.ENDED
 
     @property
-    def final_is_live(self) -> bool:
-        """Whether the model has only one set of weights, which is both live and final."""
-        return self._waiting is None if self.has_ended else not self.ema.validation
+    def has_two_sets(self) -> bool:
+        """Whether the final weights are other tensors than the live ones."""
+        return self._waiting is not None if self.has_ended else bool(self.ema.validation)
+
+    @property
+    def decides_final_weights(self) -> bool:
+        """Whether, of a model's runs, this is the one whose average the trainer hands out."""
+        return bool(self.ema.validation) or self.has_two_sets
 
     def is_for(self, model: Any) -> bool:
         return self._average.is_for(model)
 
-    def can_be_saved(self) -> bool:
-        """Tell whether a checkpoint is to have the average. A merged model has none."""
-        return not self.has_ended or self._fits_the_model()
+    def can_be_saved(self, on_any_rank: OnAnyRank) -> bool:
+        """Collective. Tell whether a checkpoint can have the average, and warn if not."""
+        if not self.has_ended or not on_any_rank(not self._fits_the_model()):
+            return True
+        warn(
+            "Averaged tensors were removed, merged or resized after training, so this checkpoint "
+            "has only the model as it stands, and neither the average nor the live weights."
+        )
+        return False
 
     def _fits_the_model(self) -> bool:
         """Tell whether the model still has each averaged tensor, in the shape that it had."""
@@ -83,44 +103,70 @@ class Run:
 
     # From one stage to the next
 
-    def begin(self, on_any_rank: OnAnyRank) -> None:
-        """Collective. Let the model hold the weights that training is to start from."""
+    def prepare_to_train(self, on_any_rank: OnAnyRank) -> None:
+        """Collective. Let the model hold the weights that training is to start from.
+
+        If it never gets as far as `start_training`, as with a mistyped path, this is undone.
+        """
         if self.has_ended:
             swap.refuse_if_applied(self._average.model_parts, "begin to train")
-            if not self._has_changed(on_any_rank) and self._waiting:
-                self._waiting.put_back()
+            waiting = self._waiting
+            undo: Callable[[], None]
+            if not self._has_changed(on_any_rank) and waiting:
+                undo = partial(self.write_final, waiting.optimizers, waiting.put_back())
+            else:
+                undo = partial(self._end_as_it_stands, waiting)
             self.give_up_waiting_weights()
             if not self._fits_the_model():
                 warn(
                     f"{listing(self.ema.reset_changed())} were removed or resized after training, "
                     "so their averages are given up. A new tensor's average starts as a copy."
                 )
+            self._preparation = _Preparation(undo, self._average.revision)
         self.stage = Stage.TRAINING
 
     def _has_changed(self, on_any_rank: OnAnyRank) -> bool:
         """Collective, also where no weights wait: one rank alone may have restored its own."""
         return on_any_rank(self._waiting is not None and self._waiting.model_has_changed())
 
+    def _end_as_it_stands(self, waiting: WaitingWeights | None) -> None:
+        self._waiting, self.stage = waiting, Stage.ENDED
+
+    def start_training(self) -> None:
+        """Let go of the earlier ending, since the model is about to move on from it."""
+        self._preparation = None
+
+    def undo_preparation(self, also_after_a_load: bool = False) -> None:
+        """Go back to the earlier ending, if training has not started since."""
+        preparation, self._preparation = self._preparation, None
+        if preparation and (also_after_a_load or preparation.revision == self._average.revision):
+            preparation.undo()
+
     def stop(self) -> None:
-        """Note that training has left without an ending, if it was under way."""
+        """Note that no more steps will come, if training was under way."""
+        self.undo_preparation()
         if self.stage is Stage.TRAINING:
             self.stage = Stage.STOPPED
 
     def end_training(self, optimizers: Sequence[Any]) -> None:
-        """Write the average into the model, as the last act of training."""
+        """Write the average into the model, as the last act of a training that went well."""
+        self.stop()
+        if self.has_ended:  # there was nothing left to train, or a hook has restored the weights
+            return
         try:
-            self.end(optimizers)
+            self.write_final(optimizers)
         except EMAError as error:
             # An error here would cost the script the saves that follow its training.
-            self.stop()
             warn(f"Training has ended, but the model still holds the live weights. {error}")
             return
         counters = self._average.counters
         if self._waiting and counters.step != counters.reset_step:
             self._average.warn_if_mostly_the_start()
 
-    def end(self, optimizers: Sequence[Any], final: Mapping[str, Tensor] | None = None) -> None:
-        """Let the live weights, which the model holds now, make way for the average.
+    def write_final(
+        self, optimizers: Sequence[Any], final: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """End the run: the live weights, which the model holds now, make way for the average.
 
         The values in `final` go into the model in place of the average's.
         """
@@ -131,6 +177,8 @@ class Run:
             optimizers = list(with_proxies(optimizers))
             self._waiting = WaitingWeights(self._average.model_parts, values, optimizers)
         self.stage = Stage.ENDED
+        if self._waiting:
+            self._waiting.remember_model()
 
     def _averaged_values(self) -> dict[str, Tensor]:
         scan = self._average.scan_live("write the average into the model")
@@ -182,7 +230,7 @@ class Run:
         """Let the model hold the weights to evaluate and save."""
         if self._waiting:
             return self._waiting.model_holding(live=False)
-        return nullcontext() if self.final_is_live else self._applying(True)
+        return self._applying(True) if self.has_two_sets else nullcontext()
 
     @contextmanager
     def showing_live(self) -> Iterator[None]:
@@ -215,5 +263,7 @@ class Run:
 
     def warn_if_final_is_mostly_the_start(self) -> None:
         """Give the warning of an export, if the final weights are the average."""
-        if not self.final_is_live and not (self._waiting and self._waiting.model_has_changed()):
+        if not (self.has_two_sets and self._average.is_mostly_the_start()):
+            return
+        if not (self._waiting and self._waiting.model_has_changed()):
             self._average.warn_if_mostly_the_start()

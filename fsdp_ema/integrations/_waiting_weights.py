@@ -39,6 +39,16 @@ def _write_all(values: Mapping[Entry, Tensor]) -> None:
     )
 
 
+def _without_rounding(now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return `now`, with the value from `before` wherever a cast model has only rounded that."""
+    exact = dict(now)
+    for name, value in now.items():
+        was_cast = value.dtype != before[name].dtype
+        if was_cast and comparing.has_values(dtensor.local(value), dtensor.local(before[name])):
+            exact[name] = before[name]
+    return exact
+
+
 class WaitingWeights:
     """Writes `final` into the model, and keeps the values that it replaces.
 
@@ -52,12 +62,12 @@ class WaitingWeights:
     def __init__(
         self, parts: Sequence[nn.Module], final: Mapping[str, Tensor], optimizers: Sequence[object]
     ) -> None:
-        self._parts, self._optimizers = parts, optimizers
+        self._parts, self.optimizers = parts, optimizers
         self._on_host = final
         self._host_has_live = False  # and not the final weights
         self._held_switches = HeldModeSwitches(())
         self._exchange()
-        self._fingerprints = self._parameter_fingerprints(Scan(parts))
+        self._fingerprints: dict[str, int] = {}
         # A loop of the user's own may go on with such an optimizer, and then needs its modes.
         self._step_hooks = [
             optimizer.register_step_pre_hook(self._release_switches)
@@ -105,6 +115,10 @@ class WaitingWeights:
                 fingerprints.update(dict.fromkeys(entry.names, fingerprint))
         return fingerprints
 
+    def remember_model(self) -> None:
+        """Hash what was written. It is a step of its own, since a Ctrl-C may well fall into it."""
+        self._fingerprints = self._parameter_fingerprints(Scan(self._parts))
+
     def model_has_changed(self) -> bool:
         """Tell whether this rank's shard of any parameter is no longer what was written into it."""
         scan = Scan(self._parts)
@@ -128,26 +142,30 @@ class WaitingWeights:
                 raise
             self._on_host, self._host_has_live = outgoing, not self._host_has_live
         if self._host_has_live:
-            self._held_switches = HeldModeSwitches(self._optimizers)
+            self._held_switches = HeldModeSwitches(self.optimizers)
         else:
             self._held_switches.release()
 
     @contextmanager
     def model_holding(self, live: bool) -> Iterator[None]:
         """Let the model hold the live weights inside the block, or else the final ones."""
-        if live != self._host_has_live:  # the model has the wanted set already
+        model_has_live = not self._host_has_live
+        if model_has_live == live:
             yield
             return
+        before = self._on_host
         self._exchange()
         try:
             yield
         finally:
             self._exchange()
+            self._on_host = _without_rounding(self._on_host, before)
 
-    def put_back(self) -> None:
-        """Write the live weights into the model for good."""
+    def put_back(self) -> Mapping[str, Tensor]:
+        """Write the live weights into the model for good. Return the values that they replace."""
         self._exchange()
         self.give_up()
+        return self._on_host
 
     def give_up(self) -> None:
         """Leave the model as it stands for good."""

@@ -41,6 +41,9 @@ _BASES = [
 if not _BASES:
     raise missing_extra("lightning")
 
+# On a trainer: the callbacks that it has last set up, by their keys in a checkpoint.
+_CALLBACKS = "_fsdp_ema_callbacks"
+
 
 class EMACallback(*_BASES):  # type: ignore[misc]
     """Keeps an `EMA` of the module, and stores it in the trainer's checkpoints.
@@ -79,6 +82,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._steps: TrainerSteps | None = None
         self._global_step = 0  # at the end of the last batch
         self._suffix = ""
+        self._validating: EMACallback | None = None  # another callback of the trainer that does
         self._evaluation = ExitStack()  # open from the start of an evaluation to its end
 
     def restore_live_weights(self) -> None:
@@ -90,7 +94,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             EMAError: Training is under way or ran in other processes, or the live weights no longer
                 fit the module, as after a merge of its adapter. Nothing has changed.
         """
-        if self._run:
+        if self._validating:
+            self._validating.restore_live_weights()
+        elif self._run:
             self._run.restore_live_weights()
         elif self.validate:
             raise EMAError(
@@ -107,23 +113,40 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 "EMACallbacks."
             )
         self._suffix = f"_{index}" if (index := siblings.index(self)) else ""
-        connector.take_over(trainer, _dump_checkpoint, _restore_model)
+        self._validating = next((c for c in siblings if c.validate and c is not self), None)
+        self._succeed_earlier_callback(trainer)
+        connector.take_over(trainer, _dump_checkpoint, _load_checkpoint)
         # Now, before the trainer loads, casts or shards the module.
-        if stage == "fit" and (run := self._run_of(pl_module)):
-            run.begin(partial(on_any_rank, trainer))
+        if stage == "fit" and (run := self._find_run(pl_module)):
+            run.prepare_to_train(partial(on_any_rank, trainer))
         if stage != "fit":
             keep_optimizer_proxies(trainer, pl_module)
+
+    def _succeed_earlier_callback(self, trainer: Any) -> None:
+        """Go on with the run of an equal callback that this one has replaced in the trainer.
+
+        A module's `configure_callbacks` makes a new one for each `fit`, `validate` and `test`.
+        """
+        by_key = vars(trainer).setdefault(_CALLBACKS, {})
+        earlier, by_key[self._key] = by_key.get(self._key), self
+        if earlier and self._run is None and earlier._settings() == self._settings():
+            self.ema, self._run = earlier.ema, earlier._run
+
+    def _settings(self) -> dict[str, object]:
+        """Return the arguments. A function that is defined anew for each call stays equal."""
+        options = {name: getattr(each, "__code__", each) for name, each in self._options.items()}
+        return options | {"validate": self.validate}
 
     @property
     def _key(self) -> str:
         return f"{AVERAGE_KEY}{self._suffix}"
 
-    def _run_of(self, pl_module: Any) -> Run | None:
+    def _find_run(self, pl_module: Any) -> Run | None:
         return self._run if self._run and self._run.is_for(pl_module) else None
 
-    def _run_for(self, pl_module: Any, is_loaded: bool = False) -> Run:
+    def _find_or_make_run(self, pl_module: Any, is_loaded: bool = False) -> Run:
         """Return the module's run, or make one. Call it after `configure_model` has sharded."""
-        if run := self._run_of(pl_module):
+        if run := self._find_run(pl_module):
             return run
         options = self._options | teacher_options(pl_module, self._options)
         if is_loaded and is_inside(options["target"], pl_module):
@@ -139,12 +162,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     # Training
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._run_for(pl_module)
+        self._find_or_make_run(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ema = self._run_for(pl_module).ema
-        _rehearse(trainer, ema)
-        self._steps = TrainerSteps(average_of(ema), optimizers_of(pl_module))
+        run = self._find_or_make_run(pl_module)
+        _rehearse(trainer, run.ema)
+        run.start_training()
+        self._steps = TrainerSteps(average_of(run.ema), optimizers_of(pl_module))
         self._global_step = trainer.global_step
 
     def _end_batch(self, trainer: Any, pl_module: Any) -> None:
@@ -153,7 +177,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         def has_stepped_master_copies() -> bool:
             if trainer.global_step == self._global_step:
                 return False
-            average = average_of(self._run_for(pl_module).ema)
+            average = average_of(self._find_or_make_run(pl_module).ema)
             return not holding_averaged(average, trainer.optimizers)
 
         if self._steps:
@@ -165,7 +189,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._end_batch(trainer, pl_module)
-        metrics = self._named(self._run_for(pl_module).ema.metrics())
+        metrics = self._named(self._find_or_make_run(pl_module).ema.metrics())
         # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
         pl_module.log_dict({k: torch.tensor(value, device="cpu") for k, value in metrics.items()})
 
@@ -173,20 +197,23 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if self._steps:
             self._steps.remove()
         self._steps = None
+        if self._run:
+            self._run.stop()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         # Not in `on_train_end`: that hook of the module comes later, and expects the live weights.
         # And Lightning skips it if the checkpoint is that of a finished run.
-        self._run_for(pl_module).end_training(optimizers_of(pl_module))
+        self._find_or_make_run(pl_module).end_training(optimizers_of(pl_module))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._evaluation.close()
         if _is_fitting(trainer):
             self.on_train_end(trainer, pl_module)
-            self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._run and stage == "fit":  # Lightning's Tuner leaves with no `on_fit_end`
+        # Lightning's Tuner loads back what it has saved, and then leaves with no `on_fit_end`.
+        if self._run and stage == "fit":
+            self._run.undo_preparation(also_after_a_load=True)
             self._run.stop()
 
     # Evaluation
@@ -194,11 +221,11 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._steps:
             self._steps.follow(optimizers_of(pl_module))
-        if run := self._run_of(pl_module):
+        if run := self._find_run(pl_module):
             self._evaluation.enter_context(run.showing_final())
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        run = self._run_of(pl_module)
+        run = self._find_run(pl_module)
         if run and not run.has_ended and not trainer.sanity_checking:
             pl_module.log_dict(self._named(run.ema.health()), sync_dist=True)
 
@@ -210,16 +237,21 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     # Checkpoints
 
-    def _run_to_save(self, trainer: Any) -> Run | None:
-        """Return the run of the trainer's module, if a checkpoint can have its average."""
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._find_run(pl_module) and _CALLBACKS not in vars(trainer):
+            raise EMAError(
+                "This Trainer has not run yet, so its checkpoint would lack the average and the "
+                "live weights. Save with the Trainer that has trained the module."
+            )
+
+    def _catch_up_for_a_save(self, trainer: Any) -> None:
+        """Do what this callback's hook would do next, if an earlier callback saves in its own."""
         pl_module = trainer.lightning_module
         if _is_fitting(trainer) and trainer.state.status == "running":
-            self._run_for(pl_module)  # an earlier callback may save in its `on_fit_start`
+            self._find_or_make_run(pl_module)
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
-        if batches.processed == batches.ready:  # an earlier callback saves at the end of a batch
+        if batches.processed == batches.ready:
             self._end_batch(trainer, pl_module)
-        run = self._run_of(pl_module)
-        return run if run and run.can_be_saved() else None
 
 
 def _callbacks_of(trainer: Any) -> list[EMACallback]:
@@ -231,28 +263,30 @@ def _is_fitting(trainer: Any) -> bool:
 
 
 def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> dict[str, Any]:
-    """Stand in for the method of this name, for all callbacks of the trainer."""
+    """Stand in for the connector's `dump_checkpoint`, for all callbacks of the trainer."""
     runs, state_key = {}, None
     for callback in _callbacks_of(trainer):
-        if run := callback._run_to_save(trainer):
+        callback._catch_up_for_a_save(trainer)
+        run = callback._find_run(trainer.lightning_module)
+        if run and (weights_only or run.can_be_saved(partial(on_any_rank, trainer))):
             runs[callback._key] = run
-            state_key = callback.state_key if run.ema.validation else state_key
+            state_key = callback.state_key if run.decides_final_weights else state_key
     if weights_only:
         return saving.dump_weights_only(trainer, runs)
     return saving.dump_full(trainer, runs, state_key)
 
 
-def _restore_model(trainer: Any) -> None:
-    """Stand in for the method of this name, for all callbacks of the trainer."""
+def _load_checkpoint(trainer: Any) -> None:
+    """Stand in for the connector's `restore_model`, for all callbacks of the trainer."""
     if not connector.checkpoint_being_loaded(trainer):
         return
     callbacks, pl_module = _callbacks_of(trainer), trainer.lightning_module
 
     def get_runs() -> dict[str, Run]:
-        return {each._key: each._run_for(pl_module, is_loaded=True) for each in callbacks}
+        return {each._key: each._find_or_make_run(pl_module, is_loaded=True) for each in callbacks}
 
     validates = any(each.ema.validation if each.ema else each.validate for each in callbacks)
-    loading.restore_model(trainer, get_runs, validates)
+    loading.load_checkpoint(trainer, get_runs, validates)
 
 
 def _rehearse(trainer: Any, ema: EMA) -> None:

@@ -1,5 +1,6 @@
 """The average in the trainers of transformers and TRL."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -33,6 +34,7 @@ if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
 
 from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 __all__ = ["EMATrainer", "EMATrainerMixin"]
@@ -64,6 +66,12 @@ def _load_live_weights(model: nn.Module, folder: str) -> None:
         saved = reader.under(_LIVE)
         live = {key: value for key, value in Scan(model).state_dict().items() if key in saved}
     checkpoint.load({_LIVE: live}, path)
+
+
+def _remove_stale_averages(folder: Path) -> None:
+    """Clear a checkpoint that is about to be overwritten, or a load would take the old weights."""
+    if checkpoint.latest(folder / _FOLDER):
+        shutil.rmtree(folder / _FOLDER, ignore_errors=True)
 
 
 def _step_of(folder: str) -> int:
@@ -135,7 +143,7 @@ class EMATrainerMixin:
         self._ema_handles: list[TrainerSteps] = []
         self._ema_resumes_from: str | None = None
         self._ema_run: Run | None = None
-        self._ema_in_checkpoint = False
+        self._ema_in_checkpoint = self._ema_train_has_left = False
         self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
         if self._ema_options is None and self._reference_options is None:
@@ -167,6 +175,11 @@ class EMATrainerMixin:
         run = self._ema_run
         return run if run and run.is_for(self._trainer.model) else None
 
+    @property
+    def _stores_the_model_alone(self) -> bool:
+        """Whether checkpoints have no `ema` folder. An average that is not the model needs one."""
+        return bool(self._trainer.args.save_only_model and (not self.ema or self.ema.validation))
+
     def _on_any_rank(self, flag: bool) -> bool:
         count = torch.tensor(int(flag), device=self._trainer.args.device)
         return bool(self._trainer.accelerator.reduce(count, "sum"))
@@ -182,11 +195,12 @@ class EMATrainerMixin:
         """As the trainer's own. If it has trained before, it takes the live weights up again."""
         # Here, and not in a callback, since the trainer loads any checkpoint before it calls those.
         if (run := self._run_of_the_model) and self._trainer.model_init is None:
-            run.begin(self._on_any_rank)
-            self._expire_generation_weights()
+            run.prepare_to_train(self._on_any_rank)
+        self._ema_train_has_left = False
         try:
             return self._base.train(*args, **kwargs)
         finally:
+            self._ema_train_has_left = True
             if self._ema_run:
                 self._ema_run.stop()
 
@@ -211,8 +225,8 @@ class EMATrainerMixin:
         if run is self._run_of_the_model:
             return run.obstacle_to_live_weights()
         return (
-            "trainer.model is not the model that was trained. Merge or replace it only after this "
-            "call, or take the live weights from a checkpoint."
+            "trainer.model is no longer the model that was trained. Use the live weights before "
+            "you merge or replace it, or take them from a checkpoint."
         )
 
     def _begin_averaging(self) -> None:
@@ -220,10 +234,15 @@ class EMATrainerMixin:
         model = unwrap(self._trainer.model)
         if not any(average_of(each).is_for(model) for each in self._emas.values()):
             self._make_averages(model)
+        elif self._ema_run:  # `model_init` may have given the trained model again
+            self._ema_run.prepare_to_train(self._on_any_rank)
         folder, self._ema_resumes_from = self._ema_resumes_from, None
         if folder:
             self._load_averages(folder, is_resume=True)
         self._rehearse()
+        if self._ema_run:
+            self._ema_run.start_training()
+        self._expire_generation_weights()
         self._ema_handles = [
             TrainerSteps(average_of(each), [self._trainer.optimizer])
             for each in self._emas.values()
@@ -234,7 +253,7 @@ class EMATrainerMixin:
         args = self._trainer.args
         saves = args.save_strategy != "no" or getattr(args, "enable_jit_checkpoint", False)
         evaluates = args.eval_strategy != "no" or args.eval_on_start
-        if saves and not args.save_only_model:
+        if saves and not self._stores_the_model_alone:
             with _rehearsal.rehearsing("its checkpoints") as ranks:
                 _rehearsal.try_capturing(ranks, self._state_to_save())
                 _rehearsal.try_folder(ranks, args.output_dir)
@@ -284,7 +303,9 @@ class EMATrainerMixin:
         state = {key: ema for key, ema in self._emas.items() if key in saved}
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
-        is_the_model_alone = self._trainer.args.save_only_model
+        is_the_model_alone = (
+            self._stores_the_model_alone or not Path(folder, SCHEDULER_NAME).exists()
+        )
         if is_resume or not is_the_model_alone:
             for key in self._emas.keys() - state.keys():
                 warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
@@ -300,7 +321,9 @@ class EMATrainerMixin:
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
         self._base._load_from_checkpoint(folder, *args, **kwargs)
-        if self._trainer.is_in_train:
+        if self._trainer.is_in_train and not self._ema_train_has_left:
+            if self._ema_run:
+                self._ema_run.start_training()
             _load_live_weights(self._trainer.model, folder)
         elif self._run_of_the_model:  # users call this themselves, to evaluate a checkpoint
             self._go_back_to(folder)
@@ -318,7 +341,7 @@ class EMATrainerMixin:
         _load_live_weights(self._trainer.model, folder)
         self._load_averages(folder, is_resume=False)
         if run and run.has_ended:
-            run.end([self._trainer.optimizer])
+            run.write_final([self._trainer.optimizer])
         self._expire_generation_weights()
 
     def _state_to_save(self) -> dict[str, object]:
@@ -327,15 +350,17 @@ class EMATrainerMixin:
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         trainer, run = self._trainer, self._ema_run
-        if trainer.args.save_only_model or (run and not run.can_be_saved()):
+        step = trainer.state.global_step
+        folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        has_averages = self._emas and not self._stores_the_model_alone
+        if not has_averages or (run and not run.can_be_saved(self._on_any_rank)):
+            if trainer.args.should_save:
+                _remove_stale_averages(folder)
             self._base._save_checkpoint(model, trial, *args, **kwargs)
             return
         with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
-            if self._emas:
-                # First, so that a checkpoint which the trainer finishes always has its average.
-                step = trainer.state.global_step
-                folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
-                checkpoint.save(self._state_to_save(), folder / _FOLDER, step=step)
+            # First, so that a checkpoint which the trainer finishes always has its average.
+            checkpoint.save(self._state_to_save(), folder / _FOLDER, step=step)
             self._ema_in_checkpoint = True
             try:
                 self._base._save_checkpoint(model, trial, *args, **kwargs)
@@ -367,7 +392,7 @@ class EMATrainerMixin:
     def _showing(self, which: Callable[[Run], AbstractContextManager[None]]) -> Iterator[None]:
         """Let the model hold the weights that `which`, a method of `Run`, shows."""
         run = self._ema_run
-        may_change = run is not None and not run.final_is_live
+        may_change = run is not None and run.has_two_sets
         try:
             with which(run) if run else nullcontext():
                 if may_change:
@@ -405,8 +430,10 @@ class EMATrainerMixin:
 
     def _live_metrics(self, loop: Callable[[], Any]) -> dict[str, float]:
         assert self._ema_run
-        if obstacle := self._obstacle_to_live_weights(self._ema_run):
-            warn(f"This evaluation has no figures for the live weights: {obstacle}")
+        obstacle = self._obstacle_to_live_weights(self._ema_run)
+        if self._on_any_rank(obstacle is not None):
+            reason = obstacle or "another rank has changed its model."
+            warn(f"This evaluation has no figures for the live weights: {reason}")
             return {}
         with self._showing(Run.showing_live), same_random_state(self._trainer.args.device):
             metrics = dict(loop().metrics)

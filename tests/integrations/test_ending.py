@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer
 
 from accelerator import on_an_accelerator
 from fsdp_ema import EMA, EMAError, EMAWarning
-from fsdp_ema._core.torch import overwriting
+from fsdp_ema._core.torch import comparing, overwriting
 from fsdp_ema.integrations._run import Run
 from fsdp_ema.integrations.lightning import EMACallback
 from fsdp_ema.integrations.transformers import EMATrainer
 from huggingface import as_launched, llama, logits
 from lightning_runs import batches, make_module, make_trainer
-from models import Net, follow, whole
-from ranks import on_ranks
+from models import Net, follow, outputs, whole
+from ranks import on_ranks, rank
 from reference import assert_close, assert_same, pick
 from transformers_runs import DATA, Follow, arguments, opened, partly_trained, start
 
@@ -34,7 +34,7 @@ def ended_run(model):
     ema = EMA(model, 0.5)
     follow(model, range(4), ema)
     live, run = whole(model), Run(ema)
-    run.end([])
+    run.write_final([])
     return run, live
 
 
@@ -43,7 +43,7 @@ def test_the_live_weights_wait_on_the_host_and_outlast_a_move_and_an_exact_cast(
     run, live = ended_run(model := Net().to(torch.bfloat16).to(kind))
     assert all(value.is_cpu for value in run._waiting._on_host.values())
     model.to("cpu").float()
-    run.begin(bool)
+    run.prepare_to_train(bool)
     assert_close(model, live, 0)
 
 
@@ -68,7 +68,7 @@ def test_changed_statistics_and_frozen_weights_are_no_reason_to_give_the_live_we
     model.gate.requires_grad_(False)
     run, live = ended_run(model)
     model.norm.running_mean.add_(1), model.gate.bias.add_(1)
-    run.begin(bool)
+    run.prepare_to_train(bool)
     assert_same(model, live | {"gate.bias": live["gate.bias"] + 1})
 
 
@@ -79,9 +79,30 @@ def test_a_head_of_another_size_cannot_take_the_live_weights_and_trains_on_as_it
     with pytest.raises(EMAError, match=r"gate.weight, gate.bias were removed, merged, resized"):
         run.restore_live_weights()
     with pytest.warns(EMAWarning, match="averages are given up"):
-        run.begin(bool)
+        run.prepare_to_train(bool)
     run.ema.update()
     assert_same(model, before)
+
+
+def test_an_interrupt_while_the_ending_hashes_the_model_keeps_the_live_weights():
+    ema = EMA(model := Net(), 0.5)
+    follow(model, range(4), ema)
+    live, run = whole(model), Run(ema)
+    interrupted = patch.object(comparing, "value_fingerprint", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        run.end_training([])
+    run.restore_live_weights()
+    assert_same(model, live)
+
+
+def test_showing_the_live_weights_in_a_cast_model_does_not_round_them():
+    run, live = ended_run(model := Net())
+    model.to(torch.bfloat16)
+    with run.showing_live():
+        assert_close(model, live, 1e-2)
+    model.float()
+    run.restore_live_weights()
+    assert_same(model, live)
 
 
 # Lightning
@@ -189,7 +210,8 @@ def test_a_module_that_was_merged_after_training_is_tested_and_saved_as_it_stand
     module.net = module.net.merge_and_unload()
     trainer.test(module, batches(1), verbose=False)
     torch.testing.assert_close(module.seen[-1], module.seen[-2])
-    trainer.save_checkpoint(tmp_path / "merged.ckpt")
+    with pytest.warns(EMAWarning, match="has only the model as it stands"):
+        trainer.save_checkpoint(tmp_path / "merged.ckpt")
     assert_same(type(module).load_from_checkpoint(tmp_path / "merged.ckpt"), module)
 
 
@@ -200,6 +222,80 @@ def test_a_merge_before_the_ending_gets_a_warning_and_lets_the_script_go_on(tmp_
     module.on_train_end = module.net.merge_adapter
     with pytest.warns(EMAWarning, match="still holds the live weights.*unmerge_adapter"):
         make_trainer(tmp_path, EMACallback(0.5)).fit(module, batches(6))
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+@pytest.mark.parametrize("call", ["a mistyped path", "no epoch left", "lr_find"])
+def test_a_fit_that_never_trains_leaves_the_ending_as_it_was(call, is_changed, tmp_path):
+    module, callback, trainer = fitted(tmp_path)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    if is_changed:
+        module.load_state_dict(make_module(seed=4).state_dict())
+    before, module.lr = whole(module), 0.1
+    if call == "a mistyped path":
+        with pytest.raises(FileNotFoundError):
+            trainer.fit(module, batches(6), ckpt_path=tmp_path / "lats.ckpt")
+    elif call == "no epoch left":
+        trainer.fit(module, batches(6))
+    else:
+        tuner = Tuner(make_trainer(tmp_path, callback))
+        tuner.lr_find(module, batches(3), num_training=3, update_attr=False)
+    assert_same(module, before)
+    trainer.test(module, batches(1), verbose=False)
+    assert torch.equal(module.seen[-1], outputs(module.net))
+    if not (is_changed and call == "lr_find"):
+        callback.restore_live_weights()
+        live = torch.load(tmp_path / "last.ckpt")["current_model_state"]
+        assert_same(*(pick(each, callback.ema.weights()) for each in (whole(module), live)))
+
+
+def test_a_callback_that_the_module_makes_anew_for_each_call_goes_on_with_the_run(tmp_path):
+    def fit_test_and_fit(make_callbacks):
+        module, trainer = make_module(), make_trainer(tmp_path)
+        module.configure_callbacks = make_callbacks
+        trainer.fit(module, batches(4))
+        trainer.test(module, batches(1), verbose=False)
+        trainer.fit_loop.max_epochs = 2
+        trainer.fit(module, batches(4))
+        return module, trainer
+
+    module, trainer = fit_test_and_fit(lambda: [EMACallback(lambda n: 0.5)])
+    assert trainer.callbacks[0].ema.step == 8
+    trainer.callbacks[0].restore_live_weights()
+    assert_same(module, fit_test_and_fit(list)[0])
+
+
+def test_an_average_that_is_not_validated_outlasts_a_weights_only_checkpoint(tmp_path):
+    module, other = make_module(), EMACallback(0.9, validate=False)
+    (trainer := make_trainer(tmp_path, EMACallback(0.5), other)).fit(module, batches(6))
+    before, final = whole(other.ema.weights()), whole(module)
+    trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    other.restore_live_weights()  # on either callback
+    assert not torch.equal(module.net.gate.weight, final["net.gate.weight"])
+    trainer.test(module, batches(1), tmp_path / "weights.ckpt", verbose=False)
+    assert_same(module, final)
+    assert_same(other.ema.weights(), before)
+
+
+def test_after_training_a_checkpoint_has_the_live_weights_or_is_refused(tmp_path):
+    module, callback, trainer = fitted(tmp_path)
+    (unused := make_trainer(tmp_path, callback)).strategy.connect(module)
+    with pytest.raises(EMAError, match="has not run yet"):
+        unused.save_checkpoint(tmp_path / "last.ckpt")
+    callback.ema.validation = False
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    callback.restore_live_weights()
+    assert_same(torch.load(tmp_path / "last.ckpt")["current_model_state"], module)
+
+
+@on_ranks(2)
+def test_ranks_agree_on_a_checkpoint_after_one_of_them_has_resized_its_model(tmp_path):
+    trainer = make_trainer(tmp_path, EMACallback(0.5), strategy="ddp")
+    trainer.fit(module := make_module(), batches(6))
+    if rank() == 0:
+        module.net.gate = nn.Linear(8, 2)
+    with pytest.warns(EMAWarning, match="has only the model as it stands"):
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
 
 
 SPAWNED = """
@@ -250,7 +346,7 @@ def test_a_merged_adapter_is_saved_as_the_merged_average(tmp_path):
     torch.testing.assert_close(logits(opened("whole", tmp_path / "merged")), expected)
     with pytest.warns(EMAWarning, match="no figures for the live weights"):
         assert "eval_live_loss" not in trainer.evaluate(DATA)
-    with pytest.raises(EMAError, match="not the model that was trained"):
+    with pytest.raises(EMAError, match="no longer the model that was trained"):
         trainer.restore_live_weights()
 
 
@@ -340,3 +436,40 @@ def test_save_only_model_stores_the_model_alone_which_is_then_both_live_and_aver
     with pytest.warns(EMAWarning, match="holds no average"):
         resumed.train(resume_from_checkpoint=f"{tmp_path}/ours/checkpoint-4")
     assert resumed.state.log_history[-2]["ema/finite"] == 1
+
+
+@on_ranks(0)
+def test_a_rerun_into_one_folder_and_an_average_that_is_not_the_model(tmp_path):
+    options = {"load_best_model_at_end": True, "greater_is_better": True}
+    options |= {"eval_strategy": "steps", "eval_steps": 2}
+    start(tmp_path, 0, **options).train()
+    trainer = start(tmp_path, 1, save_only_model=True, **options)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+    not_validated = {"decay": 0.5, "validation": False}
+    trainer = start(tmp_path, 2, ema=not_validated, save_only_model=True, **options)
+    trainer.train()
+    average = trainer.ema.weights()["lm_head.weight"]
+    assert not torch.equal(average, trainer.model.lm_head.weight)
+
+
+@on_ranks(0)
+def test_a_mistyped_path_changes_nothing_and_model_init_may_give_the_trained_model(tmp_path):
+    model, given = llama(), arguments(tmp_path, save_strategy="no", num_train_epochs=1)
+    trainer = EMATrainer(model, given, train_dataset=DATA, ema={"decay": 0.1})
+    trainer.train()
+    final = whole(model)
+    with pytest.raises(ValueError, match="valid checkpoint"):
+        trainer.train(resume_from_checkpoint=f"{tmp_path}/absent")
+    assert_same(model, final)
+
+    def note_what_is_evaluated(*_, **__):
+        if not model.training:
+            evaluated.append(whole(model))
+
+    evaluated, trainer.model_init = [], lambda: model
+    model.register_forward_hook(note_what_is_evaluated)
+    trainer.eval_dataset, trainer.args.eval_strategy = DATA[:2], "epoch"
+    trainer.train()
+    assert_same(evaluated[-1], trainer.ema.weights())

@@ -72,6 +72,16 @@ def transpose(_, state):
     state[GATE] = state[GATE].T.contiguous()
 
 
+def load_by_itself(module, state):
+    module.net.load_state_dict(state)
+    return {}
+
+
+def move_to_the_module(module, state):
+    module.load_state_dict(state)
+    return {}
+
+
 LENGTHEN = each(lambda key, value: (f"net.{key}", value))
 UNDONE_AT_A_LOAD = {
     "no edit": (None, None),
@@ -79,6 +89,8 @@ UNDONE_AT_A_LOAD = {
     "renamed and copied": (each(lambda key, value: (shorten(key), value.clone())), LENGTHEN),
     "taken from the module": (lambda module, _: module.net.state_dict(), LENGTHEN),
     "widened": (each(lambda k, v: (k, v.double() if v.is_floating_point() else v)), None),
+    "loaded by the hook": (None, move_to_the_module),
+    "renamed, and loaded by the hook": (lambda module, _: module.net.state_dict(), load_by_itself),
     "split": (split, join),
     "transposed": (transpose, transpose),
 }
@@ -96,7 +108,7 @@ def test_hooks_that_undo_each_other_resume_exactly_and_evaluate_the_average(name
     assert_same(second.ema.weights(), first.ema.weights())
 
     last, tested = tmp_path / "step=6.ckpt", with_hooks(2, *hooks)
-    assert_same(type(tested).load_from_checkpoint(last), unbroken)
+    assert_same(type(tested).load_from_checkpoint(last, strict=False), unbroken)
     make_trainer(tmp_path, third := EMACallback(0.5)).test(tested, batches(1), last, verbose=False)
     assert_same(tested, unbroken)
     for callback in (first, second, third):
@@ -159,7 +171,7 @@ def test_a_resume_starts_from_the_weights_that_it_would_have_with_no_callback(
 def test_an_edit_is_reported_and_an_evaluation_gets_the_edited_average(tmp_path):
     fit(tmp_path, with_hooks(0), EMACallback(0.5))
     tested, path = with_hooks(1, load=permute), tmp_path / "step=3.ckpt"
-    with pytest.warns(EMAWarning, match=f"changed {GATE}, so their averages start anew"):
+    with pytest.warns(EMAWarning, match=f"dropped or changed {GATE}, so their averages start anew"):
         make_trainer(tmp_path, EMACallback(0.5)).test(tested, batches(1), path, verbose=False)
     assert_same(tested, type(tested).load_from_checkpoint(path))
 
@@ -206,7 +218,7 @@ def test_weights_that_a_hook_moves_out_of_the_state_dict_keep_their_average(tmp_
     assert_same(fit(tmp_path, moving(1), EMACallback(0.5), epochs=2, ckpt_path=path), unbroken)
 
 
-@pytest.mark.parametrize("name", ["renamed", "split", "transposed"])
+@pytest.mark.parametrize("name", ["renamed", "split", "transposed", "loaded by the hook"])
 def test_release_0_2_stored_the_live_weights_without_the_hook_and_still_resumes(name, tmp_path):
     save, load = UNDONE_AT_A_LOAD[name]
     unbroken = fit(tmp_path, with_hooks(0), EMACallback(0.5), epochs=2)
@@ -215,6 +227,39 @@ def test_release_0_2_stored_the_live_weights_without_the_hook_and_still_resumes(
     torch.save(stored, path)
     resumed = fit(tmp_path, with_hooks(1, load=load), EMACallback(0.5), epochs=2, ckpt_path=path)
     assert_same(resumed, unbroken)
+
+
+@pytest.mark.parametrize("validate", [True, False])
+@pytest.mark.parametrize("source", ["the state dict", "the module"])
+def test_a_layer_that_a_hook_stores_beside_the_state_dict_keeps_both_sets(
+    source, validate, tmp_path
+):
+    def moving(seed):
+        def save(stored):
+            taken = stored["state_dict"].pop(GATE)
+            own = module.net.gate.weight.detach().clone()
+            stored["extra"] = {"gate": taken if source == "the state dict" else own}
+
+        module = with_hooks(seed)
+        module.on_save_checkpoint = save
+        module.on_load_checkpoint = lambda c: c["state_dict"].update({GATE: c["extra"]["gate"]})
+        return module
+
+    first, second = (EMACallback(0.5, validate=validate) for _ in range(2))
+    unbroken = fit(tmp_path, moving(0), first, epochs=2)
+    resumed = fit(tmp_path, moving(1), second, epochs=2, ckpt_path=tmp_path / "step=3.ckpt")
+    assert_same(resumed, unbroken)
+    assert_same(second.ema.weights(), first.ema.weights())
+
+
+def test_release_0_2_stored_live_weights_as_the_model_if_the_hook_took_them_from_the_module(
+    tmp_path,
+):
+    first = fit(tmp_path, with_hooks(0), EMACallback(0.5))
+    stored = torch.load(path := tmp_path / "step=3.ckpt")
+    torch.save(stored | {"state_dict": stored["current_model_state"]}, path)
+    make_trainer(tmp_path, EMACallback(0.5)).test(tested := with_hooks(1), batches(1), path)
+    assert_same(tested, first)
 
 
 def test_a_layer_that_was_renamed_and_one_that_has_grown_since_the_save(tmp_path):
@@ -235,7 +280,7 @@ def test_a_layer_that_was_renamed_and_one_that_has_grown_since_the_save(tmp_path
 def test_an_edited_teacher_stays_edited_and_a_dropped_one_is_the_average_again(tmp_path):
     def load(checkpoint):
         state = module.state_dict() | checkpoint["state_dict"]
-        checkpoint["state_dict"] = state | {"teacher.gate.bias": torch.full((1,), 5.0)}
+        checkpoint["state_dict"] = state | {"teacher.gate.bias": state["net.gate.bias"]}
 
     first = self_supervised(0)
     first.on_save_checkpoint = lambda stored: stored["state_dict"].pop("teacher.gate.weight")
@@ -243,7 +288,8 @@ def test_an_edited_teacher_stays_edited_and_a_dropped_one_is_the_average_again(t
     module = self_supervised(3)
     module.on_load_checkpoint = load
     fit(tmp_path, module, EMACallback(1.0, target="teacher"), epochs=2, ckpt_path=last(tmp_path))
-    expected = dict(first.teacher.named_parameters()) | {"gate.bias": torch.full((1,), 5.0)}
+    live = torch.load(last(tmp_path))["current_model_state"]["net.gate.bias"]
+    expected = dict(first.teacher.named_parameters()) | {"gate.bias": live}
     assert_same(dict(module.teacher.named_parameters()), expected)
 
 

@@ -15,7 +15,7 @@ from ...errors import EMAError, warn
 from ...schedules import Schedule
 from ..model import swap
 from ..model.optimizer_modes import HeldModeSwitches
-from ..model.scan import Model, Scan, parts_of
+from ..model.scan import Entry, Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
 from ..teacher.teacher import TeacherSettings
@@ -225,6 +225,11 @@ class Average:
         self.tracker.prepare_teacher()
         return scan
 
+    def entries_that_follow_the_model(self) -> list[Entry]:
+        """Return the tracked tensors whose averages have yet to start."""
+        tracked = self.shadow.tracked(self.scan())
+        return [entry for entry in tracked if self.tracker.life.is_live(entry.name)]
+
     def live_tensors_to_average(self) -> list[Tensor]:
         """Return the model's tensors that are averaged, or will be once they are unfrozen."""
         entries = filter(self.shadow.selection.allows, self.shadow.scan().entries)
@@ -408,6 +413,9 @@ class Average:
             if not self.tracker.life.is_live(record.names[0]):
                 values[record.names[0]] = record.shadow_tensor
         return values | {name: value for name, value in self._refitted.items() if name in values}
+
+    def is_mostly_the_start(self) -> bool:
+        return user_warnings.is_mostly_the_start(self.rule.counters, self.rule.waiting)
 
     def warn_if_mostly_the_start(self) -> None:
         setup = Setup(self.is_attached, self.has_teacher, chose_decay=self.rule.default is None)

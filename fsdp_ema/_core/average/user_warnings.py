@@ -27,16 +27,24 @@ class Setup(NamedTuple):
     chose_decay: bool
 
 
+def is_mostly_the_start(counters: Counters, is_live: bool) -> bool:
+    """Tell whether `warn_if_mostly_the_start` has anything to say."""
+    was_never_stepped = counters.step == counters.reset_step
+    return was_never_stepped or is_live or counters.start_share > _MOST_START_SHARE
+
+
 def warn_if_mostly_the_start(
     counters: Counters, is_live: bool, settings: Settings, setup: Setup | None = None
 ) -> None:
     """Warn about an average that is being handed out, from a run or from a checkpoint."""
+    if not is_mostly_the_start(counters, is_live):
+        return
     if counters.step == counters.reset_step:
         is_attached = setup is not None and setup.is_attached
         warn(f"{_NEVER_UPDATED} {'Train first.' if is_attached else _HOW_TO_UPDATE}")
     elif is_live:
         warn(f"At step {counters.step}, averaging has not begun, so these are the live weights.")
-    elif counters.start_share > _MOST_START_SHARE:
+    else:
         warn(
             f"The average is still {counters.start_share:.0%} the weights that it started from. "
             + _how_to_forget_the_start(counters, settings, setup)

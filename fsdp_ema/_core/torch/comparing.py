@@ -25,11 +25,14 @@ def _host_fingerprint(tensor: Tensor) -> int:
 
 
 def value_fingerprint(tensor: Tensor) -> int:
-    """Return a hash of the values that is the same on every device, and after an exact cast."""
+    """Return a hash of float values that is the same on every device, and after an exact cast."""
     total = 0
     for segment in flat_segments(tensor):
-        widened = segment.cpu().to(torch.float64)
-        total = xxhash.xxh3_64_intdigest(as_bytes(widened).numpy().data, total)
+        values = segment.cpu()
+        as_float32 = values.float()
+        if values.itemsize <= 4 or torch.equal(as_float32.to(values.dtype), values):
+            values = as_float32
+        total = xxhash.xxh3_64_intdigest(as_bytes(values).numpy().data, total)
     return total
 
 

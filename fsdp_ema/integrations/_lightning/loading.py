@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from ..._base import arguments
 from ..._base.messages import listing
 from ..._comm.ranks import Ranks
-from ..._core.average import loading, stored_form
+from ..._core.average import stored_form
 from ..._core.average.average import Average
 from ..._core.average.holder import average_of
+from ..._core.average.loading import plan_state
 from ..._core.model.scan import Entry, Scan
-from ..._core.torch import aliasing, comparing, dtensor
+from ..._core.torch import comparing, dtensor
 from ..._core.torch.module_internals import without_wrappers
 from ..._storage import filesystem
 from ..._weights import load_weights, other_libraries
@@ -34,13 +35,22 @@ from ...errors import warn
 from .._run import Run
 from .._waiting_weights import host_copies
 from . import connector
-from .origins import Origins, StateDict, find_origins, follow_names, has_same_values
-from .strategies import AVERAGE_KEY, LIVE_KEY, is_model_parallel, optimizers_of, ranks_of
+from .origins import Origins, StateDict, find_origins, follow_names, has_same_values, with_copies
+from .strategies import (
+    AFTER_TRAINING_KEY,
+    AVERAGE_KEY,
+    LIVE_KEY,
+    is_model_parallel,
+    optimizers_of,
+    ranks_of,
+)
 
 _LOADING = "load the average from ckpt_path"
 
 
-def restore_model(trainer: Any, get_runs: Callable[[], Mapping[str, Run]], validates: bool) -> None:
+def load_checkpoint(
+    trainer: Any, get_runs: Callable[[], Mapping[str, Run]], validates: bool
+) -> None:
     """Collective. Load the checkpoint that the trainer has read.
 
     For `fit`, the module then holds the live weights. Otherwise it is as if training had ended.
@@ -58,9 +68,8 @@ def restore_model(trainer: Any, get_runs: Callable[[], Mapping[str, Run]], valid
 class _Loaded(NamedTuple):
     """What a load through the module's hook has written. These are the model's own names."""
 
-    names: set[str]
-    from_hook: set[str]  # their values are not the checkpoint's
-    edited: set[str]  # those of `from_hook` for which the checkpoint has a value too
+    as_stored: set[str]
+    edited: set[str]  # the checkpoint has these, and the hook has given them other values
 
 
 class _Load(ABC):
@@ -113,7 +122,7 @@ class _Load(ABC):
             return False
 
         def plan() -> Callable[[], None]:
-            return loading.plan_state(average, self.stored_average(key), reset_missing=True)
+            return plan_state(average, self.stored_average(key), reset_missing=True)
 
         self.ranks.together(plan, _LOADING)()
         return True
@@ -126,38 +135,45 @@ class _Load(ABC):
         runs, scan = get_runs(), Scan(self.module)
         edited = host_copies(_entries_named(scan, loaded.edited))
         final = {}
-        if self.keeps_state_dict:
-            # These differ from the average if the module was changed between training and saving.
+        is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
+        if self.keeps_state_dict and is_as_it_stood:
             averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
-            final = host_copies(_entries_named(scan, loaded.names & averaged))
+            final = host_copies(_entries_named(scan, loaded.as_stored & averaged))
         for run in runs.values():
             run.give_up_waiting_weights()
         self.load_remaining_live_weights()
-        from_hook = [entry.name for entry in _entries_named(scan, loaded.from_hook)]
         for key, run in runs.items():
-            self._load_average(key, run, from_hook)
+            self._load_average(key, run, loaded.as_stored, edited.keys())
         self._load_again(edited)
         if not self.is_fit:
             for run in runs.values():
-                run.end(optimizers_of(self.module), final)
+                run.write_final(optimizers_of(self.module), final)
 
-    def _load_average(self, key: str, run: Run, from_hook: Collection[str]) -> None:
+    def _load_average(
+        self, key: str, run: Run, as_stored: set[str], edited: Collection[str]
+    ) -> None:
         average, step = average_of(run.ema), self.stored.get("global_step", 0)
-        if MODEL_IS_AVERAGE in self.stored:
+        if self.load_our_average(key, average) or self._load_foreign_average(average, step):
+            if edited:
+                average.restart(edited)
+            anew = []
+            for entry in average.entries_that_follow_the_model():
+                if entry.name in edited or as_stored.isdisjoint(entry.names):
+                    anew.append(entry.name)
+            if anew:
+                warn(
+                    f"A checkpoint hook has dropped or changed {listing(anew)}, so their averages "
+                    "start anew from the weights that the module has now."
+                )
+        elif self.is_fit:
+            path = self.trainer.ckpt_path
+            warn(f"{path} holds no average, so it starts from the loaded weights.")
+            average.reset(step, from_loaded_teacher=True)
+        elif not run.ema.validation:
+            pass  # the evaluation has no use for this average, which may be in no checkpoint
+        elif MODEL_IS_AVERAGE in self.stored:
             run.take_model_as_average(step)
-        elif self.load_our_average(key, average) or self._load_foreign_average(average, step):
-            if anew := [name for name in from_hook if name in average.tensors]:
-                average.restart(anew)
-                warn(
-                    f"on_load_checkpoint has changed {listing(anew)}, so their averages start anew "
-                    "from the changed values."
-                )
         else:
-            if self.is_fit:
-                warn(
-                    f"{self.trainer.ckpt_path} holds no average, so it starts from the loaded "
-                    "weights."
-                )
             average.reset(step, from_loaded_teacher=True)
 
     def _load_foreign_average(self, average: Average, step: int) -> bool:
@@ -190,8 +206,8 @@ class _WholeLoad(_Load):
         super().__init__(trainer, ranks, validates)
         self._state_dict: StateDict = self.stored.get("state_dict") or {}
         self._live: StateDict = self.stored.get(LIVE_KEY, self._state_dict)
-        self._after_hook: Any = {}
-        self._origins: Origins = {}  # of the keys of `_after_hook`
+        self._loaded: StateDict = {}  # the value for each of the module's own keys
+        self._origins: Origins = {}  # for such a key, its key among the live weights
         self._remaining_live: dict[str, Any] = {}
 
     def _shadows(self) -> list[StateDict]:
@@ -222,42 +238,61 @@ class _WholeLoad(_Load):
         given: Any = copy(self._state_dict)
         given.update({key: self._live[key] for key in live_keys})
         # The hook may change tensors in place, so it gets clones to compare with the originals.
-        for_hook = _cloned(given) if self.has_hook else given
+        for_hook = with_copies(given, Tensor.clone, lambda _: self.has_hook)
         if "state_dict" in self.checkpoint:
             self.checkpoint["state_dict"] = copy(for_hook)
         connector.restore_model(self.trainer)
 
-        self._after_hook = self.checkpoint["state_dict"]
-        # A hook may undo a rewriting, or fetch the weights from where its partner has put them.
-        others = [self._live, *self._shadows()]
-        recoverable = [{k: v for k, v in each.items() if k not in live_keys} for each in others]
-        found = find_origins(self._after_hook, [given, *recoverable], [for_hook])
-        # Older checkpoints have the model's own keys for the live weights, whatever a hook renamed.
-        self._origins = {key: each if each in self._live else key for key, each in found.items()}
+        # A hook may also load weights by itself. Those we read from the module.
+        after_hook = self.checkpoint["state_dict"]
+        self._loaded = {k: after_hook.get(k, own) for k, own in self.module.state_dict().items()}
+        self._origins = self._find_origins(given, live_keys, for_hook)
+        as_stored = set(map(without_wrappers, self._origins))
+        edited = filter(self._is_edited, after_hook.keys() & self._loaded.keys())
+        result = _Loaded(as_stored, set(map(without_wrappers, edited)))
         self._remaining_live = self._find_remaining_live()
-        from_hook = self._after_hook.keys() - found.keys()
-        edited = from_hook & self._state_dict.keys()
-        return _Loaded(
-            *(set(map(without_wrappers, k)) for k in (self._after_hook, from_hook, edited))
-        )
+        return result
+
+    def _find_origins(self, given: StateDict, live_keys: set[str], for_hook: StateDict) -> Origins:
+        """Find the live weight that belongs to each loaded value."""
+        candidates: list[StateDict] = [{k: v for k, v in given.items() if k in self._live}]
+        # Where the hook did not get the live weight, it may have undone a rewriting, or have
+        # fetched the weight from where `on_save_checkpoint` had moved it.
+        for stored in (self._live, *self._shadows()):
+            candidates.append({k: v for k, v in stored.items() if k not in live_keys})
+        origins = find_origins(self._loaded, before=candidates, seen_by_hooks=[for_hook])
+        # WeightAveraging has no shadow to compare with. If a key was renamed in its "state_dict"
+        # and has now been renamed back, that key is the origin.
+        renamed = {k: v for k, v in given.items() if k not in self._live}
+        unknown = {k: v for k, v in self._loaded.items() if k in self._live and k not in origins}
+        return origins | {key: key for key in find_origins(unknown, [renamed], [for_hook])}
+
+    def _is_edited(self, key: str) -> bool:
+        if key not in self._state_dict:
+            return False
+        origin = self._origins.get(key)
+        is_a_copy_of_another = origin != key and self._origins.get(str(origin)) == origin
+        return origin is None or is_a_copy_of_another
 
     def _find_remaining_live(self) -> dict[str, Any]:
         remaining = {}
         for key, origin in self._origins.items():
-            live = self._live.get(origin)
-            if isinstance(live, Tensor) and not has_same_values(self._after_hook[key], live):
+            live = self._live[origin]
+            if isinstance(live, Tensor) and not has_same_values(self._loaded[key], live):
                 remaining[key] = live
         # The hook never saw a live weight that "state_dict" lacks, and so did not mean to drop it.
-        seen = {*self._state_dict, *self._after_hook, *self._origins.values()}
-        for key in self._live.keys() - seen:
+        after_hook = self.checkpoint["state_dict"]
+        seen = {*self._state_dict, *after_hook, *self._origins, *self._origins.values()}
+        for key in (self._live.keys() & self._loaded.keys()) - seen:
             remaining[key], self._origins[key] = self._live[key], key
         return remaining
 
     def load_remaining_live_weights(self) -> None:
         if self._remaining_live:
-            state = copy(self._after_hook)
+            state = self.module.state_dict()
             state.update(self._remaining_live)
-            self.module.load_state_dict(state, strict=False)
+            # Not the module's own method, which may expect the keys that its hooks store.
+            nn.Module.load_state_dict(self.module, state, strict=False)
 
     def stored_average(self, key: str) -> Mapping[str, Any]:
         state = self.stored[key]
@@ -266,24 +301,10 @@ class _WholeLoad(_Load):
         return stored_form.renamed(state, follow_names(names, self._live, self._origins))
 
     def weight_averagings_average(self) -> StateDict:
-        average = dict(self.module.state_dict())
+        average = dict(self._loaded)
         for key, origin in self._origins.items():
-            if key in average and key in self._after_hook:
-                average[key] = self._state_dict.get(origin, self._after_hook[key])
+            average[key] = self._state_dict.get(origin, average[key])
         return average
-
-
-def _cloned(state: Any) -> dict[str, Any]:
-    """Return a state dict with clones of the tensors of `state`, and with the same ties."""
-    clones: dict[object, Tensor] = {}
-    result = copy(state)
-    for key, value in state.items():
-        if isinstance(value, Tensor):
-            tie = aliasing.key_of(value)
-            if tie not in clones:
-                clones[tie] = value.clone()
-            result[key] = clones[tie]
-    return result
 
 
 class _ModelParallelLoad(_Load):
@@ -319,7 +340,7 @@ class _ModelParallelLoad(_Load):
         after = self._fingerprints() if self.has_hook else {}
         edited_here = sorted(name for name, _ in after.items() - before.items())
         edited = {name for _, names in self.ranks.distinct(edited_here) for name in names}
-        return _Loaded({entry.name for entry in self._persistent_entries()}, edited, edited)
+        return _Loaded({entry.name for entry in self._persistent_entries()} - edited, edited)
 
     def _persistent_entries(self) -> list[Entry]:
         return [entry for entry in Scan(self.module).entries if entry.persistent]

@@ -5,7 +5,7 @@ callbacks, and for `save_weights_only` calls no callback at all. So this code do
 hook. It wraps `dump_checkpoint`, the one method that makes every checkpoint.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from copy import copy
 from functools import partial
@@ -25,8 +25,10 @@ from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
 from .._run import Run
 from . import connector
 from .connector import Checkpoint
-from .origins import Origins, StateDict, find_origins, follow_names
-from .strategies import LIVE_KEY, on_any_rank, ranks_of, saves_shards
+from .origins import Origins, StateDict, find_origins, follow_names, with_copies
+from .strategies import AFTER_TRAINING_KEY, LIVE_KEY, on_any_rank, ranks_of, saves_shards
+
+_LIGHTNINGS_OWN = ("state_dict", "optimizer_states", "lr_schedulers", "loops")
 
 
 class _Weights(NamedTuple):
@@ -37,13 +39,13 @@ class _Weights(NamedTuple):
 
 
 def _validated(runs: Mapping[str, Run]) -> Run | None:
-    return next((run for run in runs.values() if run.ema.validation), None)
+    return next((run for run in runs.values() if run.decides_final_weights), None)
 
 
 def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
     """Return a checkpoint that has the final weights alone."""
     run = _validated(runs)
-    if run is None or run.final_is_live:
+    if run is None or not run.has_two_sets:
         return connector.dump(trainer, weights_only=True)
     run.warn_if_final_is_mostly_the_start()
     with run.showing_final():
@@ -75,19 +77,22 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
             }
         checkpoint = connector.dump_full_with(trainer, weights.final)
         after_hooks = checkpoint.get("state_dict") or {}
-        origins = find_origins(after_hooks, weights, weights)
+        both = [weights.final, weights.live]
+        origins = find_origins(after_hooks, before=both, seen_by_hooks=both)
+        stored_otherwise = _keys_stored_otherwise(checkpoint, origins, weights, runs)
     if is_sharded:  # an empty shard equals any other, and all ranks must store the same keys
-        origins = trainer.strategy.broadcast(origins)
+        origins, stored_otherwise = trainer.strategy.broadcast((origins, stored_otherwise))
 
-    rewritten = _rewritten_keys(after_hooks, origins, weights, runs)
-    kept = origins | {key: key for key in rewritten}
+    kept = origins | {key: key for key in stored_otherwise}
     # Only the state dict goes through DCP. The rest is pickled by rank 0.
     holder = checkpoint["state_dict"] if is_sharded else checkpoint
     if run:
         live = _as_hooks_would_leave(weights.live, after_hooks, origins)
-        live.update({key: weights.live[key] for key in rewritten})
+        live.update({key: weights.live[key] for key in stored_otherwise})
         after_hooks.update(_as_hooks_would_leave(weights.final, after_hooks, origins))
         holder[LIVE_KEY] = live
+        if run.has_ended:
+            checkpoint[AFTER_TRAINING_KEY] = True
         # With an entry here, Lightning warns whoever resumes without this callback.
         checkpoint.setdefault("callbacks", {})[state_key] = {MODEL_IS_AVERAGE: True}
     for key, state in states.items():
@@ -116,14 +121,8 @@ def _outlasting_the_block(state: Any, run: Run) -> dict[str, Any]:
     average = average_of(run.ema)
     changing = [e for e in average.scan().entries if e.is_buffer or e.name in average.tensors]
     to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
-    copies: dict[object, Tensor] = {}  # by the memory, which keeps the ties
-    outlasting = copy(state)
-    for key, value in state.items():
-        if (tie := aliasing.key_of(value)) in to_copy:
-            if tie not in copies:
-                copies[tie] = dtensor.clone(value, device="cpu")
-            outlasting[key] = copies[tie]
-    return outlasting
+    clone_to_host = partial(dtensor.clone, device="cpu")
+    return with_copies(state, clone_to_host, lambda value: aliasing.key_of(value) in to_copy)
 
 
 def _stored_state(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str, Any]:
@@ -142,10 +141,10 @@ def _stored_state(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str,
     return state | {"meta": stored_form.merge_metas(metas)}
 
 
-def _rewritten_keys(
-    after_hooks: StateDict, origins: Origins, weights: _Weights, runs: Mapping[str, Run]
+def _keys_stored_otherwise(
+    checkpoint: Checkpoint, origins: Origins, weights: _Weights, runs: Mapping[str, Run]
 ) -> list[str]:
-    """Return the averaged keys that are gone, if the hooks may have stored them in another form.
+    """Return the averaged keys that hooks have not dropped, but rewritten or moved elsewhere.
 
     We cannot do the same to the other copies, so those keep these keys as they were.
     """
@@ -153,11 +152,25 @@ def _rewritten_keys(
     keys = [key for key in weights.live if without_wrappers(key) in averaged]
     found = set(origins.values())
     gone = [key for key in keys if key not in found]
-    has_computed = any(
-        key not in origins and isinstance(value, Tensor) for key, value in after_hooks.items()
-    )
-    were_moved_elsewhere = gone == keys
-    return gone if has_computed or were_moved_elsewhere else []
+    if not gone:
+        return []
+    after_hooks = checkpoint.get("state_dict") or {}
+    has_computed = any(isinstance(after_hooks[key], Tensor) for key in after_hooks.keys() - origins)
+    if has_computed or gone == keys:  # a hook that stores no trained weight has a file of its own
+        return gone
+    from_hooks = [value for key, value in checkpoint.items() if key not in _LIGHTNINGS_OWN]
+    elsewhere = {str(index): leaf for index, leaf in enumerate(_tensors_in(from_hooks))}
+    gone_weights = [{key: state[key] for key in gone} for state in weights]
+    moved = set(find_origins(elsewhere, gone_weights, gone_weights).values())
+    return [key for key in gone if key in moved]
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(each)
 
 
 def _as_hooks_would_leave(state: StateDict, after_hooks: Any, origins: Origins) -> dict[str, Any]:

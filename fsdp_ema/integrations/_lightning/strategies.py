@@ -13,6 +13,8 @@ from ...errors import EMAError
 LIVE_KEY = "current_model_state"
 # The key of the first callback's average. That of the next one ends in "_1".
 AVERAGE_KEY = "fsdp_ema"
+# It marks a checkpoint whose "state_dict" is the module as it stood, which may not be the average.
+AFTER_TRAINING_KEY = "fsdp_ema_after_training"
 
 
 def is_model_parallel(strategy: Any) -> bool:
