@@ -15,7 +15,7 @@ If `ema.validation` is False, the model always holds the live weights, and they 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from .._core.model import swap
 from .._core.model.scan import Entry, Scan
 from ..ema import EMA
 from ..errors import EMAError, warn
-from ._waiting_weights import WaitingWeights
+from ._waiting_weights import WaitingWeights, host_copies, write_into
 
 # Collective, on the trainer's own process group: whether a flag is set on any rank.
 OnAnyRank = Callable[[bool], bool]
@@ -106,14 +106,13 @@ class Run:
     def prepare_to_train(self, on_any_rank: OnAnyRank) -> None:
         """Collective. Let the model hold the weights that training is to start from.
 
-        If it never gets as far as `start_training`, as with a mistyped path, this is undone.
+        If it never gets as far as `commit_to_training`, as with a mistyped path, this is undone.
         """
         if self.has_ended:
             swap.refuse_if_applied(self._average.model_parts, "begin to train")
             waiting = self._waiting
-            undo: Callable[[], None]
             if not self._has_changed(on_any_rank) and waiting:
-                undo = partial(self.write_final, waiting.optimizers, waiting.put_back())
+                undo = self._take_up(waiting)
             else:
                 undo = partial(self._end_as_it_stands, waiting)
             self.give_up_waiting_weights()
@@ -125,6 +124,20 @@ class Run:
             self._preparation = _Preparation(undo, self._average.revision)
         self.stage = Stage.TRAINING
 
+    def _take_up(self, waiting: WaitingWeights) -> Callable[[], None]:
+        """Put the waiting weights back into the model. Return the call that undoes this."""
+        parts = self._average.model_parts
+        final = waiting.put_back()
+        scan = Scan(parts)
+        # A load that fails half-way may have overwritten some of the live weights by then.
+        live = host_copies(list({scan.by_name[name] for name in final}))
+
+        def undo() -> None:
+            write_into(Scan(parts), live)
+            self.write_final(waiting.optimizers, final)
+
+        return undo
+
     def _has_changed(self, on_any_rank: OnAnyRank) -> bool:
         """Collective, also where no weights wait: one rank alone may have restored its own."""
         return on_any_rank(self._waiting is not None and self._waiting.model_has_changed())
@@ -132,7 +145,7 @@ class Run:
     def _end_as_it_stands(self, waiting: WaitingWeights | None) -> None:
         self._waiting, self.stage = waiting, Stage.ENDED
 
-    def start_training(self) -> None:
+    def commit_to_training(self) -> None:
         """Let go of the earlier ending, since the model is about to move on from it."""
         self._preparation = None
 
@@ -140,7 +153,10 @@ class Run:
         """Go back to the earlier ending, if training has not started since."""
         preparation, self._preparation = self._preparation, None
         if preparation and (also_after_a_load or preparation.revision == self._average.revision):
-            preparation.undo()
+            # If the model was rebuilt meanwhile, the run counts as stopped. An error from here
+            # would hide the one that the trainer may be raising.
+            with suppress(EMAError):
+                preparation.undo()
 
     def stop(self) -> None:
         """Note that no more steps will come, if training was under way."""

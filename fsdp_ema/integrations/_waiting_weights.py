@@ -26,6 +26,19 @@ def host_copies(entries: Sequence[Entry]) -> dict[str, Tensor]:
     return copies
 
 
+def write_into(scan: Scan, values: Mapping[str, Tensor]) -> None:
+    """Overwrite the model's tensors of these names with this rank's shards of `values`."""
+    if misfits := _misfits(scan, values):
+        raise EMAError(f"{listing(misfits, 3)} no longer fit the model.")
+    by_entry = {scan.by_name[name]: value for name, value in values.items()}
+    with scan.rewriting(entry.tensor for entry in by_entry):
+        _write_all(by_entry)
+
+
+def _misfits(scan: Scan, values: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, value in values.items() if not _fits(scan.by_name.get(name), value)]
+
+
 def _fits(entry: Entry | None, values: Tensor) -> bool:
     tensor = entry.present if entry else None
     if tensor is None or dtensor.is_quantized(tensor):
@@ -87,11 +100,7 @@ class WaitingWeights:
 
     def _misfit(self, scan: Scan) -> str | None:
         """Say what was done to the model, if the values on the host no longer belong in it."""
-        misfits = []
-        for name, values in self._on_host.items():
-            if not _fits(scan.by_name.get(name), values):
-                misfits.append(name)
-        if misfits:
+        if misfits := _misfits(scan, self._on_host):
             return (
                 f"{listing(misfits, 3)} were removed, merged, resized or resharded after training. "
                 "Make such changes on a copy of the model, or take the live weights from a "

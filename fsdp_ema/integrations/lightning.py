@@ -1,6 +1,7 @@
 """The average as a callback for Lightning, under either of its two package names."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -16,7 +17,7 @@ from .._core.average.step_rule import StepRule
 from .._core.hooks.optimizers import holding_averaged
 from .._core.hooks.trainer_steps import TrainerSteps
 from ..ema import EMA
-from ..errors import EMAError
+from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import _rehearsal, missing_extra
 from ._lightning import connector, loading, saving
@@ -41,7 +42,8 @@ _BASES = [
 if not _BASES:
     raise missing_extra("lightning")
 
-# On a trainer: the callbacks that it has last set up, by their keys in a checkpoint.
+# On a trainer: the callbacks that it has last set up, by their keys in a checkpoint. A trainer
+# that has not run yet lacks this attribute.
 _CALLBACKS = "_fsdp_ema_callbacks"
 
 
@@ -114,7 +116,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             )
         self._suffix = f"_{index}" if (index := siblings.index(self)) else ""
         self._validating = next((c for c in siblings if c.validate and c is not self), None)
-        self._succeed_earlier_callback(trainer)
+        self._succeed_earlier_callback(trainer, pl_module)
         connector.take_over(trainer, _dump_checkpoint, _load_checkpoint)
         # Now, before the trainer loads, casts or shards the module.
         if stage == "fit" and (run := self._find_run(pl_module)):
@@ -122,20 +124,35 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if stage != "fit":
             keep_optimizer_proxies(trainer, pl_module)
 
-    def _succeed_earlier_callback(self, trainer: Any) -> None:
-        """Go on with the run of an equal callback that this one has replaced in the trainer.
+    def _succeed_earlier_callback(self, trainer: Any, pl_module: Any) -> None:
+        """Go on with the module's run, if this callback has replaced another in the trainer.
 
         A module's `configure_callbacks` makes a new one for each `fit`, `validate` and `test`.
         """
         by_key = vars(trainer).setdefault(_CALLBACKS, {})
         earlier, by_key[self._key] = by_key.get(self._key), self
-        if earlier and self._run is None and earlier._settings() == self._settings():
-            self.ema, self._run = earlier.ema, earlier._run
+        run = earlier and earlier._find_run(pl_module)
+        if not run or self._find_run(pl_module):
+            return
+        if earlier._settings() != self._settings():
+            warn(
+                "This EMACallback has replaced one with other settings, so it starts from the "
+                "module as it stands. To train on from the live weights, first call "
+                "restore_live_weights() on the earlier callback."
+            )
+            return
+        self.ema, self._run = run.ema, run
+        if self._options["decay"] is not None:
+            run.ema.decay = self._options["decay"]
 
     def _settings(self) -> dict[str, object]:
-        """Return the arguments. A function that is defined anew for each call stays equal."""
-        options = {name: getattr(each, "__code__", each) for name, each in self._options.items()}
-        return options | {"validate": self.validate}
+        """Return what must be equal for another callback to go on with this one's average."""
+        settings: dict[str, object] = {"validate": self.validate}
+        for name, value in self._options.items():
+            # A function may be defined anew for each callback, at another address.
+            is_function = callable(value) and not isinstance(value, torch.nn.Module)
+            settings[name] = re.sub(r" at 0x\w+", "", repr(value)) if is_function else value
+        return settings | {"decay": self._options["decay"] is None}
 
     @property
     def _key(self) -> str:
@@ -167,7 +184,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         run = self._find_or_make_run(pl_module)
         _rehearse(trainer, run.ema)
-        run.start_training()
+        run.commit_to_training()
         self._steps = TrainerSteps(average_of(run.ema), optimizers_of(pl_module))
         self._global_step = trainer.global_step
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -68,10 +68,11 @@ def _load_live_weights(model: nn.Module, folder: str) -> None:
     checkpoint.load({_LIVE: live}, path)
 
 
-def _remove_stale_averages(folder: Path) -> None:
+def _remove_stale_averages(folder: Path, step: int) -> None:
     """Clear a checkpoint that is about to be overwritten, or a load would take the old weights."""
-    if checkpoint.latest(folder / _FOLDER):
-        shutil.rmtree(folder / _FOLDER, ignore_errors=True)
+    if (folder / _FOLDER / f"step-{step}").is_dir():
+        with suppress(FileNotFoundError):  # with `save_on_each_node`, another node may be quicker
+            shutil.rmtree(folder / _FOLDER)
 
 
 def _step_of(folder: str) -> int:
@@ -194,7 +195,7 @@ class EMATrainerMixin:
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As the trainer's own. If it has trained before, it takes the live weights up again."""
         # Here, and not in a callback, since the trainer loads any checkpoint before it calls those.
-        if (run := self._run_of_the_model) and self._trainer.model_init is None:
+        if run := self._run_of_the_model:
             run.prepare_to_train(self._on_any_rank)
         self._ema_train_has_left = False
         try:
@@ -234,14 +235,12 @@ class EMATrainerMixin:
         model = unwrap(self._trainer.model)
         if not any(average_of(each).is_for(model) for each in self._emas.values()):
             self._make_averages(model)
-        elif self._ema_run:  # `model_init` may have given the trained model again
-            self._ema_run.prepare_to_train(self._on_any_rank)
         folder, self._ema_resumes_from = self._ema_resumes_from, None
         if folder:
             self._load_averages(folder, is_resume=True)
         self._rehearse()
         if self._ema_run:
-            self._ema_run.start_training()
+            self._ema_run.commit_to_training()
         self._expire_generation_weights()
         self._ema_handles = [
             TrainerSteps(average_of(each), [self._trainer.optimizer])
@@ -268,7 +267,8 @@ class EMATrainerMixin:
     def _make_averages(self, model: nn.Module) -> None:
         if self._reference_options is not None:
             self.reference_ema = make_reference_ema(self._trainer, model, self._reference_options)
-        if self._ema_run:
+        if self._ema_run:  # `model_init` has made a new model, and the old one stays as it was
+            self._ema_run.stop()
             self._ema_run.give_up_waiting_weights()
         self.ema = EMA.from_config(model, self._ema_options)
         self._ema_run = Run(self.ema) if self.ema else None
@@ -321,12 +321,11 @@ class EMATrainerMixin:
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
         self._base._load_from_checkpoint(folder, *args, **kwargs)
+        # `is_in_train` stays set after an exception.
         if self._trainer.is_in_train and not self._ema_train_has_left:
-            if self._ema_run:
-                self._ema_run.start_training()
             _load_live_weights(self._trainer.model, folder)
-        elif self._run_of_the_model:  # users call this themselves, to evaluate a checkpoint
-            self._go_back_to(folder)
+        elif self._run_of_the_model and checkpoint.latest(Path(folder, _FOLDER)):
+            self._go_back_to(folder)  # users call this themselves, to evaluate a checkpoint
 
     def _load_best_model(self) -> None:
         self._base._load_best_model()
@@ -355,7 +354,7 @@ class EMATrainerMixin:
         has_averages = self._emas and not self._stores_the_model_alone
         if not has_averages or (run and not run.can_be_saved(self._on_any_rank)):
             if trainer.args.should_save:
-                _remove_stale_averages(folder)
+                _remove_stale_averages(folder, step)
             self._base._save_checkpoint(model, trial, *args, **kwargs)
             return
         with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):

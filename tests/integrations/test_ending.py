@@ -265,6 +265,31 @@ def test_a_callback_that_the_module_makes_anew_for_each_call_goes_on_with_the_ru
     assert_same(module, fit_test_and_fit(list)[0])
 
 
+def test_a_resume_that_fails_half_way_loses_neither_set_of_weights(tmp_path):
+    module, callback, trainer = fitted(tmp_path)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    stored, final = torch.load(path), whole(module)
+    other = make_module(seed=3).state_dict() | {"unexpected": torch.zeros(1)}
+    other["net.norm.num_batches_tracked"] += 6
+    torch.save(stored | {"state_dict": other, "current_model_state": other}, path)
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        trainer.fit(module, batches(6), ckpt_path=path)
+    assert_same(module, final)
+    callback.restore_live_weights()
+    assert_same(module, stored["current_model_state"])
+
+
+def test_a_replacing_callback_brings_its_own_decay_or_says_that_it_starts_anew(tmp_path):
+    module, first, trainer = fitted(tmp_path)
+    trainer.callbacks, trainer.fit_loop.max_epochs = [second := EMACallback(0.25)], 2
+    trainer.fit(module, batches(6))
+    assert second.ema is first.ema and (second.ema.step, second.ema.last_decay) == (12, 0.25)
+    trainer.callbacks, trainer.fit_loop.max_epochs = [third := EMACallback(update_every=2)], 3
+    with pytest.warns(EMAWarning, match="replaced one with other settings"):
+        trainer.fit(module, batches(6))
+    assert third.ema.step == 6
+
+
 def test_an_average_that_is_not_validated_outlasts_a_weights_only_checkpoint(tmp_path):
     module, other = make_module(), EMACallback(0.9, validate=False)
     (trainer := make_trainer(tmp_path, EMACallback(0.5), other)).fit(module, batches(6))
@@ -462,6 +487,9 @@ def test_a_mistyped_path_changes_nothing_and_model_init_may_give_the_trained_mod
     final = whole(model)
     with pytest.raises(ValueError, match="valid checkpoint"):
         trainer.train(resume_from_checkpoint=f"{tmp_path}/absent")
+    assert_same(model, final)
+    trainer.save_model(tmp_path / "final")
+    trainer._load_from_checkpoint(f"{tmp_path}/final")
     assert_same(model, final)
 
     def note_what_is_evaluated(*_, **__):

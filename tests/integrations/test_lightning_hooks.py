@@ -171,7 +171,7 @@ def test_a_resume_starts_from_the_weights_that_it_would_have_with_no_callback(
 def test_an_edit_is_reported_and_an_evaluation_gets_the_edited_average(tmp_path):
     fit(tmp_path, with_hooks(0), EMACallback(0.5))
     tested, path = with_hooks(1, load=permute), tmp_path / "step=3.ckpt"
-    with pytest.warns(EMAWarning, match=f"dropped or changed {GATE}, so their averages start anew"):
+    with pytest.warns(EMAWarning, match=f"{GATE}, or a hook has dropped or changed"):
         make_trainer(tmp_path, EMACallback(0.5)).test(tested, batches(1), path, verbose=False)
     assert_same(tested, type(tested).load_from_checkpoint(path))
 
@@ -260,6 +260,49 @@ def test_release_0_2_stored_live_weights_as_the_model_if_the_hook_took_them_from
     torch.save(stored | {"state_dict": stored["current_model_state"]}, path)
     make_trainer(tmp_path, EMACallback(0.5)).test(tested := with_hooks(1), batches(1), path)
     assert_same(tested, first)
+
+
+def test_an_evaluation_gets_what_a_save_hook_has_made_of_the_average(tmp_path):
+    fit(tmp_path, with_hooks(0, save=permute), EMACallback(0.5))
+    tested, path = with_hooks(1), tmp_path / "step=3.ckpt"
+    make_trainer(tmp_path, EMACallback(0.5)).test(tested, batches(1), path, verbose=False)
+    assert_same(tested, torch.load(path)["state_dict"])
+
+
+def test_a_module_whose_state_dict_has_other_keys_than_its_tensors(tmp_path):
+    def delegating(seed):
+        module = with_hooks(seed)
+        module.state_dict, module.load_state_dict = (
+            module.net.state_dict,
+            module.net.load_state_dict,
+        )
+        return module
+
+    first, second, third = (EMACallback(0.5) for _ in range(3))
+    unbroken = fit(tmp_path, delegating(0), first, epochs=2)
+    resumed = fit(tmp_path, delegating(1), second, epochs=2, ckpt_path=tmp_path / "step=3.ckpt")
+    make_trainer(tmp_path, third).test(tested := delegating(2), batches(1), last(tmp_path))
+    for _ in ("the averages", "the live weights"):
+        assert_same(resumed, unbroken)
+        assert_same(tested, unbroken)
+        for callback in (first, second, third):
+            callback.restore_live_weights()
+
+
+def test_lazy_and_sparse_tensors_pass_through_the_hooks(tmp_path):
+    def mixed(seed):
+        module = with_hooks(seed)
+        module.lazy = nn.LazyLinear(2)
+        module.register_buffer("sparse", torch.eye(3).mul(seed + 1).to_sparse())
+        module.on_train_start = lambda: None
+        return module
+
+    (first := mixed(0)).lazy(torch.ones(3))
+    fit(tmp_path, first, saved := EMACallback(0.5))
+    trainer = make_trainer(tmp_path, loaded := EMACallback(0.5))
+    trainer.test(second := mixed(1), batches(1), last(tmp_path), weights_only=False)
+    assert_same(loaded.ema.weights(), saved.ema.weights())
+    assert torch.equal(second.sparse.to_dense(), torch.eye(3))
 
 
 def test_a_layer_that_was_renamed_and_one_that_has_grown_since_the_save(tmp_path):

@@ -6,7 +6,7 @@ See [Note: checkpoint hooks].
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from ..._core.average.average import Average
 from ..._core.average.holder import average_of
 from ..._core.average.loading import plan_state
 from ..._core.model.scan import Entry, Scan
-from ..._core.torch import comparing, dtensor
+from ..._core.torch import aliasing, comparing, dtensor, version_counters
 from ..._core.torch.module_internals import without_wrappers
 from ..._storage import filesystem
 from ..._weights import load_weights, other_libraries
@@ -33,7 +33,7 @@ from ...checkpoint._items.average_item import AverageItem
 from ...checkpoint._items.plan import LoadPlan
 from ...errors import warn
 from .._run import Run
-from .._waiting_weights import host_copies
+from .._waiting_weights import host_copies, write_into
 from . import connector
 from .origins import Origins, StateDict, find_origins, follow_names, has_same_values, with_copies
 from .strategies import (
@@ -69,6 +69,7 @@ class _Loaded(NamedTuple):
     """What a load through the module's hook has written. These are the model's own names."""
 
     as_stored: set[str]
+    not_live: set[str]  # those of `as_stored` whose values may not be the stored live weights
     edited: set[str]  # the checkpoint has these, and the hook has given them other values
 
 
@@ -133,12 +134,17 @@ class _Load(ABC):
     def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
         loaded = self.load_through_hook()
         runs, scan = get_runs(), Scan(self.module)
-        edited = host_copies(_entries_named(scan, loaded.edited))
+        edited = host_copies(
+            [e for e in _entries_named(scan, loaded.edited) if _is_plain(e.tensor)]
+        )
         final = {}
-        is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
-        if self.keeps_state_dict and is_as_it_stood:
+        if self.keeps_state_dict:
+            # In the middle of training, a live weight in "state_dict" is no choice of the user's:
+            # release 0.2 stored that if a hook had read the module. The average takes its place.
+            is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
+            kept = loaded.as_stored if is_as_it_stood else loaded.not_live
             averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
-            final = host_copies(_entries_named(scan, loaded.as_stored & averaged))
+            final = host_copies(_entries_named(scan, kept & averaged))
         for run in runs.values():
             run.give_up_waiting_weights()
         self.load_remaining_live_weights()
@@ -162,8 +168,8 @@ class _Load(ABC):
                     anew.append(entry.name)
             if anew:
                 warn(
-                    f"A checkpoint hook has dropped or changed {listing(anew)}, so their averages "
-                    "start anew from the weights that the module has now."
+                    f"The checkpoint lacks {listing(anew)}, or a hook has dropped or changed them. "
+                    "Their averages start anew from the weights that the module has now."
                 )
         elif self.is_fit:
             path = self.trainer.ckpt_path
@@ -189,14 +195,25 @@ class _Load(ABC):
     def _load_again(self, edited: Mapping[str, Tensor]) -> None:
         """Write the hook's edits over all later loads. An edited teacher becomes the average."""
         if edited:
-            keys = [key for key in self.module.state_dict() if without_wrappers(key) in edited]
-            values = {key: edited[without_wrappers(key)] for key in keys}
-            # Not the module's own method, which may count on a whole state dict.
-            nn.Module.load_state_dict(self.module, values, strict=False)
+            scan = Scan(self.module)
+            write_into(scan, edited)
+            # That is how an average notices that its teacher was filled in place.
+            version_counters.count_write(scan.by_name[name].tensor for name in edited)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Tell a tensor that could be averaged from a sparse or quantized one."""
+    return aliasing.view_of(tensor) is not None
 
 
 def _entries_named(scan: Scan, names: set[str]) -> list[Entry]:
     return [entry for entry in scan.entries if not names.isdisjoint(entry.names)]
+
+
+def _names_by_key(module: nn.Module) -> dict[str, str]:
+    """Return the name of the tensor under each key of the state dict, which hooks may rename."""
+    entries = Scan(module).entries_by_key(module.state_dict())
+    return {key: entry.name for key, entry in entries.items() if entry}
 
 
 class _WholeLoad(_Load):
@@ -209,10 +226,11 @@ class _WholeLoad(_Load):
         self._loaded: StateDict = {}  # the value for each of the module's own keys
         self._origins: Origins = {}  # for such a key, its key among the live weights
         self._remaining_live: dict[str, Any] = {}
+        self._names = _names_by_key(self.module)
 
     def _shadows(self) -> list[StateDict]:
         """Return each stored average under the keys of the live weights."""
-        names = {key: without_wrappers(key) for key in self._live}
+        names = {key: self._names.get(key, without_wrappers(key)) for key in self._live}
         shadows = [state["shadow"] for state in self._stored_averages().values()]
         return [{k: each[n] for k, n in names.items() if n in each} for each in shadows]
 
@@ -238,7 +256,7 @@ class _WholeLoad(_Load):
         given: Any = copy(self._state_dict)
         given.update({key: self._live[key] for key in live_keys})
         # The hook may change tensors in place, so it gets clones to compare with the originals.
-        for_hook = with_copies(given, Tensor.clone, lambda _: self.has_hook)
+        for_hook = with_copies(given, Tensor.clone, _is_plain) if self.has_hook else given
         if "state_dict" in self.checkpoint:
             self.checkpoint["state_dict"] = copy(for_hook)
         connector.restore_model(self.trainer)
@@ -247,11 +265,23 @@ class _WholeLoad(_Load):
         after_hook = self.checkpoint["state_dict"]
         self._loaded = {k: after_hook.get(k, own) for k, own in self.module.state_dict().items()}
         self._origins = self._find_origins(given, live_keys, for_hook)
-        as_stored = set(map(without_wrappers, self._origins))
+        self._names = _names_by_key(self.module)  # the hook may have changed the module
+        not_live = [key for key in self._origins if not self._has_its_live_value(key)]
         edited = filter(self._is_edited, after_hook.keys() & self._loaded.keys())
-        result = _Loaded(as_stored, set(map(without_wrappers, edited)))
-        self._remaining_live = self._find_remaining_live()
-        return result
+        loaded = _Loaded(*map(self._names_of, (self._origins, not_live, edited)))
+
+        self._origins |= {key: key for key in self._keys_stored_otherwise()}
+        for key, origin in self._origins.items():
+            if not self._has_its_live_value(key):
+                self._remaining_live[key] = self._live[origin]
+        return loaded
+
+    def _names_of(self, keys: Iterable[str]) -> set[str]:
+        return {self._names[key] for key in keys if key in self._names}
+
+    def _has_its_live_value(self, key: str) -> bool:
+        live = self._live[self._origins[key]]
+        return not isinstance(live, Tensor) or has_same_values(self._loaded[key], live)
 
     def _find_origins(self, given: StateDict, live_keys: set[str], for_hook: StateDict) -> Origins:
         """Find the live weight that belongs to each loaded value."""
@@ -271,28 +301,31 @@ class _WholeLoad(_Load):
         if key not in self._state_dict:
             return False
         origin = self._origins.get(key)
-        is_a_copy_of_another = origin != key and self._origins.get(str(origin)) == origin
-        return origin is None or is_a_copy_of_another
+        if origin is None:
+            return True
+        is_a_copy_of_another = origin != key and self._origins.get(origin) == origin
+        return is_a_copy_of_another
 
-    def _find_remaining_live(self) -> dict[str, Any]:
-        remaining = {}
-        for key, origin in self._origins.items():
-            live = self._live[origin]
-            if isinstance(live, Tensor) and not has_same_values(self._loaded[key], live):
-                remaining[key] = live
-        # The hook never saw a live weight that "state_dict" lacks, and so did not mean to drop it.
-        after_hook = self.checkpoint["state_dict"]
-        seen = {*self._state_dict, *after_hook, *self._origins, *self._origins.values()}
-        for key in (self._live.keys() & self._loaded.keys()) - seen:
-            remaining[key], self._origins[key] = self._live[key], key
-        return remaining
+    def _keys_stored_otherwise(self) -> set[str]:
+        """Return the keys of live weights that "state_dict" lacks, and that are yet to be loaded.
+
+        `on_save_checkpoint` has moved or rewritten them, or release 0.2 has kept them though that
+        hook dropped them. For those that are not averaged, what the other hook gives is as good.
+        """
+        keys = (self._live.keys() & self._loaded.keys()) - self._state_dict.keys()
+        keys -= {*self._origins, *self._origins.values()}
+        averaged = {key for shadow in self._shadows() for key in shadow}
+        return {key for key in keys if key in averaged or key not in self.checkpoint["state_dict"]}
 
     def load_remaining_live_weights(self) -> None:
-        if self._remaining_live:
-            state = self.module.state_dict()
-            state.update(self._remaining_live)
-            # Not the module's own method, which may expect the keys that its hooks store.
-            nn.Module.load_state_dict(self.module, state, strict=False)
+        remaining = self._remaining_live
+        if remaining.keys() <= self._names.keys():
+            # Not through `load_state_dict`, which may expect the keys that a hook has stored.
+            write_into(Scan(self.module), {self._names[k]: v for k, v in remaining.items()})
+        else:  # a state-dict hook computes some of the values, and only a load can undo that
+            own = self.module.state_dict()
+            own.update(remaining)
+            self.module.load_state_dict(own, strict=False)
 
     def stored_average(self, key: str) -> Mapping[str, Any]:
         state = self.stored[key]
@@ -340,7 +373,8 @@ class _ModelParallelLoad(_Load):
         after = self._fingerprints() if self.has_hook else {}
         edited_here = sorted(name for name, _ in after.items() - before.items())
         edited = {name for _, names in self.ranks.distinct(edited_here) for name in names}
-        return _Loaded({entry.name for entry in self._persistent_entries()} - edited, edited)
+        as_stored = {entry.name for entry in self._persistent_entries()} - edited
+        return _Loaded(as_stored, not_live=as_stored, edited=edited)
 
     def _persistent_entries(self) -> list[Entry]:
         return [entry for entry in Scan(self.module).entries if entry.persistent]
