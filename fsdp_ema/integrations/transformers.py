@@ -1,8 +1,7 @@
 """The average in the trainers of transformers and TRL."""
 
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,14 +12,9 @@ import torch
 from torch import nn
 
 from .. import checkpoint
-from .._comm import collective
 from .._core.average.holder import average_of
 from .._core.hooks.trainer_steps import TrainerSteps
-from .._core.model.scan import Scan, unwrap
-from .._export.averaged_state import ExportOptions, ModelValues
-from .._export.export import Export
-from .._export.huggingface import adapters, model_info
-from .._export.source import specs_of
+from .._core.model.scan import unwrap
 from .._process.random_state import same_random_state
 from ..checkpoint._format.reader import Reader
 from ..config import parse
@@ -33,65 +27,22 @@ from ._trl_reference import make_reference_ema, prepare_reference
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
 
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from ._transformers_files import (
+    FOLDER,
+    LIVE,
+    export_as_it_stands,
+    live_weights,
+    load_live_weights,
+    remove_stale_averages,
+    saves_whole_weights,
+    step_of,
+)
+
 __all__ = ["EMATrainer", "EMATrainerMixin"]
-
-_FOLDER = "ema"
-# The key of the live weights in that folder. The trainer's own files may hold the average.
-_LIVE = "model"
-
-
-def _live_weights(ema: EMA) -> object:
-    """The model; or of a model with an adapter, all but the frozen base."""
-    average = average_of(ema)
-    scan = average.scan()
-    if not model_info.has_adapter(scan.parts[0]):
-        return scan.parts[0]
-    state = scan.state_dict()
-    in_adapter = adapters.adapter_keys(scan.parts[0], specs_of(state), average.tensors)
-    return {
-        key: value for key, value in state.items() if key in in_adapter or key in average.tensors
-    }
-
-
-def _load_live_weights(model: nn.Module, folder: str) -> None:
-    path = checkpoint.latest(Path(folder, _FOLDER))
-    if path is None or not (reader := Reader(path)).has(_LIVE):
-        return  # the trainer's own files are the live weights
-    live: object = unwrap(model)
-    if _LIVE not in reader.models.sources:
-        saved = reader.under(_LIVE)
-        live = {key: value for key, value in Scan(model).state_dict().items() if key in saved}
-    checkpoint.load({_LIVE: live}, path)
-
-
-def _remove_stale_averages(folder: Path, step: int) -> None:
-    """Clear a checkpoint that is about to be overwritten, or a load would take the old weights."""
-    if (folder / _FOLDER / f"step-{step}").is_dir():
-        with suppress(FileNotFoundError):  # with `save_on_each_node`, another node may be quicker
-            shutil.rmtree(folder / _FOLDER)
-
-
-def _step_of(folder: str) -> int:
-    return TrainerState.load_from_json(str(Path(folder, "trainer_state.json"))).global_step
-
-
-def _saves_whole_weights(trainer: Any) -> bool:
-    return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
-
-
-def _export_as_it_stands(model: nn.Module, folder: str, ema: EMA) -> None:
-    """Collective. Write the weights that the model holds as a folder for `from_pretrained`."""
-    with collective.call("Trainer.save_model", None) as ranks:
-        scan = ranks.together(lambda: Scan(model), f"export to {folder}")
-        values = ModelValues(
-            scan, {}, averaged=average_of(ema).tensors.keys() & scan.by_name.keys()
-        )
-        options = ExportOptions(dtype=None, tracked_only=False, transform=None)
-        Export(ranks, values, folder, "5GB", options).write(ranks)
 
 
 class _TrainingHooks(TrainerCallback):
@@ -298,7 +249,7 @@ class EMATrainerMixin:
     # Checkpoints
 
     def _load_averages(self, folder: str, is_resume: bool) -> None:
-        path = checkpoint.latest(Path(folder, _FOLDER))
+        path = checkpoint.latest(Path(folder, FOLDER))
         saved = Reader(path).top_keys() if path else []
         state = {key: ema for key, ema in self._emas.items() if key in saved}
         if path and state:
@@ -311,7 +262,7 @@ class EMATrainerMixin:
                 warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
         if self._ema_run and "ema" not in state:
             if is_the_model_alone:
-                self._ema_run.take_model_as_average(_step_of(folder))
+                self._ema_run.take_model_as_average(step_of(folder))
             else:
                 self._ema_run.ema.reset(self._trainer.state.global_step)
 
@@ -323,8 +274,8 @@ class EMATrainerMixin:
         self._base._load_from_checkpoint(folder, *args, **kwargs)
         # `is_in_train` stays set after an exception.
         if self._trainer.is_in_train and not self._ema_train_has_left:
-            _load_live_weights(self._trainer.model, folder)
-        elif self._run_of_the_model and checkpoint.latest(Path(folder, _FOLDER)):
+            load_live_weights(self._trainer.model, folder)
+        elif self._run_of_the_model and checkpoint.latest(Path(folder, FOLDER)):
             self._go_back_to(folder)  # users call this themselves, to evaluate a checkpoint
 
     def _load_best_model(self) -> None:
@@ -337,14 +288,14 @@ class EMATrainerMixin:
         run = self._run_of_the_model
         if run:
             run.give_up_waiting_weights()
-        _load_live_weights(self._trainer.model, folder)
+        load_live_weights(self._trainer.model, folder)
         self._load_averages(folder, is_resume=False)
         if run and run.has_ended:
             run.write_final([self._trainer.optimizer])
         self._expire_generation_weights()
 
     def _state_to_save(self) -> dict[str, object]:
-        live = {_LIVE: _live_weights(self.ema)} if self.ema else {}
+        live = {LIVE: live_weights(self.ema)} if self.ema else {}
         return self._emas | live
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -354,12 +305,12 @@ class EMATrainerMixin:
         has_averages = self._emas and not self._stores_the_model_alone
         if not has_averages or (run and not run.can_be_saved(self._on_any_rank)):
             if trainer.args.should_save:
-                _remove_stale_averages(folder, step)
+                remove_stale_averages(folder, step)
             self._base._save_checkpoint(model, trial, *args, **kwargs)
             return
         with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
             # First, so that a checkpoint which the trainer finishes always has its average.
-            checkpoint.save(self._state_to_save(), folder / _FOLDER, step=step)
+            checkpoint.save(self._state_to_save(), folder / FOLDER, step=step)
             self._ema_in_checkpoint = True
             try:
                 self._base._save_checkpoint(model, trial, *args, **kwargs)
@@ -373,14 +324,14 @@ class EMATrainerMixin:
             if run and not self._ema_in_checkpoint:
                 if run is self._run_of_the_model:
                     run.warn_if_final_is_mostly_the_start()
-                if trainer.is_fsdp_enabled and not _saves_whole_weights(trainer):
+                if trainer.is_fsdp_enabled and not saves_whole_weights(trainer):
                     self._export(run.ema, output_dir or trainer.args.output_dir)
             self._base.save_model(output_dir, *args, **kwargs)
 
     def _export(self, ema: EMA, folder: str) -> None:
         """With sharded state dicts, the trainer's own `save_model` writes nothing at all."""
         trainer = self._trainer
-        _export_as_it_stands(trainer.model, folder, ema)
+        export_as_it_stands(trainer.model, folder, ema)
         tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         if trainer.args.should_save and tokenizer:
             tokenizer.save_pretrained(folder)

@@ -1,0 +1,174 @@
+"""`Load`: the steps of loading a Lightning checkpoint that all strategies share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._base.messages import listing
+from ..._comm.ranks import Ranks
+from ..._core.average.average import Average
+from ..._core.average.holder import average_of
+from ..._core.average.loading import plan_state
+from ..._core.model.scan import Entry, Scan
+from ..._core.torch import aliasing, version_counters
+from ..._weights import load_weights, other_libraries
+from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
+from ...errors import warn
+from .._run import Run
+from .._waiting_weights import host_copies, write_into
+from . import connector
+from .origins import StateDict
+from .strategies import (
+    AFTER_TRAINING_KEY,
+    AVERAGE_KEY,
+    LIVE_KEY,
+    optimizers_of,
+)
+
+LOADING = "load the average from ckpt_path"
+
+
+class Loaded(NamedTuple):
+    """What a load through the module's hook has written. These are the model's own names."""
+
+    as_stored: set[str]
+    not_live: set[str]  # those of `as_stored` whose values may not be the stored live weights
+    edited: set[str]  # the checkpoint has these, and the hook has given them other values
+
+
+class Load(ABC):
+    """The steps of a load. A subclass has those that depend on the strategy.
+
+    Attributes:
+        keeps_state_dict: Whether the module is to end up with the checkpoint's own "state_dict". If
+            so, the module's hook gets that, and otherwise it gets the live weights.
+    """
+
+    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+        self.trainer, self.ranks, self.module = trainer, ranks, trainer.lightning_module
+        self.checkpoint = connector.checkpoint_being_loaded(trainer)
+        self.is_fit = trainer.state.fn == "fit"
+        # A hook may remove or replace any entry.
+        self.stored = dict(self.checkpoint)
+        hook_is_defined_in = str(self.module.on_load_checkpoint.__module__)
+        self.has_hook = not hook_is_defined_in.endswith(
+            ("pytorch.core.hooks", "lightning.core.hooks")
+        )
+        self.is_from_weight_averaging = LIVE_KEY in self.stored and not self._stored_averages()
+        state_dict_is_final = self.has_live_weights() or MODEL_IS_AVERAGE in self.stored
+        self.keeps_state_dict = validates and not self.is_fit and state_dict_is_final
+
+    def _stored_averages(self) -> dict[str, Any]:
+        return {
+            key: state
+            for key, state in self.stored.items()
+            if str(key).startswith(AVERAGE_KEY) and isinstance(state, Mapping)
+        }
+
+    def has_live_weights(self) -> bool:
+        return LIVE_KEY in self.stored
+
+    @abstractmethod
+    def load_through_hook(self) -> Loaded:
+        """Run the module's hook, and load the weights that it leaves."""
+
+    @abstractmethod
+    def load_remaining_live_weights(self) -> None:
+        """Load the live weights that the hook did not get."""
+
+    @abstractmethod
+    def weight_averagings_average(self) -> StateDict:
+        """Return the average that Lightning's own callback has stored as the model."""
+
+    def load_our_average(self, key: str, average: Average) -> bool:
+        """Load the average under `key`, and tell whether the checkpoint has one."""
+        if key not in self.stored:
+            return False
+
+        def plan() -> Callable[[], None]:
+            return plan_state(average, self.stored_average(key), reset_missing=True)
+
+        self.ranks.together(plan, LOADING)()
+        return True
+
+    def stored_average(self, key: str) -> Mapping[str, Any]:
+        return self.stored[key]
+
+    def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
+        loaded = self.load_through_hook()
+        runs, scan = get_runs(), Scan(self.module)
+        edited = host_copies([e for e in _entries_named(scan, loaded.edited) if is_plain(e.tensor)])
+        final = {}
+        if self.keeps_state_dict:
+            # In the middle of training, a live weight in "state_dict" is no choice of the user's:
+            # release 0.2 stored that if a hook had read the module. The average takes its place.
+            is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
+            kept = loaded.as_stored if is_as_it_stood else loaded.not_live
+            averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
+            final = host_copies(_entries_named(scan, kept & averaged))
+        for run in runs.values():
+            run.give_up_waiting_weights()
+        self.load_remaining_live_weights()
+        for key, run in runs.items():
+            self._load_average(key, run, loaded.as_stored, edited.keys())
+        self._load_again(edited)
+        if not self.is_fit:
+            for run in runs.values():
+                run.write_final(optimizers_of(self.module), final)
+
+    def _load_average(
+        self, key: str, run: Run, as_stored: set[str], edited: Collection[str]
+    ) -> None:
+        average, step = average_of(run.ema), self.stored.get("global_step", 0)
+        if self.load_our_average(key, average) or self._load_foreign_average(average, step):
+            if edited:
+                average.restart(edited)
+            anew = []
+            for entry in average.entries_that_follow_the_model():
+                if entry.name in edited or as_stored.isdisjoint(entry.names):
+                    anew.append(entry.name)
+            if anew:
+                warn(
+                    f"The checkpoint lacks {listing(anew)}, or a hook has dropped or changed them. "
+                    "Their averages start anew from the weights that the module has now."
+                )
+        elif self.is_fit:
+            path = self.trainer.ckpt_path
+            warn(f"{path} holds no average, so it starts from the loaded weights.")
+            average.reset(step, from_loaded_teacher=True)
+        elif not run.ema.validation:
+            pass  # the evaluation has no use for this average, which may be in no checkpoint
+        elif MODEL_IS_AVERAGE in self.stored:
+            run.take_model_as_average(step)
+        else:
+            average.reset(step, from_loaded_teacher=True)
+
+    def _load_foreign_average(self, average: Average, step: int) -> bool:
+        """Load another callback's average, and tell whether the checkpoint has one."""
+        if self.is_from_weight_averaging:
+            theirs: object = self.weight_averagings_average()
+        else:
+            theirs = other_libraries.of_a_lightning_callback(self.stored)
+        if theirs:
+            self.ranks.together(partial(load_weights.plan_load, average, theirs, step), LOADING)()
+        return bool(theirs)
+
+    def _load_again(self, edited: Mapping[str, Tensor]) -> None:
+        """Write the hook's edits over all later loads. An edited teacher becomes the average."""
+        if edited:
+            scan = Scan(self.module)
+            write_into(scan, edited)
+            # That is how an average notices that its teacher was filled in place.
+            version_counters.count_write(scan.by_name[name].tensor for name in edited)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Tell a tensor that could be averaged from a sparse or quantized one."""
+    return aliasing.view_of(tensor) is not None
+
+
+def _entries_named(scan: Scan, names: set[str]) -> list[Entry]:
+    return [entry for entry in scan.entries if not names.isdisjoint(entry.names)]

@@ -1,0 +1,74 @@
+"""What the transformers trainer writes and reads beside the files of transformers itself."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import TrainerState
+
+from .. import checkpoint
+from .._comm import collective
+from .._core.average.holder import average_of
+from .._core.model.scan import Scan, unwrap
+from .._export.averaged_state import ExportOptions, ModelValues
+from .._export.export import Export
+from .._export.huggingface import adapters, model_info
+from .._export.source import specs_of
+from ..checkpoint._format.reader import Reader
+from ..ema import EMA
+
+FOLDER = "ema"
+# The key of the live weights in that folder. The trainer's own files may hold the average.
+LIVE = "model"
+
+
+def live_weights(ema: EMA) -> object:
+    """The model; or of a model with an adapter, all but the frozen base."""
+    average = average_of(ema)
+    scan = average.scan()
+    if not model_info.has_adapter(scan.parts[0]):
+        return scan.parts[0]
+    state = scan.state_dict()
+    in_adapter = adapters.adapter_keys(scan.parts[0], specs_of(state), average.tensors)
+    return {
+        key: value for key, value in state.items() if key in in_adapter or key in average.tensors
+    }
+
+
+def load_live_weights(model: nn.Module, folder: str) -> None:
+    path = checkpoint.latest(Path(folder, FOLDER))
+    if path is None or not (reader := Reader(path)).has(LIVE):
+        return  # the trainer's own files are the live weights
+    live: object = unwrap(model)
+    if LIVE not in reader.models.sources:
+        saved = reader.under(LIVE)
+        live = {key: value for key, value in Scan(model).state_dict().items() if key in saved}
+    checkpoint.load({LIVE: live}, path)
+
+
+def remove_stale_averages(folder: Path, step: int) -> None:
+    """Clear a checkpoint that is about to be overwritten, or a load would take the old weights."""
+    if (folder / FOLDER / f"step-{step}").is_dir():
+        with suppress(FileNotFoundError):  # with `save_on_each_node`, another node may be quicker
+            shutil.rmtree(folder / FOLDER)
+
+
+def step_of(folder: str) -> int:
+    return TrainerState.load_from_json(str(Path(folder, "trainer_state.json"))).global_step
+
+
+def saves_whole_weights(trainer: Any) -> bool:
+    return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+
+
+def export_as_it_stands(model: nn.Module, folder: str, ema: EMA) -> None:
+    """Collective. Write the weights that the model holds as a folder for `from_pretrained`."""
+    with collective.call("Trainer.save_model", None) as ranks:
+        scan = ranks.together(lambda: Scan(model), f"export to {folder}")
+        values = ModelValues(
+            scan, {}, averaged=average_of(ema).tensors.keys() & scan.by_name.keys()
+        )
+        options = ExportOptions(dtype=None, tracked_only=False, transform=None)
+        Export(ranks, values, folder, "5GB", options).write(ranks)
