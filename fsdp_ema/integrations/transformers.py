@@ -149,6 +149,7 @@ class EMATrainerMixin:
         if run := self._run_of_the_model:
             run.prepare_to_train(self._on_any_rank)
         self._ema_train_has_left = False
+        self._ema_resumes_from = None  # an earlier call may have failed in the middle of a resume
         try:
             return self._base.train(*args, **kwargs)
         finally:
@@ -254,9 +255,9 @@ class EMATrainerMixin:
         state = {key: ema for key, ema in self._emas.items() if key in saved}
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
-        is_the_model_alone = (
-            self._stores_the_model_alone or not Path(folder, SCHEDULER_NAME).exists()
-        )
+        # An overwritten checkpoint may still have the scheduler of the run before.
+        has_no_scheduler = not Path(folder, SCHEDULER_NAME).exists()
+        is_the_model_alone = has_no_scheduler or self._stores_the_model_alone
         if is_resume or not is_the_model_alone:
             for key in self._emas.keys() - state.keys():
                 warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")

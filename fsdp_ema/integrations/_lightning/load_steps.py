@@ -29,6 +29,7 @@ from .strategies import (
 )
 
 LOADING = "load the average from ckpt_path"
+_LIGHTNINGS_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
 
 
 class Loaded(NamedTuple):
@@ -53,10 +54,7 @@ class Load(ABC):
         self.is_fit = trainer.state.fn == "fit"
         # A hook may remove or replace any entry.
         self.stored = dict(self.checkpoint)
-        hook_is_defined_in = str(self.module.on_load_checkpoint.__module__)
-        self.has_hook = not hook_is_defined_in.endswith(
-            ("pytorch.core.hooks", "lightning.core.hooks")
-        )
+        self.has_hook = self.module.on_load_checkpoint.__module__ not in _LIGHTNINGS_HOOKS
         self.is_from_weight_averaging = LIVE_KEY in self.stored and not self._stored_averages()
         state_dict_is_final = self.has_live_weights() or MODEL_IS_AVERAGE in self.stored
         self.keeps_state_dict = validates and not self.is_fit and state_dict_is_final
@@ -100,15 +98,9 @@ class Load(ABC):
     def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
         loaded = self.load_through_hook()
         runs, scan = get_runs(), Scan(self.module)
-        edited = host_copies([e for e in _entries_named(scan, loaded.edited) if is_plain(e.tensor)])
-        final = {}
-        if self.keeps_state_dict:
-            # In the middle of training, a live weight in "state_dict" is no choice of the user's:
-            # release 0.2 stored that if a hook had read the module. The average takes its place.
-            is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
-            kept = loaded.as_stored if is_as_it_stood else loaded.not_live
-            averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
-            final = host_copies(_entries_named(scan, kept & averaged))
+        edited_entries = _entries_named(scan, loaded.edited)
+        edited = host_copies([entry for entry in edited_entries if is_plain(entry.tensor)])
+        final = self._copy_final_weights(scan, loaded, runs) if self.keeps_state_dict else {}
         for run in runs.values():
             run.give_up_waiting_weights()
         self.load_remaining_live_weights()
@@ -118,6 +110,17 @@ class Load(ABC):
         if not self.is_fit:
             for run in runs.values():
                 run.write_final(optimizers_of(self.module), final)
+
+    def _copy_final_weights(
+        self, scan: Scan, loaded: Loaded, runs: Mapping[str, Run]
+    ) -> dict[str, Tensor]:
+        """Return the loaded weights that the module is to get back, in place of the average."""
+        # In the middle of training, a live weight in "state_dict" is no choice of the user's:
+        # release 0.2 stored that if a hook had read the module. The average takes its place.
+        is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
+        kept = loaded.as_stored if is_as_it_stood else loaded.not_live
+        averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
+        return host_copies(_entries_named(scan, kept & averaged))
 
     def _load_average(
         self, key: str, run: Run, as_stored: set[str], edited: Collection[str]
