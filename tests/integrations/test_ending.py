@@ -22,7 +22,7 @@ from fsdp_ema.integrations.lightning import EMACallback
 from fsdp_ema.integrations.transformers import EMATrainer
 from huggingface import as_launched, llama, logits
 from lightning_runs import batches, make_module, make_trainer
-from models import Net, follow, outputs, whole
+from models import Net, follow, outputs, train, whole
 from ranks import on_ranks, rank
 from reference import assert_close, assert_same, pick
 from transformers_runs import DATA, Follow, arguments, opened, partly_trained, start
@@ -103,6 +103,21 @@ def test_showing_the_live_weights_in_a_cast_model_does_not_round_them():
     model.float()
     run.restore_live_weights()
     assert_same(model, live)
+
+
+def test_a_schedule_free_optimizer_gets_its_modes_back_when_the_users_own_loop_steps_it():
+    from schedulefree import AdamWScheduleFree
+
+    ema = EMA(model := Net(), 0.5)
+    (optimizer := AdamWScheduleFree(model.parameters())).train()
+    train(model, optimizer, range(4), ema.update)
+    optimizer.eval()
+    Run(ema).write_final([optimizer])
+    optimizer.train()
+    assert not optimizer.param_groups[0]["train_mode"]
+    train(model, optimizer, range(1))  # which would raise in eval mode
+    optimizer.eval()
+    assert not optimizer.param_groups[0]["train_mode"]
 
 
 # Lightning
