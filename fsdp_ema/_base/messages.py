@@ -1,5 +1,6 @@
 """The wording that error messages share: lists of names, spelling hints and causes."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -11,6 +12,11 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     names = list(names)
     shown = ", ".join(map(format, names[:most])) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def stable_repr(value: object) -> str:
+    """Return `repr(value)` without memory addresses, which differ in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def guess(word: object, known: Iterable[str]) -> str:

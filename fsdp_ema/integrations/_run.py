@@ -72,7 +72,7 @@ class Run:
 
     @property
     def has_two_sets(self) -> bool:
-        """Whether the final weights are other tensors than the live ones."""
+        """Whether the run keeps live weights apart from the final ones."""
         return self._waiting is not None if self.has_ended else bool(self.ema.validation)
 
     @property
@@ -139,7 +139,10 @@ class Run:
         return undo
 
     def _has_changed(self, on_any_rank: OnAnyRank) -> bool:
-        """Collective, also where no weights wait: one rank alone may have restored its own."""
+        """Collective. Tell whether any rank's model has changed since training ended.
+
+        A rank with no waiting weights takes part too, since it alone may have restored its own.
+        """
         return on_any_rank(self._waiting is not None and self._waiting.model_has_changed())
 
     def _end_as_it_stands(self, waiting: WaitingWeights | None) -> None:

@@ -63,7 +63,7 @@ def _without_rounding(now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -
 
 
 class WaitingWeights:
-    """Writes `final` into the model, and keeps the values that it replaces.
+    """A trained model's live weights, on the host. Making one writes `final` into the model.
 
     Args:
         parts: The model.
@@ -93,7 +93,9 @@ class WaitingWeights:
 
     def obstacle(self) -> str | None:
         """Say why the live weights cannot go into the model now, or return None if they can."""
-        scan = Scan(self._parts)
+        return self._obstacle_in(Scan(self._parts))
+
+    def _obstacle_in(self, scan: Scan) -> str | None:
         if swap.over(scan.modules):
             return "an average is applied to the model. Leave apply_to_model(), or call restore()."
         return self._misfit(scan)
@@ -106,13 +108,12 @@ class WaitingWeights:
                 "Make such changes on a copy of the model, or take the live weights from a "
                 "checkpoint."
             )
-        owners = {owner for name in self._on_host for owner in scan.by_name[name].owners}
-        for layer in adapters.merged_layers(scan.modules):
-            if not owners.isdisjoint(layer.modules()):
-                return (
-                    "a peft adapter is merged into the base weights, which would not change with "
-                    "it. Call unmerge_adapter() first."
-                )
+        owner_ids = {id(owner) for name in self._on_host for owner in scan.by_name[name].owners}
+        if adapters.merged_layers_around(scan.modules, owner_ids):
+            return (
+                "a peft adapter is merged into the base weights, which would not change with it. "
+                "Call unmerge_adapter() first."
+            )
         return None
 
     def _parameter_fingerprints(self, scan: Scan) -> dict[str, int]:
@@ -125,7 +126,10 @@ class WaitingWeights:
         return fingerprints
 
     def remember_model(self) -> None:
-        """Hash what was written. It is a step of its own, since a Ctrl-C may well fall into it."""
+        """Hash the model's parameters, for `model_has_changed`.
+
+        This takes seconds. If it were a part of `__init__`, a Ctrl-C would lose the live weights.
+        """
         self._fingerprints = self._parameter_fingerprints(Scan(self._parts))
 
     def model_has_changed(self) -> bool:
@@ -137,10 +141,10 @@ class WaitingWeights:
 
     def _exchange(self) -> None:
         """Exchange the model's values with those on the host, for all tensors or for none."""
-        if obstacle := self.obstacle():
+        scan = Scan(self._parts)
+        if obstacle := self._obstacle_in(scan):
             coming = "live weights" if self._host_has_live else "average"
             raise EMAError(f"Cannot put the {coming} into the model: {obstacle}")
-        scan = Scan(self._parts)
         incoming = {scan.by_name[name]: values for name, values in self._on_host.items()}
         with scan.rewriting(entry.tensor for entry in incoming):
             outgoing = host_copies(list(incoming))

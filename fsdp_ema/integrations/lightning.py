@@ -1,7 +1,6 @@
 """The average as a callback for Lightning, under either of its two package names."""
 
 import inspect
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from .._base import arguments
+from .._base.messages import stable_repr
 from .._core.average.holder import average_of
 from .._core.average.step_rule import StepRule
 from .._core.hooks.optimizers import holding_averaged
@@ -84,7 +84,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._steps: TrainerSteps | None = None
         self._global_step = 0  # at the end of the last batch
         self._suffix = ""
-        self._validating: EMACallback | None = None  # another callback of the trainer that does
+        self._validating: EMACallback | None = None  # another callback, if that one validates
         self._evaluation = ExitStack()  # open from the start of an evaluation to its end
 
     def restore_live_weights(self) -> None:
@@ -151,7 +151,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         for name, value in self._options.items():
             # A function may be defined anew for each callback, at another address.
             is_function = callable(value) and not isinstance(value, torch.nn.Module)
-            settings[name] = re.sub(r" at 0x\w+", "", repr(value)) if is_function else value
+            settings[name] = stable_repr(value) if is_function else value
         return settings | {"decay": self._options["decay"] is None}
 
     @property
@@ -262,7 +262,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             )
 
     def _catch_up_for_a_save(self, trainer: Any) -> None:
-        """Do what this callback's hook would do next, if an earlier callback saves in its own."""
+        """Make the average and count the last batch, if an earlier callback saves before we do."""
         pl_module = trainer.lightning_module
         if _is_fitting(trainer) and trainer.state.status == "running":
             self._find_or_make_run(pl_module)
@@ -310,7 +310,7 @@ def _rehearse(trainer: Any, ema: EMA) -> None:
     """Collective. Try what the first validation and the first full checkpoint will need."""
     saves = any(map(_saves_full_checkpoints, trainer.checkpoint_callbacks))
     if saves:
-        saves_shards(trainer.strategy)
+        saves_shards(trainer.strategy)  # only for its refusal of an unknown Lightning
     if trainer.world_size > 1 and (saves or trainer.enable_validation):
         with _rehearsal.rehearsing("its checkpoints" if saves else "its validations") as ranks:
             _rehearsal.try_reading(ranks, ema)

@@ -148,8 +148,8 @@ class Average:
     @property
     def is_applied(self) -> bool:
         """Whether the innermost swap that is open on the model is of this average."""
-        swaps = swap.over(module for part in self.shadow.parts for module in part.modules())
-        return bool(swaps) and swaps[-1].applier is self
+        modules = (module for part in self.shadow.parts for module in part.modules())
+        return swap.applied_by(modules) is self
 
     def averaged_steps(self, step: int) -> int:
         """Return how many steps since the `origin` the average has taken in by `step`."""
@@ -405,7 +405,7 @@ class Average:
 
     def model_values(self, scan: Scan) -> dict[str, Tensor]:
         """Every tensor of the averaged model, under its first name."""
-        if swap.applied_by(scan) is self:
+        if swap.applied_by(scan.modules) is self:
             # Inside our own swap, the user may have refitted a tensor, such as a statistic.
             return {entry.name: entry.tensor for entry in scan.entries}
         values = swap.unswapped(scan)

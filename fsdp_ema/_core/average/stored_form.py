@@ -6,7 +6,6 @@ If a teacher has tensors that lag behind the model, they are under a further key
 """
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypedDict
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._base.dtypes import dtype_name
-from ..._base.messages import listing
+from ..._base.messages import listing, stable_repr
 from ..._base.versioned_json import parse_json
 from ...errors import Damaged, EMAError
 from ..model.scan import Scan
@@ -96,8 +95,7 @@ class Meta:
 
 def settings(rule: StepRule, shadow: Shadow) -> Settings:
     return Settings(
-        # A function's address differs in every process.
-        schedule=re.sub(r" at 0x[0-9a-fA-F]+", "", repr(rule.schedule)),
+        schedule=stable_repr(rule.schedule),
         start_step=rule.start_step,
         update_every=rule.update_every,
         dtype=dtype_name(shadow.dtype or torch.float32),

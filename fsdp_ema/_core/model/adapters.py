@@ -1,6 +1,6 @@
 """peft's adapters, where they are merged into the base weights."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakMethod
@@ -16,6 +16,12 @@ def _is_tuner(module: nn.Module) -> bool:
 def merged_layers(modules: Iterable[nn.Module]) -> list[Any]:
     """Return peft's layers whose adapter is added into the base weight."""
     return [module for module in modules if vars(module).get("merged_adapters")]
+
+
+def merged_layers_around(modules: Iterable[nn.Module], owner_ids: Set[int]) -> list[Any]:
+    """Return the merged layers that contain any of the modules with these `id`s."""
+    layers = merged_layers(modules)
+    return [layer for layer in layers if not owner_ids.isdisjoint(map(id, layer.modules()))]
 
 
 def modules_merged_for_good(

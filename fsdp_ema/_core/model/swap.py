@@ -13,7 +13,6 @@ swaps are listed here, each with the modules that it has touched.
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -72,9 +71,9 @@ def unswapped(scan: Scan) -> dict[str, Tensor]:
     return values
 
 
-def applied_by(scan: Scan) -> object:
+def applied_by(modules: Iterable[nn.Module]) -> object:
     """Whose values the model holds now, or None."""
-    swaps = over(scan.modules)
+    swaps = over(modules)
     return swaps[-1].applier if swaps else None
 
 
@@ -120,7 +119,7 @@ class Swap:
             if changes or may_change:
                 to_back_up.append(entry)
                 self.owners.update(map(id, entry.owners))
-        if self._merged_layers(scan):
+        if adapters.merged_layers_around(scan.modules, self.owners):
             raise EMAError(
                 "Cannot apply the average while a peft adapter is merged into the base weights, "
                 "which then hold the live adapter. Call unmerge_adapter() first."
@@ -147,10 +146,6 @@ class Swap:
     @property
     def is_open(self) -> bool:
         return self._number in _open
-
-    def _merged_layers(self, scan: Scan) -> list[Any]:
-        merged = adapters.merged_layers(scan.modules)
-        return [layer for layer in merged if not self.owners.isdisjoint(map(id, layer.modules()))]
 
     def _add_backup(self, entry: Entry, values: Tensor) -> None:
         scale = overwriting.scale_of(entry.tensor)
@@ -205,7 +200,7 @@ class Swap:
         with _noting(failures):
             self._scan.prepare_to_overwrite(backup.held_tensors[0] for backup in backups)
         with _noting(failures):
-            for layer in self._merged_layers(now):
+            for layer in adapters.merged_layers_around(now.modules, self.owners):
                 layer.unmerge()  # while it still holds the adapter that was merged
             self._modes_after = self._modes_after or self._scan.modes.get()
             self._scan.modes.drop_derived()

@@ -1,6 +1,6 @@
 """Telling whether tensors have the same bits, directly or by a hash."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import xxhash
@@ -17,23 +17,26 @@ def has_values(tensor: Tensor, values: Tensor) -> bool:
     return True
 
 
-def _host_fingerprint(tensor: Tensor) -> int:
+def _hash_of(host_segments: Iterable[Tensor]) -> int:
     total = 0
-    for segment in flat_segments(tensor):
+    for segment in host_segments:
         total = xxhash.xxh3_64_intdigest(as_bytes(segment).numpy().data, total)
     return total
 
 
+def _host_fingerprint(tensor: Tensor) -> int:
+    return _hash_of(flat_segments(tensor))
+
+
+def _in_float32_if_exact(values: Tensor) -> Tensor:
+    as_float32 = values.float()
+    is_exact = values.itemsize <= 4 or torch.equal(as_float32.to(values.dtype), values)
+    return as_float32 if is_exact else values
+
+
 def value_fingerprint(tensor: Tensor) -> int:
     """Return a hash of float values that is the same on every device, and after an exact cast."""
-    total = 0
-    for segment in flat_segments(tensor):
-        values = segment.cpu()
-        as_float32 = values.float()
-        if values.itemsize <= 4 or torch.equal(as_float32.to(values.dtype), values):
-            values = as_float32
-        total = xxhash.xxh3_64_intdigest(as_bytes(values).numpy().data, total)
-    return total
+    return _hash_of(_in_float32_if_exact(segment.cpu()) for segment in flat_segments(tensor))
 
 
 def _device_sums(tensor: Tensor) -> Tensor:

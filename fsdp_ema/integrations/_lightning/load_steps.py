@@ -13,20 +13,15 @@ from ..._core.average.average import Average
 from ..._core.average.holder import average_of
 from ..._core.average.loading import plan_state
 from ..._core.model.scan import Entry, Scan
-from ..._core.torch import aliasing, version_counters
+from ..._core.torch import version_counters
 from ..._weights import load_weights, other_libraries
 from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
 from ...errors import warn
 from .._run import Run
 from .._waiting_weights import host_copies, write_into
 from . import connector
-from .origins import StateDict
-from .strategies import (
-    AFTER_TRAINING_KEY,
-    AVERAGE_KEY,
-    LIVE_KEY,
-    optimizers_of,
-)
+from .origins import StateDict, is_plain
+from .strategies import AFTER_TRAINING_KEY, AVERAGE_KEY, LIVE_KEY, optimizers_of
 
 LOADING = "load the average from ckpt_path"
 _LIGHTNINGS_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
@@ -166,11 +161,6 @@ class Load(ABC):
             write_into(scan, edited)
             # That is how an average notices that its teacher was filled in place.
             version_counters.count_write(scan.by_name[name].tensor for name in edited)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Tell a tensor that could be averaged from a sparse or quantized one."""
-    return aliasing.view_of(tensor) is not None
 
 
 def _entries_named(scan: Scan, names: set[str]) -> list[Entry]:

@@ -19,9 +19,7 @@ from .._waiting_weights import host_copies
 from . import connector
 from .load_steps import LOADING, Load, Loaded
 from .origins import StateDict
-from .strategies import (
-    LIVE_KEY,
-)
+from .strategies import LIVE_KEY
 
 
 class ModelParallelLoad(Load):

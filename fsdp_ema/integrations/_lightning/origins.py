@@ -23,14 +23,19 @@ StateDict = Mapping[str, Any]
 Origins = dict[str, str]
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Tell whether `tensor` has ordinary memory, unlike a sparse or quantized one."""
+    return aliasing.view_of(tensor) is not None
+
+
 def has_same_values(value: object, original: object) -> bool:
     """Tell whether `value` is `original`, or a copy of it in any floating-point dtype."""
     if aliasing.is_same(value, original):
         return True
     if not (isinstance(value, Tensor) and isinstance(original, Tensor)):
         return False
-    if not (aliasing.view_of(value) and aliasing.view_of(original)):
-        return False  # sparse or quantized
+    if not (is_plain(value) and is_plain(original)):
+        return False
     is_cast = value.is_floating_point() and original.is_floating_point()
     if value.dtype != original.dtype and not is_cast:
         return False

@@ -102,7 +102,10 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
 
 
 def _read_weights(trainer: Any, run: Run | None, in_validation: bool) -> _Weights:
-    """Collective. A set that the module will not hold when Lightning writes the file is copied."""
+    """Collective. Read the module's state dict with each set of weights.
+
+    A set is copied to the host if the module will hold the other when Lightning writes the file.
+    """
     read = trainer.strategy.lightning_module_state_dict
     if run is None:
         state = read()
@@ -117,7 +120,7 @@ def _read_weights(trainer: Any, run: Run | None, in_validation: bool) -> _Weight
 
 
 def _outlasting_the_block(state: Any, run: Run) -> dict[str, Any]:
-    """Return `state` with host copies of the tensors that change with the weights on show."""
+    """Return `state` with host copies of what the end of a `showing_*` block may overwrite."""
     average = average_of(run.ema)
     changing = [e for e in average.scan().entries if e.is_buffer or e.name in average.tensors]
     to_copy = {aliasing.key_of(entry.tensor) for entry in changing}

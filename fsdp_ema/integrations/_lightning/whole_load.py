@@ -12,11 +12,17 @@ from ..._core.model.scan import Scan
 from ..._core.torch.module_internals import without_wrappers
 from .._waiting_weights import write_into
 from . import connector
-from .load_steps import Load, Loaded, is_plain
-from .origins import Origins, StateDict, find_origins, follow_names, has_same_values, with_copies
-from .strategies import (
-    LIVE_KEY,
+from .load_steps import Load, Loaded
+from .origins import (
+    Origins,
+    StateDict,
+    find_origins,
+    follow_names,
+    has_same_values,
+    is_plain,
+    with_copies,
 )
+from .strategies import LIVE_KEY
 
 
 def _names_by_key(module: nn.Module) -> dict[str, str]:
@@ -75,22 +81,22 @@ class WholeLoad(Load):
         self._loaded = {k: after_hook.get(k, own) for k, own in self.module.state_dict().items()}
         self._origins = self._find_origins(given, live_keys, for_hook)
         self._names = _names_by_key(self.module)  # the hook may have changed the module
-        not_live = [key for key in self._origins if not self._has_its_live_value(key)]
-        edited = filter(self._is_edited, after_hook.keys() & self._loaded.keys())
-        loaded = Loaded(*map(self._names_of, (self._origins, not_live, edited)))
+        as_stored = set(self._origins)
+        edited = list(filter(self._is_edited, after_hook.keys() & self._loaded.keys()))
 
         self._origins |= {key: key for key in self._keys_stored_otherwise()}
         for key, origin in self._origins.items():
-            if not self._has_its_live_value(key):
-                self._remaining_live[key] = self._live[origin]
-        return loaded
+            live = self._live[origin]
+            if isinstance(live, Tensor) and not has_same_values(self._loaded[key], live):
+                self._remaining_live[key] = live
+        return Loaded(
+            as_stored=self._names_of(as_stored),
+            not_live=self._names_of(as_stored & self._remaining_live.keys()),
+            edited=self._names_of(edited),
+        )
 
     def _names_of(self, keys: Iterable[str]) -> set[str]:
         return {self._names[key] for key in keys if key in self._names}
-
-    def _has_its_live_value(self, key: str) -> bool:
-        live = self._live[self._origins[key]]
-        return not isinstance(live, Tensor) or has_same_values(self._loaded[key], live)
 
     def _find_origins(self, given: StateDict, live_keys: set[str], for_hook: StateDict) -> Origins:
         """Find the live weight that belongs to each loaded value."""
@@ -119,7 +125,8 @@ class WholeLoad(Load):
         """Return the keys of live weights that "state_dict" lacks, and that are yet to be loaded.
 
         `on_save_checkpoint` has moved or rewritten them, or release 0.2 has kept them though that
-        hook dropped them. For those that are not averaged, what the other hook gives is as good.
+        hook dropped them. A tensor that is not averaged is left out if `on_load_checkpoint` has
+        supplied it.
         """
         keys = (self._live.keys() & self._loaded.keys()) - self._state_dict.keys()
         keys -= {*self._origins, *self._origins.values()}
