@@ -93,6 +93,16 @@ class Run:
         )
         return False
 
+    def refuse_if_rebuilt_after_a_stop(self) -> None:
+        """Explain why the average cannot be shown, as after Ctrl-C and `merge_and_unload()`."""
+        if self.stage is Stage.STOPPED and self.has_two_sets and not self._fits_the_model():
+            raise EMAError(
+                "Training was stopped before its ending, so the model held the live weights when "
+                "its layers were merged, removed or resized. The average no longer fits it. To get "
+                "the average, load the last checkpoint into a new model and change that. Another "
+                "time, call ema.copy_to(model) before the change, and save the model by itself."
+            )
+
     def _fits_the_model(self) -> bool:
         """Tell whether the model still has each averaged tensor, in the shape that it had."""
         try:
@@ -147,6 +157,10 @@ class Run:
 
     def _end_as_it_stands(self, waiting: WaitingWeights | None) -> None:
         self._waiting, self.stage = waiting, Stage.ENDED
+
+    def unless_it_trains(self, end: Callable[["Run"], None]) -> None:
+        """Have `end(self)` called if the trainer leaves before `commit_to_training`."""
+        self._preparation = _Preparation(partial(end, self), self._average.revision)
 
     def commit_to_training(self) -> None:
         """Let go of the earlier ending, since the model is about to move on from it."""
@@ -249,6 +263,7 @@ class Run:
         """Let the model hold the weights to evaluate and save."""
         if self._waiting:
             return self._waiting.model_holding(live=False)
+        self.refuse_if_rebuilt_after_a_stop()
         return self._applying(True) if self.has_two_sets else nullcontext()
 
     @contextmanager

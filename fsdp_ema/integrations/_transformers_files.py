@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
 from .. import checkpoint
 from .._comm import collective
@@ -55,8 +56,13 @@ def remove_stale_averages(folder: Path, step: int) -> None:
             shutil.rmtree(folder / FOLDER)
 
 
+def is_checkpoint(folder: str) -> bool:
+    """Tell a trainer's checkpoint, which may have the model alone, from a saved model."""
+    return Path(folder, TRAINER_STATE_NAME).exists()
+
+
 def step_of(folder: str) -> int:
-    return TrainerState.load_from_json(str(Path(folder, "trainer_state.json"))).global_step
+    return TrainerState.load_from_json(str(Path(folder, TRAINER_STATE_NAME))).global_step
 
 
 def saves_whole_weights(trainer: Any) -> bool:

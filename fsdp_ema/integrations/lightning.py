@@ -16,6 +16,8 @@ from .._core.average.holder import average_of
 from .._core.average.step_rule import StepRule
 from .._core.hooks.optimizers import holding_averaged
 from .._core.hooks.trainer_steps import TrainerSteps
+from .._core.model.filters import Selection
+from .._core.model.scan import Scan
 from ..ema import EMA
 from ..errors import EMAError, warn
 from ..schedules import Schedule
@@ -45,6 +47,7 @@ if not _BASES:
 # On a trainer: the callbacks that it has last set up, by their keys in a checkpoint. A trainer
 # that has not run yet lacks this attribute.
 _CALLBACKS = "_fsdp_ema_callbacks"
+_FILTERS = ("include", "exclude", "buffers")
 
 
 class EMACallback(*_BASES):  # type: ignore[misc]
@@ -118,6 +121,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._validating = next((c for c in siblings if c.validate and c is not self), None)
         self._succeed_earlier_callback(trainer, pl_module)
         connector.take_over(trainer, _dump_checkpoint, _load_checkpoint)
+        connector.call_after_the_loop(trainer, _end_training)
         # Now, before the trainer loads, casts or shards the module.
         if stage == "fit" and (run := self._find_run(pl_module)):
             run.prepare_to_train(partial(on_any_rank, trainer))
@@ -134,7 +138,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         run = earlier and earlier._find_run(pl_module)
         if not run or self._find_run(pl_module):
             return
-        if earlier._settings() != self._settings():
+        if earlier._settings(pl_module) != self._settings(pl_module):
             warn(
                 "This EMACallback has replaced one with other settings, so it starts from the "
                 "module as it stands. To train on from the live weights, first call "
@@ -145,14 +149,18 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if self._options["decay"] is not None:
             run.ema.decay = self._options["decay"]
 
-    def _settings(self) -> dict[str, object]:
+    def _settings(self, pl_module: Any) -> dict[str, object]:
         """Return what must be equal for another callback to go on with this one's average."""
-        settings: dict[str, object] = {"validate": self.validate}
-        for name, value in self._options.items():
-            # A function may be defined anew for each callback, at another address.
-            is_function = callable(value) and not isinstance(value, torch.nn.Module)
-            settings[name] = stable_repr(value) if is_function else value
-        return settings | {"decay": self._options["decay"] is None}
+        settings = self._options | {"validate": self.validate}
+        settings["decay"] = settings["decay"] is None
+        # A function may be defined anew for each callback, so filters count by what they pick.
+        include, exclude, buffers = (settings.pop(name, None) for name in _FILTERS)
+        selection = Selection(include, exclude, buffers, settings.get("target") is not None)
+        entries = Scan(pl_module).entries
+        settings["picked"] = [(selection.allows(each), selection.picks(each)) for each in entries]
+        if callable(rename := settings.get("target_names")):
+            settings["target_names"] = stable_repr(rename), getattr(rename, "__code__", None)
+        return settings
 
     @property
     def _key(self) -> str:
@@ -217,11 +225,6 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if self._run:
             self._run.stop()
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        # Not in `on_train_end`: that hook of the module comes later, and expects the live weights.
-        # And Lightning skips it if the checkpoint is that of a finished run.
-        self._find_or_make_run(pl_module).end_training(optimizers_of(pl_module))
-
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._evaluation.close()
         if _is_fitting(trainer):
@@ -277,6 +280,18 @@ def _callbacks_of(trainer: Any) -> list[EMACallback]:
 
 def _is_fitting(trainer: Any) -> bool:
     return bool(trainer.state.fn == "fit")
+
+
+def _end_training(trainer: Any) -> None:
+    """Write the average into the module, if the loop that has ended was that of `fit`.
+
+    No hook of ours would do. The module's `on_train_end` comes after ours, and expects the live
+    weights. An earlier callback's `on_fit_end` comes before ours, and expects the average.
+    """
+    if _is_fitting(trainer):
+        pl_module = trainer.lightning_module
+        for callback in _callbacks_of(trainer):
+            callback._find_or_make_run(pl_module).end_training(optimizers_of(pl_module))
 
 
 def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from ._transformers_files import (
     FOLDER,
     LIVE,
     export_as_it_stands,
+    is_checkpoint,
     live_weights,
     load_live_weights,
     remove_stale_averages,
@@ -255,8 +256,8 @@ class EMATrainerMixin:
         state = {key: ema for key, ema in self._emas.items() if key in saved}
         if path and state:
             checkpoint.load(dict(state), path, missing_ema="reset")
-        # An overwritten checkpoint may still have the scheduler of the run before.
         has_no_scheduler = not Path(folder, SCHEDULER_NAME).exists()
+        # An overwritten checkpoint may still have the scheduler of the run before.
         is_the_model_alone = has_no_scheduler or self._stores_the_model_alone
         if is_resume or not is_the_model_alone:
             for key in self._emas.keys() - state.keys():
@@ -276,7 +277,7 @@ class EMATrainerMixin:
         # `is_in_train` stays set after an exception.
         if self._trainer.is_in_train and not self._ema_train_has_left:
             load_live_weights(self._trainer.model, folder)
-        elif self._run_of_the_model and checkpoint.latest(Path(folder, FOLDER)):
+        elif self._run_of_the_model and is_checkpoint(folder):
             self._go_back_to(folder)  # users call this themselves, to evaluate a checkpoint
 
     def _load_best_model(self) -> None:
@@ -359,6 +360,8 @@ class EMATrainerMixin:
         """As the trainer's own, on the average. During training it also logs `ema.health()`."""
         # Measured here, where all ranks are. A subclass may log on one only.
         run = self._ema_run
+        if run:
+            run.refuse_if_rebuilt_after_a_stop()
         self._ema_health = run.ema.health() if run and not run.has_ended else {}
         with self._showing(Run.showing_final):
             return self._base.evaluate(*args, **kwargs)

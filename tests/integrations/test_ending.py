@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.tuner import Tuner
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer
+from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, TrainerCallback
 
 from accelerator import on_an_accelerator
 from fsdp_ema import EMA, EMAError, EMAWarning
@@ -192,6 +192,70 @@ def test_the_modules_last_hooks_see_the_live_weights_and_then_the_average(tmp_pa
     assert not torch.equal(*(each["net.gate.weight"] for each in seen))
 
 
+def test_an_earlier_callback_finds_the_average_at_the_end_and_may_load_other_weights(tmp_path):
+    def load(*_):
+        assert_same(pick(whole(module), callback.ema.weights()), callback.ema.weights())
+        module.load_state_dict(other.state_dict())
+
+    module, other, callback = make_module(), make_module(seed=4), EMACallback(0.5)
+    earlier = lightning.pytorch.callbacks.LambdaCallback(on_fit_end=load)
+    make_trainer(tmp_path, earlier, callback).fit(module, batches(6))
+    assert_same(module, other)
+
+
+@pytest.mark.parametrize("change", ["weights", "statistics"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp_sharded", "fsdp_one_file"])
+@on_ranks(2)
+def test_a_resume_with_no_step_left_ends_with_the_model_as_it_was_saved(strategy, change, tmp_path):
+    def fit(module, **resuming):
+        trainer = make_trainer(tmp_path, callback := EMACallback(0.5), strategy=strategy)
+        trainer.fit(module, batches(6), **resuming)
+        return module, callback
+
+    first, _ = fit(make_module())
+    changed = first.net.gate.weight if change == "weights" else first.net.norm.running_mean
+    changed.data.add_(1)
+    first.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    requeued, callback = fit(make_module(seed=1), ckpt_path=path)
+    assert_same(requeued, first)
+    assert callback.ema.step == 6
+
+
+def test_an_evaluated_checkpoint_keeps_its_live_weights_when_the_trainer_casts_the_module(tmp_path):
+    def with_a_slow_weight():
+        module = make_module()
+        module.slow = nn.Parameter(torch.ones(()))
+        module.on_train_start = lambda: starts.append(whole(module))
+        return module
+
+    # In bfloat16 this weight's average is its live value, and in float32 it is not.
+    starts, first, callback = [], with_a_slow_weight(), EMACallback(0.5)
+    first.on_before_optimizer_step = lambda _: first.slow.data.fill_(
+        1.5 if first.global_step else 1
+    )
+    first.on_train_end = lambda: first.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    make_trainer(tmp_path, callback, precision="bf16-true").fit(first, batches(12))
+    assert callback.ema.weights()["slow"] != first.slow == 1.5
+    callback.restore_live_weights()
+
+    trainer = make_trainer(tmp_path, EMACallback(0.5), precision="bf16-true")
+    (second := with_a_slow_weight()).validation_step = lambda *_: None
+    trainer.validate(second, batches(1), tmp_path / "last.ckpt", verbose=False)
+    trainer.fit(second, batches(1))
+    assert_same(starts[-1], first)
+
+
+def test_a_layer_that_is_frozen_now_is_evaluated_as_weight_averaging_stored_it(tmp_path):
+    module, path = make_module(), tmp_path / "last.ckpt"
+    theirs = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.5)
+    module.on_train_start = lambda: None
+    module.on_train_epoch_end = lambda: module.trainer.save_checkpoint(path)
+    make_trainer(tmp_path, theirs).fit(module, batches(6))
+    (tested := make_module(seed=1)).net.gate.requires_grad_(False)
+    make_trainer(tmp_path, EMACallback(0.5)).test(tested, batches(1), path, verbose=False)
+    assert_same(tested, torch.load(path)["state_dict"])
+
+
 @pytest.mark.parametrize("tool", ["Tuner", "LearningRateFinder"])
 def test_a_search_for_the_learning_rate_leaves_no_trace(tool, tmp_path):
     def fit_twice(searches):
@@ -294,6 +358,36 @@ def test_a_resume_that_fails_half_way_loses_neither_set_of_weights(tmp_path):
     assert_same(module, stored["current_model_state"])
 
 
+def test_a_resume_from_weights_alone_is_refused_and_keeps_both_sets(tmp_path):
+    module, callback, trainer = fitted(tmp_path)
+    trainer.save_checkpoint(path := tmp_path / "weights.ckpt", weights_only=True)
+    make_trainer(tmp_path, callback).fit(module, batches(6))
+    module.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    before = torch.load(tmp_path / "last.ckpt")
+    average = before["fsdp_ema"]["shadow"]
+    with pytest.raises(EMAError, match="has only the weights"):
+        make_trainer(tmp_path, callback).fit(module, batches(6), ckpt_path=path)
+    assert callback.ema.step == 12
+    assert_same(callback.ema.state_dict()["shadow"], average)
+    assert_same(pick(whole(module), average), average)
+    callback.restore_live_weights()
+    assert_same(pick(whole(module), average), pick(before["current_model_state"], average))
+
+
+def test_a_replacing_callbacks_filter_counts_by_the_tensors_that_it_picks(tmp_path):
+    def fit_without(layer):
+        callback = EMACallback(0.5, exclude=lambda name, _: layer in name)
+        trainer.callbacks = [callback]
+        trainer.fit_loop.max_epochs += 1
+        trainer.fit(module, batches(3))
+        return callback.ema
+
+    module, trainer = make_module(), make_trainer(tmp_path, max_epochs=0)
+    assert fit_without("gate") is fit_without("net.gate.")
+    with pytest.warns(EMAWarning, match="replaced one with other settings"):
+        assert "net.gate.weight" in fit_without("norm").state_dict()["shadow"]
+
+
 def test_a_replacing_callback_brings_its_own_decay_or_says_that_it_starts_anew(tmp_path):
     module, first, trainer = fitted(tmp_path)
     trainer.callbacks, trainer.fit_loop.max_epochs = [second := EMACallback(0.25)], 2
@@ -388,6 +482,34 @@ def test_a_merged_adapter_is_saved_as_the_merged_average(tmp_path):
         assert "eval_live_loss" not in trainer.evaluate(DATA)
     with pytest.raises(EMAError, match="no longer the model that was trained"):
         trainer.restore_live_weights()
+
+
+class Interrupt(TrainerCallback):
+    def on_step_begin(self, args, state, *_, **__):
+        if state.global_step == 5:
+            raise KeyboardInterrupt
+
+
+@on_ranks(0)
+def test_a_merge_after_an_interrupt_is_told_how_to_get_the_average(tmp_path):
+    given = arguments(tmp_path, save_strategy="no", label_names=["labels"])
+    trainer = EMATrainer(partly_trained("lora"), given, None, DATA, DATA, callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.model = trainer.model.merge_and_unload()
+    for call in (trainer.evaluate, trainer.save_model):
+        with pytest.raises(EMAError, match=r"stopped before its ending.*load the last checkpoint"):
+            call()
+
+
+@on_ranks(0)
+def test_after_an_interrupt_a_checkpoint_of_the_model_alone_can_be_evaluated(tmp_path):
+    trainer = start(tmp_path, 0, Interrupt(), save_only_model=True)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer._load_from_checkpoint(folder := f"{tmp_path}/checkpoint-2")
+    plain = Trainer(opened("whole", folder), arguments(tmp_path / "plain"))
+    assert trainer.evaluate()["eval_loss"] == plain.evaluate(DATA)["eval_loss"]
 
 
 @pytest.mark.parametrize("fsdp", [None, "SHARDED_STATE_DICT"])

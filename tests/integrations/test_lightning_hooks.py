@@ -117,6 +117,48 @@ def test_hooks_that_undo_each_other_resume_exactly_and_evaluate_the_average(name
     assert_same(tested, unbroken)
 
 
+@pytest.mark.parametrize("name", UNDONE_AT_A_LOAD)
+def test_hooks_that_undo_each_other_keep_an_average_that_is_not_validated(name, tmp_path):
+    hooks = UNDONE_AT_A_LOAD[name]
+    first, second = (EMACallback(0.5, validate=False) for _ in range(2))
+    unbroken = fit(tmp_path, with_hooks(0, *hooks), first, epochs=2)
+    path = tmp_path / "step=3.ckpt"
+    assert_same(fit(tmp_path, with_hooks(1, *hooks), second, epochs=2, ckpt_path=path), unbroken)
+    assert_same(second.ema.weights(), first.ema.weights())
+
+
+def split_into_views(_, state, *__):
+    state["left"], state["right"] = state.pop(GATE).chunk(2, dim=1)
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_views_and_entries_that_a_hook_makes_have_the_average(weights_only, tmp_path):
+    def save(stored):
+        split_into_views(module, stored["state_dict"])
+        stored["extra"] = [{"bias": (stored["state_dict"].pop("net.gate.bias"),)}]
+
+    module, path = with_hooks(0), tmp_path / "last.ckpt"
+    module.on_save_checkpoint = save
+    module.on_train_end = lambda: module.trainer.save_checkpoint(path, weights_only=weights_only)
+    fit(tmp_path, module, EMACallback(0.5))
+    stored = torch.load(path)
+    join(module, state := stored["state_dict"])
+    (state["net.gate.bias"],) = stored["extra"][0]["bias"]
+    assert_same(state, module)
+
+
+def test_a_state_dict_hook_that_returns_views_keeps_both_sets(tmp_path):
+    module, callback = with_hooks(0), EMACallback(0.5)
+    module.register_state_dict_post_hook(split_into_views)
+    fit(tmp_path, module, callback).trainer.save_checkpoint(tmp_path / "after.ckpt")
+    average = whole(module.state_dict())
+    callback.restore_live_weights()
+    for name in ("step=3.ckpt", "after.ckpt"):
+        stored = torch.load(tmp_path / name)
+        assert_same(stored["state_dict"], average)
+        assert_same(stored["current_model_state"], module.state_dict())
+
+
 def drop(_, state):
     del state[GATE]
 
@@ -250,6 +292,7 @@ def test_a_layer_that_a_hook_stores_beside_the_state_dict_keeps_both_sets(
     resumed = fit(tmp_path, moving(1), second, epochs=2, ckpt_path=tmp_path / "step=3.ckpt")
     assert_same(resumed, unbroken)
     assert_same(second.ema.weights(), first.ema.weights())
+    assert torch.equal(torch.load(last(tmp_path))["extra"]["gate"], unbroken.net.gate.weight)
 
 
 def test_release_0_2_stored_live_weights_as_the_model_if_the_hook_took_them_from_the_module(

@@ -1,4 +1,4 @@
-"""Lightning's private checkpoint connector: every use of it is in this file."""
+"""Lightning's private checkpoint connector and `_run_stage`: every use of them is in this file."""
 
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -16,6 +16,17 @@ def take_over(
     connector = trainer._checkpoint_connector
     connector.dump_checkpoint = partial(dump, trainer)
     connector.restore_model = partial(restore, trainer)
+
+
+def call_after_the_loop(trainer: Any, call: Callable[[Any], None]) -> None:
+    """Have the trainer make `call(trainer)` after its loop, and before any `on_fit_end` hook."""
+    trainer._run_stage = partial(_run_stage_and_call, trainer, call)
+
+
+def _run_stage_and_call(trainer: Any, call: Callable[[Any], None]) -> object:
+    results = type(trainer)._run_stage(trainer)
+    call(trainer)
+    return results
 
 
 def dump(trainer: Any, weights_only: bool) -> Checkpoint:

@@ -16,7 +16,7 @@ from ..._core.model.scan import Entry, Scan
 from ..._core.torch import version_counters
 from ..._weights import load_weights, other_libraries
 from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
-from ...errors import warn
+from ...errors import EMAError, warn
 from .._run import Run
 from .._waiting_weights import host_copies, write_into
 from . import connector
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     """What a load through the module's hook has written. These are the model's own names."""
 
     as_stored: set[str]
-    not_live: set[str]  # those of `as_stored` whose values may not be the stored live weights
+    final: set[str]  # `as_stored`, less those that are the live weight and not the average
     edited: set[str]  # the checkpoint has these, and the hook has given them other values
 
 
@@ -41,6 +41,7 @@ class Load(ABC):
     Attributes:
         keeps_state_dict: Whether the module is to end up with the checkpoint's own "state_dict". If
             so, the module's hook gets that, and otherwise it gets the live weights.
+        resumes_an_ending: Whether `fit` was given a checkpoint that was saved after training.
     """
 
     def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
@@ -53,6 +54,7 @@ class Load(ABC):
         self.is_from_weight_averaging = LIVE_KEY in self.stored and not self._stored_averages()
         state_dict_is_final = self.has_live_weights() or MODEL_IS_AVERAGE in self.stored
         self.keeps_state_dict = validates and not self.is_fit and state_dict_is_final
+        self.resumes_an_ending = self.is_fit and AFTER_TRAINING_KEY in self.stored
 
     def _stored_averages(self) -> dict[str, Any]:
         return {
@@ -73,8 +75,8 @@ class Load(ABC):
         """Load the live weights that the hook did not get."""
 
     @abstractmethod
-    def weight_averagings_average(self) -> StateDict:
-        """Return the average that Lightning's own callback has stored as the model."""
+    def stored_final_weights(self) -> StateDict:
+        """Return the checkpoint's own "state_dict", by the model's names."""
 
     def load_our_average(self, key: str, average: Average) -> bool:
         """Load the average under `key`, and tell whether the checkpoint has one."""
@@ -93,6 +95,7 @@ class Load(ABC):
     def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
         loaded = self.load_through_hook()
         runs, scan = get_runs(), Scan(self.module)
+        self._refuse_to_resume_from_weights_alone(runs)
         edited_entries = _entries_named(scan, loaded.edited)
         edited = host_copies([entry for entry in edited_entries if is_plain(entry.tensor)])
         final = self._copy_final_weights(scan, loaded, runs) if self.keeps_state_dict else {}
@@ -105,6 +108,27 @@ class Load(ABC):
         if not self.is_fit:
             for run in runs.values():
                 run.write_final(optimizers_of(self.module), final)
+        elif self.resumes_an_ending:
+            self._end_as_stored_unless_it_trains(runs, loaded.as_stored)
+
+    def _refuse_to_resume_from_weights_alone(self, runs: Mapping[str, Run]) -> None:
+        """Lightning refuses that too, but only after the load has replaced the averages."""
+        # Every full checkpoint has this entry. A hook may have added it, to allow the resume.
+        has_training_state = "lr_schedulers" in self.checkpoint
+        if self.is_fit and not has_training_state and any(run.ema.step for run in runs.values()):
+            raise EMAError(
+                f"{self.trainer.ckpt_path} has only the weights, so fit() cannot resume from it. "
+                "Give it a full checkpoint, or load the weights into the module and call fit() "
+                "with no ckpt_path."
+            )
+
+    def _end_as_stored_unless_it_trains(self, runs: Mapping[str, Run], names: set[str]) -> None:
+        """With no step left to train, keep what the user did to the model before the save."""
+        names = names & _averaged_names(runs)
+        final = {name: each for name, each in self.stored_final_weights().items() if name in names}
+        module = self.module
+        for run in runs.values():
+            run.unless_it_trains(lambda run: run.write_final(optimizers_of(module), final))
 
     def _copy_final_weights(
         self, scan: Scan, loaded: Loaded, runs: Mapping[str, Run]
@@ -113,9 +137,10 @@ class Load(ABC):
         # In the middle of training, a live weight in "state_dict" is no choice of the user's:
         # release 0.2 stored that if a hook had read the module. The average takes its place.
         is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
-        kept = loaded.as_stored if is_as_it_stood else loaded.not_live
-        averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
-        return host_copies(_entries_named(scan, kept & averaged))
+        kept = loaded.as_stored if is_as_it_stood else loaded.final
+        if not self.is_from_weight_averaging:  # which may have averaged what is frozen now
+            kept = kept & _averaged_names(runs)
+        return host_copies(_entries_named(scan, kept))
 
     def _load_average(
         self, key: str, run: Run, as_stored: set[str], edited: Collection[str]
@@ -147,7 +172,7 @@ class Load(ABC):
     def _load_foreign_average(self, average: Average, step: int) -> bool:
         """Load another callback's average, and tell whether the checkpoint has one."""
         if self.is_from_weight_averaging:
-            theirs: object = self.weight_averagings_average()
+            theirs: object = self.stored_final_weights()
         else:
             theirs = other_libraries.of_a_lightning_callback(self.stored)
         if theirs:
@@ -161,6 +186,10 @@ class Load(ABC):
             write_into(scan, edited)
             # That is how an average notices that its teacher was filled in place.
             version_counters.count_write(scan.by_name[name].tensor for name in edited)
+
+
+def _averaged_names(runs: Mapping[str, Run]) -> set[str]:
+    return {name for run in runs.values() for name in average_of(run.ema).tensors}
 
 
 def _entries_named(scan: Scan, names: set[str]) -> list[Entry]:

@@ -31,7 +31,7 @@ class ModelParallelLoad(Load):
     def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
         self._reader = _open_shards(ranks, trainer.ckpt_path)
         super().__init__(trainer, ranks, validates)
-        self._their_average: StateDict = {}
+        self._state_dict: StateDict = {}
 
     def has_live_weights(self) -> bool:
         return self._in_shards(LIVE_KEY) or LIVE_KEY in self.stored
@@ -46,8 +46,8 @@ class ModelParallelLoad(Load):
         plan.run()
 
     def load_through_hook(self) -> Loaded:
-        if self.is_from_weight_averaging:
-            self._their_average = host_copies(self._persistent_entries())
+        if self.is_from_weight_averaging or self.resumes_an_ending:
+            self._state_dict = host_copies(self._persistent_entries())
         if not self.keeps_state_dict:
             self._load_live_weights()
         before = self._fingerprints() if self.has_hook else {}
@@ -56,7 +56,7 @@ class ModelParallelLoad(Load):
         edited_here = sorted(name for name, _ in after.items() - before.items())
         edited = {name for _, names in self.ranks.distinct(edited_here) for name in names}
         as_stored = {entry.name for entry in self._persistent_entries()} - edited
-        return Loaded(as_stored, not_live=as_stored, edited=edited)
+        return Loaded(as_stored, final=as_stored, edited=edited)
 
     def _persistent_entries(self) -> list[Entry]:
         return [entry for entry in Scan(self.module).entries if entry.persistent]
@@ -86,8 +86,8 @@ class ModelParallelLoad(Load):
         self._load_from_shards(key, AverageItem(average))
         return True
 
-    def weight_averagings_average(self) -> StateDict:
-        return self._their_average
+    def stored_final_weights(self) -> StateDict:
+        return self._state_dict
 
 
 def _open_shards(ranks: Ranks, ckpt_path: object) -> Reader | None:

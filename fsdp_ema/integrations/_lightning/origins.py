@@ -9,8 +9,7 @@ origin was dropped. The other copies are then dropped and renamed alike.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from copy import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -42,21 +41,6 @@ def has_same_values(value: object, original: object) -> bool:
     if layouts.layout(value) != layouts.layout(original):
         return False
     return comparing.has_values(dtensor.local(value), dtensor.local(original))
-
-
-def with_copies(
-    state: Any, make_copy: Callable[[Tensor], Tensor], is_wanted: Callable[[Tensor], bool]
-) -> dict[str, Any]:
-    """Return a state dict like `state`, with copies of the wanted tensors and the same ties."""
-    copies: dict[object, Tensor] = {}  # by the memory
-    result = copy(state)  # which keeps the modules' versions in `_metadata`
-    for key, value in state.items():
-        if isinstance(value, Tensor) and is_wanted(value):
-            memory = aliasing.key_of(value)
-            if memory not in copies:
-                copies[memory] = make_copy(value)
-            result[key] = copies[memory]
-    return result
 
 
 def find_origins(

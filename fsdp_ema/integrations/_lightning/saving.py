@@ -5,7 +5,7 @@ callbacks, and for `save_weights_only` calls no callback at all. So this code do
 hook. It wraps `dump_checkpoint`, the one method that makes every checkpoint.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import copy
 from functools import partial
@@ -25,7 +25,8 @@ from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
 from .._run import Run
 from . import connector
 from .connector import Checkpoint
-from .origins import Origins, StateDict, find_origins, follow_names, with_copies
+from .nested import tensors_in, with_copies, with_tensors_replaced
+from .origins import Origins, StateDict, find_origins, follow_names
 from .strategies import AFTER_TRAINING_KEY, LIVE_KEY, on_any_rank, ranks_of, saves_shards
 
 _LIGHTNINGS_OWN = ("state_dict", "optimizer_states", "lr_schedulers", "loops")
@@ -50,8 +51,8 @@ def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
     run.warn_if_final_is_mostly_the_start()
     with run.showing_final():
         checkpoint = connector.dump(trainer, weights_only=True)
-        if not run.has_ended and "state_dict" in checkpoint:
-            checkpoint["state_dict"] = _outlasting_the_block(checkpoint["state_dict"], run)
+        if not run.has_ended:
+            checkpoint = _outlasting_the_block(checkpoint, run)
     return checkpoint | {MODEL_IS_AVERAGE: True}
 
 
@@ -79,7 +80,10 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
         after_hooks = checkpoint.get("state_dict") or {}
         both = [weights.final, weights.live]
         origins = find_origins(after_hooks, before=both, seen_by_hooks=both)
-        stored_otherwise = _keys_stored_otherwise(checkpoint, origins, weights, runs)
+        averaged_keys = _averaged_keys(weights.live, runs)
+        moved = _find_moved_weights(checkpoint, averaged_keys - {*origins.values()}, weights)
+        stored_otherwise = _keys_stored_otherwise(averaged_keys, after_hooks, origins, moved)
+        _give_final_values(checkpoint, moved, weights.final)
     if is_sharded:  # an empty shard equals any other, and all ranks must store the same keys
         origins, stored_otherwise = trainer.strategy.broadcast((origins, stored_otherwise))
 
@@ -122,10 +126,13 @@ def _read_weights(trainer: Any, run: Run | None, in_validation: bool) -> _Weight
 def _outlasting_the_block(state: Any, run: Run) -> dict[str, Any]:
     """Return `state` with host copies of what the end of a `showing_*` block may overwrite."""
     average = average_of(run.ema)
-    changing = [e for e in average.scan().entries if e.is_buffer or e.name in average.tensors]
-    to_copy = {aliasing.key_of(entry.tensor) for entry in changing}
+    changing = aliasing.MemoryIndex[str]()
+    for entry in average.scan().entries:
+        if entry.is_buffer or entry.name in average.tensors:
+            changing.add(entry.tensor, entry.name)
     clone_to_host = partial(dtensor.clone, device="cpu")
-    return with_copies(state, clone_to_host, lambda value: aliasing.key_of(value) in to_copy)
+    # A hook may have cut a tensor into views, so any overlap counts.
+    return with_copies(state, clone_to_host, lambda value: bool(changing.overlapping(value)))
 
 
 def _stored_state(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str, Any]:
@@ -144,36 +151,54 @@ def _stored_state(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str,
     return state | {"meta": stored_form.merge_metas(metas)}
 
 
+def _entries_from_hooks(checkpoint: Checkpoint) -> Checkpoint:
+    return {key: value for key, value in checkpoint.items() if key not in _LIGHTNINGS_OWN}
+
+
+def _averaged_keys(state: StateDict, runs: Mapping[str, Run]) -> set[str]:
+    averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
+    return {key for key in state if without_wrappers(key) in averaged}
+
+
+def _find_moved_weights(
+    checkpoint: Checkpoint, gone_keys: set[str], weights: _Weights
+) -> dict[int, str]:
+    """Find the weights that are gone from "state_dict" in the other entries of the checkpoint.
+
+    Returns:
+        The key that each had in "state_dict", by the `id` of the tensor where it is now.
+    """
+    if not gone_keys:
+        return {}
+    gone = [{key: value for key, value in state.items() if key in gone_keys} for state in weights]
+    elsewhere = {str(id(each)): each for each in tensors_in(_entries_from_hooks(checkpoint))}
+    return {int(label): key for label, key in find_origins(elsewhere, gone, gone).items()}
+
+
+def _give_final_values(checkpoint: Checkpoint, moved: Mapping[int, str], final: StateDict) -> None:
+    """Store the final value of each moved weight, where a hook has read the module's live one.
+
+    Otherwise `load_from_checkpoint` would make one model of live and averaged weights.
+    """
+
+    def final_value(tensor: Tensor) -> Tensor:
+        key = moved.get(id(tensor))
+        return tensor if key is None else final[key].to(tensor.dtype)
+
+    checkpoint.update(with_tensors_replaced(_entries_from_hooks(checkpoint), final_value))
+
+
 def _keys_stored_otherwise(
-    checkpoint: Checkpoint, origins: Origins, weights: _Weights, runs: Mapping[str, Run]
+    averaged_keys: set[str], after_hooks: StateDict, origins: Origins, moved: Mapping[int, str]
 ) -> list[str]:
     """Return the averaged keys that hooks have not dropped, but rewritten or moved elsewhere.
 
     We cannot do the same to the other copies, so those keep these keys as they were.
     """
-    averaged = {name for run in runs.values() for name in average_of(run.ema).tensors}
-    keys = [key for key in weights.live if without_wrappers(key) in averaged]
-    found = set(origins.values())
-    gone = [key for key in keys if key not in found]
-    if not gone:
-        return []
-    after_hooks = checkpoint.get("state_dict") or {}
+    gone = averaged_keys - set(origins.values())
     has_computed = any(isinstance(after_hooks[key], Tensor) for key in after_hooks.keys() - origins)
-    if has_computed or gone == keys:  # a hook that stores no trained weight has a file of its own
-        return gone
-    from_hooks = [value for key, value in checkpoint.items() if key not in _LIGHTNINGS_OWN]
-    elsewhere = {str(index): leaf for index, leaf in enumerate(_tensors_in(from_hooks))}
-    gone_weights = [{key: state[key] for key in gone} for state in weights]
-    moved = set(find_origins(elsewhere, gone_weights, gone_weights).values())
-    return [key for key in gone if key in moved]
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(each)
+    has_a_file_of_its_own = gone == averaged_keys  # or the hook would have stored no trained weight
+    return sorted(gone if has_computed or has_a_file_of_its_own else set(moved.values()))
 
 
 def _as_hooks_would_leave(state: StateDict, after_hooks: Any, origins: Origins) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """`WholeLoad`: loading a checkpoint whose whole tensors pass through the module's hook."""
 
+import math
 from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._comm.ranks import Ranks
@@ -13,6 +15,7 @@ from ..._core.torch.module_internals import without_wrappers
 from .._waiting_weights import write_into
 from . import connector
 from .load_steps import Load, Loaded
+from .nested import with_copies
 from .origins import (
     Origins,
     StateDict,
@@ -20,7 +23,6 @@ from .origins import (
     follow_names,
     has_same_values,
     is_plain,
-    with_copies,
 )
 from .strategies import LIVE_KEY
 
@@ -29,6 +31,17 @@ def _names_by_key(module: nn.Module) -> dict[str, str]:
     """Return the name of the tensor under each key of the state dict, which hooks may rename."""
     entries = Scan(module).entries_by_key(module.state_dict())
     return {key: entry.name for key, entry in entries.items() if entry}
+
+
+def _has_come_closer(before: object, after: Tensor, goal: Tensor) -> bool:
+    """Tell whether `after` is less than half as far from `goal` as `before` was."""
+
+    def distance(value: object) -> float:
+        if not (isinstance(value, Tensor) and is_plain(value) and value.shape == goal.shape):
+            return math.inf
+        return float(torch.dist(value.to(goal), goal))
+
+    return distance(after) < distance(before) / 2
 
 
 class WholeLoad(Load):
@@ -40,6 +53,7 @@ class WholeLoad(Load):
         self._live: StateDict = self.stored.get(LIVE_KEY, self._state_dict)
         self._loaded: StateDict = {}  # the value for each of the module's own keys
         self._origins: Origins = {}  # for such a key, its key among the live weights
+        self._handed_over_live: set[str] = set()  # keys of "state_dict"
         self._remaining_live: dict[str, Any] = {}
         self._names = _names_by_key(self.module)
 
@@ -67,9 +81,9 @@ class WholeLoad(Load):
         return as_the_model_had_them
 
     def load_through_hook(self) -> Loaded:
-        live_keys = self._keys_to_hand_over_live()
+        self._handed_over_live = self._keys_to_hand_over_live()
         given: Any = copy(self._state_dict)
-        given.update({key: self._live[key] for key in live_keys})
+        given.update({key: self._live[key] for key in self._handed_over_live})
         # The hook may change tensors in place, so it gets clones to compare with the originals.
         for_hook = with_copies(given, Tensor.clone, is_plain) if self.has_hook else given
         if "state_dict" in self.checkpoint:
@@ -79,7 +93,9 @@ class WholeLoad(Load):
         # A hook may also load weights by itself. Those we read from the module.
         after_hook = self.checkpoint["state_dict"]
         self._loaded = {k: after_hook.get(k, own) for k, own in self.module.state_dict().items()}
-        self._origins = self._find_origins(given, live_keys, for_hook)
+        if self.has_hook and not self.has_live_weights():
+            self._take_undone_rewritings_as_live()
+        self._origins = self._find_origins(given, for_hook)
         self._names = _names_by_key(self.module)  # the hook may have changed the module
         as_stored = set(self._origins)
         edited = list(filter(self._is_edited, after_hook.keys() & self._loaded.keys()))
@@ -91,20 +107,45 @@ class WholeLoad(Load):
                 self._remaining_live[key] = live
         return Loaded(
             as_stored=self._names_of(as_stored),
-            not_live=self._names_of(as_stored & self._remaining_live.keys()),
+            final=self._names_of(
+                as_stored & (self._remaining_live.keys() | self._equal_to_average())
+            ),
             edited=self._names_of(edited),
         )
+
+    def _equal_to_average(self) -> set[str]:
+        """Return the keys whose loaded value is a stored average, in the dtype that it has."""
+        keys = set()
+        for shadow in self._shadows():
+            for key, origin in self._origins.items():
+                if origin in shadow and has_same_values(self._loaded[key], shadow[origin]):
+                    keys.add(key)
+        return keys
+
+    def _take_undone_rewritings_as_live(self) -> None:
+        """Find where the hook has undone what `on_save_checkpoint` did, as by transposing back.
+
+        If no average was validated, "state_dict" has the only copy of the live weights. So only
+        the average shows the form that a tensor had in the model.
+        """
+        undone = {}
+        for shadow in self._shadows():
+            for key in shadow.keys() & self._loaded.keys():
+                if _has_come_closer(self._live[key], self._loaded[key], goal=shadow[key]):
+                    undone[key] = self._loaded[key]
+        self._live = {**self._live, **undone}
+        self._handed_over_live -= undone.keys()
 
     def _names_of(self, keys: Iterable[str]) -> set[str]:
         return {self._names[key] for key in keys if key in self._names}
 
-    def _find_origins(self, given: StateDict, live_keys: set[str], for_hook: StateDict) -> Origins:
+    def _find_origins(self, given: StateDict, for_hook: StateDict) -> Origins:
         """Find the live weight that belongs to each loaded value."""
         candidates: list[StateDict] = [{k: v for k, v in given.items() if k in self._live}]
         # Where the hook did not get the live weight, it may have undone a rewriting, or have
         # fetched the weight from where `on_save_checkpoint` had moved it.
         for stored in (self._live, *self._shadows()):
-            candidates.append({k: v for k, v in stored.items() if k not in live_keys})
+            candidates.append({k: v for k, v in stored.items() if k not in self._handed_over_live})
         origins = find_origins(self._loaded, before=candidates, seen_by_hooks=[for_hook])
         # WeightAveraging has no shadow to compare with. If a key was renamed in its "state_dict"
         # and has now been renamed back, that key is the origin.
@@ -149,8 +190,10 @@ class WholeLoad(Load):
         names = set(stored_form.tensor_names(state))
         return stored_form.renamed(state, follow_names(names, self._live, self._origins))
 
-    def weight_averagings_average(self) -> StateDict:
-        average = dict(self._loaded)
-        for key, origin in self._origins.items():
-            average[key] = self._state_dict.get(origin, average[key])
-        return average
+    def stored_final_weights(self) -> StateDict:
+        final = {}
+        for key, value in self._loaded.items():
+            origin = self._origins.get(key)
+            stored = self._state_dict[origin] if origin in self._handed_over_live else value
+            final[self._names.get(key, key)] = stored
+        return final
