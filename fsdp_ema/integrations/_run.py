@@ -97,10 +97,10 @@ class Run:
         """Explain why the average cannot be shown, as after Ctrl-C and `merge_and_unload()`."""
         if self.stage is Stage.STOPPED and self.has_two_sets and not self._fits_the_model():
             raise EMAError(
-                "Training was stopped before its ending, so the model held the live weights when "
-                "its layers were merged, removed or resized. The average no longer fits it. To get "
-                "the average, load the last checkpoint into a new model and change that. Another "
-                "time, call ema.copy_to(model) before the change, and save the model by itself."
+                "Layers were merged, removed or resized while the model held the live weights, as "
+                "after an interrupt, so the average no longer fits it. To get the average, load "
+                "the last checkpoint into a new model and change that. Another time, call "
+                "ema.copy_to(model) before the change, and save the model by itself."
             )
 
     def _fits_the_model(self) -> bool:
@@ -158,9 +158,9 @@ class Run:
     def _end_as_it_stands(self, waiting: WaitingWeights | None) -> None:
         self._waiting, self.stage = waiting, Stage.ENDED
 
-    def unless_it_trains(self, end: Callable[["Run"], None]) -> None:
-        """Have `end(self)` called if the trainer leaves before `commit_to_training`."""
-        self._preparation = _Preparation(partial(end, self), self._average.revision)
+    def unless_it_trains(self, end: Callable[[], None]) -> None:
+        """Have `end` called if the trainer leaves before `commit_to_training`."""
+        self._preparation = _Preparation(end, self._average.revision)
 
     def commit_to_training(self) -> None:
         """Let go of the earlier ending, since the model is about to move on from it."""

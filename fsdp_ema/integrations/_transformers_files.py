@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .. import checkpoint
 from .._comm import collective
@@ -58,7 +59,11 @@ def remove_stale_averages(folder: Path, step: int) -> None:
 
 def is_checkpoint(folder: str) -> bool:
     """Tell a trainer's checkpoint, which may have the model alone, from a saved model."""
-    return Path(folder, TRAINER_STATE_NAME).exists()
+    if checkpoint.latest(Path(folder, FOLDER)):
+        return True
+    # The state file alone does not tell, since `save_state()` writes one beside a saved model.
+    has_its_name = Path(folder).resolve().name.startswith(f"{PREFIX_CHECKPOINT_DIR}-")
+    return has_its_name and Path(folder, TRAINER_STATE_NAME).exists()
 
 
 def step_of(folder: str) -> int:

@@ -310,9 +310,18 @@ def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> dict[str
 
 def _load_checkpoint(trainer: Any) -> None:
     """Stand in for the connector's `restore_model`, for all callbacks of the trainer."""
-    if not connector.checkpoint_being_loaded(trainer):
+    checkpoint = connector.checkpoint_being_loaded(trainer)
+    if not checkpoint:
         return
     callbacks, pl_module = _callbacks_of(trainer), trainer.lightning_module
+    has_only_weights = "lr_schedulers" not in checkpoint
+    has_an_average = any(each.ema and each.ema.step for each in callbacks)
+    if _is_fitting(trainer) and has_only_weights and has_an_average:
+        # Lightning refuses this too, but only after the load has replaced weights and averages.
+        raise EMAError(
+            f"{trainer.ckpt_path} has only the weights, so fit() cannot resume from it. Give it a "
+            "full checkpoint, or load the weights into the module and call fit() with no ckpt_path."
+        )
 
     def get_runs() -> dict[str, Run]:
         return {each._key: each._find_or_make_run(pl_module, is_loaded=True) for each in callbacks}

@@ -358,7 +358,7 @@ def test_a_resume_that_fails_half_way_loses_neither_set_of_weights(tmp_path):
     assert_same(module, stored["current_model_state"])
 
 
-def test_a_resume_from_weights_alone_is_refused_and_keeps_both_sets(tmp_path):
+def test_a_resume_from_weights_alone_is_refused_and_loses_nothing(tmp_path):
     module, callback, trainer = fitted(tmp_path)
     trainer.save_checkpoint(path := tmp_path / "weights.ckpt", weights_only=True)
     make_trainer(tmp_path, callback).fit(module, batches(6))
@@ -369,9 +369,9 @@ def test_a_resume_from_weights_alone_is_refused_and_keeps_both_sets(tmp_path):
         make_trainer(tmp_path, callback).fit(module, batches(6), ckpt_path=path)
     assert callback.ema.step == 12
     assert_same(callback.ema.state_dict()["shadow"], average)
-    assert_same(pick(whole(module), average), average)
+    assert_same(module, before["state_dict"])
     callback.restore_live_weights()
-    assert_same(pick(whole(module), average), pick(before["current_model_state"], average))
+    assert_same(module, before["current_model_state"])
 
 
 def test_a_replacing_callbacks_filter_counts_by_the_tensors_that_it_picks(tmp_path):
@@ -498,7 +498,7 @@ def test_a_merge_after_an_interrupt_is_told_how_to_get_the_average(tmp_path):
         trainer.train()
     trainer.model = trainer.model.merge_and_unload()
     for call in (trainer.evaluate, trainer.save_model):
-        with pytest.raises(EMAError, match=r"stopped before its ending.*load the last checkpoint"):
+        with pytest.raises(EMAError, match=r"held the live weights.*load the last checkpoint"):
             call()
 
 
@@ -626,8 +626,11 @@ def test_a_mistyped_path_changes_nothing_and_model_init_may_give_the_trained_mod
         trainer.train(resume_from_checkpoint=f"{tmp_path}/absent")
     assert_same(model, final)
     trainer.save_model(tmp_path / "final")
+    trainer.state.save_to_json(tmp_path / "final" / "trainer_state.json")
     trainer._load_from_checkpoint(f"{tmp_path}/final")
     assert_same(model, final)
+    trainer.restore_live_weights()
+    assert not torch.equal(model.lm_head.weight, final["lm_head.weight"])
 
     def note_what_is_evaluated(*_, **__):
         if not model.training:

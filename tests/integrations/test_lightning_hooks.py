@@ -147,6 +147,62 @@ def test_views_and_entries_that_a_hook_makes_have_the_average(weights_only, tmp_
     assert_same(state, module)
 
 
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_moved_weight_keeps_its_kind_in_any_container(weights_only, tmp_path):
+    def save(stored):
+        del stored["state_dict"][GATE]
+        stored["tree"] = {"gate": module.net.gate.weight}
+        stored["tree"]["root"] = stored["tree"]
+        stored["array"] = stored["state_dict"].pop("net.gate.bias").numpy()
+
+    module, path = with_hooks(0), tmp_path / "last.ckpt"
+    module.on_save_checkpoint = save
+    module.on_train_end = lambda: module.trainer.save_checkpoint(path, weights_only=weights_only)
+    fit(tmp_path, module, EMACallback(0.5))
+    stored = torch.load(path, weights_only=False)
+    assert isinstance(stored["tree"]["gate"], nn.Parameter)
+    gate = {"weight": stored["tree"]["gate"], "bias": torch.from_numpy(stored["array"])}
+    assert_same(gate, module.net.gate)
+
+
+def test_a_callbacks_own_copy_of_a_dropped_weight_stays_live(tmp_path):
+    class Snapshot(lightning.pytorch.Callback):
+        def state_dict(self):
+            return whole(module)
+
+    module, callback = with_hooks(0, drop), EMACallback(0.5)
+    fit(tmp_path, module, callback, Snapshot())
+    callback.restore_live_weights()
+    assert_same(torch.load(last(tmp_path))["callbacks"][Snapshot().state_key], module)
+
+
+def test_going_back_to_the_initial_weights_is_an_edit_though_the_average_is_near_them(tmp_path):
+    fit(tmp_path, with_hooks(0), EMACallback(0.999, validate=False))
+    module, callback = with_hooks(0, load=drop), EMACallback(validate=False)
+    with pytest.warns(EMAWarning, match=f"{GATE}, or a hook has dropped or changed"):
+        fit(tmp_path, module, callback, epochs=2, ckpt_path=last(tmp_path))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp_one_file"])
+@on_ranks(2)
+def test_a_resume_with_no_step_left_ends_with_the_average_of_a_moved_layer(strategy, tmp_path):
+    def moving(seed):
+        def save(stored):  # for one file, only rank 0 has a state dict
+            stored["gate"] = {"weight": stored["state_dict"].pop(GATE, None)}
+
+        module = with_hooks(seed)
+        module.on_save_checkpoint = save
+        if strategy == "ddp":
+            module.on_load_checkpoint = lambda c: module.net.gate.load_state_dict(c["gate"], False)
+        return module
+
+    first = fit(tmp_path, moving(0), EMACallback(0.5), strategy=strategy)
+    first.trainer.save_checkpoint(path := tmp_path / "after.ckpt")
+    assert_same(
+        fit(tmp_path, moving(1), EMACallback(0.5), strategy=strategy, ckpt_path=path), first
+    )
+
+
 def test_a_state_dict_hook_that_returns_views_keeps_both_sets(tmp_path):
     module, callback = with_hooks(0), EMACallback(0.5)
     module.register_state_dict_post_hook(split_into_views)

@@ -13,10 +13,10 @@ from ..._core.average.average import Average
 from ..._core.average.holder import average_of
 from ..._core.average.loading import plan_state
 from ..._core.model.scan import Entry, Scan
-from ..._core.torch import version_counters
+from ..._core.torch import dtensor, version_counters
 from ..._weights import load_weights, other_libraries
 from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
-from ...errors import EMAError, warn
+from ...errors import warn
 from .._run import Run
 from .._waiting_weights import host_copies, write_into
 from . import connector
@@ -95,40 +95,30 @@ class Load(ABC):
     def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
         loaded = self.load_through_hook()
         runs, scan = get_runs(), Scan(self.module)
-        self._refuse_to_resume_from_weights_alone(runs)
         edited_entries = _entries_named(scan, loaded.edited)
         edited = host_copies([entry for entry in edited_entries if is_plain(entry.tensor)])
-        final = self._copy_final_weights(scan, loaded, runs) if self.keeps_state_dict else {}
+        final: dict[str, Tensor] = {}
+        if self.keeps_state_dict:
+            final = self._copy_final_weights(scan, loaded, runs)
+        elif self.resumes_an_ending:
+            final = self._copy_stored_ending(loaded.as_stored & _averaged_names(runs))
         for run in runs.values():
             run.give_up_waiting_weights()
         self.load_remaining_live_weights()
         for key, run in runs.items():
             self._load_average(key, run, loaded.as_stored, edited.keys())
         self._load_again(edited)
-        if not self.is_fit:
-            for run in runs.values():
-                run.write_final(optimizers_of(self.module), final)
-        elif self.resumes_an_ending:
-            self._end_as_stored_unless_it_trains(runs, loaded.as_stored)
-
-    def _refuse_to_resume_from_weights_alone(self, runs: Mapping[str, Run]) -> None:
-        """Lightning refuses that too, but only after the load has replaced the averages."""
-        # Every full checkpoint has this entry. A hook may have added it, to allow the resume.
-        has_training_state = "lr_schedulers" in self.checkpoint
-        if self.is_fit and not has_training_state and any(run.ema.step for run in runs.values()):
-            raise EMAError(
-                f"{self.trainer.ckpt_path} has only the weights, so fit() cannot resume from it. "
-                "Give it a full checkpoint, or load the weights into the module and call fit() "
-                "with no ckpt_path."
-            )
-
-    def _end_as_stored_unless_it_trains(self, runs: Mapping[str, Run], names: set[str]) -> None:
-        """With no step left to train, keep what the user did to the model before the save."""
-        names = names & _averaged_names(runs)
-        final = {name: each for name, each in self.stored_final_weights().items() if name in names}
-        module = self.module
         for run in runs.values():
-            run.unless_it_trains(lambda run: run.write_final(optimizers_of(module), final))
+            end = partial(_end_with, run, self.module, final)
+            if not self.is_fit:
+                end()
+            elif self.resumes_an_ending:  # `final` has what the user did to the trained model
+                run.unless_it_trains(end)
+
+    def _copy_stored_ending(self, names: set[str]) -> dict[str, Tensor]:
+        """Return copies of the stored final weights, some of which may be in the module only."""
+        stored = self.stored_final_weights()
+        return {name: dtensor.clone(stored[name], device="cpu") for name in names & stored.keys()}
 
     def _copy_final_weights(
         self, scan: Scan, loaded: Loaded, runs: Mapping[str, Run]
@@ -186,6 +176,10 @@ class Load(ABC):
             write_into(scan, edited)
             # That is how an average notices that its teacher was filled in place.
             version_counters.count_write(scan.by_name[name].tensor for name in edited)
+
+
+def _end_with(run: Run, pl_module: Any, final: Mapping[str, Tensor]) -> None:
+    run.write_final(optimizers_of(pl_module), final)
 
 
 def _averaged_names(runs: Mapping[str, Run]) -> set[str]:

@@ -1,38 +1,47 @@
 """The tensors inside a checkpoint, whose hooks may nest dicts, lists and tuples as they like."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Set
 from copy import copy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.torch import aliasing
 
-# Not any mapping: reading all values of a config among the hyperparameters can raise.
+# Not any mapping: reading all values of a config that a hook has stored can raise.
 _DICTS = dict | UserDict
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, _DICTS | list | tuple):
-        for each in value.values() if isinstance(value, _DICTS) else value:
-            yield from tensors_in(each)
+def tensors_in(value: object) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    with_tensors_replaced(value, note)
+    return found
 
 
-def with_tensors_replaced(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    """Return `value` with `replace(tensor)` for each tensor in it.
+def with_tensors_replaced(
+    value: Any, replace: Callable[[Tensor], Tensor], enclosing: Set[int] = frozenset()
+) -> Any:
+    """Return `value` with `replace(tensor)` for each tensor in it. A parameter stays a parameter.
 
-    A container may belong to the user, so one that has to change is copied.
+    A container may belong to the user, so one that has to change is copied. `enclosing` has the
+    `id` of each container around `value`, since one may contain itself.
     """
     if isinstance(value, Tensor):
-        return replace(value)
-    if not isinstance(value, _DICTS | list | tuple):
+        new = replace(value)
+        if isinstance(value, nn.Parameter) and not isinstance(new, nn.Parameter):
+            return nn.Parameter(new, value.requires_grad)
+        return new
+    if not isinstance(value, _DICTS | list | tuple) or id(value) in enclosing:
         return value
-    changes = {}
+    changes, enclosing = {}, enclosing | {id(value)}
     for key, old in value.items() if isinstance(value, _DICTS) else enumerate(value):
-        new = with_tensors_replaced(old, replace)
+        new = with_tensors_replaced(old, replace, enclosing)
         if new is not old:
             changes[key] = new
     if not changes:

@@ -27,9 +27,24 @@ from . import connector
 from .connector import Checkpoint
 from .nested import tensors_in, with_copies, with_tensors_replaced
 from .origins import Origins, StateDict, find_origins, follow_names
-from .strategies import AFTER_TRAINING_KEY, LIVE_KEY, on_any_rank, ranks_of, saves_shards
+from .strategies import (
+    AFTER_TRAINING_KEY,
+    LIVE_KEY,
+    STORED_OTHERWISE_KEY,
+    on_any_rank,
+    ranks_of,
+    saves_shards,
+)
 
-_LIGHTNINGS_OWN = ("state_dict", "optimizer_states", "lr_schedulers", "loops")
+_LIGHTNINGS_OWN = (
+    "state_dict",
+    "optimizer_states",
+    "lr_schedulers",
+    "loops",
+    "callbacks",
+    "hyper_parameters",
+    "datamodule_hyper_parameters",
+)
 
 
 class _Weights(NamedTuple):
@@ -50,9 +65,14 @@ def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
         return connector.dump(trainer, weights_only=True)
     run.warn_if_final_is_mostly_the_start()
     with run.showing_final():
-        checkpoint = connector.dump(trainer, weights_only=True)
-        if not run.has_ended:
-            checkpoint = _outlasting_the_block(checkpoint, run)
+        if run.has_ended:
+            return connector.dump(trainer, weights_only=True) | {MODEL_IS_AVERAGE: True}
+        final = _outlasting_the_block(trainer.strategy.lightning_module_state_dict(), run)
+        checkpoint = connector.dump_with(trainer, final, weights_only=True)
+        # A hook may also have taken weights from the module.
+        checkpoint.update(_outlasting_the_block(_entries_from_hooks(checkpoint), run))
+        if "state_dict" in checkpoint:
+            checkpoint["state_dict"] = _outlasting_the_block(checkpoint["state_dict"], run)
     return checkpoint | {MODEL_IS_AVERAGE: True}
 
 
@@ -76,14 +96,15 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
                 key: _stored_state(ranks, average_of(each.ema), is_sharded)
                 for key, each in runs.items()
             }
-        checkpoint = connector.dump_full_with(trainer, weights.final)
+        checkpoint = connector.dump_with(trainer, weights.final, weights_only=False)
         after_hooks = checkpoint.get("state_dict") or {}
         both = [weights.final, weights.live]
         origins = find_origins(after_hooks, before=both, seen_by_hooks=both)
         averaged_keys = _averaged_keys(weights.live, runs)
         moved = _find_moved_weights(checkpoint, averaged_keys - {*origins.values()}, weights)
         stored_otherwise = _keys_stored_otherwise(averaged_keys, after_hooks, origins, moved)
-        _give_final_values(checkpoint, moved, weights.final)
+        if run and moved:
+            _give_final_values(checkpoint, moved, weights.final)
     if is_sharded:  # an empty shard equals any other, and all ranks must store the same keys
         origins, stored_otherwise = trainer.strategy.broadcast((origins, stored_otherwise))
 
@@ -95,6 +116,8 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
         live.update({key: weights.live[key] for key in stored_otherwise})
         after_hooks.update(_as_hooks_would_leave(weights.final, after_hooks, origins))
         holder[LIVE_KEY] = live
+        if stored_otherwise:
+            checkpoint[STORED_OTHERWISE_KEY] = stored_otherwise
         if run.has_ended:
             checkpoint[AFTER_TRAINING_KEY] = True
         # With an entry here, Lightning warns whoever resumes without this callback.

@@ -1,6 +1,5 @@
 """`WholeLoad`: loading a checkpoint whose whole tensors pass through the module's hook."""
 
-import math
 from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Any
@@ -33,15 +32,16 @@ def _names_by_key(module: nn.Module) -> dict[str, str]:
     return {key: entry.name for key, entry in entries.items() if entry}
 
 
-def _has_come_closer(before: object, after: Tensor, goal: Tensor) -> bool:
-    """Tell whether `after` is less than half as far from `goal` as `before` was."""
-
-    def distance(value: object) -> float:
-        if not (isinstance(value, Tensor) and is_plain(value) and value.shape == goal.shape):
-            return math.inf
-        return float(torch.dist(value.to(goal), goal))
-
-    return distance(after) < distance(before) / 2
+def _is_rearranged_towards(before: object, after: object, goal: Tensor) -> bool:
+    """Tell whether `after` has the values of `before` in an order that is much nearer to `goal`."""
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+        return False
+    if after.shape != goal.shape or goal.is_complex() or has_same_values(after, before):
+        return False
+    old, new = before.to(goal), after.to(goal)
+    if not torch.equal(old.flatten().sort().values, new.flatten().sort().values):
+        return False
+    return old.shape != goal.shape or bool(torch.dist(new, goal) < torch.dist(old, goal) / 2)
 
 
 class WholeLoad(Load):
@@ -123,7 +123,7 @@ class WholeLoad(Load):
         return keys
 
     def _take_undone_rewritings_as_live(self) -> None:
-        """Find where the hook has undone what `on_save_checkpoint` did, as by transposing back.
+        """Find where the hook has undone a transposition or permutation of `on_save_checkpoint`.
 
         If no average was validated, "state_dict" has the only copy of the live weights. So only
         the average shows the form that a tensor had in the model.
@@ -131,7 +131,7 @@ class WholeLoad(Load):
         undone = {}
         for shadow in self._shadows():
             for key in shadow.keys() & self._loaded.keys():
-                if _has_come_closer(self._live[key], self._loaded[key], goal=shadow[key]):
+                if _is_rearranged_towards(self._live[key], self._loaded[key], goal=shadow[key]):
                     undone[key] = self._loaded[key]
         self._live = {**self._live, **undone}
         self._handed_over_live -= undone.keys()
