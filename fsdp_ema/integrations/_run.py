@@ -94,7 +94,7 @@ class Run:
         return False
 
     def refuse_if_rebuilt_after_a_stop(self) -> None:
-        """Explain why the average cannot be shown, as after Ctrl-C and `merge_and_unload()`."""
+        """Raise if the model's layers have changed since a stop, as by a merge after Ctrl-C."""
         if self.stage is Stage.STOPPED and self.has_two_sets and not self._fits_the_model():
             raise EMAError(
                 "Layers were merged, removed or resized while the model held the live weights, as "

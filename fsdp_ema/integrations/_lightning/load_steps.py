@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     """What a load through the module's hook has written. These are the model's own names."""
 
     as_stored: set[str]
-    final: set[str]  # `as_stored`, less those that are the live weight and not the average
+    final: set[str]  # for an evaluation: those of `as_stored` that count as final weights
     edited: set[str]  # the checkpoint has these, and the hook has given them other values
 
 
@@ -112,11 +112,12 @@ class Load(ABC):
             end = partial(_end_with, run, self.module, final)
             if not self.is_fit:
                 end()
-            elif self.resumes_an_ending:  # `final` has what the user did to the trained model
+            elif self.resumes_an_ending:
+                # With no step left to train, the module is to end as it was saved.
                 run.unless_it_trains(end)
 
     def _copy_stored_ending(self, names: set[str]) -> dict[str, Tensor]:
-        """Return copies of the stored final weights, some of which may be in the module only."""
+        """Copy the stored final weights, before the live ones overwrite any in the module."""
         stored = self.stored_final_weights()
         return {name: dtensor.clone(stored[name], device="cpu") for name in names & stored.keys()}
 
@@ -179,6 +180,7 @@ class Load(ABC):
 
 
 def _end_with(run: Run, pl_module: Any, final: Mapping[str, Tensor]) -> None:
+    """End the run. The optimizers are looked up only now, since `fit` makes them after the load."""
     run.write_final(optimizers_of(pl_module), final)
 
 

@@ -70,9 +70,10 @@ def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
         final = _outlasting_the_block(trainer.strategy.lightning_module_state_dict(), run)
         checkpoint = connector.dump_with(trainer, final, weights_only=True)
         # A hook may also have taken weights from the module.
-        checkpoint.update(_outlasting_the_block(_entries_from_hooks(checkpoint), run))
+        editable = _entries_from_hooks(checkpoint)
         if "state_dict" in checkpoint:
-            checkpoint["state_dict"] = _outlasting_the_block(checkpoint["state_dict"], run)
+            editable["state_dict"] = checkpoint["state_dict"]
+        checkpoint.update(_outlasting_the_block(editable, run))
     return checkpoint | {MODEL_IS_AVERAGE: True}
 
 
@@ -101,8 +102,13 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
         both = [weights.final, weights.live]
         origins = find_origins(after_hooks, before=both, seen_by_hooks=both)
         averaged_keys = _averaged_keys(weights.live, runs)
-        moved = _find_moved_weights(checkpoint, averaged_keys - {*origins.values()}, weights)
-        stored_otherwise = _keys_stored_otherwise(averaged_keys, after_hooks, origins, moved)
+        gone_keys = averaged_keys - set(origins.values())
+        moved = _find_moved_weights(checkpoint, gone_keys, weights)
+        # Hooks have rewritten or moved these, and not dropped them. We cannot do the same to the
+        # other copies, so those keep them as they were. If every trained weight is gone, a hook
+        # must have put them into a file of its own.
+        keeps_all = gone_keys == averaged_keys or _has_computed_tensors(after_hooks, origins)
+        stored_otherwise = sorted(gone_keys if keeps_all else set(moved.values()))
         if run and moved:
             _give_final_values(checkpoint, moved, weights.final)
     if is_sharded:  # an empty shard equals any other, and all ranks must store the same keys
@@ -211,17 +217,8 @@ def _give_final_values(checkpoint: Checkpoint, moved: Mapping[int, str], final: 
     checkpoint.update(with_tensors_replaced(_entries_from_hooks(checkpoint), final_value))
 
 
-def _keys_stored_otherwise(
-    averaged_keys: set[str], after_hooks: StateDict, origins: Origins, moved: Mapping[int, str]
-) -> list[str]:
-    """Return the averaged keys that hooks have not dropped, but rewritten or moved elsewhere.
-
-    We cannot do the same to the other copies, so those keep these keys as they were.
-    """
-    gone = averaged_keys - set(origins.values())
-    has_computed = any(isinstance(after_hooks[key], Tensor) for key in after_hooks.keys() - origins)
-    has_a_file_of_its_own = gone == averaged_keys  # or the hook would have stored no trained weight
-    return sorted(gone if has_computed or has_a_file_of_its_own else set(moved.values()))
+def _has_computed_tensors(after_hooks: StateDict, origins: Origins) -> bool:
+    return any(isinstance(after_hooks[key], Tensor) for key in after_hooks.keys() - origins)
 
 
 def _as_hooks_would_leave(state: StateDict, after_hooks: Any, origins: Origins) -> dict[str, Any]:

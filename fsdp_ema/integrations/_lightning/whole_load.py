@@ -107,20 +107,22 @@ class WholeLoad(Load):
                 self._remaining_live[key] = live
         return Loaded(
             as_stored=self._names_of(as_stored),
-            final=self._names_of(
-                as_stored & (self._remaining_live.keys() | self._equal_to_average())
-            ),
+            final=self._names_of(self._final_keys(as_stored) if self.keeps_state_dict else ()),
             edited=self._names_of(edited),
         )
 
-    def _equal_to_average(self) -> set[str]:
-        """Return the keys whose loaded value is a stored average, in the dtype that it has."""
-        keys = set()
+    def _final_keys(self, keys: set[str]) -> set[str]:
+        """Return `keys` without those whose loaded value is the live weight and not the average.
+
+        In 16 bits a value can be both, since the average is rounded.
+        """
+        final = keys & self._remaining_live.keys()
         for shadow in self._shadows():
-            for key, origin in self._origins.items():
+            for key in keys - final:
+                origin = self._origins[key]
                 if origin in shadow and has_same_values(self._loaded[key], shadow[origin]):
-                    keys.add(key)
-        return keys
+                    final.add(key)
+        return final
 
     def _take_undone_rewritings_as_live(self) -> None:
         """Find where the hook has undone a transposition or permutation of `on_save_checkpoint`.
