@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .. import checkpoint
 from .._comm import collective
@@ -57,13 +56,13 @@ def remove_stale_averages(folder: Path, step: int) -> None:
             shutil.rmtree(folder / FOLDER)
 
 
-def is_checkpoint(folder: str) -> bool:
+def is_checkpoint(folder: str, output_dir: str) -> bool:
     """Tell a trainer's checkpoint, which may have the model alone, from a saved model."""
     if checkpoint.latest(Path(folder, FOLDER)):
         return True
-    # The state file alone does not tell, since `save_state()` writes one beside a saved model.
-    has_its_name = Path(folder).resolve().name.startswith(f"{PREFIX_CHECKPOINT_DIR}-")
-    return has_its_name and Path(folder, TRAINER_STATE_NAME).exists()
+    # `save_state()` writes a state file into `output_dir`, beside a saved model.
+    is_output_dir = Path(folder).resolve() == Path(output_dir).resolve()
+    return Path(folder, TRAINER_STATE_NAME).exists() and not is_output_dir
 
 
 def step_of(folder: str) -> int:

@@ -277,7 +277,7 @@ class EMATrainerMixin:
         # `is_in_train` stays set after an exception.
         if self._trainer.is_in_train and not self._ema_train_has_left:
             load_live_weights(self._trainer.model, folder)
-        elif self._run_of_the_model and is_checkpoint(folder):
+        elif self._run_of_the_model and is_checkpoint(folder, self._trainer.args.output_dir):
             self._go_back_to(folder)  # users call this themselves, to evaluate a checkpoint
 
     def _load_best_model(self) -> None:

@@ -507,7 +507,9 @@ def test_after_an_interrupt_a_checkpoint_of_the_model_alone_can_be_evaluated(tmp
     trainer = start(tmp_path, 0, Interrupt(), save_only_model=True)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    trainer._load_from_checkpoint(folder := f"{tmp_path}/checkpoint-2")
+    trainer._load_from_checkpoint(
+        folder := str((tmp_path / "checkpoint-2").rename(tmp_path / "best"))
+    )
     plain = Trainer(opened("whole", folder), arguments(tmp_path / "plain"))
     assert trainer.evaluate()["eval_loss"] == plain.evaluate(DATA)["eval_loss"]
 
@@ -626,8 +628,9 @@ def test_a_mistyped_path_changes_nothing_and_model_init_may_give_the_trained_mod
         trainer.train(resume_from_checkpoint=f"{tmp_path}/absent")
     assert_same(model, final)
     trainer.save_model(tmp_path / "final")
-    trainer.state.save_to_json(tmp_path / "final" / "trainer_state.json")
     trainer._load_from_checkpoint(f"{tmp_path}/final")
+    trainer.save_model(), trainer.save_state()
+    trainer._load_from_checkpoint(str(tmp_path))
     assert_same(model, final)
     trainer.restore_live_weights()
     assert not torch.equal(model.lm_head.weight, final["lm_head.weight"])

@@ -165,6 +165,60 @@ def test_a_moved_weight_keeps_its_kind_in_any_container(weights_only, tmp_path):
     assert_same(gate, module.net.gate)
 
 
+def test_a_weights_only_save_gives_the_hook_the_modules_own_memory(tmp_path):
+    def keep_the_gate(module, state):
+        address = module.net.gate.weight.data_ptr()
+        return {key: value for key, value in state.items() if value.data_ptr() == address}
+
+    module, path = with_hooks(0, keep_the_gate), tmp_path / "weights.ckpt"
+    module.on_train_end = lambda: module.trainer.save_checkpoint(path, weights_only=True)
+    fit(tmp_path, module, EMACallback(0.5))
+    assert_same(torch.load(path)["state_dict"], pick(whole(module), [GATE]))
+
+
+def test_a_weight_that_is_stored_sparse_keeps_an_average_that_is_not_validated(tmp_path):
+    hooks = (
+        lambda _, state: state.update({GATE: state[GATE].to_sparse()}),
+        lambda _, state: state.update({GATE: state[GATE].to_dense()}),
+    )
+    first, second = (EMACallback(0.5, validate=False) for _ in range(2))
+    fit(tmp_path, with_hooks(0, *hooks), first, epochs=2)
+    fit(tmp_path, with_hooks(1, *hooks), second, epochs=2, ckpt_path=tmp_path / "step=3.ckpt")
+    assert_same(second.ema.weights(), first.ema.weights())
+
+
+def test_a_weight_that_is_stored_quantized_keeps_an_average_that_is_not_validated(tmp_path):
+    def save(_, state):
+        state[GATE] = torch.quantize_per_tensor(state[GATE], 0.02, 0, torch.qint8)
+
+    fit(tmp_path, with_hooks(0, save), saved := EMACallback(0.5, validate=False))
+    module = with_hooks(1, load=lambda _, state: state.update({GATE: state[GATE].dequantize()}))
+    fit(tmp_path, module, loaded := EMACallback(0.5, validate=False), ckpt_path=last(tmp_path))
+    assert_same(loaded.ema.weights(), saved.ema.weights())
+
+
+def test_a_weight_that_a_hook_moves_among_the_callbacks_keeps_both_sets(tmp_path):
+    def moving(seed):
+        module = with_hooks(seed)
+        module.on_save_checkpoint = lambda c: c["callbacks"].update(gate=c["state_dict"].pop(GATE))
+        module.on_load_checkpoint = lambda c: c["state_dict"].update({GATE: c["callbacks"]["gate"]})
+        return module
+
+    unbroken = fit(tmp_path, moving(0), EMACallback(0.5), epochs=2)
+    path = tmp_path / "step=3.ckpt"
+    assert_same(fit(tmp_path, moving(1), EMACallback(0.5), epochs=2, ckpt_path=path), unbroken)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp_sharded", "fsdp_one_file"])
+@on_ranks(2)
+def test_under_fsdp_an_evaluation_gets_what_a_save_hook_has_made_of_the_average(strategy, tmp_path):
+    negate = each(lambda key, value: (key, -value if key == GATE else value))
+    first = fit(tmp_path, with_hooks(0, negate), EMACallback(0.5), strategy=strategy)
+    trainer = make_trainer(tmp_path, EMACallback(0.5), strategy=strategy)
+    trainer.test(tested := with_hooks(1), batches(1), last(tmp_path), verbose=False)
+    assert_same(tested, negate(None, whole(first)))
+
+
 def test_a_callbacks_own_copy_of_a_dropped_weight_stays_live(tmp_path):
     class Snapshot(lightning.pytorch.Callback):
         def state_dict(self):

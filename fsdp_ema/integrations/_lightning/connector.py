@@ -35,11 +35,11 @@ def dump(trainer: Any, weights_only: bool) -> Checkpoint:
     return type(connector).dump_checkpoint(connector, weights_only)
 
 
-def dump_with(trainer: Any, state_dict: Mapping[str, Any], weights_only: bool) -> Checkpoint:
-    """As `dump`, with `state_dict` in place of the module's."""
+def dump_full_with(trainer: Any, state_dict: Mapping[str, Any]) -> Checkpoint:
+    """As `dump` of a full checkpoint, with `state_dict` in place of the module's."""
     connector = trainer._checkpoint_connector
     with patch.object(connector, "_get_lightning_module_state_dict", partial(copy, state_dict)):
-        return dump(trainer, weights_only)
+        return dump(trainer, weights_only=False)
 
 
 def checkpoint_being_loaded(trainer: Any) -> Checkpoint:

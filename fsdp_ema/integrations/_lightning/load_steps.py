@@ -117,7 +117,11 @@ class Load(ABC):
                 run.unless_it_trains(end)
 
     def _copy_stored_ending(self, names: set[str]) -> dict[str, Tensor]:
-        """Copy the stored final weights, before the live ones overwrite any in the module."""
+        """Copy the stored final weights.
+
+        If the hook has loaded one by itself, it is the module's own tensor, and the live weight is
+        about to overwrite it.
+        """
         stored = self.stored_final_weights()
         return {name: dtensor.clone(stored[name], device="cpu") for name in names & stored.keys()}
 

@@ -19,7 +19,7 @@ from .._waiting_weights import host_copies
 from . import connector
 from .load_steps import LOADING, Load, Loaded
 from .origins import StateDict
-from .strategies import LIVE_KEY, STORED_OTHERWISE_KEY
+from .strategies import LIVE_KEY, NOT_IN_STATE_DICT_KEY
 
 
 class ModelParallelLoad(Load):
@@ -55,7 +55,7 @@ class ModelParallelLoad(Load):
         after = self._fingerprints() if self.has_hook else {}
         edited_here = sorted(name for name, _ in after.items() - before.items())
         edited = {name for _, names in self.ranks.distinct(edited_here) for name in names}
-        not_loaded = set(map(without_wrappers, self.stored.get(STORED_OTHERWISE_KEY, ())))
+        not_loaded = set(map(without_wrappers, self.stored.get(NOT_IN_STATE_DICT_KEY, ())))
         entries = [e for e in self._persistent_entries() if not not_loaded.issuperset(e.names)]
         as_stored = {entry.name for entry in entries} - edited
         return Loaded(as_stored, final=as_stored, edited=edited)

@@ -7,7 +7,7 @@ hook. It wraps `dump_checkpoint`, the one method that makes every checkpoint.
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,21 +30,16 @@ from .origins import Origins, StateDict, find_origins, follow_names
 from .strategies import (
     AFTER_TRAINING_KEY,
     LIVE_KEY,
-    STORED_OTHERWISE_KEY,
+    NOT_IN_STATE_DICT_KEY,
     on_any_rank,
     ranks_of,
     saves_shards,
 )
 
-_LIGHTNINGS_OWN = (
-    "state_dict",
-    "optimizer_states",
-    "lr_schedulers",
-    "loops",
-    "callbacks",
-    "hyper_parameters",
-    "datamodule_hyper_parameters",
-)
+# Entries that are not searched for moved weights.
+_TRAINING_STATE = ("state_dict", "optimizer_states", "lr_schedulers", "loops")
+# A hook may put weights into these. But they also have tensors of others, so we change none.
+_OTHERS_STATE = ("callbacks", "hyper_parameters", "datamodule_hyper_parameters")
 
 
 class _Weights(NamedTuple):
@@ -65,16 +60,21 @@ def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
         return connector.dump(trainer, weights_only=True)
     run.warn_if_final_is_mostly_the_start()
     with run.showing_final():
-        if run.has_ended:
-            return connector.dump(trainer, weights_only=True) | {MODEL_IS_AVERAGE: True}
-        final = _outlasting_the_block(trainer.strategy.lightning_module_state_dict(), run)
-        checkpoint = connector.dump_with(trainer, final, weights_only=True)
-        # A hook may also have taken weights from the module.
-        editable = _entries_from_hooks(checkpoint)
-        if "state_dict" in checkpoint:
-            editable["state_dict"] = checkpoint["state_dict"]
-        checkpoint.update(_outlasting_the_block(editable, run))
+        checkpoint = connector.dump(trainer, weights_only=True)
+        if not run.has_ended:
+            _detach_from_the_module(checkpoint, run)
     return checkpoint | {MODEL_IS_AVERAGE: True}
+
+
+def _detach_from_the_module(checkpoint: Checkpoint, run: Run) -> None:
+    """Copy whatever shares the module's memory, which is about to get the live weights back."""
+    entries = _entries_from_hooks(checkpoint)
+    if "state_dict" in checkpoint:
+        entries["state_dict"] = checkpoint["state_dict"]
+    checkpoint.update(_outlasting_the_block(entries, run))
+    # A hook may also keep that memory in a NumPy array, or in an object of its own.
+    entries = _entries_from_hooks(checkpoint)
+    checkpoint.update(deepcopy(entries, memo={id(each): each for each in tensors_in(entries)}))
 
 
 def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> Checkpoint:
@@ -97,16 +97,16 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
                 key: _stored_state(ranks, average_of(each.ema), is_sharded)
                 for key, each in runs.items()
             }
-        checkpoint = connector.dump_with(trainer, weights.final, weights_only=False)
+        checkpoint = connector.dump_full_with(trainer, weights.final)
         after_hooks = checkpoint.get("state_dict") or {}
         both = [weights.final, weights.live]
         origins = find_origins(after_hooks, before=both, seen_by_hooks=both)
         averaged_keys = _averaged_keys(weights.live, runs)
-        gone_keys = averaged_keys - set(origins.values())
+        gone_keys = averaged_keys - set(origins.values())  # dropped, moved or rewritten
         moved = _find_moved_weights(checkpoint, gone_keys, weights)
-        # Hooks have rewritten or moved these, and not dropped them. We cannot do the same to the
-        # other copies, so those keep them as they were. If every trained weight is gone, a hook
-        # must have put them into a file of its own.
+        # `stored_otherwise` has the keys that hooks have moved or rewritten. We cannot do that to
+        # the live weights and the average, so both keep these keys as the model has them. If every
+        # trained weight is gone, a hook must have put them into a file of its own.
         keeps_all = gone_keys == averaged_keys or _has_computed_tensors(after_hooks, origins)
         stored_otherwise = sorted(gone_keys if keeps_all else set(moved.values()))
         if run and moved:
@@ -122,8 +122,8 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
         live.update({key: weights.live[key] for key in stored_otherwise})
         after_hooks.update(_as_hooks_would_leave(weights.final, after_hooks, origins))
         holder[LIVE_KEY] = live
-        if stored_otherwise:
-            checkpoint[STORED_OTHERWISE_KEY] = stored_otherwise
+        if absent := [key for key in stored_otherwise if key not in after_hooks]:
+            checkpoint[NOT_IN_STATE_DICT_KEY] = absent
         if run.has_ended:
             checkpoint[AFTER_TRAINING_KEY] = True
         # With an entry here, Lightning warns whoever resumes without this callback.
@@ -181,7 +181,8 @@ def _stored_state(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str,
 
 
 def _entries_from_hooks(checkpoint: Checkpoint) -> Checkpoint:
-    return {key: value for key, value in checkpoint.items() if key not in _LIGHTNINGS_OWN}
+    lightnings_own = _TRAINING_STATE + _OTHERS_STATE
+    return {key: value for key, value in checkpoint.items() if key not in lightnings_own}
 
 
 def _averaged_keys(state: StateDict, runs: Mapping[str, Run]) -> set[str]:
@@ -200,7 +201,8 @@ def _find_moved_weights(
     if not gone_keys:
         return {}
     gone = [{key: value for key, value in state.items() if key in gone_keys} for state in weights]
-    elsewhere = {str(id(each)): each for each in tensors_in(_entries_from_hooks(checkpoint))}
+    entries = [_entries_from_hooks(checkpoint), *map(checkpoint.get, _OTHERS_STATE)]
+    elsewhere = {str(id(each)): each for each in tensors_in(entries)}
     return {int(label): key for label, key in find_origins(elsewhere, gone, gone).items()}
 
 

@@ -15,8 +15,8 @@ LIVE_KEY = "current_model_state"
 AVERAGE_KEY = "fsdp_ema"
 # It marks a checkpoint whose "state_dict" is the module as it stood, which may not be the average.
 AFTER_TRAINING_KEY = "fsdp_ema_after_training"
-# It lists the keys of the live weights that a hook has moved out of "state_dict", or rewritten.
-STORED_OTHERWISE_KEY = "fsdp_ema_stored_otherwise"
+# It lists the keys of the live weights that a hook has taken out of "state_dict".
+NOT_IN_STATE_DICT_KEY = "fsdp_ema_not_in_state_dict"
 
 
 def is_model_parallel(strategy: Any) -> bool:

@@ -32,12 +32,18 @@ def _names_by_key(module: nn.Module) -> dict[str, str]:
     return {key: entry.name for key, entry in entries.items() if entry}
 
 
-def _is_rearranged_towards(before: object, after: object, goal: Tensor) -> bool:
-    """Tell whether `after` has the values of `before` in an order that is much nearer to `goal`."""
-    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+def _is_undone(before: object, after: object, goal: Tensor) -> bool:
+    """Tell whether a load hook, in making `after` of `before`, has undone a rewriting.
+
+    It has if it decoded a sparse or quantized tensor, or if it only reordered the values and so
+    brought them much nearer to `goal`, their average.
+    """
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor) and is_plain(after)):
         return False
     if after.shape != goal.shape or goal.is_complex() or has_same_values(after, before):
         return False
+    if before.is_quantized or not is_plain(before):
+        return True
     old, new = before.to(goal), after.to(goal)
     if not torch.equal(old.flatten().sort().values, new.flatten().sort().values):
         return False
@@ -112,9 +118,9 @@ class WholeLoad(Load):
         )
 
     def _final_keys(self, keys: set[str]) -> set[str]:
-        """Return `keys` without those whose loaded value is the live weight and not the average.
+        """Return those of `keys` whose loaded value differs from the live one, or is the average.
 
-        In 16 bits a value can be both, since the average is rounded.
+        In 16 bits, the rounded average may equal the live weight.
         """
         final = keys & self._remaining_live.keys()
         for shadow in self._shadows():
@@ -125,7 +131,7 @@ class WholeLoad(Load):
         return final
 
     def _take_undone_rewritings_as_live(self) -> None:
-        """Find where the hook has undone a transposition or permutation of `on_save_checkpoint`.
+        """Find where the hook has undone what `on_save_checkpoint` did, as by transposing back.
 
         If no average was validated, "state_dict" has the only copy of the live weights. So only
         the average shows the form that a tensor had in the model.
@@ -133,7 +139,7 @@ class WholeLoad(Load):
         undone = {}
         for shadow in self._shadows():
             for key in shadow.keys() & self._loaded.keys():
-                if _is_rearranged_towards(self._live[key], self._loaded[key], goal=shadow[key]):
+                if _is_undone(self._live[key], self._loaded[key], goal=shadow[key]):
                     undone[key] = self._loaded[key]
         self._live = {**self._live, **undone}
         self._handed_over_live -= undone.keys()
