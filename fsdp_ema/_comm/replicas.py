@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from .._base.messages import listing
@@ -25,7 +26,7 @@ class Held(NamedTuple):
 class Claims(NamedTuple):
     """What a rank holds of one value: its chunks, each with a hash if ranks must be compared."""
 
-    shape: tuple[int, ...] | None
+    form: tuple[tuple[int, ...], torch.dtype] | None  # a tensor's shape and dtype
     chunks: dict[Chunk | None, int | None]  # the chunk None is a value that is no tensor
 
 
@@ -48,7 +49,7 @@ def claims(ranks: Ranks, held: Mapping[Name, Held]) -> dict[Name, Claims]:
     """Replicas within one mesh are torch's to keep equal. Others get a hash to be compared by."""
     found, to_hash = {}, []
     for name, (tensor, chunks, compare) in held.items():
-        found[name] = Claims(tuple(tensor.shape), dict.fromkeys(chunks))
+        found[name] = Claims((tuple(tensor.shape), tensor.dtype), dict.fromkeys(chunks))
         may_be_on_other_meshes = layouts.mesh_size(tensor) < ranks.size
         if compare and may_be_on_other_meshes and not dtensor.is_quantized(tensor):
             to_hash += [(name, chunk, values) for chunk, values in chunks.items()]
@@ -61,14 +62,14 @@ def claims(ranks: Ranks, held: Mapping[Name, Held]) -> dict[Name, Claims]:
 def assign(ranks: Ranks, held: Mapping[Name, Claims], shares: bool = False) -> Assignment[Name]:
     """Collective. Give each chunk to the lowest rank that claims it. With `shares`, the ranks that
     are known to hold equal values take the chunks in turn."""
-    shapes: dict[Name, tuple[int, ...] | None] = {}
+    forms: dict[Name, object] = {}
     # For each chunk: the first claimant's hash, and all the ranks that claim it.
     claimants: dict[tuple[Name, Chunk | None], tuple[int | None, list[int]]] = {}
     differing: dict[Name, int] = {}
     gathered = ranks.gather(held)
     for rank, claimed in enumerate(gathered):
-        for name, (shape, chunks) in claimed.items():
-            if shapes.setdefault(name, shape) != shape:
+        for name, (form, chunks) in claimed.items():
+            if forms.setdefault(name, form) != form:
                 differing.setdefault(name, rank)
                 continue
             for chunk, digest in chunks.items():

@@ -14,7 +14,7 @@ from .._comm.ranks import Ranks
 from .._process import report
 from .._storage import filesystem
 from ..errors import Damaged, EMAError, NotFinite
-from ._format import tree
+from ._format import by_rank
 from ._format.archives import Trust
 from ._format.reader import Reader
 from ._items.plan import LoadPlan
@@ -83,15 +83,17 @@ class _CheckpointLoad:
 
     def _take_own_values(self, plan: LoadPlan) -> None:
         reader = plan.reader
-        if tree.DIFFERING not in reader:
+        if by_rank.KEY not in reader:
             return
-        size, keys = reader.value(tree.DIFFERING)
-        if size == self._ranks.size:
+        plan.by_rank = record = by_rank.ByRank(*reader.value(by_rank.KEY))
+        if plan.has_own_values:
             reader.take_own_values(self._ranks.rank)
-        elif wanted := self._items.keys() & keys:
+            return
+        prefixes = tuple(f"{key}." for key in self._items)
+        if wanted := [key for key in record.values if f"{key}.".startswith(prefixes)]:
             plan.differences.append(
-                f"{listing(sorted(wanted))} differed between the {size} ranks that saved it. There "
-                f"are {self._ranks.size} now, so each gets the value of rank 0."
+                f"{listing(wanted)} differed between the {record.world_size} ranks that saved it. "
+                f"There are {self._ranks.size} now, so each gets the value of rank 0."
             )
 
 

@@ -25,7 +25,8 @@ from .._storage import filesystem
 from ..checkpoint._format import manifest
 from ..checkpoint._format.manifest import Manifest, SnapshotInfo
 from ..checkpoint._format.reader import Reader
-from ..checkpoint._items.capture import Capture, Role, role_of
+from ..checkpoint._items.capture import Capture
+from ..checkpoint._items.roles import Role, role_of
 from ..checkpoint._root import folder_names
 from ..checkpoint._root.catalog import Catalog
 from ..checkpoint._write import writer

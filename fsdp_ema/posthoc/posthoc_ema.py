@@ -23,9 +23,10 @@ from .._core.model.scan import Model
 from .._core.torch import dtensor
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._items.average_item import RESET_ADVICE, AverageItem
-from ..checkpoint._items.capture import Capture, Role
+from ..checkpoint._items.capture import Capture
 from ..checkpoint._items.item import Item
 from ..checkpoint._items.plan import LoadPlan
+from ..checkpoint._items.roles import Role
 from ..ema import EMA
 from ..errors import EMAError
 from ..schedules import Power

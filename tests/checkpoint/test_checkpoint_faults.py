@@ -110,7 +110,7 @@ def flip_a_value(folder):
 
 def raise_the_format(folder):
     record = json.loads((folder / "fsdp_ema.json").read_text())
-    (folder / "fsdp_ema.json").write_text(json.dumps({**record, "format": 3}))
+    (folder / "fsdp_ema.json").write_text(json.dumps({**record, "format": 4}))
 
 
 def truncate_without_manifest(folder):

@@ -1,6 +1,7 @@
 """The file that marks a DCP folder as complete and as ours, and says what is in it.
 
-From format 2 on, its last field is a checksum of all the bytes before it.
+From format 2 on, its last field is a checksum of all the bytes before it. Format 3 has the same
+fields. It marks a checkpoint with values that differ by rank, which release 0.2 would misread.
 """
 
 import json
@@ -18,9 +19,9 @@ from ...errors import Damaged
 
 NAME = "fsdp_ema.json"
 METADATA = ".metadata"
-FORMAT = 2
+USUAL_FORMAT, BY_RANK_FORMAT = 2, 3
 
-_START = b'{\n "format": 2,'
+_STARTS = {number: b'{\n "format": %d,' % number for number in (USUAL_FORMAT, BY_RANK_FORMAT)}
 _END = b',\n "crc32": "%08x"\n}\n'
 _HEAD_BYTES = 4096
 _NONE = type(None)
@@ -75,6 +76,7 @@ class Manifest:
     snapshot: SnapshotInfo | None = None
     after: int | None = None  # the step that the run had last saved or loaded in this root
     # The writer fills in the rest.
+    format: int = USUAL_FORMAT
     finite: bool | None = None  # format 1 does not say
     models: Models = field(default_factory=Models)
     files: dict[str, int] = field(default_factory=dict)  # the size of each
@@ -97,7 +99,7 @@ class Manifest:
             "index": self.metadata_file,
             "index_crc32": self.metadata_crc32,
         }
-        return encode(fields)
+        return encode(fields, self.format)
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Manifest":
@@ -111,6 +113,7 @@ class Manifest:
             tags=fields.get("tags", []),
             snapshot=snapshot,
             after=fields.get("after"),
+            format=fields["format"],
             finite=fields.get("finite"),
             models=Models(fields["sources"], fields.get("libraries", {}), fields.get("models", {})),
             files=fields["files"],
@@ -119,27 +122,30 @@ class Manifest:
         )
 
 
-def encode(fields: dict[str, object]) -> bytes:
+def encode(fields: dict[str, object], number: int = USUAL_FORMAT) -> bytes:
     lines = (f'\n "{name}": {json.dumps(value)}' for name, value in fields.items())
-    body = _START + ",".join(lines).encode()
+    body = _STARTS[number] + ",".join(lines).encode()
     return body + _END % zlib.crc32(body)
 
 
-def _checksum_fits(data: bytes) -> bool:
-    """Whether `data` is a manifest of format 2, whatever has become of its first bytes."""
-    body = _START + data[len(_START) : -len(_END % 0)]
-    return data.endswith(_END % zlib.crc32(body))
+def _start_that_fits_the_checksum(data: bytes) -> bytes | None:
+    """Return the first bytes that `data` was written with, whatever has become of them."""
+    for start in _STARTS.values():
+        body = start + data[len(start) : -len(_END % 0)]
+        if data.endswith(_END % zlib.crc32(body)):
+            return start
+    return None
 
 
 def decode(data: bytes, folder: Location) -> Manifest:
     def damaged(how: str) -> Damaged:
         return Damaged(f"{folder / NAME} is damaged ({how}). Use another copy or checkpoint.")
 
-    fits = _checksum_fits(data)
-    if fits and not data.startswith(_START):
+    start = _start_that_fits_the_checksum(data)
+    if start and not data.startswith(start):
         raise damaged("its checksum is wrong")
-    record = parse_json(data, f"{folder / NAME}", FORMAT, _REQUIRED)
-    if not fits and (record["format"] != 1 or "crc32" in record):
+    record = parse_json(data, f"{folder / NAME}", max(_STARTS), _REQUIRED)
+    if not start and (record["format"] != 1 or "crc32" in record):
         raise damaged("its checksum is wrong")
     for name, kind in (_REQUIRED | _OPTIONAL).items():
         if name in record and not isinstance(record[name], kind):
@@ -158,7 +164,7 @@ def read_head(folder: Location) -> Manifest | None:
     head = bytearray(_HEAD_BYTES)
     with suppress(OSError, ValueError, KeyError):
         filesystem.storage_for(folder).read_into(memoryview(head), folder / NAME, 0)
-        if head.startswith(_START):
+        if head.startswith(tuple(_STARTS.values())):
             fields = json.loads(head[: head.index(b',\n "sources"')] + b"}")
             return Manifest(
                 fields["step"], fields["order"], fields["tags"], finite=fields["finite"]

@@ -18,7 +18,7 @@ from ..._storage import filesystem, unpickler
 from ..._storage.interface import Listing
 from ..._storage.unpickler import UnsafeClass
 from ...errors import Damaged, EMAError
-from . import archives, dcp_metadata, manifest, tree
+from . import archives, by_rank, dcp_metadata, manifest
 from .archives import ByteRange, Trust
 from .contents import Contents
 from .manifest import Models
@@ -126,7 +126,7 @@ class PieceReader(Contents):
 
     def take_own_values(self, rank: int) -> None:
         """Put a rank's own values in place of rank 0's. Call this before reading any other."""
-        start = tree.own_key(rank, "")
+        start = by_rank.own_key(rank, "")
         for own in [key for key in self._items if key.startswith(start)]:
             key = own.removeprefix(start)
             self._items[key] = self._items[own]
@@ -257,6 +257,10 @@ class PieceReader(Contents):
     def is_known_plain(self, piece: StoredPiece) -> bool:
         """Whether the metadata vouches that the piece is a plain tensor."""
         return archives.is_plain(self._byte_range(piece))
+
+    def is_plain(self, key: str) -> bool:
+        """Whether the metadata vouches for that of every piece of the tensor at `key`."""
+        return all(map(self.is_known_plain, self.pieces(key)))
 
     def plain_tensor(self, piece: StoredPiece, data: memoryview) -> Tensor | None:
         """None for a value that is no tensor, or whose values only its own class can tell."""

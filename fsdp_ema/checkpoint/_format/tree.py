@@ -18,13 +18,6 @@ KeyPath = tuple[str | int, ...]
 Node = tuple[Any, ...]
 MAP, LIST, LEAF = "map", "list", "leaf"
 OUTLINES = "__fsdp_ema__."  # the start of an outline's flat key
-# If plain values differ by rank: the world size, and the top-level keys of those values.
-DIFFERING = OUTLINES + "__differing__"
-
-
-def own_key(rank: int, key: str) -> str:
-    """Where a rank stores its own value of `key`. Rank 0's is under `key` itself."""
-    return f"{OUTLINES}__rank{rank}__.{key}"
 
 
 def flat(path: KeyPath) -> str:
@@ -42,6 +35,16 @@ def holds_weights(mapping: Mapping[Any, Any]) -> bool:
 
 def was_dtensor(node: Node) -> bool:
     return node[0] == LEAF and bool(node[2])
+
+
+def leaf_keys(node: Node) -> Iterator[str]:
+    """Yield the flat key of each leaf in an outline."""
+    if node[0] == LEAF:
+        yield node[1]
+        return
+    children = node[1] if node[0] == LIST else [child for _, child in node[2]]
+    for child in children:
+        yield from leaf_keys(child)
 
 
 def _is_cut_up(value: object) -> bool:

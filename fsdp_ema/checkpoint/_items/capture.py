@@ -3,7 +3,6 @@
 import io
 import pickle
 from collections.abc import Callable
-from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -11,12 +10,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ..._base.messages import cause
 from ..._comm import agreement, mesh_collectives, replicas
 from ..._comm.ranks import Ranks
 from ..._comm.replicas import Claims, Held
 from ..._core.average import stored_form
 from ..._core.average.average import Average
-from ..._core.model.scan import Entry, Scan
+from ..._core.model.scan import Scan
 from ..._core.torch import aliasing, chunking, comparing, dtensor, layouts, pinned_memory
 from ..._core.torch.chunking import Chunk
 from ..._export.source import specs_of
@@ -24,27 +24,11 @@ from ..._storage import unpickler
 from ..._storage.torch_save import torch_save
 from ..._storage.unpickler import UnsafeClass
 from ...errors import EMAError, warn
-from .._format import tree
+from .._format import by_rank, tree
 from .._format.manifest import Models
 from .._format.tree import KeyPath, Node
 from .model_descriptions import CapturedModel, StageModel, describe_models
-
-
-class Role(Enum):
-    """What a stored value is. That decides what happens if it differs by rank, or is not finite."""
-
-    WEIGHT = "refused if it differs; must be finite"
-    BUFFER = "rank 0's is stored, as BatchNorm's differ; must hold no NaN"
-    SHARD_STATE = "an optimizer's, for a sharded parameter: refused if it differs"
-    PLAIN = "each rank's is stored if it differs"
-    UNCHECKED = "the lowest rank's is stored"
-
-
-def role_of(entry: Entry) -> Role:
-    """A buffer may be NaN on purpose. Only a normalization statistic shows divergence by that."""
-    if not entry.is_buffer:
-        return Role.WEIGHT
-    return Role.BUFFER if entry.statistic_of else Role.UNCHECKED
+from .roles import Label, Role, judge, role_of
 
 
 class Piece(NamedTuple):
@@ -68,12 +52,17 @@ def _archive(value: object) -> bytes:
     return stream.getvalue()
 
 
-def _warn_if_unsafe(key: str, archive: bytes) -> None:
+def _warn_unless_it_loads(key: str, archive: bytes) -> None:
     try:
         unpickler.load(io.BytesIO(archive), is_bounded=False)
-    except UnsafeClass as name:
+    except UnsafeClass as names:
         warn(
-            f"{key} is saved, but a load will refuse it by default. {unpickler.how_to_allow(name)}"
+            f"{key} is saved, but a load will refuse it by default. {unpickler.how_to_allow(names)}"
+        )
+    except Exception as error:  # the value's own code, or an instruction that is not allowed
+        warn(
+            f"{key} is saved, but a load will fail on it by default ({cause(error)}). Save plain "
+            "data in its place, or try a load with weights_only=False."
         )
 
 
@@ -96,7 +85,7 @@ def _digest(key: str, value: Any) -> int:
                 return f"{item.shape}{item.dtype}{comparing.fingerprint(item.detach().cpu())}"
             # A set's order differs by process, and whether equal strings are one object may too.
             if isinstance(item, set | frozenset):
-                return repr(sorted(map(repr, item))).encode()
+                return f"{type(item)}{sorted(_digest(key, each) for each in item)}"
             return item.encode(errors="surrogatepass") if type(item) is str else None
 
     Hasher(SimpleNamespace(write=digest.update)).dump(value)
@@ -117,16 +106,18 @@ class Capture:
         self.described_models = Models()  # filled on rank 0
         # The flat keys whose values show divergence, and whether each may be a mask.
         self.may_be_infinite: dict[str, bool] = {}
+        self.has_values_by_rank = False
         self._claims: dict[str, Claims] = {}
         self._held: dict[str, Held] = {}
-        self._loadable: set[int] = set()  # the digests of the values that were tried
-        self._roles: dict[str, Role] = {}
+        self._loadable: set[int | None] = set()  # the digests of the values that were tried
+        self._labels: dict[str, Label] = {}
+        # Outlines that say nothing new, and so are stored only if they differ by rank.
+        self._spare_outlines: dict[str, Node] = {}
         self._averages: dict[str, tuple[Average, Scan]] = {}
         self._metas: dict[str, tuple[KeyPath, str]] = {}
         self._models: dict[str, CapturedModel] = {}
 
-    def add(self, path: KeyPath, value: Any, role: Role) -> Node:
-        """Add one value under one flat key, and return its leaf."""
+    def _new_key(self, path: KeyPath, label: Label) -> str:
         key = tree.flat(path)
         while key in self.paths:  # {1: ..., "1": ...}, which DCP would refuse
             if self.paths[key][0] != path[0]:
@@ -135,17 +126,25 @@ class Capture:
                     f"{key!r}. Rename one of the two keys."
                 )
             key, path = f"{key}~", (*path[:-1], f"{path[-1]}~")
-        self.paths[key], self._roles[key] = path, role
-        if role in (Role.WEIGHT, Role.BUFFER):
-            self.may_be_infinite[key] = role is Role.BUFFER
+        self.paths[key], self._labels[key] = path, label
+        return key
+
+    def _add_archive(self, key: str, value: object) -> None:
+        self.pieces.append(Piece(key, None, archive := _archive(value)))
+        digest = self._claims[key].chunks[None]
+        if digest not in self._loadable:
+            _warn_unless_it_loads(key, archive)
+            self._loadable.add(digest)
+
+    def add(self, path: KeyPath, value: Any, role: Role, owner: str | None = None) -> Node:
+        """Add one value under one flat key, and return its leaf. `Label` explains `owner`."""
+        key = self._new_key(path, Label(role, owner or tree.flat(path), dtensor.is_sharded(value)))
         if not _is_dense(value):
-            digest = _digest(key, value)
-            self._claims[key] = Claims(None, {None: digest})
-            self.pieces.append(Piece(key, None, archive := _archive(value)))
-            if digest not in self._loadable:
-                _warn_if_unsafe(key, archive)
-                self._loadable.add(digest)
+            self._claims[key] = Claims(None, {None: _digest(key, value)})
+            self._add_archive(key, value)
             return tree.LEAF, key, None
+        if role in (Role.WEIGHT, Role.BUFFER, Role.WEIGHT_OR_BUFFER):
+            self.may_be_infinite[key] = role is not Role.WEIGHT
         if dtensor.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
         if layouts.is_held(value):
@@ -162,25 +161,50 @@ class Capture:
                 self.pieces += [Piece(key, chunk, values) for chunk, values in chunks.items()]
                 # If its mesh has all ranks, no other can claim these chunks, and none need ask.
                 if layouts.mesh_size(value) != self.ranks.size:
-                    self._held[key] = Held(value, chunks, compare=True)
+                    self._claim(key, value, chunks)
         return tree.LEAF, key, layouts.placements_text(value)
 
-    def add_nested(self, path: KeyPath, value: object, role: Role, outline: bool = True) -> None:
-        """Add any value, so that it can be loaded as it is."""
+    def _claim(self, key: str, value: Tensor, chunks: dict[Chunk, Tensor]) -> None:
+        label = self._labels[key]
+        is_own_state = label.role in (Role.PLAIN, Role.OPTIMIZER_STATE) and not label.is_sharded
+        if is_own_state and hasattr(value, "__tensor_flatten__"):
+            # Quantized replicas are not compared, but such state has to be: by its inner tensors.
+            digest = hash(tuple(comparing.fingerprints(dtensor.memory_of(value))))
+            self._claims[key] = Claims(self.tensors[key], dict.fromkeys(chunks, digest))
+        else:
+            self._held[key] = Held(value, chunks, compare=True)
 
-        roles = set()
+    def add_nested(self, path: KeyPath, value: object, role: Role) -> None:
+        """Add any value with its outline, so that it can be loaded as it is."""
+        owner, weight_keys = tree.flat(path), []
 
         def store(inner: KeyPath, item: object, among_weights: bool) -> Node:
             # In a wrapper of the user's, a model's buffers cannot be told from its parameters.
-            of_model = role is Role.PLAIN and (among_weights or dtensor.is_sharded(item))
-            roles.add(own := Role.BUFFER if of_model and _is_dense(item) else role)
-            return self.add(inner, item, own)
+            of_model = _is_dense(item) and (among_weights or dtensor.is_sharded(item))
+            if role is Role.PLAIN and of_model:
+                weight_keys.append(tree.flat(inner))
+                return self.add(inner, item, Role.WEIGHT_OR_BUFFER, owner)
+            return self.add(inner, item, role, owner)
 
         node = tree.cut_up(value, path, store)
-        if outline and node[0] != tree.LEAF:
-            # Where there are weights, pipeline stages have different keys by right.
-            is_plain = role is Role.PLAIN and Role.BUFFER not in roles
-            self.add((tree.OUTLINES + tree.flat(path),), node, role if is_plain else Role.UNCHECKED)
+        label = Label(role, owner, weight_keys=tuple(weight_keys))
+        self._add_outline(path, node, label, is_spare=node[0] == tree.LEAF)
+
+    def add_optimizer_state(self, path: KeyPath, state: dict[Any, Any], role: Role) -> None:
+        """Add the state of one parameter. The first part of `path` is the optimizer's key."""
+        owner = str(path[0])
+        node = tree.cut_up(state, path, lambda inner, item, _: self.add(inner, item, role, owner))
+        is_flat = all(isinstance(key, str) and child[0] == tree.LEAF for key, child in node[2])
+        # The outline differs if only some ranks have state for this parameter.
+        self._add_outline(path, node, Label(Role.OPTIMIZER_STATE, owner), is_spare=is_flat)
+
+    def _add_outline(self, path: KeyPath, node: Node, label: Label, is_spare: bool) -> None:
+        key = self._new_key((tree.OUTLINES + tree.flat(path),), label)
+        self._claims[key] = Claims(None, {None: _digest(key, node)})
+        if is_spare:
+            self._spare_outlines[key] = node
+        else:
+            self._add_archive(key, node)
 
     def add_average(
         self, path: KeyPath, average: Average, narrow: Callable[[str, Tensor], Tensor] | None = None
@@ -224,43 +248,30 @@ class Capture:
             self.described_models = describe_models(self._models, scans, by_stage)
         self._claims |= ranks.together(lambda: replicas.claims(ranks, self._held), "hash the state")
         assignment = replicas.assign(ranks, self._claims, shares=True)
-        plain = self._judge(assignment.differing)
+        for_each_rank, record = judge(ranks, self._labels, assignment.differing)
+        for key in sorted(for_each_rank & self._spare_outlines.keys()):
+            self._add_archive(key, self._spare_outlines[key])
 
         def is_ours_to_write(piece: Piece) -> bool:
-            if piece.key not in self._claims:
-                return True
-            # Pipeline stages have different containers. Without an outline, each loads its own.
-            if piece.key.startswith(tree.OUTLINES) and piece.key in assignment.differing:
-                return piece.key in plain and piece.chunk in assignment.own.get(piece.key, ())
-            return piece.chunk in assignment.own.get(piece.key, ())
+            return piece.key not in self._claims or piece.chunk in assignment.own.get(piece.key, ())
 
-        ours = [piece for piece in self.pieces if piece.key in plain and ranks.rank]
+        differing = [piece for piece in self.pieces if piece.key in for_each_rank]
         self.pieces = list(filter(is_ours_to_write, self.pieces))
-        for piece in ours:
-            key = tree.own_key(ranks.rank, piece.key)
-            self.paths[key] = (key,)
-            if piece.chunk:
-                self.tensors[key] = self.tensors[piece.key]
-            self.pieces.append(piece._replace(key=key))
-        if plain and ranks.rank == 0:
-            self.add((tree.DIFFERING,), (ranks.size, sorted(set(plain.values()))), Role.UNCHECKED)
+        self.has_values_by_rank = bool(for_each_rank)
+        if ranks.rank:
+            self.pieces += map(self._under_own_key, differing)
+        elif self.has_values_by_rank:
+            self.add((by_rank.KEY,), tuple(record), Role.UNCHECKED)
         self._averages, self._models, self._claims, self._held = {}, {}, {}, {}
 
-    def _judge(self, differing: dict[str, int]) -> dict[str, str]:
-        """Collective. Refuse weights that differ by rank. Returns the plain values that do, each
-        with its top-level key."""
-        own = {
-            key: (self._roles[key], self.paths[key][0]) for key in differing if key in self._roles
-        }
-        refused, plain = {}, {}
-        for _, found in self.ranks.distinct(own):
-            for key, (role, top_key) in found.items():
-                if role in (Role.WEIGHT, Role.SHARD_STATE):
-                    refused[key] = differing[key]
-                elif role is Role.PLAIN:
-                    plain[key] = str(top_key).removeprefix(tree.OUTLINES)
-        replicas.refuse_differing(refused)
-        return plain
+    def _under_own_key(self, piece: Piece) -> Piece:
+        key = by_rank.own_key(self.ranks.rank, piece.key)
+        self.paths[key] = (key,)
+        if piece.chunk:
+            self.tensors[key] = self.tensors[piece.key]
+        if piece.key in self.may_be_infinite:
+            self.may_be_infinite[key] = self.may_be_infinite[piece.key]
+        return piece._replace(key=key)
 
     def copy_to_host(self) -> None:
         """Afterwards, training may go on."""

@@ -42,7 +42,8 @@ def check_options(
     """For one group, which a load gives the saved options of its first parameter."""
     name, saved = next(iter(saved_by_name.items()))
     # Releases add options and schedulers add rates, so it takes a difference on both sides.
-    lacking = [key for key in optimizer.defaults if key not in saved and key not in _HARMLESS]
+    defaults = getattr(optimizer, "defaults", {})  # torch's PostLocalSGDOptimizer has none
+    lacking = [key for key in defaults if key not in saved and key not in _HARMLESS]
     foreign = [key for key in saved if key not in options and not key.endswith("_lr")]
     if lacking and foreign:
         raise EMAError(

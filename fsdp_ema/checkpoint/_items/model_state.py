@@ -12,10 +12,11 @@ from ..._core.model import swap
 from ..._core.model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
 from ..._core.torch import chunking, comparing, dtensor, module_internals, overwriting
 from ...errors import EMAError
-from .capture import Capture, Role, role_of
+from .capture import Capture
 from .item import Item
 from .plan import LoadPlan
 from .restorer import Restorer
+from .roles import Role, role_of
 
 
 class ModelState(Item, Stateful):
@@ -94,10 +95,11 @@ class ModelState(Item, Stateful):
         trainable = frozenset(name for name, e in scan.by_name.items() if e.requires_grad)
         state = capture.describe_model(key, scan, trainable)
         for name, entry in scan.entries_by_key(state).items():
-            role = role_of(entry) if entry else Role.BUFFER
-            if is_extra_state(name):
-                role = Role.UNCHECKED
-            capture.add_nested((key, name), state[name], role)
+            value = state[name]
+            if is_extra_state(name) or not isinstance(value, Tensor):
+                capture.add_nested((key, name), value, Role.PLAIN)
+            else:  # with no entry, a hook has computed it
+                capture.add((key, name), value, role_of(entry) if entry else Role.WEIGHT_OR_BUFFER)
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check the stored names, shapes and ties. For `load` to call."""

@@ -4,12 +4,16 @@
 
 Nothing goes by position, so pipeline stages do not collide and layers may be frozen or unfrozen
 between runs.
+
+An optimizer is *split* if its state differs between ranks that hold the same parameter. Distributed
+Muon and `ZeroRedundancyOptimizer` keep each parameter's state on one rank. Only the optimizer knows
+which rank that is, so each rank gets its own state back, and nothing may change in between.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,10 +27,13 @@ from ..._core.torch import dtensor, layouts
 from ...errors import EMAError
 from .._format import tree
 from .._format.contents import StoredSpec
-from .capture import Capture, Role
+from .._format.tree import KeyPath
+from . import zero_redundancy
+from .capture import Capture
 from .group_options import IMPLEMENTATION, check_options, group_options
 from .item import Item
 from .plan import LoadPlan
+from .roles import Role
 from .trial_step import blank_state, blank_state_on_host
 
 
@@ -107,7 +114,7 @@ class OptimizerState(Item, Stateful):
     def _members(self) -> Iterator[_Member]:
         names = self._names()
         for optimizer in self._optimizers:
-            packed = optimizer.state_dict()
+            packed = zero_redundancy.state_dict(optimizer)
             shared = _state_of_no_parameter(packed)
             for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
                 options = group_options(numbered)
@@ -125,25 +132,36 @@ class OptimizerState(Item, Stateful):
 
     @classmethod
     def _state_to_save(cls, member: _Member) -> dict[Any, Any]:
-        """As `_state_or_blank`. Placeholders that are only written need no room on a device."""
+        """Return the state, or placeholders if one of torch's own optimizers has none yet.
+
+        With placeholders, `dcp.load` opens the checkpoint too. They take a trial step, and the step
+        of any other optimizer may wait for ranks that do not take one.
+        """
         parameter, optimizer = member.parameter, member.optimizer
-        needs_placeholders = not member.state and parameter.requires_grad
-        if needs_placeholders and _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
+        if member.state or not parameter.requires_grad or not _is_torchs(optimizer):
+            return member.state
+        if not dtensor.local(parameter).is_cpu:  # placeholders need no room on a device
             on_host = blank_state_on_host(optimizer, member.group, parameter)
             if on_host is not None:
                 return on_host
         return cls._state_or_blank(member)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the state, for plain DCP.
+        """Give the state, for plain DCP, which cannot store that of a split optimizer.
 
         Returns:
             The state by parameter name. Parameters that were never stepped get placeholders, which
             loading ignores.
 
         Raises:
-            EMAError: An optimized parameter is not in the model, or is optimized twice.
+            EMAError: An optimized parameter is not in the model, or is optimized twice; or the
+                optimizer is a `ZeroRedundancyOptimizer`.
         """
+        if any(zero_redundancy.local_optimizer(each) is not each for each in self._optimizers):
+            raise EMAError(
+                "A ZeroRedundancyOptimizer has other state on each rank, of which plain DCP would "
+                "store one rank's. Use checkpoint.save()."
+            )
         members = list(self._members())
         return {
             "state": {member.name: self._state_or_blank(member) for member in members},
@@ -180,7 +198,7 @@ class OptimizerState(Item, Stateful):
         """Turn the state by name into torch's state by position, and load that."""
         names = self._names()
         for optimizer in self._optimizers:
-            packed = {**optimizer.state_dict(), "state": {}}
+            packed = {**zero_redundancy.state_dict(optimizer), "state": {}}
             loaded = {}
             for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
                 group_had: dict[str, Any] = {}  # the options of its first saved parameter
@@ -197,21 +215,24 @@ class OptimizerState(Item, Stateful):
                     if key not in IMPLEMENTATION:
                         numbered[key] = tree.placed_like(value, group.get(key))
             further = packed["state"].pop(_FURTHER, {})
-            optimizer.load_state_dict(packed | tree.placed_like(dict(further), packed))
-            if not _is_torchs(optimizer):
-                _undo_casts(optimizer, loaded)
+            packed |= tree.placed_like(dict(further), packed)
+            zero_redundancy.load_state_dict(optimizer, packed)
+            local = zero_redundancy.local_optimizer(optimizer)
+            if not _is_torchs(local):
+                _undo_casts(local, loaded)
 
     def capture(self, key: str, capture: Capture) -> None:
         """Store this rank's part of the state. For `save` to call."""
         for member in self._members():
-            state = self._state_to_save(member)
-            role = Role.SHARD_STATE if dtensor.is_sharded(member.parameter) else Role.UNCHECKED
-            nested = any(isinstance(value, Mapping | list) for value in state.values())
-            capture.add_nested((key, "state", member.name), state, role, outline=nested)
+            path, is_sharded = (key, "state", member.name), dtensor.is_sharded(member.parameter)
+            role = Role.SHARD_STATE if is_sharded else Role.OPTIMIZER_STATE
+            capture.add_optimizer_state(path, self._state_to_save(member), role)
             for name in member.state:  # placeholders are never loaded, and may be anything
-                flat = tree.flat((key, "state", member.name, str(name)))
+                flat = tree.flat((*path, str(name)))
                 capture.may_be_infinite[flat] = may_be_infinite(flat)
-            capture.add((key, "settings", member.name), tuple(member.settings), Role.UNCHECKED)
+            capture.add((key, "settings", member.name), tuple(member.settings), Role.PLAIN)
+            if is_sharded and (whole := _whole_tensors(path, member.state)):
+                capture.add((key, "whole", member.name), whole, Role.PLAIN)
         capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
 
     def _kinds(self) -> list[str]:
@@ -224,9 +245,13 @@ class OptimizerState(Item, Stateful):
             raise plan.lacks(f"the optimizer {key!r}", "Check the key, or name it in optional=.")
         reader.prefetch(key)
         settings = _read_settings(key, members, plan)
-        self._check_options(members, settings)
         kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
-        if set(kinds).isdisjoint(self._kinds()):
+        is_same_kind = not set(kinds).isdisjoint(self._kinds())
+        if key in plan.by_rank.split_optimizers:
+            has_new_parameters = any(member.name not in settings for member in members)
+            _require_same_split(key, plan, is_same_kind and not has_new_parameters)
+        self._check_options(members, settings)
+        if not is_same_kind:
             plan.differences.append(
                 f"The state of {listing(kinds)} is loaded into {listing(self._kinds())}. To start "
                 "that fresh, leave it out of the state."
@@ -237,11 +262,37 @@ class OptimizerState(Item, Stateful):
                 continue  # it was frozen then, and starts fresh
             saved, prefix = settings[member.name], f"{key}.state.{member.name}"
             if saved.stepped:
-                state[member.name] = _plan_state(member, saved.options, prefix, plan)
+                state[member.name] = _plan_state(key, member, saved.options, is_same_kind, plan)
             else:
                 plan.claim(reader.under(prefix).values())
         plan.watch(f"{key}.state")
         plan.steps.append(lambda: self._load(state, settings))
+
+
+def _whole_tensors(path: KeyPath, state: dict[Any, Any]) -> list[str]:
+    """Return the flat keys of the tensors in `state` that are neither sharded nor scalars."""
+    keys = []
+    for inner, container, slot in tree.leaves([state], 0, path):
+        value = container[slot]
+        if isinstance(value, Tensor) and value.dim() and not dtensor.is_sharded(value):
+            keys.append(tree.flat(inner))
+    return keys
+
+
+def _require_same_split(key: str, plan: LoadPlan, is_same_optimizer: bool) -> None:
+    """Refuse to load a split optimizer if other ranks may now own its parameters."""
+    size = plan.by_rank.world_size
+
+    def refuse(_: object = None) -> NoReturn:
+        raise EMAError(
+            f"The optimizer {key!r} had other state on each of the {size} ranks that saved it, so "
+            f"it loads only on {size} ranks, and with the class and the parameters that it had. "
+            "Resume so, or leave it out of the state to start it fresh."
+        )
+
+    if not (plan.has_own_values and is_same_optimizer):
+        refuse()
+    plan.watch(f"{key}.settings", refuse)  # for parameters that it no longer has
 
 
 def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:
@@ -256,7 +307,7 @@ def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:
 def _undo_casts(optimizer: Optimizer, loaded: Mapping[Tensor, Mapping[Any, Any]]) -> None:
     """`load_state_dict` casts all state to the parameter's dtype, float32 master weights too."""
     for parameter, saved_state in loaded.items():
-        for key, cast in optimizer.state[parameter].items():
+        for key, cast in optimizer.state.get(parameter, {}).items():
             saved = saved_state.get(key)
             if isinstance(saved, Tensor) and key != "step" and saved.dtype != cast.dtype:
                 optimizer.state[parameter][key] = saved.to(cast.device)
@@ -283,32 +334,42 @@ def _is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
 
 
-def _expected_state(
-    member: _Member, options: dict[str, Any], prefix: str, plan: LoadPlan
-) -> dict[Any, Any]:
-    """State to load into: the optimizer's own, or else that of a trial step. It may be empty."""
-    if member.state:
-        return member.state
+def _needs_a_trial_step(key: str, member: _Member, is_same_kind: bool, plan: LoadPlan) -> bool:
+    """Tell whether only a trial step can show what to load the stored state into.
+
+    A trial is avoided where it can be, since the step of an optimizer may wait for other ranks.
+    """
     reader, parameter = plan.reader, member.parameter
-    # The state of torch's own optimizers is plain tensors. If each is a step count or is like the
-    # parameter, a trial step could tell nothing more.
-    plain = StoredSpec(parameter.shape, parameter.dtype), StoredSpec((), torch.float32)
-    specs = filter(None, map(reader.spec, reader.under(prefix).values()))
-    if _is_torchs(member.optimizer) and all(spec in plain for spec in specs):
-        return {}
+    tensor_keys = list(filter(reader.spec, reader.under(f"{key}.state.{member.name}").values()))
+    if _is_torchs(member.optimizer):
+        # Their state is plain tensors. If each is a step count or is like the parameter, a trial
+        # step could tell nothing more.
+        usual = StoredSpec(parameter.shape, parameter.dtype), StoredSpec((), torch.float32)
+        return any(reader.spec(each) not in usual for each in tensor_keys)
+    layout_is_known = not dtensor.is_sharded(parameter) or key in plan.by_rank.split_optimizers
+    return not (is_same_kind and layout_is_known and all(map(reader.is_plain, tensor_keys)))
+
+
+def _state_of_a_trial_step(member: _Member, options: dict[str, Any]) -> dict[Any, Any]:
     group = dict(member.group)
     for key, value in options.items():
         group[key] = tree.placed_like(value, member.group.get(key))
-    return blank_state(member.optimizer, group, parameter)
+    return blank_state(zero_redundancy.local_optimizer(member.optimizer), group, member.parameter)
 
 
-def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: LoadPlan) -> Any:
+def _plan_state(
+    key: str, member: _Member, options: dict[str, Any], is_same_kind: bool, plan: LoadPlan
+) -> Any:
     """One parameter's state, with tensors that the plan is going to fill."""
-    reader = plan.reader
-    expected = _expected_state(member, options, prefix, plan)
+    reader, prefix = plan.reader, f"{key}.state.{member.name}"
+    expected = member.state  # the state to load into, which may stay empty
+    if not expected and _needs_a_trial_step(key, member, is_same_kind, plan):
+        expected = _state_of_a_trial_step(member, options)
+    whole_key = f"{key}.whole.{member.name}"
+    whole = reader.value(whole_key) if whole_key in reader else ()
     saved = reader.children(prefix)
-    needed = [key for key, value in expected.items() if isinstance(value, Tensor)]
-    lacking = [key for key in needed if str(key) not in saved]
+    needed = [name for name, value in expected.items() if isinstance(value, Tensor)]
+    lacking = [name for name in needed if str(name) not in saved]
     if lacking:
         raise EMAError(
             f"The saved state of {member.name} has {listing(saved)}, but this "
@@ -322,18 +383,19 @@ def _plan_state(member: _Member, options: dict[str, Any], prefix: str, plan: Loa
             return plan.read(key)
         tensor = expected.get(key.removeprefix(f"{prefix}."))
         if not isinstance(tensor, Tensor):
-            tensor = _new_state(key, spec, member)
+            tensor = _new_state(key, spec, member, was_whole=key in whole)
         plan.read_later(key, tensor)
         return tensor
 
     return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), plan_value)
 
 
-def _new_state(key: str, spec: StoredSpec, member: _Member) -> Tensor:
+def _new_state(key: str, spec: StoredSpec, member: _Member, was_whole: bool) -> Tensor:
+    """`was_whole` says that the tensor was not sharded, though its parameter was."""
     (shape, dtype), parameter = spec, member.parameter
-    if shape == parameter.shape and not key.endswith(".step"):
+    if shape == parameter.shape and not key.endswith(".step") and not was_whole:
         return dtensor.empty_like(parameter, dtype)
-    if shape and dtensor.is_sharded(parameter):
+    if shape and dtensor.is_sharded(parameter) and not was_whole:
         raise EMAError(
             f"{key} has shape {shape}, and {member.name} has {tuple(parameter.shape)}, so it is "
             "not known how to shard it. Use the optimizer and model of the saved run."

@@ -8,10 +8,11 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from ..._core.torch import overwriting
 from .._format import tree
-from .capture import Capture, Role
+from .capture import Capture
 from .item import Item
 from .plan import LoadPlan
 from .restorer import refill
+from .roles import Role
 
 PER_RANK = "__ranks__"  # the slot in which a PerRank has the world size
 

@@ -11,6 +11,7 @@ from ..._comm.ranks import Ranks
 from ..._core.torch import overwriting, tensors, version_counters
 from ..._core.torch.aliasing import MemoryIndex
 from ...errors import EMAError, warn
+from .._format.by_rank import ByRank
 from .._format.filling import Filling
 from .._format.reader import Reader
 from .._format.uploader import Uploader
@@ -35,6 +36,7 @@ class LoadPlan:
         self, ranks: Ranks, reader: Reader, reset_missing: bool, finite_only: bool = False
     ) -> None:
         self.ranks, self.reader, self.reset_missing = ranks, reader, reset_missing
+        self.by_rank = ByRank(ranks.size)  # what differed between the ranks of the save
         self.into: dict[str, Tensor] = {}
         # How the loaded state is going to differ from the saved one. A load that works says so.
         self.differences: list[str] = []
@@ -49,6 +51,11 @@ class LoadPlan:
         self._fillings: list[Filling] = []
         self._filled: MemoryIndex[None] = MemoryIndex()
         self._watched: dict[str, Callable[[list[str]], None] | None] = {}
+
+    @property
+    def has_own_values(self) -> bool:
+        """Whether this rank gets its own back of the values that differed by rank."""
+        return self.by_rank.world_size == self.ranks.size
 
     def read(self, key: str) -> Any:
         self._claimed.add(key)

@@ -43,7 +43,8 @@ class Restorer:
         self._plan, self._reader, self._in_place = plan, plan.reader, in_place
 
     def restore(self, prefix: str, current: object) -> Deferred:
-        if outline := self._reader.outline(prefix):
+        outline = self._reader.outline(prefix)
+        if outline and self._is_of_this_stage(prefix, outline, current):
             return self._node(outline, current)
         # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
         paths = self._reader.keys
@@ -53,6 +54,16 @@ class Restorer:
         if prefix in self._reader:
             return self._leaf(prefix, None, current, False)
         return self._by_present_keys(prefix, current)
+
+    def _is_of_this_stage(self, prefix: str, outline: Node, current: object) -> bool:
+        """Each pipeline stage has stored its own outline, and the stages may be others now."""
+        if prefix not in self._plan.by_rank.pipeline_values:
+            return True
+        saved_keys = set(tree.leaf_keys(outline))
+        for path, container, slot in tree.leaves({prefix: current}, prefix, (prefix,)):
+            if isinstance(container[slot], Tensor) and tree.flat(path) not in saved_keys:
+                return False
+        return self._plan.has_own_values
 
     def _node(self, node: Node, current: object, is_weight: bool = False) -> Deferred:
         kind, *fields = node

@@ -7,11 +7,12 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from ...errors import EMAError
 from .._format import tree
-from .capture import Capture, Role
+from .capture import Capture
 from .item import Item
 from .per_rank import PER_RANK, advice_on_missing
 from .plan import LoadPlan
 from .restorer import Restorer
+from .roles import Role
 
 
 def _refuse_nested_items(state: object, key: str) -> None:

@@ -54,6 +54,8 @@ def write_checkpoint(
             raise not_shared_error(folder) from error
         diverged = {row.key: None for rows in by_rank for row in rows if row.has_diverged}
         record = make_manifest(not diverged)
+        if capture.has_values_by_rank:
+            record.format = manifest.BY_RANK_FORMAT
         record.finite = not diverged
         record.models = capture.described_models
         record.files = {staging.metadata_file: len(metadata_bytes), **files}

@@ -19,6 +19,7 @@ from models import Net, adam, sharded_net, train
 from ranks import on_ranks, on_shared_ranks, rank
 from reference import assert_same
 from spies import held_writes, no_warnings
+from values import Holder, spelled_out
 
 Pair = namedtuple("Pair", "left right")
 torch.serialization.add_safe_globals([Pair])
@@ -54,27 +55,6 @@ def containers(inner):
         lists.map(deque),
         st.builds(Pair, inner, inner),
     )
-
-
-def spelled_out(value):
-    if isinstance(value, dict):
-        return type(value), [(key, spelled_out(item)) for key, item in value.items()]
-    if isinstance(value, list | tuple | deque):
-        return type(value), [spelled_out(item) for item in value]
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return type(value), value.dtype, value.shape, value.tolist()
-    return type(value), value
-
-
-class Holder:
-    def __init__(self, value):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
 
 
 VALUES = st.recursive(LEAVES, containers, max_leaves=8)
