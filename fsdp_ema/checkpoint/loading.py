@@ -19,7 +19,7 @@ from ._format.archives import Trust
 from ._format.reader import Reader
 from ._items.plan import LoadPlan
 from ._items.state_items import items_of
-from ._root import catalog
+from ._root import catalog, lineage
 
 
 class _CheckpointLoad:
@@ -78,7 +78,11 @@ class _CheckpointLoad:
         if ranks.rank == 0:
             report.done("Loaded", path, reader.step, reader.nbytes, began)
         if reader.step is not None:
-            catalog.last_steps[path.absolute().parent] = reader.step
+            history = lineage.of_root[path.absolute().parent]
+            if resumed_step is None:
+                history.note_load(plan.into.values(), reader.step)
+            else:
+                history.note_save_or_resume(reader.step)
         return reader.step
 
     def _take_own_values(self, plan: LoadPlan) -> None:

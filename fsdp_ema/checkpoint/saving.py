@@ -15,8 +15,8 @@ from .._process import report
 from ..errors import warn
 from ._format.manifest import Manifest
 from ._items.state_items import capture_items, items_of
-from ._root import retention
-from ._root.catalog import Catalog, last_steps
+from ._root import lineage, retention
+from ._root.catalog import Catalog
 from ._write.writer import write_checkpoint
 
 
@@ -40,8 +40,9 @@ class _CheckpointSave:
         given_root, self._step, self._keep, self._tags = ranks.agree_on(read)
         self.path: Location = given_root / f"step-{self._step}"
         self._where, self.capture = self.path.absolute(), capture_items(ranks, items)
-        self._after = last_steps.get(self._where.parent)
-        last_steps[self._where.parent] = self._step
+        history = lineage.of_root[self._where.parent]
+        self._after = history.step_before(piece.value for piece in self.capture.pieces)
+        history.note_save_or_resume(self._step)
 
     def _manifest(self, finite: bool) -> Manifest:
         catalog = Catalog(self._where.parent, is_quick=True)

@@ -309,6 +309,19 @@ def test_merging_steps_refuses_a_checkpoint_that_the_run_gave_up(tmp_path, capsy
     assert "step 250 is of a run that was given up" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("as_state", [lambda model: model, torch.nn.Module.state_dict])
+def test_only_a_load_into_the_runs_own_model_gives_later_checkpoints_up(as_state, tmp_path):
+    model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    for loaded, status in ((other, 0), (model, 1)):
+        root = tmp_path / str(status)
+        for step in (100, 200):
+            checkpoint.save({"model": as_state(model)}, root, step=step)
+        checkpoint.load({"model": as_state(loaded)}, root / "step-100")
+        checkpoint.save({"model": as_state(model)}, root, step=300)
+        merge = ["merge", str(root), "--steps", "100:300", "--out", f"{root}/a.pt"]
+        assert cli.main(merge) == status
+
+
 def test_merging_passes_over_an_input_with_no_share(tmp_path):
     for name, value in (("a", 1.0), ("b", torch.inf)):
         torch.save({"w": torch.full((2,), value)}, tmp_path / f"{name}.pt")

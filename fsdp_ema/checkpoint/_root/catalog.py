@@ -19,9 +19,6 @@ from .._format import manifest
 from .._format.manifest import Manifest
 from .folder_names import CHECKPOINT, FROZEN, SNAPSHOT, SUMMARY, UNFINISHED, step_in
 
-# For each root, the step that this process last saved or loaded there. A manifest records it.
-last_steps: dict[Location, int] = {}
-
 
 class SavedCheckpoint(NamedTuple):
     order: int
