@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._core.torch import dtensor, module_internals
+from . import containers
 
 KeyPath = tuple[str | int, ...]
 Node = tuple[Any, ...]
@@ -50,7 +51,8 @@ def leaf_keys(node: Node) -> Iterator[str]:
 def _is_cut_up(value: object) -> bool:
     """Whether DCP stores a list item by item."""
     return isinstance(value, list) and any(
-        isinstance(item, Mapping | Tensor) or _is_cut_up(item) for item in value
+        isinstance(item, Mapping | Tensor) or containers.is_config(item) or _is_cut_up(item)
+        for item in value
     )
 
 
@@ -108,13 +110,26 @@ def cut_up(
     among_weights: bool = False,
 ) -> Node:
     """The outline of `value`. `store` gets each leaf, and whether it is in a model's state dict."""
+    given, value = value, containers.as_plain_data(value)
     if isinstance(value, Mapping):
         of_model = holds_weights(value)
         slots = [(k, cut_up(item, (*path, str(k)), store, of_model)) for k, item in value.items()]
-        return MAP, _storable_twin(value), slots
+        return MAP, _storable_twin(given), slots
     if _is_cut_up(value):
         return LIST, [cut_up(item, (*path, index), store) for index, item in enumerate(value)]
     return store(path, value, among_weights)
+
+
+def stored_values(value: object, path: KeyPath) -> list[tuple[KeyPath, Any]]:
+    """Return each leaf that a save stores of `value`, with its path."""
+    found = []
+
+    def note(inner: KeyPath, leaf: object, _: bool) -> Node:
+        found.append((inner, leaf))
+        return (LEAF,)
+
+    cut_up(value, path, note)
+    return found
 
 
 def build(node: Node, read: Callable[[str], Any]) -> Any:
@@ -123,7 +138,4 @@ def build(node: Node, read: Callable[[str], Any]) -> Any:
         return read(node[1])
     if node[0] == LIST:
         return [build(child, read) for child in node[1]]
-    mapping = {} if node[1] is None else node[1]
-    for key, child in node[2]:
-        mapping[key] = build(child, read)
-    return mapping
+    return containers.filled(node[1], {key: build(child, read) for key, child in node[2]})

@@ -272,8 +272,7 @@ class OptimizerState(Item, Stateful):
 def _whole_tensors(path: KeyPath, state: dict[Any, Any]) -> list[str]:
     """Return the flat keys of the tensors in `state` that are neither sharded nor scalars."""
     keys = []
-    for inner, container, slot in tree.leaves([state], 0, path):
-        value = container[slot]
+    for inner, value in tree.stored_values(state, path):
         if isinstance(value, Tensor) and value.dim() and not dtensor.is_sharded(value):
             keys.append(tree.flat(inner))
     return keys

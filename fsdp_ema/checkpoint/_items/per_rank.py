@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
+from ..._base.messages import cause
 from ..._core.torch import overwriting
-from .._format import tree
+from ...errors import EMAError
+from .._format import containers, tree
 from .capture import Capture
 from .item import Item
 from .plan import LoadPlan
-from .restorer import refill
 from .roles import Role
 
 PER_RANK = "__ranks__"  # the slot in which a PerRank has the world size
@@ -67,6 +68,8 @@ class PerRank(Item):
             saved, how = [reader.subtree(key)], "once for all ranks"
         elif (size := reader.value(f"{key}.{PER_RANK}")) == ranks.size:
             (own,) = reader.value(f"{key}.rank{ranks.rank}")
+            if isinstance(self.value, torch.Generator):
+                _require_state_of(self.value, own, key)
             plan.steps.append(lambda: self._take(own, plan))
             return
         else:
@@ -97,6 +100,16 @@ class PerRank(Item):
         self.restored, self.saved = True, None
 
 
+def _require_state_of(generator: torch.Generator, state: Any, key: str) -> None:
+    try:
+        torch.Generator(generator.device).set_state(state)
+    except (RuntimeError, TypeError) as error:
+        raise EMAError(
+            f"The saved {key!r} is not the state of a generator for {generator.device.type} "
+            f"({cause(error)}). Resume on the saved run's kind of device, or leave it out."
+        ) from error
+
+
 def _in_place(current: Any, saved: Any, plan: LoadPlan) -> Any:
     """`saved`, in the containers and tensors of `current` wherever those fit and are free."""
     is_mutable = isinstance(saved, Tensor | dict | list)
@@ -108,6 +121,8 @@ def _in_place(current: Any, saved: Any, plan: LoadPlan) -> Any:
         overwriting.overwrite(current, saved)
         return current
     if isinstance(saved, dict):
-        return refill(current, {k: _in_place(current.get(k), v, plan) for k, v in saved.items()})
+        values = {key: _in_place(current.get(key), value, plan) for key, value in saved.items()}
+        return containers.filled(current, values)
     present = dict(enumerate(current))
-    return refill(current, [_in_place(present.get(n), v, plan) for n, v in enumerate(saved)])
+    items = [_in_place(present.get(index), item, plan) for index, item in enumerate(saved)]
+    return containers.filled(current, items)

@@ -1,6 +1,6 @@
 """Turning a present value into the saved one, in its own containers and tensors where they fit."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.messages import listing
 from ..._core.torch import comparing, dtensor, layouts, module_internals, overwriting
-from .._format import tree
+from .._format import containers, tree
 from .._format.contents import StoredSpec
 from .._format.tree import Node
 from .plan import LoadPlan
@@ -18,17 +18,6 @@ from .plan import LoadPlan
 Deferred = Callable[[], Any]
 
 _SAME_STATE = "Load a checkpoint of the same model and state."
-
-
-def refill(container: Any, values: Any) -> Any:
-    """`container`, with exactly the `values` of a list or a dict."""
-    container.clear()
-    if isinstance(container, list):
-        container.extend(values)
-    else:
-        for key, value in values.items():  # Counter.update would add
-            container[key] = value
-    return container
 
 
 class Restorer:
@@ -41,9 +30,10 @@ class Restorer:
 
     def __init__(self, plan: LoadPlan, in_place: bool) -> None:
         self._plan, self._reader, self._in_place = plan, plan.reader, in_place
+        self._prefix = ""  # of the value that is being planned, for messages
 
     def restore(self, prefix: str, current: object) -> Deferred:
-        outline = self._reader.outline(prefix)
+        self._prefix, outline = prefix, self._reader.outline(prefix)
         if outline and self._is_of_this_stage(prefix, outline, current):
             return self._node(outline, current)
         # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
@@ -60,8 +50,8 @@ class Restorer:
         if prefix not in self._plan.by_rank.pipeline_values:
             return True
         saved_keys = set(tree.leaf_keys(outline))
-        for path, container, slot in tree.leaves({prefix: current}, prefix, (prefix,)):
-            if isinstance(container[slot], Tensor) and tree.flat(path) not in saved_keys:
+        for path, value in tree.stored_values(current, (prefix,)):
+            if isinstance(value, Tensor) and tree.flat(path) not in saved_keys:
                 return False
         return self._plan.has_own_values
 
@@ -80,25 +70,36 @@ class Restorer:
         present = dict(enumerate(current)) if is_list else {}
         items = [self._node(node, present.get(index)) for index, node in enumerate(saved)]
         container = current if is_list and self._may_refill(current) else []
-        return lambda: refill(container, [item() for item in items])
+        return lambda: containers.filled(container, [item() for item in items])
 
     def _mapping(self, twin: Any, saved: dict[Any, Node], current: Any) -> Deferred:
         """`twin` is an empty mapping of the saved type, or None if that could not be stored."""
-        present = dict(current) if isinstance(current, Mapping) else {}
+        present = dict(containers.as_plain_data(current)) if isinstance(current, Mapping) else {}
         of_module = module_internals.is_module_state(current)
-        if present and tree.holds_weights(current):
+        if present and (of_module or tree.holds_weights(present)):
             saved = self._for_this_stage(saved, present, of_module)
         items = {key: self._node(node, present.get(key), of_module) for key, node in saved.items()}
 
-        container = twin
-        if isinstance(current, MutableMapping) and (twin is None or type(twin) is type(current)):
+        container, kind = twin, None if twin is None else type(twin)
+        if isinstance(current, Mapping) and kind in (None, type(current)):
+            kind = type(current)
             if self._may_refill(current):
                 container = current
             elif twin is None:
                 container = tree.empty_twin(current)
-        if container is None:
-            container = {}
-        return lambda: refill(container, {key: item() for key, item in items.items()})
+        lost_class = (
+            f"A mapping in {self._prefix} comes back as a dict, since one of its own class could "
+            "not be made or filled."
+        )
+
+        def build() -> Any:
+            values = {key: item() for key, item in items.items()}
+            mapping = containers.filled(container, values, kind)
+            if type(mapping) is not kind and lost_class not in self._plan.differences:
+                self._plan.differences.append(lost_class)
+            return mapping
+
+        return build
 
     def _may_refill(self, container: object) -> bool:
         return self._in_place and self._plan.take(container)
@@ -183,6 +184,8 @@ class Restorer:
                 of_module = module_internals.is_module_state(container)
                 later = self._node(reader.guessed_outline(key), value, of_module)
                 steps.append((container, slot, later))
+                if not isinstance(value, Tensor):
+                    container[slot] = value  # a frozen container raises now, and not half-way
             elif not isinstance(value, Mapping):
                 missing.append(key)
         if missing:

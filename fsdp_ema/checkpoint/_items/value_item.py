@@ -1,6 +1,6 @@
 """Plain data, and objects with a `state_dict()`, as items of a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from torch.distributed.checkpoint.stateful import Stateful
@@ -15,9 +15,8 @@ from .restorer import Restorer
 from .roles import Role
 
 
-def _refuse_nested_items(state: object, key: str) -> None:
-    for path, holder, slot in tree.leaves(state, key, (key,)):
-        value = holder[slot]
+def _refuse_nested_items(top_value: object, key: str) -> None:
+    for path, value in tree.stored_values(top_value, (key,)):
         items = value if isinstance(value, list | tuple) else [value]
         for item in items:
             if isinstance(item, Stateful | Item):
@@ -35,7 +34,7 @@ class ValueItem(Item):
         self._state, self._value = state, state[key]
         self._is_stateful = isinstance(self._value, Stateful)
         if not self._is_stateful:
-            _refuse_nested_items(state, key)
+            _refuse_nested_items(self._value, key)
 
     def _data(self) -> Any:
         return self._value.state_dict() if self._is_stateful else self._value
@@ -48,6 +47,11 @@ class ValueItem(Item):
             raise EMAError(
                 f"{key!r} was saved for each rank in {plan.reader.path}. Wrap it in "
                 "checkpoint.PerRank(...) here too."
+            )
+        if not self._is_stateful and not isinstance(self._state, MutableMapping):
+            raise ValueError(
+                f"A load cannot put {key!r} back into this {type(self._state).__name__}. Pass the "
+                "state as a dict."
             )
         data = self._data()
         if not plan.reader.has(key) and not (isinstance(data, Mapping) and not data):

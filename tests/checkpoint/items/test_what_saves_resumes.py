@@ -1,0 +1,120 @@
+"""What saves with no warning resumes, and what a load cannot put back is found before a change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from omegaconf import DictConfig, OmegaConf
+from torch.fx.immutable_collections import immutable_dict
+
+from fsdp_ema import EMAError, EMAWarning, checkpoint
+from models import Net
+from reference import assert_same
+from spies import no_warnings
+from values import Holder
+
+
+@dataclass
+class Typed:
+    lr: float = 0.1
+    optim: dict = field(default_factory=dict)
+    sizes: list = field(default_factory=list)
+    twice: float = 0
+    seed: int = 0
+
+
+def config(lr, kind):
+    values = {"lr": lr, "optim": {"betas": [lr, 0.9]}, "sizes": [{"a": 1}], "twice": "${lr}"}
+    made = OmegaConf.create(values | {"seed": "???"})
+    if kind == "typed":
+        return OmegaConf.merge(OmegaConf.structured(Typed), made)
+    OmegaConf.set_struct(made, True)  # as Hydra does
+    OmegaConf.set_readonly(made, kind == "read-only")
+    return made
+
+
+@pytest.mark.parametrize("kind", ["struct", "read-only", "typed"])
+def test_a_hydra_config_resumes(kind, tmp_path):
+    def state(lr):
+        held, listed = Holder(config(lr, kind)), [config(lr, kind).sizes]
+        return {"config": config(lr, kind), "held": held, "listed": listed}
+
+    loaded = state(0.1)
+    own = loaded["config"]
+    with no_warnings():
+        checkpoint.save(state(0.5), tmp_path, step=1)
+        assert checkpoint.resume(loaded, tmp_path) == 1
+    expected = OmegaConf.to_container(config(0.5, kind), resolve=True)
+    for found in (loaded["config"], loaded["held"].value):
+        assert isinstance(found, DictConfig) and OmegaConf.to_container(found) == expected
+    assert (loaded["config"] is own) == (kind != "read-only")
+    assert loaded["listed"] == [[{"a": 1}]]
+
+
+def test_a_config_with_other_keys_or_an_unresolved_value_resumes(tmp_path):
+    saved = OmegaConf.create({"folder": "${hydra:run.dir}"})
+    with no_warnings():
+        checkpoint.save({"config": saved}, tmp_path, step=1)
+        checkpoint.resume(state := {"config": config(0.1, "struct")}, tmp_path)
+    assert OmegaConf.to_container(state["config"]) == {"folder": "${hydra:run.dir}"}
+
+
+@pytest.mark.parametrize("frozen", [MappingProxyType, immutable_dict])
+def test_a_frozen_mapping_is_replaced_by_one_of_its_class(frozen, tmp_path):
+    state = {"outer": {"inner": frozen({"a": 0})}}
+    with torch.serialization.safe_globals([frozen]), no_warnings():
+        checkpoint.save({"outer": {"inner": frozen({"a": 1})}}, tmp_path, step=1)
+        checkpoint.resume(state, tmp_path)
+    assert type(state["outer"]["inner"]) is frozen and state["outer"]["inner"] == {"a": 1}
+
+
+class Settings(Mapping):
+    def __init__(self, *, size):
+        self.size = size
+
+    def __getitem__(self, key):
+        return vars(self)[key]
+
+    def __iter__(self):
+        return iter(vars(self))
+
+    def __len__(self):
+        return 1
+
+
+@pytest.mark.parametrize("present", [None, Settings(size=0)])
+def test_a_mapping_whose_class_cannot_be_made_comes_back_as_a_dict_and_says_so(present, tmp_path):
+    checkpoint.save({"settings": Settings(size=3)}, tmp_path, step=1)
+    with pytest.warns(EMAWarning, match="in settings comes back as a dict"):
+        checkpoint.resume(state := {"settings": present}, tmp_path)
+    assert state == {"settings": {"size": 3}}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("make_state", "words"),
+    [
+        (lambda model: MappingProxyType({"model": model, "value": None}), "as a dict"),
+        (lambda model: {"model": model, "value": MappingProxyType({"a": 0})}, "mappingproxy"),
+        (lambda model: {"model": model, "own": checkpoint.PerRank(torch.Generator())}, "generator"),
+    ],
+)
+def test_what_cannot_be_put_back_is_found_before_the_model_changes(make_state, words, tmp_path):
+    own = {"rank0": (torch.ones(3, dtype=torch.uint8),), "__ranks__": 1}
+    dcp.save({"model": Net().state_dict(), "value": {"a": 1}, "own": own}, checkpoint_id=tmp_path)
+    with pytest.raises((EMAError, ValueError), match=words):
+        checkpoint.load(make_state(model := Net(1)), tmp_path)
+    assert_same(model, Net(1))
+
+
+class FailsToLoad:
+    def __reduce__(self):
+        return range, ("no number",)
+
+
+def test_a_value_that_no_load_could_build_is_saved_with_a_warning(tmp_path):
+    with pytest.warns(EMAWarning, match="value is saved, but a load will fail"):
+        checkpoint.save({"value": FailsToLoad()}, tmp_path, step=1)
