@@ -40,6 +40,9 @@ FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.lin
 STORE_EVENTS = re.compile(r"CALL: (put|delete|create|upload|complete|abort)_")
 UNFINISHED = re.compile(r"\.(?!metadata|catalog).*|.*\.replaced|new-.*")
 CONTEXT = multiprocessing.get_context("forkserver")
+# Ranks are forked from a process that has imported these. Otherwise each rank imports them on first
+# use, which takes most of the time of a kill.
+PRELOADED = ["fsdp_ema.checkpoint", "fsspec", "torch._dynamo", "torch.distributed.fsdp"]
 TIMEOUT = 60
 
 
@@ -237,7 +240,7 @@ def main() -> None:
     where.add_argument("--folder", help="test this folder's file system, or this s3:// URL")
     where.add_argument("--moto", action="store_true", help="test an S3 server on loopback")
     args = parser.parse_args()
-    CONTEXT.set_forkserver_preload(["fsdp_ema.checkpoint"])
+    CONTEXT.set_forkserver_preload(PRELOADED)
     unfinished: Counter[str] = Counter()
     with ExitStack() as stack:
         if args.moto:
