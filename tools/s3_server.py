@@ -6,13 +6,25 @@ It runs in a process of its own, and logs each request to a file.
 import logging
 import multiprocessing
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
 import fsspec
+
+# A bucket named like "if-match-gets-501-7" answers each write with that header by that status.
+REFUSED_CONDITION = re.compile(r"/(if-match|if-none-match|any-condition)-gets-(\d+)")
+ERROR_CODES = {
+    403: "AccessDenied",
+    412: "PreconditionFailed",
+    500: "InternalError",
+    501: "NotImplemented",
+    503: "ServiceUnavailable",
+}
 
 
 class Server(NamedTuple):
@@ -44,6 +56,18 @@ class Server(NamedTuple):
         return self.log.read_text().splitlines()
 
 
+def _refusal(request: dict) -> HTTPStatus | None:
+    """Return the error status that the bucket's name prescribes for this request, if any."""
+    if request["PATH_INFO"].startswith("/denied"):
+        return HTTPStatus.FORBIDDEN
+    rule = REFUSED_CONDITION.match(request["PATH_INFO"])
+    if not rule or request["REQUEST_METHOD"] in ("GET", "HEAD"):
+        return None
+    has = {"if-match": "HTTP_IF_MATCH" in request, "if-none-match": "HTTP_IF_NONE_MATCH" in request}
+    has["any-condition"] = any(has.values())
+    return HTTPStatus(int(rule[2])) if has[rule[1]] else None
+
+
 def _serve(log: Path, pipe) -> None:
     from moto.server import DomainDispatcherApplication, create_backend_app
     from werkzeug.serving import make_server
@@ -60,9 +84,11 @@ def _serve(log: Path, pipe) -> None:
             "HTTP_X_AMZ_COPY_SOURCE",
         )
         file.write(" ".join(request.get(name) or "-" for name in names) + "\n")
-        if request["PATH_INFO"].startswith("/denied"):
-            respond("403 Forbidden", [("Content-Type", "application/xml")])
-            return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
+        if status := _refusal(request):
+            code = ERROR_CODES[status]
+            words = re.sub(r"\B(?=[A-Z])", " ", code)
+            respond(f"{status.value} {status.phrase}", [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{code}</Code><Message>{words}</Message></Error>".encode()]
         return moto(request, respond)
 
     server = make_server("127.0.0.1", 0, logged, threaded=True)
@@ -72,7 +98,10 @@ def _serve(log: Path, pipe) -> None:
 
 @contextmanager
 def running() -> Iterator[Server]:
-    """A server with no buckets. It denies access to any whose name starts with "denied"."""
+    """A server with no buckets. It denies access to any whose name starts with "denied".
+
+    Other names make a bucket refuse conditional requests: see `REFUSED_CONDITION`.
+    """
     context = multiprocessing.get_context("forkserver")
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
