@@ -1,35 +1,95 @@
-"""What is particular to Google Cloud Storage."""
+"""What is particular to Google Cloud Storage.
 
+Some requests go to the JSON API through gcsfs's `call`, which adds the credentials and retries.
+The file methods of gcsfs are not enough: none deletes on a condition, only recent releases
+overwrite on one, and `info` reports an empty bucket as missing if it may not read its settings.
+"""
+
+from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 from .._base.locations import Url
 from ..errors import EMAError
 from .interface import Listing
 from .object_store import ObjectStore
 
+_NO_BUCKET = "The bucket does not exist"
+
 
 class GCS(ObjectStore):
-    """Google Cloud Storage."""
+    """Google Cloud Storage. An object's version is its generation, which every write changes."""
 
     advice_if_not_installed = "Install the extra fsdp-ema[gcs]."
-
-    def _bucket_info(self, url: Url) -> dict[str, Any]:
-        with self.client(url) as (client, path):
-            try:
-                return client.info(path.partition("/")[0])
-            except FileNotFoundError:
-                raise OSError("The bucket does not exist") from None
 
     def children(self, folder: Url) -> Listing:
         found = super().children(folder)
         if not found:
-            self._bucket_info(folder)  # gcsfs reports a missing bucket as a missing folder
+            self._require_bucket(folder)  # gcsfs reports a missing bucket as a missing folder
         return found
 
+    def _require_bucket(self, folder: Url) -> None:
+        """Raise if the bucket is missing. This needs only the permission to list `folder`."""
+        with self.client(folder) as (client, path):
+            bucket, _, prefix = f"{path}/".partition("/")
+            try:
+                client.call("GET", "b/{}/o", bucket, prefix=prefix, delimiter="/", maxResults=1)
+            except FileNotFoundError:
+                raise OSError(_NO_BUCKET) from None
+
     def prepare_to_write(self, folder: Url) -> None:
-        if self._bucket_info(folder).get("storageClass") == "RAPID":
+        if self._is_zonal(folder):
             raise EMAError(
                 f"{folder} is in a zonal bucket, which shows an object before it is whole, so a "
                 "write could not be committed. Mount the bucket with Cloud Storage FUSE and give "
                 "the path there, or use a regional bucket."
             )
+
+    def _is_zonal(self, folder: Url) -> bool:
+        """Return whether the bucket is zonal, or False if the account may not find that out."""
+        with self.client(folder) as (client, path):
+            bucket, _, prefix = f"{path}/".partition("/")
+            try:
+                settings = _get_if_allowed(client, "b/{}", bucket)
+            except FileNotFoundError:
+                raise OSError(_NO_BUCKET) from None
+            if settings is not None:
+                return settings.get("storageClass") == "RAPID"
+            # The settings need storage.buckets.get, but the layout only storage.objects.list.
+            layout = _get_if_allowed(client, "b/{}/storageLayout", bucket, prefix=prefix)
+            return layout is not None and layout.get("locationType") == "zone"
+
+    def version(self, file: Url) -> str | None:
+        with suppress(FileNotFoundError), self.client(file) as (client, path):
+            bucket, _, key = path.partition("/")
+            return str(client.call("GET", "b/{}/o/{}", bucket, key, json_out=True)["generation"])
+        return None
+
+    def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
+        if version is None:
+            return super().replace(file, version, data)  # gcsfs sends ifGenerationMatch=0
+        with self.client(file) as (client, path):
+            bucket, _, key = path.partition("/")
+            if data is None:
+                client.call("DELETE", "b/{}/o/{}", bucket, key, ifGenerationMatch=version)
+                return
+            endpoint = client.base.removesuffix("/storage/v1/")
+            client.call(
+                "POST",
+                f"{endpoint}/upload/storage/v1/b/{quote(bucket)}/o",
+                uploadType="media",
+                name=key,
+                ifGenerationMatch=version,
+                headers={"Content-Type": "application/octet-stream"},
+                data=data,
+            )
+
+
+def _get_if_allowed(client: Any, route: str, bucket: str, **query: str) -> dict[str, Any] | None:
+    """Return a resource of the bucket from the JSON API, or None if the answer is 403."""
+    try:
+        return client.call("GET", route, bucket, json_out=True, **query)
+    except OSError as error:
+        if str(error).startswith("Forbidden"):  # gcsfs has no class for a denial
+            return None
+        raise

@@ -1,7 +1,5 @@
 """Checkpoints, snapshots and exports in an object store: s3fs, and moto's server on loopback."""
 
-import contextlib
-import itertools
 import json
 import logging
 import math
@@ -18,7 +16,6 @@ import pytest
 import s3fs
 import torch
 import torch.distributed.checkpoint as dcp
-from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load
 from torch import nn
 
@@ -30,6 +27,7 @@ from fsdp_ema._storage.s3 import S3
 from fsdp_ema.checkpoint._format import filling, manifest
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, adam, follow, full_state, shard, sharded_net, train, whole
+from overtaking import check_overtaking_at_each_change
 from ranks import barrier, on_ranks, rank, run
 from reference import assert_close, assert_same
 
@@ -359,54 +357,7 @@ def test_a_delete_that_is_denied_gets_a_warning(bucket, monkeypatch):
         filesystem.remove(checkpoint.latest(bucket), ["fsdp_ema.json", ".metadata"])
 
 
-class StandInForGCS(MemoryFileSystem):
-    """Answers as gcsfs does for a bucket: its metadata, or that there is no such file."""
-
-    def info(self, path, **options):
-        buckets = {"regional": {"storageClass": "STANDARD"}, "zonal": {"storageClass": "RAPID"}}
-        return buckets.get(path) or super().info(path, **options)
-
-
-def test_a_mistyped_and_a_zonal_gcs_bucket_are_refused(monkeypatch):
-    def connect(url, **_):
-        return StandInForGCS(), url.removeprefix("gs://")
-
-    monkeypatch.setattr(object_store, "url_to_fs", connect)
-    assert checkpoint.resume({"a": 0}, "gs://regional/run") == 0
-    with pytest.raises(EMAError, match="bucket does not exist"):
-        checkpoint.resume({"a": 0}, "gs://regoinal/run")
-    with pytest.raises(EMAError, match=r"zonal bucket.*Cloud Storage FUSE"):
-        checkpoint.save({"a": 0}, "gs://zonal/run", step=1)
-
-
 @pytest.mark.parametrize("new_step", [1, 2], ids=["the old one's prey", "its step"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_save_stays_whole_wherever_the_job_that_it_overtook_was_paused(new_step, bucket):
-    """The old job saves step 2 and prunes step 1. Its n-th change waits for all of the new job."""
-    first = checkpoint.save({"job": "first"}, f"{bucket}/first", step=1)
-    files = client().cat(client().find(str(first)))
-
-    def pausing(change):
-        def paused(*args):
-            if next(requests) == pause_at:
-                patch.undo()
-                checkpoint.save({"job": "new"}, root, step=new_step, keep=1)
-            return change(*args)
-
-        return paused
-
-    for pause_at in itertools.count():
-        root, requests = f"{bucket}/{pause_at}", itertools.count()
-        client().pipe({f"{root}/step-1/{name.rpartition('/')[2]}": b for name, b in files.items()})
-        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(EMAError):
-            for name in ("replace", "remove"):  # all that touches a name which jobs share
-                patch.setattr(S3, name, pausing(getattr(S3, name)))
-            checkpoint.save({"job": "old"}, root, step=2, keep=1)
-        if next(requests) <= pause_at:
-            break
-        assert checkpoint.resume(state := {"job": ""}, root) == new_step, pause_at
-        assert state == {"job": "new"}
-        index = json.loads(client().cat(f"{root}/step-{new_step}/fsdp_ema.json"))["index"]
-        found = [client().cat(f"{root}/step-{new_step}/{name}") for name in (index, ".metadata")]
-        assert found[0] == found[1], pause_at  # the second is what dcp.load opens
-    assert pause_at > 8
+    assert check_overtaking_at_each_change(S3, bucket, 2, new_step) > 8

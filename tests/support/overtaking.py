@@ -1,0 +1,46 @@
+"""Two jobs that write to one root of an object store, where the new job overtakes the old one."""
+
+import contextlib
+import itertools
+import json
+
+import fsspec
+import pytest
+
+from fsdp_ema import EMAError, checkpoint
+
+
+def check_overtaking_at_each_change(store_class, bucket, old_step, new_step):
+    """Pause the old job before each of its changes in turn, while the new job saves.
+
+    The root starts with step 1, and each job keeps only its own step. Returns how many changes
+    the old job makes.
+    """
+    client, _ = fsspec.url_to_fs(bucket, use_listings_cache=False)
+    first = checkpoint.save({"job": "first"}, f"{bucket}/first", step=1)
+    files = client.cat(client.find(str(first)))
+
+    def pausing(change):
+        def paused(*args):
+            if next(requests) == pause_at:
+                patch.undo()
+                checkpoint.save({"job": "new"}, root, step=new_step, keep=1)
+            return change(*args)
+
+        return paused
+
+    for pause_at in itertools.count():
+        root, requests = f"{bucket}/{pause_at}", itertools.count()
+        client.pipe({f"{root}/step-1/{name.rpartition('/')[2]}": b for name, b in files.items()})
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(EMAError):
+            for name in ("replace", "remove"):  # all that touches a name which jobs share
+                patch.setattr(store_class, name, pausing(getattr(store_class, name)))
+            checkpoint.save({"job": "old"}, root, step=old_step, keep=1)
+        if next(requests) <= pause_at:
+            break
+        assert checkpoint.resume(state := {"job": ""}, root) == new_step, pause_at
+        assert state == {"job": "new"}
+        index = json.loads(client.cat(f"{root}/step-{new_step}/fsdp_ema.json"))["index"]
+        found = [client.cat(f"{root}/step-{new_step}/{name}") for name in (index, ".metadata")]
+        assert found[0] == found[1], pause_at  # the second is what dcp.load opens
+    return pause_at
