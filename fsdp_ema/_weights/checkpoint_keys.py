@@ -1,53 +1,67 @@
-"""Finding the models and the averages in any DCP checkpoint, with no model code.
+"""Where stored weights have models, and averages of ours, as far as their keys tell.
 
-A *key* says where weights are in any DCP checkpoint: a dotted prefix, "." for the top level, or a
-pattern such as `ema.state.*.value`, whose star stands for the names of the model.
+A *key* says where weights are: a dotted prefix, "." for the top level, or a pattern such as
+`ema.state.*.value`, whose star stands for the names of the model.
 """
-
-from collections.abc import Collection, Iterable
 
 from .._base.messages import listing
 from .._core.model.scan import is_extra_state
 from .._core.torch.module_internals import without_wrappers
 from ..checkpoint._format import tree
-from ..checkpoint._format.reader import Reader
-from ..errors import EMAError, warn
-from . import key_patterns, marks
+from ..errors import EMAError
+from . import marks
+from .stored import Stored, ValuesReader
 
 TOP = "."
-# Where the loop of the manual, and our Lightning callback, put an average and the live weights.
-_USUAL_AVERAGES = ("ema", "fsdp_ema", "state_dict.fsdp_ema")
-_USUAL_MODELS = ("model", "current_model_state", "state_dict.current_model_state")
-# In a Lightning checkpoint, it says that "state_dict" is the average.
+# Lightning's WeightAveraging, and our callback, move the live weights out of "state_dict".
+STATE_DICT, LIGHTNINGS_LIVE = "state_dict", "current_model_state"
+# In a Lightning checkpoint with no live weights, it says that "state_dict" is the average.
 MODEL_IS_AVERAGE = "fsdp_ema_is_state_dict"
+# It marks a checkpoint whose "state_dict" is the module as it stood, which may not be the average.
+AFTER_TRAINING_KEY = "fsdp_ema_after_training"
+# Where the loop of the manual, and our trainers, put the live weights.
+USUAL_MODELS = ("model", LIGHTNINGS_LIVE, f"{STATE_DICT}.{LIGHTNINGS_LIVE}")
 
 
-def averages(reader: Reader) -> list[str]:
-    """The keys of all our averages in a checkpoint."""
-    return [
-        prefix
-        for prefix in reader.prefixes()
-        if all(f"{prefix}.{name}" in reader for name in ("meta", "step", "num_updates"))
-    ]
+def inside(key: str, name: str) -> str:
+    """Return the key of `name` in the container at `key`."""
+    return name if key == TOP else f"{key}.{name}"
 
 
-def default_average(reader: Reader) -> str:
-    ours = averages(reader)
-    if usual := [key for key in _USUAL_AVERAGES if key in ours]:
-        return usual[0]
-    if reader.has(MODEL_IS_AVERAGE) or marks.model_is_the_average(reader.top_keys()):
-        return "state_dict"
-    ours = ours or list(foreign_averages(reader))
-    return ours[0] if len(ours) == 1 and not reader.has("ema") else "ema"
+def is_at_or_under(key: str, outer: str) -> bool:
+    return f"{key}.".startswith(f"{outer}.")
 
 
-def names_at(reader: Reader, key: str) -> dict[str, str]:
+def averages(reader: Stored) -> list[str]:
+    """The keys of all our averages."""
+    found = []
+    for key in (TOP, *reader.prefixes()):
+        if all(reader.has(inside(key, name)) for name in ("meta", "shadow", "step", "num_updates")):
+            found.append(key)
+    return found
+
+
+def state_dict_is_averaged(reader: Stored) -> bool:
+    signs = (MODEL_IS_AVERAGE, *USUAL_MODELS[1:])
+    return reader.has(STATE_DICT) and any(map(reader.has, signs))
+
+
+def has_nested_tensors(reader: Stored) -> bool:
+    """Tell whether there is more than one state dict at the top level, as in a trainer's state."""
+    for key, path in reader.keys.items():
+        if len(path) > 1 and reader.spec(key) and not is_extra_state(str(path[0])):
+            return True
+    return False
+
+
+def names_at(reader: Stored, key: str) -> dict[str, str]:
     """The values of the state dict at `key`: the flat key or prefix of each name."""
     before, star, after = key.partition("*")
     if not star:
         before = "" if key == TOP else f"{key}."
     # At the top level or under a pattern, a value that is no tensor may be anything of a trainer's.
     takes_any_value = bool(before) and not star
+    unreadable = reader.unreadable if isinstance(reader, ValuesReader) else ()
     found = {}
     for flat, path in reader.keys.items():
         if not (flat.startswith(before) and flat.endswith(after)):
@@ -55,7 +69,8 @@ def names_at(reader: Reader, key: str) -> dict[str, str]:
         name = flat[len(before) : len(flat) - len(after)]
         lies_further_down = not star and len(str(path[-1])) < len(name)
         if not lies_further_down:
-            if reader.spec(flat) or is_extra_state(name) or takes_any_value:
+            may_be_tensor = reader.spec(flat) or flat in unreadable
+            if may_be_tensor or is_extra_state(name) or takes_any_value:
                 found[without_wrappers(name)] = flat
             continue
         # The only container inside a state dict is a module's extra state.
@@ -68,9 +83,9 @@ def names_at(reader: Reader, key: str) -> dict[str, str]:
     return found
 
 
-def models(reader: Reader) -> list[str]:
+def models(reader: Stored) -> list[str]:
     """The keys of all that looks like a model's state dict, but for our averages."""
-    ours = tuple(f"{key}." for key in averages(reader))
+    ours = tuple(inside(key, "") for key in averages(reader))
     found: dict[str, None] = {}  # as an ordered set
     for flat, path in reader.keys.items():
         spec = reader.spec(flat)
@@ -86,66 +101,23 @@ def models(reader: Reader) -> list[str]:
     return list(dict.fromkeys(recorded + guessed))
 
 
-def live_models(reader: Reader) -> list[str]:
+def live_models(reader: Stored) -> list[str]:
     """The usual ones come first."""
     found = [key for key in models(reader) if not marks.is_marked(key)]
-    return sorted(found, key=lambda key: key not in _USUAL_MODELS)
+    if state_dict_is_averaged(reader) and STATE_DICT in found:
+        found.remove(STATE_DICT)
+    return sorted(found, key=lambda key: key not in USUAL_MODELS)
 
 
-def foreign_averages(reader: Reader) -> dict[str, str]:
-    """Other trainers' averages: the key of each, with that of the model whose names it has."""
-    ours, found = tuple(f"{key}." for key in averages(reader)), {}
-    tensors = [key for key in reader.keys if reader.spec(key) and not key.startswith(ours)]
-    is_marked = marks.marks_among(tensors)
-    marked = set() if marks.may_be_exchanged(reader.keys) else set(filter(is_marked, tensors))
-    for model_key in live_models(reader):
-        names = names_at(reader, model_key)
-        plain = [name for name, flat in names.items() if flat not in marked and reader.spec(flat)]
-        # Frozen tensors have no average, so some of the names are enough.
-        sample = [plain[0], plain[len(plain) // 2], plain[-1], *plain[1:8]] if plain else []
-        for name in sample:
-            for pattern in key_patterns.copies(marked, [[name]]):
-                key = str(pattern) if pattern.after else pattern.before.removesuffix(".")
-                fits = pattern.dots and not pattern.outer and is_marked(key)
-                if fits and key not in found and names_at(reader, key).keys() <= names.keys():
-                    found[key] = model_key
-    return dict(sorted(found.items()))
-
-
-def at_or_under(key: str, candidates: Iterable[str]) -> list[str]:
-    """Those of `candidates` that are `key` itself, or lie inside it."""
-    return [each for each in candidates if f"{each}.".startswith(f"{key}.")]
-
-
-def default_model(reader: Reader, names: Collection[str] | None = None) -> str | None:
-    """The key of the live model: "model", or else the only one that has any of `names`."""
-    found = live_models(reader)
-    if names is not None:
-        found = [key for key in found if not names_at(reader, key).keys().isdisjoint(names)]
-    if usual := [key for key in _USUAL_MODELS if key in found]:
-        return usual[0]
-    if len(found) != 1 and names_at(reader, "model"):
+def default_model(reader: Stored) -> str:
+    """The key of the live model: a usual one, or else the only one."""
+    if isinstance(reader, ValuesReader) and not has_nested_tensors(reader):
+        return TOP
+    found = live_models(reader) or models(reader)
+    if found and (len(found) == 1 or found[0] in USUAL_MODELS):
+        return found[0]
+    if not found or names_at(reader, "model"):
         return "model"
-    if len(found) > 1:
-        raise EMAError(
-            f"{reader.path} has several models: {listing(found, 20)}. Choose one by its key."
-        )
-    return found[0] if found else None
-
-
-def model_key_of(reader: Reader, key: str, names: Collection[str]) -> str | None:
-    """The key of the model that the average at `key` was made for."""
-    recorded = reader.models.own_model
-    own = recorded.get(key)
-    if own and names_at(reader, own):
-        return own
-    guess = default_model(reader, names)
-    if key in recorded and guess in reader.models.sources:
-        return None  # the save knew that model, and it is another
-    fitting = [each for each in live_models(reader) if names_at(reader, each).keys() >= set(names)]
-    if len(fitting) > 1 and guess not in _USUAL_MODELS[1:]:  # Lightning has the model twice
-        warn(
-            f"What {key!r} does not average is taken from {guess!r}, though {listing(fitting)} all "
-            "fit. To choose, pass --model-key."
-        )
-    return guess
+    raise EMAError(
+        f"{reader.path} has several models: {listing(found, 20)}. Choose one with --key."
+    )

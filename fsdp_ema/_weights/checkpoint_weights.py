@@ -1,4 +1,4 @@
-"""A checkpoint's model or average as a source of weights for an export, with no model code."""
+"""A stored model or average as a source of weights for an export, with no model code."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -12,62 +12,56 @@ from .._core.average.stored_form import Meta, TensorInfo
 from .._core.model.scan import is_extra_state
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import LazyValue, Spec, Values
-from ..checkpoint._format.reader import Reader
 from ..errors import Damaged, EMAError
-from .checkpoint_keys import at_or_under, averages, foreign_averages, model_key_of, models, names_at
+from . import without_a_model
+from .checkpoint_keys import averages, inside, models, names_at
+from .stored import Stored, ValuesReader
 
 
 class StoredAverage(NamedTuple):
     """A stored average. Another trainer's has no `meta`."""
 
+    key: str
     keys: dict[str, str]  # the flat key of each name
     described: dict[str, TensorInfo]  # by all names
     meta: Meta | None
 
 
-def _choices(reader: Reader) -> str:
-    known = listing([*averages(reader), *foreign_averages(reader)], 20)
-    return f"Its averages: {known}. Its keys: {listing(reader.top_keys(), 20)}."
+def _meta(reader: Stored, key: str) -> Meta:
+    return Meta.from_json(reader.value(inside(key, "meta")))
 
 
-def average(reader: Reader, key: str) -> StoredAverage:
+def average(reader: Stored, key: str) -> StoredAverage:
+    """Return the average at `key`, or the only one under it. Else it takes the tensors there."""
     if key in averages(reader):
-        meta = Meta.from_json(reader.value(f"{key}.meta"))
-        keys = reader.under(f"{key}.shadow")
+        meta, keys = _meta(reader, key), reader.under(inside(key, "shadow"))
         # Plain dcp.save keeps the 'meta' of one pipeline stage only.
         described = {name: TensorInfo([name], dtype=None, buffer=False) for name in keys}
-        described |= meta.by_name()
-        return StoredAverage(keys, described, meta)
-    inside = at_or_under(key, foreign_averages(reader))
-    if len(inside) > 1 and key not in inside:
-        raise EMAError(f"{key!r} in {reader.path} holds several averages. {_choices(reader)}")
-    keys = names_at(reader, inside[0] if len(inside) == 1 else key)
-    keys = {name: flat for name, flat in keys.items() if reader.spec(flat)}
-    if not keys:
-        raise EMAError(f"{reader.path} has no average {key!r}. {_choices(reader)}")
-    described = {name: TensorInfo([name], dtype=None, buffer=True) for name in keys}
-    return StoredAverage(keys, described, None)
+        return StoredAverage(key, keys, described | meta.by_name(), meta)
+    copy = without_a_model.foreign_average_at(reader, key)
+    described = {name: TensorInfo([name], dtype=None, buffer=True) for name in copy.keys}
+    return StoredAverage(copy.key, copy.keys, described, None)
 
 
-def stored_position(reader: Reader, key: str) -> Position | None:
+def stored_position(reader: Stored, key: str) -> Position | None:
     """Return where the average at `key` was in its schedule. None if another trainer stored it."""
     if key not in averages(reader):
         return None
-    meta = Meta.from_json(reader.value(f"{key}.meta"))
-    return meta.position(int(reader.value(f"{key}.step")))
+    return _meta(reader, key).position(int(reader.value(inside(key, "step"))))
 
 
-def stored_value(reader: Reader, key: str, source: str) -> LazyValue:
+def stored_value(reader: Stored, key: str, source: str) -> LazyValue:
     return LazyValue(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
 
 
-def model(reader: Reader, key: str) -> Values:
+def model(reader: Stored, key: str) -> Values:
     """The weights at `key`. The `source` of each is its name in the model, where that is known."""
     sources = reader.models.sources.get(key, {})
-    values = {
-        name: stored_value(reader, flat, sources.get(name) or name)
-        for name, flat in names_at(reader, key).items()
-    }
+    values = {}
+    for name, flat in names_at(reader, key).items():
+        if isinstance(reader, ValuesReader):
+            reader.require_readable(flat)
+        values[name] = stored_value(reader, flat, sources.get(name) or name)
     if key in averages(reader) or not any(lazy.spec.dtype for lazy in values.values()):
         raise EMAError(
             f"{reader.path} has no model {key!r}. Its models: {listing(models(reader), 20)}. "
@@ -86,13 +80,30 @@ def refuse_computed(sources: Mapping[str, str | None]) -> dict[str, str]:
     return cast(dict[str, str], sources)
 
 
+def own_model_key(reader: Stored, found: StoredAverage, is_needed: bool) -> str | None:
+    """Return the key of the model that has what an average lacks, if the checkpoint has it."""
+    shapes = {
+        tuple(info.names): spec.shape
+        for name, info in found.described.items()
+        if name in found.keys and (spec := reader.spec(found.keys[name]))
+    }
+    return without_a_model.model_key_of(reader, found.key, shapes, is_needed)
+
+
+def _no_model_error(reader: Stored, key: str) -> EMAError:
+    return EMAError(
+        f"{reader.path} has no model of the average {key!r}, to hold what is not averaged. Pass "
+        "--tracked-only for a part of the model, to be loaded over the rest."
+    )
+
+
 def averaged_model(
-    reader: Reader, key: str, model_key: str | None, tracked_only: bool
+    reader: Stored, found: StoredAverage, model_key: str | None, tracked_only: bool
 ) -> tuple[Values, str | None]:
-    """What `export` gave for the average at `key`, and the key of the model that had the rest."""
-    keys, described, meta = average(reader, key)
+    """What `export` gave for an average, and the key of the model that had the rest."""
+    key, keys, described, meta = found
     if meta:
-        step, updates = (int(reader.value(f"{key}.{name}")) for name in ("step", "num_updates"))
+        step, updates = (int(reader.value(inside(key, n))) for n in ("step", "num_updates"))
         counters = meta.counters(step, updates)
         user_warnings.warn_if_mostly_the_start(counters, meta.follows_live, meta.settings)
 
@@ -103,17 +114,13 @@ def averaged_model(
         spec = lazy.spec._replace(dtype=dtype)
         return LazyValue(spec, lazy.read, is_average=True, is_buffer=item.buffer)
 
+    needs_a_model = meta is not None and not meta.whole_model and not tracked_only
     if model_key is None or (model_key == "model" and not names_at(reader, model_key)):
-        of_foreign = None if meta else foreign_averages(reader).get(key)
-        model_key = of_foreign or model_key_of(reader, key, described)
+        model_key = own_model_key(reader, found, needs_a_model)
     sources = reader.models.sources
     if model_key is None or (tracked_only and not names_at(reader, model_key)):
-        if meta and not meta.whole_model and not tracked_only:
-            raise EMAError(
-                f"{reader.path} has no model of the average {key!r}, to hold what is not averaged. "
-                f"Its keys: {listing(reader.top_keys(), 20)}. Pass --model-key; or --tracked-only "
-                "for a part of the model, to be loaded over the rest."
-            )
+        if needs_a_model:
+            raise _no_model_error(reader, key)
         own = refuse_computed(sources.get(key) or {name: name for name in described})
         return {name: averaged(source) for name, source in own.items() if source in described}, None
     refuse_computed(sources.get(model_key, {}))
@@ -131,13 +138,13 @@ def averaged_model(
     if unused := {item.names[0] for item in described.values()} - used:
         raise EMAError(
             f"The average {key!r} has {listing(sorted(unused))}, which {model_key!r} lacks or has "
-            "in another shape. If a state-dict hook makes those into other tensors, call export() "
-            f"in the run. Else give its own model as --model-key: {listing(models(reader))}."
+            "in another shape. If you gave --model-key, leave it out. If a state-dict hook makes "
+            "those into other tensors, call export() in the run."
         )
     return values, model_key
 
 
-def recorded_folder(reader: Reader, *keys: str | None) -> ModelFolder | None:
+def recorded_folder(reader: Stored, *keys: str | None) -> ModelFolder | None:
     """How the library of the first of these models or averages wants a folder, if it is known."""
     libraries = reader.models.libraries
     if (found := next((libraries[key] for key in keys if key in libraries), None)) is None:

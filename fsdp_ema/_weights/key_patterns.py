@@ -27,7 +27,7 @@ class Pattern(NamedTuple):
         return f"{self.before}*{self.after}"
 
 
-def _shared_starts(names: Sequence[Sequence[str]]) -> list[str]:
+def shared_starts(names: Sequence[Sequence[str]]) -> list[str]:
     """For names that all start with "net.encoder.", these are "", "net." and "net.encoder."."""
     paths = [name.split(".")[:-1] for tied in names for name in tied]
     starts = [""]
@@ -50,11 +50,16 @@ def _candidates(
                 yield bare._replace(before=key[:at], after=key[at + len(spelled) :])
 
 
-def copies(keys: Collection[str], names: Sequence[Sequence[str]]) -> list[Pattern]:
-    """The patterns under which `keys` have every tensor, by one of its tied `names`."""
+def copies(
+    keys: Collection[str], names: Sequence[Sequence[str]], outers: Sequence[str] = ("",)
+) -> list[Pattern]:
+    """The patterns under which `keys` have every tensor, by one of its tied `names`.
+
+    `outers` are the starts of the names that a copy may lack, since it is of a submodule.
+    """
     # Patterns that lead to the same keys are one copy.
     found: dict[frozenset[str], Pattern] = {}
-    for outer, dots in product(_shared_starts(names), (True, False)):
+    for outer, dots in product(outers, (True, False)):
         for pattern in _candidates(keys, names[0], Pattern("", "", dots, outer)):
             used: set[str] = set()
             for tied in names:

@@ -1,54 +1,93 @@
 """`EMA.load_weights()`: opening the weights that a user gives, and planning their load."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from .._base import arguments
 from .._base.locations import Url
+from .._base.messages import cause
 from .._core.average import loading
 from .._core.average.average import Average
+from .._core.average.loading import FoundWeights
 from .._core.average.step_rule import Position
 from .._core.model.scan import Entry, Scan
-from . import other_libraries, weight_files
-from .stand_ins import StandIns
+from ..checkpoint._format.reader import Reader
+from ..errors import Damaged, EMAError
+from . import checkpoint_keys, checkpoint_weights, opening, trainer_folders
+from .for_a_model import ModelSearch
+from .search import Copy, Search
+from .stored import Stored
 
 
-class _Opened(NamedTuple):
-    """The weights that a user gave, with the step counts that came with them."""
+class _Counts(NamedTuple):
+    """The step counts that came with an average."""
 
-    state: object
     # A checkpoint of a run says that the run goes on, so its count is taken without being asked.
-    of_a_run: Position | None
+    of_a_run: Position | None = None
     # An export may as well be the start of a fine-tune, so its count takes `step="saved"`.
     on_request: Position | None = None
-    stand_ins: StandIns | None = None  # if the tensors of `state` are yet to be read
 
 
-def _open(weights: object) -> _Opened:
+class _NoAverage(Exception):
+    """Ends the planning of a load for which there need be no average."""
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EMAError(f"Could not read {what}: {cause(error)}") from error
+
+
+def _open(weights: object) -> Stored:
     if isinstance(weights, str | os.PathLike | Url):
         path = arguments.path("weights", weights)
-        if stand_ins := StandIns.of(path):
-            return _Opened(stand_ins.state, stand_ins.position, stand_ins=stand_ins)
-        weights, config_step, in_header = weight_files.load(path)
-        # Our export of a diffusers model copies its config, with the count of some earlier run.
-        if in_header:
-            return _Opened(weights, None, in_header)
-        if config_step is not None:
-            return _Opened(weights, Position(arguments.integer("step", config_step)))
-    return _Opened(weights, *other_libraries.positions_in(weights))
+        with _reading(path):
+            return opening.open_located(opening.locate(path))
+    if isinstance(weights, Sequence) and all(isinstance(each, Tensor) for each in weights):
+        weights = list(weights)
+    elif not isinstance(weights, Mapping):
+        raise ValueError(
+            "weights must be a mapping from name to tensor, a list of tensors, or another "
+            f"library's state_dict(), not this {type(weights).__name__}."
+        )
+    return opening.open_state(weights, "the weights")
 
 
-def _position_for(step: object, opened: _Opened) -> Position | None:
+def _counts_of(stored: Stored, copy: Copy) -> _Counts:
+    for key in checkpoint_keys.averages(stored):
+        if key in (copy.key, checkpoint_keys.TOP) or checkpoint_keys.is_at_or_under(copy.key, key):
+            with suppress(Damaged):  # it is another library's "meta"
+                position = checkpoint_weights.stored_position(stored, key)
+                # A trainer's checkpoint is also a model folder, from which a fine-tune may start.
+                is_run = isinstance(stored, Reader) and not trainer_folders.checkpoint_around(
+                    stored.path
+                )
+                return _Counts(of_a_run=position) if is_run else _Counts(on_request=position)
+    of_diffusers = f"{copy.key.removesuffix('shadow_params')}optimization_step"
+    if of_diffusers in stored:
+        return _Counts(Position(arguments.integer("step", stored.value(of_diffusers))))
+    if isinstance(stored, Reader):
+        return _Counts()
+    # Our export of a diffusers model copies its config, with the count of some earlier run.
+    if stored.position or stored.config_step is None:
+        return _Counts(on_request=stored.position)
+    return _Counts(Position(arguments.integer("step", stored.config_step)))
+
+
+def _position_for(step: object, counts: _Counts) -> Position | None:
     if step is None:
-        return opened.of_a_run
+        return counts.of_a_run
     if not isinstance(step, str):
         return Position(arguments.integer("step", step))
     if step != "saved":
         raise ValueError(f'step must be a whole number, "saved" or None, not {step!r}.')
-    position = opened.on_request or opened.of_a_run
+    position = counts.on_request or counts.of_a_run
     if position is None:
         raise ValueError(
             'These weights come with no step count for step="saved". A count is in the path of a '
@@ -58,18 +97,39 @@ def _position_for(step: object, opened: _Opened) -> Position | None:
     return position
 
 
+def _plan(
+    average: Average, stored: Stored, step: object, choose: Callable[[ModelSearch], Copy | None]
+) -> Callable[[], None]:
+    def find(scan: Scan, wanted: Sequence[Entry], is_pipeline: bool) -> FoundWeights:
+        search = Search(stored)
+        copy = choose(ModelSearch(search, scan, wanted, is_pipeline))
+        if copy is None:
+            raise _NoAverage
+        position = _position_for(step, _counts_of(stored, copy))
+        search.warn_if_the_module_ended_otherwise(copy)
+        tensors = {}
+        for entry in wanted:
+            if name := next((name for name in entry.names if name in copy.keys), None):
+                tensors[entry.name] = stored.value(copy.keys[name], entry.tensor)
+        return FoundWeights(tensors, position)
+
+    with _reading(stored.path):
+        return loading.plan_weights(average, find)
+
+
 def plan_load(
     average: Average, weights: object, step: int | Literal["saved"] | None
 ) -> Callable[[], None]:
     """Check `weights`, which may be a path. Returns the call that loads them."""
-    opened = _open(weights)
-    position = _position_for(step, opened)
+    return _plan(average, _open(weights), step, ModelSearch.any_average)
 
-    def find(scan: Scan, wanted: Sequence[Entry], is_pipeline: bool) -> dict[str, Tensor]:
-        found = other_libraries.find_average(opened.state, scan, wanted, is_pipeline)
-        if opened.stand_ins:
-            for name, stand_in in found.items():
-                found[name] = opened.stand_ins.read(stand_in, scan.by_name[name].tensor)
-        return found
 
-    return loading.plan_weights(average, find, position)
+def plan_load_if_marked(
+    average: Average, state: Mapping[str, object], step: int
+) -> Callable[[], None] | None:
+    """As `plan_load`, for a trainer's checkpoint. Returns None if it has no average."""
+    stored = opening.open_state(state, "the checkpoint")
+    try:
+        return _plan(average, stored, step, ModelSearch.only_marked_average)
+    except _NoAverage:
+        return None

@@ -10,6 +10,7 @@ _AVERAGE = re.compile(
 # What the libraries call the training weights that they keep inside an average's state.
 _LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
+WEIGHTS_ARE_EXCHANGED = "ema_weights_active"  # a flag of Composer's
 
 
 def is_marked(text: str) -> bool:
@@ -29,9 +30,9 @@ def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
     return is_marked
 
 
-def model_is_the_average(top_keys: Collection[str]) -> bool:
-    """Lightning's WeightAveraging, and our callback, move the live weights out of "state_dict"."""
-    return "current_model_state" in top_keys and "state_dict" in top_keys
+def may_matter(key: str) -> bool:
+    """Whether a tensor's key may bear on which copy `marks_among` takes for an average."""
+    return is_marked(key) or "student" in key.lower() or "teacher" in key.lower()
 
 
 def may_be_exchanged(keys: Collection[str]) -> str | None:
@@ -39,7 +40,7 @@ def may_be_exchanged(keys: Collection[str]) -> str | None:
     top_keys = {key.partition(".")[0] for key in keys}
     if "ema_state_dict" in top_keys and {"meta", "message_hub"} & top_keys:
         return "mmengine"
-    return "Composer" if any(key.endswith("ema_weights_active") for key in keys) else None
+    return "Composer" if any(key.endswith(WEIGHTS_ARE_EXCHANGED) for key in keys) else None
 
 
 def is_optimizer_state(key: str) -> bool:

@@ -2,40 +2,28 @@
 
 import io
 import json
-from collections.abc import Iterator, Mapping
+import zipfile
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .._base.locations import Location
 from .._base.messages import cause, listing
-from .._core.average.step_rule import Position
 from .._core.torch import tensors
-from .._export import step_metadata
-from .._export.file_names import PICKLES, STEMS
+from .._export.file_names import STEMS
 from .._export.safetensors_header import invalid_file_error, read_header
 from .._export.source import LazyValue, Spec, Values
-from .._storage import filesystem, limits, unpickler
+from .._storage import filesystem, unpickler
 from .._storage.interface import Listing
-from .._storage.unpickler import Ignored
-from ..errors import EMAError
+from ..errors import Damaged, EMAError
 
 
 class ModelFiles(NamedTuple):
     stem: str
     names: list[str]
-
-
-class Loaded(NamedTuple):
-    """What a file or a model folder holds."""
-
-    state: object
-    config_step: object = None  # the count that diffusers' `EMAModel` writes into the config
-    position: Position | None = None  # what an export of ours has in its header
 
 
 def json_object(file: Location) -> dict[str, Any]:
@@ -56,7 +44,7 @@ def _read_range(file: Location, spec: Spec, start: int) -> Tensor:
     return tensor
 
 
-def _safetensors(file: Location) -> Values:
+def safetensors_values(file: Location) -> Values:
     # The library has the last word on a file that it can open. The bytes are read by range all the
     # same, which also works in a store, and maps no whole file into memory.
     if path := filesystem.storage_for(file).local_path(file):
@@ -70,49 +58,27 @@ def _safetensors(file: Location) -> Values:
     return values
 
 
+def _source(file: Location) -> Path | io.BytesIO:
+    return filesystem.storage_for(file).local_path(file) or io.BytesIO(filesystem.read(file))
+
+
 def unpickled(file: Location) -> object:
     """Objects of classes that are not allowed, such as a trainer's config, are passed over."""
-    path = filesystem.storage_for(file).local_path(file)
-    source: Path | io.BytesIO = path or io.BytesIO(filesystem.read(file))
-    try:
-        state = unpickler.load(source, ignore_unsafe=True)
-        for key, tensor in _tensors_in(state):
-            if not isinstance(tensor, Tensor):
-                continue
-            if tensor.layout != torch.strided or tensor.is_meta:
-                raise ValueError(f"{key} has no plain values")
-            limits.check_tensor_size(key, tensor.numel(), tensor.untyped_storage().nbytes())
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:  # a pickle can raise anything
-        raise EMAError(
-            f"{file} is no file of plain weights ({cause(error)}). Save its tensors as "
-            ".safetensors."
-        ) from error
-    return state
+    return unpickler.load(_source(file), ignore_unsafe=True)
 
 
-def _tensors_in(value: object, path: str = "") -> Iterator[tuple[str, Tensor | Ignored]]:
-    """What was passed over may have been a tensor of a subclass, so it is listed too."""
-    if isinstance(value, Tensor | Ignored):
-        yield path, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _tensors_in(item, f"{path}.{key}" if path else str(key))
-
-
-def read_file(file: Location) -> Values:
-    """The tensors of a safetensors file or a pickle, by their dotted keys."""
-    if file.suffix.lower() not in PICKLES:
-        return _safetensors(file)
-    values = {}
-    for key, tensor in _tensors_in(unpickled(file)):
-        if not isinstance(tensor, Tensor):
-            raise EMAError(
-                f"Reading {key} in {file} would run code. Save its tensors as .safetensors."
+def check_checksums(path: Location) -> bool:
+    """Check each member of a `torch.save` archive. Returns False if `path` has no checksums."""
+    if path.suffix.lower() == ".safetensors" or not filesystem.is_file(path):
+        return False
+    with zipfile.ZipFile(_source(path)) as archive:
+        if not any(member.CRC for member in archive.infolist()):
+            return False  # they were switched off
+        if damaged := archive.testzip():
+            raise Damaged(
+                f"{path} is damaged (the checksum of {damaged} is wrong). Use another copy."
             )
-        values[key] = LazyValue(Spec(key, tuple(tensor.shape), tensor.dtype), tensor.detach)
-    return values
+    return True
 
 
 def _files_in_index(index: Location, present: Listing) -> list[str]:
@@ -136,38 +102,3 @@ def find_in_folder(folder: Location, present: Listing) -> ModelFiles | None:
         if f"{name}.index.json" in present:
             return ModelFiles(stem, _files_in_index(folder / f"{name}.index.json", present))
     return None
-
-
-def read_folder(folder: Location, files: ModelFiles) -> Values:
-    values: Values = {}
-    for name in files.names:
-        values |= read_file(folder / name)
-    return values
-
-
-def load(path: Location) -> Loaded:
-    try:
-        return _load(path)
-    except OSError as error:
-        raise EMAError(f"Could not read {path}: {cause(error)}") from error
-
-
-def _load(path: Location) -> Loaded:
-    present, step = filesystem.children(path), None
-    if present:
-        files = find_in_folder(path, present)
-        if files is None:
-            raise EMAError(
-                f"{path} has no weight files, only {listing(sorted(present))}. Give a folder of "
-                "save_pretrained(), or one checkpoint, as checkpoint.latest() finds it."
-            )
-        values, first_file = read_folder(path, files), path / files.names[0]
-        if "config.json" in present:
-            step = json_object(path / "config.json").get("optimization_step")
-    elif path.suffix.lower() == ".safetensors":
-        values, first_file = read_file(path), path
-    else:
-        return Loaded(unpickled(path))
-    is_pickle = first_file.suffix.lower() in PICKLES
-    position = None if is_pickle else step_metadata.position_in(read_header(first_file).metadata)
-    return Loaded({key: lazy.read() for key, lazy in values.items()}, step, position)

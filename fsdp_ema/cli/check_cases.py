@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import checkpoint
 from .._base.locations import Location
 from .._core.torch import dtensor, tensors
-from .._weights import weight_files
+from .._weights import opening
 from .check_model import (
     STEPS,
     Layout,
@@ -228,8 +228,8 @@ def _export(mesh: DeviceMesh, folder: Location) -> None:
     training.run()
     file, wanted = ema.export(folder / "ema.safetensors"), _whole_average(training)
     if mesh.get_rank() == 0:
-        found = {name: lazy.read() for name, lazy in weight_files.read_file(file).items()}
-        _compare("the export", found, wanted)
+        stored = opening.open_located(file)
+        _compare("the export", {name: stored.value(name) for name in stored.keys}, wanted)
 
 
 _rounding = partial(_update_in_16_bits, decay=0.9999)

@@ -56,7 +56,13 @@ class Destination:
         write_alone(outputs, sources)
         for path in self._paths:
             report.done("Exported", path, step, outputs[0].nbytes, self._began)
-        return "\n".join(f"Wrote {len(outputs[0].specs)} tensors to {path}" for path in self._paths)
+        lines = [f"Wrote {len(outputs[0].specs)} tensors to {path}" for path in self._paths]
+        if self._is_folder and not folder.files and not folder.metadata:
+            lines.append(
+                "It has no config, since none is stored for these weights. For one, pass --like "
+                "with a folder of the same model."
+            )
+        return "\n".join(lines)
 
     def _kept_in_float32(
         self, folder: ModelFolder, recorded: Callable[[], ModelFolder | None], values: Values

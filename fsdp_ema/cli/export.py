@@ -3,29 +3,44 @@
 from argparse import Namespace
 
 from .._base import arguments
+from .._base.locations import Location
 from .._export.huggingface.folder import ModelFolder
-from .._weights import checkpoint_keys, checkpoint_weights
-from ..checkpoint._format.reader import Reader
+from .._weights import checkpoint_weights, selection, trainer_folders, without_a_model
+from .._weights.checkpoint_keys import TOP
+from .._weights.stored import Stored
 from . import inputs
 from .destination import Destination
 
 
-def run_export(args: Namespace) -> tuple[str, int]:
-    out = Destination(args)
+def _note_on_the_best(given: Location, read: Location) -> str:
+    """A trainer's output folder stands for its last checkpoint, which may not be the best."""
+    last = trainer_folders.checkpoint_around(read) or read
+    if last.parent != given or not trainer_folders.is_checkpoint(last):
+        return ""
+    best = trainer_folders.best_checkpoint(last)
+    if best in (None, last):
+        return ""
+    return f"\nThat is the run's last checkpoint. For the one that evaluated best, give {best}"
 
-    def export(reader: Reader) -> str:
-        key = args.key or checkpoint_keys.default_average(reader)
-        values, model = checkpoint_weights.averaged_model(
-            reader, key, args.model_key, args.tracked_only
-        )
+
+def run_export(args: Namespace) -> tuple[str, int]:
+    out, given = Destination(args), arguments.path("checkpoint", args.checkpoint)
+
+    def export(stored: Stored, path: Location) -> str:
+        key = inputs.key_in(stored, args.key)
+        if key is None and inputs.is_the_average_alone(stored):
+            key = TOP
+        key = key or without_a_model.default_average(stored)
+        chosen = selection.select(stored, key, args.model_key, args.tracked_only, True)
 
         def recorded() -> ModelFolder | None:
-            folder = checkpoint_weights.recorded_folder(reader, key, model)
+            folder = inputs.folder_of(chosen)
             if folder and not args.tracked_only:
-                folder.files |= inputs.tokenizer_files(reader.path)
+                folder.files |= trainer_folders.tokenizer_files(path)
             return folder
 
-        position = checkpoint_weights.stored_position(reader, key)
-        return out.write([values], reader.step, recorded, position)
+        position = checkpoint_weights.stored_position(stored, chosen.key)
+        written = out.write([chosen.values], stored.step, recorded, position)
+        return f"Read {chosen}{_note_on_the_best(given, path)}\n{written}"
 
-    return inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), export), 0
+    return inputs.with_checkpoint(given, export), 0

@@ -1,62 +1,51 @@
-"""Finding the checkpoint that a command was given, and following a root that is being pruned."""
+"""Opening what a command was given, and following a root that is being pruned."""
 
-import re
 from collections.abc import Callable
 from typing import TypeVar
 
 from .._base.locations import Location
-from .._export.file_names import TOKENIZER_FILE
+from .._export.huggingface.folder import ModelFolder
 from .._storage import filesystem
-from .._weights.file_reader import FileReader
-from ..checkpoint import latest
+from .._weights import opening, trainer_folders
+from .._weights.checkpoint_keys import TOP
+from .._weights.selection import Selection
+from .._weights.stored import Stored, ValuesReader
 from ..checkpoint._format import manifest
-from ..checkpoint._format.archives import Trust
-from ..checkpoint._format.reader import Reader
-from ..checkpoint._root.folder_names import step_in
 from ..errors import EMAError
+from .like import folder_like
 
 T = TypeVar("T")
-# Where the transformers Trainer, with our mixin, keeps the average in each checkpoint-N.
-TRAINER_FOLDER = "ema"
 _ATTEMPTS = 4
 
 
-def _last_trainer_checkpoint(path: Location) -> Location:
-    """The latest finished checkpoint-N in a Trainer's output folder. For any other, `path`."""
-    names = [name for name in filesystem.children(path) if re.fullmatch(r"checkpoint-\d+", name)]
-    for name in sorted(names, key=step_in, reverse=True):
-        if filesystem.is_file(path / name / "trainer_state.json"):
-            return path / name
-    return path
+def _model_folder(stored: Stored) -> Location | None:
+    """Return the folder of `save_pretrained` that `stored` is, if it is one."""
+    if isinstance(stored, ValuesReader) and not isinstance(stored.path, str):
+        return None if filesystem.is_file(stored.path) else stored.path
+    return None
 
 
-def root_in(path: Location) -> Location:
-    """`path`, or the root of the average inside a Trainer's checkpoint or output folder."""
-    if any(name.startswith("step-") for name in filesystem.children(path)):
-        return path
-    root = _last_trainer_checkpoint(path) / TRAINER_FOLDER
-    return root if any(name.startswith("step-") for name in filesystem.children(root)) else path
+def key_in(stored: Stored, key: str | None) -> str | None:
+    """In a trainer's checkpoint, "model" is all of the model files, and no prefix in them."""
+    folder = _model_folder(stored)
+    is_trainers = folder is not None and trainer_folders.is_checkpoint(folder)
+    return TOP if is_trainers and key == trainer_folders.LIVE else key
 
 
-def tokenizer_files(checkpoint: Location) -> dict[str, str]:
-    """Those beside a checkpoint of ours that is inside a Trainer's."""
-    folder = checkpoint.parent.parent
-    present = filesystem.children(folder) if checkpoint.parent.name == TRAINER_FOLDER else {}
-    names = [name for name in present if TOKENIZER_FILE.fullmatch(name)]
-    return {name: filesystem.read(folder / name).decode() for name in names}
+def is_the_average_alone(stored: Stored) -> bool:
+    """Tell whether these are the model files that our trainer writes under `save_only_model`."""
+    folder = _model_folder(stored)
+    is_trainers = folder is not None and trainer_folders.is_checkpoint(folder)
+    return bool(folder and is_trainers and trainer_folders.model_is_the_average(folder))
 
 
-def open_checkpoint(path: Location) -> Reader:
-    is_one_file = path.suffix != ".safetensors" and filesystem.is_file(path)
-    return FileReader(path) if is_one_file else Reader(path, Trust.UNTRUSTED)
-
-
-def find_checkpoint(path: Location) -> Location:
-    """`path` is one checkpoint, or a root whose latest is meant."""
-    present = filesystem.children(path)
-    if present and not manifest.is_checkpoint(present):
-        return latest(root_in(path)) or path
-    return path
+def folder_of(chosen: Selection) -> ModelFolder | None:
+    """Return the config, file names and keys that the input has for these weights, if any."""
+    folder = _model_folder(chosen.stored)
+    if folder is None:
+        return chosen.recorded_folder()
+    specs = {key: lazy.spec for key, lazy in chosen.values.items()}
+    return folder_like(folder, specs, False, True) if chosen.key == TOP else None
 
 
 def was_pruned(checkpoint: Location) -> bool:
@@ -64,13 +53,14 @@ def was_pruned(checkpoint: Location) -> bool:
     return not filesystem.is_file(checkpoint / manifest.NAME)
 
 
-def with_checkpoint(path: Location, work: Callable[[Reader], T]) -> T:
+def with_checkpoint(path: Location, work: Callable[[Stored, Location], T]) -> T:
     """Run `work` on a checkpoint. If a running job prunes that, go on to the root's newer one."""
     for _ in range(_ATTEMPTS):
-        chosen = find_checkpoint(path)
-        was_ours = chosen != path or not was_pruned(chosen)
+        chosen = opening.locate(path, prefers_checkpoint=True)
+        is_in_a_root = chosen != path and chosen.name.startswith("step-")
+        was_ours = is_in_a_root or not was_pruned(chosen)
         try:
-            return work(open_checkpoint(chosen))
+            return work(opening.open_located(chosen), chosen)
         except (EMAError, OSError):
             if not (was_ours and was_pruned(chosen)):
                 raise

@@ -32,6 +32,10 @@ def _distance(average: AverageReport) -> str:
     return f"{average['distance']:.4g} from {average['model_key']!r}{of_norm}"
 
 
+def _command_line(command: str | None) -> str:
+    return f"  $ {command}" if command else "  the command cannot write it; export says why"
+
+
 def _average_lines(key: str, average: AverageReport) -> Iterator[str]:
     if average["settings"]:
         yield f"average {key!r}"
@@ -44,7 +48,7 @@ def _average_lines(key: str, average: AverageReport) -> Iterator[str]:
         yield f"average {key!r}, another trainer's"
     yield f"  {_describe(average)}"
     yield f"  distance {_distance(average)}"
-    yield f"  $ {average['command']}"
+    yield _command_line(average["command"])
 
 
 def _lines(found: Report) -> Iterator[str]:
@@ -63,7 +67,7 @@ def _lines(found: Report) -> Iterator[str]:
     for key, model in found["models"].items():
         yield f"model {key!r}"
         yield f"  {_describe(model)}"
-        yield f"  $ {model['command']}"
+        yield _command_line(model["command"])
 
     for key, average in found["averages"].items():
         yield from _average_lines(key, average)
@@ -76,6 +80,7 @@ def _lines(found: Report) -> Iterator[str]:
 
 
 def run_inspect(args: Namespace) -> tuple[str, int]:
-    found = inputs.with_checkpoint(arguments.path("checkpoint", args.checkpoint), make_report)
+    path = arguments.path("checkpoint", args.checkpoint)
+    found = inputs.with_checkpoint(path, lambda stored, _: make_report(stored))
     text = json.dumps(found, indent=2) if args.json else "\n".join(_lines(found))
     return text, 0

@@ -5,6 +5,7 @@ The records here are what `--json` prints.
 
 import math
 import shlex
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import NoReturn, TypedDict
 
@@ -16,8 +17,11 @@ from .._comm import health
 from .._core.torch import finiteness, tensors
 from .._export.source import Values
 from .._process import report
-from .._weights import checkpoint_keys, checkpoint_weights
-from ..checkpoint._format.reader import Reader
+from .._weights import checkpoint_keys, checkpoint_weights, selection, without_a_model
+from .._weights.checkpoint_keys import inside, is_at_or_under
+from .._weights.checkpoint_weights import StoredAverage
+from .._weights.stored import Stored
+from ..errors import EMAError
 
 
 class Sizes(TypedDict):
@@ -28,7 +32,7 @@ class Sizes(TypedDict):
 
 
 class ModelReport(Sizes):
-    command: str  # the one that writes its weights
+    command: str | None  # the one that writes its weights, if any can
 
 
 class AverageReport(Sizes):
@@ -41,7 +45,7 @@ class AverageReport(Sizes):
     model_key: str | None  # where its live weights are
     distance: float | None
     relative_distance: float | None
-    command: str
+    command: str | None
 
 
 class Report(TypedDict):
@@ -54,7 +58,7 @@ class Report(TypedDict):
     not_finite: dict[str, dict[str, int]]
 
 
-def _sizes(reader: Reader, keys: Iterable[str]) -> Sizes:
+def _sizes(reader: Stored, keys: Iterable[str]) -> Sizes:
     specs = list(filter(None, map(reader.spec, keys)))
     return {
         "tensors": len(specs),
@@ -64,32 +68,45 @@ def _sizes(reader: Reader, keys: Iterable[str]) -> Sizes:
     }
 
 
-def _live_weights(reader: Reader, keys: Mapping[str, str]) -> tuple[str | None, Values]:
-    """The model that has all of an average's tensors. `keys` has the stored key of each name."""
-
-    def has(live: Values, name: str) -> bool:
-        spec = reader.spec(keys[name])
-        return name in live and spec is not None and live[name].spec.shape == spec.shape
-
-    for model_key in checkpoint_keys.live_models(reader):
-        by_key = checkpoint_weights.model(reader, model_key)
-        by_parameter_name = {lazy.spec.source: lazy for lazy in by_key.values()}
-        live = by_key | by_parameter_name
-        if all(has(live, name) for name in keys):
-            return model_key, live
-    return None, {}
+def _command(reader: Stored, key: str) -> str | None:
+    """Return the first command for the weights at `key` that would not be refused."""
+    for flags in ([], ["--tracked-only"]):
+        try:
+            with warnings.catch_warnings(record=True):  # the command gives them when it is run
+                values = selection.select(reader, key, None, bool(flags), True).values
+        except EMAError:
+            continue
+        has_only_tensors = all(lazy.spec.dtype for lazy in values.values())
+        out = "out.safetensors" if has_only_tensors else "out.pt"
+        return shlex.join(["fsdp-ema", "export", f"{reader.path}", out, "--key", key, *flags])
+    return None
 
 
-def _average(reader: Reader, key: str, bar: "tqdm[NoReturn]") -> AverageReport:
-    all_keys, described, meta = checkpoint_weights.average(reader, key)
+def _live_weights(reader: Stored, found: StoredAverage) -> tuple[str | None, Values]:
+    """Return the key and the weights of an average's model, if that has all of its tensors."""
+    try:
+        model_key = checkpoint_weights.own_model_key(reader, found, is_needed=True)
+        by_key = checkpoint_weights.model(reader, model_key) if model_key else {}
+    except EMAError:
+        return None, {}
+    by_parameter_name = {lazy.spec.source: lazy for lazy in by_key.values()}
+    live = by_key | by_parameter_name
+    for info in found.described.values():
+        name = info.names[0]
+        spec = reader.spec(found.keys[name])
+        if name not in live or spec is None or live[name].spec.shape != spec.shape:
+            return None, {}
+    return model_key, live
+
+
+def _average(reader: Stored, found: StoredAverage, bar: "tqdm[NoReturn]") -> AverageReport:
+    key, all_keys, described, meta = found
     names = sorted({info.names[0] for info in described.values()})  # one for each tied tensor
     keys = {name: all_keys[name] for name in names}
-    model_key, live = _live_weights(reader, keys)
+    model_key, live = _live_weights(reader, found)
 
     distance = relative_distance = None
-    command = ["fsdp-ema", "export", f"{reader.path}", "out.safetensors", "--key", key]
     if model_key:
-        command += "--model-key", model_key
         totals = torch.zeros(3, dtype=torch.float64, device="cpu")
         for name in names:
             average = reader.value(keys[name])
@@ -99,29 +116,26 @@ def _average(reader: Reader, key: str, bar: "tqdm[NoReturn]") -> AverageReport:
         if math.isfinite(squared_distance):  # JSON has no NaN
             distance = math.sqrt(squared_distance)
             relative_distance = math.sqrt(squared_distance / squared_norm) if squared_norm else None
-    elif meta and not meta.whole_model:
-        command.append("--tracked-only")
 
     return {
-        "step": int(reader.value(f"{key}.step")) if meta else None,
-        "num_updates": int(reader.value(f"{key}.num_updates")) if meta else None,
+        "step": int(reader.value(inside(key, "step"))) if meta else None,
+        "num_updates": int(reader.value(inside(key, "num_updates"))) if meta else None,
         "last_decay": meta.last_decay if meta else None,
         "settings": meta.settings if meta else {},
         **_sizes(reader, keys.values()),
         "model_key": model_key,
         "distance": distance,
         "relative_distance": relative_distance,
-        "command": shlex.join(command),
+        "command": _command(reader, key),
     }
 
 
-def _model(reader: Reader, key: str) -> ModelReport:
-    command = ["fsdp-ema", "merge", f"{reader.path}", "--out", "out.safetensors", "--key", key]
+def _model(reader: Stored, key: str) -> ModelReport:
     sizes = _sizes(reader, checkpoint_keys.names_at(reader, key).values())
-    return {**sizes, "command": shlex.join(command)}
+    return {**sizes, "command": _command(reader, key)}
 
 
-def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, int]]:
+def _not_finite(reader: Stored, bar: "tqdm[NoReturn]") -> dict[str, dict[str, int]]:
     """It reads every item, and so checks every checksum."""
     found: dict[str, dict[str, int]] = {}
     for key, values, length in reader.each_chunk():
@@ -135,20 +149,21 @@ def _not_finite(reader: Reader, bar: "tqdm[NoReturn]") -> dict[str, dict[str, in
     return found
 
 
-def make_report(reader: Reader) -> Report:
-    foreign = checkpoint_keys.foreign_averages(reader)
-    average_keys = [*checkpoint_keys.averages(reader), *foreign]
+def make_report(reader: Stored) -> Report:
+    found = [
+        checkpoint_weights.average(reader, key) for key in without_a_model.average_keys(reader)
+    ]
     to_read = reader.nbytes  # everything once, and then each average again for its distance
-    for key in average_keys:
-        to_read += _sizes(reader, checkpoint_weights.average(reader, key).keys.values())["bytes"]
+    to_read += sum(_sizes(reader, each.keys.values())["bytes"] for each in found)
     with report.progress(to_read, "reading") as bar:
         not_finite = _not_finite(reader, bar)
-        averages = {key: _average(reader, key, bar) for key in average_keys}
+        averages = {each.key: _average(reader, each, bar) for each in found}
 
-    models = {}
+    models, live_models = {}, checkpoint_keys.live_models(reader)
     for key in checkpoint_keys.models(reader):
         # Another trainer's average looks like a model, and is listed among the averages alone.
-        if not checkpoint_keys.at_or_under(key, foreign):
+        holds_an_average = any(is_at_or_under(each, key) for each in averages)
+        if key not in averages and (key in live_models or not holds_an_average):
             models[key] = _model(reader, key)
 
     top_level = {}

@@ -10,11 +10,13 @@ from .._export.huggingface.conversion import Conversion, renaming
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import Spec
 from .._storage import filesystem
-from .._weights import weight_files
+from .._weights import checkpoint_weights, opening, weight_files
+from .._weights.checkpoint_keys import TOP
 from ..errors import EMAError
 from .config_sandbox import describe_by_config
 
 _CONFIGS = re.compile(r"(adapter_|generation_)?config\.json|\w+\.py")
+_LIBRARY_KEYS = ("architectures", "model_type", "_class_name")  # of transformers and diffusers
 
 
 def _as_in_an_adapter_file(key: str) -> str:
@@ -33,7 +35,8 @@ def folder_like(
     files = weight_files.find_in_folder(path, present)
     if files is None:
         raise EMAError(f"--like {path} has no weight files. Give a folder of save_pretrained().")
-    wanted = {key: lazy.spec for key, lazy in weight_files.read_folder(path, files).items()}
+    values = checkpoint_weights.model(opening.open_model_folder(path, files), TOP)
+    wanted = {key: lazy.spec for key, lazy in values.items()}
     texts = {
         n: filesystem.read(path / n).decode() for n in sorted(present) if _CONFIGS.fullmatch(n)
     }
@@ -44,9 +47,12 @@ def folder_like(
         folder.index = weight_files.json_object(path / folder.index_name).get("metadata", {})
     if files.names[0].endswith(".safetensors"):
         folder.metadata = safetensors_header.read_header(path / files.names[0]).metadata
+    is_adapter = not folder.can_shard
+    if config and config.keys().isdisjoint(_LIBRARY_KEYS) and folder.index_name not in present:
+        folder.can_shard = False  # a model with the hub's mixin cannot open shards
     if are_its_own and given.keys() == wanted.keys():
         return folder
-    if not folder.can_shard:
+    if is_adapter:
         folder.conversion = _adapter(wanted, given)
     else:
         folder.conversion = _full_model(config, wanted, given, path)

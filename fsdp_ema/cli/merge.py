@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,27 +14,29 @@ from .._base import arguments
 from .._base.locations import Location
 from .._base.messages import listing
 from .._core.torch import finiteness, tensors
-from .._export.file_names import is_folder
+from .._export.huggingface.conversion import Conversion, Known
 from .._export.huggingface.folder import ModelFolder
-from .._export.source import LazyValue, Spec, Values
-from .._storage import filesystem
-from .._weights import checkpoint_keys, checkpoint_weights, weight_files
+from .._export.source import LazyValue, LazyWeights, Spec, Values
+from .._weights import checkpoint_keys, opening, selection, trainer_folders
+from .._weights.checkpoint_keys import TOP
 from .._weights.means import Term, WeightedMeans
-from ..checkpoint._format import manifest
-from ..checkpoint._format.reader import Reader
+from .._weights.selection import Kind, Selection
 from ..checkpoint._root import folder_names
 from ..errors import EMAError
 from . import inputs
 from .destination import Destination
-from .like import folder_like
 from .merge_steps import shares_in
 
 
 class _Input(NamedTuple):
-    path: Location
-    values: Values
+    chosen: Selection
+    values: Values  # those of `chosen`, or what its folder would have
     step: int | None
     folder: Callable[[], ModelFolder | None]
+
+    @property
+    def path(self) -> Location | str:
+        return self.chosen.stored.path
 
 
 def _step_in(path: Location) -> int | None:
@@ -42,48 +45,46 @@ def _step_in(path: Location) -> int | None:
     return folder_names.step_in(names) if re.search(rf"{folder_names.STEP_WORD}\d", names) else None
 
 
-def _under(values: Values, key: str | None, path: Location) -> Values:
-    if key in (None, checkpoint_keys.TOP):
-        return values
-    start = f"{key}."
-    found = {name.removeprefix(start): values[name] for name in values if name.startswith(start)}
-    if not found:
-        raise EMAError(f"{path} has nothing under {key!r}. Its keys: {listing(values)}.")
-    return found
+def _open(given: Location, args: Namespace) -> _Input:
+    is_key_of_ours = args.key in (trainer_folders.ROOT, trainer_folders.LIVE)
+    path = opening.locate(given, prefers_checkpoint=is_key_of_ours)
+    stored = opening.open_located(path)
+    around = trainer_folders.checkpoint_around(path)
+    wanted = args.key or trainer_folders.LIVE
+    if around and wanted != trainer_folders.ROOT and not stored.at_or_below(wanted):
+        # Release 0.1 has the live weights only in the trainer's own model files.
+        path, stored = around, opening.open_located(around)
+    key = inputs.key_in(stored, args.key) or checkpoint_keys.default_model(stored)
+    chosen = selection.select(stored, key, args.model_key, args.tracked_only, False)
+    step = _step_in(path) if stored.step is None else stored.step
+    return _Input(chosen, chosen.values, step, partial(inputs.folder_of, chosen))
 
 
-def _open(path: Location, args: Namespace) -> _Input:
-    """`path` is a weight file, a folder of weight files, or what leads to a checkpoint."""
-    present = filesystem.children(path)
-    if not present and not is_folder(path):
-        values = _under(weight_files.read_file(path), args.key, path)
-        return _Input(path, values, _step_in(path), ModelFolder)
+def _as_in_its_folder(given: _Input) -> _Input:
+    """Give a checkpoint's weights the names and the form that `save_pretrained` gives them."""
+    folder = given.folder()
+    if folder is None or folder.conversion is None:
+        return given
+    conversion = Conversion(folder.conversion, LazyWeights(given.values, None).specs)
 
-    files = None if manifest.is_checkpoint(present) else weight_files.find_in_folder(path, present)
-    # A trainer's folder has its model as files, and a checkpoint of ours inside.
-    wants_inner = args.key in ("ema", "model") and inputs.root_in(path) != path
-    if files and not wants_inner:
-        values = _under(weight_files.read_folder(path, files), args.key, path)
-        specs = {key: lazy.spec for key, lazy in values.items()}
-        return _Input(path, values, _step_in(path), partial(folder_like, path, specs, False, True))
+    def compute(key: str) -> Tensor:
+        sources: Known = {name: given.values[name].read() for name in conversion.sources(key)}
+        return conversion.compute(key, sources)
 
-    return _open_checkpoint(inputs.open_checkpoint(inputs.find_checkpoint(path)), args)
+    values = {key: LazyValue(spec, partial(compute, key)) for key, spec in conversion.specs.items()}
+    return given._replace(values=values, folder=partial(replace, folder, conversion=None))
 
 
-def _open_checkpoint(reader: Reader, args: Namespace) -> _Input:
-    key = args.key or checkpoint_keys.default_model(reader) or "model"
-    averages = (*checkpoint_keys.averages(reader), *checkpoint_keys.foreign_averages(reader))
-    if checkpoint_keys.at_or_under(key, averages) and key not in checkpoint_keys.live_models(
-        reader
-    ):
-        values, model_key = checkpoint_weights.averaged_model(
-            reader, key, args.model_key, args.tracked_only
+def _require_one_kind(opened: Sequence[_Input], are_named: bool) -> None:
+    """An export that the user has named may be merged with anything."""
+    averaged = (Kind.AVERAGE,) if are_named else (Kind.AVERAGE, Kind.EXPORT)
+    live = next((each.chosen for each in opened if each.chosen.kind is Kind.LIVE), None)
+    average = next((each.chosen for each in opened if each.chosen.kind in averaged), None)
+    if live and average:
+        raise EMAError(
+            f"This would mix {live} with {average}. Merge only checkpoints that have the same "
+            "kind of weights."
         )
-    else:
-        values, model_key = checkpoint_weights.model(reader, key), None
-    step = _step_in(reader.path) if reader.step is None else reader.step
-    folder = partial(checkpoint_weights.recorded_folder, reader, key, model_key)
-    return _Input(reader.path, values, step, folder)
 
 
 def _shares(count: int, weights: Sequence[float] | None, decay: float | None) -> list[float]:
@@ -147,12 +148,11 @@ def _merged(opened: Sequence[_Input], shares: Sequence[float]) -> Values:
 
 
 def run_merge(args: Namespace) -> tuple[str, int]:
-    out, note = Destination(args), ""
+    out = Destination(args)
     paths = [arguments.path("checkpoint", path) for path in args.checkpoints]
     if args.steps:
         by_step = shares_in(paths, args.steps, args.anneal or "linear")
         paths, shares = [each.path for each in by_step], [each.share for each in by_step]
-        note = "\n" + "\n".join(f"  {each.share:.4f} x {each.path}" for each in by_step)
     elif args.anneal:
         raise ValueError("--anneal needs --steps FIRST:LAST, the stretch to anneal over.")
     else:
@@ -161,10 +161,15 @@ def run_merge(args: Namespace) -> tuple[str, int]:
     # A shell puts step-1000 before step-800.
     if args.decay is not None and all(each.step is not None for each in opened):
         opened.sort(key=lambda each: each.step or 0)
+    _require_one_kind(opened, are_named=not args.steps)
+    # In a run that took up our trainer half-way, the earlier checkpoints are model folders.
+    if any(each.values.keys() != opened[-1].values.keys() for each in opened):
+        opened = [each if each.chosen.key == TOP else _as_in_its_folder(each) for each in opened]
     for each in opened:
         _require_alike(each, opened[-1])
     # An input with no share must not reach the sums, where 0 times infinity is no 0.
     opened = [each for each, share in zip(opened, shares, strict=True) if share]
     shares = list(filter(None, shares))
     written = out.write([_merged(opened, shares)], opened[-1].step, opened[-1].folder)
-    return written + note, 0
+    read = [f"Read {share:.4f} x {each.chosen}" for each, share in zip(opened, shares, strict=True)]
+    return "\n".join([*read, written]), 0

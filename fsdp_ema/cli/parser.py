@@ -42,7 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     verify = command("verify", "check every checksum, and that the weights are finite")
-    verify.add_argument("checkpoint", help="a DCP folder, or a root for all checkpoints in it")
+    verify.add_argument("checkpoint", help="a checkpoint, or a root for all checkpoints in it")
 
     export = command("export", "write a checkpoint's average as whole weights")
     export.add_argument("checkpoint", help=checkpoint)

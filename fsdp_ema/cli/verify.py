@@ -9,10 +9,10 @@ from .._base.messages import cause, listing
 from .._core.torch import finiteness
 from .._process import report
 from .._storage import filesystem
-from .._weights import checkpoint_keys, checkpoint_weights
+from .._weights import checkpoint_keys, checkpoint_weights, opening, weight_files, without_a_model
 from .._weights.marks import is_optimizer_state
+from .._weights.stored import Stored
 from ..checkpoint._format import manifest
-from ..checkpoint._format.archives import Trust
 from ..checkpoint._format.reader import Reader
 from ..checkpoint._items.optimizer_state import may_be_infinite
 from ..checkpoint._root import folder_names
@@ -20,7 +20,7 @@ from ..errors import EMAError, NotFinite
 from . import inputs
 
 
-def _must_be_finite(reader: Reader) -> dict[str, bool]:
+def _must_be_finite(reader: Stored) -> dict[str, bool]:
     """The keys of weights and optimizer state, and whether each may be a mask of infinities.
 
     Plain values are left out: a best loss may be anything.
@@ -29,8 +29,8 @@ def _must_be_finite(reader: Reader) -> dict[str, bool]:
     if not reader.finite:  # or the save has looked at the models, and knew their buffers
         for key in checkpoint_keys.models(reader):
             can_be_mask |= dict.fromkeys(checkpoint_keys.names_at(reader, key).values(), True)
-    for key in [*checkpoint_keys.averages(reader), *checkpoint_keys.foreign_averages(reader)]:
-        keys, described, _ = checkpoint_weights.average(reader, key)
+    for key in without_a_model.average_keys(reader):
+        _, keys, described, _ = checkpoint_weights.average(reader, key)
         can_be_mask |= {
             flat: described[name].buffer
             for name, flat in keys.items()
@@ -43,27 +43,30 @@ def _must_be_finite(reader: Reader) -> dict[str, bool]:
 
 def _check(path: Location) -> str:
     """A note on a sound checkpoint. It raises for any other."""
-    reader = Reader(path, Trust.UNTRUSTED)
+    reader = opening.open_located(path)
+    has_checksums = isinstance(reader, Reader) or weight_files.check_checksums(path)
     named = re.match(folder_names.CHECKPOINT + "$", path.name) or re.match(
         folder_names.SNAPSHOT, path.name
     )
     if named and reader.step not in (None, folder_names.step_in(path.name)):
         raise EMAError(f"Its manifest says step {reader.step}.")
-    if reader.finite is False:
+    if isinstance(reader, Reader) and reader.finite is False:
         reader.verify()
         raise NotFinite("Its checksums are right, but its model or average is not finite.")
     can_be_mask = _must_be_finite(reader)
     bad: dict[str, None] = {}
     with report.progress(reader.nbytes, path.name) as bar:
-        for piece, data in reader.fetch(reader.all_pieces()):
-            values = reader.plain_tensor(piece, data) if piece.key in can_be_mask else None
-            nonfinite = None if values is None else finiteness.find_nonfinite(values)
-            if nonfinite and finiteness.shows_divergence(nonfinite, can_be_mask[piece.key]):
-                bad[piece.key] = None
-            bar.update(len(data))
+        for key, values, length in reader.each_chunk():
+            if values is not None and key in can_be_mask:
+                nonfinite = finiteness.find_nonfinite(values)
+                if finiteness.shows_divergence(nonfinite, can_be_mask[key]):
+                    bad[key] = None
+            bar.update(length)
     if bad:
-        raise NotFinite(f"Its checksums are right, but {listing(bad)} is not finite.")
-    if not reader.manifest:
+        raise NotFinite(f"No checksum is wrong, but {listing(bad)} is not finite.")
+    if not has_checksums:
+        return "ok, as far as can be told with no checksums"
+    if isinstance(reader, Reader) and not reader.manifest:
         return f"ok, as far as can be told with no {manifest.NAME}"
     return "ok"
 
@@ -88,9 +91,12 @@ def run_verify(args: Namespace) -> tuple[str, int]:
     path = arguments.path("checkpoint", args.checkpoint)
     found = {path: not inputs.was_pruned(path)}
     if not manifest.is_checkpoint(filesystem.children(path)):
-        found = _checkpoints_in(inputs.root_in(path))
-        if not found:
-            Reader(path, Trust.UNTRUSTED)  # says what `path` is instead
+        found = _checkpoints_in(opening.root_in(path))
+    if not found:
+        located = opening.locate(path, prefers_checkpoint=True)
+        if not filesystem.is_file(located):
+            opening.open_located(located)  # if it is no model folder, this says what it is
+        found = {located: False}
     lines, status = [], 0
     for each, had_manifest in found.items():
         try:

@@ -246,14 +246,15 @@ class Run:
     def take_model_as_average(self, step: int) -> None:
         """Let a model that was stored alone count as both live and averaged, at `step`."""
 
-        def own_weights(scan: Scan, wanted: Sequence[Entry], _: bool) -> dict[str, Tensor]:
-            return {entry.name: entry.tensor for entry in wanted}
+        def own_weights(scan: Scan, wanted: Sequence[Entry], _: bool) -> loading.FoundWeights:
+            tensors = {entry.name: entry.tensor for entry in wanted}
+            return loading.FoundWeights(tensors, Position(step))
 
         if self._average.has_teacher:  # a loaded teacher is the average, and must stay as it is
             self._average.reset(step, from_loaded_teacher=True)
             return
         try:
-            loading.plan_weights(self._average, own_weights, Position(step))()
+            loading.plan_weights(self._average, own_weights)()
         except (ValueError, EMAError):  # no window has begun by `step`, or the run had diverged
             self._average.reset(step)
 

@@ -17,12 +17,11 @@ from .._export.averaged_state import ExportOptions, ModelValues
 from .._export.export import Export
 from .._export.huggingface import adapters, model_info
 from .._export.source import specs_of
+from .._weights import trainer_folders
 from ..checkpoint._format.reader import Reader
 from ..ema import EMA
 
-FOLDER = "ema"
-# The key of the live weights in that folder. The trainer's own files may hold the average.
-LIVE = "model"
+FOLDER, LIVE = trainer_folders.ROOT, trainer_folders.LIVE
 
 
 def live_weights(ema: EMA) -> object:

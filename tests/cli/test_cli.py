@@ -121,7 +121,7 @@ def test_inspect_names_what_is_not_finite_and_export_refuses_it(tmp_path, capsys
     ("command", "words"),
     [
         ("inspect nowhere", "nowhere does not exist"),
-        ("inspect ema.safetensors", "is not a checkpoint"),
+        ("export ema.safetensors out", "no weights that are known to be an average"),
         ("inspect .", "Give one of those in it: plain"),
         ("export run out --key emma", "Its averages: ema, slow"),
         ("export run out --model-key net", "Its keys: ema, model, optimizer, slow"),

@@ -172,7 +172,7 @@ def test_a_model_may_have_ema_in_names_of_its_own():
     [
         (lambda w: {"model": w, "ema": dict(list(w.items())[1:])}, r"does not fit.*ema\.blocks"),
         (lambda w: w | {"ema_weights": torch.zeros(99)}, "does not fit"),
-        (lambda w: {"model": w, "ema": {"fast": w, "slow": w}}, r"ema\.fast\.\*, ema\.slow\.\*"),
+        (lambda w: {"ema": {"fast": w, "slow": whole(Net(2))}}, r"several.*ema\.fast, ema\.slow"),
         (lambda w: {"model": w, "opt": adams(w)}, "Nothing .* is marked"),
         (lambda w: w | prefixed("optimizer.state.", w, ".exp_avg"), "Nothing .* is marked"),
         (lambda w: {"meta": {}, "state_dict": w, "ema_state_dict": w}, "mmengine"),

@@ -7,7 +7,7 @@ which has passed every check and has changed nothing until it is run.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,9 +24,15 @@ from .step_rule import LASTING, Counters, Position, StepRule
 from .stored_form import Meta, Settings
 from .tracker import LoadedTensors
 
+
+class FoundWeights(NamedTuple):
+    tensors: dict[str, Tensor]
+    position: Position | None  # with None, the counters stay
+
+
 # Gives the weights for the wanted entries of a scan. The flag says that the model is one part of a
 # pipeline, so that the weights may have more names.
-FindWeights = Callable[[Scan, Sequence[Entry], bool], dict[str, Tensor]]
+FindWeights = Callable[[Scan, Sequence[Entry], bool], FoundWeights]
 
 
 def refuse_unused(names: Collection[str]) -> None:
@@ -266,20 +272,14 @@ def _require_weights_would_last(rule: StepRule, counters: Counters, has_step: bo
         )
 
 
-def plan_weights(
-    average: Average, find: FindWeights, position: Position | None
-) -> Callable[[], None]:
-    """Check another library's average. Returns the call that loads it.
-
-    With no `position`, the counters stay.
-    """
+def plan_weights(average: Average, find: FindWeights) -> Callable[[], None]:
+    """Check another library's average. Returns the call that loads it."""
     rule, shadow, scan = average.rule, average.shadow, average.scan_to_load()
+    found, position = find(scan, list(filter(shadow.wants, scan.entries)), shadow.is_pipeline)
     if position and position.step < rule.start_step:  # that run had not begun to average either
         return partial(average.reset, position.step)
     counters = rule.counters_at(position) if position else rule.counters
     _require_weights_would_last(rule, counters, has_step=position is not None)
-    wanted = list(filter(shadow.wants, scan.entries))
-    found = find(scan, wanted, shadow.is_pipeline)
     schedule = LASTING if rule.default and position is None else rule.default
     # Few libraries average buffers, and `find` has refused any other gap.
     load = AverageLoad(average, found, counters, reset_missing=True, schedule=schedule)

@@ -14,14 +14,15 @@ from ..._core.average.holder import average_of
 from ..._core.average.loading import plan_state
 from ..._core.model.scan import Entry, Scan
 from ..._core.torch import dtensor, version_counters
-from ..._weights import load_weights, other_libraries
-from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
+from ..._weights import load_weights
+from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from ...errors import warn
 from .._run import Run
 from .._waiting_weights import host_copies, write_into
 from . import connector
+from .foreign_entries import entries_of_others
 from .origins import StateDict, is_plain
-from .strategies import AFTER_TRAINING_KEY, AVERAGE_KEY, LIVE_KEY, optimizers_of
+from .strategies import AVERAGE_KEY, LIVE_KEY, optimizers_of
 
 LOADING = "load the average from ckpt_path"
 _LIGHTNINGS_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
@@ -166,13 +167,19 @@ class Load(ABC):
 
     def _load_foreign_average(self, average: Average, step: int) -> bool:
         """Load another callback's average, and tell whether the checkpoint has one."""
-        if self.is_from_weight_averaging:
-            theirs: object = self.stored_final_weights()
-        else:
-            theirs = other_libraries.of_a_lightning_callback(self.stored)
-        if theirs:
-            self.ranks.together(partial(load_weights.plan_load, average, theirs, step), LOADING)()
-        return bool(theirs)
+
+        def plan() -> Callable[[], None] | None:
+            if self.is_from_weight_averaging:
+                final = self.stored_final_weights()
+                return load_weights.plan_load(average, final, step) if final else None
+            if MODEL_IS_AVERAGE in self.stored:
+                return None
+            entries = entries_of_others(self.stored, self.module)
+            return load_weights.plan_load_if_marked(average, entries, step)
+
+        if load := self.ranks.together(plan, LOADING):
+            load()
+        return load is not None
 
     def _load_again(self, edited: Mapping[str, Tensor]) -> None:
         """Write the hook's edits over all later loads. An edited teacher becomes the average."""

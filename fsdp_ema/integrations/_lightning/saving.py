@@ -21,14 +21,13 @@ from ..._core.average.average import Average, Use
 from ..._core.average.holder import average_of
 from ..._core.torch import aliasing, chunking, dtensor, layouts
 from ..._core.torch.module_internals import without_wrappers
-from ..._weights.checkpoint_keys import MODEL_IS_AVERAGE
+from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from .._run import Run
 from . import connector
 from .connector import Checkpoint
 from .nested import tensors_in, with_copies, with_tensors_replaced
 from .origins import Origins, StateDict, find_origins, follow_names
 from .strategies import (
-    AFTER_TRAINING_KEY,
     LIVE_KEY,
     NOT_IN_STATE_DICT_KEY,
     on_any_rank,

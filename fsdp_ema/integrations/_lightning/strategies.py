@@ -13,8 +13,6 @@ from ...errors import EMAError
 LIVE_KEY = "current_model_state"
 # The key of the first callback's average. That of the next one ends in "_1".
 AVERAGE_KEY = "fsdp_ema"
-# It marks a checkpoint whose "state_dict" is the module as it stood, which may not be the average.
-AFTER_TRAINING_KEY = "fsdp_ema_after_training"
 # It lists the keys of the live weights that a hook has taken out of "state_dict".
 NOT_IN_STATE_DICT_KEY = "fsdp_ema_not_in_state_dict"
 

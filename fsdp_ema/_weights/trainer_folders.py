@@ -1,0 +1,69 @@
+"""The folders of the transformers `Trainer`.
+
+Its output folder has a `checkpoint-N` for each save. With our mixin, that has a root of ours,
+`ema`, with the averages and the live weights. The model files beside that root may be the average.
+"""
+
+import re
+from typing import Any
+
+from .._base.locations import Location
+from .._export.file_names import TOKENIZER_FILE
+from .._storage import filesystem
+from ..checkpoint._root.folder_names import step_in
+from .weight_files import json_object
+
+ROOT = "ema"
+LIVE = "model"  # the key of the live weights in that root
+_STATE = "trainer_state.json"
+
+
+def is_checkpoint(folder: Location) -> bool:
+    return bool(re.fullmatch(r"checkpoint-\d+", folder.name)) and filesystem.is_file(
+        folder / _STATE
+    )
+
+
+def last_checkpoint(path: Location) -> Location:
+    """Return the latest finished checkpoint-N in an output folder. For any other, `path`."""
+    newest_first = sorted(filesystem.children(path), key=step_in, reverse=True)
+    return next((path / name for name in newest_first if is_checkpoint(path / name)), path)
+
+
+def checkpoint_around(path: Location) -> Location | None:
+    """Return the trainer's checkpoint that the checkpoint of ours at `path` is inside, if any."""
+    folder = path.parent.parent
+    return folder if path.parent.name == ROOT and filesystem.is_file(folder / _STATE) else None
+
+
+def _state(folder: Location) -> dict[str, Any]:
+    return json_object(folder / _STATE)
+
+
+def best_checkpoint(folder: Location) -> Location | None:
+    """Return the checkpoint that had evaluated best when `folder` was saved, if it is there."""
+    name = str(_state(folder).get("best_model_checkpoint")).rpartition("/")[2]
+    is_there = name in filesystem.children(folder.parent) and is_checkpoint(folder.parent / name)
+    return folder.parent / name if is_there else None
+
+
+def model_is_the_average(folder: Location) -> bool | None:
+    """Tell whether a checkpoint's model files are the average. None if that cannot be told.
+
+    With no root of ours, they are under `save_only_model`, which only the trainer's log shows.
+    """
+    if filesystem.children(folder / ROOT):
+        return None
+    if filesystem.is_file(folder / "scheduler.pt"):
+        return False
+    of_training = [entry for entry in _state(folder).get("log_history", ()) if "loss" in entry]
+    return any(key.startswith("ema/") for key in of_training[-1]) if of_training else None
+
+
+def tokenizer_files(checkpoint: Location) -> dict[str, str]:
+    """Return those beside a checkpoint of ours that is inside a trainer's."""
+    folder = checkpoint_around(checkpoint)
+    if folder is None:
+        return {}
+    names = filter(TOKENIZER_FILE.fullmatch, filesystem.children(folder))
+    return {name: filesystem.read(folder / name).decode() for name in names}

@@ -1,0 +1,139 @@
+"""`load_weights`, the command and Lightning open the same things, and find the same average."""
+
+import lightning
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+
+from fsdp_ema import EMA, EMAError, EMAWarning, checkpoint, cli
+from fsdp_ema.integrations.lightning import EMACallback
+from lightning_runs import batches, make_module, make_trainer
+from models import Net, drift, follow, whole
+from reference import assert_same, pick
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is", "ignore:The average is still"
+)
+NAMES = [name for name, _ in Net().named_parameters()]
+
+
+def parameters(model):
+    return pick(whole(model), [name for name, _ in model.named_parameters(remove_duplicate=False)])
+
+
+def flat(nested, prefix=""):
+    if not isinstance(nested, dict):
+        return {prefix[:-1]: nested.clone()} if isinstance(nested, torch.Tensor) else {}
+    return {k: v for key, each in nested.items() for k, v in flat(each, f"{prefix}{key}.").items()}
+
+
+WRITERS = {
+    "a.ckpt": torch.save,
+    "a.pt": torch.save,
+    "dcp": lambda state, path: dcp.save(state, checkpoint_id=path),
+    "root": lambda state, path: checkpoint.save(state, path, step=1),
+    "a.safetensors": lambda state, path: save_file(flat(state), path),
+}
+LAYOUTS = {
+    "params": lambda ema, other: {"ema": {"params": ema, "decay": 0.9}},
+    "twice": lambda ema, other: {"ema": {"params": ema, "ema_weights": dict(ema)}},
+    "beside another": lambda ema, other: {"ema": ema, "swa": other},
+    "elsewhere": lambda ema, other: {"extra": {"shadow": ema}, "loss_avg": torch.ones(2)},
+    "without dots": lambda ema, other: {"net_ema": {k.replace(".", ""): ema[k] for k in ema}},
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_load_weights_and_the_command_find_the_same_average_in_any_container(name, tmp_path):
+    average, other = parameters(Net(1)), parameters(Net(2))
+    for layout, make in LAYOUTS.items():
+        (folder := tmp_path / layout).mkdir()
+        live = whole(Net(3)) if name == "a.safetensors" else {"model": whole(Net(3))}
+        WRITERS[name](live | make(average, other), folder / name)
+        (ema := EMA(Net())).load_weights(folder / name, step=5)
+        assert_same(pick(ema.weights(), NAMES), pick(average, NAMES))
+        out = folder / "out.safetensors"
+        assert cli.main(["export", str(folder / name), str(out), "--tracked-only"]) == 0, layout
+        assert_same(load_file(out), average)
+
+
+def test_of_several_averages_of_ours_both_take_the_usual_one_with_its_count(tmp_path):
+    follow(model := Net(), range(3), usual := EMA(model, 0.5), slow := EMA(model, 0.9))
+    slow.reset(7)
+    checkpoint.save({"model": model, "ema": usual, "a_slow": slow}, tmp_path, step=3)
+    (ema := EMA(Net(1))).load_weights(tmp_path)
+    assert ema.step == 3
+    assert_same(ema.weights(), usual.weights())
+
+
+def test_a_state_of_ours_in_a_file_of_its_own_is_exported(tmp_path):
+    follow(model := torch.nn.Linear(2, 2), range(3), ema := EMA(model, 0.5))
+    torch.save(ema.state_dict(), tmp_path / "ema.pt")
+    assert cli.main(["export", f"{tmp_path}/ema.pt", f"{tmp_path}/out.safetensors"]) == 0
+    assert_same(load_file(tmp_path / "out.safetensors"), ema.weights())
+
+
+def plain_checkpoint(folder, **entries):
+    trainer = make_trainer(folder)
+    trainer.fit(module := make_module(), batches(2))
+    trainer.save_checkpoint(path := folder / "plain.ckpt")
+    torch.save(torch.load(path) | entries, path)
+    return module, path
+
+
+def validated(folder, path):
+    make_trainer(folder, EMACallback()).validate(module := make_module(seed=9), batches(1), path)
+    return parameters(module)
+
+
+@pytest.mark.parametrize("names", ["the module's", "its network's"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lightning_evaluates_the_average_that_the_command_finds(layout, names, tmp_path):
+    average = parameters(make_module(seed=1))
+    stored = average if names == "the module's" else parameters(Net(1))
+    other = {name: value + 1 for name, value in stored.items()}
+    _, path = plain_checkpoint(tmp_path, **LAYOUTS[layout](stored, other))
+    assert_same(validated(tmp_path, path), average)
+    assert cli.main(["export", str(path), f"{tmp_path}/out.safetensors"]) == 0
+    assert_same(pick(load_file(tmp_path / "out.safetensors"), average), average)
+
+
+def test_lightning_takes_no_other_entry_for_an_average_and_refuses_one_of_a_part(tmp_path):
+    initial = parameters(make_module(seed=1))
+    others = {
+        "callbacks": {"StochasticWeightAveraging": {"average_model_state": initial}},
+        "best_weights": initial,
+        "ema_losses": [torch.tensor(0.5), torch.ones(11)],
+    }
+    module, path = plain_checkpoint(tmp_path, **others)
+    assert_same(validated(tmp_path, path), parameters(module))
+    _, path = plain_checkpoint(tmp_path, ema=dict(list(initial.items())[:2]))
+    with pytest.raises(EMAError, match="lack"):
+        validated(tmp_path, path)
+
+
+def test_the_average_that_lightning_has_validated_is_the_one_that_is_found(tmp_path):
+    class Second(EMACallback):
+        pass
+
+    callbacks = EMACallback(0.9, validate=False), Second(0.5)
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "a")
+    trainer = make_trainer(tmp_path, *callbacks, saving, enable_checkpointing=True)
+    trainer.fit(module := make_module(), batches(4))
+    assert cli.main(["export", f"{tmp_path}/a.ckpt", f"{tmp_path}/out.safetensors"]) == 0
+    assert_same(load_file(tmp_path / "out.safetensors"), module)
+    (ema := EMA(make_module(seed=1))).load_weights(tmp_path / "a.ckpt", step="saved")
+    assert_same(ema.weights(), callbacks[1].ema.weights())
+
+
+def test_a_module_that_was_changed_after_training_is_pointed_out(tmp_path):
+    trainer = make_trainer(tmp_path, callback := EMACallback(0.5))
+    trainer.fit(module := make_module(), batches(8))
+    drift(module, 0)
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    with pytest.warns(EMAWarning, match="held other weights.*'state_dict'"):
+        (ema := EMA(make_module(seed=1))).load_weights(path)
+    assert_same(ema.weights(), callback.ema.weights())
+    assert cli.main(["export", str(path), f"{tmp_path}/out.pt", "--key", "state_dict"]) == 0
+    assert_same(torch.load(tmp_path / "out.pt"), module)
