@@ -4,12 +4,11 @@ On it, a slow disk never trips NCCL's watchdog, and background work never meets 
 It connects only the pairs of ranks that it uses: rank 0 with each other, a ring and a tree.
 """
 
-import atexit
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 import torch.distributed as dist
@@ -26,12 +25,22 @@ LONG_TIMEOUT = timedelta(hours=24)
 CONNECT_TIMEOUT = timedelta(seconds=10)
 # The ranks raise a shared refusal straight after an exchange, and so at nearly the same moment.
 REFUSAL_TIMEOUT = timedelta(seconds=20)
+# How long a process that is ending waits for the others' part of an exchange that it has begun.
+EXIT_TIMEOUT = timedelta(seconds=3)
+# No message is ever sent with this tag.
+_UNUSED_TAG = 1
 # Rank 0 takes a socket for each rank. This leaves room for the ring, the tree and our files.
 _SPARE_DESCRIPTORS = 64
 
 
 class RanksAbsent(EMAError):
     """Some ranks did not come within the training group's timeout."""
+
+
+class Wait(Protocol):
+    """Waits for the end of an exchange, once. It raises `EMAError` if the exchange fails."""
+
+    def __call__(self, timeout: timedelta = LONG_TIMEOUT) -> None: ...
 
 
 class Connection:
@@ -41,7 +50,9 @@ class Connection:
         store, self.training_device_types, self.entry_timeout = torch_internals.group_facts(
             training
         )
-        self.before_next_call: list[Callable[[], None]] = []  # what a loop has left unfinished
+        # What earlier calls have left for the next call, or the exit, to finish.
+        self.open_loops: list[Callable[[], None]] = []  # each leaves one loop, and does not wait
+        self.unanswered: list[Wait] = []  # all-reduces that this rank has begun
         self.rank, self.size = training.rank(), training.size()
         self.group: dist.ProcessGroup | None = None
         self._store = dist.PrefixStore(f"fsdp_ema/{purpose}", store)
@@ -106,10 +117,40 @@ class Connection:
         group.allreduce([number], reducing).wait()
         group.broadcast([number], broadcasting).wait()
 
-    def finish_unfinished(self) -> None:
-        while self.before_next_call:
-            with suppress(EMAError):  # the next call finds out too that a rank has gone
-                self.before_next_call.pop(0)()
+    def finish_unfinished(self, timeout: timedelta = LONG_TIMEOUT) -> bool:
+        """Leave the open loops, wait for the unanswered exchanges, and tell if all succeeded."""
+        while self.open_loops:
+            self.open_loops.pop(0)()
+        all_succeeded = True
+        while self.unanswered:
+            try:
+                self.unanswered.pop(0)(timeout)
+            except EMAError:  # the next call finds out too that a rank has gone
+                all_succeeded = False
+        return all_succeeded
+
+    def finish_or_hang_up(self) -> None:
+        """Leave gloo with no work, whatever the other ranks do.
+
+        gloo's destructor waits for its work, and gloo aborts the process if it still works on a
+        tensor when Python ends. But the others may never answer: if this rank has raised, they
+        wait for it in a collective of the user's, until its process ends.
+        """
+        if not self.finish_unfinished(EXIT_TIMEOUT) and self.group is not None:
+            self._fail_running_work(self.group)
+            self.close(will_return=False)
+
+    def _fail_running_work(self, group: Any) -> None:
+        """gloo cannot cancel work, but it closes all of a group's sockets if a receive times out.
+
+        A receive from a rank that has ended fails before it can time out. So try both neighbours
+        in the ring, which are the only ranks that an all-reduce waits for.
+        """
+        for neighbour in (self.rank - 1, self.rank + 1):
+            with suppress(RuntimeError):
+                nothing = torch.zeros(1, device="cpu")
+                receiving = group.recv([nothing], neighbour % self.size, _UNUSED_TAG)
+                receiving.wait(timedelta(milliseconds=1))
 
     def have_all_raised(self) -> bool:
         """From a rank that is raising a refusal: whether all the others soon do that too."""
@@ -147,12 +188,6 @@ def side_group_for(training: dist.ProcessGroup, purpose: str) -> Connection:
     connections = _known.setdefault(training, {})
     if purpose not in connections:
         connections[purpose] = Connection(training, purpose)
+        # It runs at exit, or earlier if `destroy_process_group()` frees the training group.
+        finalize(training, connections[purpose].finish_or_hang_up)
     return connections[purpose]
-
-
-@atexit.register
-def _finish_at_exit() -> None:
-    """gloo aborts the process if it still works on a tensor when Python ends."""
-    for connections in list(_known.values()):
-        for each in connections.values():
-            each.finish_unfinished()  # the other ranks answer, or end

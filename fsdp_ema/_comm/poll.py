@@ -1,12 +1,11 @@
 """Asking all ranks a question at every step without waiting for them."""
 
-from collections.abc import Callable
-
 import torch
 import torch.distributed as dist
 
 from .._base.arguments import Group
 from .collective import call
+from .connection import Wait
 
 
 class Poll:
@@ -16,20 +15,20 @@ class Poll:
         """Collective."""
         with call(name, process_group, purpose="poll") as self._ranks:
             self._flags = torch.zeros(1, dtype=torch.float64, device="cpu")
-            self._wait: Callable[[], None] | None = None
+            self._wait: Wait | None = None
 
     def any(self, flag: bool) -> bool:
         """Collective. Whether `flag` was set on any rank at an earlier call."""
         connection = self._ranks.connection
         if connection is None:
             return flag
-        if self._wait in connection.before_next_call:
-            connection.before_next_call.remove(self._wait)
+        if self._wait in connection.unanswered:
+            connection.unanswered.remove(self._wait)
             self._wait()
         answer = bool(self._flags)
         self._flags = torch.tensor([flag or answer], dtype=torch.float64, device="cpu")
         self._wait = self._ranks.start_reduce(
             self._flags, dist.ReduceOp.MAX, connection.entry_timeout
         )
-        connection.before_next_call.append(self._wait)
+        connection.unanswered.append(self._wait)
         return answer

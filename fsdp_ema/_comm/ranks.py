@@ -14,7 +14,7 @@ from torch import Tensor
 from .._base.arguments import Group
 from .._base.messages import cause
 from ..errors import EMAError
-from .connection import LONG_TIMEOUT, Connection, side_group_for
+from .connection import LONG_TIMEOUT, Connection, Wait, side_group_for
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Ranks:
     # Tensors. The connection is only made between rank 0 and each other rank, and for a ring and a
     # tree, so nothing else is offered.
 
-    def _start(self, begin: Callable[[Any], Any]) -> Callable[[], None]:
+    def _start(self, begin: Callable[[Any], Any]) -> Wait:
         """Begin an operation on our own group. Returns the call that waits for its end."""
         assert self.connection
         with _noticing_lost_contact():
@@ -73,16 +73,16 @@ class Ranks:
                 raise RuntimeError("the connection is closed")
             started = [begin(self.connection.group)]
 
-        def finish() -> None:
+        def finish(timeout: timedelta = LONG_TIMEOUT) -> None:
             with _noticing_lost_contact():
-                started.pop().wait(LONG_TIMEOUT)
+                started.pop().wait(timeout)
 
         return finish
 
-    def send(self, tensor: Tensor, to: int) -> Callable[[], None]:
+    def send(self, tensor: Tensor, to: int) -> Wait:
         return self._start(lambda group: group.send([tensor], to, 0))
 
-    def receive(self, tensor: Tensor, source: int) -> Callable[[], None]:
+    def receive(self, tensor: Tensor, source: int) -> Wait:
         return self._start(lambda group: group.recv([tensor], source, 0))
 
     def _broadcast_tensor(self, tensor: Tensor) -> None:
@@ -92,7 +92,7 @@ class Ranks:
 
     def start_reduce(
         self, tensor: Tensor, op: dist.ReduceOp.RedOpType, timeout: timedelta = LONG_TIMEOUT
-    ) -> Callable[[], None]:
+    ) -> Wait:
         options: Any = dist.AllreduceOptions()
         options.reduceOp, options.timeout = op, timeout
         return self._start(lambda group: group.allreduce([tensor], options))

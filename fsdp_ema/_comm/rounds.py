@@ -24,7 +24,7 @@ class Rounds:
 
     def __enter__(self) -> None:
         if self._ranks.connection:
-            self._ranks.connection.before_next_call.append(self._leave)
+            self._ranks.connection.open_loops.append(self._leave)
 
     def __exit__(self, *_: object) -> None:
         self._leave()
@@ -42,6 +42,4 @@ class Rounds:
         if connection and not was_over and not sys.is_finalizing():
             with suppress(LostContact):
                 has_left = torch.ones(1, dtype=torch.float64, device="cpu")
-                connection.before_next_call.append(
-                    self._ranks.start_reduce(has_left, dist.ReduceOp.MAX)
-                )
+                connection.unanswered.append(self._ranks.start_reduce(has_left, dist.ReduceOp.MAX))

@@ -1,0 +1,74 @@
+"""A rank that fails ends its process, even if the others wait for it and so never answer."""
+
+import subprocess
+import sys
+from datetime import timedelta
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from fsdp_ema import checkpoint
+from fsdp_ema._comm import connection
+from ranks import CONTEXT, barrier, on_ranks, rank
+
+# Rank 1 raises with a save pending, a poll unanswered, and the others in the body of their loop.
+JOB = """
+import sys, time, torch, torch.distributed as dist
+from datetime import timedelta
+from unittest.mock import patch
+from torch.distributed.fsdp import fully_shard
+from fsdp_ema import EMA, checkpoint
+from fsdp_ema._comm import connection
+from fsdp_ema._storage import filesystem
+
+rank, folder = int(sys.argv[1]), sys.argv[2]
+patch.object(connection, "EXIT_TIMEOUT", timedelta(seconds=0.1)).start()
+create = filesystem.create
+patch.object(filesystem, "create", lambda *args: (time.sleep(0.3), create(*args))[1]).start()
+dist.init_process_group("gloo", f"file://{folder}/store", timedelta(hours=2), 3, rank)
+ema = EMA(fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (3,))))
+stop = checkpoint.StopSignal([])
+stop.requested()
+checkpoint.async_save({"ema": ema}, folder, step=1)
+for _ in ema.stream():
+    if rank == 1:
+        stop.requested()
+        raise KeyError("the engine has failed")
+    dist.barrier()
+"""
+
+
+def run_job(index, folder):
+    sys.argv[1:] = str(index), str(folder)
+    exec(JOB, {})
+
+
+def test_a_rank_that_raises_finishes_its_save_and_exits_with_its_own_traceback(tmp_path):
+    others = [CONTEXT.Process(target=run_job, args=(index, tmp_path)) for index in (0, 2)]
+    try:
+        for process in others:
+            process.start()
+        # Only a new interpreter ends as a real job does. A fork skips the exit handlers.
+        command = [sys.executable, "-c", JOB, "1", tmp_path]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    finally:
+        for process in others:
+            process.kill()
+    assert done.returncode == 1, done.stderr
+    assert done.stderr.endswith("KeyError: 'the engine has failed'\n")
+    assert checkpoint.latest(tmp_path) == tmp_path / "step-1"
+
+
+@on_ranks(3)
+def test_destroying_the_group_waits_for_no_answer_even_after_a_neighbour_has_gone():
+    patch.object(connection, "EXIT_TIMEOUT", timedelta(seconds=0.1)).start()
+    for first, second in ((0, 1), (1, 0)):  # the other one is first on the left, then on the right
+        group, stop = dist.new_group(timeout=timedelta(hours=2)), checkpoint.StopSignal([])
+        stop.requested(process_group=group)
+        if rank() != 2:
+            stop.requested(process_group=group)
+        for leaving in (first, second):
+            if rank() == leaving:
+                dist.destroy_process_group(group)
+                del group, stop
+            barrier()
