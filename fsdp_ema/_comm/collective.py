@@ -10,6 +10,7 @@ from .._base.arguments import Group
 from ..errors import EMAError
 from .connection import Connection, RanksAbsent, side_group_for
 from .ranks import LostContact, Ranks
+from .watchdog import warning_if_late
 
 
 def _enter(ranks: Ranks, connection: Connection, name: str) -> list[tuple[list[int], str]]:
@@ -45,12 +46,13 @@ def call(name: str, process_group: Group, purpose: str = "foreground") -> Iterat
         yield Ranks()
         return
     connection = side_group_for(training, purpose)
-    connection.finish_unfinished()
     ranks = Ranks(connection, training)
     advice = "It is collective: every rank must make it, in the same order."
     with ranks.disconnecting_on_error():
         try:
-            (_, first), *others = _enter(ranks, connection, name)
+            with warning_if_late(name, connection.rank):
+                connection.finish_unfinished()
+                (_, first), *others = _enter(ranks, connection, name)
         except RanksAbsent:
             raise EMAError(
                 f"{name}() was called on rank {connection.rank}, but other ranks have ended or "

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from .._base.arguments import Group
 from .collective import call
 from .connection import Wait
+from .watchdog import warning_if_late
 
 
 class Poll:
@@ -13,6 +14,7 @@ class Poll:
 
     def __init__(self, name: str, process_group: Group) -> None:
         """Collective."""
+        self._name = name
         with call(name, process_group, purpose="poll") as self._ranks:
             self._flags = torch.zeros(1, dtype=torch.float64, device="cpu")
             self._wait: Wait | None = None
@@ -24,7 +26,8 @@ class Poll:
             return flag
         if self._wait in connection.unanswered:
             connection.unanswered.remove(self._wait)
-            self._wait()
+            with warning_if_late(self._name, connection.rank):
+                self._wait()
         answer = bool(self._flags)
         self._flags = torch.tensor([flag or answer], dtype=torch.float64, device="cpu")
         self._wait = self._ranks.start_reduce(
