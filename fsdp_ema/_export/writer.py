@@ -61,7 +61,7 @@ class ExportWriter:
         position: Position | None,
     ) -> None:
         """`position` goes into the headers. It is None for weights with no step, as of a merge."""
-        self._metadata = step_metadata.with_position(folder.metadata, position)
+        self._metadata = step_metadata.with_position(folder.header, position)
         self._given, self._folder, self._texts = specs, folder, folder.texts(dtype)
         self._conversion = Conversion(folder.conversion, specs)
         self.specs = self._conversion.specs
@@ -76,6 +76,8 @@ class ExportWriter:
                 f"An adapter's folder leaves out the averages of {listing(folder.left_out)}, which "
                 "belong to the base model. To keep them, export to a .safetensors file."
             )
+        for message in folder.warnings:
+            warn(message)
         files = {path.name: list(self.specs)}
         if is_folder(path):
             files = _split(

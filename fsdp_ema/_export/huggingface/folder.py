@@ -12,14 +12,23 @@ from ..._base.dtypes import dtype_name
 from ...errors import EMAError
 from ..file_names import STEMS, stem_of
 
+# The entry of `ModelFolder.metadata` that holds the folder's warnings, one on each line.
+_WARNINGS = "fsdp_ema.warnings"
+
 
 @dataclass
 class ModelFolder:
+    """What a model's library expects in a folder.
+
+    A checkpoint's manifest stores these fields, and every release passes them to its own
+    `ModelFolder`. So add no field: earlier releases would take the manifest for damaged.
+    """
+
     stem: str = "model"
     can_shard: bool = True
     files: dict[str, str] = field(default_factory=dict)  # the configs and code, by name
     conversion: dict[str, Any] | None = None  # see `conversion`
-    metadata: dict[str, str] = field(default_factory=dict)  # for each weight file
+    metadata: dict[str, str] = field(default_factory=dict)  # see `header` and `warnings`
     index: dict[str, Any] = field(default_factory=dict)  # for the index of the shards
     config_has_dtype: bool = False
     left_out: list[str] = field(default_factory=list)  # averaged, but no part of an adapter
@@ -34,6 +43,19 @@ class ModelFolder:
     @property
     def index_name(self) -> str:
         return f"{self.stem}.safetensors.index.json"
+
+    @property
+    def header(self) -> dict[str, str]:
+        """The metadata for each weight file."""
+        return {key: value for key, value in self.metadata.items() if key != _WARNINGS}
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the folder lacks. These are given when it is written, not when it is described."""
+        return self.metadata.get(_WARNINGS, "").splitlines()
+
+    def add_warning(self, message: str) -> None:
+        self.metadata[_WARNINGS] = "\n".join([*self.warnings, message])
 
     def sources(self) -> set[str] | None:
         """The keys of the model that go into the files, or None for all."""

@@ -4,10 +4,8 @@ None of these packages is imported unless the model comes from it.
 """
 
 import copy
-import json
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, is_dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +15,7 @@ from torch import nn
 from ..._base.dtypes import dtype_name
 from ..._core.torch import module_internals
 from ..source import Spec
-from . import fsdp_subclasses, recording
+from . import configs, fsdp_subclasses, recording
 from .adapters import averaged_adapter_name, describe_adapter
 from .folder import ModelFolder
 from .model_info import files_written_by, generation_config_file, has_adapter, is_library_class
@@ -69,16 +67,9 @@ def _describe(
     if is_library_class(model, "diffusers", "ModelMixin"):
         files = {model.config_name: model.to_json_string()}
         return ModelFolder("diffusion_pytorch_model", files=files)
-    config: Any = getattr(model, "config", None)
-    if hasattr(config, "save_pretrained"):
-        return ModelFolder(files=files_written_by(config.save_pretrained))
-    if is_dataclass(config) and not isinstance(config, type):
-        config = asdict(config)
-    if isinstance(config, Mapping):
-        return ModelFolder(
-            files={"config.json": json.dumps(dict(config), indent=2, default=str) + "\n"}
-        )
-    return ModelFolder()
+    folder = ModelFolder()
+    configs.add_config(folder, getattr(model, "config", None))
+    return folder
 
 
 def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:
