@@ -3,19 +3,26 @@
 import argparse
 import enum
 import json
+import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from huggingface_hub import PyTorchModelHubMixin
 from safetensors import safe_open
+from safetensors.torch import save_model
+from test_parity import assert_alike, averaged_twins, contents
 from torch import nn
 
-from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema.errors import EMAWarning
+from huggingface import llama
 from models import follow
-from reference import files
+from ranks import on_ranks, rank
+from reference import assert_same, files
 from spies import no_warnings
 
 
@@ -95,3 +102,113 @@ def test_a_manifest_describes_a_folder_with_only_the_fields_that_release_0_2_tak
     recorded = json.loads((saved / "fsdp_ema.json").read_text())["libraries"]["model"]
     known = "stem can_shard files conversion metadata index config_has_dtype left_out float32"
     assert recorded.keys() == set(known.split())
+
+
+class Scale:
+    def __init__(self, value):
+        self.value = value
+
+
+class Published(
+    nn.Module, PyTorchModelHubMixin, tags=["toy"], coders={Scale: (lambda x: x.value, Scale)}
+):
+    """Its settings change no shape, so with the defaults it would load without complaint."""
+
+    def __init__(self, power: int = 1, scale: Scale | None = None):
+        super().__init__()
+        self.power, self.scale = power, scale
+        self.tokens, self.head = nn.Embedding(5, 4), nn.Linear(4, 5)
+        self.head.weight = self.tokens.weight
+
+
+def refuse_the_network(event, _):
+    assert event not in ("socket.connect", "socket.getaddrinfo")
+
+
+@on_ranks(2)
+def test_a_model_with_the_hubs_mixin_gets_the_folder_of_its_save_pretrained(tmp_path):
+    sys.addaudithook(refuse_the_network)
+    model, ema, plain = averaged_twins(lambda: Published(3, scale=Scale(0.5)))
+    follow(model, range(1, 4), ema)
+    with no_warnings():
+        ema.export(tmp_path / "run", max_shard_size=20)
+        saved = checkpoint.save({"model": model, "ema": ema}, tmp_path / "saved", step=4)
+    ema.copy_to(plain)
+    if rank():
+        return
+    assert cli.main(["export", str(saved), f"{tmp_path}/command", "--max-shard-size=20"]) == 0
+    plain.save_pretrained(tmp_path / "library")
+    for folder in (tmp_path / "run", tmp_path / "command"):
+        assert_alike(contents(folder), contents(tmp_path / "library"))
+        opened = Published.from_pretrained(folder, strict=True)
+        assert (opened.power, opened.scale.value) == (3, 0.5)
+        assert_same(opened, plain)
+
+
+class Configured(nn.Linear, PyTorchModelHubMixin):
+    def __init__(self, config: Block):
+        super().__init__(config.width, 2)
+
+
+def test_the_hubs_mixin_with_a_class_in_its_config_opens_with_the_rest(tmp_path, capsys):
+    folder, warning = export_both_ways(Configured(Block(3)), tmp_path, capsys)
+    assert "leaves out layer" in warning
+    assert Configured.from_pretrained(folder, strict=True).in_features == 3
+
+
+def test_a_folder_with_another_models_weights_is_refused_for_the_hubs_mixin_too(tmp_path):
+    (tmp_path / "diffusion_pytorch_model.safetensors").touch()
+    follow(model := Published(), range(4), ema := EMA(model, 0.5))
+    with pytest.raises(EMAError, match="would load in place"):
+        ema.export(tmp_path)
+
+
+@dataclass
+class PolicyConfig:
+    horizon: int
+
+    def save_pretrained(self, folder):
+        Path(folder, "config.json").write_text(json.dumps({"type": "toy", **vars(self)}))
+
+
+class Policy(nn.Module):
+    """It saves itself as LeRobot's policies do, with no class of huggingface_hub."""
+
+    saves = 0
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.tokens, self.head = config, nn.Embedding(5, 4), nn.Linear(4, 5)
+        self.head.weight = self.tokens.weight
+
+    def _save_pretrained(self, folder):
+        self.saves += 1
+        self.config.save_pretrained(folder)
+        save_model(self, folder / "model.safetensors")
+
+
+class PolicyWithTheMixin(Policy, PyTorchModelHubMixin):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Policy, PolicyWithTheMixin])
+def test_a_models_own_saving_code_is_not_run_and_a_warning_says_so(kind, tmp_path, capsys):
+    folder, warning = export_both_ways(model := kind(PolicyConfig(7)), tmp_path, capsys)
+    assert f"{kind.__name__} has its own _save_pretrained()" in warning and not model.saves
+    (tmp_path / "library").mkdir()
+    model._save_pretrained(tmp_path / "library")
+    found, expected = contents(folder), contents(tmp_path / "library")
+    assert found["config.json"] == expected["config.json"]
+    assert found["model.safetensors"].keys() == expected["model.safetensors"].keys()
+
+
+def test_a_transformers_model_that_overrides_save_pretrained_gets_the_warning(tmp_path, capsys):
+    model = llama()
+    model.__class__ = type("WithExtras", (type(model),), {"save_pretrained": None})
+    assert "its own save_pretrained()" in export_both_ways(model, tmp_path, capsys)[1]
+
+
+def test_a_wrapper_with_its_inner_models_config_is_told_that_the_keys_differ(tmp_path, capsys):
+    wrapper = nn.ModuleDict({"policy": llama()})
+    wrapper.config = wrapper.policy.config
+    assert "LlamaForCausalLM at 'policy'" in export_both_ways(wrapper, tmp_path, capsys)[1]

@@ -72,7 +72,7 @@ class ModelFolder:
 
     def conflicting_files(self, present: Iterable[str]) -> list[str]:
         """The files among `present` that a library would load in place of ours, or over them."""
-        if not self.can_shard:
+        if self.stem in ("adapter_model", "pytorch_lora_weights"):
             return []  # an adapter may lie beside its base
         # diffusers loads LoRA weights only when it is asked to.
         fine = (self.stem, None, *["pytorch_lora_weights"] * (self.stem != "model"))

@@ -1,4 +1,4 @@
-"""Filling in the `ModelFolder` of a transformers or diffusers model, or of any other module.
+"""Filling in the `ModelFolder` of a model from a Hugging Face library, or of any other module.
 
 None of these packages is imported unless the model comes from it.
 """
@@ -13,12 +13,28 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from ..._base.dtypes import dtype_name
+from ..._base.messages import listing
 from ..._core.torch import module_internals
 from ..source import Spec
-from . import configs, fsdp_subclasses, recording
+from . import configs, fsdp_subclasses, hub_mixin, recording
 from .adapters import averaged_adapter_name, describe_adapter
 from .folder import ModelFolder
-from .model_info import files_written_by, generation_config_file, has_adapter, is_library_class
+from .model_info import (
+    defined_by,
+    files_written_by,
+    generation_config_file,
+    has_adapter,
+    is_library_class,
+)
+
+# The classes whose saving methods a folder export stands in for.
+_KNOWN_SAVERS = {
+    "transformers.PreTrainedModel",
+    "diffusers.ModelMixin",
+    "peft.PeftModel",
+    "huggingface_hub.ModelHubMixin",
+    "huggingface_hub.PyTorchModelHubMixin",
+}
 
 # How transformers converts each model's keys, with the specs that this was worked out for. For a
 # mixture of experts that takes seconds, and each save needs it.
@@ -51,6 +67,7 @@ def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[s
     """
     with fsdp_subclasses.without_fsdp_subclasses(model):
         folder = _describe(model, specs, tracked)
+        _warn_of_own_saving_code(folder, model)
     folder.float32 = kept_in_float32(model, specs or ())
     return folder
 
@@ -62,14 +79,51 @@ def _describe(
         return describe_adapter(model, averaged_adapter_name(model, tracked), specs, tracked)
     if is_library_class(model, "peft", "PeftModel"):
         model = model.get_base_model()
+    if defined_by(model, "save_pretrained") == "huggingface_hub.ModelHubMixin":
+        return hub_mixin.describe(model, specs)
     if is_library_class(model, "transformers", "PreTrainedModel"):
         return _transformers(model, specs)
     if is_library_class(model, "diffusers", "ModelMixin"):
         files = {model.config_name: model.to_json_string()}
         return ModelFolder("diffusion_pytorch_model", files=files)
+    if defined_by(model, "_save_pretrained"):  # a copy of the hub's mixin, or an override of it
+        return hub_mixin.describe(model, specs)
     folder = ModelFolder()
     configs.add_config(folder, getattr(model, "config", None))
+    if specs is not None:
+        _warn_of_borrowed_config(folder, model)
     return folder
+
+
+def _warn_of_own_saving_code(folder: ModelFolder, model: nn.Module) -> None:
+    for method in ("save_pretrained", "_save_pretrained"):
+        owner = defined_by(model, method)
+        if owner and owner not in _KNOWN_SAVERS:
+            folder.add_warning(
+                f"{type(model).__name__} has its own {method}(), which an export does not run. "
+                f"The folder has {listing(['the weights', *folder.files])}. If that method writes "
+                "other files or keys, load the weights into an unsharded model, and call its "
+                "save_pretrained()."
+            )
+            return
+
+
+def _warn_of_borrowed_config(folder: ModelFolder, model: nn.Module) -> None:
+    """The folder of a wrapper that shares its inner model's config looks like that model's."""
+    config = getattr(model, "config", None)
+    if config is None:
+        return
+    for path, module in model.named_modules():
+        if defined_by(module, "save_pretrained") and getattr(module, "config", None) is config:
+            if module is not model:
+                prefix = module_internals.without_wrappers(path)
+                folder.add_warning(
+                    f"config.json is that of the {type(module).__name__} at {prefix!r}, but the "
+                    f"keys are those of the {type(model).__name__} around it, so from_pretrained() "
+                    "may not find the weights. Average the inner model, or rename the keys with "
+                    "transform=."
+                )
+            return
 
 
 def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:

@@ -11,6 +11,14 @@ def is_library_class(model: object, package: str, name: str) -> bool:
     return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
 
 
+def defined_by(model: object, method: str) -> str | None:
+    """Return the class from which `model` has `method`, as "package.Class", or None."""
+    for kind in type(model).__mro__:
+        if method in vars(kind):
+            return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    return None
+
+
 def has_adapter(model: object) -> bool:
     return is_library_class(model, "peft", "PeftModel") or getattr(
         model, "_hf_peft_config_loaded", False
