@@ -1,8 +1,8 @@
 """What a release stored must open in every later one. Never rewrite a folder in fixtures/.
 
-To write the fixture of a new format, with 2 ranks:
+To write the fixture of a new format, with 2 ranks, give a writing function of this file:
 
-    PYTHONPATH=tests/support python tests/checkpoint/test_fixtures.py FOLDER
+    PYTHONPATH=tests/support python tests/checkpoint/test_fixtures.py write FOLDER
 """
 
 import json
@@ -17,6 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from fsdp_ema import EMA, EMAError, Url, checkpoint, cli
 from fsdp_ema.posthoc import PostHocEMA
@@ -25,7 +26,9 @@ from ranks import on_shared_ranks, rank, run
 from reference import assert_close, assert_same
 from spies import no_warnings
 
-FORMAT_1, FORMAT_2 = (Path(__file__).parents[1] / f"fixtures/format-{n}" for n in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (
+    Path(__file__).parents[1] / f"fixtures/format-{n}" for n in (1, 2, 3)
+)
 LOG = {"losses": {100: 0.5}, "seen": Counter(a=2), "empty": {}, "best": torch.tensor(2.75)}
 
 
@@ -123,6 +126,46 @@ def test_format_2_has_its_tag_plain_values_and_each_ranks_own():
     assert (repr(state["log"]), state["own"].value) == (repr(LOG), 10 + rank())
 
 
+def start_by_rank():
+    """Each of the two parameters has its momentum on one rank."""
+    model = nn.ParameterDict({"a": torch.zeros(2), "b": torch.zeros(2)})
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1, momentum=0.5)
+    state = {"model": model, "optimizer": checkpoint.OptimizerState(model, optimizer)}
+
+    def step_by_rank():
+        for parameter in model.values():
+            parameter.grad = -torch.ones(2)
+        optimizer.step()
+
+    return state, step_by_rank
+
+
+def values_by_rank():
+    stage = nn.ParameterDict({f"layer{rank()}": torch.full((2,), 1.0 + rank())})
+    return {"queue": [{"a": 1}] if rank() else None, "stage": stage.state_dict()}
+
+
+def write_by_rank(folder):
+    state, step_by_rank = start_by_rank()
+    for _ in range(6):
+        step_by_rank()
+    checkpoint.save(state | values_by_rank(), folder, step=6)
+
+
+@on_shared_ranks(2)
+def test_format_3_gives_each_rank_its_own_and_is_written_only_where_it_is_needed(tmp_path):
+    state, step_by_rank = start_by_rank()
+    with no_warnings():
+        assert checkpoint.resume(state := state | {"queue": [], "stage": {}}, FORMAT_3) == 6
+    assert repr([state["queue"], state["stage"]]) == repr(list(values_by_rank().values()))
+    step_by_rank()
+    assert_same(state["model"], dict.fromkeys("ab", expected(7)["row"].expand(2)))
+    for number, saved in ((3, state), (2, {"model": state["model"]})):
+        manifest = checkpoint.save(saved, tmp_path, step=number) / "fsdp_ema.json"
+        assert json.loads(manifest.read_text())["format"] == number
+    assert cli.main(["verify", str(FORMAT_3)]) == 0
+
+
 @pytest.mark.filterwarnings("ignore:The fit for")
 def test_a_root_and_its_snapshots_may_hold_both_formats(tmp_path):
     shutil.copytree(FORMAT_1, root := tmp_path / "run")
@@ -169,4 +212,4 @@ def test_a_url_that_release_0_2_pickled_loads_though_its_class_has_moved():
 
 
 if __name__ == "__main__":
-    run(2, write, Path(sys.argv[1]))
+    run(2, globals()[sys.argv[1]], Path(sys.argv[2]))
