@@ -535,7 +535,7 @@ class EMA(HasAverage, Stateful):
         Args:
             weights: Names with tensors; tensors in the order of `parameters()`; what another
                 library or trainer saved, in which one set of weights is marked as the average; or
-                the path of a weights file, a model folder or a DCP folder.
+                the path of a weights file, a model folder, a checkpoint or a root of checkpoints.
             step: How many optimizer steps that average has seen. "saved" is the count that came
                 with the weights, as in the path of a safetensors export. None takes the count of a
                 checkpoint of ours or of diffusers' `EMAModel`, and otherwise leaves this average's
