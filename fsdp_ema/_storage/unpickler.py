@@ -26,9 +26,9 @@ import numpy as np
 import torch
 
 from .._base.locations import Url
-from ..errors import EMAError
 from . import torch_internals
 from .limits import check_archive, check_containers
+from .pickle_rules import Ignored, UnsafeClass
 
 _VALUE_TYPES = (
     *(bool, int, float, str, bytes, list, tuple, dict, frozenset, range, slice),
@@ -38,19 +38,6 @@ _VALUE_TYPES = (
     *(pathlib.PosixPath, pathlib.PurePosixPath, torch.Generator),
 )
 _SCHEDULES = "fsdp_ema.schedules"  # a user's checkpoint may hold a schedule
-
-
-class UnsafeClass(EMAError):
-    """A stored value needs a class or a function that is not allowed. That is no damage."""
-
-
-class Ignored:
-    """Stands in for an object that is not needed. It takes anything, and keeps nothing."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    __setstate__ = __setitem__ = __call__ = append = extend = add = __init__
 
 
 def _plain_dtype(*args: Any) -> np.dtype:
