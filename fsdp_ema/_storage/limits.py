@@ -259,8 +259,3 @@ def check_archive(source: Path | IO[bytes]) -> None:
         for member in archive.infolist():
             if member.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("it is compressed, which torch.save never does")
-            if member.filename.lower().endswith(".pkl"):
-                del member.CRC  # so that it is not checked: torch can be told to write none
-                check_pickle(archive.read(member))
-    if not isinstance(source, Path):
-        source.seek(0)

@@ -1,5 +1,6 @@
 """The private parts of `torch.load` that the safe unpickler needs."""
 
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,23 +10,60 @@ import torch
 
 from .._core.torch.private_api import needed_for
 
-
-@needed_for("Reading a stored value")
-def safe_global(full_name: str) -> object | None:
-    """What `torch.load(weights_only=True)` allows under this name, or the user has added."""
-    theirs = import_module("torch._weights_only_unpickler")
-    return theirs._get_allowed_globals().get(full_name) or theirs._get_user_allowed_globals().get(
-        full_name
-    )
+_FEATURE = "Reading a stored value"
 
 
-def load_archive(source: Path | IO[bytes], unpickler: type) -> object:
-    """`torch.load` with this unpickler, and without its turn to TorchScript for some archives."""
-    with needed_for("Reading a stored value"):
-        load, open_archive = torch.serialization._load, torch.serialization._open_zipfile_reader
+@needed_for(_FEATURE)
+def default_globals() -> dict[str, Any]:
+    """Return what `torch.load(weights_only=True)` always allows, by full name."""
+    return import_module("torch._weights_only_unpickler")._get_allowed_globals()
+
+
+@needed_for(_FEATURE)
+def added_globals() -> dict[str, Any]:
+    """Return what `torch.serialization.add_safe_globals` has allowed, by full name."""
+    return import_module("torch._weights_only_unpickler")._get_user_allowed_globals()
+
+
+@needed_for(_FEATURE)
+def storage_bytes(storage: torch.TypedStorage) -> int:
+    """Return the size of a storage. Its public methods warn that the class is deprecated."""
+    return storage._untyped_storage.nbytes()
+
+
+def read_pickle(source: Path | IO[bytes]) -> bytes:
+    """Return the pickle that `load_archive` would unpickle."""
+    with _open_archive(source) as archive:
+        return archive.get_record("data.pkl")
+
+
+def _open_archive(source: Path | IO[bytes]) -> Any:
+    with needed_for(_FEATURE):
+        open_archive: Any = torch.serialization._open_zipfile_reader
+    if isinstance(source, Path):
+        return open_archive(str(source))
+    source.seek(0)
+    return open_archive(source)
+
+
+def load_archive(source: Path | IO[bytes], unpickler: type, **options: Any) -> object:
+    """`torch.load` with this unpickler, and without its turn to TorchScript for some archives.
+
+    The `options` go to the unpickler's constructor.
+    """
+    with needed_for(_FEATURE):
+        load = torch.serialization._load
+        check_sparse_tensors = torch._utils._validate_loaded_sparse_tensors
     mapped = None
     if isinstance(source, Path):
         mapped = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
-    opened: Any = str(source) if isinstance(source, Path) else source
-    with open_archive(opened) as archive, torch.sparse.check_sparse_tensor_invariants():
-        return load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), overall_storage=mapped)
+    as_module = SimpleNamespace(Unpickler=unpickler)
+    with _open_archive(source) as archive, torch.sparse.check_sparse_tensor_invariants():
+        try:
+            return load(archive, "cpu", as_module, overall_storage=mapped, **options)
+        except Exception:
+            # torch checks sparse tensors at the end of a load. Those of a load that failed would
+            # stay on its list, and could fail the next one.
+            with suppress(Exception):
+                check_sparse_tensors()
+            raise

@@ -2,62 +2,40 @@
 
 [Note: what may be unpickled]
 A pickle is a program that can call any function that it names. Here it may name only what
-`torch.load(weights_only=True)` allows, with the user's additions, and the value types below.
+`torch.load(weights_only=True)` allows, with the user's additions, and the value types in the
+`allowed_*.py` tables. It may use each name only as [Note: one rule for each name] says.
 torch's own restricted unpickler cannot serve: it fills no `deque` or `defaultdict`, even if they
-are allowed, and it cannot pass over a class that nobody needs.
+are allowed, it cannot pass over a class that nobody needs, and it takes any arguments.
 """
 
 import _compat_pickle
-import argparse
-import collections
-import datetime
-import decimal
-import fractions
+import io
 import pathlib
 import pickle
-import random
-import sys
 import types
-import uuid
-from dataclasses import is_dataclass
-from typing import IO, Any, ClassVar
+from functools import cache, cached_property
+from typing import IO, Any
 
-import numpy as np
 import torch
 
 from .._base.locations import Url
-from . import torch_internals
+from . import allowed_torch, torch_internals
+from .allowed_numpy import add_numpy_values
+from .allowed_python import add_python_values
+from .checked_unpickler import CheckedUnpickler
 from .limits import check_archive, check_containers
-from .pickle_rules import Ignored, UnsafeClass
+from .pickle_rules import Ignored, Rule, Table, UnsafeClass
 
-_VALUE_TYPES = (
-    *(bool, int, float, str, bytes, list, tuple, dict, frozenset, range, slice),
-    *(collections.deque, collections.defaultdict, types.SimpleNamespace, argparse.Namespace),
-    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
-    *(decimal.Decimal, fractions.Fraction, uuid.UUID, random.Random),
-    *(pathlib.PosixPath, pathlib.PurePosixPath, torch.Generator),
-)
-_SCHEDULES = "fsdp_ema.schedules"  # a user's checkpoint may hold a schedule
+__all__ = ["Ignored", "UnsafeClass", "how_to_allow", "load", "load_trusted", "refused_names"]
 
 
-def _plain_dtype(*args: Any) -> np.dtype:
-    """An array of objects holds addresses, and a forged one would make NumPy follow them."""
-    dtype = np.dtype(*args)
-    if dtype.kind in "OV":
-        raise UnsafeClass(f"numpy.dtype({dtype.str!r})")
-    return dtype
-
-
-def _numpy_globals() -> dict[str, object]:
-    found: dict[str, object] = {"numpy.dtype": _plain_dtype, "numpy.ndarray": Ignored}
-    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
-        # An array is pickled as an empty one, which its state then fills.
-        found[f"{module}._reconstruct"] = lambda *_: np.empty(0)
-        found[f"{module}.scalar"] = np.float64().__reduce__()[0]
-    return found
-
-
-_ALLOWED = {f"{kind.__module__}.{kind.__name__}": kind for kind in _VALUE_TYPES} | _numpy_globals()
+@cache
+def _listed() -> Table:
+    table = Table()
+    add_python_values(table)
+    add_numpy_values(table)
+    allowed_torch.add_torch_values(table)
+    return table
 
 
 def _present_module(module: str, name: str) -> str:
@@ -66,48 +44,97 @@ def _present_module(module: str, name: str) -> str:
     return Url.__module__ if is_our_url else module
 
 
-def find_allowed(module: str, name: str) -> object | None:
-    module = _present_module(module, name)
-    # torch.save uses protocol 2, which has the names of Python 2.
+def _python_3_name(module: str, name: str) -> tuple[str, str]:
+    """`torch.save` uses protocol 2, which has the names of Python 2."""
     module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
-    full_name = f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}.{name}"
-    if module == _SCHEDULES and is_dataclass(kind := vars(sys.modules[module]).get(name)):
-        return kind
-    return torch_internals.safe_global(full_name) or _ALLOWED.get(full_name)
+    return _compat_pickle.IMPORT_MAPPING.get(module, module), name
 
 
-class _Unpickler(pickle._Unpickler):  # noqa: SLF001
-    """The unpickler that is written in Python, since that lets us check single instructions."""
+class _ArchiveUnpickler(CheckedUnpickler):
+    """Reads the pickle of an archive. Its storages may have `most_stored` bytes together."""
 
-    stack: list[Any]
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)  # noqa: SLF001
+    def __init__(self, file: io.BytesIO, most_stored: int | None = None, **modes: bool) -> None:
+        super().__init__(file, **modes)
+        self._rules = dict(_listed().rules)
+        self._storage_sizes: dict[str, int] = {}
+        self._storage_left = most_stored
+
+    @cached_property
+    def _added(self) -> dict[str, object]:
+        return torch_internals.added_globals()
 
     def find_class(self, module: str, name: str) -> object:
-        return find_allowed(module, name) or self.unknown(f"{module}.{name}")
+        return super().find_class(*_python_3_name(_present_module(module, name), name))
 
-    def unknown(self, name: str) -> object:
-        raise UnsafeClass(name)
+    def find_allowed(self, module: str, name: str) -> object | None:
+        # A listed name keeps its rule even if the user has added it, as OmegaConf needs of `list`.
+        listed, full_name = _listed().values, f"{module}.{name}"
+        return listed[full_name] if full_name in listed else self._added.get(full_name)
 
-    def load_build(self) -> None:
-        target, state = self.stack[-2:]
-        if isinstance(target, type | types.FunctionType):
-            raise ValueError("it would change a class or a function")
-        # A dtype's state has flags that could claim that it holds objects.
-        if isinstance(target, np.dtype) and state[2:8] != target.__reduce__()[2][2:8]:
-            raise ValueError("it has a forged dtype")
-        super().load_build()  # type: ignore[misc]
+    def rule_for(self, function: object) -> Rule | None:
+        key = id(function)
+        if key not in self._rules and any(function is added for added in self._added.values()):
+            self._rules[key] = allowed_torch.rule_for_added(function)
+        return self._rules.get(key)
 
-    def load_reduce(self) -> None:
-        if any(isinstance(argument, range) for argument in self.stack[-1]):
-            raise ValueError("it would write out a range, which may have any length")
-        super().load_reduce()  # type: ignore[misc]
+    def stored_value(self, identifier: object) -> object:
+        key, nbytes = allowed_torch.claimed_storage(identifier)
+        self.budget.spend(len(key))
+        if key not in self._storage_sizes:
+            self._storage_sizes[key] = nbytes
+            self._count_storage(nbytes)
+        elif self._storage_sizes[key] != nbytes:
+            raise ValueError("it gives one storage two sizes")
+        return self.persistent_load(identifier)
 
-    dispatch[pickle.BUILD[0]], dispatch[pickle.REDUCE[0]] = load_build, load_reduce
+    def _count_storage(self, nbytes: int) -> None:
+        """Several keys can lead to the same bytes of a zip file, and each would get a copy."""
+        if self._storage_left is None:
+            return
+        self._storage_left -= nbytes
+        if self._storage_left < 0:
+            raise ValueError("its storages claim more bytes than it has")
+        self.budget.add_storage(nbytes)
 
 
-class _IgnoringUnpickler(_Unpickler):
-    def unknown(self, name: str) -> object:
+class _NameCollector(_ArchiveUnpickler):
+    """Goes through a pickle without calling or filling anything, and notes the refused names."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data), is_bounded=False, ignore_unsafe=True)
+        self.names: dict[str, None] = {}
+
+    def not_allowed(self, name: str) -> None:
+        self.names[name] = None
+
+    def call(self, function: Any, arguments: Any) -> object:
+        rule = self.rule_for(function)
+        if rule and rule.refused_class and rule.call(arguments):
+            name = rule.refused_class(*arguments)
+            if name:
+                self.not_allowed(name)
         return Ignored
+
+    def _skip(self, *args: Any, **kwargs: Any) -> Any:
+        return Ignored
+
+    new = with_state = stored_value = append_items = set_items = add_items = _skip
+
+
+def refused_names(source: pathlib.Path | IO[bytes]) -> list[str]:
+    """Return the classes and functions of an archive that are not allowed, in its order.
+
+    Nothing that the archive names is called, and no tensor is read.
+    """
+    collector = _NameCollector(torch_internals.read_pickle(source))
+    collector.load()
+    return list(collector.names)
+
+
+def _size_of(source: pathlib.Path | IO[bytes]) -> int:
+    if isinstance(source, pathlib.Path):
+        return source.stat().st_size
+    return source.seek(0, io.SEEK_END)
 
 
 def load(
@@ -115,14 +142,22 @@ def load(
 ) -> Any:
     """The value in an archive, with its tensors on the CPU. A file is mapped into memory.
 
-    A class that is not allowed raises `UnsafeClass` with its name, or else becomes `Ignored`. With
-    `is_bounded`, the limits on an untrusted file hold too.
+    Classes that are not allowed raise one `UnsafeClass` with all their names, or else become
+    `Ignored`. A pickle that no save could have written raises `ValueError`. With `is_bounded`, the
+    limits on an untrusted file hold too.
     """
     if is_bounded:
         check_archive(source)
-    value = torch_internals.load_archive(
-        source, _IgnoringUnpickler if ignore_unsafe else _Unpickler
-    )
+    try:
+        value = torch_internals.load_archive(
+            source,
+            _ArchiveUnpickler,
+            most_stored=_size_of(source) if is_bounded else None,
+            is_bounded=is_bounded,
+            ignore_unsafe=ignore_unsafe,
+        )
+    except UnsafeClass as first:
+        raise UnsafeClass(", ".join(refused_names(source)) or str(first)) from None
     if is_bounded:
         check_containers(value)
     return value
@@ -141,8 +176,11 @@ def load_trusted(source: IO[bytes]) -> Any:
     return torch.load(source, map_location="cpu", pickle_module=as_module, weights_only=False)
 
 
-def how_to_allow(name: object) -> str:
+def how_to_allow(names: object) -> str:
+    """Return the advice for refused names, given as a list or as an `UnsafeClass`."""
+    listed = ", ".join(names) if isinstance(names, list | tuple) else str(names)
+    them = "them" if ", " in listed else "it"
     return (
-        f"If you trust {name}, allow it with torch.serialization.add_safe_globals; or if you trust "
-        "the whole checkpoint, load it with weights_only=False."
+        f"If you trust {listed}, allow {them} with torch.serialization.add_safe_globals; or if you "
+        "trust the whole checkpoint, load it with weights_only=False."
     )

@@ -3,11 +3,9 @@
 import collections
 import datetime
 import decimal
-import io
 import os
 import pickle
 import random
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +16,7 @@ from torch import nn
 from fsdp_ema import EMA, EMAError, checkpoint, cli, schedules
 from fsdp_ema._storage import unpickler
 from fsdp_ema.posthoc import PostHocEMA
+from pickles import archive_of
 from spies import no_warnings
 
 
@@ -87,14 +86,6 @@ def test_the_command_runs_no_extra_state_for_a_pt_file(tmp_path, capsys):
         assert cli.main([*command.format(tmp_path).split(), f"{tmp_path}/out.pt"]) == 1
         assert "would run code: posix.mkdir" in capsys.readouterr().err
     assert not (tmp_path / "ran").exists()
-
-
-def archive_of(data):
-    torch.save(0, honest := io.BytesIO())
-    with zipfile.ZipFile(honest) as source, zipfile.ZipFile(forged := io.BytesIO(), "w") as copy:
-        for name in source.namelist():
-            copy.writestr(name, data if name.endswith("data.pkl") else source.read(name))
-    return forged
 
 
 @pytest.mark.parametrize(
