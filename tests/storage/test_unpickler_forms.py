@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 import enum
 import io
+import pickle
 import types
 import zoneinfo
 from decimal import Decimal
@@ -18,10 +19,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint import metadata
 from torch.distributed.tensor import DeviceMesh, Shard
 
 from fsdp_ema import checkpoint
 from fsdp_ema._storage import torch_internals, unpickler
+from fsdp_ema.checkpoint._format.dcp_metadata import parse_metadata
 from fsdp_ema.schedules import Constant
 from pickles import (
     BIT_GENERATORS,
@@ -351,3 +354,21 @@ def test_a_refused_sparse_tensor_does_not_fail_the_next_load():
     with pytest.raises(unpickler.UnsafeClass):
         unpickler.load(saved([outside, Layers()]))
     assert unpickler.load(saved(1)) == 1
+
+
+@on_ranks(0)
+def test_untrusted_metadata_is_held_to_the_same_rules():
+    sizes = tuple(range(20_000))
+    long_list = Call(metadata.TensorStorageMetadata, state={"size": [[0], HUGE]}, is_new=True)
+    programs = [
+        pushed(Call(torch.Size, Call(collections.OrderedDict))),
+        pushed([Call(torch.Size, sizes) for _ in range(2000)]),
+        pushed(long_list),
+        pushed(metadata.Metadata) + pushed((None, {"version": "forged"})) + b"b",
+        b"(" + pushed(torch.Size) + b")o",
+    ]
+    growth = bound_time_and_memory()
+    for program in programs:
+        with pytest.raises(ValueError, match=r"^it (would|has)"):
+            parse_metadata([pickle.PROTO + b"\x02" + program + b"."], is_bounded=True)
+    assert metadata.Metadata.version is None and growth() < 256 << 20

@@ -1,40 +1,19 @@
 """DCP's `.metadata` file. It is a pickle, which is read here without running any code."""
 
 import gc
-import io
 import math
-import pickle
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any
 
-import torch
 from torch.distributed.checkpoint import metadata
 
 from ..._core.torch.chunking import Chunk
 from ..._storage import limits
-from ..._storage.unpickler import Ignored
-from . import torch_internals
+from .metadata_unpickler import unpickle_metadata
 
 _MOST_CUT_DIMENSIONS = 8
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module == metadata.__name__ and isinstance(found := vars(metadata).get(name), type):
-            if found.__module__ == module:
-                return found
-        elif (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo"):
-            return torch_internals.dcp_byte_range_class()
-        elif module == "torch":
-            found = vars(torch).get(name)
-            if found is torch.Size or isinstance(found, torch.dtype):
-                return found
-        elif (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
-        return Ignored  # such as the path of the save
 
 
 @contextmanager
@@ -54,9 +33,7 @@ def parse_metadata(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadat
     """Merge the metadata files in `parts`. There are several if each rank wrote its own."""
     merged = metadata.Metadata({}, {}, {})
     for data in parts:
-        if is_bounded:
-            limits.check_pickle(data)
-        found = _MetadataUnpickler(io.BytesIO(data)).load()
+        found = unpickle_metadata(data, is_bounded)
         if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
             raise ValueError("it is not DCP's metadata")
         merged.planner_data.update(found.planner_data or {})
