@@ -45,7 +45,7 @@ class _Unfinished(NamedTuple):
     """The result of a call. It may get items and then one state, as its rule says."""
 
     value: object  # held, so that no other object gets its id
-    rule: Rule
+    made_by: Rule
 
 
 @dataclass(eq=False)
@@ -236,7 +236,7 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         unfinished = self._unfinished.pop(id(target), None)
         if unfinished is None:
             raise ValueError(f"it would change {_name_of(target)}, which takes no state here")
-        rule = unfinished.rule
+        rule = unfinished.made_by
         if not self._fits(rule.state, state, "restore", target):
             return Ignored()
         if type(target) is _Unbuilt:
@@ -284,7 +284,7 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         if is_ignored(target):
             return False
         unfinished = self._unfinished.get(id(target))
-        if not unfinished or not unfinished.rule.takes_items or isinstance(target, Tensor):
+        if not unfinished or not unfinished.made_by.takes_items or isinstance(target, Tensor):
             raise ValueError(f"it would put items into {_name_of(target)}")
         if self._nesting:
             self._nesting.add(target, items)
