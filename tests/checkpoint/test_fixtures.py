@@ -155,8 +155,9 @@ def write_by_rank(folder):
 @on_shared_ranks(2)
 def test_format_3_gives_each_rank_its_own_and_is_written_only_where_it_is_needed(tmp_path):
     state, step_by_rank = start_by_rank()
+    state |= {"queue": [], "stage": {}}
     with no_warnings():
-        assert checkpoint.resume(state := state | {"queue": [], "stage": {}}, FORMAT_3) == 6
+        assert checkpoint.resume(state, FORMAT_3) == 6
     assert repr([state["queue"], state["stage"]]) == repr(list(values_by_rank().values()))
     step_by_rank()
     assert_same(state["model"], dict.fromkeys("ab", expected(7)["row"].expand(2)))

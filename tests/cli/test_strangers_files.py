@@ -4,7 +4,6 @@ import io
 import json
 import pickle
 import random
-import resource
 import shutil
 import sys
 import zipfile
@@ -22,6 +21,7 @@ from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema.checkpoint._format import manifest
 from huggingface import llama
 from models import follow
+from pickles import bound_time_and_memory
 from ranks import on_ranks
 from reference import assert_same
 
@@ -37,14 +37,6 @@ def command(*words):
     (line,) = errors.getvalue().splitlines()
     assert "MemoryError" not in line
     return line
-
-
-def bound_time_and_memory():
-    """On a forked rank: a runaway ends the process, which fails the test."""
-    with open("/proc/self/statm") as pages:
-        limit = int(pages.read().split()[0]) * resource.getpagesize() + (2 << 30)
-    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    resource.setrlimit(resource.RLIMIT_CPU, (100, 100))
 
 
 def mutated(data, rng):

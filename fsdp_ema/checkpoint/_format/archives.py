@@ -72,9 +72,13 @@ def decompressed(data: memoryview, byte_range: ByteRange) -> memoryview:
     return memoryview(torch_internals.dcp_decompress(_stream(data), descriptors, most))
 
 
+def is_encoded(byte_range: ByteRange) -> bool:
+    return getattr(byte_range, "encoded", False)
+
+
 def is_plain(byte_range: ByteRange) -> bool:
     """Whether a stored tensor is known to be plain and contiguous, as those of format 2 are."""
-    return hasattr(byte_range, "xxh3") and not getattr(byte_range, "encoded", False)
+    return hasattr(byte_range, "xxh3") and not is_encoded(byte_range)
 
 
 def checksum_matches(data: memoryview, byte_range: ByteRange, is_tensor: bool) -> bool:

@@ -35,7 +35,16 @@ from . import torch_internals
 _MOST_DIMENSIONS = 64
 
 
+class _Properties:
+    """Stands for `TensorProperties`, to which torch 2.16 adds a field that older ones refuse."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = state[0]  # a reader needs nothing else
+
+
 def _find_allowed(module: str, name: str) -> object | None:
+    if (module, name) == (metadata.__name__, "TensorProperties"):
+        return _Properties
     if module == metadata.__name__ and isinstance(found := vars(metadata).get(name), type):
         if found.__module__ == module:
             return found
@@ -109,7 +118,7 @@ def _rules() -> dict[int, Rule]:
             rules[kind] = (
                 Rule(call=tuple_of(INT)) if is_enum else _record(kind, **fields.get(kind, {}))
             )
-    rules[metadata.TensorProperties] = Rule(new=NO_ARGUMENTS, state=_is_properties_state)
+    rules[_Properties] = Rule(new=NO_ARGUMENTS, state=_is_properties_state)
     rules[torch.Size] = SIZE_RULE
     rules[OrderedDict] = Rule(call=NO_ARGUMENTS, state=attributes_of(OrderedDict), takes_items=True)
     return {id(kind): rule for kind, rule in rules.items()}

@@ -1,7 +1,9 @@
 """Opening a DCP folder and reading its checked bytes, on one rank and with no communication."""
 
+import io
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -249,10 +251,23 @@ class PieceReader(Contents):
             raise self._refusal(piece.key, error) from None
 
     def _refusal(self, key: str, unsafe: UnsafeClass) -> EMAError:
-        fix = unpickler.how_to_allow(unsafe)
         if self._trust is Trust.UNTRUSTED:
             fix = "The command never does. Load the checkpoint in Python, and export there."
+        else:
+            fix = unpickler.how_to_allow(self._refused_names(str(unsafe).split(", ")))
         return UnsafeClass(f"Reading {key} in {self.path} would run code: {unsafe}. {fix}")
+
+    def _refused_names(self, known: list[str]) -> list[str]:
+        """Add those of all other values, so that a job need not be restarted for each class."""
+        names = dict.fromkeys(known)
+        with suppress(Exception):  # damage elsewhere must not hide the refusal
+            pieces = [each for each in self.all_pieces() if not self._is_tensor_alone(each)]
+            for _, data in self.fetch(pieces):
+                names |= dict.fromkeys(unpickler.refused_names(io.BytesIO(data)))
+        return list(names)
+
+    def _is_tensor_alone(self, piece: StoredPiece) -> bool:
+        return piece.chunk is not None and not archives.is_encoded(self._byte_range(piece))
 
     def is_known_plain(self, piece: StoredPiece) -> bool:
         """Whether the metadata vouches that the piece is a plain tensor."""

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from omegaconf import DictConfig, OmegaConf
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.fx.immutable_collections import immutable_dict
 
-from fsdp_ema import EMAError, EMAWarning, checkpoint
+from fsdp_ema import EMAError, EMAWarning, checkpoint, cli
 from models import Net
 from reference import assert_same
 from spies import no_warnings
@@ -108,6 +110,31 @@ def test_what_cannot_be_put_back_is_found_before_the_model_changes(make_state, w
     with pytest.raises((EMAError, ValueError), match=words):
         checkpoint.load(make_state(model := Net(1)), tmp_path)
     assert_same(model, Net(1))
+
+
+class First:
+    pass
+
+
+class Second:
+    pass
+
+
+def test_a_refusal_names_the_classes_of_all_values(tmp_path):
+    state = {"a": First(), "b": {"inner": Second()}}
+    with pytest.warns(EMAWarning, match="a load will refuse"):
+        checkpoint.save(state, tmp_path, step=1)
+    with pytest.raises(EMAError, match=r"trust \S+First, \S+Second, allow them"):
+        checkpoint.resume(state, tmp_path)
+
+
+def test_metadata_with_the_further_field_of_a_newer_torch_opens(tmp_path):
+    get_state = TensorProperties.__getstate__
+    with patch.object(TensorProperties, "__getstate__", lambda self: (*get_state(self), None)):
+        checkpoint.save({"model": Net()}, tmp_path, step=1)
+    checkpoint.resume({"model": (model := Net(1))}, tmp_path)
+    assert_same(model, Net())
+    assert cli.main(["verify", str(tmp_path)]) == 0
 
 
 class FailsToLoad:
