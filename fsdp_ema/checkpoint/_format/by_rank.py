@@ -27,6 +27,11 @@ class ByRank(NamedTuple):
     pipeline_values: Sequence[str] = ()  # each rank had other weights in them
 
 
+def groups_key(rank: int, optimizer_key: str) -> str:
+    """Return where a rank stores a hash of a split optimizer's classes and groups."""
+    return f"{OUTLINES}__groups{rank}__.{optimizer_key}"
+
+
 def own_key(rank: int, key: str) -> str:
     """Return where a rank stores its own value of the flat key `key`."""
     return f"{OUTLINES}__rank{rank}__.{key}"

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._core.torch import dtensor, module_internals
-from . import containers
+from . import configs, containers
 
 KeyPath = tuple[str | int, ...]
 Node = tuple[Any, ...]
@@ -51,7 +51,7 @@ def leaf_keys(node: Node) -> Iterator[str]:
 def _is_cut_up(value: object) -> bool:
     """Whether DCP stores a list item by item."""
     return isinstance(value, list) and any(
-        isinstance(item, Mapping | Tensor) or containers.is_config(item) or _is_cut_up(item)
+        isinstance(item, Mapping | Tensor) or configs.is_config(item) or _is_cut_up(item)
         for item in value
     )
 
@@ -110,7 +110,7 @@ def cut_up(
     among_weights: bool = False,
 ) -> Node:
     """The outline of `value`. `store` gets each leaf, and whether it is in a model's state dict."""
-    given, value = value, containers.as_plain_data(value)
+    given, value = value, configs.as_plain_data(value)
     if isinstance(value, Mapping):
         of_model = holds_weights(value)
         slots = [(k, cut_up(item, (*path, str(k)), store, of_model)) for k, item in value.items()]

@@ -107,6 +107,7 @@ class Capture:
         # The flat keys whose values show divergence, and whether each may be a mask.
         self.may_be_infinite: dict[str, bool] = {}
         self.has_values_by_rank = False
+        self.optimizer_groups: dict[str, int] = {}  # a hash for each key, stored if it is split
         self._claims: dict[str, Claims] = {}
         self._held: dict[str, Held] = {}
         self._loadable: set[int | None] = set()  # the digests of the values that were tried
@@ -195,8 +196,14 @@ class Capture:
         owner = str(path[0])
         node = tree.cut_up(state, path, lambda inner, item, _: self.add(inner, item, role, owner))
         is_flat = all(isinstance(key, str) and child[0] == tree.LEAF for key, child in node[2])
-        # The outline differs if only some ranks have state for this parameter.
-        self._add_outline(path, node, Label(Role.OPTIMIZER_STATE, owner), is_spare=is_flat)
+        # The outline differs if only some ranks have state for this parameter. That is refused for
+        # a DTensor with replicas, since the replica whose turn it is to write may lack it.
+        has_replicas = any(
+            dtensor.is_sharded(value) and layouts.is_held(value) and layouts.replica(value)[1] > 1
+            for value in state.values()
+        )
+        label = Label(Role.OPTIMIZER_STATE, owner, is_sharded=has_replicas)
+        self._add_outline(path, node, label, is_spare=is_flat)
 
     def _add_outline(self, path: KeyPath, node: Node, label: Label, is_spare: bool) -> None:
         key = self._new_key((tree.OUTLINES + tree.flat(path),), label)
@@ -258,6 +265,9 @@ class Capture:
         differing = [piece for piece in self.pieces if piece.key in for_each_rank]
         self.pieces = list(filter(is_ours_to_write, self.pieces))
         self.has_values_by_rank = bool(for_each_rank)
+        for key in self.optimizer_groups.keys() & record.split_optimizers:
+            path = (by_rank.groups_key(ranks.rank, key),)
+            self.add(path, self.optimizer_groups[key], Role.UNCHECKED)
         if ranks.rank:
             self.pieces += map(self._under_own_key, differing)
         elif self.has_values_by_rank:

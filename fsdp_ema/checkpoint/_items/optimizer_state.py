@@ -13,9 +13,10 @@ which rank that is, so each rank gets its own state back, and nothing may change
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
@@ -25,7 +26,7 @@ from ..._core.hooks.optimizers import each_optimizer, parameters_of
 from ..._core.model.scan import Model, Scan, parts_of
 from ..._core.torch import dtensor, layouts
 from ...errors import EMAError
-from .._format import tree
+from .._format import by_rank, tree
 from .._format.contents import StoredSpec
 from .._format.tree import KeyPath
 from . import zero_redundancy
@@ -138,9 +139,10 @@ class OptimizerState(Item, Stateful):
         of any other optimizer may wait for ranks that do not take one.
         """
         parameter, optimizer = member.parameter, member.optimizer
-        if member.state or not parameter.requires_grad or not _is_torchs(optimizer):
+        has_torchs_step = type(optimizer).step.__module__.startswith("torch.optim")
+        if member.state or not parameter.requires_grad or not has_torchs_step:
             return member.state
-        if not dtensor.local(parameter).is_cpu:  # placeholders need no room on a device
+        if _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:  # they need no room there
             on_host = blank_state_on_host(optimizer, member.group, parameter)
             if on_host is not None:
                 return on_host
@@ -234,9 +236,30 @@ class OptimizerState(Item, Stateful):
             if is_sharded and (whole := _whole_tensors(path, member.state)):
                 capture.add((key, "whole", member.name), whole, Role.PLAIN)
         capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
+        capture.optimizer_groups[key] = self._hash_of_groups()
 
     def _kinds(self) -> list[str]:
         return sorted({type(optimizer).__name__ for optimizer in self._optimizers})
+
+    def _hash_of_groups(self) -> int:
+        """Hash what decides the owner of each parameter: the classes, the groups and the order."""
+        names, described = self._names(), []
+        for optimizer in self._optimizers:
+            classes = [optimizer, zero_redundancy.local_optimizer(optimizer)]
+            described.append([type(each).__name__ for each in classes])
+            for group in optimizer.param_groups:
+                described.append([names[id(parameter)] for parameter in group["params"]])
+        return xxhash.xxh3_64_intdigest(repr(described).encode())
+
+    def _require_same_split(self, key: str, plan: LoadPlan) -> None:
+        size, groups_key = plan.by_rank.world_size, by_rank.groups_key(plan.ranks.rank, key)
+        was_on_this_rank = plan.has_own_values and groups_key in plan.reader
+        if not was_on_this_rank or plan.reader.value(groups_key) != self._hash_of_groups():
+            raise EMAError(
+                f"The optimizer {key!r} had different state on the {size} ranks that saved it. It "
+                f"loads only on {size} ranks, into the same class with the same parameter groups. "
+                "Resume that way, or leave it out of the state to start it fresh."
+            )
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check that the stored state fits. For `load` to call."""
@@ -248,8 +271,7 @@ class OptimizerState(Item, Stateful):
         kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
         is_same_kind = not set(kinds).isdisjoint(self._kinds())
         if key in plan.by_rank.split_optimizers:
-            has_new_parameters = any(member.name not in settings for member in members)
-            _require_same_split(key, plan, is_same_kind and not has_new_parameters)
+            self._require_same_split(key, plan)
         self._check_options(members, settings)
         if not is_same_kind:
             plan.differences.append(
@@ -276,22 +298,6 @@ def _whole_tensors(path: KeyPath, state: dict[Any, Any]) -> list[str]:
         if isinstance(value, Tensor) and value.dim() and not dtensor.is_sharded(value):
             keys.append(tree.flat(inner))
     return keys
-
-
-def _require_same_split(key: str, plan: LoadPlan, is_same_optimizer: bool) -> None:
-    """Refuse to load a split optimizer if other ranks may now own its parameters."""
-    size = plan.by_rank.world_size
-
-    def refuse(_: object = None) -> NoReturn:
-        raise EMAError(
-            f"The optimizer {key!r} had other state on each of the {size} ranks that saved it, so "
-            f"it loads only on {size} ranks, and with the class and the parameters that it had. "
-            "Resume so, or leave it out of the state to start it fresh."
-        )
-
-    if not (plan.has_own_values and is_same_optimizer):
-        refuse()
-    plan.watch(f"{key}.settings", refuse)  # for parameters that it no longer has
 
 
 def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.messages import listing
 from ..._core.torch import comparing, dtensor, layouts, module_internals, overwriting
-from .._format import containers, tree
+from .._format import configs, containers, tree
 from .._format.contents import StoredSpec
 from .._format.tree import Node
 from .plan import LoadPlan
@@ -42,20 +42,24 @@ class Restorer:
         if is_taken_by_nested and paths.get(f"{prefix}~") == (f"{prefix}~",):
             prefix += "~"
         if prefix in self._reader:
-            return self._leaf(prefix, None, current, False)
+            return self._node((tree.LEAF, prefix, None), current)
         return self._by_present_keys(prefix, current)
 
     def _is_of_this_stage(self, prefix: str, outline: Node, current: object) -> bool:
         """Each pipeline stage has stored its own outline, and the stages may be others now."""
         if prefix not in self._plan.by_rank.pipeline_values:
             return True
+        if not self._plan.has_own_values:
+            return False
         saved_keys = set(tree.leaf_keys(outline))
         for path, value in tree.stored_values(current, (prefix,)):
             if isinstance(value, Tensor) and tree.flat(path) not in saved_keys:
                 return False
-        return self._plan.has_own_values
+        return True
 
     def _node(self, node: Node, current: object, is_weight: bool = False) -> Deferred:
+        if configs.is_config(current):
+            return self._config(node, current)
         kind, *fields = node
         if kind == tree.LEAF:
             key, placements = fields
@@ -64,6 +68,28 @@ class Restorer:
             twin, slots = fields
             return self._mapping(twin, dict(slots), current)
         return self._list(fields[0], current)
+
+    def _config(self, node: Node, config: object) -> Deferred:
+        plain = self._node(node, configs.as_plain_data(config))
+        in_place = self._may_refill(config)
+
+        def build() -> Any:
+            values = plain()
+            loaded = configs.filled(config, values, in_place)
+            if loaded is not None:
+                return loaded
+            self._note_lost_class()
+            return values
+
+        return build
+
+    def _note_lost_class(self) -> None:
+        difference = (
+            f"A container in {self._prefix} comes back as plain data, since one of its own class "
+            "could not be made or filled."
+        )
+        if difference not in self._plan.differences:
+            self._plan.differences.append(difference)
 
     def _list(self, saved: list[Node], current: Any) -> Deferred:
         is_list = isinstance(current, list)
@@ -74,9 +100,9 @@ class Restorer:
 
     def _mapping(self, twin: Any, saved: dict[Any, Node], current: Any) -> Deferred:
         """`twin` is an empty mapping of the saved type, or None if that could not be stored."""
-        present = dict(containers.as_plain_data(current)) if isinstance(current, Mapping) else {}
+        present = dict(current) if isinstance(current, Mapping) else {}
         of_module = module_internals.is_module_state(current)
-        if present and (of_module or tree.holds_weights(present)):
+        if present and tree.holds_weights(current):
             saved = self._for_this_stage(saved, present, of_module)
         items = {key: self._node(node, present.get(key), of_module) for key, node in saved.items()}
 
@@ -87,16 +113,12 @@ class Restorer:
                 container = current
             elif twin is None:
                 container = tree.empty_twin(current)
-        lost_class = (
-            f"A mapping in {self._prefix} comes back as a dict, since one of its own class could "
-            "not be made or filled."
-        )
 
         def build() -> Any:
             values = {key: item() for key, item in items.items()}
             mapping = containers.filled(container, values, kind)
-            if type(mapping) is not kind and lost_class not in self._plan.differences:
-                self._plan.differences.append(lost_class)
+            if type(mapping) is not kind:
+                self._note_lost_class()
             return mapping
 
         return build

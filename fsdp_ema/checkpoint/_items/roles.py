@@ -8,6 +8,7 @@ from ..._comm import replicas
 from ..._comm.ranks import Ranks
 from ..._core.model.scan import Entry
 from .._format.by_rank import ByRank
+from .._format.tree import OUTLINES
 
 
 class Role(Enum):
@@ -19,7 +20,7 @@ class Role(Enum):
     SHARD_STATE = "an optimizer's, for a sharded parameter: refused if it differs"
     OPTIMIZER_STATE = "each rank's is stored if it differs, and the optimizer counts as split"
     PLAIN = "each rank's is stored if it differs"
-    WEIGHT_OR_BUFFER = "a model's, in a container of the user's: as PLAIN; must hold no NaN"
+    WEIGHT_OR_BUFFER = "a model's, but not known to be which: as PLAIN; must hold no NaN"
 
 
 def role_of(entry: Entry) -> Role:
@@ -61,7 +62,7 @@ def judge(ranks: Ranks, labels: Mapping[str, Label], differing: Mapping[str, int
         if role in (Role.BUFFER, Role.UNCHECKED):
             continue
         if role in (Role.WEIGHT, Role.SHARD_STATE) or any(each.is_sharded for each in of_ranks):
-            refused[key] = differing[key]
+            refused[key.removeprefix(OUTLINES)] = differing[key]
             continue
         for_each_rank.add(key)
         weight_keys = {each.weight_keys for each in of_ranks}

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ..._comm.ranks import Ranks
 from ..._core.average.holder import HasAverage, average_of
-from .._format import containers
+from .._format import configs
 from .average_item import AverageItem
 from .capture import Capture
 from .item import Item
@@ -42,7 +42,7 @@ def items_of(state: object) -> dict[str, Item]:
         )
     items: dict[str, Item] = {}
     for key in sorted(state):
-        group = containers.as_plain_data(state[key]) if isinstance(state[key], Mapping) else {}
+        group = configs.as_plain_data(state[key]) if isinstance(state[key], Mapping) else {}
         if group and all(isinstance(each, HasAverage | Item) for each in group.values()):
             # A dict of averages: each is an item of its own, under the key that DCP would give it.
             members = {f"{key}.{name}": each for name, each in group.items()}

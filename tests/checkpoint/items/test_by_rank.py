@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import SGD, Adam
 
@@ -152,10 +154,10 @@ class SplitMomentum(torch.optim.Optimizer):
                 dist.broadcast(parameter, owner)
 
 
-def zero_redundancy(parameters):
+def zero_redundancy(parameters, kind=Adam):
     first, *others = parameters
     groups = [{"params": [first], "lr": 0.05}, *([{"params": others}] if others else [])]
-    return ZeroRedundancyOptimizer(groups, Adam, lr=0.1)
+    return ZeroRedundancyOptimizer(groups, kind, lr=0.1)
 
 
 SPLIT = {"muon": SplitMomentum, "zero": zero_redundancy}
@@ -198,7 +200,7 @@ def save_split(kind, root):
 def refuse_to_resume(make_optimizer, root):
     _, state = start(make_optimizer, 3, seed=1)
     before = whole(state["model"])
-    with pytest.raises(EMAError, match=r"other state on each of the 2 ranks.*leave it out"):
+    with pytest.raises(EMAError, match=r"different state on the 2 ranks.*leave it out"):
         checkpoint.resume(state, root)
     assert_same(state["model"], before)
     assert checkpoint.resume({"model": state["model"]}, root) == 2
@@ -206,6 +208,14 @@ def refuse_to_resume(make_optimizer, root):
 
 def without_the_first(parameters):
     return SplitMomentum(parameters[1:])
+
+
+def in_reverse(parameters):
+    return zero_redundancy(parameters[::-1])
+
+
+def around_another_class(parameters):
+    return zero_redundancy(parameters, torch.optim.AdamW)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +226,8 @@ def without_the_first(parameters):
         ("muon", 2, without_the_first),
         ("zero", 3, zero_redundancy),
         ("zero", 2, Adam),
+        ("zero", 2, in_reverse),
+        ("zero", 2, around_another_class),
     ],
 )
 def test_a_split_optimizer_is_refused_where_other_ranks_may_own_its_state(
@@ -238,6 +250,18 @@ def test_the_whole_state_that_one_rank_has_of_a_sharded_parameter_stays_whole(tm
     (saved, state), (loaded, into) = state_with(True), state_with(False)
     checkpoint.load(into, checkpoint.save(state, tmp_path, step=0))
     assert spelled_out(loaded.state_dict()) == spelled_out(saved.state_dict())
+
+
+@on_shared_ranks(2)
+def test_a_dtensor_that_only_one_replica_has_is_refused_at_the_save(tmp_path):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    optimizer = SplitMomentum((model := fully_shard(nn.Linear(2, 2), mesh=mesh)).parameters())
+    if rank():
+        optimizer.state[model.weight]["momentum"] = torch.ones_like(model.weight)
+    with pytest.raises(EMAError, match=r"one name: optimizer\.state\.weight"):
+        checkpoint.save(
+            {"optimizer": checkpoint.OptimizerState(model, optimizer)}, tmp_path, step=0
+        )
 
 
 @on_shared_ranks(2)

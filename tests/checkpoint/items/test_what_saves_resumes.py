@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.fx.immutable_collections import immutable_dict
 
@@ -45,23 +45,38 @@ def test_a_hydra_config_resumes(kind, tmp_path):
         return {"config": config(lr, kind), "held": held, "listed": listed}
 
     loaded = state(0.1)
-    own = loaded["config"]
+    own, inner = loaded["config"], loaded["config"].optim
     with no_warnings():
         checkpoint.save(state(0.5), tmp_path, step=1)
         assert checkpoint.resume(loaded, tmp_path) == 1
     expected = OmegaConf.to_container(config(0.5, kind), resolve=True)
     for found in (loaded["config"], loaded["held"].value):
         assert isinstance(found, DictConfig) and OmegaConf.to_container(found) == expected
-    assert (loaded["config"] is own) == (kind != "read-only")
-    assert loaded["listed"] == [[{"a": 1}]]
+    assert loaded["config"] is own and inner.betas[0] == 0.5
+    assert bool(OmegaConf.is_readonly(own)) == (kind == "read-only")
+    assert isinstance(loaded["listed"][0], ListConfig) and loaded["listed"] == [[{"a": 1}]]
 
 
-def test_a_config_with_other_keys_or_an_unresolved_value_resumes(tmp_path):
-    saved = OmegaConf.create({"folder": "${hydra:run.dir}"})
+@pytest.mark.parametrize("kind", ["struct", "typed"])
+def test_a_config_with_other_keys_or_an_unresolved_value_resumes(kind, tmp_path):
+    saved, own = OmegaConf.create({"folder": "${hydra:run.dir}"}), config(0.1, kind)
     with no_warnings():
         checkpoint.save({"config": saved}, tmp_path, step=1)
-        checkpoint.resume(state := {"config": config(0.1, "struct")}, tmp_path)
-    assert OmegaConf.to_container(state["config"]) == {"folder": "${hydra:run.dir}"}
+        checkpoint.resume({"config": own}, tmp_path)
+    assert OmegaConf.to_container(own) == {"folder": "${hydra:run.dir}"}
+
+
+def test_a_config_keeps_an_escaped_text_and_stays_whole_if_it_refuses_a_value(tmp_path):
+    state = {"config": OmegaConf.create({"prompt": r"Hello \${name}"})}
+    checkpoint.load(state, checkpoint.save(state, tmp_path, step=1))
+    assert state["config"].prompt == "Hello ${name}"
+
+    own, saved = config(0.1, "typed"), {"twice": 4.0, "lr": "high"}
+    with pytest.warns(EMAWarning, match="in config comes back as plain data"):
+        checkpoint.load(
+            state := {"config": own}, checkpoint.save({"config": saved}, tmp_path, step=2)
+        )
+    assert state == {"config": saved} and own == config(0.1, "typed")
 
 
 @pytest.mark.parametrize("frozen", [MappingProxyType, immutable_dict])
@@ -90,7 +105,7 @@ class Settings(Mapping):
 @pytest.mark.parametrize("present", [None, Settings(size=0)])
 def test_a_mapping_whose_class_cannot_be_made_comes_back_as_a_dict_and_says_so(present, tmp_path):
     checkpoint.save({"settings": Settings(size=3)}, tmp_path, step=1)
-    with pytest.warns(EMAWarning, match="in settings comes back as a dict"):
+    with pytest.warns(EMAWarning, match="in settings comes back as plain data"):
         checkpoint.resume(state := {"settings": present}, tmp_path)
     assert state == {"settings": {"size": 3}}
 
