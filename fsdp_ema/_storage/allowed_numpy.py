@@ -46,10 +46,6 @@ def add_numpy_values(table: Table) -> None:
     _add_generators(table)
 
 
-class _PlainArray:
-    """Stands for the class `ndarray`, whose constructor would take any bytes for addresses."""
-
-
 def _add_arrays(table: Table) -> None:
     # The last argument asks for a copy. Without one, the state would change NumPy's own dtype.
     dtype_call = tuple_of(matching(r"[biufcmMSUOV]\d{1,10}"), equal_to(False, 0), equal_to(True, 1))
@@ -57,7 +53,7 @@ def _add_arrays(table: Table) -> None:
         call=dtype_call, state=_DTYPE_STATE, refused_class=_refused_dtype, set_state=_set_dtype
     )
     table.add(np.dtype, dtype_rule)
-    table.add(_PlainArray, Rule(), "numpy.ndarray")
+    table.add(np.ndarray, Rule())  # it is never called: it would take any bytes for addresses
 
     modules = ("numpy.core.multiarray", "numpy._core.multiarray")
     array_call = tuple_of(_is_array_class, tuple_of(equal_to(0)), equal_to(b"b"))
@@ -89,7 +85,7 @@ def _array_from_buffer(
 
 
 def _refused_dtype(code: str, *_: object) -> str | None:
-    """Objects are stored as addresses, and records can hold objects. The user must allow both."""
+    """Objects are stored as addresses, and records can hold objects. The user must allow either."""
     added = torch_internals.added_globals()
     if code.startswith("O") and "numpy.dtype" not in added:
         name = "numpy.dtypes.ObjectDType"
@@ -121,12 +117,12 @@ def _set_dtype(dtype: Any, state: tuple) -> None:
 
 
 def _is_array_class(kind: object) -> bool:
-    return kind is _PlainArray or (isinstance(kind, type) and issubclass(kind, np.ndarray))
+    return isinstance(kind, type) and issubclass(kind, np.ndarray)
 
 
 def _empty_array(kind: Any, *_: object) -> np.ndarray:
     """An array is pickled as an empty one, which its state then fills."""
-    return np.ndarray.__new__(np.ndarray if kind is _PlainArray else kind, (0,), np.int8)
+    return np.ndarray.__new__(kind, (0,), np.int8)
 
 
 def _is_array_state(state: Any) -> bool:

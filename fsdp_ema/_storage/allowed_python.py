@@ -22,6 +22,7 @@ from .pickle_rules import (
     DICT,
     FLOAT,
     INT,
+    INTEGER,
     NO_ARGUMENTS,
     NONE,
     STR,
@@ -62,7 +63,7 @@ def _add_numbers_and_texts(table: Table) -> None:
     # A Decimal keeps its exponent as a number. A Fraction would write out the power of ten.
     table.add(decimal.Decimal, Rule(call=tuple_of(STR)))
     ratio = matching(r"-?\d{1,4300}(/\d{1,4300})?")
-    table.add(fractions.Fraction, Rule(call=either(tuple_of(INT, INT), tuple_of(ratio))))
+    table.add(fractions.Fraction, Rule(call=either(tuple_of(INTEGER, INTEGER), tuple_of(ratio))))
 
 
 def _pay_for_members(budget: Budget, members: object = ()) -> None:
@@ -116,7 +117,7 @@ def _add_objects(table: Table) -> None:
     random_state = tuple_of(equal_to(3), TUPLE, either(NONE, FLOAT))
     table.add(random.Random, Rule(call=NO_ARGUMENTS, state=random_state))
     uuid_state = attributes_of(
-        uuid.UUID, int=lambda number: INT(number) and 0 <= number < 1 << 128, is_safe=INT
+        uuid.UUID, int=lambda number: INTEGER(number) and 0 <= number < 1 << 128, is_safe=INT
     )
     table.add(uuid.UUID, Rule(new=NO_ARGUMENTS, state=uuid_state))
 

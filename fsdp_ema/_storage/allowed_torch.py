@@ -22,6 +22,7 @@ from .pickle_rules import (
     DICT,
     FLOAT,
     INT,
+    INTEGER,
     NO_ARGUMENTS,
     NONE,
     STR,
@@ -41,7 +42,7 @@ from .pickle_rules import (
     tuple_of,
 )
 
-SIZE_RULE = Rule(call=tuple_of(each(INT, tuple, list)))
+SIZE_RULE = Rule(call=tuple_of(each(INTEGER, tuple, list)))
 _SHAPE = each(count, tuple, torch.Size)
 _LAYOUT, _DEVICE = exactly(torch.layout), exactly(torch.device)
 _VIEW = (count, _SHAPE, _SHAPE)  # the offset, the sizes and the strides
@@ -267,7 +268,7 @@ def rule_for_added(value: Any) -> Rule:
     """
     call: Form = TUPLE
     new: Form = TUPLE if isinstance(value, type) else nothing
-    if isinstance(value, type) and value.__module__.startswith("torch"):
+    if isinstance(value, type) and value.__module__.partition(".")[0] in ("torch", "torchao"):
         if not _has_own_reduce(value):
             call = nothing
         if _is_tensor_class(value) and not _has_own_reduce(value):

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from inspect import isroutine
 from typing import Any
 
+import numpy as np
+
 from ..errors import EMAError
 
 Form = Callable[[Any], bool]
@@ -141,7 +143,9 @@ def attributes_of(kind: type, **fields: Form) -> Form:
         if type(state) is not dict:
             return False
         for name, value in state.items():
-            if type(name) is not str:
+            if is_ignored(name):  # such as a member of a text enum that is not allowed
+                continue
+            if not isinstance(name, str):
                 return False
             if name in fields:
                 if not fields[name](value):
@@ -161,4 +165,6 @@ def _is_method(kind: type, name: str) -> bool:
 
 NONE, BOOL, INT, FLOAT = exactly(type(None)), exactly(bool), exactly(int), exactly(float)
 STR, BYTES, TUPLE, DICT = exactly(str), exactly(bytes), exactly(tuple), exactly(dict)
+# A value that was computed from NumPy's integers may keep them.
+INTEGER = either(INT, instance_of(np.integer))
 NO_ARGUMENTS = tuple_of()

@@ -61,7 +61,7 @@ class _ArchiveUnpickler(CheckedUnpickler):
 
     @cached_property
     def _added(self) -> dict[str, object]:
-        return torch_internals.added_globals()
+        return dict(torch_internals.added_globals())
 
     def find_class(self, module: str, name: str) -> object:
         return super().find_class(*_python_3_name(_present_module(module, name), name))
@@ -76,6 +76,13 @@ class _ArchiveUnpickler(CheckedUnpickler):
         if key not in self._rules and any(function is added for added in self._added.values()):
             self._rules[key] = allowed_torch.rule_for_added(function)
         return self._rules.get(key)
+
+    def call(self, function: Any, arguments: Any) -> object:
+        value = super().call(function, arguments)
+        if function is getattr and callable(value):
+            # Only the user can have allowed `getattr`, through which pickle finds a class's method.
+            self._added[f"method {id(value)}"] = value
+        return value
 
     def stored_value(self, identifier: object) -> object:
         key, nbytes = allowed_torch.claimed_storage(identifier)

@@ -6,6 +6,7 @@ import decimal
 import os
 import pickle
 import random
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,13 @@ def test_torchs_allow_list_is_honoured(tmp_path):
     assert isinstance(state["value"], Config)
 
 
+def test_a_value_loads_once_the_names_in_the_warning_are_allowed(tmp_path):
+    masked = np.ma.masked_array([1, 2], [True, False])
+    with torch.serialization.safe_globals([type(masked), masked.__reduce__()[0]]), no_warnings():
+        checkpoint.load(state := {"a": None}, checkpoint.save({"a": masked}, tmp_path, step=1))
+    assert state["a"].tolist() == [None, 2]
+
+
 def test_plain_values_and_random_states_load_with_no_argument(tmp_path):
     values = {
         "python": random.Random(1).getstate(),
@@ -59,6 +67,7 @@ def test_plain_values_and_random_states_load_with_no_argument(tmp_path):
         "recent": collections.deque([1, 2], maxlen=5),
         "lists": collections.defaultdict(list, a=[1]),
         "others": (Path("a"), datetime.date(2000, 1, 1), decimal.Decimal(1), range(3), {b"", 1j}),
+        "from_numpy": (torch.Size(np.arange(2)), np.ndarray, Namespace(**{np.str_("a"): 1})),
         "schedule": schedules.Shifted(schedules.Power(0.1), 2),
     }
     with no_warnings():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._core.torch import dtensor, tensors
 from ..._storage.unpickler import UnsafeClass
+from ...errors import EMAError
 from . import archives, tree
 from .archives import Trust
 from .filling import Filling
@@ -52,6 +53,12 @@ class Reader(PieceReader):
             return archives.load_value(memoryview(data), self._trust)
         except UnsafeClass as error:
             raise self._refusal(key, error) from None
+        except ValueError as error:
+            advice = " If you trust the checkpoint, load it with weights_only=False."
+            raise EMAError(
+                f"{key} in {self.path} cannot be read: {error}."
+                + (advice if self._trust is Trust.WEIGHTS_ONLY else "")
+            ) from error
 
     def subtree(self, prefix: str) -> Any:
         """Whatever was saved at `prefix`, with its tensors whole."""
