@@ -212,3 +212,21 @@ def test_a_wrapper_with_its_inner_models_config_is_told_that_the_keys_differ(tmp
     wrapper = nn.ModuleDict({"policy": llama()})
     wrapper.config = wrapper.policy.config
     assert "LlamaForCausalLM at 'policy'" in export_both_ways(wrapper, tmp_path, capsys)[1]
+
+
+def test_a_warning_names_the_arguments_that_the_hubs_mixin_would_not_get_back(tmp_path, capsys):
+    @dataclass
+    class Config:
+        norm: Norm = Norm.RMS
+
+    class WithFunction(nn.Linear, PyTorchModelHubMixin):
+        def __init__(self, width, activation, **options):
+            super().__init__(width, width)
+
+    class WithEnum(nn.Linear, PyTorchModelHubMixin):
+        def __init__(self, config):
+            super().__init__(2, 2)
+
+    for lost, model in (("activation", WithFunction(2, torch.tanh)), ("norm", WithEnum(Config()))):
+        _, warning = export_both_ways(model, tmp_path / lost, capsys)
+        assert f"cannot hold {lost} as the model has" in warning

@@ -69,6 +69,19 @@ def _json_object(record: Any, prefix: str, omitted: list[str]) -> dict[object, o
     return written
 
 
+def written_as_text(record: Any) -> list[str]:
+    """Return the fields of a config whose values become text, and so are read back as text."""
+    if not _is_record(record):
+        return []
+    if not isinstance(record, Mapping):
+        record = {field.name: getattr(record, field.name) for field in fields(record)}
+    return [
+        str(key)
+        for key, value in record.items()
+        if isinstance(value, _WRITTEN_AS_TEXT) and not _is_json_scalar(value)
+    ]
+
+
 def _add_record(folder: ModelFolder, config: object) -> None:
     omitted: list[str] = []
     folder.files["config.json"] = json.dumps(_json_object(config, "", omitted), indent=2) + "\n"

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..._base.messages import listing
 from ..source import Spec
 from . import configs
 from .conversion import renaming
@@ -20,7 +21,8 @@ def describe(model: Any, specs: Mapping[str, Spec] | None) -> ModelFolder:
     folder = ModelFolder(can_shard=False)  # its `from_pretrained` reads no index
     if specs is not None:
         _keep_one_name_of_each_tie(folder, specs)
-    configs.add_config(folder, _config(model))
+    configs.add_config(folder, config := _config(model))
+    _warn_of_lost_arguments(folder, model, config)
     # A subclass's own card may be validated online. The model opens without one.
     if defined_by(model, "generate_model_card") == "huggingface_hub.ModelHubMixin":
         card = model.generate_model_card()
@@ -40,6 +42,22 @@ def _config(model: Any) -> object:
     if arguments is None and (saves_itself or takes_config):
         return own_config
     return arguments
+
+
+def _warn_of_lost_arguments(folder: ModelFolder, model: Any, config: Any) -> None:
+    """`from_pretrained` hands the values of config.json to the constructor as they are."""
+    lost = configs.written_as_text(config)
+    is_arguments = config is getattr(model, "_hub_mixin_config", None)
+    if is_arguments and isinstance(config, dict):
+        for name, parameter in list(model._hub_mixin_init_parameters.items())[1:]:  # noqa: SLF001
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_named and name not in config and name != "config":
+                lost.append(name)
+    if lost:
+        folder.add_warning(
+            f"config.json cannot hold {listing(lost, most=20)} as the model has them. Pass them "
+            "to from_pretrained(), or the model may differ from the exported one."
+        )
 
 
 def _keep_one_name_of_each_tie(folder: ModelFolder, specs: Mapping[str, Spec]) -> None:
