@@ -4,6 +4,11 @@ A *key* says where weights are: a dotted prefix, "." for the top level, or a pat
 `ema.state.*.value`, whose star stands for the names of the model.
 """
 
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
 from .._base.messages import listing
 from .._core.model.scan import is_extra_state
 from .._core.torch.module_internals import without_wrappers
@@ -11,6 +16,8 @@ from ..checkpoint._format import tree
 from ..errors import EMAError
 from . import marks
 from .stored import Stored, ValuesReader
+
+T = TypeVar("T")
 
 TOP = "."
 # Lightning's WeightAveraging, and our callback, move the live weights out of "state_dict".
@@ -32,6 +39,21 @@ def is_at_or_under(key: str, outer: str) -> bool:
     return f"{key}.".startswith(f"{outer}.")
 
 
+def remembered(function: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function of stored weights for as long as they are open. Do not change its result."""
+    results: WeakKeyDictionary[Stored, dict[tuple[str, ...], T]] = WeakKeyDictionary()
+
+    @wraps(function)
+    def look_up(reader: Stored, *keys: str) -> T:
+        known = results.setdefault(reader, {})
+        if keys not in known:
+            known[keys] = function(reader, *keys)
+        return known[keys]
+
+    return look_up
+
+
+@remembered
 def averages(reader: Stored) -> list[str]:
     """The keys of all our averages."""
     found = []
@@ -54,6 +76,7 @@ def has_nested_tensors(reader: Stored) -> bool:
     return False
 
 
+@remembered
 def names_at(reader: Stored, key: str) -> dict[str, str]:
     """The values of the state dict at `key`: the flat key or prefix of each name."""
     before, star, after = key.partition("*")
@@ -83,6 +106,7 @@ def names_at(reader: Stored, key: str) -> dict[str, str]:
     return found
 
 
+@remembered
 def models(reader: Stored) -> list[str]:
     """The keys of all that looks like a model's state dict, but for our averages."""
     ours = tuple(inside(key, "") for key in averages(reader))

@@ -25,6 +25,7 @@ class StoredAverage(NamedTuple):
     keys: dict[str, str]  # the flat key of each name
     described: dict[str, TensorInfo]  # by all names
     meta: Meta | None
+    model_key: str | None = None  # where the search has already found its model
 
 
 def _meta(reader: Stored, key: str) -> Meta:
@@ -38,9 +39,9 @@ def average(reader: Stored, key: str) -> StoredAverage:
         # Plain dcp.save keeps the 'meta' of one pipeline stage only.
         described = {name: TensorInfo([name], dtype=None, buffer=False) for name in keys}
         return StoredAverage(key, keys, described | meta.by_name(), meta)
-    copy = without_a_model.foreign_average_at(reader, key)
+    copy, model_key = without_a_model.foreign_average_at(reader, key)
     described = {name: TensorInfo([name], dtype=None, buffer=True) for name in copy.keys}
-    return StoredAverage(copy.key, copy.keys, described, None)
+    return StoredAverage(copy.key, copy.keys, described, None, model_key)
 
 
 def stored_position(reader: Stored, key: str) -> Position | None:
@@ -54,11 +55,20 @@ def stored_value(reader: Stored, key: str, source: str) -> LazyValue:
     return LazyValue(Spec(source, *(reader.spec(key) or ())), partial(reader.subtree, key))
 
 
+def _all_tensors_below(reader: ValuesReader, key: str) -> dict[str, str]:
+    """Take nested dicts in a file, such as those of a GAN's two networks, for one model."""
+    start = inside(key, "")
+    below = [flat for flat in reader.keys if flat.startswith(start)]
+    return {f.removeprefix(start): f for f in below if reader.spec(f) or f in reader.unreadable}
+
+
 def model(reader: Stored, key: str) -> Values:
     """The weights at `key`. The `source` of each is its name in the model, where that is known."""
     sources = reader.models.sources.get(key, {})
-    values = {}
-    for name, flat in names_at(reader, key).items():
+    values, names = {}, names_at(reader, key)
+    if isinstance(reader, ValuesReader) and not any(map(reader.spec, names.values())):
+        names = _all_tensors_below(reader, key)
+    for name, flat in names.items():
         if isinstance(reader, ValuesReader):
             reader.require_readable(flat)
         values[name] = stored_value(reader, flat, sources.get(name) or name)
@@ -82,6 +92,8 @@ def refuse_computed(sources: Mapping[str, str | None]) -> dict[str, str]:
 
 def own_model_key(reader: Stored, found: StoredAverage, is_needed: bool) -> str | None:
     """Return the key of the model that has what an average lacks, if the checkpoint has it."""
+    if found.model_key:
+        return found.model_key
     shapes = {
         tuple(info.names): spec.shape
         for name, info in found.described.items()
@@ -101,7 +113,7 @@ def averaged_model(
     reader: Stored, found: StoredAverage, model_key: str | None, tracked_only: bool
 ) -> tuple[Values, str | None]:
     """What `export` gave for an average, and the key of the model that had the rest."""
-    key, keys, described, meta = found
+    key, keys, described, meta, _ = found
     if meta:
         step, updates = (int(reader.value(inside(key, n))) for n in ("step", "num_updates"))
         counters = meta.counters(step, updates)

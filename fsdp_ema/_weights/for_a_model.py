@@ -6,6 +6,8 @@ With the model at hand, the search can also take a list of tensors, and weights 
 from collections.abc import Collection, Sequence
 from itertools import product
 
+from torch.nn.parameter import is_lazy
+
 from .._base.messages import listing
 from .._core.model.scan import Entry, Scan
 from ..errors import EMAError
@@ -18,10 +20,18 @@ from .search import Copy, Search
 _PASS_ONE = "Pass only the entries of the one that is meant."
 
 
+def _at(key: str) -> str:
+    return "" if key == TOP else f" at {key!r}"
+
+
 def _several_prefixes(patterns: Collection[Pattern]) -> EMAError:
     return EMAError(
         f"The weights hold this model under several prefixes ({listing(patterns, 20)}). {_PASS_ONE}"
     )
+
+
+def _shape_of(entry: Entry) -> tuple[int, ...]:
+    return () if is_lazy(entry.tensor) else tuple(entry.tensor.shape)
 
 
 def _most_literal(patterns: list[Pattern]) -> list[Pattern]:
@@ -40,6 +50,7 @@ class ModelSearch:
         self, search: Search, scan: Scan, tracked: Sequence[Entry], is_pipeline: bool
     ) -> None:
         self._search, self._scan, self._is_pipeline = search, scan, is_pipeline
+        self._shapes = {name: _shape_of(entry) for name, entry in scan.by_name.items()}
         self._needed = [entry for entry in tracked if not entry.is_buffer] or tracked
         if trainer := search.exchanging_trainer():
             raise EMAError(
@@ -59,7 +70,7 @@ class ModelSearch:
         """Return the marked average, or else unmarked weights if they are all that was given."""
         if self._has_exactly_the_models_names():
             return self._search.copy(Pattern(""), self._scan.by_name)
-        if copy := self._marked_average():
+        if copy := self._marked_average(self._marked_copies()):
             return copy
         if not self._unmarked:
             raise self._lacks(self._nearest_miss())
@@ -68,12 +79,13 @@ class ModelSearch:
 
     def only_marked_average(self) -> Copy | None:
         """Return the marked average, if there is one. One of only a part is refused."""
-        if copy := self._marked_average():
+        copies = [c for c in self._marked_copies() if self._search.resembles(c, self._shapes)]
+        if copy := self._marked_average(copies):
             return copy
         needed = {name for entry in self._needed for name in entry.names}
-        for copy in self._search.averages_of_part(list(self._scan.by_name)):
+        for copy in self._search.averages_of_part(self._shapes):
             if not needed.isdisjoint(copy.keys):
-                raise self._lacks(copy.keys)
+                raise self._lacks(copy.keys, copy.key)
         return None
 
     def _has_exactly_the_models_names(self) -> bool:
@@ -84,7 +96,7 @@ class ModelSearch:
             return False
         return not self._needed or given <= {*self._scan.by_name, *self._scan.state_dict()}
 
-    def _marked_average(self) -> Copy | None:
+    def _marked_copies(self) -> list[Copy]:
         search, marked = self._search, self._marked
         # If the model itself has the marked keys, they may be a teacher inside it, and no average.
         if marked and self._unmarked and marked[0].dots:
@@ -92,9 +104,13 @@ class ModelSearch:
             if first_key in self._scan.by_name:
                 raise _several_prefixes([*marked, *self._unmarked])
         copies = [search.copy(pattern, self._scan.by_name) for pattern in marked]
-        copies += filter(None, map(self._by_position, search.marked_lists))
+        return [*copies, *filter(None, map(self._by_position, search.marked_lists))]
+
+    def _marked_average(self, copies: list[Copy]) -> Copy | None:
         if copies:
-            return self._without_extra(search.choose(copies, _PASS_ONE))
+            # One in other shapes stays if it is all there is, so that the load can name a shape.
+            alike = [copy for copy in copies if self._search.resembles(copy, self._shapes)]
+            return self._without_extra(self._search.choose(alike or copies, _PASS_ONE))
         self._refuse_unfit_lists()
         return None
 
@@ -112,16 +128,16 @@ class ModelSearch:
         return None
 
     def _refuse_unfit_lists(self) -> None:
-        """A list with no tensor of a parameter's shape is something else, such as losses."""
+        """A list with none of the model's matrices is something else, such as losses."""
         everything, trainable = self._parameters()
-        shapes = {tuple(entry.tensor.shape) for entry in everything} - {()}
+        shapes = {shape for shape in self._shapes.values() if len(shape) > 1}
         for key, flats in self._search.marked_lists.items():
             if key == TOP or not shapes.isdisjoint(map(self._search.shape, flats)):
                 raise EMAError(
-                    f"The list of {len(flats)} tensors fits neither the model's {len(everything)} "
-                    f"parameters nor its {len(trainable)} trainable ones, in count and shapes. "
-                    "Freeze the layers that were frozen when it was saved, or pass a mapping from "
-                    "name to tensor."
+                    f"The list of {len(flats)} tensors{_at(key)} fits neither the model's "
+                    f"{len(everything)} parameters nor its {len(trainable)} trainable ones, in "
+                    "count and shapes. Freeze the layers that were frozen when it was saved, or "
+                    "pass a mapping from name to tensor."
                 )
 
     def _without_extra(self, copy: Copy) -> Copy:
@@ -136,13 +152,13 @@ class ModelSearch:
                 "average, or take those entries out."
             )
         if any(copy.keys.keys().isdisjoint(entry.names) for entry in self._needed):
-            raise self._lacks(copy.keys)
+            raise self._lacks(copy.keys, copy.key)
         return copy
 
-    def _lacks(self, given: Collection[str]) -> EMAError:
+    def _lacks(self, given: Collection[str], key: str = TOP) -> EMAError:
         missing = [entry.name for entry in self._needed if set(entry.names).isdisjoint(given)]
         return EMAError(
-            f"The weights lack {listing(missing)}, which this EMA tracks; they have "
+            f"The weights{_at(key)} lack {listing(missing)}, which this EMA tracks; they have "
             f"{listing(given)}. Pass this model's average, or leave those out with exclude=."
         )
 

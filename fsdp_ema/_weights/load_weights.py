@@ -16,10 +16,10 @@ from .._core.average.loading import FoundWeights
 from .._core.average.step_rule import Position
 from .._core.model.scan import Entry, Scan
 from ..checkpoint._format.reader import Reader
-from ..errors import Damaged, EMAError
+from ..errors import Damaged, EMAError, warn
 from . import checkpoint_keys, checkpoint_weights, opening, trainer_folders
 from .for_a_model import ModelSearch
-from .search import Copy, Search
+from .search import Copy, Search, is_at_a_usual_key
 from .stored import Stored
 
 
@@ -48,7 +48,14 @@ def _open(weights: object) -> Stored:
     if isinstance(weights, str | os.PathLike | Url):
         path = arguments.path("weights", weights)
         with _reading(path):
-            return opening.open_located(opening.locate(path))
+            located = opening.locate(path)
+            is_a_trainers_choice = located != path and trainer_folders.is_checkpoint(located)
+            if is_a_trainers_choice and not trainer_folders.model_is_the_average(located):
+                raise EMAError(
+                    f"{located}, the last checkpoint in that folder, has no average. To take its "
+                    "live weights all the same, give that checkpoint's own path."
+                )
+            return opening.open_located(located)
     if isinstance(weights, Sequence) and all(isinstance(each, Tensor) for each in weights):
         weights = list(weights)
     elif not isinstance(weights, Mapping):
@@ -129,7 +136,19 @@ def plan_load_if_marked(
 ) -> Callable[[], None] | None:
     """As `plan_load`, for a trainer's checkpoint. Returns None if it has no average."""
     stored = opening.open_state(state, "the checkpoint")
+
+    def choose(search: ModelSearch) -> Copy | None:
+        copy = search.only_marked_average()
+        if copy and not is_at_a_usual_key(copy):
+            warn(f"The checkpoint's entry {copy.key!r} is taken for the average, by its name.")
+        return copy
+
     try:
-        return _plan(average, stored, step, ModelSearch.only_marked_average)
+        return _plan(average, stored, step, choose)
     except _NoAverage:
         return None
+    except EMAError as error:
+        raise EMAError(
+            f"The checkpoint has another library's average, which cannot be used. {error} To do "
+            "without it, take it out of the checkpoint."
+        ) from error

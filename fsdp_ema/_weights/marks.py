@@ -9,17 +9,39 @@ _AVERAGE = re.compile(
 )
 # What the libraries call the training weights that they keep inside an average's state.
 _LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
+# These are no average by themselves, but "student_ema" and "best_ema" are.
+_OTHER_WEIGHTS = re.compile(r"student|best|original")
+_GRADIENTS = re.compile(r"(?<![a-z])grad(s|ients?)?(?![a-z])")
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
 WEIGHTS_ARE_EXCHANGED = "ema_weights_active"  # a flag of Composer's
 
 
+def _in_lower_case(text: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
+
+
+def mentions_an_average(text: str) -> bool:
+    return bool(_AVERAGE.search(_in_lower_case(text)))
+
+
 def is_marked(text: str) -> bool:
-    """Whether a key says that it holds an average of weights."""
-    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
-    # "ema.student" is the live network inside an average's state; "student_ema" is its average.
-    if any("student" in word and not _AVERAGE.search(word) for word in text.split(".")):
+    """Whether a key says that it holds an average of weights.
+
+    The innermost part that says anything decides: "ema.student" is the live network inside an
+    average's state, and "OnlineEMA.shadow" is the average in the state of a callback.
+    """
+    # Lightning's key for a callback may end in its settings, as in "EMA{'decay': 0.9}".
+    text = _in_lower_case(re.sub(r"\{.*\}", "", text))
+    if is_optimizer_state(text):
         return False
-    return bool(_AVERAGE.search(text)) and not _LIVE.search(text) and not is_optimizer_state(text)
+    for part in reversed(text.split(".")):
+        if _LIVE.search(part):
+            return False
+        if _AVERAGE.search(part):
+            return not _GRADIENTS.search(part)
+        if _OTHER_WEIGHTS.search(part) or _GRADIENTS.search(part):
+            return False
+    return False
 
 
 def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
@@ -32,7 +54,7 @@ def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
 
 def may_matter(key: str) -> bool:
     """Whether a tensor's key may bear on which copy `marks_among` takes for an average."""
-    return is_marked(key) or "student" in key.lower() or "teacher" in key.lower()
+    return mentions_an_average(key) or "student" in key.lower() or "teacher" in key.lower()
 
 
 def may_be_exchanged(keys: Collection[str]) -> str | None:

@@ -116,5 +116,5 @@ def _open_pickle(file: Location) -> ValuesReader:
 
 def _is_unreadable(value: object) -> bool:
     if isinstance(value, Tensor):
-        return value.layout != torch.strided or value.is_meta
+        return value.layout != torch.strided or value.is_meta or value.is_nested
     return isinstance(value, Ignored)  # it may have been a config, or a tensor of a subclass

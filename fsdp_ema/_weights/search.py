@@ -1,13 +1,16 @@
 """The one search for the average among stored weights.
 
-No library's layout is listed here. `key_patterns` finds each copy of a model, and `marks` tells
-from a copy's keys whether it is an average. `load_weights` and Lightning search with the names of
-the user's model. The command has none, and takes the names of the stored live weights.
+`key_patterns` finds each copy of a model, and `marks` tells from a copy's keys whether it is an
+average. `load_weights` and Lightning search with the names of the user's model. The command has no
+model, and takes the names of the stored live weights.
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+from torch import Tensor
 
 from .._base.messages import listing
 from .._core.torch import comparing, dtensor
@@ -22,6 +25,8 @@ from .stored import Stored
 # Where the loop of the manual, and our trainers, put an average.
 _USUAL_KEY = re.compile(r"ema|(state_dict\.)?fsdp_ema(_\d+)?")
 
+Shapes = Mapping[str, tuple[int, ...]]  # of a model's tensors, by name
+
 
 class Copy(NamedTuple):
     """One stored set of a model's weights, which may be only some of them."""
@@ -29,7 +34,13 @@ class Copy(NamedTuple):
     key: str  # as `--key` takes it
     keys: dict[str, str]  # the flat key of each of the model's names
     extra: Sequence[str] = ()  # its tensors for which the model has no name
-    looks_like_a_module: bool = False  # its keys have its own name in place of a submodule's
+    outer: str = ""  # for the copy of a submodule, the start that all its names have in the model
+    has_dots: bool = True
+
+
+def is_at_a_usual_key(copy: Copy) -> bool:
+    """Tell whether `copy` is where most trainers, or older Lightning callbacks, put an average."""
+    return is_at_or_under(copy.key, "ema") or "ema_shadow_params" in copy.key
 
 
 class Search:
@@ -56,6 +67,15 @@ class Search:
             if key == TOP or marks.is_marked(key)
         }
 
+    @cached_property
+    def _counts_of_averaged(self) -> list[str]:
+        keys = self.stored.under("callbacks").values()
+        return [key for key in keys if key.endswith(".n_averaged") and not self.shape(key)]
+
+    @cached_property
+    def _keys_that_may_matter(self) -> set[str]:
+        return set(filter(marks.may_matter, self.tensors))
+
     def shape(self, flat: str) -> tuple[int, ...]:
         spec = self.stored.spec(flat)
         return spec.shape if spec else ()
@@ -76,14 +96,19 @@ class Search:
         """Return those of the copies with these `patterns` that are averages."""
         is_marked = marks.marks_among(list(map(str, patterns)))
         # An average of ours also stores some live tensors of its target.
-        lagging = tuple(inside(key, "target.") for key in self._ours)
+        others = [inside(key, "target.") for key in self._ours]
+        # Until it first averages, Lightning's SWA callback stores the initial weights.
+        for key in self._counts_of_averaged:
+            count = self.stored.value(key)
+            if isinstance(count, int | Tensor) and not count:
+                others.append(key.removesuffix("n_averaged"))
 
         def is_average(pattern: Pattern) -> bool:
             if self._own_average_around(pattern):
                 return True
             if self._state_dict_is_averaged and pattern.before.startswith(f"{STATE_DICT}."):
                 return checkpoint_keys.LIGHTNINGS_LIVE not in pattern.before
-            return is_marked(str(pattern)) and not pattern.before.startswith(lagging)
+            return is_marked(str(pattern)) and not pattern.before.startswith(tuple(others))
 
         return list(filter(is_average, patterns))
 
@@ -100,20 +125,24 @@ class Search:
         own = self._own_average_around(pattern)
         is_all_of_it = own is not None and key == inside(own, "shadow")
         key = own if own and is_all_of_it else key
-        return Copy(key, keys, extra, looks_like_a_module=bool(pattern.outer and pattern.dots))
+        return Copy(key, keys, extra, pattern.outer, pattern.dots)
 
-    def averages_of_part(self, names: Sequence[str]) -> list[Copy]:
-        """Return the averages that have some of these `names`, and no others."""
-        plain = [name for name in names if not marks.is_marked(name)]
+    def resembles(self, copy: Copy, shapes: Shapes) -> bool:
+        """Tell weights from figures with the same names, such as the norm of each gradient."""
+        names = [name for name in copy.keys if shapes[name]] or copy.keys
+        return any(self.shape(copy.keys[name]) == shapes[name] for name in names)
+
+    def averages_of_part(self, shapes: Shapes) -> list[Copy]:
+        """Return the averages that have some of a model's tensors, and no others."""
+        plain = [name for name in shapes if not marks.mentions_an_average(name)]
         # Frozen tensors have no average, so a few of the names are tried, each by itself.
         sample = [*plain[:8], plain[len(plain) // 2], plain[-1]] if plain else []
-        candidates = set(filter(marks.may_matter, self.tensors)) if sample else set()
+        keys, outers = self._keys_that_may_matter, key_patterns.shared_starts([plain])
         patterns: dict[Pattern, None] = {}  # as an ordered set
-        outers = key_patterns.shared_starts([plain])
-        for name in sample:
-            patterns |= dict.fromkeys(key_patterns.copies(candidates, [[name]], outers))
-        copies = [self.copy(pattern, names) for pattern in self.marked(patterns)]
-        return [copy for copy in copies if not copy.extra]
+        for name in dict.fromkeys(sample):
+            patterns |= dict.fromkeys(key_patterns.copies(keys, [[name]], outers))
+        copies = [self.copy(pattern, shapes) for pattern in self.marked(patterns)]
+        return [copy for copy in copies if not copy.extra and self.resembles(copy, shapes)]
 
     def has_values_of(self, copy: Copy, other: Copy) -> bool:
         """Tell whether `copy` has each value of `other`, in its own dtype."""
@@ -137,26 +166,30 @@ class Search:
                     f"held other weights when that was saved, which are under {STATE_DICT!r}."
                 )
 
+    def _validated(self, averages: Sequence[Copy]) -> list[Copy]:
+        """Return Lightning's "state_dict", or its modules, if that holds the average."""
+        if not self._state_dict_is_averaged:
+            return []
+        inside_it = [copy for copy in averages if is_at_or_under(copy.key, STATE_DICT)]
+        return [copy for copy in inside_it if copy.key not in self._ours]
+
+    def _of_our_trainers(self, usual: Sequence[Copy], validated: Sequence[Copy]) -> Copy:
+        """Of several callbacks in Lightning, take the one that has made the validated weights."""
+        if validated and len(usual) > 1:
+            for copy in usual:
+                if self.has_values_of(validated[0], copy):
+                    return copy
+        return usual[0]
+
     def choose(self, averages: Sequence[Copy], advice: str) -> Copy:
         """Return the average that is meant when none is named. `advice` is for a refusal."""
         averages = sorted(averages, key=lambda copy: copy.key)
-        ours = [copy for copy in averages if copy.key in self._ours]
-        validated = [copy for copy in averages if is_at_or_under(copy.key, STATE_DICT)]
-        validated = [
-            copy for copy in validated if self._state_dict_is_averaged and copy not in ours
-        ]
+        ours, validated = [c for c in averages if c.key in self._ours], self._validated(averages)
         if usual := [copy for copy in ours if _USUAL_KEY.fullmatch(copy.key)]:
-            # Of several callbacks in Lightning, one has made the weights that were validated.
-            for copy in usual if validated and len(usual) > 1 else ():
-                if self.has_values_of(validated[0], copy):
-                    return copy
-            return usual[0]
-        at_usual_key = [
-            copy
-            for copy in averages
-            if is_at_or_under(copy.key, "ema") or "ema_shadow_params" in copy.key
-        ]
-        first, *others = validated or at_usual_key or ours or averages
+            return self._of_our_trainers(usual, validated)
+        at_usual_key = [copy for copy in averages if is_at_a_usual_key(copy)]
+        by_preference = (validated, at_usual_key, ours, averages)
+        first, *others = next(filter(None, by_preference))
         # A trainer may store one average twice.
         if all(self.has_values_of(first, each) for each in others):
             return first

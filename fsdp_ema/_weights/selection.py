@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import Values
-from . import checkpoint_keys, checkpoint_weights, trainer_folders, without_a_model
+from . import checkpoint_keys, checkpoint_weights, marks, trainer_folders, without_a_model
 from .checkpoint_keys import STATE_DICT, TOP, USUAL_MODELS, is_at_or_under
 from .stored import Stored, ValuesReader
 
@@ -46,9 +46,12 @@ class Selection(NamedTuple):
 def _kind_of_model(stored: Stored, key: str) -> Kind:
     if key == STATE_DICT and checkpoint_keys.state_dict_is_averaged(stored):
         return Kind.UNKNOWN if stored.has(checkpoint_keys.AFTER_TRAINING_KEY) else Kind.AVERAGE
+    if key in (*USUAL_MODELS, STATE_DICT) and stored.has(key):
+        return Kind.LIVE
+    if marks.is_marked(key):
+        return Kind.AVERAGE
     if not isinstance(stored, ValuesReader) or key != TOP:
-        is_live = key in (*USUAL_MODELS, STATE_DICT) or key in stored.models.sources
-        return Kind.LIVE if is_live else Kind.UNKNOWN
+        return Kind.LIVE if key in stored.models.sources else Kind.UNKNOWN
     assert not isinstance(stored.path, str)
     if trainer_folders.is_checkpoint(stored.path):
         is_average = trainer_folders.model_is_the_average(stored.path)
@@ -58,30 +61,34 @@ def _kind_of_model(stored: Stored, key: str) -> Kind:
 
 def _is_whole_by_itself(stored: Stored, key: str) -> bool:
     """Tell whether `key` is a model's state dict, or that of a module inside one."""
-    if key == TOP or key in USUAL_MODELS or key in stored.models.sources:
+    if key in (TOP, STATE_DICT, *USUAL_MODELS) or key in stored.models.sources:
         return True
     is_container_or_pattern = stored.has(key) or "*" in key
     return not is_container_or_pattern and bool(checkpoint_keys.names_at(stored, key))
 
 
+def _is_known_average(stored: Stored, key: str) -> bool:
+    """Tell whether `key` is an average that the search has found, or holds one and no model."""
+    if key == STATE_DICT:  # Lightning's is the whole module's, and needs no completing
+        return False
+    averages = without_a_model.average_keys(stored)
+    holds_one = any(is_at_or_under(each, key) for each in averages)
+    return key in averages or (holds_one and key not in checkpoint_keys.live_models(stored))
+
+
 def select(
-    stored: Stored, key: str, model_key: str | None, tracked_only: bool, expects_average: bool
+    stored: Stored, key: str, model_key: str | None, *, tracked_only: bool, expects_average: bool
 ) -> Selection:
     """Return the weights at `key`. An average is completed from its model, and nothing else is.
 
     With `expects_average`, weights that may be either are taken for an average.
     """
-    averages = without_a_model.average_keys(stored)
-    is_live = key in checkpoint_keys.live_models(stored)
-    has_averages_inside = any(is_at_or_under(each, key) for each in averages)
-    is_known = key in averages or (has_averages_inside and not is_live)
-    is_taken_for_one = expects_average and (model_key or not _is_whole_by_itself(stored, key))
-    if key == STATE_DICT and not model_key:  # Lightning's is always the whole module's
-        is_known = is_taken_for_one = False
-    if not is_known and not is_taken_for_one:
+    is_known = _is_known_average(stored, key)
+    may_need_a_model = model_key is not None or not _is_whole_by_itself(stored, key)
+    if not is_known and not (expects_average and may_need_a_model):
         values = checkpoint_weights.model(stored, key)
         return Selection(stored, key, _kind_of_model(stored, key), values)
     found = checkpoint_weights.average(stored, key)
     values, model_key = checkpoint_weights.averaged_model(stored, found, model_key, tracked_only)
-    kind = Kind.AVERAGE if found.key in averages else Kind.UNKNOWN
+    kind = Kind.AVERAGE if is_known else _kind_of_model(stored, key)
     return Selection(stored, found.key, kind, values, model_key)

@@ -41,7 +41,7 @@ def leaves_of(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]
 
 
 def in_memory(key: str, value: object) -> LazyValue:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not value.is_nested:  # which has no shape
         return LazyValue(Spec(key, tuple(value.shape), value.dtype), value.detach)
     return LazyValue(Spec(key), lambda: value)
 

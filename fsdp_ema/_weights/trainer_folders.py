@@ -5,7 +5,6 @@ Its output folder has a `checkpoint-N` for each save. With our mixin, that has a
 """
 
 import re
-from typing import Any
 
 from .._base.locations import Location
 from .._export.file_names import TOKENIZER_FILE
@@ -15,6 +14,7 @@ from .weight_files import json_object
 
 ROOT = "ema"
 LIVE = "model"  # the key of the live weights in that root
+AVERAGE_MARKER = "model_is_average.txt"  # in a checkpoint whose model files are the average
 _STATE = "trainer_state.json"
 
 
@@ -36,28 +36,18 @@ def checkpoint_around(path: Location) -> Location | None:
     return folder if path.parent.name == ROOT and filesystem.is_file(folder / _STATE) else None
 
 
-def _state(folder: Location) -> dict[str, Any]:
-    return json_object(folder / _STATE)
-
-
 def best_checkpoint(folder: Location) -> Location | None:
     """Return the checkpoint that had evaluated best when `folder` was saved, if it is there."""
-    name = str(_state(folder).get("best_model_checkpoint")).rpartition("/")[2]
+    name = str(json_object(folder / _STATE).get("best_model_checkpoint")).rpartition("/")[2]
     is_there = name in filesystem.children(folder.parent) and is_checkpoint(folder.parent / name)
     return folder.parent / name if is_there else None
 
 
 def model_is_the_average(folder: Location) -> bool | None:
-    """Tell whether a checkpoint's model files are the average. None if that cannot be told.
-
-    With no root of ours, they are under `save_only_model`, which only the trainer's log shows.
-    """
-    if filesystem.children(folder / ROOT):
-        return None
-    if filesystem.is_file(folder / "scheduler.pt"):
-        return False
-    of_training = [entry for entry in _state(folder).get("log_history", ()) if "loss" in entry]
-    return any(key.startswith("ema/") for key in of_training[-1]) if of_training else None
+    """Tell whether a checkpoint's model files are the average. None if that cannot be told."""
+    if filesystem.is_file(folder / AVERAGE_MARKER):
+        return True
+    return None if filesystem.children(folder / ROOT) else False  # release 0.2 wrote no marker
 
 
 def tokenizer_files(checkpoint: Location) -> dict[str, str]:

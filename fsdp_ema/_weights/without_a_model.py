@@ -1,16 +1,18 @@
 """Finding averages, and the model of each, when the stored weights are all there is to go by."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from .._base.messages import listing
 from ..errors import EMAError, warn
 from . import checkpoint_keys, key_patterns, marks
-from .checkpoint_keys import STATE_DICT, USUAL_MODELS, inside, is_at_or_under, names_at
-from .search import Copy, Search
+from .checkpoint_keys import STATE_DICT, USUAL_MODELS, inside, is_at_or_under, names_at, remembered
+from .search import Copy, Search, Shapes, is_at_a_usual_key
 from .stored import Stored
 
 # The shape of each of an average's tensors, by its tied names.
-Shapes = Mapping[tuple[str, ...], tuple[int, ...]]
+TiedShapes = Mapping[tuple[str, ...], tuple[int, ...]]
 _CHOOSE = "Choose one with --key."
 
 
@@ -18,35 +20,68 @@ def _tensors_at(reader: Stored, key: str) -> dict[str, str]:
     return {name: flat for name, flat in names_at(reader, key).items() if reader.spec(flat)}
 
 
-def foreign_averages(reader: Stored) -> dict[str, Copy]:
+def _shapes(search: Search, key: str) -> Shapes:
+    return {name: search.shape(flat) for name, flat in _tensors_at(search.stored, key).items()}
+
+
+class ForeignAverage(NamedTuple):
+    copy: Copy
+    model_key: str | None = None  # of the live model by whose names it was found
+
+
+def _of_model(copy: Copy, model_key: str) -> ForeignAverage:
+    """The average of a submodule keeps its own names, and that submodule is its model."""
+    if not copy.outer:
+        return ForeignAverage(copy, model_key)
+    keys = {name.removeprefix(copy.outer): flat for name, flat in copy.keys.items()}
+    return ForeignAverage(Copy(copy.key, keys), inside(model_key, copy.outer.removesuffix(".")))
+
+
+def _beside_live_models(search: Search) -> Iterator[ForeignAverage]:
+    for model_key in checkpoint_keys.live_models(search.stored):
+        own_keys = set(_tensors_at(search.stored, model_key).values())
+        for copy in search.averages_of_part(_shapes(search, model_key)):
+            is_a_submodule = copy.outer and own_keys.issuperset(copy.keys.values())
+            if copy.key != model_key and not is_a_submodule:
+                yield _of_model(copy, model_key)
+
+
+def _among_submodules(search: Search) -> Iterator[ForeignAverage]:
+    """Find the average of the largest submodule in the same state dict, as a teacher is."""
+    for key in checkpoint_keys.models(search.stored):
+        names = _tensors_at(search.stored, key)
+        sizes = Counter(name.partition(".")[0] for name in names if "." in name)
+        is_average = marks.marks_among(sizes)
+        live = [child for child, _ in sizes.most_common() if not is_average(child)]
+        if not live or len(live) == len(sizes):
+            continue
+        for copy in search.averages_of_part(_shapes(search, model_key := inside(key, live[0]))):
+            if set(names.values()).issuperset(copy.keys.values()):
+                found = _of_model(copy, model_key)
+                # With dots, it is a module by itself, and takes nothing from the live one.
+                yield found._replace(model_key=None) if copy.has_dots else found
+
+
+@remembered
+def foreign_averages(reader: Stored) -> dict[str, ForeignAverage]:
     """Return other trainers' averages by their keys. Each has names of some stored live model."""
     search, found = Search(reader), {}
+    if search.exchanging_trainer():
+        return {}
     if checkpoint_keys.state_dict_is_averaged(reader):
-        found[STATE_DICT] = Copy(STATE_DICT, _tensors_at(reader, STATE_DICT))
+        found[STATE_DICT] = ForeignAverage(Copy(STATE_DICT, _tensors_at(reader, STATE_DICT)))
     ours = checkpoint_keys.averages(reader)
-    for model_key in () if search.exchanging_trainer() else checkpoint_keys.live_models(reader):
-        flats = _tensors_at(reader, model_key)
-        for copy in search.averages_of_part(list(flats)):
-            is_ours = any(copy.key == key or copy.key.startswith(inside(key, "")) for key in ours)
-            # A submodule that is like another may be a teacher or a codebook, and no average.
-            is_submodule = copy.looks_like_a_module and {*copy.keys.values()} <= {*flats.values()}
-            if copy.key != model_key and not is_ours and not is_submodule:
-                found.setdefault(copy.key, copy)
-    return dict(sorted(found.items()))
+    for each in _beside_live_models(search):
+        found.setdefault(each.copy.key, each)
+    if not found and not ours:
+        found = {each.copy.key: each for each in _among_submodules(search)}
+    # A small model, such as one layer, also fits the layers inside another model's average.
+    inner = tuple(inside(key, "") for key in (*ours, *found))
+    return {key: found[key] for key in sorted(found.keys() - ours) if not key.startswith(inner)}
 
 
 def average_keys(reader: Stored) -> list[str]:
     return [*checkpoint_keys.averages(reader), *foreign_averages(reader)]
-
-
-def _keys_worth_naming(reader: Stored) -> list[str]:
-    """Return the keys of all models, after those of their submodules that may be an average."""
-    models, submodules = checkpoint_keys.models(reader), []
-    for key in models:
-        children = {name.partition(".")[0] for name in _tensors_at(reader, key) if "." in name}
-        is_average = marks.marks_among(children)
-        submodules += [inside(key, child) for child in sorted(children) if is_average(child)]
-    return submodules + models
 
 
 def _no_average_error(search: Search, what: str) -> EMAError:
@@ -58,45 +93,56 @@ def _no_average_error(search: Search, what: str) -> EMAError:
             f"{listing(search.marked_lists)} is a list of tensors, whose names only the model "
             "knows. Use load_weights() and export() in Python."
         )
-    elif keys := _keys_worth_naming(reader):
+    elif keys := checkpoint_keys.models(reader):
         advice = f"To export other weights, pass one of these as --key: {listing(keys, 20)}"
     else:
         advice = f"Its keys: {listing(reader.top_keys(), 20)}."
     return EMAError(f"{reader.path} has no {what}. {advice}")
 
 
+def _known_only_by_their_keys(search: Search) -> list[Copy]:
+    """Return the models whose key is marked, though no live model has exactly their names."""
+    reader = search.stored
+    keys = list(filter(marks.is_marked, checkpoint_keys.models(reader)))
+    if checkpoint_keys.live_models(reader):  # then other marked entries are mostly statistics
+        has_a_matrix = any(len(shape) > 1 for shape in _shapes(search, "ema").values())
+        keys = ["ema"] if has_a_matrix else []
+    return [Copy(key, _tensors_at(reader, key)) for key in keys]
+
+
 def default_average(reader: Stored) -> str:
     """Return the key of the average that is meant when none is named."""
-    search = Search(reader)
-    copies = list(foreign_averages(reader).values())
-    for key in checkpoint_keys.averages(reader):
-        copies.append(Copy(key, reader.under(inside(key, "shadow"))))
+    search, ours = Search(reader), checkpoint_keys.averages(reader)
+    copies = [each.copy for each in foreign_averages(reader).values()]
+    copies += [Copy(key, reader.under(inside(key, "shadow"))) for key in ours]
     if not copies and not search.exchanging_trainer():
-        # With no live weights to give the names, only its key shows that a model is an average.
-        has_live = bool(checkpoint_keys.live_models(reader))
-        for key in checkpoint_keys.models(reader):
-            if key == "ema" or (marks.is_marked(key) and not has_live):
-                copies.append(Copy(key, _tensors_at(reader, key)))
+        copies = _known_only_by_their_keys(search)
     if not copies:
         raise _no_average_error(search, "weights that are known to be an average")
     chosen = search.choose(copies, _CHOOSE)
+    is_preferred = chosen.key in (*ours, STATE_DICT) or is_at_a_usual_key(chosen)
+    if not is_preferred and any(map(search.shape, reader.under("ema").values())):
+        raise EMAError(
+            f"'ema' in {reader.path} is not known to be an average of its model, but "
+            f"{chosen.key!r} is. To take that, pass it as --key."
+        )
     search.warn_if_the_module_ended_otherwise(chosen)
     return chosen.key
 
 
-def foreign_average_at(reader: Stored, key: str) -> Copy:
+def foreign_average_at(reader: Stored, key: str) -> ForeignAverage:
     """Return the average at `key`, or the only one under it, or else whatever tensors are there."""
     known = foreign_averages(reader)
     if key in known:
         return known[key]
-    if under := [copy for copy in known.values() if is_at_or_under(copy.key, key)]:
-        return Search(reader).choose(under, _CHOOSE)
+    if under := [each.copy for each in known.values() if is_at_or_under(each.copy.key, key)]:
+        return known[Search(reader).choose(under, _CHOOSE).key]
     if tensors := _tensors_at(reader, key):
-        return Copy(key, tensors)
+        return ForeignAverage(Copy(key, tensors))
     raise _no_average_error(Search(reader), f"average {key!r}")
 
 
-def _fitting_models(reader: Stored, key: str, shapes: Shapes) -> tuple[list[str], list[str]]:
+def _fitting_models(reader: Stored, key: str, shapes: TiedShapes) -> tuple[list[str], list[str]]:
     """Return the live models with all of an average's tensors, and such parts of live models."""
     whole, parts = [], []
     for model_key in checkpoint_keys.live_models(reader):
@@ -119,7 +165,7 @@ def _fitting_models(reader: Stored, key: str, shapes: Shapes) -> tuple[list[str]
     return whole, parts
 
 
-def model_key_of(reader: Stored, key: str, shapes: Shapes, is_needed: bool) -> str | None:
+def model_key_of(reader: Stored, key: str, shapes: TiedShapes, is_needed: bool) -> str | None:
     """Return the key of the model that the average at `key` was made for.
 
     If that model `is_needed`, it may be a part of a larger one, and several that fit are refused.
@@ -135,8 +181,11 @@ def model_key_of(reader: Stored, key: str, shapes: Shapes, is_needed: bool) -> s
 
     whole, parts = _fitting_models(reader, key, shapes) if shapes else ([], [])
     fitting = list(filter(may_be_its_own, whole or (parts if is_needed else [])))
-    is_average = marks.marks_among(fitting)  # as a teacher beside its student is
-    fitting = [each for each in fitting if not is_average(each)]
+    is_teacher = marks.marks_among(fitting)
+    fitting = [each for each in fitting if not is_teacher(each)]
+    is_average = key in checkpoint_keys.averages(reader) or marks.is_marked(key)
+    if not is_average:  # it may be a model like any other, which needs nothing from its equals
+        fitting = [each for each in fitting if len(names_at(reader, each)) > len(shapes)]
     if len(fitting) == 1:
         return fitting[0]
     if fitting and fitting[0] in USUAL_MODELS:
@@ -150,8 +199,8 @@ def model_key_of(reader: Stored, key: str, shapes: Shapes, is_needed: bool) -> s
             f"The average {key!r} in {reader.path} fits several models. Pass its own as "
             f"--model-key: {listing(fitting, 20)}"
         )
-    if key in checkpoint_keys.averages(reader):
-        # A state-dict hook may have changed some names. The caller then refuses the model.
+    if is_average:
+        # A hook may have changed some names, or the shapes differ. The caller refuses the model.
         names = {name for tied in shapes for name in tied}
         for model_key in filter(may_be_its_own, checkpoint_keys.live_models(reader)):
             if not names.isdisjoint(names_at(reader, model_key)):

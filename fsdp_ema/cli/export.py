@@ -28,10 +28,12 @@ def run_export(args: Namespace) -> tuple[str, int]:
 
     def export(stored: Stored, path: Location) -> str:
         key = inputs.key_in(stored, args.key)
-        if key is None and inputs.is_the_average_alone(stored):
-            key = TOP
+        if key is None and inputs.key_in(stored, trainer_folders.ROOT) == TOP:
+            key = TOP  # under `save_only_model`, the model files are the average
         key = key or without_a_model.default_average(stored)
-        chosen = selection.select(stored, key, args.model_key, args.tracked_only, True)
+        chosen = selection.select(
+            stored, key, args.model_key, tracked_only=args.tracked_only, expects_average=True
+        )
 
         def recorded() -> ModelFolder | None:
             folder = inputs.folder_of(chosen)

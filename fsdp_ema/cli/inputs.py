@@ -26,17 +26,12 @@ def _model_folder(stored: Stored) -> Location | None:
 
 
 def key_in(stored: Stored, key: str | None) -> str | None:
-    """In a trainer's checkpoint, "model" is all of the model files, and no prefix in them."""
+    """Return the key for a trainer's model files, where "model" and "ema" are no prefixes."""
     folder = _model_folder(stored)
-    is_trainers = folder is not None and trainer_folders.is_checkpoint(folder)
-    return TOP if is_trainers and key == trainer_folders.LIVE else key
-
-
-def is_the_average_alone(stored: Stored) -> bool:
-    """Tell whether these are the model files that our trainer writes under `save_only_model`."""
-    folder = _model_folder(stored)
-    is_trainers = folder is not None and trainer_folders.is_checkpoint(folder)
-    return bool(folder and is_trainers and trainer_folders.model_is_the_average(folder))
+    if folder is None or not trainer_folders.is_checkpoint(folder):
+        return key
+    is_the_average = key == trainer_folders.ROOT and trainer_folders.model_is_the_average(folder)
+    return TOP if is_the_average or key == trainer_folders.LIVE else key
 
 
 def folder_of(chosen: Selection) -> ModelFolder | None:
@@ -45,7 +40,9 @@ def folder_of(chosen: Selection) -> ModelFolder | None:
     if folder is None:
         return chosen.recorded_folder()
     specs = {key: lazy.spec for key, lazy in chosen.values.items()}
-    return folder_like(folder, specs, False, True) if chosen.key == TOP else None
+    return (
+        folder_like(folder, specs, partial=False, are_its_own=True) if chosen.key == TOP else None
+    )
 
 
 def was_pruned(checkpoint: Location) -> bool:

@@ -68,17 +68,20 @@ def _sizes(reader: Stored, keys: Iterable[str]) -> Sizes:
     }
 
 
-def _command(reader: Stored, key: str) -> str | None:
+def _command(reader: Stored, key: str, is_average: bool) -> str | None:
     """Return the first command for the weights at `key` that would not be refused."""
+    start = ["export", f"{reader.path}"] if is_average else ["merge", f"{reader.path}", "--out"]
     for flags in ([], ["--tracked-only"]):
         try:
             with warnings.catch_warnings(record=True):  # the command gives them when it is run
-                values = selection.select(reader, key, None, bool(flags), True).values
+                chosen = selection.select(
+                    reader, key, None, tracked_only=bool(flags), expects_average=is_average
+                )
         except EMAError:
             continue
-        has_only_tensors = all(lazy.spec.dtype for lazy in values.values())
+        has_only_tensors = all(lazy.spec.dtype for lazy in chosen.values.values())
         out = "out.safetensors" if has_only_tensors else "out.pt"
-        return shlex.join(["fsdp-ema", "export", f"{reader.path}", out, "--key", key, *flags])
+        return shlex.join(["fsdp-ema", *start, out, "--key", key, *flags])
     return None
 
 
@@ -100,7 +103,7 @@ def _live_weights(reader: Stored, found: StoredAverage) -> tuple[str | None, Val
 
 
 def _average(reader: Stored, found: StoredAverage, bar: "tqdm[NoReturn]") -> AverageReport:
-    key, all_keys, described, meta = found
+    key, all_keys, described, meta, _ = found
     names = sorted({info.names[0] for info in described.values()})  # one for each tied tensor
     keys = {name: all_keys[name] for name in names}
     model_key, live = _live_weights(reader, found)
@@ -126,13 +129,13 @@ def _average(reader: Stored, found: StoredAverage, bar: "tqdm[NoReturn]") -> Ave
         "model_key": model_key,
         "distance": distance,
         "relative_distance": relative_distance,
-        "command": _command(reader, key),
+        "command": _command(reader, key, is_average=True),
     }
 
 
 def _model(reader: Stored, key: str) -> ModelReport:
     sizes = _sizes(reader, checkpoint_keys.names_at(reader, key).values())
-    return {**sizes, "command": _command(reader, key)}
+    return {**sizes, "command": _command(reader, key, is_average=False)}
 
 
 def _not_finite(reader: Stored, bar: "tqdm[NoReturn]") -> dict[str, dict[str, int]]:

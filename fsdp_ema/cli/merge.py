@@ -55,7 +55,9 @@ def _open(given: Location, args: Namespace) -> _Input:
         # Release 0.1 has the live weights only in the trainer's own model files.
         path, stored = around, opening.open_located(around)
     key = inputs.key_in(stored, args.key) or checkpoint_keys.default_model(stored)
-    chosen = selection.select(stored, key, args.model_key, args.tracked_only, False)
+    chosen = selection.select(
+        stored, key, args.model_key, tracked_only=args.tracked_only, expects_average=False
+    )
     step = _step_in(path) if stored.step is None else stored.step
     return _Input(chosen, chosen.values, step, partial(inputs.folder_of, chosen))
 

@@ -30,7 +30,7 @@ def _must_be_finite(reader: Stored) -> dict[str, bool]:
         for key in checkpoint_keys.models(reader):
             can_be_mask |= dict.fromkeys(checkpoint_keys.names_at(reader, key).values(), True)
     for key in without_a_model.average_keys(reader):
-        _, keys, described, _ = checkpoint_weights.average(reader, key)
+        _, keys, described, *_ = checkpoint_weights.average(reader, key)
         can_be_mask |= {
             flat: described[name].buffer
             for name, flat in keys.items()

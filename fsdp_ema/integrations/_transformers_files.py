@@ -55,6 +55,16 @@ def remove_stale_averages(folder: Path, step: int) -> None:
             shutil.rmtree(folder / FOLDER)
 
 
+def mark_model_files(folder: Path, are_the_average: bool) -> None:
+    """Leave a note by which the command tells a checkpoint's averaged model from a live one."""
+    marker = folder / trainer_folders.AVERAGE_MARKER
+    if are_the_average:
+        folder.mkdir(parents=True, exist_ok=True)
+        marker.write_text("The model in this folder is the average of the trained weights.\n")
+    else:
+        marker.unlink(missing_ok=True)
+
+
 def is_checkpoint(folder: str, output_dir: str) -> bool:
     """Tell a trainer's checkpoint, which may have the model alone, from a saved model."""
     if checkpoint.latest(Path(folder, FOLDER)):

@@ -38,6 +38,7 @@ from ._transformers_files import (
     is_checkpoint,
     live_weights,
     load_live_weights,
+    mark_model_files,
     remove_stale_averages,
     saves_whole_weights,
     step_of,
@@ -304,6 +305,8 @@ class EMATrainerMixin:
         trainer, run = self._trainer, self._ema_run
         step = trainer.state.global_step
         folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        if trainer.args.should_save:
+            mark_model_files(folder, are_the_average=bool(run and run.has_two_sets))
         has_averages = self._emas and not self._stores_the_model_alone
         if not has_averages or (run and not run.can_be_saved(self._on_any_rank)):
             if trainer.args.should_save:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema.integrations.transformers import EMATrainer
 from huggingface import llama
 from models import Net, follow, whole
@@ -117,16 +117,23 @@ def test_each_hint_of_a_refusal_works(command):
     for path in ("another_model", "no_model"):
         assert "--tracked-only" in command(f"export {path} out.pt", status=1)
         command(f"export {path} out.pt --tracked-only")
-    for path in ("inner", "two_models"):
-        for key in listed_after("--key", command(f"export {path} out.pt", status=1)):
-            command(f"export {path} {key}.safetensors --key {key}")
-    assert_same(load_file("model.teacher.safetensors"), pair(teacher=Net(2)).teacher)
+    for key in listed_after("--key", command("export two_models out.pt", status=1)):
+        command(f"export two_models {key}.safetensors --key {key}")
+    assert_same(load_file("b.safetensors"), Net(2))
     assert "gan.pt: D_ema, G_ema. Choose one with --key" in command("export gan.pt a.pt", status=1)
     command("export gan.pt out.safetensors --key G_ema")
     assert_same(load_file("out.safetensors"), Net(2))
     assert "a, b. Choose one with --key" in command("merge two_models --out a.pt", status=1)
     assert "pass --like" in command("merge two_models --key b --out folder")
     command("merge two_models --key a --out other --like folder")
+
+
+def test_merge_refuses_a_file_that_has_only_the_average_beside_one_with_live_weights(command):
+    torch.save({"state_dict": whole(Net(1)), "state_dict_ema": whole(Net(2))}, "both.pt")
+    torch.save({"state_dict_ema": whole(Net(3))}, "average.pt")
+    assert "would mix" in command("merge both.pt average.pt --out a.pt", status=1)
+    command("merge both.pt --key . --out all.pt")
+    assert len(torch.load("all.pt")) == 2 * len(whole(Net()))
 
 
 def test_verify_checks_a_checkpoint_that_is_one_file(command):
@@ -164,6 +171,8 @@ def mean(*states):
 @pytest.mark.filterwarnings("ignore:.*holds no average")
 def test_merge_takes_the_live_weights_of_each_checkpoint_in_an_upgraded_run(command):
     train(llama(), 2, lives := Lives(), kind=Trainer)
+    with pytest.raises(EMAError, match="has no average"):
+        EMA(llama()).load_weights("run")
     train(llama(), 4, lives, resume=True)
     for first in (0, 2):
         printed = command(f"merge run --steps {first}:4 --out merged")
@@ -174,7 +183,8 @@ def test_merge_takes_the_live_weights_of_each_checkpoint_in_an_upgraded_run(comm
     assert "the average 'ema'" in command("merge run --steps 2:4 --key ema --out a")
 
     shutil.rmtree("run/checkpoint-4")
-    trainer = train(llama(), 4, resume=True, save_only_model=True)
+    trainer = train(llama(), 4, resume=True, save_only_model=True, logging_steps=100)
+    assert "the average of run/checkpoint-4" in command("merge run/checkpoint-4 --key ema --out a")
     assert "would mix the live weights" in command("merge run --steps 2:4 --out a", status=1)
     assert "the average of run/checkpoint-4" in command("export run shipped")
     assert_same(opened("full", "shipped"), trainer.model)

@@ -13,7 +13,7 @@ from models import Net, drift, follow, whole
 from reference import assert_same, pick
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:torch.distributed is", "ignore:The average is still"
+    "ignore:torch.distributed is", "ignore:The average is still", "ignore:.*by its name"
 )
 NAMES = [name for name, _ in Net().named_parameters()]
 
@@ -58,6 +58,42 @@ def test_load_weights_and_the_command_find_the_same_average_in_any_container(nam
         assert_same(load_file(out), average)
 
 
+def modules(**states):
+    return {f"{key}.{name}": each for key, state in states.items() for name, each in state.items()}
+
+
+def without_dots(state):
+    return {name.replace(".", ""): each for name, each in state.items()}
+
+
+BESIDE = {
+    "ema-pytorch": lambda live, ema: modules(online_model=live, ema_model=ema),
+    "DINOv2": lambda live, ema: {"model": modules(student=live, teacher=ema)},
+    "DINO": lambda live, ema: {"student": modules(module=live), "teacher": ema},
+    "latent diffusion": lambda live, ema: modules(model=live, model_ema=without_dots(ema)),
+    "a probe": lambda live, ema: {"model": live, "ema": ema, "head": Net().gate.state_dict()},
+}
+
+
+@pytest.mark.parametrize("layout", BESIDE)
+def test_both_find_an_average_among_modules_and_it_keeps_its_names(layout, tmp_path):
+    average, path = whole(Net(1)), tmp_path / "a.pt"
+    torch.save(BESIDE[layout](whole(Net(2)), average), path)
+    (ema := EMA(Net())).load_weights(path, step=5)
+    assert_same(ema.weights(), pick(average, ema.weights()))
+    assert cli.main(["export", str(path), f"{tmp_path}/out.safetensors"]) == 0
+    assert_same(load_file(tmp_path / "out.safetensors"), average)
+
+
+@pytest.mark.parametrize(
+    "ema", [{"loss": torch.ones(3)}, [each.data for each in Net().parameters()]]
+)
+def test_the_command_takes_nothing_else_in_place_of_an_ema_that_it_cannot_use(ema, tmp_path):
+    for others in ({}, {"swa": whole(Net(1))}):
+        torch.save({"model": whole(Net()), "ema": ema, **others}, tmp_path / "a.pt")
+        assert cli.main(["export", f"{tmp_path}/a.pt", f"{tmp_path}/out.pt"]) == 1
+
+
 def test_of_several_averages_of_ours_both_take_the_usual_one_with_its_count(tmp_path):
     follow(model := Net(), range(3), usual := EMA(model, 0.5), slow := EMA(model, 0.9))
     slow.reset(7)
@@ -96,18 +132,32 @@ def test_lightning_evaluates_the_average_that_the_command_finds(layout, names, t
     _, path = plain_checkpoint(tmp_path, **LAYOUTS[layout](stored, other))
     assert_same(validated(tmp_path, path), average)
     assert cli.main(["export", str(path), f"{tmp_path}/out.safetensors"]) == 0
-    assert_same(pick(load_file(tmp_path / "out.safetensors"), average), average)
+    assert_same(pick(load_file(tmp_path / "out.safetensors"), stored), stored)
+
+
+@pytest.mark.parametrize("name", ["OnlineEMA", "EMA{'validate_current': False, 'decay': 0.9}"])
+def test_the_name_of_a_callback_does_not_hide_its_average(name, tmp_path):
+    average = parameters(make_module(seed=1))
+    state = {"ema_shadow_params": average, "original_state_dict": parameters(make_module(seed=2))}
+    _, path = plain_checkpoint(tmp_path, callbacks={name: state})
+    assert_same(validated(tmp_path, path), average)
 
 
 def test_lightning_takes_no_other_entry_for_an_average_and_refuses_one_of_a_part(tmp_path):
     initial = parameters(make_module(seed=1))
     others = {
-        "callbacks": {"StochasticWeightAveraging": {"average_model_state": initial}},
+        "callbacks": {
+            "StochasticWeightAveraging": {"average_model_state": initial, "n_averaged": 0},
+            "GrokfastEMA": {"grads": initial},
+            "MovingAverageEarlyStopping": {"best_weights": initial},
+            "Clipper": {"norm_ema": {name: each.norm() for name, each in initial.items()}},
+        },
         "best_weights": initial,
-        "ema_losses": [torch.tensor(0.5), torch.ones(11)],
+        "ema_losses": [torch.tensor(0.5), torch.ones(8)],
     }
     module, path = plain_checkpoint(tmp_path, **others)
     assert_same(validated(tmp_path, path), parameters(module))
+    assert cli.main(["export", str(path), f"{tmp_path}/out.safetensors"]) == 1
     _, path = plain_checkpoint(tmp_path, ema=dict(list(initial.items())[:2]))
     with pytest.raises(EMAError, match="lack"):
         validated(tmp_path, path)

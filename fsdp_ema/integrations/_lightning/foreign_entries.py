@@ -9,15 +9,12 @@ from ..._storage import limits
 from .nested import tensors_in
 from .strategies import AVERAGE_KEY, LIVE_KEY
 
-# Until it begins to average, this callback stores the initial weights as its average.
-_NOT_SEARCHED = (AVERAGE_KEY, LIVE_KEY, "StochasticWeightAveraging")
-
 
 def _searchable(entries: Mapping[Any, Any]) -> dict[str, Any]:
     """Leave out configs and the like, which a hook may have made endless or unreadable."""
     found = {}
     for key, entry in entries.items():
-        if str(key).startswith(_NOT_SEARCHED) or not tensors_in(entry):
+        if str(key).startswith((AVERAGE_KEY, LIVE_KEY)) or not tensors_in(entry):
             continue
         try:
             limits.check_containers(entry)
