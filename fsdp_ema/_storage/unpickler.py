@@ -79,10 +79,18 @@ class _ArchiveUnpickler(CheckedUnpickler):
 
     def call(self, function: Any, arguments: Any) -> object:
         value = super().call(function, arguments)
-        if function is getattr and callable(value):
-            # Only the user can have allowed `getattr`, through which pickle finds a class's method.
+        if function is getattr and callable(value) and self._is_of_added_class(*arguments[:2]):
             self._added[f"method {id(value)}"] = value
         return value
+
+    def _is_of_added_class(self, owner: object, name: str) -> bool:
+        """Tell whether an attribute is code that the user trusts.
+
+        Pickle finds a class's method through `getattr`, which only the user can have allowed.
+        Special names are left out, since `__subclasses__` or `__globals__` lead to any code.
+        """
+        is_added = any(owner is added for added in self._added.values())
+        return is_added and isinstance(owner, type) and not name.startswith("__")
 
     def stored_value(self, identifier: object) -> object:
         key, nbytes = allowed_torch.claimed_storage(identifier)

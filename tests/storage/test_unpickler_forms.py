@@ -168,6 +168,23 @@ def test_added_classes_of_every_kind_load(protocol):
     assert cycle[0].cycle is cycle and cycle[1] == [cycle[0]]
 
 
+def test_an_added_getattr_reaches_only_the_plain_methods_of_added_classes():
+    def called(owner, attribute):
+        method = name("builtins", "getattr") + owner + pushed(attribute) + b"\x86R"
+        return unpickler.load(archive_of(method + b")R."))
+
+    node, ordered = name(__name__, "Node"), name("collections", "OrderedDict")
+    with torch.serialization.safe_globals([Node, getattr]):
+        assert type(called(node, "Inner")) is Node.Inner
+        for owner, attribute in (
+            (node, "__subclasses__"),
+            (ordered, "mro"),
+            (pushed("a"), "upper"),
+        ):
+            with pytest.raises((ValueError, unpickler.UnsafeClass)):
+                called(owner, attribute)
+
+
 def test_an_added_class_gets_its_keywords_and_an_added_dtype_its_objects():
     with torch.serialization.safe_globals([Keywords, np.dtypes.ObjectDType]):
         own, array = unpickler.load(saved([Keywords(size=1), np.array([None, "a"])], 4))
