@@ -97,7 +97,8 @@ class _CheckpointLoad:
         if wanted := [key for key in record.values if f"{key}.".startswith(prefixes)]:
             plan.differences.append(
                 f"{listing(wanted)} differed between the {record.world_size} ranks that saved it. "
-                f"There are {self._ranks.size} now, so each gets the lowest rank's."
+                f"There are {self._ranks.size} now, so each gets the value of rank 0, or else of "
+                "the lowest rank that had one."
             )
 
 

@@ -34,26 +34,40 @@ def _is_config_for(config: object, values: object) -> bool:
 
 
 def _own_value(config: Any, key: Any) -> Any:
-    """Return the value at `key`, or None if it is absent, missing or an interpolation."""
-    is_interpolation = _omegaconf().OmegaConf.is_interpolation
-    return config[key] if key in config and not is_interpolation(config, key) else None
+    """Return the value at `key`, or None if it is missing or an interpolation."""
+    omegaconf = _omegaconf().OmegaConf
+    is_plain = not (omegaconf.is_missing(config, key) or omegaconf.is_interpolation(config, key))
+    return config[key] if is_plain else None
+
+
+def _set(config: Any, key: Any, value: Any, present: Any) -> None:
+    """Give `config` a value at a key that it has. `present` is the value there, as plain data."""
+    if _is_config_for(inner := _own_value(config, key), value):
+        _fill(inner, value, present)
+    elif isinstance(value, str) and "${" in value and value == present:
+        pass  # the text was escaped, and would become an interpolation if it were set
+    elif isinstance(value, dict | list) and isinstance(config, _omegaconf().DictConfig):
+        config.merge_with({key: value})  # unlike an assignment, it makes a field's dataclass
+    else:
+        config[key] = value
 
 
 def _fill(config: Any, values: Any, present: Any) -> None:
     """Give `config` the `values`. `present` is the config as plain data, before any change."""
     with _omegaconf().read_write(config), _omegaconf().open_dict(config):
-        if isinstance(values, list):
-            config.clear()
-            config.extend(values)
-            return
-        for key in present.keys() - values.keys():
-            del config[key]
-        for key, value in values.items():
-            if _is_config_for(inner := _own_value(config, key), value):
-                _fill(inner, value, present[key])
-            # A text with "${" in it was escaped, and would become an interpolation if it were set.
-            elif not (isinstance(value, str) and "${" in value and value == present.get(key)):
-                config[key] = value
+        if isinstance(values, dict):
+            for key in present.keys() - values.keys():
+                del config[key]
+            for key, value in values.items():
+                if key in present:
+                    _set(config, key, value, present[key])
+                else:
+                    config.merge_with({key: value})
+        elif len(values) == len(present):
+            for index, value in enumerate(values):
+                _set(config, index, value, present[index])
+        else:
+            config.merge_with(values)  # which replaces a list's items
 
 
 def filled(config: Any, values: Any, in_place: bool) -> Any | None:

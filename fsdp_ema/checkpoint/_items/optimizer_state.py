@@ -142,7 +142,8 @@ class OptimizerState(Item, Stateful):
         has_torchs_step = type(optimizer).step.__module__.startswith("torch.optim")
         if member.state or not parameter.requires_grad or not has_torchs_step:
             return member.state
-        if _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:  # they need no room there
+        # Placeholders are made on the host if possible, so that they take no memory on the device.
+        if _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
             on_host = blank_state_on_host(optimizer, member.group, parameter)
             if on_host is not None:
                 return on_host

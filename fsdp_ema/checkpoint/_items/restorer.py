@@ -78,7 +78,8 @@ class Restorer:
             loaded = configs.filled(config, values, in_place)
             if loaded is not None:
                 return loaded
-            self._note_lost_class()
+            if isinstance(values, dict | list):
+                self._note_lost_class()
             return values
 
         return build

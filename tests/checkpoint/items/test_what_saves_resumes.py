@@ -79,6 +79,34 @@ def test_a_config_keeps_an_escaped_text_and_stays_whole_if_it_refuses_a_value(tm
     assert state == {"config": saved} and own == config(0.1, "typed")
 
 
+@dataclass
+class Stage:
+    width: int = 1
+
+
+@dataclass
+class Stages:
+    listed: list[Stage] = field(default_factory=list)
+    named: dict[str, Stage] = field(default_factory=dict)
+    optional: Stage | None = None
+    prompts: list[str] = field(default_factory=lambda: [r"\${name}"])
+
+
+def stages(count):
+    made = [Stage(count + index) for index in range(count)]
+    named = {f"at_{each.width}": each for each in made}
+    return OmegaConf.structured(Stages(made, named, made[0] if made else None))
+
+
+@pytest.mark.parametrize("saved", range(3))
+@pytest.mark.parametrize("present", range(3))
+def test_a_config_keeps_the_dataclasses_inside_it(saved, present, tmp_path):
+    with no_warnings():
+        checkpoint.save({"config": stages(saved)}, tmp_path, step=1)
+        checkpoint.resume({"config": (own := stages(present))}, tmp_path)
+    assert OmegaConf.to_object(own) == OmegaConf.to_object(stages(saved))
+
+
 @pytest.mark.parametrize("frozen", [MappingProxyType, immutable_dict])
 def test_a_frozen_mapping_is_replaced_by_one_of_its_class(frozen, tmp_path):
     state = {"outer": {"inner": frozen({"a": 0})}}
