@@ -217,7 +217,7 @@ def test_a_wrapper_with_its_inner_models_config_is_told_that_the_keys_differ(tmp
 def test_a_warning_names_the_arguments_that_the_hubs_mixin_would_not_get_back(tmp_path, capsys):
     @dataclass
     class Config:
-        norm: Norm = Norm.RMS
+        norm: tuple = (Norm.RMS,)
 
     class WithFunction(nn.Linear, PyTorchModelHubMixin):
         def __init__(self, width, activation, **options):

@@ -55,11 +55,15 @@ def _json_form(value: Any, path: str, omitted: list[str]) -> object:
     raise _NoJsonForm
 
 
+def _fields_of(record: Any) -> Mapping[Any, Any]:
+    if isinstance(record, Mapping):
+        return record
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
 def _json_object(record: Any, prefix: str, omitted: list[str]) -> dict[object, object]:
-    if not isinstance(record, Mapping):
-        record = {field.name: getattr(record, field.name) for field in fields(record)}
     written = {}
-    for key, value in record.items():
+    for key, value in _fields_of(record).items():
         try:
             if not _is_json_scalar(key):
                 raise _NoJsonForm
@@ -69,17 +73,22 @@ def _json_object(record: Any, prefix: str, omitted: list[str]) -> dict[object, o
     return written
 
 
+def _holds_text_of_an_object(value: object) -> bool:
+    if _is_json_scalar(value):
+        return False
+    if _is_record(value):
+        return bool(written_as_text(value))
+    if isinstance(value, Sequence | Set):
+        return any(map(_holds_text_of_an_object, value))
+    return isinstance(value, _WRITTEN_AS_TEXT)
+
+
 def written_as_text(record: Any) -> list[str]:
-    """Return the fields of a config whose values become text, and so are read back as text."""
+    """Return the fields of a config with a value that becomes text, and is read back as text."""
     if not _is_record(record):
         return []
-    if not isinstance(record, Mapping):
-        record = {field.name: getattr(record, field.name) for field in fields(record)}
-    return [
-        str(key)
-        for key, value in record.items()
-        if isinstance(value, _WRITTEN_AS_TEXT) and not _is_json_scalar(value)
-    ]
+    found = _fields_of(record).items()
+    return [str(key) for key, value in found if _holds_text_of_an_object(value)]
 
 
 def _add_record(folder: ModelFolder, config: object) -> None:
