@@ -9,9 +9,17 @@ _AVERAGE = re.compile(
 )
 # What the libraries call the training weights that they keep inside an average's state.
 _LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
-# These are no average by themselves, but "student_ema" and "best_ema" are.
-_OTHER_WEIGHTS = re.compile(r"student|best|original")
-_GRADIENTS = re.compile(r"(?<![a-z])grad(s|ients?)?(?![a-z])")
+# These are no average by themselves, but "student_ema" is.
+_OTHER_WEIGHTS = re.compile(r"student|original")
+# "grads" and "grad_norm_ema" are gradients. "grad_tts" is the name of a model.
+_GRADIENTS = re.compile(
+    r"(?<![a-z])grad(s|ients?)?(_(ema|avg|average[ds]?|sq|squared|norms?|state|dict))*$"
+)
+# Lightning's key for a callback may end in its settings, as in "EMA{'decay': 0.9}".
+_CALLBACK = re.compile(r"callbacks\.(?P<name>[^.{]*(\{.*\})?)(?P<entry>.*)")
+# Lightning's SWA callback keeps the initial weights here until it begins, and the initial
+# statistics of normalization layers for good.
+_UNFINISHED_SWA = "average_model_state"
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
 WEIGHTS_ARE_EXCHANGED = "ema_weights_active"  # a flag of Composer's
 
@@ -24,30 +32,38 @@ def mentions_an_average(text: str) -> bool:
     return bool(_AVERAGE.search(_in_lower_case(text)))
 
 
+def names_live_weights(text: str) -> bool:
+    return bool(_LIVE.search(text.lower()))
+
+
 def is_marked(text: str) -> bool:
     """Whether a key says that it holds an average of weights.
 
-    The innermost part that says anything decides: "ema.student" is the live network inside an
-    average's state, and "OnlineEMA.shadow" is the average in the state of a callback.
+    A word for live weights rules that out. Otherwise the innermost part that says anything
+    decides, so "ema.student" and "ema.grads" are no averages. The name of a Lightning callback
+    counts last, and hides nothing: "callbacks.OnlineEMA.shadow" is an average.
     """
-    # Lightning's key for a callback may end in its settings, as in "EMA{'decay': 0.9}".
-    text = _in_lower_case(re.sub(r"\{.*\}", "", text))
-    if is_optimizer_state(text):
+    text = _in_lower_case(text)
+    callback = _CALLBACK.match(text)
+    entry = callback["entry"] if callback else text
+    if is_optimizer_state(text) or names_live_weights(entry) or _UNFINISHED_SWA in entry:
         return False
-    for part in reversed(text.split(".")):
-        if _LIVE.search(part):
+    for part in reversed(entry.split(".")):
+        if _GRADIENTS.search(part):
             return False
         if _AVERAGE.search(part):
-            return not _GRADIENTS.search(part)
-        if _OTHER_WEIGHTS.search(part) or _GRADIENTS.search(part):
+            return True
+        if _OTHER_WEIGHTS.search(part):
             return False
-    return False
+    # A callback that averages a score may keep the weights that scored best.
+    return bool(callback and _AVERAGE.search(callback["name"]) and "best" not in entry)
 
 
 def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
-    """`is_marked` for these keys. If nothing else is, a teacher is the average of its student."""
-    has_student = any("student" in key.lower() for key in keys)
-    if has_student and not any(map(is_marked, keys)):
+    """`is_marked` for these keys. If none mentions an average, a student's teacher is one."""
+    of_weights = [key for key in keys if not is_optimizer_state(key)]
+    has_student = any("student" in key.lower() for key in of_weights)
+    if has_student and not any(map(mentions_an_average, of_weights)):
         return lambda text: "teacher" in text.lower() and not is_optimizer_state(text)
     return is_marked
 

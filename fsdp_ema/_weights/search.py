@@ -10,8 +10,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from torch import Tensor
-
 from .._base.messages import listing
 from .._core.torch import comparing, dtensor
 from .._core.torch.module_internals import without_wrappers
@@ -68,11 +66,6 @@ class Search:
         }
 
     @cached_property
-    def _counts_of_averaged(self) -> list[str]:
-        keys = self.stored.under("callbacks").values()
-        return [key for key in keys if key.endswith(".n_averaged") and not self.shape(key)]
-
-    @cached_property
     def _keys_that_may_matter(self) -> set[str]:
         return set(filter(marks.may_matter, self.tensors))
 
@@ -96,19 +89,14 @@ class Search:
         """Return those of the copies with these `patterns` that are averages."""
         is_marked = marks.marks_among(list(map(str, patterns)))
         # An average of ours also stores some live tensors of its target.
-        others = [inside(key, "target.") for key in self._ours]
-        # Until it first averages, Lightning's SWA callback stores the initial weights.
-        for key in self._counts_of_averaged:
-            count = self.stored.value(key)
-            if isinstance(count, int | Tensor) and not count:
-                others.append(key.removesuffix("n_averaged"))
+        targets = tuple(inside(key, "target.") for key in self._ours)
 
         def is_average(pattern: Pattern) -> bool:
             if self._own_average_around(pattern):
                 return True
             if self._state_dict_is_averaged and pattern.before.startswith(f"{STATE_DICT}."):
                 return checkpoint_keys.LIGHTNINGS_LIVE not in pattern.before
-            return is_marked(str(pattern)) and not pattern.before.startswith(tuple(others))
+            return is_marked(str(pattern)) and not pattern.before.startswith(targets)
 
         return list(filter(is_average, patterns))
 

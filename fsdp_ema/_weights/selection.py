@@ -43,7 +43,7 @@ class Selection(NamedTuple):
         return checkpoint_weights.recorded_folder(stored, *keys)
 
 
-def _kind_of_model(stored: Stored, key: str) -> Kind:
+def kind_of_model(stored: Stored, key: str) -> Kind:
     if key == STATE_DICT and checkpoint_keys.state_dict_is_averaged(stored):
         return Kind.UNKNOWN if stored.has(checkpoint_keys.AFTER_TRAINING_KEY) else Kind.AVERAGE
     if key in (*USUAL_MODELS, STATE_DICT) and stored.has(key):
@@ -87,8 +87,8 @@ def select(
     may_need_a_model = model_key is not None or not _is_whole_by_itself(stored, key)
     if not is_known and not (expects_average and may_need_a_model):
         values = checkpoint_weights.model(stored, key)
-        return Selection(stored, key, _kind_of_model(stored, key), values)
+        return Selection(stored, key, kind_of_model(stored, key), values)
     found = checkpoint_weights.average(stored, key)
     values, model_key = checkpoint_weights.averaged_model(stored, found, model_key, tracked_only)
-    kind = Kind.AVERAGE if is_known else _kind_of_model(stored, key)
+    kind = Kind.AVERAGE if is_known else kind_of_model(stored, key)
     return Selection(stored, found.key, kind, values, model_key)

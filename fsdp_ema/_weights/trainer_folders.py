@@ -45,9 +45,13 @@ def best_checkpoint(folder: Location) -> Location | None:
 
 def model_is_the_average(folder: Location) -> bool | None:
     """Tell whether a checkpoint's model files are the average. None if that cannot be told."""
-    if filesystem.is_file(folder / AVERAGE_MARKER):
-        return True
-    return None if filesystem.children(folder / ROOT) else False  # release 0.2 wrote no marker
+    has_our_root = bool(filesystem.children(folder / ROOT))
+    if not filesystem.is_file(folder / AVERAGE_MARKER):
+        return None if has_our_root else False  # release 0.2 wrote no marker
+    # A scheduler without our root points to a plain trainer, which may have saved over a
+    # checkpoint of ours and left the marker behind.
+    may_be_stale = not has_our_root and filesystem.is_file(folder / "scheduler.pt")
+    return None if may_be_stale else True
 
 
 def tokenizer_files(checkpoint: Location) -> dict[str, str]:

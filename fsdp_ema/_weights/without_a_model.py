@@ -14,6 +14,7 @@ from .stored import Stored
 # The shape of each of an average's tensors, by its tied names.
 TiedShapes = Mapping[tuple[str, ...], tuple[int, ...]]
 _CHOOSE = "Choose one with --key."
+_MOST_NETWORKS = 16  # of one state dict, since each takes a pass over all keys
 
 
 def _tensors_at(reader: Stored, key: str) -> dict[str, str]:
@@ -46,20 +47,47 @@ def _beside_live_models(search: Search) -> Iterator[ForeignAverage]:
                 yield _of_model(copy, model_key)
 
 
-def _among_submodules(search: Search) -> Iterator[ForeignAverage]:
-    """Find the average of the largest submodule in the same state dict, as a teacher is."""
-    for key in checkpoint_keys.models(search.stored):
-        names = _tensors_at(search.stored, key)
-        sizes = Counter(name.partition(".")[0] for name in names if "." in name)
-        is_average = marks.marks_among(sizes)
-        live = [child for child, _ in sizes.most_common() if not is_average(child)]
-        if not live or len(live) == len(sizes):
-            continue
-        for copy in search.averages_of_part(_shapes(search, model_key := inside(key, live[0]))):
-            if set(names.values()).issuperset(copy.keys.values()):
-                found = _of_model(copy, model_key)
+def _submodules(reader: Stored, key: str) -> tuple[list[str], list[str]]:
+    """Return the keys of a state dict's live and marked submodules, with the largest first."""
+    sizes = Counter(name.partition(".")[0] for name in _tensors_at(reader, key) if "." in name)
+    is_average = marks.marks_among(sizes)
+    live: list[str] = []
+    marked: list[str] = []
+    for child, _ in sizes.most_common():
+        (marked if is_average(child) else live).append(inside(key, child))
+    return live, marked
+
+
+def _averaged_matrices(search: Search, module_keys: list[str]) -> set[str]:
+    """Return the flat keys of the matrices in marked modules, but for the live ones among them."""
+    found = set()
+    for key in module_keys:
+        for name, flat in _tensors_at(search.stored, key).items():
+            if len(search.shape(flat)) > 1 and not marks.names_live_weights(name):
+                found.add(flat)
+    return found
+
+
+def _among_submodules(search: Search, key: str) -> list[ForeignAverage]:
+    """Find the averages that lie beside their networks in the state dict at `key`, as teachers do.
+
+    It finds all or none. Otherwise a small network's average could pass for the only one.
+    """
+    live, marked = _submodules(search.stored, key)
+    if not marked:
+        return []
+    own_keys = set(_tensors_at(search.stored, key).values())
+    found, unexplained = [], _averaged_matrices(search, marked[:_MOST_NETWORKS])
+    for model_key in live[:_MOST_NETWORKS]:
+        shapes = _shapes(search, model_key)
+        for copy in search.averages_of_part(shapes):
+            fits = all(search.shape(flat) == shapes[name] for name, flat in copy.keys.items())
+            if fits and own_keys.issuperset(copy.keys.values()):
+                unexplained.difference_update(copy.keys.values())
+                each = _of_model(copy, model_key)
                 # With dots, it is a module by itself, and takes nothing from the live one.
-                yield found._replace(model_key=None) if copy.has_dots else found
+                found.append(each._replace(model_key=None) if copy.has_dots else each)
+    return [] if unexplained else found
 
 
 @remembered
@@ -74,7 +102,9 @@ def foreign_averages(reader: Stored) -> dict[str, ForeignAverage]:
     for each in _beside_live_models(search):
         found.setdefault(each.copy.key, each)
     if not found and not ours:
-        found = {each.copy.key: each for each in _among_submodules(search)}
+        for key in checkpoint_keys.models(reader):
+            for each in _among_submodules(search, key):
+                found.setdefault(each.copy.key, each)
     # A small model, such as one layer, also fits the layers inside another model's average.
     inner = tuple(inside(key, "") for key in (*ours, *found))
     return {key: found[key] for key in sorted(found.keys() - ours) if not key.startswith(inner)}
@@ -94,7 +124,9 @@ def _no_average_error(search: Search, what: str) -> EMAError:
             "knows. Use load_weights() and export() in Python."
         )
     elif keys := checkpoint_keys.models(reader):
-        advice = f"To export other weights, pass one of these as --key: {listing(keys, 20)}"
+        modules = [module for key in keys[:20] for module in _submodules(reader, key)[1]]
+        choices = listing([*modules, *keys], 20)
+        advice = f"To export other weights, pass one of these as --key: {choices}"
     else:
         advice = f"Its keys: {listing(reader.top_keys(), 20)}."
     return EMAError(f"{reader.path} has no {what}. {advice}")
@@ -106,7 +138,7 @@ def _known_only_by_their_keys(search: Search) -> list[Copy]:
     keys = list(filter(marks.is_marked, checkpoint_keys.models(reader)))
     if checkpoint_keys.live_models(reader):  # then other marked entries are mostly statistics
         has_a_matrix = any(len(shape) > 1 for shape in _shapes(search, "ema").values())
-        keys = ["ema"] if has_a_matrix else []
+        keys = ["ema"] if has_a_matrix and "ema" in keys else []
     return [Copy(key, _tensors_at(reader, key)) for key in keys]
 
 

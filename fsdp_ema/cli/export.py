@@ -28,7 +28,7 @@ def run_export(args: Namespace) -> tuple[str, int]:
 
     def export(stored: Stored, path: Location) -> str:
         key = inputs.key_in(stored, args.key)
-        if key is None and inputs.key_in(stored, trainer_folders.ROOT) == TOP:
+        if key is None and selection.kind_of_model(stored, TOP) is selection.Kind.AVERAGE:
             key = TOP  # under `save_only_model`, the model files are the average
         key = key or without_a_model.default_average(stored)
         chosen = selection.select(

@@ -65,13 +65,14 @@ def _lines(found: Report) -> Iterator[str]:
             yield f"  {key}: {_describe(sizes)}"
 
     for key, model in found["models"].items():
-        yield f"model {key!r}"
+        yield f"model {key!r}" + (", which is an average" if model["is_average"] else "")
         yield f"  {_describe(model)}"
         yield _command_line(model["command"])
 
     for key, average in found["averages"].items():
         yield from _average_lines(key, average)
-    if not found["averages"]:
+    has_averaged_model = any(model["is_average"] for model in found["models"].values())
+    if not found["averages"] and not has_averaged_model:
         yield "no averages"
 
     yield "not finite:" if found["not_finite"] else "all values are finite"

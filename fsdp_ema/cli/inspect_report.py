@@ -32,6 +32,7 @@ class Sizes(TypedDict):
 
 
 class ModelReport(Sizes):
+    is_average: bool  # as a trainer's model files are under `save_only_model`
     command: str | None  # the one that writes its weights, if any can
 
 
@@ -135,7 +136,8 @@ def _average(reader: Stored, found: StoredAverage, bar: "tqdm[NoReturn]") -> Ave
 
 def _model(reader: Stored, key: str) -> ModelReport:
     sizes = _sizes(reader, checkpoint_keys.names_at(reader, key).values())
-    return {**sizes, "command": _command(reader, key, is_average=False)}
+    is_average = selection.kind_of_model(reader, key) is selection.Kind.AVERAGE
+    return {**sizes, "is_average": is_average, "command": _command(reader, key, is_average)}
 
 
 def _not_finite(reader: Stored, bar: "tqdm[NoReturn]") -> dict[str, dict[str, int]]:

@@ -188,6 +188,10 @@ def test_merge_takes_the_live_weights_of_each_checkpoint_in_an_upgraded_run(comm
     assert "would mix the live weights" in command("merge run --steps 2:4 --out a", status=1)
     assert "the average of run/checkpoint-4" in command("export run shipped")
     assert_same(opened("full", "shipped"), trainer.model)
+    assert "which is an average" in command("inspect run")
+
+    train(llama(), 4, kind=Trainer)  # over the same folders
+    assert "the average" not in command("merge run/checkpoint-4 --out b")
 
 
 def test_merge_takes_the_live_weights_of_release_0_1_from_the_trainers_own_files(command):

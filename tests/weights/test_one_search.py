@@ -71,6 +71,13 @@ BESIDE = {
     "DINOv2": lambda live, ema: {"model": modules(student=live, teacher=ema)},
     "DINO": lambda live, ema: {"student": modules(module=live), "teacher": ema},
     "latent diffusion": lambda live, ema: modules(model=live, model_ema=without_dots(ema)),
+    "a wider teacher": lambda live, ema: modules(
+        teacher={
+            name: torch.cat([each, each]) if each.ndim else each for name, each in live.items()
+        },
+        student=live,
+        ema=ema,
+    ),
     "a probe": lambda live, ema: {"model": live, "ema": ema, "head": Net().gate.state_dict()},
 }
 
@@ -83,6 +90,48 @@ def test_both_find_an_average_among_modules_and_it_keeps_its_names(layout, tmp_p
     assert_same(ema.weights(), pick(average, ema.weights()))
     assert cli.main(["export", str(path), f"{tmp_path}/out.safetensors"]) == 0
     assert_same(load_file(tmp_path / "out.safetensors"), average)
+
+
+def layers(count):
+    return torch.nn.Sequential(*(torch.nn.Linear(count, count) for _ in range(count))).state_dict()
+
+
+def test_the_command_does_not_guess_which_network_of_a_gan_is_meant(tmp_path, capsys):
+    average = layers(2)
+    torch.save(modules(G=layers(2), G_ema=average, D=layers(3), D_ema=layers(3)), tmp_path / "a.pt")
+    command = ["export", f"{tmp_path}/a.pt", f"{tmp_path}/out.pt"]
+    assert cli.main(command) == 1 and "G_ema" in capsys.readouterr().err
+    assert cli.main([*command, "--key", "G_ema"]) == 0
+    assert_same(torch.load(tmp_path / "out.pt"), average)
+
+
+def test_the_command_puts_an_average_of_some_networks_into_the_whole_model(tmp_path):
+    teacher, average = modules(teacher=layers(2)), modules(student=layers(2), critic=layers(3))
+    live = modules(student=layers(2), critic=layers(3))
+    torch.save(live | teacher | modules(ema=average), tmp_path / "a.pt")
+    assert cli.main(["export", f"{tmp_path}/a.pt", f"{tmp_path}/out.pt"]) == 0
+    assert_same(pick(torch.load(tmp_path / "out.pt"), average | teacher), average | teacher)
+
+
+def test_a_teacher_is_no_average_beside_an_average_of_its_student():
+    weights = modules(student=whole(Net(1)), teacher=whole(Net(2)))
+    with pytest.raises(EMAError, match="several prefixes"):
+        EMA(Net()).load_weights(weights | modules(ema=modules(student=whole(Net(3)))), step=5)
+
+
+MARKED = ["grad_tts_ema", "ema.GradTTS", "ema.best", "student_ema", "callbacks.OnlineEMA.weights"]
+UNMARKED = ["backup.model_ema", "ema.backup.shadow", "grad_sq_ema", "ema.grads", "ema.student"]
+
+
+@pytest.mark.parametrize("key", [*MARKED, "callbacks.Smoother{'mode': 'ema'}", *UNMARKED])
+def test_which_keys_mark_an_average(key):
+    weights, ema = modules(model=whole(Net(1)), **{key: whole(Net(2))}), EMA(Net())
+    if key in UNMARKED:
+        with pytest.raises(EMAError):
+            ema.load_weights(weights, step=5)
+    else:
+        ema.load_weights(weights, step=5)
+        assert_same(ema.weights(), pick(whole(Net(2)), ema.weights()))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +196,7 @@ def test_lightning_takes_no_other_entry_for_an_average_and_refuses_one_of_a_part
     initial = parameters(make_module(seed=1))
     others = {
         "callbacks": {
-            "StochasticWeightAveraging": {"average_model_state": initial, "n_averaged": 0},
+            "StochasticWeightAveraging": {"average_model_state": initial, "n_averaged": 3},
             "GrokfastEMA": {"grads": initial},
             "MovingAverageEarlyStopping": {"best_weights": initial},
             "Clipper": {"norm_ema": {name: each.norm() for name, each in initial.items()}},
