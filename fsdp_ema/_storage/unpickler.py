@@ -24,7 +24,7 @@ from .allowed_numpy import add_numpy_values
 from .allowed_python import add_python_values
 from .checked_unpickler import CheckedUnpickler
 from .limits import check_archive, check_containers
-from .pickle_rules import Ignored, Rule, Table, UnsafeClass
+from .pickle_rules import Ignored, Rule, Table, UnsafeClass, is_ignored
 
 __all__ = ["Ignored", "UnsafeClass", "how_to_allow", "load", "load_trusted", "refused_names"]
 
@@ -78,6 +78,8 @@ class _ArchiveUnpickler(CheckedUnpickler):
         return self._rules.get(key)
 
     def call(self, function: Any, arguments: Any) -> object:
+        if function is getattr and type(arguments) is tuple and any(map(is_ignored, arguments)):
+            return Ignored
         value = super().call(function, arguments)
         if function is getattr and callable(value) and self._is_of_added_class(*arguments[:2]):
             self._added[f"method {id(value)}"] = value

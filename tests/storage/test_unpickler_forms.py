@@ -185,6 +185,11 @@ def test_an_added_getattr_reaches_only_the_plain_methods_of_added_classes():
                 called(owner, attribute)
 
 
+def test_an_attribute_of_a_class_that_is_passed_over_is_passed_over_too():
+    with torch.serialization.safe_globals([getattr]):
+        assert unpickler.load(saved([Node.Inner(), 1]), ignore_unsafe=True)[1] == 1
+
+
 def test_an_added_class_gets_its_keywords_and_an_added_dtype_its_objects():
     with torch.serialization.safe_globals([Keywords, np.dtypes.ObjectDType]):
         own, array = unpickler.load(saved([Keywords(size=1), np.array([None, "a"])], 4))
