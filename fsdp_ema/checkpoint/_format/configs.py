@@ -40,34 +40,59 @@ def _own_value(config: Any, key: Any) -> Any:
     return config[key] if is_plain else None
 
 
+def _assign(config: Any, key: Any, value: Any) -> None:
+    try:
+        config[key] = value
+    except _omegaconf().errors.ValidationError:
+        if not isinstance(config, _omegaconf().DictConfig) or not isinstance(value, dict | list):
+            raise
+        # Only a merge builds the dataclass that a field declares. It starts from the defaults.
+        config[key] = _omegaconf().MISSING
+        config.merge_with({key: value})
+        _fill(config[key], value, as_plain_data(config[key]))
+
+
 def _set(config: Any, key: Any, value: Any, present: Any) -> None:
     """Give `config` a value at a key that it has. `present` is the value there, as plain data."""
+    # Such a text was escaped, and would become an interpolation if it were assigned.
+    is_escaped_text = isinstance(value, str) and "${" in value and value == present
     if _is_config_for(inner := _own_value(config, key), value):
         _fill(inner, value, present)
-    elif isinstance(value, str) and "${" in value and value == present:
-        pass  # the text was escaped, and would become an interpolation if it were set
-    elif isinstance(value, dict | list) and isinstance(config, _omegaconf().DictConfig):
-        config.merge_with({key: value})  # unlike an assignment, it makes a field's dataclass
-    else:
-        config[key] = value
+    elif not is_escaped_text:
+        _assign(config, key, value)
+
+
+def _sort_keys(config: Any, keys: list[Any]) -> None:
+    """Put the keys in this order, which matters where a config lists the steps of a pipeline."""
+    if _omegaconf().OmegaConf.get_type(config) is not dict:  # a dataclass has its own order
+        return
+    is_in_place = True
+    for key, found in zip(keys, list(config), strict=True):
+        is_in_place &= key == found
+        if not is_in_place:  # from the first one that is not, each moves to the end
+            entry = _omegaconf().OmegaConf.masked_copy(config, [key])
+            del config[key]
+            config.merge_with(entry)
 
 
 def _fill(config: Any, values: Any, present: Any) -> None:
     """Give `config` the `values`. `present` is the config as plain data, before any change."""
     with _omegaconf().read_write(config), _omegaconf().open_dict(config):
-        if isinstance(values, dict):
-            for key in present.keys() - values.keys():
-                del config[key]
-            for key, value in values.items():
-                if key in present:
-                    _set(config, key, value, present[key])
-                else:
-                    config.merge_with({key: value})
-        elif len(values) == len(present):
+        if isinstance(values, list):
+            if len(values) != len(present):
+                config.merge_with(values)  # this replaces the items, and builds their dataclasses
+                present = _omegaconf().OmegaConf.to_container(config)
             for index, value in enumerate(values):
                 _set(config, index, value, present[index])
-        else:
-            config.merge_with(values)  # which replaces a list's items
+            return
+        for key in present.keys() - values.keys():
+            del config[key]
+        for key, value in values.items():
+            if key in present:
+                _set(config, key, value, present[key])
+            else:
+                _assign(config, key, value)
+        _sort_keys(config, list(values))
 
 
 def filled(config: Any, values: Any, in_place: bool) -> Any | None:

@@ -1,5 +1,6 @@
 """What saves with no warning resumes, and what a load cannot put back is found before a change."""
 
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -82,6 +83,7 @@ def test_a_config_keeps_an_escaped_text_and_stays_whole_if_it_refuses_a_value(tm
 @dataclass
 class Stage:
     width: int = 1
+    ranks: dict[str, int] = field(default_factory=lambda: {"default": 8})
 
 
 @dataclass
@@ -93,7 +95,7 @@ class Stages:
 
 
 def stages(count):
-    made = [Stage(count + index) for index in range(count)]
+    made = [Stage(count + index, {"own": index}) for index in range(count)]
     named = {f"at_{each.width}": each for each in made}
     return OmegaConf.structured(Stages(made, named, made[0] if made else None))
 
@@ -105,6 +107,29 @@ def test_a_config_keeps_the_dataclasses_inside_it(saved, present, tmp_path):
         checkpoint.save({"config": stages(saved)}, tmp_path, step=1)
         checkpoint.resume({"config": (own := stages(present))}, tmp_path)
     assert OmegaConf.to_object(own) == OmegaConf.to_object(stages(saved))
+
+
+def drawn_config(draw, depth=0):
+    kind = draw.choice([dict, list, int, None]) if depth else dict
+    if kind is dict and depth < 3:
+        return {key: drawn_config(draw, depth + 1) for key in draw.sample("abc", draw.randrange(4))}
+    if kind is list and depth < 3:
+        return [drawn_config(draw, depth + 1) for _ in range(draw.randrange(3))]
+    return draw.choice([draw.random(), None, "???", "${shared}"])
+
+
+def test_any_config_gets_exactly_the_saved_keys_in_their_order(tmp_path):
+    draw = random.Random(0)
+
+    def configs():
+        made = [drawn_config(draw) | {"shared": {draw.choice("xy"): 1}} for _ in range(100)]
+        return [OmegaConf.create(each, flags={"struct": True}) for each in made]
+
+    saved, own = configs(), configs()
+    with no_warnings():
+        checkpoint.load({"all": list(own)}, checkpoint.save({"all": saved}, tmp_path, step=1))
+    for expected, found in zip(saved, own, strict=True):
+        assert OmegaConf.to_yaml(found) == OmegaConf.to_yaml(expected, resolve=True)
 
 
 @pytest.mark.parametrize("frozen", [MappingProxyType, immutable_dict])
