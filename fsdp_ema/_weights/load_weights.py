@@ -52,8 +52,8 @@ def _open(weights: object) -> Stored:
             is_a_trainers_choice = located != path and trainer_folders.is_checkpoint(located)
             if is_a_trainers_choice and not trainer_folders.model_is_the_average(located):
                 raise EMAError(
-                    f"{located}, the last checkpoint in that folder, has no average. To take its "
-                    "live weights all the same, give that checkpoint's own path."
+                    f"{located}, the last checkpoint in that folder, has no average that is known. "
+                    "To take its model all the same, give that checkpoint's own path."
                 )
             return opening.open_located(located)
     if isinstance(weights, Sequence) and all(isinstance(each, Tensor) for each in weights):

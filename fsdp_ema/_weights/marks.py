@@ -9,17 +9,15 @@ _AVERAGE = re.compile(
 )
 # What the libraries call the training weights that they keep inside an average's state.
 _LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
-# These are no average by themselves, but "student_ema" is.
-_OTHER_WEIGHTS = re.compile(r"student|original")
-# "grads" and "grad_norm_ema" are gradients. "grad_tts" is the name of a model.
-_GRADIENTS = re.compile(
-    r"(?<![a-z])grad(s|ients?)?(_(ema|avg|average[ds]?|sq|squared|norms?|state|dict))*$"
-)
-# Lightning's key for a callback may end in its settings, as in "EMA{'decay': 0.9}".
-_CALLBACK = re.compile(r"callbacks\.(?P<name>[^.{]*(\{.*\})?)(?P<entry>.*)")
-# Lightning's SWA callback keeps the initial weights here until it begins, and the initial
-# statistics of normalization layers for good.
-_UNFINISHED_SWA = "average_model_state"
+# These are no average by themselves, but "student_ema" and "best_ema" are.
+_OTHER_WEIGHTS = re.compile(r"student|best|original")
+# "param_grads" and "grad_norm_ema" are gradients. "grad_tts" and "wave_grad" are names of models.
+_STATISTIC = r"(ema|avg|average[ds]?|sq|squared|norms?|state|dict)"
+_GRADIENTS = re.compile(rf"((?<![a-z])grad(s|ients?)|^({_STATISTIC}_)*grad)(_{_STATISTIC})*$")
+# Lightning's SWA callback keeps the initial weights here until it begins to average. The statistics
+# of normalization layers here are never updated.
+_LIGHTNINGS_SWA = re.compile(r"(stochastic_weight_averaging|swa)[^.]*\.average_model_state(\.|$)")
+_STUDENT_OR_TEACHER = re.compile(r"[^.]*(student|teacher)[^.]*", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
 WEIGHTS_ARE_EXCHANGED = "ema_weights_active"  # a flag of Composer's
 
@@ -39,32 +37,44 @@ def names_live_weights(text: str) -> bool:
 def is_marked(text: str) -> bool:
     """Whether a key says that it holds an average of weights.
 
-    A word for live weights rules that out. Otherwise the innermost part that says anything
-    decides, so "ema.student" and "ema.grads" are no averages. The name of a Lightning callback
-    counts last, and hides nothing: "callbacks.OnlineEMA.shadow" is an average.
+    The innermost part that says anything decides: "ema.student" is the live network inside an
+    average's state, and "OnlineEMA.shadow" is the average in the state of a callback.
     """
-    text = _in_lower_case(text)
-    callback = _CALLBACK.match(text)
-    entry = callback["entry"] if callback else text
-    if is_optimizer_state(text) or names_live_weights(entry) or _UNFINISHED_SWA in entry:
+    # Lightning's key for a callback may end in its settings, as in "EMA{'decay': 0.9}".
+    text = _in_lower_case(re.sub(r"\{.*\}", "", text))
+    if is_optimizer_state(text) or _LIGHTNINGS_SWA.search(text):
         return False
-    for part in reversed(entry.split(".")):
-        if _GRADIENTS.search(part):
+    for part in reversed(text.split(".")):
+        if names_live_weights(part) or _GRADIENTS.search(part):
             return False
         if _AVERAGE.search(part):
             return True
         if _OTHER_WEIGHTS.search(part):
             return False
-    # A callback that averages a score may keep the weights that scored best.
-    return bool(callback and _AVERAGE.search(callback["name"]) and "best" not in entry)
+    return False
 
 
-def marks_among(keys: Collection[str]) -> Callable[[str], bool]:
-    """`is_marked` for these keys. If none mentions an average, a student's teacher is one."""
-    of_weights = [key for key in keys if not is_optimizer_state(key)]
-    has_student = any("student" in key.lower() for key in of_weights)
-    if has_student and not any(map(mentions_an_average, of_weights)):
+def is_inside_an_average(key: str) -> bool:
+    """Whether a tensor's key mentions an average, apart from names inside a student or teacher."""
+    network = _STUDENT_OR_TEACHER.search(key)
+    outer = key[: network.end()] if network else key
+    return mentions_an_average(outer) and not is_optimizer_state(key)
+
+
+def marks_among(keys: Collection[str], has_other_average: bool = False) -> Callable[[str], bool]:
+    """Return `is_marked` for these keys, with the rule for a teacher beside a student.
+
+    A teacher is the average of its student, unless an average is stored apart from it. Then it may
+    be a frozen network, as in distillation. `has_other_average` tells of one outside of `keys`.
+    """
+    students = [key for key in keys if "student" in key.lower() and not is_optimizer_state(key)]
+    if not students:
+        return is_marked
+    if not has_other_average and not any(map(is_inside_an_average, keys)):
         return lambda text: "teacher" in text.lower() and not is_optimizer_state(text)
+    averaged = list(filter(is_inside_an_average, students))
+    if 0 < len(averaged) < len(students):  # as with "model.student" and "ema.student"
+        return lambda text: is_marked(text) and "teacher" not in text.lower()
     return is_marked
 
 

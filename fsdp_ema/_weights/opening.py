@@ -47,8 +47,13 @@ def locate(path: Location, prefers_checkpoint: bool = False) -> Location:
     is_saved_model = weight_files.find_in_folder(path, present) is not None
     if is_saved_model and not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT):
         return path
-    root = root_in(path)
-    return latest(root) or trainer_folders.last_checkpoint(path)
+    root, last = root_in(path), trainer_folders.last_checkpoint(path)
+    if root != path and trainer_folders.was_overwritten(last):
+        raise EMAError(
+            f"The model files in {last} have changed since {root} was saved, so that may be of "
+            f"an earlier run. To read it all the same, give {root}. If it is not wanted, remove it."
+        )
+    return latest(root) or last
 
 
 def open_located(path: Location) -> Stored:

@@ -69,6 +69,11 @@ class Search:
     def _keys_that_may_matter(self) -> set[str]:
         return set(filter(marks.may_matter, self.tensors))
 
+    @cached_property
+    def _has_averaged_matrix(self) -> bool:
+        matrices = (flat for flat in self.stored.keys if len(self.shape(flat)) > 1)
+        return any(map(marks.is_inside_an_average, matrices))
+
     def shape(self, flat: str) -> tuple[int, ...]:
         spec = self.stored.spec(flat)
         return spec.shape if spec else ()
@@ -87,7 +92,7 @@ class Search:
 
     def marked(self, patterns: Collection[Pattern]) -> list[Pattern]:
         """Return those of the copies with these `patterns` that are averages."""
-        is_marked = marks.marks_among(list(map(str, patterns)))
+        is_marked = marks.marks_among(list(map(str, patterns)), self._has_averaged_matrix)
         # An average of ours also stores some live tensors of its target.
         targets = tuple(inside(key, "target.") for key in self._ours)
 

@@ -14,7 +14,8 @@ from .stored import Stored
 # The shape of each of an average's tensors, by its tied names.
 TiedShapes = Mapping[tuple[str, ...], tuple[int, ...]]
 _CHOOSE = "Choose one with --key."
-_MOST_NETWORKS = 16  # of one state dict, since each takes a pass over all keys
+# Only this many submodules of a state dict are tried, since each takes a pass over all keys.
+_MOST_NETWORKS = 16
 
 
 def _tensors_at(reader: Stored, key: str) -> dict[str, str]:
@@ -59,7 +60,7 @@ def _submodules(reader: Stored, key: str) -> tuple[list[str], list[str]]:
 
 
 def _averaged_matrices(search: Search, module_keys: list[str]) -> set[str]:
-    """Return the flat keys of the matrices in marked modules, but for the live ones among them."""
+    """Return the flat keys of the matrices in marked modules, except those of live weights."""
     found = set()
     for key in module_keys:
         for name, flat in _tensors_at(search.stored, key).items():
@@ -71,7 +72,8 @@ def _averaged_matrices(search: Search, module_keys: list[str]) -> set[str]:
 def _among_submodules(search: Search, key: str) -> list[ForeignAverage]:
     """Find the averages that lie beside their networks in the state dict at `key`, as teachers do.
 
-    It finds all or none. Otherwise a small network's average could pass for the only one.
+    It returns none unless they account for every matrix in the marked submodules. Otherwise the
+    average of a small network could pass for the only one.
     """
     live, marked = _submodules(search.stored, key)
     if not marked:

@@ -20,8 +20,10 @@ from .._export.source import specs_of
 from .._weights import trainer_folders
 from ..checkpoint._format.reader import Reader
 from ..ema import EMA
+from ..errors import EMAError
 
 FOLDER, LIVE = trainer_folders.ROOT, trainer_folders.LIVE
+_MARKER_TEXT = "The model in this folder is the average of the trained weights.\n"
 
 
 def live_weights(ema: EMA) -> object:
@@ -60,9 +62,18 @@ def mark_model_files(folder: Path, are_the_average: bool) -> None:
     marker = folder / trainer_folders.AVERAGE_MARKER
     if are_the_average:
         folder.mkdir(parents=True, exist_ok=True)
-        marker.write_text("The model in this folder is the average of the trained weights.\n")
+        marker.write_text(_MARKER_TEXT)
     else:
         marker.unlink(missing_ok=True)
+
+
+def add_fingerprint(folder: Path) -> None:
+    """Tie the marker to the model files that were just saved, so that it vouches for no others."""
+    marker = folder / trainer_folders.AVERAGE_MARKER
+    if marker.is_file():
+        with suppress(OSError, EMAError):  # the checkpoint is whole without it
+            fingerprint = trainer_folders.fingerprint(folder)
+            marker.write_text(f"{_MARKER_TEXT}{trainer_folders.FINGERPRINT_LABEL}{fingerprint}\n")
 
 
 def is_checkpoint(folder: str, output_dir: str) -> bool:

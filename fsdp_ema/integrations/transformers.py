@@ -34,6 +34,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ._transformers_files import (
     FOLDER,
     LIVE,
+    add_fingerprint,
     export_as_it_stands,
     is_checkpoint,
     live_weights,
@@ -312,15 +313,17 @@ class EMATrainerMixin:
             if trainer.args.should_save:
                 remove_stale_averages(folder, step)
             self._base._save_checkpoint(model, trial, *args, **kwargs)
-            return
-        with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
-            # First, so that a checkpoint which the trainer finishes always has its average.
-            checkpoint.save(self._state_to_save(), folder / FOLDER, step=step)
-            self._ema_in_checkpoint = True
-            try:
-                self._base._save_checkpoint(model, trial, *args, **kwargs)
-            finally:
-                self._ema_in_checkpoint = False
+        else:
+            with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
+                # First, so that a checkpoint which the trainer finishes always has its average.
+                checkpoint.save(self._state_to_save(), folder / FOLDER, step=step)
+                self._ema_in_checkpoint = True
+                try:
+                    self._base._save_checkpoint(model, trial, *args, **kwargs)
+                finally:
+                    self._ema_in_checkpoint = False
+        if trainer.args.should_save:
+            add_fingerprint(folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """As the trainer's own, with the weights that it evaluates."""

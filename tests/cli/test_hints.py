@@ -190,8 +190,11 @@ def test_merge_takes_the_live_weights_of_each_checkpoint_in_an_upgraded_run(comm
     assert_same(opened("full", "shipped"), trainer.model)
     assert "which is an average" in command("inspect run")
 
-    train(llama(), 4, kind=Trainer)  # over the same folders
+    train(llama(), 4, kind=Trainer, save_only_model=True)  # over the same folders
     assert "the average" not in command("merge run/checkpoint-4 --out b")
+    refusal = command("export run/checkpoint-3 c", status=1)
+    root = re.search(r"all the same, give (\S+)\. ", refusal)[1]
+    assert "the average 'ema'" in command(f"export {root} c")
 
 
 def test_merge_takes_the_live_weights_of_release_0_1_from_the_trainers_own_files(command):

@@ -113,17 +113,25 @@ def test_the_command_puts_an_average_of_some_networks_into_the_whole_model(tmp_p
     assert_same(pick(torch.load(tmp_path / "out.pt"), average | teacher), average | teacher)
 
 
-def test_a_teacher_is_no_average_beside_an_average_of_its_student():
-    weights = modules(student=whole(Net(1)), teacher=whole(Net(2)))
-    with pytest.raises(EMAError, match="several prefixes"):
-        EMA(Net()).load_weights(weights | modules(ema=modules(student=whole(Net(3)))), step=5)
+DISTILLATIONS = {
+    "of the student": lambda both, ema: both | modules(ema=modules(student=ema)),
+    "of both": lambda both, ema: {"model": both, "ema": both | modules(student=ema)},
+    "of a part": lambda both, ema: both | {"ema": {"gate.weight": ema["gate.weight"]}},
+}
 
 
-MARKED = ["grad_tts_ema", "ema.GradTTS", "ema.best", "student_ema", "callbacks.OnlineEMA.weights"]
-UNMARKED = ["backup.model_ema", "ema.backup.shadow", "grad_sq_ema", "ema.grads", "ema.student"]
+@pytest.mark.parametrize("layout", DISTILLATIONS)
+def test_a_teacher_is_no_average_beside_another_average(layout):
+    both = modules(student=whole(Net(1)), teacher=whole(Net(2)))
+    with pytest.raises(EMAError, match=r"several prefixes|does not fit"):
+        EMA(Net()).load_weights(DISTILLATIONS[layout](both, whole(Net(3))), step=5)
 
 
-@pytest.mark.parametrize("key", [*MARKED, "callbacks.Smoother{'mode': 'ema'}", *UNMARKED])
+MARKED = ["grad_tts_ema", "ema.WaveGrad", "recurrent.ema", "student_ema", "EMA.average_model_state"]
+UNMARKED = ["Stop{'monitor': 'loss_ema'}.weights", "grad_sq_ema", "ema.grads", "ema.student"]
+
+
+@pytest.mark.parametrize("key", MARKED + UNMARKED)
 def test_which_keys_mark_an_average(key):
     weights, ema = modules(model=whole(Net(1)), **{key: whole(Net(2))}), EMA(Net())
     if key in UNMARKED:
