@@ -27,11 +27,12 @@ from .pickle_rules import (
     exactly,
     instance_of,
     matching,
+    shape_in,
     tuple_of,
 )
 
 _DTYPE = instance_of(np.dtype)
-_MOST_DIMENSIONS = 64
+_SHAPE = shape_in(tuple)
 _BIT_GENERATORS = {
     "MT19937": "_mt19937",
     "PCG64": "_pcg64",
@@ -65,14 +66,10 @@ def _add_arrays(table: Table) -> None:
 
     # Protocol 5 has contiguous arrays in this form.
     buffer_call = tuple_of(
-        exactly(bytes, bytearray), _DTYPE, _is_shape, equal_to(*"CFK"), optional=(_is_shape,)
+        exactly(bytes, bytearray), _DTYPE, _SHAPE, equal_to(*"CFK"), optional=(_SHAPE,)
     )
     names = ("numpy.core.numeric._frombuffer", "numpy._core.numeric._frombuffer")
     table.add(_array_from_buffer, Rule(call=buffer_call), *names)
-
-
-def _is_shape(shape: Any) -> bool:
-    return type(shape) is tuple and len(shape) <= _MOST_DIMENSIONS and all(map(count, shape))
 
 
 def _array_from_buffer(
@@ -127,7 +124,7 @@ def _empty_array(kind: Any, *_: object) -> np.ndarray:
 
 def _is_array_state(state: Any) -> bool:
     """The version, shape, dtype, order and values. A subclass may add more after these."""
-    start = tuple_of(equal_to(1), _is_shape, _DTYPE, BOOL, exactly(bytes, list))
+    start = tuple_of(equal_to(1), _SHAPE, _DTYPE, BOOL, exactly(bytes, list))
     return type(state) is tuple and start(state[:5])
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from ..errors import EMAError
 
 Form = Callable[[Any], bool]
+_MOST_DIMENSIONS = 64
 
 
 class UnsafeClass(EMAError):
@@ -131,6 +132,15 @@ def each(form: Form, *kinds: type) -> Form:
 def count(value: object) -> bool:
     """The form of a size, an offset or a stride."""
     return type(value) is int and 0 <= value < 1 << 63
+
+
+def shape_in(*kinds: type) -> Form:
+    """The form of a shape of limited length, in a container of one of the types `kinds`."""
+
+    def fits(value: Any) -> bool:
+        return type(value) in kinds and len(value) <= _MOST_DIMENSIONS and all(map(count, value))
+
+    return fits
 
 
 def attributes_of(kind: type, **fields: Form) -> Form:

@@ -71,9 +71,12 @@ class _ArchiveUnpickler(CheckedUnpickler):
         listed, full_name = _listed().values, f"{module}.{name}"
         return listed[full_name] if full_name in listed else self._added.get(full_name)
 
+    def _is_added(self, value: object) -> bool:
+        return any(value is added for added in self._added.values())
+
     def rule_for(self, function: object) -> Rule | None:
         key = id(function)
-        if key not in self._rules and any(function is added for added in self._added.values()):
+        if key not in self._rules and self._is_added(function):
             self._rules[key] = allowed_torch.rule_for_added(function)
         return self._rules.get(key)
 
@@ -91,8 +94,7 @@ class _ArchiveUnpickler(CheckedUnpickler):
         Pickle finds a class's method through `getattr`, which only the user can have allowed.
         Special names are left out, since `__subclasses__` or `__globals__` lead to any code.
         """
-        is_added = any(owner is added for added in self._added.values())
-        return is_added and isinstance(owner, type) and not name.startswith("__")
+        return self._is_added(owner) and isinstance(owner, type) and not name.startswith("__")
 
     def stored_value(self, identifier: object) -> object:
         key, nbytes = allowed_torch.claimed_storage(identifier)

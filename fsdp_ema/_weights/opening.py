@@ -47,8 +47,11 @@ def locate(path: Location, prefers_checkpoint: bool = False) -> Location:
     is_saved_model = weight_files.find_in_folder(path, present) is not None
     if is_saved_model and not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT):
         return path
-    root, last = root_in(path), trainer_folders.last_checkpoint(path)
-    if root != path and trainer_folders.was_overwritten(last):
+    root = root_in(path)
+    if root == path:
+        return latest(root) or trainer_folders.last_checkpoint(path)
+    last = root.parent  # the trainer's checkpoint that the root is inside
+    if trainer_folders.was_overwritten(last):
         raise EMAError(
             f"The model files in {last} have changed since {root} was saved, so that may be of "
             f"an earlier run. To read it all the same, give {root}. If it is not wanted, remove it."

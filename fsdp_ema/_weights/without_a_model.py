@@ -215,8 +215,8 @@ def model_key_of(reader: Stored, key: str, shapes: TiedShapes, is_needed: bool) 
 
     whole, parts = _fitting_models(reader, key, shapes) if shapes else ([], [])
     fitting = list(filter(may_be_its_own, whole or (parts if is_needed else [])))
-    is_teacher = marks.marks_among(fitting)
-    fitting = [each for each in fitting if not is_teacher(each)]
+    is_marked = marks.marks_among(fitting)  # as a teacher beside its student is
+    fitting = [each for each in fitting if not is_marked(each)]
     is_average = key in checkpoint_keys.averages(reader) or marks.is_marked(key)
     if not is_average:  # it may be a model like any other, which needs nothing from its equals
         fitting = [each for each in fitting if len(names_at(reader, each)) > len(shapes)]

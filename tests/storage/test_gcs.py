@@ -11,7 +11,7 @@ from fsdp_ema import EMA, EMAError, Url, checkpoint
 from fsdp_ema._storage.gcs import GCS
 from gcs_server import Bucket
 from models import Net, follow, whole
-from overtaking import check_overtaking_at_each_change
+from overtaking import check_late_requests_fail, check_overtaking_at_each_change
 from reference import assert_same
 
 ACCOUNTS = {
@@ -84,12 +84,7 @@ def test_a_failure_of_the_server_does_not_let_a_zonal_bucket_pass(gcs, failures)
 
 def test_an_outdated_generation_changes_nothing(gcs):
     store, file = GCS(), Url(gcs.add(bucket := Bucket())) / "shared"
-    store.replace(file, None, b"same")
-    outdated = store.version(file)
-    store.replace(file, outdated, b"same")
-    for version, data in [(None, b"late"), (outdated, b"late"), (outdated, None)]:
-        with pytest.raises(OSError):
-            store.replace(file, version, data)
+    check_late_requests_fail(store, file, first=b"same", second=b"same")
     assert bucket.objects["shared"].data == b"same"
 
 

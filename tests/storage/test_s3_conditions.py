@@ -10,6 +10,7 @@ from fsdp_ema import EMA, EMAError, Url, checkpoint
 from fsdp_ema._storage.s3 import S3
 from fsdp_ema.posthoc import PostHocEMA
 from models import Net, follow, whole
+from overtaking import check_late_requests_fail
 from reference import assert_same
 
 
@@ -55,12 +56,7 @@ def test_a_store_without_conditions_takes_snapshots_and_exports(bucket_where):
 @pytest.mark.parametrize("header", ["any-condition", "if-match", "if-none-match"])
 def test_an_outdated_version_changes_nothing_whichever_condition_is_lacking(header, bucket_where):
     store, file = S3(), Url(bucket_where(f"{header}-gets-501")) / "shared"
-    store.replace(file, None, b"first")
-    outdated = store.version(file)
-    store.replace(file, outdated, b"second")
-    for version, data in [(None, b"late"), (outdated, b"late"), (outdated, None)]:
-        with pytest.raises(OSError):
-            store.replace(file, version, data)
+    check_late_requests_fail(store, file, first=b"first", second=b"second")
     assert client().cat(str(file)) == b"second"
 
 

@@ -44,3 +44,13 @@ def check_overtaking_at_each_change(store_class, bucket, old_step, new_step):
         found = [client.cat(f"{root}/step-{new_step}/{name}") for name in (index, ".metadata")]
         assert found[0] == found[1], pause_at  # the second is what dcp.load opens
     return pause_at
+
+
+def check_late_requests_fail(store, file, first, second):
+    """Write `file` twice. A create, an overwrite or a delete that missed the second must fail."""
+    store.replace(file, None, first)
+    outdated = store.version(file)
+    store.replace(file, outdated, second)
+    for version, data in [(None, b"late"), (outdated, b"late"), (outdated, None)]:
+        with pytest.raises(OSError):
+            store.replace(file, version, data)

@@ -23,16 +23,16 @@ from ..._storage.pickle_rules import (
     Rule,
     anything,
     attributes_of,
-    count,
     each,
     either,
     exactly,
     instance_of,
+    shape_in,
     tuple_of,
 )
 from . import torch_internals
 
-_MOST_DIMENSIONS = 64
+_SHAPE = shape_in(tuple, torch.Size)
 
 
 class _Properties:
@@ -74,11 +74,6 @@ class _UntrustedUnpickler(CheckedUnpickler):
         return _rules().get(id(function))
 
 
-def _is_shape(value: Any) -> bool:
-    is_short = type(value) in (torch.Size, tuple) and len(value) <= _MOST_DIMENSIONS
-    return is_short and all(map(count, value))
-
-
 def _is_properties_state(state: Any) -> bool:
     """The dtype, layout, `requires_grad`, memory format and `pin_memory`. More may follow."""
     start = tuple_of(exactly(torch.dtype), anything, BOOL, instance_of(Enum), BOOL)
@@ -97,11 +92,11 @@ def _rules() -> dict[int, Rule]:
     """
     byte_range = torch_internals.dcp_byte_range_class()
     fields: dict[type, dict[str, Form]] = {
-        metadata.ChunkStorageMetadata: {"offsets": _is_shape, "sizes": _is_shape},
-        metadata.TensorStorageMetadata: {"size": _is_shape},
+        metadata.ChunkStorageMetadata: {"offsets": _SHAPE, "sizes": _SHAPE},
+        metadata.TensorStorageMetadata: {"size": _SHAPE},
         metadata.MetadataIndex: {
             "fqn": STR,
-            "offset": either(NONE, _is_shape),
+            "offset": either(NONE, _SHAPE),
             "index": either(NONE, INT),
         },
         byte_range: {

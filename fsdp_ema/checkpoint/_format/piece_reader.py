@@ -274,7 +274,7 @@ class PieceReader(Contents):
         return archives.is_plain(self._byte_range(piece))
 
     def is_plain(self, key: str) -> bool:
-        """Whether the metadata vouches for that of every piece of the tensor at `key`."""
+        """Whether the metadata vouches that every piece of the tensor at `key` is plain."""
         return all(map(self.is_known_plain, self.pieces(key)))
 
     def plain_tensor(self, piece: StoredPiece, data: memoryview) -> Tensor | None:
