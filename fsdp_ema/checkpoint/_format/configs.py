@@ -1,11 +1,12 @@
 """The configs of Hydra and OmegaConf, which are stored as plain data and loaded in place.
 
-Their lists would otherwise be pickled with the whole config, reading a missing value would raise,
-and in struct mode they take no other keys. The package is not imported unless the user has done so.
+They need special handling: a pickled list includes its whole config, reading "???" raises, and
+struct mode refuses new keys. The package is not imported unless the user has done so.
 """
 
 import copy
 import sys
+from contextlib import suppress
 from typing import Any
 
 
@@ -24,7 +25,15 @@ def as_plain_data(value: Any) -> Any:
     try:
         return _omegaconf().OmegaConf.to_container(value, resolve=True)
     except _omegaconf().errors.OmegaConfBaseException:  # this run cannot resolve an interpolation
-        return _omegaconf().OmegaConf.to_container(value, resolve=False)
+        return _resolved_where_possible(value)
+
+
+def _resolved_where_possible(config: Any) -> Any:
+    plain = _omegaconf().OmegaConf.to_container(config, resolve=False)
+    for key in plain if isinstance(plain, dict) else range(len(plain)):
+        with suppress(_omegaconf().errors.OmegaConfBaseException):
+            plain[key] = as_plain_data(config[key])
+    return plain
 
 
 def _is_config_for(config: object, values: object) -> bool:
@@ -54,12 +63,21 @@ def _assign(config: Any, key: Any, value: Any) -> None:
 
 def _set(config: Any, key: Any, value: Any, present: Any) -> None:
     """Give `config` a value at a key that it has. `present` is the value there, as plain data."""
-    # Such a text was escaped, and would become an interpolation if it were assigned.
+    # Assigning a text with "${" in it makes an interpolation, so an unchanged one is skipped.
     is_escaped_text = isinstance(value, str) and "${" in value and value == present
     if _is_config_for(inner := _own_value(config, key), value):
         _fill(inner, value, present)
     elif not is_escaped_text:
         _assign(config, key, value)
+
+
+def _move_to_the_end(config: Any, key: Any) -> None:
+    inner, entry = _own_value(config, key), _omegaconf().OmegaConf.masked_copy(config, [key])
+    del config[key]
+    if is_config(inner):
+        config[key] = inner  # a merge would add the defaults of its dataclass
+    else:
+        config.merge_with(entry)  # an assignment would turn escaped text into an interpolation
 
 
 def _sort_keys(config: Any, keys: list[Any]) -> None:
@@ -70,9 +88,7 @@ def _sort_keys(config: Any, keys: list[Any]) -> None:
     for key, found in zip(keys, list(config), strict=True):
         is_in_place &= key == found
         if not is_in_place:  # from the first one that is not, each moves to the end
-            entry = _omegaconf().OmegaConf.masked_copy(config, [key])
-            del config[key]
-            config.merge_with(entry)
+            _move_to_the_end(config, key)
 
 
 def _fill(config: Any, values: Any, present: Any) -> None:
@@ -96,7 +112,7 @@ def _fill(config: Any, values: Any, present: Any) -> None:
 
 
 def filled(config: Any, values: Any, in_place: bool) -> Any | None:
-    """Return `config`, or a copy, with the `values`. If it refuses them, return None, unchanged."""
+    """Return `config`, or a copy, with the `values`. If they do not fit, return None instead."""
     if not _is_config_for(config, values):
         return None
     present, trial = as_plain_data(config), copy.deepcopy(config)

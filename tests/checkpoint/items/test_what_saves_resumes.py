@@ -109,6 +109,22 @@ def test_a_config_keeps_the_dataclasses_inside_it(saved, present, tmp_path):
     assert OmegaConf.to_object(own) == OmegaConf.to_object(stages(saved))
 
 
+def test_a_config_whose_keys_are_reordered_gets_no_defaults_back(tmp_path):
+    saved = OmegaConf.structured(Stages(named={"a": Stage(1, {"own": 1}), "b": Stage(2, {})}))
+    own = OmegaConf.structured(Stages(named={"b": Stage()}))
+    checkpoint.load({"config": own}, checkpoint.save({"config": saved}, tmp_path, step=1))
+    assert OmegaConf.to_object(own) == OmegaConf.to_object(saved) and list(own.named) == ["a", "b"]
+
+
+def test_one_interpolation_that_fails_leaves_the_others_resolved(tmp_path, monkeypatch):
+    values = {"run": {"seed": "${oc.env:RUN_SEED}", "key": "${oc.env:NEVER_SET}"}}
+    monkeypatch.setenv("RUN_SEED", "first")
+    path = checkpoint.save({"config": OmegaConf.create(values)}, tmp_path, step=1)
+    monkeypatch.setenv("RUN_SEED", "second")
+    checkpoint.load({"config": (own := OmegaConf.create(values))}, path)
+    assert own.run.seed == "first" and OmegaConf.is_interpolation(own.run, "key")
+
+
 def drawn_config(draw, depth=0):
     kind = draw.choice([dict, list, int, None]) if depth else dict
     if kind is dict and depth < 3:
