@@ -9,13 +9,13 @@ _AVERAGE = re.compile(
 )
 # What the libraries call the training weights that they keep inside an average's state.
 _LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
-# These are no average by themselves, but "student_ema" and "best_ema" are.
+# These words alone do not mark an average, but "student_ema" and "best_ema" do.
 _OTHER_WEIGHTS = re.compile(r"student|best|original")
 # "param_grads" and "grad_norm_ema" are gradients. "grad_tts" and "wave_grad" are names of models.
 _STATISTIC = r"(ema|avg|average[ds]?|sq|squared|norms?|state|dict)"
 _GRADIENTS = re.compile(rf"((?<![a-z])grad(s|ients?)|^({_STATISTIC}_)*grad)(_{_STATISTIC})*$")
-# Lightning's SWA callback keeps the initial weights here until it begins to average. The statistics
-# of normalization layers here are never updated.
+# Lightning's SWA state is no usable average: it holds the initial weights until averaging begins,
+# and its normalization statistics are never updated.
 _LIGHTNINGS_SWA = re.compile(r"(stochastic_weight_averaging|swa)[^.]*\.average_model_state(\.|$)")
 _STUDENT_OR_TEACHER = re.compile(r"[^.]*(student|teacher)[^.]*", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
@@ -55,7 +55,7 @@ def is_marked(text: str) -> bool:
 
 
 def is_inside_an_average(key: str) -> bool:
-    """Whether a tensor's key mentions an average, apart from names inside a student or teacher."""
+    """Whether a key mentions an average, ignoring the parts after a student's or teacher's name."""
     network = _STUDENT_OR_TEACHER.search(key)
     outer = key[: network.end()] if network else key
     return mentions_an_average(outer) and not is_optimizer_state(key)
@@ -64,8 +64,9 @@ def is_inside_an_average(key: str) -> bool:
 def marks_among(keys: Collection[str], has_other_average: bool = False) -> Callable[[str], bool]:
     """Return `is_marked` for these keys, with the rule for a teacher beside a student.
 
-    A teacher is the average of its student, unless an average is stored apart from it. Then it may
-    be a frozen network, as in distillation. `has_other_average` tells of one outside of `keys`.
+    A teacher counts as its student's average, unless a separate average is stored. In that case the
+    teacher may be a frozen network, as in distillation. `has_other_average` says that a separate
+    average is stored outside of `keys`.
     """
     students = [key for key in keys if "student" in key.lower() and not is_optimizer_state(key)]
     if not students:

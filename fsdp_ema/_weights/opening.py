@@ -18,7 +18,7 @@ from ..checkpoint._format import manifest, tree
 from ..checkpoint._format.archives import Trust
 from ..checkpoint._format.reader import Reader
 from ..errors import EMAError
-from . import trainer_folders, weight_files
+from . import fingerprints, trainer_folders, weight_files
 from .stored import Stored, ValuesReader, in_memory, leaves_of
 from .weight_files import ModelFiles
 
@@ -38,25 +38,21 @@ def root_in(path: Location) -> Location:
 def locate(path: Location, prefers_checkpoint: bool = False) -> Location:
     """Return the DCP folder, the file or the model folder that `path` stands for.
 
-    A root stands for its latest checkpoint, and a trainer's checkpoint for ours inside it. The
-    folder of a run may have both checkpoints and a saved model, and `prefers_checkpoint` decides.
+    A root stands for its latest checkpoint, and a trainer's checkpoint for ours inside it. If a
+    run's folder has both checkpoints and a saved model, it stands for the model, unless
+    `prefers_checkpoint` is set.
     """
     present = filesystem.children(path)
     if not present or manifest.is_checkpoint(present):
         return path
-    is_saved_model = weight_files.find_in_folder(path, present) is not None
-    if is_saved_model and not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT):
+    may_be_a_saved_model = not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT)
+    if may_be_a_saved_model and weight_files.find_in_folder(path, present):
         return path
     root = root_in(path)
     if root == path:
         return latest(root) or trainer_folders.last_checkpoint(path)
-    last = root.parent  # the trainer's checkpoint that the root is inside
-    if trainer_folders.was_overwritten(last):
-        raise EMAError(
-            f"The model files in {last} have changed since {root} was saved, so that may be of "
-            f"an earlier run. To read it all the same, give {root}. If it is not wanted, remove it."
-        )
-    return latest(root) or last
+    fingerprints.refuse_stale_root(root)
+    return latest(root) or root.parent
 
 
 def open_located(path: Location) -> Stored:

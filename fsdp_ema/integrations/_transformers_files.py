@@ -17,10 +17,9 @@ from .._export.averaged_state import ExportOptions, ModelValues
 from .._export.export import Export
 from .._export.huggingface import adapters, model_info
 from .._export.source import specs_of
-from .._weights import trainer_folders
+from .._weights import fingerprints, trainer_folders
 from ..checkpoint._format.reader import Reader
 from ..ema import EMA
-from ..errors import EMAError
 
 FOLDER, LIVE = trainer_folders.ROOT, trainer_folders.LIVE
 _MARKER_TEXT = "The model in this folder is the average of the trained weights.\n"
@@ -43,6 +42,7 @@ def load_live_weights(model: nn.Module, folder: str) -> None:
     path = checkpoint.latest(Path(folder, FOLDER))
     if path is None or not (reader := Reader(path)).has(LIVE):
         return  # the trainer's own files are the live weights
+    fingerprints.refuse_stale_root(path.parent)
     live: object = unwrap(model)
     if LIVE not in reader.models.sources:
         saved = reader.under(LIVE)
@@ -59,6 +59,7 @@ def remove_stale_averages(folder: Path, step: int) -> None:
 
 def mark_model_files(folder: Path, are_the_average: bool) -> None:
     """Leave a note by which the command tells a checkpoint's averaged model from a live one."""
+    (folder / fingerprints.RECORD).unlink(missing_ok=True)  # it is of files that are about to go
     marker = folder / trainer_folders.AVERAGE_MARKER
     if are_the_average:
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,13 +68,10 @@ def mark_model_files(folder: Path, are_the_average: bool) -> None:
         marker.unlink(missing_ok=True)
 
 
-def add_fingerprint(folder: Path) -> None:
-    """Tie the marker to the model files that were just saved, so that it vouches for no others."""
-    marker = folder / trainer_folders.AVERAGE_MARKER
-    if marker.is_file():
-        with suppress(OSError, EMAError):  # the checkpoint is whole without it
-            fingerprint = trainer_folders.fingerprint(folder)
-            marker.write_text(f"{_MARKER_TEXT}{trainer_folders.FINGERPRINT_LABEL}{fingerprint}\n")
+def record_fingerprints(folder: Path) -> None:
+    """Note what was just saved, so that a later overwrite can be detected."""
+    with suppress(OSError):  # the checkpoint is whole without the record
+        (folder / fingerprints.RECORD).write_text(fingerprints.record_for(folder))
 
 
 def is_checkpoint(folder: str, output_dir: str) -> bool:

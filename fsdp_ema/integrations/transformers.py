@@ -34,12 +34,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ._transformers_files import (
     FOLDER,
     LIVE,
-    add_fingerprint,
     export_as_it_stands,
     is_checkpoint,
     live_weights,
     load_live_weights,
     mark_model_files,
+    record_fingerprints,
     remove_stale_averages,
     saves_whole_weights,
     step_of,
@@ -322,8 +322,9 @@ class EMATrainerMixin:
                     self._base._save_checkpoint(model, trial, *args, **kwargs)
                 finally:
                     self._ema_in_checkpoint = False
-        if trainer.args.should_save:
-            add_fingerprint(folder)
+        # With `save_on_each_node`, another node may still be writing the same files.
+        if trainer.args.should_save and not trainer.args.save_on_each_node:
+            record_fingerprints(folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """As the trainer's own, with the weights that it evaluates."""

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -195,6 +196,34 @@ def test_merge_takes_the_live_weights_of_each_checkpoint_in_an_upgraded_run(comm
     refusal = command("export run/checkpoint-3 c", status=1)
     root = re.search(r"all the same, give (\S+)\. ", refusal)[1]
     assert "the average 'ema'" in command(f"export {root} c")
+
+
+@pytest.mark.parametrize("validation", [True, False])
+def test_a_checkpoint_that_another_run_saved_over_is_not_exported_or_resumed(validation, command):
+    def mostly_frozen():
+        model = llama().requires_grad_(False)
+        model.model.norm.requires_grad_(True)
+        return model
+
+    ours = partial(EMATrainer, ema={"validation": validation})
+    train(mostly_frozen(), 2, kind=ours)
+    train(mostly_frozen(), 2, kind=Trainer, weight_decay=0.5, max_grad_norm=1e-3)
+    assert "saved over run/checkpoint-2" in command("export run out", status=1)
+    with pytest.raises(EMAError, match="saved over"):
+        train(mostly_frozen(), 3, kind=ours, resume=True)
+    Path("run/checkpoint-2/ema_fingerprints.json").unlink()
+    command("export run out")
+
+
+def test_a_checkpoint_whose_model_files_were_replaced_or_removed_is_still_read(command):
+    trainer, folder = train(llama(), 2), Path("run/checkpoint-2")
+    (folder / "model.safetensors").unlink()
+    llama(5).save_pretrained(folder, max_shard_size="2KB")
+    command("export run replaced")
+    next(folder.glob("model-00001-*")).unlink()
+    command(f"export {folder} removed")
+    for name in ("replaced", "removed"):
+        assert_same(opened("full", name), trainer.model)
 
 
 def test_merge_takes_the_live_weights_of_release_0_1_from_the_trainers_own_files(command):
