@@ -1,8 +1,15 @@
 """The snapshots that belong to one run: adding the next, and finding them again.
 
-A run takes a new token whenever it resumes or goes back. Each snapshot lists the *stretches* that
-led to it, as (token, first step, last step, count), so the snapshots of an abandoned future stay
-but are never mixed in.
+[Note: a run's snapshots]
+
+    token     A random word that ends a snapshot's name. A run takes a new token whenever it resumes
+              or goes back to an earlier step.
+    stretch   A series of snapshots with one token, stored as (token, first step, last step, count).
+
+A run that goes back to an earlier checkpoint leaves snapshots of later steps in the directory. They
+are not deleted, but they must never be mixed in, since the run's weights took another way. So a
+`History` lists the snapshots that led to the present state, and is saved with the run. For the
+command, which has no checkpoint, each snapshot's manifest also lists the stretches before it.
 """
 
 import re
@@ -31,110 +38,102 @@ from ..checkpoint._root import folder_names
 from ..checkpoint._root.catalog import Catalog
 from ..checkpoint._write import writer
 from ..errors import EMAError, warn
-from .snapshot import Point, decode_manifest, step_and_token
+from .snapshot import Point, SnapshotManifest, decode_manifest, step_of, token_of
 
+# A float16 snapshot keeps vectors of up to this many values in the average's own dtype.
 _LONGEST_VECTOR = 1 << 16
 
 
 @dataclass
 class History:
-    """The snapshots that led to the present state of a run."""
+    """The snapshots that led to the present state of a run. See [Note: a run's snapshots].
+
+    Attributes:
+        directory: The folder that holds the snapshots.
+        names: The snapshots' folder names, in the order of their steps.
+        frozen: The name of the folder that has the frozen parameters, once one was written.
+    """
 
     directory: Location
     names: list[str] = field(default_factory=list)
     frozen: str | None = None
-    _token: str | None = None
-    _order: int | None = None
-    _fingerprints: dict[str, int] | None = None
-
-    @classmethod
-    def last_saved(cls, directory: Location) -> "History":
-        """That of the run which wrote last."""
-        present = filesystem.children(directory)
-        if not (names := _snapshots_among(present)):
-            raise EMAError(f"{directory} holds no snapshots. Give the directory of a PostHocEMA.")
-        found = {}
-        for name, data in zip(names, _manifests(directory, names), strict=True):
-            if data is not None or folder_names.UNFINISHED + name not in present:
-                # Any of them may be the last, so none is passed over.
-                found[name] = decode_manifest(directory / name, data)
-        if not found:
-            raise EMAError(f"{directory} holds no finished snapshots.")
-        last = max(found, key=lambda name: found[name][0].order)
-        _, info = found[last]
-        earlier = list(info.earlier)  # format 1 lists them all
-        for token, first, end, count in info.stretches:
-            own = [
-                n
-                for n in found
-                if step_and_token(n)[1] == token and first <= step_and_token(n)[0] <= end
-            ]
-            earlier += sorted(own, key=step_and_token)
-            if len(own) < count:
-                _warn_of_lost(f"{count - len(own)} snapshots of steps {first} to {end}", directory)
-        return cls(directory, [*earlier, last])
-
-    def forget_after(self, step: int) -> None:
-        """The run has gone back to `step`, so later snapshots are of a future that it gave up."""
-        self.names = [name for name in self.names if step_and_token(name)[0] <= step]
-        self._token = None
-
-    def continue_from(self, loaded: "History") -> None:
-        vars(self).update(vars(loaded))
+    _token: str | None = None  # None until the first snapshot of a stretch is written
+    _order: int | None = None  # the last snapshot's place in the directory's order of saving
+    _fingerprints: dict[str, int] | None = None  # of this rank's frozen shards, when last checked
 
     def __post_init__(self) -> None:
-        # A stored list may still have snapshots from before the run went back.
-        given, self.names = self.names, []
+        # A stored list may still have snapshots from before the run went back. So each name drops
+        # the names before it whose steps are not lower.
+        given = self.names
+        self.names = []
         for name in given:
-            while self.names and step_and_token(self.names[-1])[0] >= step_and_token(name)[0]:
+            while self.names and step_of(self.names[-1]) >= step_of(name):
                 self.names.pop()
             self.names.append(name)
 
+    @classmethod
+    def last_saved(cls, directory: Location) -> "History":
+        """Return the history that ends with the snapshot which was written last in `directory`."""
+        found = _finished_snapshots(directory)
+        last = max(found, key=lambda name: found[name].record.order)
+        info = found[last].info
+        earlier = list(info.earlier)  # format 1 lists the names, and has no stretches
+        for token, first_step, last_step, count in info.stretches:
+            names = [name for name in found if token_of(name) == token]
+            in_stretch = [name for name in names if first_step <= step_of(name) <= last_step]
+            earlier += sorted(in_stretch, key=step_of)
+            lost = count - len(in_stretch)
+            if lost > 0:
+                _warn_of_lost(f"{lost} snapshots of steps {first_step} to {last_step}", directory)
+        return cls(directory, [*earlier, last])
+
+    def forget_after(self, step: int) -> None:
+        """Drop the snapshots after `step`, to which the run has gone back, and end the stretch."""
+        self.names = [name for name in self.names if step_of(name) <= step]
+        self._token = None
+
+    def continue_from(self, loaded: "History") -> None:
+        """Take over all the fields of `loaded`. Averages hold a method of this very object."""
+        vars(self).update(vars(loaded))
+
     def points(self) -> list[Point]:
-        """The snapshots that are still there. Deleting some only loosens the fit."""
+        """Return the points of the snapshots that are still there, and warn of the others."""
         present = filesystem.children(self.directory)
-        if gone := [name for name in self.names if name not in present]:
+        gone = [name for name in self.names if name not in present]
+        if gone:
             _warn_of_lost(f"The snapshots {listing(gone)}", self.directory)
         names = [name for name in self.names if name in present]
-        found = zip(names, _manifests(self.directory, names), strict=True)
-        return [Point.stored(self.directory / name, data) for name, data in found]
+        manifests = _read_manifests(self.directory, names)
+        return [
+            Point.of_snapshot(self.directory / name, manifest_bytes)
+            for name, manifest_bytes in zip(names, manifests, strict=True)
+        ]
 
     def _stretches(self) -> list[tuple[str, int, int, int]]:
-        found = []
-        for token, own in groupby(map(step_and_token, self.names), lambda parts: parts[1]):
-            steps = [step for step, _ in own]
-            found.append((token, steps[0], steps[-1], len(steps)))
-        return found
+        """Return `names` as a manifest stores them: (token, first step, last step, count)."""
+        stretches = []
+        for token, names in groupby(self.names, token_of):
+            steps = [step_of(name) for name in names]
+            stretches.append((token, steps[0], steps[-1], len(steps)))
+        return stretches
 
     def write(self, ranks: Ranks, averages: Mapping[str, Average], dtype: torch.dtype) -> None:
-        """Collective. Add a snapshot of `averages`, which average one model."""
+        """Collective. Add a snapshot of `averages`, which are of one model, by their labels."""
         capture = Capture(ranks)
         frozen: dict[str, Tensor] = {}
-        narrow = _as_float16 if dtype == torch.float16 else None
 
-        def take() -> Point:
-            for label, average in averages.items():
-                scan = capture.add_average((label,), average, narrow)
-            tracked = frozenset(average.tensors)
-            for key, value in capture.describe_model("model", scan, tracked).items():
-                if is_extra_state(key):
-                    capture.add_nested(("extra", key), value, Role.UNCHECKED)
-            for entry in scan.entries:
-                if not entry.persistent or entry.name in tracked:
-                    continue
-                if entry.is_buffer or entry.requires_grad:
-                    capture.add(("untracked", entry.name), entry.tensor, role_of(entry))
-                else:
-                    frozen[entry.name] = entry.tensor
-            return Point.of(averages)
+        def capture_averages() -> Point:
+            frozen.update(_capture_snapshot(capture, averages, dtype))
+            return Point.in_memory(averages)
 
-        point = ranks.together(take, "take a snapshot")
+        point = ranks.together(capture_averages, "take a snapshot")
         capture.settle()
-        fresh = ranks.broadcast(uuid4().hex[:8])
-        self._store_frozen(ranks, frozen, f"frozen-{fresh}", point.step)
-        token = self._token or fresh
+        new_token = ranks.broadcast(uuid4().hex[:8])
+        self._store_frozen(ranks, frozen, f"frozen-{new_token}", point.step)
+        token = self._token or new_token
 
         def make_manifest(finite: bool) -> Manifest:
+            # List the directory only for the first snapshot, and count on from there.
             if self._order is None:
                 self._order = Catalog(self.directory, folder_names.SNAPSHOT).next_order - 1
             self._order += 1
@@ -148,46 +147,88 @@ class History:
         self.names.append(name)
         self._token = token
 
-    def _store_frozen(self, ranks: Ranks, frozen: dict[str, Tensor], name: str, step: int) -> None:
-        doing, capture = "store the frozen parameters", Capture(ranks)
+    def _store_frozen(
+        self, ranks: Ranks, frozen: dict[str, Tensor], folder_name: str, step: int
+    ) -> None:
+        """Collective. Write the frozen parameters to a new folder, unless the last one has them."""
+        doing = "store the frozen parameters"
+        capture = Capture(ranks)
 
-        def take() -> None:
-            for key, tensor in frozen.items():
-                capture.add(("frozen", key), tensor, Role.WEIGHT)
+        def take_fingerprints() -> dict[str, int]:
+            return {name: _fingerprint(tensor) for name, tensor in frozen.items()}
 
-        prints = ranks.together(lambda: {k: _fingerprint(t) for k, t in frozen.items()}, doing)
-        if ranks.any(not ranks.together(lambda: self._has_stored(frozen, prints), doing)):
-            ranks.together(take, doing)
+        def capture_frozen() -> None:
+            for name, tensor in frozen.items():
+                capture.add(("frozen", name), tensor, Role.WEIGHT)
+
+        fingerprints = ranks.together(take_fingerprints, doing)
+        is_stored = ranks.together(lambda: self._has_stored(frozen, fingerprints), doing)
+        if ranks.any(not is_stored):
+            ranks.together(capture_frozen, doing)
             capture.settle()
             writer.write_checkpoint(
-                ranks, capture, self.directory / name, lambda _: Manifest(step, order=0)
+                ranks, capture, self.directory / folder_name, lambda _: Manifest(step, order=0)
             )
-            self.frozen = name
-        self._fingerprints = prints
+            self.frozen = folder_name
+        self._fingerprints = fingerprints
 
-    def _has_stored(self, frozen: Mapping[str, Tensor], prints: dict[str, int]) -> bool:
+    def _has_stored(self, frozen: Mapping[str, Tensor], fingerprints: dict[str, int]) -> bool:
+        """Return whether the folder `self.frozen` has this rank's present `frozen` shards."""
         if not frozen:
             return True
         if not self.frozen or not filesystem.is_file(self.directory / self.frozen / manifest.NAME):
             return False
         if self._fingerprints is not None:
-            return prints.items() <= self._fingerprints.items()
-        # After a resume the shards may be cut differently, so only the values can tell.
+            return fingerprints.items() <= self._fingerprints.items()
+
+        # After a resume there are no fingerprints, since the shards may be cut differently now.
+        # Read the stored values, and compare those.
         reader = Reader(self.directory / self.frozen)
-        return all(
-            reader.spec(key := f"frozen.{name}") == (tuple(tensor.shape), tensor.dtype)
-            and not dtensor.is_quantized(tensor)
-            and _fingerprint(reader.value(key, tensor)) == _fingerprint(dtensor.local(tensor).cpu())
-            for name, tensor in frozen.items()
-        )
+        for name, tensor in frozen.items():
+            key = f"frozen.{name}"
+            fits = reader.spec(key) == (tuple(tensor.shape), tensor.dtype)
+            if not fits or dtensor.is_quantized(tensor):
+                return False
+            if _fingerprint(reader.value(key, tensor)) != _fingerprint(dtensor.local(tensor).cpu()):
+                return False
+        return True
+
+
+def _capture_snapshot(
+    capture: Capture, averages: Mapping[str, Average], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Add the averages and the rest of the model to `capture`, but for the frozen parameters.
+
+    Return those, which are stored apart, once for many snapshots.
+    """
+    narrow = _as_float16 if dtype == torch.float16 else None
+    for label, average in averages.items():
+        scan = capture.add_average((label,), average, narrow)
+    # The averages are of one model and track the same tensors, so the last stands for all.
+    tracked = frozenset(average.tensors)
+    for key, value in capture.describe_model("model", scan, tracked).items():
+        if is_extra_state(key):
+            capture.add_nested(("extra", key), value, Role.UNCHECKED)
+
+    frozen = {}
+    for entry in scan.entries:
+        if not entry.persistent or entry.name in tracked:
+            continue
+        if entry.is_buffer or entry.requires_grad:
+            capture.add(("untracked", entry.name), entry.tensor, role_of(entry))
+        else:
+            frozen[entry.name] = entry.tensor
+    return frozen
 
 
 def _as_float16(name: str, average: Tensor) -> Tensor:
+    """Return the tensor that a float16 snapshot stores for an average. Refuse an overflow."""
     shard = dtensor.local(average)
-    # The gains of norm layers sit near 1, and move by less than float16 can tell there. Such
-    # vectors take next to no room, so they stay in float32.
-    is_vector = average.numel() == max(average.shape, default=1) <= _LONGEST_VECTOR
-    if shard.is_complex() or is_vector:
+    # Short vectors stay as they are, and take next to no room. Among them are the gains of norm
+    # layers, which sit near 1 and move by less than float16 can tell there.
+    longest_side = max(average.shape, default=1)
+    is_short_vector = average.numel() == longest_side and longest_side <= _LONGEST_VECTOR
+    if shard.is_complex() or is_short_vector:
         return average
     narrow = dtensor.clone(average, torch.float16, "cpu")
     if finiteness.find_nonfinite(dtensor.local(narrow)) and not finiteness.find_nonfinite(shard):
@@ -199,20 +240,37 @@ def _as_float16(name: str, average: Tensor) -> Tensor:
 
 
 def _fingerprint(tensor: Tensor) -> int:
+    """Hash this rank's values of `tensor`. A tensor subclass may hold them in several parts."""
     return hash(tuple(map(comparing.fingerprint, dtensor.memory_of(tensor))))
 
 
-def _snapshots_among(present: Mapping[str, int | None]) -> list[str]:
-    return sorted(name for name in present if re.fullmatch(folder_names.SNAPSHOT, name))
+def _finished_snapshots(directory: Location) -> dict[str, SnapshotManifest]:
+    """Return the manifest of each finished snapshot in `directory`, by the snapshot's name.
+
+    A damaged manifest raises. That snapshot could be the last, so it cannot be passed over.
+    """
+    present = filesystem.children(directory)
+    names = sorted(name for name in present if re.fullmatch(folder_names.SNAPSHOT, name))
+    if not names:
+        raise EMAError(f"{directory} holds no snapshots. Give the directory of a PostHocEMA.")
+    finished = {}
+    for name, manifest_bytes in zip(names, _read_manifests(directory, names), strict=True):
+        is_unfinished = manifest_bytes is None and folder_names.UNFINISHED + name in present
+        if not is_unfinished:
+            finished[name] = decode_manifest(directory / name, manifest_bytes)
+    if not finished:
+        raise EMAError(f"{directory} holds no finished snapshots.")
+    return finished
 
 
-def _manifests(directory: Location, names: list[str]) -> list[bytes | None]:
+def _read_manifests(directory: Location, names: list[str]) -> list[bytes | None]:
+    """Return the bytes of each snapshot's manifest, or None where that file is missing."""
     files = [directory / name / manifest.NAME for name in names]
     found = filesystem.read_each(files)
     for index, file in enumerate(files):
+        # `read_each` gives None for any failure. Read again, so that all but absence is raised.
         if found[index] is None:
             with suppress(FileNotFoundError):
-                # A second read, which raises any other failure.
                 found[index] = filesystem.read(file)
     return found
 

@@ -1,4 +1,7 @@
-"""`PostHocEMA`: the class that keeps power averages and takes their snapshots."""
+"""`PostHocEMA`: the class that keeps power averages and takes their snapshots.
+
+See [Note: post-hoc averages].
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -33,24 +36,48 @@ from ..schedules import Power
 from . import mixing
 from .fitting import Mixture
 from .history import History
-from .search import COARSE, Search, Trials, checked_search_arguments, well_fitted
+from .search import COARSE_WIDTHS, Search, Trials, checked_search_arguments, well_fitted
 from .snapshot import Point, Snapshot
 
-# It is stored as {label: an EMA's state, ..., "record": JSON that lists the snapshots}.
+# A `PostHocEMA` is stored as {label: an EMA's state, ..., "record": JSON that lists the snapshots}.
 _RECORD = "record"
 _RECORD_FORMAT = 1
 
 
+def _check_sigma_rels(sigma_rels: object) -> None:
+    """Raise unless `sigma_rels` is a sequence with at least one width, and no width twice."""
+    if not isinstance(sigma_rels, Sequence) or not 0 < len(set(sigma_rels)) == len(sigma_rels):
+        raise ValueError(
+            f"sigma_rels must be different numbers, such as (0.05, 0.10), not {sigma_rels!r}."
+        )
+
+
+def _check_ema_options(options: Mapping[str, object]) -> None:
+    """Raise for the keywords of `EMA` that do not go with post-hoc averages."""
+    for name in ("decay", "target"):
+        if options.get(name) is not None:
+            raise ValueError(
+                f"PostHocEMA keeps several averages, set by sigma_rels, and takes no {name}. "
+                "Use a separate EMA beside it."
+            )
+    dtype = arguments.float_dtype(options.get("dtype"))
+    if dtype is not None and dtype.itemsize < 4:
+        raise ValueError(
+            "16-bit averages are too coarse to combine. Leave dtype out; for smaller "
+            "snapshots, pass snapshot_dtype=torch.float16."
+        )
+
+
 class PostHocEMA(Item, Stateful):
-    """Keeps `Power` averages and snapshots of them, from which any other one can be made.
+    """Keeps a few `Power` averages and snapshots of them, to make one of any width afterwards.
 
     Args:
-        model: As for `EMA`.
-        directory: Where snapshots go: a folder that all ranks share, or a URL.
+        model: The model, after `fully_shard`; or a list of this rank's pipeline parts.
+        directory: The place for the snapshots: a folder that all ranks share, or a URL.
         snapshot_every: Steps between snapshots. Aim for 32 or more over the run.
-        sigma_rels: The widths of the averages that are kept.
+        sigma_rels: The widths of the averages that are kept, each as a share of the run.
         snapshot_dtype: float32, or float16 for snapshots of half the size.
-        process_group: The ranks that write snapshots and synthesize. None is all.
+        process_group: The ranks that write snapshots and synthesize. None means all.
         **ema_options: Keywords of `EMA`, for each of those averages.
 
     Attributes:
@@ -58,7 +85,7 @@ class PostHocEMA(Item, Stateful):
 
     Raises:
         ValueError: An argument is bad, or is `decay`, `target` or a 16-bit `dtype`.
-        EMAError: As for `EMA`.
+        EMAError: `EMA` has refused the model.
     """
 
     def __init__(
@@ -75,36 +102,27 @@ class PostHocEMA(Item, Stateful):
         self._directory = arguments.path("directory", directory)
         self._history = History(self._directory.absolute())
         self._snapshot_every = arguments.integer("snapshot_every", snapshot_every, 1)
-        if not isinstance(sigma_rels, Sequence) or not 0 < len(set(sigma_rels)) == len(sigma_rels):
-            raise ValueError(
-                f"sigma_rels must be different numbers, such as (0.05, 0.10), not {sigma_rels!r}."
-            )
-        for name in ("decay", "target"):
-            if ema_options.get(name) is not None:
-                raise ValueError(
-                    f"PostHocEMA keeps several averages, set by sigma_rels, and takes no {name}. "
-                    "Use a separate EMA beside it."
-                )
-        if (arguments.float_dtype(ema_options.get("dtype")) or torch.float32).itemsize < 4:
-            raise ValueError(
-                "16-bit averages are too coarse to combine. Leave dtype out; for smaller "
-                "snapshots, pass snapshot_dtype=torch.float16."
-            )
+        _check_sigma_rels(sigma_rels)
+        _check_ema_options(ema_options)
         self._snapshot_dtype: torch.dtype = arguments.choice(
             "snapshot_dtype", arguments.float_dtype(snapshot_dtype), torch.float32, torch.float16
         )
-        self._model, self._options, self._group = model, ema_options, process_group
+        self._model = model
+        self._options = ema_options
+        self._group = process_group
+
         self.emas: Mapping[float, EMA] = MappingProxyType(
             {width: EMA(model, Power(width), **ema_options) for width in sigma_rels}
         )
         self._by_label = {f"sigma_rel_{float(width)}": ema for width, ema in self.emas.items()}
         self._averages = {label: average_of(ema) for label, ema in self._by_label.items()}
+        # All the averages have the same counters and tensor names, so the first stands for all.
         self._first = next(iter(self._averages.values()))
         self._first.on_step_set(self._history.forget_after)
 
     @property
     def step(self) -> int:
-        """Optimizer steps seen."""
+        """The number of optimizer steps that the averages have counted."""
         return self._first.counters.step
 
     def __repr__(self) -> str:
@@ -116,42 +134,49 @@ class PostHocEMA(Item, Stateful):
     def update(
         self, model: Model | None = None, step: int | None = None, decay: float | None = None
     ) -> None:
-        """Take in one optimizer step. Collective at a step that writes a snapshot.
+        """Update the averages after one optimizer step. Collective if it writes a snapshot.
 
         Args:
-            model: As for `EMA.update`.
-            step: As for `EMA.update`.
-            decay: It must be None, since the averages have to follow their schedules.
+            model: If given, it must be the model of these averages.
+            step: The caller's own count of optimizer steps. None means one more than the last.
+            decay: This must be None, since the averages have to follow their schedules.
 
         Raises:
-            ValueError: As for `EMA.update`.
-            EMAError: As for `EMA.update`, for any of the averages; or a snapshot failed.
+            ValueError: `step` goes back, `model` is another, or `decay` is given.
+            EMAError: An average is attached or applied, the model was resharded, a CUDA graph is
+                being captured, or a snapshot failed.
         """
         if decay is not None:
             raise ValueError("A post-hoc average must follow its Power schedule. Leave decay out.")
+        # Check every average before any moves, so that a refusal leaves them at one step.
         for average in self._averages.values():
             average.require_manual_update(model)
             average.next_step(step)
-        first, before = self._first, self.step
-        old, new = first.averaged_steps(before), first.averaged_steps(first.next_step(step))
-        # Over a jump, only the product of all the decays in it keeps the profile.
-        jumped = new - old > first.settings["update_every"]
+        first = self._first
+        step_before = self.step
+        old_length = first.averaged_steps(step_before)
+        new_length = first.averaged_steps(first.next_step(step))
+        skips_updates = new_length - old_length > first.settings["update_every"]
         for width, average in zip(self.emas, self._averages.values(), strict=True):
-            average.advance(step, (old / new) ** Power(width).exponent if jumped else None)
-        self._snapshot_if_due(before)
+            # If `step` jumps over updates, use the product of all the decays in the jump. Only that
+            # keeps the profile that the fit assumes. None means the schedule's own decay.
+            jump_decay = None
+            if skips_updates:
+                jump_decay = (old_length / new_length) ** Power(width).exponent
+            average.advance(step, jump_decay)
+        self._snapshot_if_due(step_before)
 
     def attach(self, *optimizers: Optimizer | Sequence[Optimizer], overlap: bool = False) -> Handle:
-        """Update after each real step of the last of `optimizers`.
+        """Update the averages automatically, after each step of the last of `optimizers`.
 
-        Args:
-            *optimizers: As for `EMA.attach`.
-            overlap: As for `EMA.attach`.
+        The arguments are those of `EMA.attach`.
 
         Returns:
             A handle whose `remove()` detaches.
 
         Raises:
-            ValueError: As for `EMA.attach`.
+            ValueError: There is no optimizer, one is listed twice, or none holds an averaged
+                parameter.
             EMAError: One of the averages is attached already.
         """
         averages = list(self._averages.values())
@@ -166,24 +191,27 @@ class PostHocEMA(Item, Stateful):
         """Start all the averages again from the live weights.
 
         Args:
-            step: As for `EMA.reset`. Snapshots of later steps are no longer part of the run.
+            step: The step count to go on from. None keeps the present count. Snapshots of later
+                steps are no longer part of the run.
 
         Raises:
-            ValueError: As for `EMA.reset`.
-            EMAError: As for `EMA.reset`.
+            ValueError: `step` is not an integer of at least 0.
+            EMAError: An average is applied to the model.
         """
         for ema in self.emas.values():
             ema.reset(step)
 
-    def _snapshot_if_due(self, before: int) -> None:
-        due = self.step // self._snapshot_every > before // self._snapshot_every
-        if due and self._first.averaged_steps(self.step):
-            background.wait_for_background()  # it may be writing into the same folder
-            with collective.call("PostHocEMA.update", self._group) as ranks:
-                ranks.agree_on(
-                    lambda: {"directory": self._directory, "snapshot_dtype": self._snapshot_dtype}
-                )
-                self._history.write(ranks, self._averages, self._snapshot_dtype)
+    def _snapshot_if_due(self, step_before: int) -> None:
+        """Write a snapshot if the steps since `step_before` reached a multiple of the interval."""
+        is_due = self.step // self._snapshot_every > step_before // self._snapshot_every
+        if not is_due or not self._first.averaged_steps(self.step):
+            return
+        background.wait_for_background()  # a background save may be writing into the same folder
+        with collective.call("PostHocEMA.update", self._group) as ranks:
+            ranks.agree_on(
+                lambda: {"directory": self._directory, "snapshot_dtype": self._snapshot_dtype}
+            )
+            self._history.write(ranks, self._averages, self._snapshot_dtype)
 
     def synthesize(
         self, sigma_rel: float, step: int | None = None, *, process_group: Group = None
@@ -192,8 +220,8 @@ class PostHocEMA(Item, Stateful):
 
         Args:
             sigma_rel: The width of the wanted average.
-            step: The moment of it. None is now.
-            process_group: The ranks that make the call. None is those of the constructor.
+            step: The training step that the average should be of. None means the present step.
+            process_group: The ranks that make the call. None means those of the constructor.
 
         Returns:
             A new `EMA` of the model, to swap in or export.
@@ -221,112 +249,134 @@ class PostHocEMA(Item, Stateful):
         Args:
             loss: Called on every rank, without gradients, with each candidate applied to the model.
                 Its mean over the ranks counts. Each call starts from the same random state.
-            sigma_rels: The widths to try. None is a coarse range that the snapshots fit well, and
-                then some more around the best.
-            at_once: The snapshots are read once for so many candidates, which wait in CPU memory.
-            process_group: As for `synthesize`.
+            sigma_rels: The widths to try. None means a coarse range of those that the snapshots fit
+                well, and then some more around the best.
+            at_once: How many candidates to mix in one pass over the snapshots. They wait in CPU
+                memory, so a higher number takes more memory and less reading.
+            process_group: The ranks that make the call. None means those of the constructor.
 
         Returns:
-            The best average, with what `loss` refitted for it; its width; and each width's loss.
+            The best average, its width, and each width's loss. If `loss` has changed tensors of the
+            model, such as batch norm statistics, the best average keeps those changes.
 
         Raises:
             ValueError: An argument is bad, or nothing was averaged yet.
-            EMAError: As for `synthesize`; or `loss` failed, or was never finite.
+            EMAError: A snapshot is damaged, an average is applied to the model, or `loss` failed or
+                was never finite.
         """
         group = process_group or self._group
         with collective.call("PostHocEMA.search", group) as ranks:
-            given, at_once = ranks.agree_on(
+            given_widths, at_once = ranks.agree_on(
                 lambda: checked_search_arguments(loss, sigma_rels, at_once)
             )
         trials = Trials(loss, self._first.model_parts, group)
 
         def try_each(mixtures: Sequence[Mixture]) -> None:
+            """Mix and measure each average, with `at_once` of them in memory at a time."""
             for start in range(0, len(mixtures), at_once):
-                some = mixtures[start : start + at_once]
-                for mixture, mixed in zip(some, self._mix(some, group), strict=True):
+                batch = mixtures[start : start + at_once]
+                for mixture, mixed in zip(batch, self._mix(batch, group), strict=True):
                     trials.measure(mixture, mixed, self._as_ema(mixture, mixed))
 
-        if given:
-            try_each(mixtures := self._fit(given, None, group))
+        if given_widths:
+            mixtures = self._fit(given_widths, None, group)
+            try_each(mixtures)
             for mixture in mixtures:
                 mixture.warn_if_poor()
         else:
-            coarse = sorted({*COARSE, *self.emas})
-            try_each(well_fitted(self._fit(coarse, None, group), kept=self.emas))
-            try_each(well_fitted(self._fit(trials.around_best(), None, group)))
-        mixture, mixed, refitted = trials.best()
-        best = self._as_ema(mixture, mixed)
-        average_of(best).refit(refitted)
-        return Search(best, mixture.sigma_rel, dict(sorted(trials.losses.items())))
+            coarse = self._fit(sorted({*COARSE_WIDTHS, *self.emas}), None, group)
+            try_each(well_fitted(coarse, kept=self.emas))
+            fine = self._fit(trials.widths_around_best(), None, group)
+            try_each(well_fitted(fine))
+
+        best = trials.best()
+        best_ema = self._as_ema(best.mixture, best.shards)
+        average_of(best_ema).refit(best.refitted)
+        return Search(best_ema, best.mixture.sigma_rel, dict(sorted(trials.losses.items())))
 
     def _fit(self, sigma_rels: Sequence[float], step: int | None, group: Group) -> list[Mixture]:
-        """Collective. Rank 0 solves them, so that every shard is mixed with the same bits."""
+        """Collective. Return the mixture for each width at `step`. None means the present step."""
 
-        def read_arguments() -> dict[str, object]:
-            at = self.step if step is None else arguments.integer("step", step)
-            return {"sigma_rel": sigma_rels, "step": at, "snapshots": self._history.names}
+        def check_arguments() -> dict[str, object]:
+            checked_step = self.step if step is None else arguments.integer("step", step)
+            return {"sigma_rel": sigma_rels, "step": checked_step, "snapshots": self._history.names}
 
         def fit() -> list[Mixture]:
-            points = [each for each in self._history.points() if each.step < self.step]
-            points.append(Point.of(self._averages))
-            return [Mixture.fit(points, sigma_rel, at) for sigma_rel in sigma_rels]
+            # For the present step, the averages in memory take the place of any snapshot.
+            points = [point for point in self._history.points() if point.step < self.step]
+            points.append(Point.in_memory(self._averages))
+            return [Mixture.fit(points, sigma_rel, wanted_step) for sigma_rel in sigma_rels]
 
         with collective.call("PostHocEMA.synthesize", group) as ranks:
-            _, at, _ = ranks.agree_on(read_arguments)
+            _, wanted_step, _ = ranks.agree_on(check_arguments)
             for average in self._averages.values():
                 agreement.scan_together(ranks, average, "synthesize an average", live=True)
+            # Only rank 0 solves the fit, so that every shard is mixed with bit-equal shares.
             return ranks.on_rank_zero(fit, "fit the snapshots")
 
     def _mix(self, mixtures: Sequence[Mixture], group: Group) -> list[dict[str, Tensor]]:
-        """Collective. This rank's shards of each wanted average, in CPU memory."""
-        first_names: dict[int, str] = {}  # a tied tensor is mixed once
+        """Collective. Return this rank's shards of each wanted average, in CPU memory."""
+        # A tied tensor is mixed once, under its first name.
+        first_names: dict[int, str] = {}
         for name, tensor in self._first.tensors.items():
             first_names.setdefault(id(tensor), name)
         names = list(first_names.values())
         with collective.call("PostHocEMA.synthesize", group) as ranks:
             return ranks.together(
-                lambda: mixing.mix(mixtures, names, self._opener()), "read the snapshots"
+                lambda: mixing.mix(mixtures, names, self._shard_opener()), "read the snapshots"
             )
 
     def _as_ema(self, mixture: Mixture, mixed: Mapping[str, Tensor]) -> EMA:
+        """Return a new `EMA` of the model that holds the shards `mixed`, with fitting counters."""
         options = dict(self._options)
         if options.get("include") is None:
-            # What was averaged stays so, though it may be frozen by now.
+            # Include every tensor that was averaged, also if it has been frozen since.
             averaged = set(mixed)
             options["include"] = lambda name, tensor: name in averaged or tensor.requires_grad
         result = EMA(self._model, Power(mixture.sigma_rel), **options)
-        average, last = average_of(result), mixture.points[-1]
-        reset_step = last.origin if last.origin > average.settings["start_step"] else 0
-        counters = Counters(mixture.step, reset_step, mixture.wanted.end // last.update_every)
-        like = self._first.tensors
-        shards = {name: dtensor.wrap(shard, like[name]) for name, shard in mixed.items()}
-        loading.plan_tensors(average, shards, counters, reset_missing=True)()
+        average = average_of(result)
+
+        # Set the counters that a `Power` average of this width would have by now.
+        last = mixture.points[-1]
+        was_reset = last.origin > average.settings["start_step"]
+        reset_step = last.origin if was_reset else 0
+        num_updates = mixture.wanted.end // last.update_every
+        counters = Counters(mixture.step, reset_step, num_updates)
+
+        kept_tensors = self._first.tensors
+        shards = {name: dtensor.wrap(shard, kept_tensors[name]) for name, shard in mixed.items()}
+        load = loading.plan_tensors(average, shards, counters, reset_missing=True)
+        load()
         return result
 
-    def _opener(self) -> Callable[[Point, str], Callable[[str], Tensor]]:
-        """Reads this rank's shards, with one snapshot open at a time."""
-        opened = lru_cache(1)(partial(Snapshot, trust=Trust.WEIGHTS_ONLY))
+    def _shard_opener(self) -> mixing.Opener:
+        """Return an opener that reads this rank's shards, with one snapshot open at a time."""
+        open_snapshot = lru_cache(1)(partial(Snapshot, trust=Trust.WEIGHTS_ONLY))
 
-        def open_average(point: Point, label: str) -> Callable[[str], Tensor]:
-            if point.folder is None:
+        def open_average(point: Point, label: str) -> mixing.TensorReader:
+            if point.folder is None:  # the averages in memory
                 return lambda name: dtensor.local(self._averages[label].tensors[name]).cpu()
-            snapshot, like = opened(point.folder), self._first.tensors
-            return lambda name: dtensor.local(snapshot.value(name, label, like[name]))
+            snapshot = open_snapshot(point.folder)
+            kept_tensors = self._first.tensors
+            return lambda name: dtensor.local(snapshot.read(name, label, like=kept_tensors[name]))
 
         return open_average
 
     # State
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the state, for plain DCP or `torch.save`.
+        """Return the state, for plain DCP or `torch.save`.
 
         Returns:
             The state of each average, and the list of the snapshots that led to them.
 
         Raises:
-            EMAError: As for `EMA.state_dict`.
+            EMAError: An average is applied to the model, the model was resharded, or the ranks do
+                not hold one average.
         """
-        states = {k: ema.state_dict(process_group=self._group) for k, ema in self._by_label.items()}
+        states = {}
+        for label, ema in self._by_label.items():
+            states[label] = ema.state_dict(process_group=self._group)
         return {**states, _RECORD: self._record()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -338,25 +388,28 @@ class PostHocEMA(Item, Stateful):
         Raises:
             EMAError: `state` does not fit. Nothing has changed.
         """
-        if missing := [key for key in (*self._averages, _RECORD) if key not in state]:
+        missing = [key for key in (*self._averages, _RECORD) if key not in state]
+        if missing:
             raise EMAError(
                 f"This is not the state of this PostHocEMA: it lacks {listing(missing)}."
             )
         history = self._parse_record(state[_RECORD])
-        for load in [
+        # Check every average before any is loaded, so that a refusal changes nothing.
+        loads = [
             loading.plan_state(average, state[label]) for label, average in self._averages.items()
-        ]:
+        ]
+        for load in loads:
             load()
         self._history.continue_from(history)
 
     def capture(self, key: str, capture: Capture) -> None:
-        """Store this rank's shards. For `checkpoint.save` to call."""
+        """Add this rank's shards and the record to `capture`. `checkpoint.save` calls this."""
         for label, average in self._averages.items():
             capture.add_average((key, label), average)
         capture.add((key, _RECORD), self._record(), Role.UNCHECKED)
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
-        """Check the stored averages. For `checkpoint.load` to call."""
+        """Check the stored averages, and add their reads to `plan`. `checkpoint.load` calls it."""
         history = History(self._history.directory)
         if f"{key}.{_RECORD}" in plan.reader:
             history = self._parse_record(plan.read(f"{key}.{_RECORD}"))
@@ -370,6 +423,7 @@ class PostHocEMA(Item, Stateful):
         plan.last_steps.append(lambda: self._history.continue_from(history))
 
     def _record(self) -> str:
+        """Return the JSON text that is stored beside the averages, to find their snapshots."""
         return json.dumps(
             {
                 "format": _RECORD_FORMAT,
@@ -380,6 +434,7 @@ class PostHocEMA(Item, Stateful):
         )
 
     def _parse_record(self, text: str) -> History:
+        """Return the history that a stored record lists. Refuse a record of other widths."""
         keys = "averages", "snapshots", "frozen"
         record = versioned_json.parse_json(text, "The saved PostHocEMA", _RECORD_FORMAT, keys)
         if set(record["averages"]) != self._averages.keys():

@@ -24,15 +24,16 @@ from ..errors import EMAError
 from ..schedules import Power
 from .fitting import POOR_FIT, Mixture
 
-COARSE = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
+# The widths that a search tries first, unless the user gives others.
+COARSE_WIDTHS = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 
 
 class Search(NamedTuple):
-    """What `PostHocEMA.search` found.
+    """The result of `PostHocEMA.search`.
 
     Args:
         ema: The best average, to swap in or export.
-        sigma_rel: Its width.
+        sigma_rel: The width of that average.
         losses: The mean loss of each width that was tried, from the narrowest up.
     """
 
@@ -44,7 +45,7 @@ class Search(NamedTuple):
 def checked_search_arguments(
     loss: object, sigma_rels: Sequence[float] | None, at_once: int
 ) -> dict[str, object]:
-    """The arguments that all ranks have to agree on."""
+    """Check the arguments of a search, and return those that must be equal on all ranks."""
     if not callable(loss):
         raise ValueError(f"loss must be a function that takes no argument, not {loss!r}.")
     widths = None
@@ -52,19 +53,20 @@ def checked_search_arguments(
         if np.ndim(sigma_rels) != 1 or not len(sigma_rels):
             raise ValueError(f"sigma_rels must be None or some numbers, not {sigma_rels!r}.")
         widths = sorted({arguments.positive("sigma_rel", each) for each in sigma_rels})
-        Power(widths[-1])  # refuses one that is too wide
+        Power(widths[-1])  # raises if the widest is too wide
     return {"sigma_rels": widths, "at_once": arguments.integer("at_once", at_once, 1)}
 
 
 def well_fitted(mixtures: Sequence[Mixture], kept: Container[float] = ()) -> list[Mixture]:
+    """Return the mixtures whose fit is good, and those whose width is in `kept` in any case."""
     return [each for each in mixtures if each.error <= POOR_FIT or each.sigma_rel in kept]
 
 
 @contextmanager
 def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
-    """Afterwards, the random states and each module's train or eval mode are what they were."""
+    """Turn gradients off. On exit, restore the random states and each module's `training` flag."""
     modes = [(module, module.training) for part in parts for module in part.modules()]
-    device = dtensor.home_device(each for part in parts for each in part.parameters())
+    device = dtensor.home_device(parameter for part in parts for parameter in part.parameters())
     try:
         with same_random_state(device), torch.no_grad():
             yield
@@ -74,33 +76,50 @@ def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
 
 
 class Candidate(NamedTuple):
+    """An average whose loss has been measured.
+
+    Attributes:
+        mixture: The fit that the average was mixed by.
+        shards: This rank's shards of the average.
+        refitted: The tensors that `loss` has changed in the model, such as batch norm statistics.
+    """
+
     mixture: Mixture
     shards: dict[str, Tensor]
-    refitted: dict[str, Tensor]  # what `loss` has written into the model, such as statistics
+    refitted: dict[str, Tensor]
 
 
 def _refitted(scan: Scan, applied: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of the model's tensors that no longer have the `applied` values."""
+    """Return copies of the model's tensors that no longer have the `applied` values."""
     changed = {}
     for name, value in applied.items():
-        now = scan.by_name[name].tensor
-        if now is value or not sharded_alike(now, value) or dtensor.is_quantized(now):
+        in_model = scan.by_name[name].tensor
+        if in_model is value:
             continue
-        if not comparing.has_values(dtensor.local(now), dtensor.local(value)):
-            changed[name] = dtensor.clone(now)
+        can_compare = sharded_alike(in_model, value) and not dtensor.is_quantized(in_model)
+        if can_compare and not comparing.has_values(dtensor.local(in_model), dtensor.local(value)):
+            changed[name] = dtensor.clone(in_model)
     return changed
 
 
 class Trials:
-    """The loss of each candidate so far, and the shards of the best one."""
+    """The state of a search: the loss of each width so far, and the best candidate.
+
+    Attributes:
+        losses: The mean loss over the ranks, by width.
+    """
 
     def __init__(self, loss: Callable[[], float], parts: Sequence[nn.Module], group: Group) -> None:
         self.losses: dict[float, float] = {}
-        self._loss, self._parts, self._group = loss, parts, group
+        self._loss = loss
+        self._parts = parts
+        self._group = group
         self._best: Candidate | None = None
 
     def measure(self, mixture: Mixture, shards: dict[str, Tensor], ema: EMA) -> None:
-        """Collective. The user's function runs outside our call, since it may make one itself."""
+        """Collective. Record the loss of the model with `ema` applied, which holds `shards`."""
+        # The user's function may make a collective call of ours, so it must run outside of one. Its
+        # error is kept, and raised inside the call below, where all ranks learn of it.
         outcome: float | Exception
         refitted = {}
         try:
@@ -112,14 +131,14 @@ class Trials:
         except Exception as error:
             outcome = error
 
-        def own_loss() -> float:
+        def loss_or_raise() -> float:
             if isinstance(outcome, Exception):
                 raise outcome
             return outcome
 
         with collective.call("PostHocEMA.search", self._group) as ranks:
-            own = ranks.together(own_loss, "get a number from loss()")
-            mean = ranks.reduce([own], dist.ReduceOp.SUM)[0] / ranks.size
+            local_loss = ranks.together(loss_or_raise, "get a number from loss()")
+            mean = ranks.reduce([local_loss], dist.ReduceOp.SUM)[0] / ranks.size
         lowest = self.losses[self._best.mixture.sigma_rel] if self._best else math.inf
         self.losses[mixture.sigma_rel] = mean
         if math.isfinite(mean) and mean < lowest:
@@ -130,12 +149,13 @@ class Trials:
             raise EMAError(f"The loss is not finite for any width: {self.losses}. Check loss().")
         return self._best
 
-    def around_best(self) -> list[float]:
-        """Two more widths between the best and each of its neighbours."""
-        tried, best = sorted(self.losses), self.best().mixture.sigma_rel
+    def widths_around_best(self) -> list[float]:
+        """Return two more widths to try between the best width and each of its neighbours."""
+        tried = sorted(self.losses)
+        best = self.best().mixture.sigma_rel
         position = tried.index(best)
-        neighbours = tried[max(position - 1, 0) : position + 2]
-        closer = {
-            round(best + (other - best) * part / 3, 4) for other in neighbours for part in (1, 2)
-        }
+        closer = set()
+        for other in tried[max(position - 1, 0) : position + 2]:
+            for thirds in (1, 2):
+                closer.add(round(best + (other - best) * thirds / 3, 4))
         return sorted(closer - set(tried))

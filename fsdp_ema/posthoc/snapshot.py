@@ -1,7 +1,8 @@
 """Reading one snapshot: its step, its profiles and its tensors.
 
 A snapshot is a checkpoint named `step-<step>-<token>`, with the averages and the rest of the model.
-Frozen parameters are in a folder `frozen-<token>` that snapshots share.
+Frozen parameters are in a folder `frozen-<token>` that snapshots share. For the words, see
+[Note: post-hoc averages] and [Note: a run's snapshots].
 """
 
 import re
@@ -22,59 +23,92 @@ from ..errors import Damaged, EMAError
 
 
 class Profile(NamedTuple):
-    """Proportional to `t ** gamma` for `t` from 0 to `end`."""
+    """The shares of the steps in a `Power` average: `t ** gamma` for `t` up to `end`, rescaled."""
 
     end: int
     gamma: float
 
 
 class Point(NamedTuple):
-    """The averages of a run at one step: a snapshot, or with no `folder` those in memory."""
+    """A description of the averages that a run keeps, at one step.
+
+    Attributes:
+        step: The number of optimizer steps so far.
+        origin: The step after which averaging began: `start_step`, or that of a later reset.
+        update_every: The number of steps between two updates.
+        gammas: The `gamma` of each average's profile, by its label.
+        folder: The snapshot that holds the averages, or None for the averages in memory.
+    """
 
     step: int
     origin: int
     update_every: int
-    gammas: dict[str, float]  # by label
+    gammas: dict[str, float]
     folder: Location | None = None
 
     @classmethod
-    def of(cls, averages: Mapping[str, Average]) -> "Point":
-        if len({(each.counters.step, each.origin) for each in averages.values()}) > 1:
+    def in_memory(cls, averages: Mapping[str, Average]) -> "Point":
+        """Describe the present `averages`, which are given by their labels."""
+        positions = {(average.counters.step, average.origin) for average in averages.values()}
+        if len(positions) > 1:
             raise EMAError(
                 "The averages of this PostHocEMA are out of step. Update it as a whole, and if "
                 "you reset one of its averages, reset them all."
             )
-        schedules: dict[str, Any] = {label: each.schedule for label, each in averages.items()}
-        gammas = {label: power.gamma for label, power in schedules.items()}
+        gammas = {}
+        for label, average in averages.items():
+            schedule: Any = average.schedule  # a `Power`, unless the user has assigned another
+            gammas[label] = schedule.gamma
         first = next(iter(averages.values()))
         return cls(first.counters.step, first.origin, first.settings["update_every"], gammas)
 
     @classmethod
-    def stored(cls, folder: Location, data: bytes | None) -> "Point":
-        record, info = decode_manifest(folder, data)
+    def of_snapshot(cls, folder: Location, manifest_bytes: bytes | None) -> "Point":
+        """Describe the snapshot in `folder`, from its manifest."""
+        record, info = decode_manifest(folder, manifest_bytes)
         return cls(record.step, info.origin, info.update_every, info.gammas, folder)
 
-    def end(self, step: int) -> int:
-        """How many steps the averages have taken in by `step`."""
-        return max(step - self.origin, 0) // self.update_every * self.update_every
+    def averaged_steps(self, step: int) -> int:
+        """Return the number of steps from the `origin` to the last update at or before `step`."""
+        since_origin = max(step - self.origin, 0)
+        return since_origin // self.update_every * self.update_every
 
     def profiles(self) -> list[Profile]:
-        return [Profile(self.end(self.step), gamma) for gamma in self.gammas.values()]
+        end = self.averaged_steps(self.step)
+        return [Profile(end, gamma) for gamma in self.gammas.values()]
 
 
-def decode_manifest(folder: Location, data: bytes | None) -> tuple[Manifest, SnapshotInfo]:
-    record = None if data is None else manifest.decode(data, folder)
-    if not record or not record.snapshot or record.step != step_and_token(folder.name)[0]:
+class SnapshotManifest(NamedTuple):
+    """A manifest that is known to be a snapshot's, and the part that only snapshots have."""
+
+    record: Manifest
+    info: SnapshotInfo
+
+
+def decode_manifest(folder: Location, manifest_bytes: bytes | None) -> SnapshotManifest:
+    """Decode the manifest of the snapshot in `folder`. None stands for a missing file."""
+    record = None if manifest_bytes is None else manifest.decode(manifest_bytes, folder)
+    if not record or not record.snapshot or record.step != step_of(folder.name):
         raise Damaged(
             f"The manifest of the snapshot {folder} is missing or damaged. Restore it, or "
             "delete that snapshot's folder, which only loosens the fit."
         )
-    return record, record.snapshot
+    return SnapshotManifest(record, record.snapshot)
 
 
-def step_and_token(name: str) -> tuple[int, str]:
-    """A snapshot's step and token."""
-    return folder_names.step_in(name), name.rpartition("-")[2]
+def step_of(snapshot_name: str) -> int:
+    return folder_names.step_in(snapshot_name)
+
+
+def token_of(snapshot_name: str) -> str:
+    return snapshot_name.rpartition("-")[2]
+
+
+class StoredTensor(NamedTuple):
+    """The place of a stored tensor: the reader of a folder, and the flat key in it."""
+
+    reader: Reader
+    key: str
 
 
 class Snapshot:
@@ -85,11 +119,13 @@ class Snapshot:
         self.reader = Reader(folder, trust)
 
     @cached_property
-    def _frozen(self) -> Reader | None:
+    def _frozen_reader(self) -> Reader | None:
+        """The reader of the folder with the frozen parameters, or None if there are none."""
         record = self.reader.manifest
         name = record.snapshot.frozen if record and record.snapshot else None
         if not name:
             return None
+        # The name comes from a file, so it must not be able to lead out of the directory.
         if not re.fullmatch(folder_names.FROZEN, name):
             raise Damaged(
                 f"The snapshot {self.reader.path} says that its frozen parameters are in {name!r}, "
@@ -97,16 +133,20 @@ class Snapshot:
             )
         return Reader(self.reader.path.parent / name, self._trust)
 
-    def find(self, name: str, label: str) -> tuple[Reader, str]:
-        """Where a tensor is. One that was frozen at the time was its own average."""
+    def find(self, name: str, label: str) -> StoredTensor:
+        """Find the tensor `name` of the average `label`.
+
+        If the tensor was untracked or frozen at the time, its live value stands for its average.
+        """
         for key in (f"{label}.shadow.{name}", f"untracked.{name}"):
             if key in self.reader:
-                return self.reader, key
-        if self._frozen and f"frozen.{name}" in self._frozen:
-            return self._frozen, f"frozen.{name}"
+                return StoredTensor(self.reader, key)
+        if self._frozen_reader and f"frozen.{name}" in self._frozen_reader:
+            return StoredTensor(self._frozen_reader, f"frozen.{name}")
         raise EMAError(f"The snapshot {self.reader.path} lacks {name}. It is of another model.")
 
-    def value(self, name: str, label: str, like: Tensor | None = None) -> Any:
+    def read(self, name: str, label: str, like: Tensor | None = None) -> Tensor:
+        """Read the tensor `name` of the average `label`: whole, or the shard that `like` has."""
         reader, key = self.find(name, label)
         if reader.spec(key) is None:
             raise Damaged(f"{key} in {reader.path} is no tensor. Delete that snapshot.")
