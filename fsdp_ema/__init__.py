@@ -33,11 +33,12 @@ if TYPE_CHECKING:
     from . import checkpoint, posthoc
     from ._export.stream import TensorSpec, WeightStream
 else:
-    # A type checker that saw this function would accept every misspelt name.
+    # This is hidden from type checkers, which would otherwise accept every misspelt name.
     def __getattr__(name: str) -> object:
+        """Import and return a public name that is outside the core."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # A job that imports `checkpoint` at its start gets the code of its final export then too.
+        # Load the export code with any of these names. The top of `_outer_calls.py` says why.
         outer_calls = import_module("._outer_calls", __name__)
         if name in ("checkpoint", "posthoc"):
             return import_module(f".{name}", __name__)

@@ -1,7 +1,8 @@
 """The methods of `EMA` that need files or other ranks. This is the core's one way out.
 
-`ema.py` imports this file inside those methods. It imports all their layers at once, so that after
-the first such call, a package that is upgraded on disk cannot reach a job's final export.
+`ema.py` imports this file inside those methods. This file imports the layers of all of them at
+once. So if the package is upgraded on disk during a long job, a final export does not mix the new
+files with the old ones that are already loaded.
 """
 
 from collections.abc import Iterator
@@ -38,13 +39,17 @@ __all__ = [
 
 
 def health(average: Average, group: Group) -> dict[str, float]:
+    """Collective. Carry out `EMA.health()`."""
     with collective.call("EMA.health", group) as ranks:
         return measuring.health(ranks, average)
 
 
 @contextmanager
 def _reading_together(average: Average, call: str, group: Group, live: bool) -> Iterator[Scan]:
-    """Scan the model on all ranks. With `live`, refuse a model that an average is applied to."""
+    """Collective. Begin the method of `EMA` that is named `call`, and yield a scan of the model.
+
+    With `live`, refuse a model that an average is applied to.
+    """
     with collective.call(f"EMA.{call}", group) as ranks:
         action = f"take the EMA's {call}()"
         scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
@@ -53,13 +58,13 @@ def _reading_together(average: Average, call: str, group: Group, live: bool) -> 
 
 
 def whole_weights(average: Average, group: Group) -> dict[str, Tensor]:
-    """`EMA.weights()` in mode "full"."""
+    """Collective. Carry out `EMA.weights()` in mode "full"."""
     with _reading_together(average, "weights", group, live=False) as scan:
         return mesh_collectives.whole_tensors(average.shards(scan, Use.KEEP))
 
 
 def whole_state(average: Average, group: Group) -> dict[str, Any]:
-    """`EMA.state_dict()` in mode "full"."""
+    """Collective. Carry out `EMA.state_dict()` in mode "full"."""
     with _reading_together(average, "state_dict", group, live=True) as scan:
         return mesh_collectives.whole_state(average.state(scan, Use.FILL))
 
@@ -67,6 +72,7 @@ def whole_state(average: Average, group: Group) -> dict[str, Any]:
 def export(
     average: Average, path: StrPath, max_shard_size: int | str, options: ExportOptions, group: Group
 ) -> Location:
+    """Collective. Carry out `EMA.export()`."""
     background.wait_for_background()
     with collective.call("EMA.export", group) as ranks:
         job = Export(ranks, average, path, max_shard_size, options)
@@ -77,6 +83,7 @@ def export(
 def async_export(
     average: Average, path: StrPath, max_shard_size: int | str, options: ExportOptions, group: Group
 ) -> Future[Location]:
+    """Collective. Carry out `EMA.async_export()`."""
     background.wait_for_room()
     with collective.call("EMA.async_export", group) as ranks:
         job = Export(ranks, average, path, max_shard_size, options)

@@ -1,4 +1,8 @@
-"""Settings as YAML or JSON gives them, turned into the keywords of `EMA`."""
+"""Turning a config, as YAML, JSON or a command line gives it, into the keywords of `EMA`.
+
+Each key has a *reader*: a function that takes the key's name, for messages, and the value as it was
+written. The reader converts text to the type that `EMA` expects. `EMA` checks the value itself.
+"""
 
 import inspect
 import re
@@ -12,118 +16,178 @@ from . import schedules
 from ._base import arguments
 from ._base.messages import guess, listing, nearest
 from ._core.average.step_rule import StepRule
-from .schedules import HalfLife
+from .schedules import HalfLife, Schedule
 
-_SCHEDULES = {
-    re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): kind
-    for name in schedules.__all__
-    if is_dataclass(kind := getattr(schedules, name))
+_Reader = Callable[[str, object], object]
+_ScheduleMaker = Callable[..., Schedule]
+
+_WORDS_FOR_NONE = ("", "none", "null", "~")
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
 }
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 
 
-def _absent(value: object) -> bool:
-    return value is None or (
-        isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~")
-    )
+def _schedule_classes() -> dict[str, _ScheduleMaker]:
+    """Return each schedule's class by its name in a config, such as "half_life" for `HalfLife`."""
+    classes: dict[str, _ScheduleMaker] = {}
+    for class_name in schedules.__all__:
+        exported = getattr(schedules, class_name)
+        if class_name != "Schedule":  # which is a type alias
+            snake_case_name = re.sub(r"(?<=.)([A-Z])", r"_\1", class_name).lower()
+            classes[snake_case_name] = exported
+    return classes
 
 
-def _as_mapping(value: object) -> Any:
-    """A dataclass, namespace or named tuple of settings as a dict. A schedule stays one."""
+_SCHEDULES = _schedule_classes()
+
+
+def _lower_case_text(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _is_absent(value: object) -> bool:
+    """Return whether `value` is None, or one of the ways to write None as text."""
+    if isinstance(value, str):
+        return _lower_case_text(value) in _WORDS_FOR_NONE
+    return value is None
+
+
+def _is_boolean(value: object) -> bool:
+    """Return whether `value` is a boolean, or one of the ways to write a boolean."""
+    return _lower_case_text(value) in _BOOLEANS
+
+
+def _record_as_dict(value: object) -> object:
+    """Return a dataclass, named tuple or namespace as a dict, and any other value unchanged."""
+    # A schedule is a dataclass too. It is the only kind that can be called, and must stay as it is.
     if is_dataclass(value) and not callable(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return value._asdict()  # type: ignore[attr-defined]
-    return dict(vars(value)) if isinstance(value, Namespace | SimpleNamespace) else value
+    if isinstance(value, Namespace | SimpleNamespace):
+        return dict(vars(value))
+    return value
 
 
-def _boolean(name: str, value: object) -> bool:
-    word = str(value).strip().lower()
-    if word not in _BOOLEANS:
+def _read_boolean(name: str, value: object) -> bool:
+    if not _is_boolean(value):
         raise ValueError(f"{name} must be true or false, not {value!r}.")
-    return _BOOLEANS[word]
+    return _BOOLEANS[_lower_case_text(value)]
 
 
-def _number(name: str, value: object) -> Any:
-    """YAML 1.1 reads 1e-3 as text, and people write 1e4 for a count."""
-    if isinstance(value, str):
+def _read_number(name: str, value: object) -> object:
+    """Convert text to a number, and a whole float to an int. Leave any other value unchanged."""
+    if isinstance(value, str):  # YAML 1.1 reads 1e-3 as text
         try:
             value = float(value)
         except ValueError:
             raise ValueError(f"{name} must be a number, not {value!r}.") from None
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _word(name: str, value: object) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _validation(name: str, value: object) -> bool | str:
-    if _word(name, value) == "both":
-        return "both"
-    if str(value).strip().lower() not in _BOOLEANS:
-        raise ValueError(f"{name} must be true, false or both, not {value!r}.")
-    return _boolean(name, value)
-
-
-def _as_is(name: str, value: object) -> Any:
+    if isinstance(value, float) and value.is_integer():  # people write 1e4 for a count
+        return int(value)
     return value
 
 
-def _decay(name: str, value: object) -> Any:
-    value = _as_mapping(value)
+def _read_word(name: str, value: object) -> object:
+    """Strip text and put it in lower case. Leave any other value unchanged."""
+    return _lower_case_text(value) if isinstance(value, str) else value
+
+
+def _read_validation(name: str, value: object) -> bool | str:
+    """Return True, False or "both"."""
+    if _read_word(name, value) == "both":
+        return "both"
+    if not _is_boolean(value):
+        raise ValueError(f"{name} must be true, false or both, not {value!r}.")
+    return _read_boolean(name, value)
+
+
+def _read_dtype(name: str, value: object) -> object:
+    return arguments.float_dtype(value)
+
+
+def _keep_unchanged(name: str, value: object) -> object:
+    return value
+
+
+def _read_decay(name: str, value: object) -> object:
+    """Read a number, a schedule's name such as "uniform", or `{"type": name, **arguments}`."""
+    value = _record_as_dict(value)
     if isinstance(value, str) and re.fullmatch(r"[A-Za-z_ -]+", value):
         value = {"type": value}
-    if not isinstance(value, Mapping):
-        return _number(name, value)
-    given = {key: item for key, item in value.items() if not _absent(item)}
+    if isinstance(value, Mapping):
+        return _make_schedule(name, value)
+    return _read_number(name, value)
+
+
+def _make_schedule(name: str, settings: Mapping[str, object]) -> Schedule:
+    """Make the schedule that `settings["type"]` names, with the other settings as its arguments."""
+    given = {key: value for key, value in settings.items() if not _is_absent(value)}
     if "type" not in given:
         raise ValueError(f"{name} needs a 'type', one of: {', '.join(_SCHEDULES)}.")
-    written = given.pop("type")
-    letters = re.sub(r"[^a-z]", "", str(written).lower())
-    kind = next((key for key in _SCHEDULES if key.replace("_", "") == letters), None)
-    if kind is None:
-        raise ValueError(f"{name} has the unknown type {written!r}. {nearest(written, _SCHEDULES)}")
-    make: Any = _SCHEDULES[kind]
+    kind = _schedule_kind(name, given.pop("type"))
+    make = _SCHEDULES[kind]
     if kind == "half_life" and "samples" in given:
         make = HalfLife.from_samples
+    _check_schedule_keys(name, kind, make, given)
+
+    readers: dict[str, _Reader] = {"schedule": _read_decay, "anneal": _read_word}
+    keywords = {}
+    for key, value in given.items():
+        read = readers.get(key, _read_number)
+        keywords[key] = read(f"{name}.{key}", value)
+    return make(**keywords)
+
+
+def _schedule_kind(name: str, written: object) -> str:
+    """Return the key in `_SCHEDULES` for a type as it was written: "HalfLife", "half-life", ..."""
+    letters = re.sub(r"[^a-z]", "", str(written).lower())
+    for kind in _SCHEDULES:
+        if kind.replace("_", "") == letters:
+            return kind
+    raise ValueError(f"{name} has the unknown type {written!r}. {nearest(written, _SCHEDULES)}")
+
+
+def _check_schedule_keys(
+    name: str, kind: str, make: _ScheduleMaker, given: Mapping[str, object]
+) -> None:
+    """Raise if `given` has a key that `make` does not take, or lacks a key that `make` needs."""
     parameters = inspect.signature(make).parameters
-    if unknown := [f"{k!r}. {guess(k, parameters)}" for k in given if k not in parameters]:
+    unknown = [key for key in given if key not in parameters]
+    if unknown:
+        notes = [f"{key!r}. {guess(key, parameters)}" for key in unknown]
         known = listing(parameters, len(parameters))
-        raise ValueError(f"The {kind} schedule has no {'Nor has it '.join(unknown)}Known: {known}.")
+        raise ValueError(f"The {kind} schedule has no {'Nor has it '.join(notes)}Known: {known}.")
     for key, parameter in parameters.items():
-        if parameter.default is parameter.empty and key not in given:
+        is_required = parameter.default is parameter.empty
+        if is_required and key not in given:
             raise ValueError(f"The {kind} schedule needs {key!r}. Add it to {name}.")
-    readers = {"schedule": _decay, "anneal": _word}
-    return make(
-        **{key: readers.get(key, _number)(f"{name}.{key}", item) for key, item in given.items()}
-    )
 
 
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    "enabled": _boolean,
-    "validation": _validation,
-    "decay": _decay,
-    "device": _word,
-    "mode": _word,
-    "dtype": lambda name, value: arguments.float_dtype(value),
-    "start_step": _number,
-    "update_after_step": _number,
-    "update_every": _number,
-    "include": _as_is,
-    "exclude": _as_is,
-    "buffers": _as_is,
-    "target": _as_is,
-    "target_buffers": _word,
-    "fused": _boolean,
-    "store_in_target": _boolean,
-    "target_names": _as_is,
-    "backup_device": _word,
-    "start_from": _word,
+_READERS: dict[str, _Reader] = {
+    "enabled": _read_boolean,
+    "validation": _read_validation,
+    "decay": _read_decay,
+    "device": _read_word,
+    "mode": _read_word,
+    "dtype": _read_dtype,
+    "start_step": _read_number,
+    "update_after_step": _read_number,
+    "update_every": _read_number,
+    "include": _keep_unchanged,
+    "exclude": _keep_unchanged,
+    "buffers": _keep_unchanged,
+    "target": _keep_unchanged,
+    "target_buffers": _read_word,
+    "fused": _read_boolean,
+    "store_in_target": _read_boolean,
+    "target_names": _keep_unchanged,
+    "backup_device": _read_word,
+    "start_from": _read_word,
 }
-# Other libraries' keys that have one meaning everywhere, and that need a conversion here.
+
+# What to tell a user who wrote another library's key. We accept none of these keys, since the value
+# needs a conversion, or another place in the config.
 _INTERVAL = (
     "Use update_every=k. Here the decay is for each step, and not each update, so the same average "
     "takes decay ** (1 / k)."
@@ -138,48 +202,68 @@ _ADVICE = {
 }
 
 
-def _refuse_unknown(settings: Mapping[str, Any]) -> None:
-    if unknown := [key for key in settings if key not in _READERS]:
-        notes = (f"{key!r}. {_ADVICE.get(key) or guess(key, _READERS)}".strip() for key in unknown)
+def _refuse_unknown_keys(settings: Mapping[str, object]) -> None:
+    """Raise if a key has no reader. The message has advice or a guess for each such key."""
+    notes = []
+    for key in settings:
+        if key not in _READERS:
+            advice = _ADVICE.get(key) or guess(key, _READERS)
+            notes.append(f"{key!r}. {advice}".strip())
+    if notes:
         raise ValueError(
             f"The EMA config has the unknown key {' It also has '.join(notes)} "
             f"Known: {listing(_READERS, len(_READERS))}."
         )
 
 
-def _unaliased(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_alias(config: Mapping[str, object]) -> dict[str, object]:
+    """Return a copy of `config` in which the alias `update_after_step` is named `start_step`."""
     settings = dict(config)
-    if not _absent(alias := settings.pop("update_after_step", None)):
-        start_step = settings.get("start_step")
-        if not _absent(start_step) and (
-            _number("start_step", start_step) != _number("update_after_step", alias)
-        ):
+    alias = settings.pop("update_after_step", None)
+    if _is_absent(alias):
+        return settings
+    start_step = settings.get("start_step")
+    if not _is_absent(start_step):
+        agree = _read_number("start_step", start_step) == _read_number("update_after_step", alias)
+        if not agree:
             raise ValueError("update_after_step stands for start_step, and they differ. Give one.")
-        settings["start_step"] = alias
+    settings["start_step"] = alias
     return settings
 
 
+def _as_mapping(config: object) -> Mapping[str, object]:
+    """Return a whole config as a mapping. A bare boolean is the value of the key `enabled`."""
+    config = _record_as_dict(config)
+    if isinstance(config, Mapping):
+        return config
+    if not _is_boolean(config):
+        raise ValueError(
+            f"An EMA config is a mapping such as {{'decay': 0.999}}, a boolean or None, "
+            f"not {config!r}."
+        )
+    return {"enabled": config}
+
+
 def parse(config: object, **overrides: object) -> dict[str, Any] | None:
-    """The keywords that `config` stands for, and `validation`; None if it turns the average off."""
-    if _absent(config):
+    """Return the keywords of `EMA` that `config` stands for, or None if it turns the average off.
+
+    The result may also have the key `validation`, which the caller must take out, since it is an
+    attribute of `EMA` and no keyword. `overrides` replace the values of `config`.
+    """
+    if _is_absent(config):
         return None
-    config = _as_mapping(config)
-    if not isinstance(config, Mapping):
-        if str(config).strip().lower() not in _BOOLEANS:
-            raise ValueError(
-                f"An EMA config is a mapping such as {{'decay': 0.999}}, a boolean or None, "
-                f"not {config!r}."
-            )
-        config = {"enabled": config}
-    settings = _unaliased(config) | _unaliased(overrides)
+    settings = _without_alias(_as_mapping(config)) | _without_alias(overrides)
     enabled = settings.pop("enabled", None)
-    if not _absent(enabled) and not _boolean("enabled", enabled):
+    if not _is_absent(enabled) and not _read_boolean("enabled", enabled):
         return None
-    _refuse_unknown(settings)
-    options = {
-        key: _READERS[key](key, value) for key, value in settings.items() if not _absent(value)
-    }
-    # A trainer parses its config long before it has a sharded model to build the EMA on.
+    _refuse_unknown_keys(settings)
+
+    options: dict[str, Any] = {}
+    for key, value in settings.items():
+        if not _is_absent(value):
+            options[key] = _READERS[key](key, value)
+    # Check the values that need no model now. A trainer parses its config long before it has a
+    # sharded model to build the EMA on.
     StepRule.checked(
         options.get("decay", 0), options.get("start_step", 0), options.get("update_every", 1)
     )

@@ -34,7 +34,8 @@ from ._core.torch import dtensor
 from .config import parse
 from .schedules import Schedule
 
-# Through the package, the annotation of `stream` resolves with no early import of `WeightStream`.
+# `stream` is annotated with "fsdp_ema.WeightStream". With the package under that name here,
+# `typing.get_type_hints` can resolve it, and the export code is still not imported before its use.
 if TYPE_CHECKING:
     import fsdp_ema
 else:
@@ -46,26 +47,34 @@ class EMA(HasAverage, Stateful):
 
     Args:
         model: The model, after `fully_shard`; or a list of this rank's pipeline parts.
-        decay: A number, or a schedule from `fsdp_ema.schedules`. None is `Rational(0.9999)`; or
-            0.9999 with a target, and after `load_weights` with no step.
-        device: Where the average lives. None is beside each parameter.
-        mode: What `weights()` and `state_dict()` give: shards, or whole CPU tensors.
-        dtype: The average's dtype. None is float32, or the tensor's own if that is wider.
-        start_step: Until this step, the average is the live model.
-        update_every: Average at every such step only, with the decays in between multiplied.
-        include: Globs or a function that pick parameters. None is those that require grad.
-        exclude: Tensors to leave out.
-        buffers: Buffers to average too. The others are read live. None is the running statistics
-            of the normalization layers that are averaged; or with a target, no buffer.
-        target: A second module, sharded alike, to keep equal to the average.
-        target_buffers: Whether the target's buffers follow the model's or are its own.
-        fused: Make the update one pass: a Triton kernel on CUDA, and elsewhere a `torch.compile`
-            kernel for 16-bit weights.
-        store_in_target: The target's own shards are the average, so there is no second copy.
-            None is wherever they have the dtype and the device that the shadow would have.
-        target_names: A tensor's name in the target: parts of names to replace, or a function. With
-            it, the target may be the model itself or a part of it.
-        backup_device: Where a swap keeps the live weights. None is `device`.
+        decay: A number, or a schedule from `fsdp_ema.schedules`. None means `Rational(0.9999)`,
+            which warms up. With a target, or after `load_weights` with no step, None means a
+            constant 0.9999, since a warm-up would erase the weights that the average starts from.
+        device: The device that holds the average. None means the device of each parameter.
+        mode: Whether `weights()` and `state_dict()` return this rank's shards ("local_shard") or
+            whole CPU tensors ("full").
+        dtype: The average's dtype. None means float32, or the tensor's own dtype if that is wider.
+        start_step: The step at which averaging starts. Until then, the average is the live model.
+        update_every: Update the average only once in so many steps. The decay is adjusted, so the
+            average covers as many steps as with 1.
+        include: Globs, or a function of a name and a tensor, that pick the parameters to average.
+            None means the parameters that require grad.
+        exclude: Globs or a function that pick tensors to leave out.
+        buffers: Globs or a function that pick buffers to average too. Other buffers are read from
+            the live model. None means the running statistics of the normalization layers that are
+            averaged; with a target, None means no buffer.
+        target: A second module, sharded as the model is, to keep equal to the average.
+        target_buffers: Whether the target's buffers are copied from the model ("follow") or left
+            alone ("own").
+        fused: Update in one pass over the memory. On CUDA this uses a Triton kernel. Elsewhere it
+            uses a `torch.compile` kernel, for 16-bit weights only.
+        store_in_target: Use the target's own shards as the average, so that there is no second
+            copy. None does so for each tensor that has the average's dtype and device.
+        target_names: How to get a tensor's name in the target from its name in the model: a mapping
+            of parts of names to replace, or a function. With this argument, the target may be the
+            model itself or a part of it.
+        backup_device: The device that keeps the live weights while the average is applied to the
+            model. None means `device`.
         start_from: Whose weights the average starts from. With "model", making the average
             overwrites the target. With "target", the target keeps the weights that it has.
 
@@ -102,12 +111,12 @@ class EMA(HasAverage, Stateful):
         backup_device: torch.device | str | None = None,
         start_from: Literal["model", "target"] = "model",
     ) -> None:
+        # One module that stands for the model, for `apply_to_model` to yield.
         self._model = model if isinstance(model, nn.Module) else nn.ModuleList(parts_of(model))
         self._mode = arguments.choice("mode", mode, "local_shard", "full")
-        follow = arguments.choice("target_buffers", target_buffers, "follow", "own") == "follow"
-        rule = StepRule.checked(
-            decay, start_step, update_every, FORGETTING if target is None else LASTING
-        )
+        arguments.choice("target_buffers", target_buffers, "follow", "own")
+        default_schedule = FORGETTING if target is None else LASTING
+        rule = StepRule.checked(decay, start_step, update_every, default_schedule)
         shadow = Shadow(
             model,
             Selection(include, exclude, buffers, has_teacher=target is not None),
@@ -117,22 +126,26 @@ class EMA(HasAverage, Stateful):
         )
         self._backup_device = arguments.device(backup_device, "backup_device") or shadow.device
         arguments.choice("store_in_target", store_in_target, None, False, True)
-        from_target = arguments.choice("start_from", start_from, "model", "target") == "target"
-        settings = None
+        arguments.choice("start_from", start_from, "model", "target")
+
+        from_target = start_from == "target"
+        teacher_settings = None
         if target is not None:
-            pairing = Pairing(target, target_names, follow)
-            settings = TeacherSettings(pairing, store_in_target, from_target)
+            buffers_follow = target_buffers == "follow"
+            pairing = Pairing(target, target_names, buffers_follow)
+            teacher_settings = TeacherSettings(pairing, store_in_target, from_target)
         elif store_in_target or target_names is not None or from_target:
             raise ValueError(
                 'store_in_target, target_names and start_from="target" are for a target. Pass '
                 "target= too."
             )
-        self._average = Average(rule, shadow, settings)
+        self._average = Average(rule, shadow, teacher_settings)
         watch_all_optimizers()
-        self._applied: Swap | None = None
+        self._applied: Swap | None = None  # the swap that `apply_shadow` has opened
 
     def __setattr__(self, name: str, value: object) -> None:
-        # A subclass may have attributes of its own.
+        """Refuse an assignment such as `ema.update_every = 4`, which would have no effect."""
+        # Subclasses are not checked, since they may have attributes of their own.
         if type(self) is EMA and not name.startswith("_") and not hasattr(EMA, name):
             raise AttributeError(
                 f"EMA has no attribute {name!r}, so assigning it would have no effect. Only decay "
@@ -142,10 +155,10 @@ class EMA(HasAverage, Stateful):
 
     @classmethod
     def from_config(cls, model: Model, config: object, **overrides: object) -> "EMA | None":
-        """Build from settings as YAML, JSON or a command line gives them.
+        """Build an average from settings as YAML, JSON or a command line gives them.
 
         Args:
-            model: As for the constructor.
+            model: The model, after `fully_shard`; or a list of this rank's pipeline parts.
             config: A mapping, dataclass or namespace with the constructor's keywords, `enabled`
                 and `validation`; or a boolean, or None.
             **overrides: Keywords that replace those of `config`.
@@ -155,9 +168,10 @@ class EMA(HasAverage, Stateful):
 
         Raises:
             ValueError: A key is unknown or a value is bad. All unknown keys are listed.
-            EMAError: As for the constructor.
+            EMAError: The constructor has refused the model or the target.
         """
-        if (options := parse(config, **overrides)) is None:
+        options = parse(config, **overrides)
+        if options is None:
             return None
         validation = options.pop("validation", True)
         ema = cls(model, **options)
@@ -175,21 +189,21 @@ class EMA(HasAverage, Stateful):
 
     @property
     def step(self) -> int:
-        """Optimizer steps seen."""
+        """The number of optimizer steps that the average has counted."""
         return self._average.counters.step
 
     @property
     def num_updates(self) -> int:
-        """Times the shadow was averaged since the start or the last reset."""
+        """The number of updates that have averaged, since the start or the last reset."""
         return self._average.counters.num_updates
 
     @property
     def last_decay(self) -> float | None:
-        """The decay of the latest of those."""
+        """The decay of the latest update, or None if there has been no update."""
         return self._average.counters.last_decay
 
     def metrics(self) -> dict[str, float]:
-        """The counters, for a logger. It touches no tensor.
+        """Return the counters, for a logger. This reads no tensor, so it is cheap.
 
         Returns:
             "ema/step", "ema/update_count"; "ema/decay", which is 0 until there has been an update;
@@ -206,7 +220,7 @@ class EMA(HasAverage, Stateful):
         """Collective. Measure the average against the live weights, also from inside a swap.
 
         Args:
-            process_group: The ranks that make the call. None is all.
+            process_group: The ranks that make the call. None means all.
 
         Returns:
             "ema/distance", the norm of `average - live` over that of `live`, for all tracked
@@ -220,13 +234,16 @@ class EMA(HasAverage, Stateful):
         return _outer_calls.health(self._average, process_group)
 
     def __repr__(self) -> str:
-        held = {id(tensor): tensor for tensor in self._average.tensors.values()}
-        shards = [dtensor.local(tensor) for tensor in held.values()]
-        devices = ", ".join(sorted({str(shard.device) for shard in shards})) or "no device"
+        # A tied tensor has several names, and is counted once.
+        distinct = {id(tensor): tensor for tensor in self._average.tensors.values()}
+        shards = [dtensor.local(tensor) for tensor in distinct.values()]
+        nbytes = sum(shard.nbytes for shard in shards)
+        device_names = sorted({str(shard.device) for shard in shards})
+        devices = ", ".join(device_names) or "no device"
         schedule = self._average.settings["schedule"]
         return (
             f"EMA({schedule}, mode={self._mode!r}, "
-            f"step={self.step}, {len(shards)} tensors, {sum(s.nbytes for s in shards):,} bytes on "
+            f"step={self.step}, {len(shards)} tensors, {nbytes:,} bytes on "
             f"this rank, on {devices})"
         )
 
@@ -235,12 +252,13 @@ class EMA(HasAverage, Stateful):
     def update(
         self, model: Model | None = None, step: int | None = None, decay: float | None = None
     ) -> None:
-        """Take in one optimizer step. It never communicates.
+        """Update the average after one optimizer step. This never communicates.
 
         Args:
             model: If given, it must be the model of this average.
-            step: The caller's own count. The same step again does nothing.
-            decay: Replaces the schedule's for this call.
+            step: The caller's own count of optimizer steps. None means one more than the last. A
+                second call with the same step does nothing.
+            decay: A decay to use for this call, in place of the schedule's.
 
         Raises:
             ValueError: `step` goes back, `decay` is not between 0 and 1, or `model` is another.
@@ -248,12 +266,15 @@ class EMA(HasAverage, Stateful):
                 is being captured.
         """
         self._average.require_manual_update(model)
-        self._average.advance(step, None if decay is None else arguments.fraction("decay", decay))
+        if decay is not None:
+            decay = arguments.fraction("decay", decay)
+        self._average.advance(step, decay)
 
     def attach(self, *optimizers: Optimizer | Sequence[Optimizer], overlap: bool = False) -> Handle:
-        """Update after each real step of the last of `optimizers`.
+        """Update the average automatically, after each step of the last of `optimizers`.
 
-        If they step during a backward pass, the update comes at the end of that pass.
+        A step that `GradScaler` skips does not count. If the optimizers step during a backward
+        pass, the update comes at the end of that pass.
 
         Args:
             *optimizers: Optimizers, lists of them, or containers with a list `optimizers`.
@@ -282,10 +303,10 @@ class EMA(HasAverage, Stateful):
         """Start the average and its schedule again from the live weights. It overwrites a target.
 
         Args:
-            step: The count to go on from. None keeps the present one.
+            step: The step count to go on from. None keeps the present count.
 
         Raises:
-            ValueError: `step` is no count.
+            ValueError: `step` is not an integer of at least 0.
             EMAError: An average is applied to the model.
         """
         if step is not None:
@@ -332,17 +353,20 @@ class EMA(HasAverage, Stateful):
             applied.restore()
 
     def apply_shadow(self) -> None:
-        """Enter `apply_to_model()` until `restore()`. A second call does nothing.
+        """Put the average into the model until `restore()`. A second call does nothing.
 
         Raises:
-            EMAError: As for `apply_to_model`.
+            EMAError: The model is in a forward pass, or was resharded.
         """
-        if not (self._applied and self._applied.is_open and not self._applied.is_ending):
-            self.restore()
-            self._applied = self._average.swap_in(self._backup_device)
+        if self._applied and self._applied.is_open and not self._applied.is_ending:
+            return
+        self.restore()  # an interrupt may have left an earlier swap half restored
+        self._applied = self._average.swap_in(self._backup_device)
 
     def restore(self) -> None:
-        """Undo `apply_shadow()`, and finish any undoing that was interrupted. Else do nothing.
+        """Put the live weights back after `apply_shadow()`.
+
+        This also finishes a restore that was interrupted. If neither is needed, it does nothing.
 
         Raises:
             EMAError: A later swap is still open.
@@ -354,10 +378,10 @@ class EMA(HasAverage, Stateful):
         self._applied = None
 
     def weights(self, *, process_group: Group = None) -> dict[str, Tensor]:
-        """Give the average, without touching the model. Collective in mode "full".
+        """Return the average, without touching the model. Collective in mode "full".
 
         Args:
-            process_group: In mode "full", the ranks that make the call. None is all.
+            process_group: In mode "full", the ranks that make the call. None means all.
 
         Returns:
             The average of each tracked tensor, under all its names. In mode "local_shard" these
@@ -375,12 +399,14 @@ class EMA(HasAverage, Stateful):
         return self._average.shards(scan, Use.KEEP)
 
     def copy_to(self, module: nn.Module | None, *, process_group: Group = None) -> None:
-        """Write the averaged model into `module`. Collective unless that is sharded alike.
+        """Write the averaged model into `module`.
+
+        The call is collective, unless `module` is sharded as the model is.
 
         Args:
             module: Any module with the model's names, also the model itself. A rank that wants
                 no copy passes None, and only helps the others gather theirs.
-            process_group: If it is collective, the ranks that make the call. None is all.
+            process_group: If it is collective, the ranks that make the call. None means all.
 
         Raises:
             ValueError: `module` is neither a module nor None.
@@ -400,17 +426,19 @@ class EMA(HasAverage, Stateful):
         transform: Transform | None = None,
         process_group: Group = None,
     ) -> Location:
-        """Collective. Write the averaged model as whole tensors, from rank 0, whole or not at all.
+        """Collective. Write the averaged model as unsharded tensors, from rank 0.
+
+        The export appears complete or not at all.
 
         Args:
             path: A `.safetensors`, `.pt`, `.pth` or `.bin` file, or else a folder for
                 `from_pretrained`. It may be a URL.
-            dtype: Casts the floating-point tensors. None is the model's own dtypes.
+            dtype: Casts the floating-point tensors. None means the model's own dtypes.
             max_shard_size: The most bytes in one file of a folder, such as "5GB".
             tracked_only: Leave out what is not averaged.
             transform: Gets a copy of the averaged state dict, still sharded and in the dtypes to
                 write, and returns the one to write. It runs on every rank.
-            process_group: The ranks that make the call. None is all.
+            process_group: The ranks that make the call. None means all.
 
         Returns:
             `path`, as a `Path` or a URL.
@@ -435,23 +463,18 @@ class EMA(HasAverage, Stateful):
         transform: Transform | None = None,
         process_group: Group = None,
     ) -> Future[Location]:
-        """Collective. As `export`, but return once this rank's shards are copied to host memory.
+        """Collective. Copy this rank's shards to host memory, and export them in the background.
 
-        Args:
-            path: As for `export`.
-            dtype: As for `export`.
-            max_shard_size: As for `export`.
-            tracked_only: As for `export`.
-            transform: As for `export`. It runs before this call returns.
-            process_group: As for `export`.
+        The arguments are those of `export`. `transform` runs before this call returns.
 
         Returns:
             A future of the path, which will have the average as it is at this call. If the write
             fails, its `result()` raises on every rank.
 
         Raises:
-            ValueError: As for `export`.
-            EMAError: As for `export`, but for the write; or gloo cannot connect the ranks.
+            ValueError: An argument is bad, or differs between ranks.
+            EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
+                average, or gloo cannot connect the ranks.
         """
         from . import _outer_calls
 
@@ -472,11 +495,12 @@ class EMA(HasAverage, Stateful):
         """Collective. Give the keys and values of a folder export as whole tensors, one at a time.
 
         Args:
-            dtype: As for `export`.
-            tracked_only: As for `export`.
-            transform: As for `export`. It runs now, and again for each iteration.
+            dtype: Casts the floating-point tensors. None means the model's own dtypes.
+            tracked_only: Leave out what is not averaged.
+            transform: Gets a copy of the averaged state dict, still sharded, and returns the state
+                dict to stream. It runs on every rank: now, and again for each iteration.
             rank0_only: Only rank 0 receives tensors. The other ranks iterate too, and get no item.
-            process_group: As for `export`.
+            process_group: The ranks that make the call. None means all.
 
         Returns:
             A stream of `(name, tensor)` on the model's device, with its `specs`. Iterating is
@@ -494,16 +518,17 @@ class EMA(HasAverage, Stateful):
     # State
 
     def state_dict(self, *, process_group: Group = None) -> dict[str, Any]:
-        """Give the average and its counters. Collective in mode "full".
+        """Return the average and its counters. Collective in mode "full".
 
         Args:
-            process_group: In mode "full", the ranks that make the call. None is all.
+            process_group: In mode "full", the ranks that make the call. None means all.
 
         Returns:
             "shadow" as `weights()` gives it, "step", "num_updates" and "meta".
 
         Raises:
-            EMAError: An average is applied to the model; or as for `weights`.
+            EMAError: An average is applied to the model, the model was resharded, or the ranks do
+                not hold one average.
         """
         if self._mode == "full":
             from . import _outer_calls
@@ -522,7 +547,8 @@ class EMA(HasAverage, Stateful):
         Raises:
             EMAError: `state` does not fit, or an average is applied. Nothing has changed.
         """
-        loading.plan_state(self._average, state)()
+        load = loading.plan_state(self._average, state)  # checks everything, and changes nothing
+        load()
 
     def load_weights(
         self,
@@ -549,4 +575,5 @@ class EMA(HasAverage, Stateful):
         """
         from . import _outer_calls
 
-        _outer_calls.plan_load(self._average, weights, step)()
+        load = _outer_calls.plan_load(self._average, weights, step)
+        load()

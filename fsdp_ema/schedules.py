@@ -54,11 +54,11 @@ class Constant:
 
 @dataclass(frozen=True)
 class Warmup:
-    """0 at the first step, then `1 - (1 + (n-1)/inv_gamma)^-power`, clamped.
+    """A decay that is 0 at the first step, and then `1 - (1 + (n-1)/inv_gamma)^-power`, clamped.
 
     Args:
         max_decay: The upper clamp.
-        inv_gamma: Stretches the warm-up over so many times the steps.
+        inv_gamma: Stretches the warm-up. With 10, it takes ten times as many steps.
         power: How fast the decay nears 1.
         min_decay: The lower clamp, from the second step on.
 
@@ -91,7 +91,7 @@ class Warmup:
 
 @dataclass(frozen=True)
 class Rational:
-    """`min(max_decay, (1+n) / (10+n))`.
+    """A decay that warms up as `min(max_decay, (1+n) / (10+n))`. It is the default schedule.
 
     Args:
         max_decay: The upper clamp.
@@ -113,19 +113,34 @@ class Rational:
 
 
 def _relative_width(gamma: float) -> float:
+    """Return the `sigma_rel` of a `Power` average. It falls as `gamma` rises."""
     return math.sqrt((gamma + 1) / (gamma + 3)) / (gamma + 2)
+
+
+def _gamma_for(sigma_rel: float) -> float:
+    """Invert `_relative_width`."""
+    # Bisection gives the same bits on every machine, which a polynomial solver would not.
+    low = 0.0
+    high = 1 / sigma_rel
+    for _ in range(100):
+        middle = (low + high) / 2
+        if _relative_width(middle) > sigma_rel:
+            low = middle
+        else:
+            high = middle
+    return low
 
 
 @dataclass(frozen=True)
 class Power:
-    """`(1 - 1/n)^(gamma+1)`: an average whose width is a fixed share of the run so far.
+    """The decay `(1 - 1/n)^(gamma+1)`, whose average spans a fixed share of the run so far.
 
     Give that share as `sigma_rel`, or give `gamma`. The other is filled in, by
     `sigma_rel^2 = (gamma+1) / ((gamma+2)^2 (gamma+3))` (Karras et al. 2024).
 
     Args:
         sigma_rel: The width as a share of the run, up to 0.2886.
-        gamma: The exponent of the profile, 0 or more.
+        gamma: Step `t` has a share of the average that is proportional to `t^gamma`. 0 or more.
 
     Raises:
         ValueError: An argument is out of range.
@@ -149,16 +164,11 @@ class Power:
             raise ValueError(
                 f"sigma_rel must be at most 0.2886, the width of a plain mean, not {sigma_rel}."
             )
-        # Bisection has the same bits on every machine, which a polynomial solver would not.
-        low, high = 0.0, 1 / sigma_rel
-        for _ in range(100):
-            middle = (low + high) / 2
-            low, high = (middle, high) if _relative_width(middle) > sigma_rel else (low, middle)
-        object.__setattr__(self, "gamma", low)
+        object.__setattr__(self, "gamma", _gamma_for(sigma_rel))
 
     @property
     def exponent(self) -> float:
-        """`gamma + 1`."""
+        """The exponent in the decay's formula, `gamma + 1`."""
         assert self.gamma is not None
         return self.gamma + 1
 
@@ -171,7 +181,7 @@ class Power:
 
 @dataclass(frozen=True)
 class HalfLife:
-    """`0.5^(1 / min(steps, n * rampup))`: a weight's share halves every `steps` steps.
+    """The decay `0.5^(1 / min(steps, n * rampup))`: a step's share halves every `steps` steps.
 
     Args:
         steps: The half-life.
@@ -196,12 +206,12 @@ class HalfLife:
     def from_samples(
         cls, samples: float, batch_size: float, rampup: float | None = None
     ) -> "HalfLife":
-        """Make one whose half-life is counted in training samples.
+        """Make a schedule whose half-life is counted in training samples.
 
         Args:
             samples: The half-life.
             batch_size: The samples in one step, over all ranks.
-            rampup: As for the constructor.
+            rampup: Limits the half-life to this share of the samples so far.
 
         Returns:
             The schedule.
@@ -212,12 +222,15 @@ class HalfLife:
         return cls(positive("samples", samples) / positive("batch_size", batch_size), rampup)
 
     def __call__(self, n: int) -> float:
-        return 0.5 ** (1 / min(self.steps, n * (self.rampup or math.inf)))
+        half_life = self.steps
+        if self.rampup:
+            half_life = min(half_life, n * self.rampup)
+        return 0.5 ** (1 / half_life)
 
 
 @dataclass(frozen=True)
 class LinearRamp:
-    """`min(max(n - flat, 0) * rate, max_decay)`.
+    """A decay that rises in a straight line: `min(max(n - flat, 0) * rate, max_decay)`.
 
     Args:
         rate: The rise in each step.
@@ -250,7 +263,7 @@ class Cosine:
 
     Args:
         start: The first decay.
-        end: The last one, which then stays.
+        end: The last decay, which then stays.
         steps: The length of the wave.
 
     Raises:
@@ -270,13 +283,16 @@ class Cosine:
         integer("steps", self.steps, 1)
 
     def __call__(self, n: int) -> float:
-        remaining = (1 + math.cos(math.pi * min(n - 1, self.steps) / self.steps)) / 2
+        elapsed = min(n - 1, self.steps)
+        remaining = (1 + math.cos(math.pi * elapsed / self.steps)) / 2  # falls from 1 to 0
         return self.end - (self.end - self.start) * remaining
 
 
 @dataclass(frozen=True)
 class Debiased:
-    """`b (1 - b^(n-1)) / (1 - b^n)`: constant decay `b` with no share left to the first weights.
+    """A constant decay `b`, corrected so that the starting weights keep no share.
+
+    The formula is `b (1 - b^(n-1)) / (1 - b^n)`.
 
     Args:
         decay: `b`, below 1.
@@ -300,7 +316,7 @@ class Debiased:
 
 @dataclass(frozen=True)
 class Uniform:
-    """`1 - 1/n`: the plain mean of all steps, as in stochastic weight averaging.
+    """The decay `1 - 1/n`: the plain mean of all steps, as in stochastic weight averaging.
 
     >>> Uniform()(4)
     0.75
@@ -312,7 +328,9 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Window:
-    """Merges the weights of the last `steps` steps before each `every`-th, in place of annealing.
+    """A schedule that merges the weights of a window of steps, in place of annealing.
+
+    A window is `steps` steps long, and one ends at each multiple of `every`.
 
     `anneal` is the learning-rate curve `f` to imitate. The weights after step `j` of a window of
     `K` steps get the share `f((j-1)/K) - f(j/K)`, so "linear" gives their plain mean (Tian et al.
@@ -348,29 +366,34 @@ class Window:
 
     @property
     def gap(self) -> int:
-        """The steps before each window."""
+        """The number of steps between the end of one window and the start of the next."""
         return (self.every or self.steps) - self.steps
 
     def decay_over(self, after: int, until: int, since: int = 0) -> float:
-        """Give the product of the decays of several steps.
+        """Return the product of the decays of the steps `after + 1` to `until`.
 
         Args:
-            after: The last `n` that is not among them.
-            until: The last `n` that is.
-            since: The steps up to this `n` are not in the average. The others share their part.
+            after: The `n` just before the first of those steps.
+            until: The `n` of the last of those steps.
+            since: The average has missed the steps up to this `n`. Their share of the window is
+                spread over the later steps.
 
         Returns:
             The decay that gives the weights at `until` the shares of all those steps.
         """
         period = self.gap + self.steps
-        # The window that began last, as the count just before its first step.
-        start = (until - self.gap - 1) // period * period + self.gap
-        if start < 0:
+        # Find the last window that has begun by `until`. `start` is the `n` before its first step.
+        window_index = (until - self.gap - 1) // period
+        start = window_index * period + self.gap
+        if start < 0:  # the first window has not begun
             return 1.0
-        missed, before, now = (
-            share_until(self.anneal, n - start, self.steps) for n in (since, after, until)
-        )
-        return min((before - missed) / (now - missed), 1.0) if now > missed else 1.0
+        # These are values of `C`, as the class's docstring defines it.
+        missed = share_until(self.anneal, since - start, self.steps)
+        before = share_until(self.anneal, after - start, self.steps)
+        now = share_until(self.anneal, until - start, self.steps)
+        if now > missed:
+            return min((before - missed) / (now - missed), 1.0)
+        return 1.0  # no step so far has a share
 
     def __call__(self, n: int) -> float:
         return self.decay_over(n - 1, n)
@@ -378,7 +401,9 @@ class Window:
 
 @dataclass(frozen=True)
 class Shifted:
-    """`schedule(n + steps)`. With `steps=start_step`, it counts from the start of training.
+    """Another schedule, moved in time: `schedule(n + steps)`.
+
+    With `steps=start_step`, the schedule counts from the start of training.
 
     Args:
         schedule: Any schedule.

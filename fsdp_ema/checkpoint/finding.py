@@ -11,15 +11,15 @@ from ._root.catalog import open_root
 def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
     """Find the complete checkpoint that was saved last. It does not communicate.
 
-    It checks that the files are there, and warns of each later checkpoint that it passes over.
-    `resume` also checks their bytes, and passes over values that are not finite.
+    This checks that the files are there, and warns of each later checkpoint that it passes over.
+    `resume` checks more: the files' bytes, and that the values are finite.
 
     Args:
         root: The folder or URL that `save` was given.
         tag: Look only at checkpoints that were saved with this tag.
 
     Returns:
-        Its `Path` or URL, or None if there is none yet.
+        The checkpoint's `Path` or URL, or None if there is none yet.
 
     Raises:
         ValueError: `root` is itself a checkpoint.
@@ -28,24 +28,32 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
     if tag is not None and not isinstance(tag, str):
         raise ValueError(f"tag must be one string, not {tag!r}.")
     catalog = open_root(arguments.path("root", root))
-    damages, found = list(catalog.damaged), None
+    damages = list(catalog.damaged)
+    newest = None
     try:
-        for each in reversed([each for each in catalog.saved if tag is None or tag in each.tags]):
-            if not (damage := each.damage()):
-                found = each
+        for candidate in reversed(catalog.saved):
+            if tag is not None and tag not in candidate.tags:
+                continue
+            damage = candidate.damage()
+            if not damage:
+                newest = candidate
                 break
             damages.append(damage)
-        foreign_folders = [] if tag else catalog.foreign_folders(found and found.step)
+        # Another tool's checkpoints have no tags, so a search by tag passes over none of them.
+        foreign_folders = [] if tag else catalog.foreign_folders(newest.step if newest else None)
     except OSError as error:
         raise EMAError(
             f"Could not read the checkpoints in {catalog.root}: {cause(error)}"
         ) from error
-    catalog.require_none_denied_after(found.step if found else -1)
-    if damages and not found:
+
+    # A later checkpoint that we may not read could be sound, so it must not be passed over.
+    catalog.require_none_denied_after(newest.step if newest else -1)
+    if damages and not newest:
         raise EMAError(
             f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "
             f"{damages[0]}"
         )
+    path = newest.path if newest else None
     notes = [catalog.foreign_folder_note(foreign_folders)] if foreign_folders else []
-    catalog.warn_of_passed_over(f"Using {found and found.path}", [*damages, *notes])
-    return found.path if found else None
+    catalog.warn_of_passed_over(f"Using {path}", [*damages, *notes])
+    return path

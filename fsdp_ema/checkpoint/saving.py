@@ -21,14 +21,22 @@ from ._write.writer import write_checkpoint
 
 
 class _CheckpointSave:
-    """Making one is collective, and checks all that can be checked before a file is touched."""
+    """One call of `save` or `async_save`: its checked arguments, and this rank's part of the state.
+
+    Attributes:
+        path: The checkpoint's folder, relative if the user's `root` is.
+        capture: The tensors and values that this rank will write.
+    """
 
     def __init__(
         self, ranks: Ranks, state: object, root: object, step: object, keep: object, tag: object
     ) -> None:
-        self._began, items = time.perf_counter(), {}
+        """Collective. Check the arguments and capture the state. No file is touched yet."""
+        self._began = time.perf_counter()
+        items = {}
 
-        def read() -> dict[str, object]:
+        def check_arguments() -> dict[str, object]:
+            """Fill `items`, and return the arguments that must be equal on all ranks."""
             items.update(items_of(state))
             return {
                 "root": arguments.path("root", root),
@@ -37,24 +45,33 @@ class _CheckpointSave:
                 "tag": arguments.words("tag", tag),
             }
 
-        given_root, self._step, self._keep, self._tags = ranks.agree_on(read)
+        given_root, self._step, self._keep, self._tags = ranks.agree_on(check_arguments)
         self.path: Location = given_root / f"step-{self._step}"
-        self._where, self.capture = self.path.absolute(), capture_items(ranks, items)
-        history = lineage.of_root[self._where.parent]
-        self._after = history.step_before(piece.value for piece in self.capture.pieces)
+        # The working directory may change while a background write goes on.
+        self._absolute_path = self.path.absolute()
+        self.capture = capture_items(ranks, items)
+
+        # The manifest names the step that this run last saved or loaded in this root.
+        history = lineage.of_root[self._absolute_path.parent]
+        self._previous_step = history.step_before(piece.value for piece in self.capture.pieces)
         history.note_save_or_resume(self._step)
 
-    def _manifest(self, finite: bool) -> Manifest:
-        catalog = Catalog(self._where.parent, is_quick=True)
-        tags = retention.inherited_tags(catalog, self._where, finite).union(self._tags)
-        return Manifest(self._step, catalog.next_order, sorted(tags), after=self._after)
+    def _make_manifest(self, finite: bool) -> Manifest:
+        """Make the checkpoint's manifest. `finite` says whether all its weights are finite."""
+        catalog = Catalog(self._absolute_path.parent, is_quick=True)
+        inherited = retention.inherited_tags(catalog, self._absolute_path, finite)
+        tags = sorted(inherited.union(self._tags))
+        return Manifest(self._step, catalog.next_order, tags, after=self._previous_step)
 
     def store(self, ranks: Ranks) -> None:
-        """Collective."""
+        """Collective. Write and commit the checkpoint, and warn if training has diverged."""
         try:
-            written = write_checkpoint(ranks, self.capture, self._where, self._manifest, self._keep)
+            written = write_checkpoint(
+                ranks, self.capture, self._absolute_path, self._make_manifest, self._keep
+            )
         finally:
-            self.capture.pieces = []  # a failed future's traceback would keep the host copy
+            # Free the host copy. The traceback of a failed future would keep it alive.
+            self.capture.pieces = []
         if ranks.rank == 0:
             report.done("Saved", self.path, self._step, written.nbytes, self._began)
         if written.not_finite:
@@ -77,14 +94,15 @@ def save(
     """Collective. Write `state` to `root/step-<step>`, whole or not at all.
 
     Args:
-        state: Text keys, with averages, `ModelState`, `OptimizerState`, `PerRank`, other objects
-            with a `state_dict()`, and plain data as the values.
+        state: A dict with text keys. A value may be an `EMA`, a `ModelState`, an `OptimizerState`,
+            a `PerRank`, any other object with a `state_dict()`, or plain data.
         root: A folder that all ranks share, or a URL such as `s3://bucket/run`.
-        step: The checkpoint's number. An existing one is replaced.
-        keep: Once this checkpoint is stored, delete all but so many of those saved last. Each
-            tag's newest holder, the newest finite checkpoint, and any of a higher step stay too.
-        tag: One or more names for it, such as "best".
-        process_group: The ranks that make the call. None is all.
+        step: The checkpoint's number. A checkpoint that already has this step is replaced.
+        keep: How many checkpoints to keep, counting from the last saved. The others are deleted
+            once this one is stored, except for the newest with each tag, the newest with finite
+            values, and any of a higher step. None deletes nothing.
+        tag: One or more names for the checkpoint, such as "best".
+        process_group: The ranks that make the call. None means all.
 
     Returns:
         The checkpoint's `Path` or URL.
@@ -110,24 +128,18 @@ def async_save(
     tag: str | Sequence[str] | None = None,
     process_group: Group = None,
 ) -> Future[Location]:
-    """Collective. As `save`, but return once this rank's part is copied to host memory.
+    """Collective. Copy this rank's part of `state` to host memory, and save it in the background.
 
-    The write goes on after `destroy_process_group()`, and the process waits for it at its end.
-
-    Args:
-        state: As for `save`.
-        root: As for `save`.
-        step: As for `save`.
-        keep: As for `save`.
-        tag: As for `save`.
-        process_group: As for `save`.
+    The arguments are those of `save`. The write goes on after `destroy_process_group()`, and the
+    process waits for the write before it exits.
 
     Returns:
         A future of the checkpoint's path. If the write fails, its `result()` raises on every rank.
 
     Raises:
-        ValueError: As for `save`.
-        EMAError: As for `save`, but for the write; or gloo cannot connect the ranks.
+        ValueError: An argument is bad, or differs between ranks.
+        EMAError: The ranks' values do not belong together, an average is applied to the model, or
+            gloo cannot connect the ranks.
     """
     background.wait_for_room()
     with collective.call("checkpoint.async_save", process_group) as ranks:

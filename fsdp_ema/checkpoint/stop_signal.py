@@ -11,9 +11,10 @@ class StopSignal:
     """Catches the signals with which a scheduler announces the end of a job.
 
     A caught signal only sets a flag. Ask `requested()` after each step, then save and stop.
+    Make this object in the main thread, since Python sets signal handlers only there.
 
     Args:
-        signals: Those to catch, from now until `close()`. Make it in the main thread.
+        signals: The signals to catch, from now until `close()`.
 
     Raises:
         ValueError: One of `signals` cannot be caught, or this is not the main thread.
@@ -21,26 +22,31 @@ class StopSignal:
 
     def __init__(self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)) -> None:
         wanted = {signals} if isinstance(signals, int) else set(signals)
-        if refused := wanted - (signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}):
+        catchable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+        refused = wanted - catchable
+        if refused:
             raise ValueError(f"signals has {refused}, which cannot be caught. Try signal.SIGTERM.")
         self._caught = False
         self._polls: dict[Group, Poll] = {}
-        self._before = {number: signal.signal(number, self._catch) for number in wanted}
+        self._earlier_handlers = {}
+        for number in wanted:
+            self._earlier_handlers[number] = signal.signal(number, self._catch)
 
     def _catch(self, number: int, frame: object) -> None:
         self._caught = True
 
     def requested(self, *, process_group: Group = None) -> bool:
-        """Collective. Whether any rank has caught a signal. It waits for no device or rank.
+        """Collective. Return whether any rank has caught a signal.
 
-        Each call starts an exchange and takes the result of the one before. So with several ranks,
-        the answer comes one call after the signal.
+        This does not wait for the device, or for the other ranks to reach this call: it starts an
+        exchange, and returns the result of the previous call's exchange. So with several ranks, the
+        answer comes one call after the signal.
 
         Args:
-            process_group: The ranks that make the call. None is all.
+            process_group: The ranks that make the call. None means all.
 
         Returns:
-            The same on every rank. Once True, it stays so.
+            The same answer on every rank. Once True, it stays so.
 
         Raises:
             EMAError: Some rank did not make the call.
@@ -51,6 +57,7 @@ class StopSignal:
 
     def close(self) -> None:
         """Give the signals their earlier handlers back."""
-        while self._before:
-            number, handler = self._before.popitem()
+        while self._earlier_handlers:
+            number, handler = self._earlier_handlers.popitem()
+            # The handler is None if it was not set from Python, and cannot be set again.
             signal.signal(number, handler or signal.SIG_DFL)

@@ -1,6 +1,7 @@
 """The released interface stays, and `help()` is its reference."""
 
 import inspect
+import re
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -37,11 +38,23 @@ def public_calls():
 CALLS = dict(sorted(public_calls()))
 
 
+def explained_arguments(name):
+    """Return the arguments that a call's docstring explains, or leaves to one named call."""
+    text = inspect.getdoc(CALLS[name])
+    assert "As for " not in text, name
+    section = text.partition("Args:\n")[2].partition("\n\n")[0]
+    explained = set(re.findall(r"^    \**(\w+): ", section, re.MULTILINE))
+    if reference := re.search(r"arguments are those of `([\w.]+)`", " ".join(text.split())):
+        method_of_same_class = f"{name.partition('.')[0]}.{reference[1]}"
+        other = method_of_same_class if method_of_same_class in CALLS else reference[1]
+        explained |= explained_arguments(other)
+    return explained
+
+
 def test_each_public_call_documents_its_arguments_and_result():
     for name, call in CALLS.items():
         signature, text = inspect.signature(call), inspect.getdoc(call)
-        for parameter in signature.parameters.keys() - {"self"}:
-            assert "Args:" in text and f"{parameter}: " in text, (name, parameter)
+        assert signature.parameters.keys() - {"self"} <= explained_arguments(name), name
         if not inspect.isclass(call) and signature.return_annotation is not None:
             assert "Returns:" in text or "Yields:" in text, name
 
