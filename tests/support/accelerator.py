@@ -25,6 +25,11 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def _on(*kinds):
+    """Return a decorator that runs a test on one rank, for each kind of device.
+
+    The test gets the device's type as `kind`. On the simulation it runs once in each order.
+    """
+
     def decorate(function):
         def on_each_rank(kind, **kwargs):
             if kind == "cuda":
@@ -32,11 +37,12 @@ def _on(*kinds):
                 patch.stopall()  # so that the next test can have this rank
                 return
             simulated_device.install()
-            for State.order in simulated_device.ORDERS:
-                folders = (
-                    {"tmp_path": kwargs["tmp_path"] / State.order} if "tmp_path" in kwargs else {}
-                )
-                function(kind=kind, **kwargs | folders)
+            for order in simulated_device.ORDERS:
+                State.order = order
+                arguments = dict(kwargs)
+                if "tmp_path" in kwargs:  # each run gets a folder of its own
+                    arguments["tmp_path"] = kwargs["tmp_path"] / order
+                function(kind=kind, **arguments)
 
         @functools.wraps(function)
         def test(kind, **kwargs):
@@ -51,11 +57,13 @@ def _on(*kinds):
     return decorate
 
 
-# The test runs on one rank, and gets the device's type as `kind`. The simulation runs each order.
-on_an_accelerator, on_the_simulation, on_cuda = _on(SIMULATED, CUDA), _on(SIMULATED), _on(CUDA)
+on_an_accelerator = _on(SIMULATED, CUDA)
+on_the_simulation = _on(SIMULATED)
+on_cuda = _on(CUDA)
 
 
 def sharded_on(kind, model, offloaded=False):
+    """Shard `model` on the device type `kind`. With `offloaded`, FSDP2 keeps shards on the host."""
     policy = {"offload_policy": CPUOffloadPolicy()} if offloaded else {}
     return shard(model.to(kind), mesh=mesh(kind), **policy)
 
@@ -67,14 +75,17 @@ class _TwinRank:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor, input_tensor, group, op=None, async_op=False):
-        if op is None:
+        if op is None:  # an all-gather
             output_tensor.chunk(2)[1].copy_(input_tensor)
-        else:
+        else:  # a reduce-scatter
             output_tensor.copy_(input_tensor.chunk(2)[0])
 
 
 def as_one_rank_of_two(model):
-    """A simulation. On one rank, FSDP2 would use none of its all-gather streams."""
+    """Shard `model` on the simulated device, with a simulated second rank.
+
+    On one rank, FSDP2 would use none of its all-gather streams.
+    """
     if dist.get_world_size() == 1:
         dist.destroy_process_group()
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
@@ -88,6 +99,7 @@ def as_one_rank_of_two(model):
 
 @contextmanager
 def no_host_waits(kind):
+    """Fail if the host waits for the device inside the block."""
     before = State.host_waits
     if kind == "cuda":
         torch.cuda.set_sync_debug_mode("error")
@@ -98,7 +110,7 @@ def no_host_waits(kind):
 
 
 def memory_taken_by(kind, work, smallest):
-    """The bytes by which `work` raises the device's peak memory.
+    """Return the bytes by which `work` raises the device's peak memory.
 
     The simulation frees nothing, so there it is the sum of the allocations of `smallest` or more.
     """
@@ -115,6 +127,7 @@ def memory_taken_by(kind, work, smallest):
 
 @contextmanager
 def capturing(kind):
+    """Capture a CUDA graph inside the block, or have the simulated device report a capture."""
     if kind == "cuda":
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             yield
@@ -125,6 +138,6 @@ def capturing(kind):
 
 
 def keep_busy(kind):
-    """Makes what is queued next run late on a real device, as it always does on the simulated."""
+    """Make what is queued next run late on a real device, as it does on the simulated one."""
     if kind == "cuda":
         torch.cuda._sleep(200_000_000)

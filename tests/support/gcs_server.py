@@ -29,11 +29,15 @@ _numbers = itertools.count(1)
 
 
 class Object(NamedTuple):
+    """A stored object. Its generation is a number that is new after each write."""
+
     data: bytes
     generation: int
 
 
 class Reply(NamedTuple):
+    """An HTTP response. A dict as the body is sent as JSON."""
+
     status: int
     body: bytes | dict = b""
     headers: dict | None = None
@@ -45,13 +49,17 @@ def failure(status):
 
 @dataclass
 class Bucket:
+    """The contents of one bucket, and the answers to requests about them."""
+
     is_zonal: bool = False
     # The error status for a request of the bucket's "settings" or its "storageLayout".
     failures: dict[str, int] = field(default_factory=dict)
     objects: dict[str, Object] = field(default_factory=dict)
+    # The options and the bytes so far of each resumable upload, by its id.
     uploads: dict[str, tuple[dict, bytearray]] = field(default_factory=dict)
 
     def describe(self, resource):
+        """Answer a request for the bucket's "settings" or its "storageLayout"."""
         if resource in self.failures:
             return failure(self.failures[resource])
         if resource == "settings":
@@ -63,7 +71,10 @@ class Bucket:
         return {"name": key, "size": str(len(data)), "generation": str(generation)}
 
     def listing(self, query):
-        prefix, items, folders = query.get("prefix", ""), [], set()
+        """List the objects under a prefix. With a delimiter, deeper ones appear as folders."""
+        prefix = query.get("prefix", "")
+        items = []
+        folders = set()
         for key in sorted(key for key in self.objects if key.startswith(prefix)):
             first, slash, _ = key.removeprefix(prefix).partition("/")
             if slash and "delimiter" in query:
@@ -73,6 +84,7 @@ class Bucket:
         return Reply(200, {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)})
 
     def get(self, key, query, byte_range):
+        """Answer with an object's metadata, its bytes, or a range of its bytes."""
         if key not in self.objects:
             return failure(404)
         if query.get("alt") != "media":
@@ -81,9 +93,11 @@ class Bucket:
         if not byte_range:
             return Reply(200, data)
         first, last = byte_range.removeprefix("bytes=").split("-")
-        return Reply(206, data[int(first) : int(last) + 1 if last else None])
+        end = int(last) + 1 if last else None
+        return Reply(206, data[int(first) : end])
 
     def meets_condition(self, key, query):
+        """Return whether the request's `ifGenerationMatch` holds. 0 stands for no object."""
         generation = self.objects[key].generation if key in self.objects else 0
         return int(query.get("ifGenerationMatch", generation)) == generation
 
@@ -103,6 +117,8 @@ class Bucket:
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Parses each HTTP request, and passes it to its bucket."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -121,6 +137,7 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_POST = do_DELETE = respond
 
     def route(self, body):
+        """Return the reply to the present request."""
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
         name, resource, key = ROUTE.fullmatch(url.path).groups()
@@ -140,6 +157,7 @@ class Handler(BaseHTTPRequestHandler):
         return bucket.listing(query)
 
     def upload(self, bucket, query, body):
+        """Store an object that comes in one request, or else begin a resumable upload."""
         if query["uploadType"] == "media":
             return bucket.put(query["name"], query, body)
         if query["uploadType"] == "multipart":
@@ -153,6 +171,7 @@ class Handler(BaseHTTPRequestHandler):
         return Reply(200, headers={"Location": session})
 
     def continue_upload(self, bucket, upload_id, body):
+        """Take the next part of a resumable upload, or cancel the upload."""
         if self.command == "DELETE":
             del bucket.uploads[upload_id]
             return Reply(499)
@@ -167,10 +186,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
+    """An HTTP server on a free loopback port, with its buckets by name."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.buckets, self.lock = {}, threading.Lock()
+        self.buckets = {}
+        self.lock = threading.Lock()
 
     def add(self, bucket):
         """Serve `bucket` under a new name, and return its URL."""

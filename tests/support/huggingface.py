@@ -13,7 +13,7 @@ TOKENS = torch.randint(11, (24, 6), generator=torch.Generator().manual_seed(0))
 
 
 def llama(seed=0):
-    """Its output layer is tied to its embedding."""
+    """Return a tiny Llama whose output layer is tied to its embedding."""
     torch.manual_seed(seed)
     sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 9, "num_attention_heads": 2}
     return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True))
@@ -25,7 +25,11 @@ def logits(model):
 
 
 def as_launched(fsdp):
-    """Sets what `accelerate launch` would. On CPU, accelerate runs DDP though asked for FSDP."""
+    """Set up this process for good, as `accelerate launch` would.
+
+    On CPU, accelerate runs DDP even if it is asked for FSDP. With `fsdp`, a patch makes it take
+    its FSDP path all the same.
+    """
     os.environ.update(RANK=str(rank()), LOCAL_RANK=str(rank()), MASTER_ADDR="localhost")
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size())))
     os.environ["ACCELERATE_USE_CPU"] = "true"
@@ -35,6 +39,7 @@ def as_launched(fsdp):
         original(state, *args, **kwargs)
         fsdp_plugin = fsdp_plugin or vars(state).get("fsdp_plugin")
         if fsdp and fsdp_plugin:
-            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            state.distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
 
     AcceleratorState.__init__ = take_the_fsdp_path

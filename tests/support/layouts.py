@@ -14,24 +14,29 @@ from torch.nn.parallel import DistributedDataParallel
 from models import mesh, shard
 
 
-@functools.cache  # each new mesh would leave its groups' threads on shared ranks
+@functools.cache  # on shared ranks, each new mesh would leave the threads of its groups behind
 def grid():
+    """Return a mesh of all ranks with two dimensions, of which the inner has 2 ranks."""
     shape = dist.get_world_size() // 2, 2
     return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner"))
 
 
 def split_blocks(model, across):
+    """Split each block's two layers by tensor parallelism, over the mesh `across`."""
     for block in model.blocks:
         parallelize_module(block, across, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     return model
 
 
 def tensor_parallel(model):
+    """Combine tensor parallelism on the inner mesh with FSDP2 on the outer."""
     both = grid()
     return shard(split_blocks(model, both["inner"]), mesh=both["outer"])
 
 
 def columns(model):
+    """Shard each matrix of 8 columns by its columns, and all other tensors by their rows."""
+
     def place(parameter):
         return Shard(1 if parameter.shape[1:] == (8,) else 0)
 
@@ -39,15 +44,18 @@ def columns(model):
 
 
 def experts(model):
+    """Shard one block on a smaller mesh than the rest, as expert parallelism does."""
     fully_shard(model.blocks[1], mesh=grid()["inner"])
     return fully_shard(model, mesh=mesh())
 
 
 def some_plain(model):
+    """Shard all parameters but the gate's, which stay plain tensors."""
     return shard(model, ignored_params=set(model.gate.parameters()))
 
 
 def mixed_precision(model):
+    """Shard with bfloat16 compute and float32 gradient reduction."""
     fully_shard(model.norm, mesh=mesh())  # BatchNorm needs its weights as wide as its statistics
     return shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
@@ -59,9 +67,10 @@ def activation_checkpointing(model):
 
 
 def compiled(model):
+    """Compile each block, then shard, and then compile the whole model where torch can."""
     for index, block in enumerate(model.blocks):
         model.blocks[index] = torch.compile(block, backend="aot_eager")
-    if torch.__version__ < "2.13":  # it cannot trace into a module that is compiled already
+    if torch.__version__ < "2.13":  # these versions cannot trace into a compiled module
         return shard(model)
     return torch.compile(shard(model), backend="aot_eager")
 

@@ -16,10 +16,20 @@ SCHEDULE = schedules.Rational()
 
 
 def make_module(package=lightning.pytorch, seed=0, manual=False):
+    """Return a module of Lightning's `package` that trains `Net` beside an independent average.
+
+    Each evaluation step adds the network's outputs to the list `seen`. With `manual`, the module
+    steps its optimizer itself, after every fourth batch.
+    """
+
     class Module(package.LightningModule):
+        """The module that is trained."""
+
         def __init__(self):
             super().__init__()
-            self.net, self.seen, self.reference = Net(seed), [], None
+            self.net = Net(seed)
+            self.seen = []
+            self.reference = None
             self.automatic_optimization = not manual
 
         def configure_model(self):
@@ -51,10 +61,17 @@ def make_module(package=lightning.pytorch, seed=0, manual=False):
 
 
 class AlreadyLaunched(LightningEnvironment):
+    """An environment that tells Lightning to start no processes, since the ranks are running."""
+
     creates_processes_externally = True
 
 
 def make_trainer(folder, *callbacks, strategy="auto", package=lightning.pytorch, **options):
+    """Return a quiet trainer on all ranks.
+
+    `strategy` is a name that Lightning knows, or starts with "fsdp" for FSDP2. With "fsdp_sharded"
+    the checkpoints are sharded too.
+    """
     if strategy != "auto":
         os.environ.update(LOCAL_RANK=str(rank()), MASTER_PORT="1")  # the group exists already
         options["plugins"] = [AlreadyLaunched()]
@@ -78,7 +95,14 @@ def batches(count):
 
 
 def self_supervised(seed, own_average=False):
+    """Return a module that also has a `teacher` network.
+
+    With `own_average`, the module keeps the teacher up to date with an `EMA` of its own.
+    """
+
     class Module(type(make_module(seed=seed))):
+        """The module that is trained, with a teacher beside its network."""
+
         def __init__(self):
             super().__init__()
             self.teacher = Net(seed + 1)

@@ -7,8 +7,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def run_example(page, heading, **names):
-    """Runs a section's blocks with these names given, and returns all the names."""
-    section = re.split(r"\n##+ ", (ROOT / page).read_text().split(f"# {heading}\n")[1])[0]
+    """Run the Python blocks under `heading` with `names` as their globals, and return those."""
+    after_heading = (ROOT / page).read_text().split(f"# {heading}\n")[1]
+    section = re.split(r"\n##+ ", after_heading)[0]
     blocks = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
     assert blocks
     for block in blocks:

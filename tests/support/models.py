@@ -11,6 +11,8 @@ from fsdp_ema import EMA, checkpoint
 
 
 class Block(nn.Module):
+    """A residual block of two linear layers."""
+
     def __init__(self):
         super().__init__()
         self.up = nn.Linear(8, 10)
@@ -21,7 +23,10 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """Has a tie, a tensor of 5 rows and one of 1 row, blocks of one shape, and BatchNorm."""
+    """A network with tied weights, blocks of one shape, and BatchNorm.
+
+    Its tensors of 5 rows and of 1 row give uneven and empty shards.
+    """
 
     def __init__(self, seed=0, blocks=3):
         super().__init__()
@@ -42,11 +47,12 @@ class Net(nn.Module):
 
 
 def mesh(device="cpu"):
+    """Return a mesh of all ranks, with one dimension."""
     return init_device_mesh(device, (dist.get_world_size(),))
 
 
 def shard(model, **options):
-    """`fully_shard` on each block and on the root. With no process group, the model as it is."""
+    """Apply `fully_shard` to each block and to the root. With no process group, do nothing."""
     if dist.is_initialized():
         options = {"mesh": options.get("mesh") or mesh(), **options}
         for block in getattr(model, "blocks", ()):
@@ -60,19 +66,22 @@ def sharded_net(seed=0, **options):
 
 
 def adam(model, **options):
+    """Return an AdamW optimizer with a high learning rate, so that a few steps move the weights."""
     meshes = {getattr(parameter, "device_mesh", None) for parameter in model.parameters()}
-    if not options and len(meshes) == 1 and getattr(*meshes, "device_type", None) == "cpu":
-        options = {"foreach": True}  # DTensor's dispatch is most of a tiny model's step
+    is_on_one_cpu_mesh = len(meshes) == 1 and getattr(*meshes, "device_type", None) == "cpu"
+    if is_on_one_cpu_mesh and not options:
+        options = {"foreach": True}  # fewer calls: DTensor's dispatch is most of a tiny step
     return torch.optim.AdamW(model.parameters(), lr=0.05, **options)
 
 
 def batch(step):
+    """Return the tokens and the target for `step`, which are the same on all ranks."""
     generator = torch.Generator().manual_seed(step)
     return torch.randint(5, (12,), generator=generator), torch.randn(12, 5, generator=generator)
 
 
 def _on_its_device(model, tokens):
-    """FSDP2 moves a sharded model's inputs by itself."""
+    """Move `tokens` to a plain model's GPU. FSDP2 moves a sharded model's inputs by itself."""
     first = next(model.parameters())
     return tokens if isinstance(first, DTensor) or not first.is_cuda else tokens.to(first.device)
 
@@ -84,6 +93,7 @@ def loss(model, step):
 
 
 def train(model, optimizer, steps, *after_each):
+    """Take one optimizer step for each number in `steps`, and call `after_each` after each."""
     for step in steps:
         loss(model, step).backward()
         optimizer.step()
@@ -93,7 +103,10 @@ def train(model, optimizer, steps, *after_each):
 
 
 def outputs(model):
-    """A forward pass with no backward, which leaves FSDP's root unsharded."""
+    """Return the model's outputs in eval mode.
+
+    This is a forward pass with no backward pass, so it leaves FSDP2's root module unsharded.
+    """
     model.eval()
     with torch.no_grad():
         result = model(_on_its_device(model, torch.arange(5)))
@@ -102,6 +115,7 @@ def outputs(model):
 
 
 def plain_outputs(state):
+    """Return the outputs of an unsharded `Net` that has the weights `state`."""
     model = Net(seed=99)
     model.load_state_dict(state)
     return outputs(model)
@@ -119,7 +133,7 @@ def _gathered(value):
 
 
 def whole(source):
-    """Whole copies of a module's state, or of a mapping's tensors, by torch's own means."""
+    """Return whole CPU copies of a module's state or a mapping's tensors, by torch's own means."""
     if isinstance(source, nn.Module):
         for module in source.modules():
             if isinstance(module, FSDPModule):
@@ -130,11 +144,11 @@ def whole(source):
 
 @torch.no_grad()
 def drift(model, step):
-    """Sets the trainable weights to values that depend on `step`, and not on the layout."""
+    """Set the trainable weights to values that depend on `step`, and not on the layout."""
     generator = torch.Generator().manual_seed(1000 + step)
     for parameter in model.parameters():
         value = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
-        if not parameter.requires_grad:
+        if not parameter.requires_grad:  # after the draw, so that freezing moves no other value
             continue
         if isinstance(parameter, DTensor):
             layout = parameter.device_mesh, parameter.placements
@@ -144,6 +158,7 @@ def drift(model, step):
 
 
 def follow(model, steps, *averages):
+    """Change the weights and update `averages` for each number in `steps`, with no optimizer."""
     for step in steps:
         drift(model, step)
         for average in averages:
@@ -151,6 +166,7 @@ def follow(model, steps, *averages):
 
 
 def full_state(model, optimizer, ema):
+    """Return the state of a run, as `checkpoint.save` takes it."""
     return {
         "model": checkpoint.ModelState(model),
         "optimizer": checkpoint.OptimizerState(model, optimizer),
@@ -159,8 +175,9 @@ def full_state(model, optimizer, ema):
 
 
 def averaged_layers():
-    """Three plain layers, their EMA after three updates, and its weights."""
+    """Return a model of three plain layers, its EMA after three updates, and the EMA's weights."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
-    follow(model, range(3), ema := EMA(model, 0.5))
+    ema = EMA(model, 0.5)
+    follow(model, range(3), ema)
     return model, ema, whole(ema.weights())

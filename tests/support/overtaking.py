@@ -21,6 +21,8 @@ def check_overtaking_at_each_change(store_class, bucket, old_step, new_step):
     files = client.cat(client.find(str(first)))
 
     def pausing(change):
+        """Wrap a method of the store, so that the new job saves before request `pause_at`."""
+
         def paused(*args):
             if next(requests) == pause_at:
                 patch.undo()
@@ -30,19 +32,24 @@ def check_overtaking_at_each_change(store_class, bucket, old_step, new_step):
         return paused
 
     for pause_at in itertools.count():
-        root, requests = f"{bucket}/{pause_at}", itertools.count()
-        client.pipe({f"{root}/step-1/{name.rpartition('/')[2]}": b for name, b in files.items()})
+        root = f"{bucket}/{pause_at}"
+        requests = itertools.count()
+        # Start each round from a copy of the first checkpoint.
+        copies = {f"{root}/step-1/{path.rpartition('/')[2]}": data for path, data in files.items()}
+        client.pipe(copies)
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(EMAError):
             for name in ("replace", "remove"):  # all that touches a name which jobs share
                 patch.setattr(store_class, name, pausing(getattr(store_class, name)))
             checkpoint.save({"job": "old"}, root, step=old_step, keep=1)
-        if next(requests) <= pause_at:
+        if next(requests) <= pause_at:  # the old job ended with no pause, so all were tried
             break
-        assert checkpoint.resume(state := {"job": ""}, root) == new_step, pause_at
+        state = {"job": ""}
+        assert checkpoint.resume(state, root) == new_step, pause_at
         assert state == {"job": "new"}
+        # The copy of DCP's metadata that `dcp.load` opens must be the one in the manifest.
         index = json.loads(client.cat(f"{root}/step-{new_step}/fsdp_ema.json"))["index"]
         found = [client.cat(f"{root}/step-{new_step}/{name}") for name in (index, ".metadata")]
-        assert found[0] == found[1], pause_at  # the second is what dcp.load opens
+        assert found[0] == found[1], pause_at
     return pause_at
 
 

@@ -33,10 +33,16 @@ BIT_GENERATORS = [
 
 
 class Call:
-    """Is pickled as a call of `function`, or of its `__new__`, with any items and any state."""
+    """An object that is pickled as a call of `function`, with any dict items and any state.
+
+    With `is_new`, `function` is a class, and the call is one of its `__new__`.
+    """
 
     def __init__(self, function, *arguments, state=None, items=(), is_new=False):
-        self.function, self.arguments, self.state, self.items = function, arguments, state, items
+        self.function = function
+        self.arguments = arguments
+        self.state = state
+        self.items = items
         self.is_new = is_new
 
     @property
@@ -44,35 +50,45 @@ class Call:
         return self.function if self.is_new else Call
 
     def __reduce_ex__(self, protocol):
-        function, arguments = self.function, self.arguments
+        function = self.function
+        arguments = self.arguments
         if self.is_new:
-            function, arguments = copyreg.__newobj__, (function, *arguments)
+            function = copyreg.__newobj__
+            arguments = (self.function, *self.arguments)
         return function, arguments, self.state, None, iter(self.items)
 
 
 def saved(value, protocol=2):
-    torch.save(value, file := io.BytesIO(), pickle_protocol=protocol)
+    """Return a file in memory with what `torch.save` writes for `value`."""
+    file = io.BytesIO()
+    torch.save(value, file, pickle_protocol=protocol)
     file.seek(0)
     return file
 
 
 def members(file):
+    """Return the bytes of each member of a zip archive, by name."""
     with zipfile.ZipFile(file) as archive:
         return {each: archive.read(each) for each in archive.namelist()}
 
 
 def pushed(value):
-    """The instructions that leave `value` on the stack."""
-    return members(saved(value))["archive/data.pkl"][2:-1]
+    """Return the pickle instructions that leave `value` on the stack."""
+    return members(saved(value))["archive/data.pkl"][2:-1]  # without PROTO and STOP
 
 
 def name(module, member):
+    """Return the pickle instruction that pushes the global `module.member`."""
     return f"c{module}\n{member}\n".encode()
 
 
 def archive_of(data, others=None):
-    """An archive with this pickle, and the members `others` or else one storage of four bytes."""
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+    """Return a `torch.save` archive whose pickle is `data`.
+
+    Its other members are `others`, or else those of one tensor of four bytes.
+    """
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
         for member, content in (others or members(saved(torch.ones(1)))).items():
             archive.writestr(member, data if member.endswith("data.pkl") else content)
     file.seek(0)
@@ -80,7 +96,10 @@ def archive_of(data, others=None):
 
 
 def bound_time_and_memory(seconds=100):
-    """On a forked rank: a runaway fails. Returns a function for the peak's growth in bytes."""
+    """Limit this process's time and memory for good, so call it on a forked rank only.
+
+    Return a function that tells how many bytes the peak memory has grown since.
+    """
 
     def peak():
         status = pathlib.Path("/proc/self/status").read_text()
@@ -93,13 +112,14 @@ def bound_time_and_memory(seconds=100):
 
 
 def honest_values():
-    """A value for each name that is allowed by default, and for each of its forms."""
+    """Return a value for each name that is allowed by default, and for each of its forms."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some kinds of tensor are in beta, and some deprecated
         return dict(enumerate([*_python_values(), *_numpy_values(), *_torch_values()]))
 
 
 def _python_values():
+    """Yield the values of Python's own types, and our schedules."""
     zone = datetime.timezone(datetime.timedelta(hours=1), "one")
     yield [None, True, 1, -(2**40), 2**3000, 0.5, "é", b"", b"\xff", 1j, (), (1, 2, 3, 4)]
     yield [bytearray(), bytearray(b"a"), {1}, frozenset({(1, 2)}), range(10**12), slice(1, None)]
@@ -116,6 +136,7 @@ def _python_values():
 
 
 def _numpy_values():
+    """Yield NumPy's scalars, arrays, dtypes and random generators."""
     yield [np.float32(2), np.bool_(True), np.str_("ab"), np.str_(""), np.datetime64(1, "s")]
     yield [np.arange(4, dtype=">i2").reshape(2, 2).T, np.array(["a"]), np.zeros((0, 3))]
     yield [np.array(1j), np.arange(8).reshape(2, 2, 2).transpose(1, 0, 2), np.dtype("m8[2D]")]
@@ -125,6 +146,7 @@ def _numpy_values():
 
 
 def _torch_values():
+    """Yield torch's small values, and each kind of tensor."""
     matrix = torch.tensor([[0.0, 1], [2, 0]])
     yield [torch.__version__, torch.Size([1, 2]), torch.device("cuda", 1), torch.bfloat16]
     yield [torch.strided, torch.per_tensor_affine, torch.Tensor, torch.device("cpu")]
@@ -133,7 +155,9 @@ def _torch_values():
     yield [matrix.to(torch.float8_e4m3fn), matrix.to(torch.uint16), matrix.to("meta")]
     yield from (nn.Parameter(matrix), nn.Buffer(matrix), nn.BatchNorm1d(1).state_dict())
     for tensor in (matrix.clone(), nn.Parameter(matrix)):
-        tensor.note, tensor.norm, tensor.kind = "a", matrix, int
+        tensor.note = "a"
+        tensor.norm = matrix
+        tensor.kind = int
         yield tensor
     yield [matrix.to_sparse(), matrix.to_sparse_csr(), matrix.to_sparse_bsc((1, 1))]
     for dtype in (torch.qint8, torch.qint32, torch.quint4x2):

@@ -25,6 +25,7 @@ from datetime import timedelta
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
@@ -38,20 +39,25 @@ TIMEOUT = 120
 
 
 def start_server():
-    """Call this once the tests are imported, and before any has run.
+    """Start the fork server. Call this once the tests are imported, and before any has run.
 
     multiprocessing would start its server as a new interpreter, which takes 20 s to import all
-    that again. This makes it a fork instead.
+    that again. This makes the server a fork instead.
     """
 
     def fork(_, command, kept):
-        if pid := os.fork():
+        """Stand in for multiprocessing's spawn: run the Python code of `command` in a fork."""
+        pid = os.fork()
+        if pid:
             return pid
         try:
+            # Let go of inherited pipes, but for those in `kept`, or their readers would see no end.
             for name in os.listdir("/proc/self/fd"):
                 if int(name) > 2 and int(name) not in kept and _is_pipe(name):
-                    os.dup2(os.open(os.devnull, os.O_RDWR), int(name))  # or it would never end
-            sys.stdin, sys.stdout, sys.stderr = None, sys.__stdout__, sys.__stderr__
+                    os.dup2(os.open(os.devnull, os.O_RDWR), int(name))
+            sys.stdin = None
+            sys.stdout = sys.__stdout__
+            sys.stderr = sys.__stderr__
             gc.freeze()  # a collection would copy all the pages that the forks share
             exec(command[-1], {})
         finally:
@@ -60,8 +66,10 @@ def start_server():
     os.environ["OMP_NUM_THREADS"] = "1"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's compiler uses deprecated parts of torch
-        importlib.import_module("torch._inductor.compile_fx")  # or each rank that compiles would
-    tqdm.get_lock()  # one that a rank made would be reported as leaked when the rank is killed
+        # Import the compiler once here, and not in each rank that compiles.
+        importlib.import_module("torch._inductor.compile_fx")
+    # Make tqdm's lock here. A lock that a rank made would be reported as leaked at the rank's kill.
+    tqdm.get_lock()
     resource_tracker.ensure_running()
     with patch("multiprocessing.util.spawnv_passfds", fork):
         forkserver.ensure_running()
@@ -86,7 +94,7 @@ def barrier():
 
 @functools.cache
 def _patchable():
-    """The modules and classes that tests patch."""
+    """Return the modules and classes that tests patch."""
     owners = [module for name, module in sys.modules.items() if name.startswith("fsdp_ema")]
     for module in list(owners):
         classes = [each for each in vars(module).values() if isinstance(each, type)]
@@ -94,33 +102,53 @@ def _patchable():
     return *owners, os, dist, torch
 
 
+class _ProcessState(NamedTuple):
+    """The things that a test may set or patch, and so spoil for the next test on shared ranks."""
+
+    settings: tuple
+    namespaces: list[dict]  # the attributes of each owner in `_patchable()`
+
+
+class _Reply(NamedTuple):
+    """A rank's answer to one call."""
+
+    failure: str | None  # the traceback, if the call raised
+    result: object
+    is_reusable: bool  # the process is as it was, and can take another test
+
+
 def _process_state():
-    """What a test may patch or set, and so spoil for the next test on shared ranks."""
     handlers = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
     settings = handlers, dict(os.environ), dist.is_initialized(), torch.get_default_dtype()
-    return settings, [dict(vars(owner)) for owner in _patchable()]
+    return _ProcessState(settings, [dict(vars(owner)) for owner in _patchable()])
 
 
-def _is_unchanged(state):
-    (settings, namespaces), (settings_now, namespaces_now) = state, _process_state()
-    for before, now in zip(namespaces, namespaces_now, strict=True):
+def _is_unchanged_since(earlier):
+    """Return whether the settings are equal, and no attribute was replaced or deleted."""
+    present = _process_state()
+    for before, now in zip(earlier.namespaces, present.namespaces, strict=True):
         for name, value in before.items():
-            if now.get(name) is not value and not name.startswith("__"):  # Python's own caches
+            # Python keeps caches of its own under names that start with two underscores.
+            if now.get(name) is not value and not name.startswith("__"):
                 return False
-    return settings == settings_now
+    return earlier.settings == present.settings
 
 
 def _call(module, name, args, kwargs):
-    """The result, and whether the process can take another test."""
+    """Call the function `name` of `module` on this rank, and return the reply."""
     function = getattr(importlib.import_module(module), name)
-    state, folder = _process_state(), os.getcwd()
+    # A decorated test starts ranks when it is called. Its body is in `on_each_rank`.
+    function = getattr(function, "on_each_rank", function)
+    state = _process_state()
+    folder = os.getcwd()
     with warnings.catch_warnings(), torch.random.fork_rng([]):
-        result = getattr(function, "on_each_rank", function)(*args, **kwargs)
+        result = function(*args, **kwargs)
     os.chdir(folder)
-    return result, _is_unchanged(state)
+    return _Reply(None, result, _is_unchanged_since(state))
 
 
 def _main(index, world, backend, store, pipe):
+    """Be the rank `index`: join the group, and answer calls from `pipe` until one fails."""
     gc.set_threshold(100_000)
     try:
         torch.set_num_threads(1)
@@ -136,41 +164,47 @@ def _main(index, world, backend, store, pipe):
             )
         while True:
             call = pickle.loads(pipe.recv_bytes())
-            pipe.send_bytes(pickle.dumps((None, *_call(*call))))
+            pipe.send_bytes(pickle.dumps(_call(*call)))
     except BaseException:
         failure = f"On rank {index}:\n{traceback.format_exc()}"
-        pipe.send_bytes(pickle.dumps((failure, None, False)))
-    time.sleep(TIMEOUT)  # until the others have finished too
+        pipe.send_bytes(pickle.dumps(_Reply(failure, None, is_reusable=False)))
+    time.sleep(TIMEOUT)  # stay until we are killed, so that no other rank reports our exit
 
 
 class _World:
-    """A `size` of 0 is one process with no process group."""
+    """The processes of `size` ranks. A `size` of 0 is one process with no process group."""
 
     def __init__(self, size, backend, context=CONTEXT):
         self._folder = tempfile.TemporaryDirectory()
-        self._processes, self._pipes, self.is_reusable = [], [], False
+        self._processes = []
+        self._pipes = []
+        self.is_reusable = False
+        store = f"{self._folder.name}/store"
         for index in range(size or 1):
-            ours, theirs = context.Pipe()
-            setup = index, size, backend, f"{self._folder.name}/store", theirs
-            self._processes.append(context.Process(target=_main, args=setup))
-            self._processes[-1].start()
-            theirs.close()
-            self._pipes.append(ours)
+            our_end, ranks_end = context.Pipe()
+            process = context.Process(target=_main, args=(index, size, backend, store, ranks_end))
+            self._processes.append(process)
+            process.start()
+            ranks_end.close()
+            self._pipes.append(our_end)
 
     def run(self, function, args, kwargs):
-        self.is_reusable, results, clean = False, {}, []
+        """Call `function` on each rank, and return the results. Fail if a rank raises or hangs."""
+        self.is_reusable = False
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function.__module__, function.__name__, args, kwargs)))
-        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+        replies = {}
+        while len(replies) < len(self._pipes):
+            waiting = [pipe for pipe in self._pipes if pipe not in replies]
             ready = wait(waiting, TIMEOUT)
             assert ready, f"The ranks {list(map(self._pipes.index, waiting))} hang."
             for pipe in ready:
-                failure, results[pipe], is_clean = pickle.loads(pipe.recv_bytes())
-                if failure:
-                    pytest.fail(failure, pytrace=False)
-                clean.append(is_clean)
-        self.is_reusable = all(clean)
-        return [results[pipe] for pipe in self._pipes]
+                reply = pickle.loads(pipe.recv_bytes())
+                if reply.failure:
+                    pytest.fail(reply.failure, pytrace=False)
+                replies[pipe] = reply
+        self.is_reusable = all(reply.is_reusable for reply in replies.values())
+        return [replies[pipe].result for pipe in self._pipes]
 
     def close(self):
         for process in self._processes:
@@ -180,16 +214,22 @@ class _World:
 
 
 def run(world, function, *args, **kwargs):
-    """Each rank's result, on fresh ranks. A `world` of 0 is one process with no process group."""
+    """Call `function` on `world` fresh ranks, and return each rank's result.
+
+    A `world` of 0 is one process with no process group.
+    """
     with closing(_World(world, "gloo")) as ranks:
         return ranks.run(function, args, kwargs)
 
 
-_shared = {}
+_shared = {}  # the ranks that wait for their next test, by the arguments of their `_World`
 
 
 def _run_on_kept_ranks(setup, function, args, kwargs):
-    """`setup` has the arguments of `_World`. A failure or a patch retires the ranks."""
+    """Call `function` on ranks that are kept between tests. `setup` has `_World`'s arguments.
+
+    The ranks are closed if the call fails, or leaves a patch or a setting behind.
+    """
     ranks = _shared.pop(setup, None) or _World(*setup)
     try:
         return ranks.run(function, args, kwargs)
@@ -201,12 +241,12 @@ def _run_on_kept_ranks(setup, function, args, kwargs):
 
 
 def run_shared(world, function, *args, **kwargs):
-    """As `run`, on ranks that earlier tests have used."""
+    """Call `function` on ranks that earlier tests have used, and return each rank's result."""
     return _run_on_kept_ranks((world, "gloo"), function, args, kwargs)
 
 
 def run_spawned(world, backend, function, *args, **kwargs):
-    """As `run_shared`, on ranks that inherit nothing from this process, and so can use CUDA."""
+    """Call `function` on shared ranks that inherit nothing from this process, and can use CUDA."""
     return _run_on_kept_ranks((world, backend, SPAWNING), function, args, kwargs)
 
 
@@ -216,6 +256,8 @@ def close_shared():
 
 
 def _on(worlds, run_there):
+    """Return a decorator that runs a test through `run_there`, once for each of `worlds`."""
+
     def decorate(function):
         @functools.wraps(function)
         def test(**kwargs):
@@ -229,9 +271,10 @@ def _on(worlds, run_there):
 
 
 def on_ranks(*worlds):
-    """Makes a test run on each of some fresh ranks, once for each world size."""
+    """Make a test run on fresh ranks, once for each world size."""
     return _on(worlds, run)
 
 
 def on_shared_ranks(*worlds):
+    """Make a test run on ranks that other tests also use, once for each world size."""
     return _on(worlds, run_shared)

@@ -28,21 +28,25 @@ ORDERS = (
     "random",  # after each operation, some stream runs some of its work
 )
 
-aten, CPU = torch.ops.aten, torch._C.DispatchKey.CPU
+aten = torch.ops.aten
+CPU = torch._C.DispatchKey.CPU
 
 
 class State:
-    order = "late"
+    """The settings and counters of the simulation, for tests to set and read."""
+
+    order = "late"  # one of `ORDERS`
     chance = random.Random(0)
-    operations = 0
-    host_waits = 0
-    bus_copies = 0
-    capturing = False
+    operations = 0  # queued so far, on all streams
+    host_waits = 0  # times that the host has waited for the device
+    bus_copies = 0  # copies between the host and the device
+    capturing = False  # streams report that a CUDA graph is being captured
     allocated: ClassVar = []  # the size of each allocation on the device
     ignored_wait = None  # (file, line): a wait that is made there has no effect
 
 
 def _is_ignored():
+    """Return whether the calling wait was made at `State.ignored_wait`."""
     caller = sys._getframe(2)
     return (caller.f_code.co_filename, caller.f_lineno) == State.ignored_wait
 
@@ -51,13 +55,18 @@ def _is_ignored():
 
 
 class Stream:
+    """A queue of operations, with the methods of `torch.cuda.Stream`."""
+
     stream_id = device_index = device_type = 0  # FSDP2 passes these to an op that does nothing
 
     def __init__(self, device=None, priority=0):
-        self._work, self._queued, self._done = deque(), 0, 0
+        self._work = deque()  # the operations that have yet to run
+        self._queued = 0  # the count of all operations ever added
+        self._done = 0
         _streams.append(self)
 
     def add(self, work):
+        """Queue the call `work`. `State.order` decides whether anything runs now."""
         self._work.append(work)
         self._queued += 1
         State.operations += 1
@@ -68,13 +77,14 @@ class Stream:
             stream.run(min(stream._done + State.chance.randrange(3), stream._queued))
 
     def run(self, until):
+        """Run queued operations until the stream has done `until` of them in all."""
         with torch.no_grad(), torch._C._DisableTorchDispatch():
             while self._done < until:
                 self._done += 1
                 self._work.popleft()()
 
     def mark(self):
-        """A call that runs all that is queued by now."""
+        """Return a call that runs all that is queued by now."""
         return partial(self.run, self._queued)
 
     def record_event(self, event=None):
@@ -106,8 +116,11 @@ class Stream:
 
 
 class Event:
+    """A position in a stream, with the methods of `torch.cuda.Event`."""
+
     def __init__(self, **_):
-        self.reach = bool  # one that was never recorded is reached at once
+        # Calling this runs the work up to the event. Until it is recorded, there is no such work.
+        self.reach = lambda: None
 
     def record(self, stream=None):
         self.reach = (stream or _current[-1]).mark()
@@ -122,6 +135,7 @@ class Event:
 
 
 def _synchronize(device=None):
+    """Make the host wait for all streams."""
     if not _is_ignored():
         State.host_waits += 1
         for stream in _streams:
@@ -129,14 +143,16 @@ def _synchronize(device=None):
 
 
 _streams = []
-_current = [Stream()]
+_current = [Stream()]  # a stack, with the main stream first and the current stream last
 
 # Memory
 
-_backing, pinned = {}, {}  # host storages, by their address
+_backing = {}  # the host storages that hold the device's memory, by their address
+pinned = {}  # the host storages that count as pinned, by their address
 
 
 def _new_storage(nbytes):
+    """Return a device storage whose bytes are all 255, which is NaN in a floating-point dtype."""
     backing = torch.UntypedStorage(max(nbytes, 1)).fill_(255)
     _backing[backing.data_ptr()] = backing
     State.allocated.append(nbytes)
@@ -145,6 +161,7 @@ def _new_storage(nbytes):
 
 
 def _allocate(like):
+    """Return a new device tensor with the shape, strides and dtype of the meta tensor `like`."""
     tensor = torch._C._acc.create_empty_tensor((0,), like.dtype)
     storage = _new_storage(like.untyped_storage().nbytes())
     set_ = aten.set_.source_Storage_storage_offset
@@ -152,7 +169,7 @@ def _allocate(like):
 
 
 def _on_host(tensor):
-    """The same memory as a CPU tensor."""
+    """Return a CPU tensor that shares the memory of `tensor`."""
     if tensor.is_cpu:
         return tensor
     if not tensor.numel():
@@ -163,11 +180,14 @@ def _on_host(tensor):
 
 
 def _resize_storage(storage, nbytes, real=torch.UntypedStorage.resize_):
+    """Stand in for `UntypedStorage.resize_`, with which FSDP2 frees and allocates parameters."""
     if storage.device.type != NAME:
         return real(storage, nbytes)
     new = _new_storage(nbytes)
-    if kept := min(nbytes, storage.nbytes()):
-        into, values = _backing[new.data_ptr()], _backing[storage.data_ptr()]
+    kept = min(nbytes, storage.nbytes())
+    if kept:
+        into = _backing[new.data_ptr()]
+        values = _backing[storage.data_ptr()]
         _current[-1].add(lambda: into[:kept].copy_(values[:kept]))
     storage._swap_data_ptr_(_new_storage(0))  # one side of a swap must be empty
     storage._swap_data_ptr_(new)
@@ -191,6 +211,8 @@ def _pin(tensor):
 
 
 def _pinning(factory):
+    """Wrap a function such as `torch.empty`, so that it takes `pin_memory=True` here."""
+
     def make(*args, pin_memory=False, **kwargs):
         tensor = factory(*args, **kwargs)
         return _pin(tensor) if pin_memory else tensor
@@ -211,7 +233,7 @@ def _empty(make, *args, dtype=None, memory_format=None, **_):
 
 
 def _temporary_of_a_transfer(into, values, non_blocking):
-    """The bytes that CUDA takes on the device for a copy to or from the host.
+    """Return the bytes that CUDA takes on the device for a copy to or from the host.
 
     Only one run of bytes can cross the bus. A copy that does not block casts on the device.
     """
@@ -226,15 +248,19 @@ def _temporary_of_a_transfer(into, values, non_blocking):
 
 
 def _copy(into, values, non_blocking=False):
-    target, source = _on_host(into), _on_host(values)
+    """Be the kernel of `copy_`: queue the copy, and make the host wait wherever CUDA does."""
+    target = _on_host(into)
+    source = _on_host(values)
     if values.is_cpu and not _is_pinned(values):
         source = source.clone()  # CUDA stages pageable memory at once
     _current[-1].add(lambda: target.copy_(source))
     if into.is_cpu or values.is_cpu:
         State.bus_copies += 1
-        if temporary := _temporary_of_a_transfer(into, values, non_blocking):
+        temporary = _temporary_of_a_transfer(into, values, non_blocking)
+        if temporary:
             State.allocated.append(temporary)
-        if not non_blocking or (into.is_cpu and not _is_pinned(into)):
+        is_into_pageable_memory = into.is_cpu and not _is_pinned(into)
+        if not non_blocking or is_into_pageable_memory:
             _current[-1].synchronize()
     return into
 
@@ -246,17 +272,21 @@ def _to_copy(tensor, dtype=None, device=None, non_blocking=False, memory_format=
 
 
 def _each(convert, values):
+    """Apply `convert` to each tensor in the nested `values`."""
     return tree_map_only(torch.Tensor, convert, values)
 
 
 def _any_other(op, *args, **kwargs):
-    """Works out the shapes of the results now, and queues the CPU's kernel."""
+    """Be the kernel of all other operations: find the results' shapes, and queue the CPU's."""
     if op.is_view or op.overloadpacket is aten.set_:
         return op._op_dk(CPU, *args, **kwargs)
-    schema, given = op._schema, (args, kwargs)
-    if any(isinstance(t, torch.Tensor) and t.is_cpu and t.ndim for t in tree_leaves(given)):
+    schema = op._schema
+    given = args, kwargs
+    tensors = [each for each in tree_leaves(given) if isinstance(each, torch.Tensor)]
+    if any(tensor.is_cpu and tensor.ndim for tensor in tensors):  # CUDA accepts CPU scalars
         raise RuntimeError(f"Expected all tensors to be on the same device in {op}")
-    named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    argument_names = [each.name for each in schema.arguments]
+    named = dict(zip(argument_names, args, strict=False)) | kwargs
     # A scalar that torch wrapped in a tensor arrives as a number, which another overload takes.
     tensor_names = (each.name for each in schema.arguments if str(each.type) == "Tensor")
     has_number = any(isinstance(named.get(name), int | float) for name in tensor_names)
@@ -265,37 +295,46 @@ def _any_other(op, *args, **kwargs):
         State.allocated.append(args[0].numel() * named["dtype"].itemsize)  # it casts first
 
     def run(values):
-        return (op.overloadpacket if has_number else op)(*values[0], **values[1])
+        positional, keywords = values
+        kernel = op.overloadpacket if has_number else op
+        return kernel(*positional, **keywords)
 
     def shapes():
         return run(_each(lambda tensor: torch.empty_like(tensor, device="meta"), given))
 
-    if any("Tensor" not in str(each.type) for each in schema.returns):  # item(), equal()
+    # An operation that returns a Python value, such as item() or equal(), waits and runs now.
+    if any("Tensor" not in str(each.type) for each in schema.returns):
         _current[-1].synchronize()
         return run(_each(_on_host, given))
+    # One that makes new tensors allocates them now, and fills them when it runs.
     if not schema.is_mutable:
         results = _each(_allocate, shapes())
         _current[-1].add(partial(_store, _each(_on_host, results), run, _each(_on_host, given)))
         return results
+    # Any other writes into its arguments. An empty `out=` tensor must first get its size.
     written = [named[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     unsized = any(isinstance(each, torch.Tensor) and not each.numel() for each in written)
     if unsized and any(each.is_out for each in schema.arguments):
         for tensor, like in zip(written, tree_leaves(shapes()), strict=True):
             _resize(tensor, like.shape)
     _current[-1].add(partial(run, _each(_on_host, given)))
-    return (None, written[0], tuple(written))[min(len(schema.returns), 2)]
+    if not schema.returns:
+        return None
+    return written[0] if len(schema.returns) == 1 else tuple(written)
 
 
 def _store(results, run, given):
+    """Compute `run(given)`, and copy its tensors into `results`."""
     for into, values in zip(tree_leaves(results), tree_leaves(run(given)), strict=True):
         if into is not None and values.numel():  # in eval mode, BatchNorm's CPU kernel saves none
             into.copy_(values)
 
 
-_libraries = []
+_libraries = []  # torch drops a library's kernels when the object is freed
 
 
 def install():
+    """Register the device "sim" with torch, for the rest of this process's life."""
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     module = types.ModuleType(f"torch.{NAME}")
@@ -330,7 +369,8 @@ def install():
         _libraries[0].impl(name, kernel, "PrivateUse1")
     _libraries[1].fallback(_any_other, "PrivateUse1")
     # A backend in Python has no pinned allocator, no storage of its own, and no torch.Stream.
-    torch.empty, torch.empty_like = _pinning(torch.empty), _pinning(torch.empty_like)
+    torch.empty = _pinning(torch.empty)
+    torch.empty_like = _pinning(torch.empty_like)
     torch.Tensor.pin_memory = lambda self, *_: self if _is_pinned(self) else _pin(self.clone())
     torch.Tensor.is_pinned = _is_pinned
     torch.Tensor.record_stream = lambda self, stream: None

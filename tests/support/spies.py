@@ -1,3 +1,5 @@
+"""Helpers that watch or hold up what the package does: operations, warnings, frees and writes."""
+
 import gc
 import threading
 import warnings
@@ -27,7 +29,7 @@ class Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
     def nonlocal_ones(self):
-        """What may communicate, or make the host wait."""
+        """Return the recorded operations that may communicate, or make the host wait."""
         found = [name for name in self.names if "c10d" in name or "_local_scalar" in name]
         return [*found, "an operation on a DTensor"] if self.saw_dtensor else found
 
@@ -37,6 +39,7 @@ class Operations(TorchDispatchMode):
 
 @contextmanager
 def no_warnings():
+    """Turn each `UserWarning` into an error."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         yield
@@ -44,17 +47,23 @@ def no_warnings():
 
 @contextmanager
 def no_automatic_collection():
-    """Only `gc.collect()` frees cycles, and it is quick, since it skips all older objects."""
-    gc.disable(), gc.freeze()
+    """Free reference cycles only at `gc.collect()`, which is quick since it skips older objects."""
+    gc.disable()
+    gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze(), gc.enable()
+        gc.unfreeze()
+        gc.enable()
 
 
 def held_writes():
-    """On a forked rank: makes the disk stall until the event that it returns is set."""
-    gate, create = threading.Event(), filesystem.create
+    """Stall each write of a file until the returned event is set.
+
+    The patch is never undone, so call this on a forked rank only.
+    """
+    gate = threading.Event()
+    create = filesystem.create
 
     def stalling(*args):
         assert gate.wait(30)

@@ -15,7 +15,10 @@ SCHEDULE = schedules.Rational()
 
 
 def arguments(folder, fsdp=None, **options):
-    """12 batches an epoch on each rank, and 4 to a step."""
+    """Return training arguments with 12 batches an epoch on each rank, and 4 batches to a step.
+
+    `fsdp` is None for no sharding, or else FSDP's `state_dict_type`.
+    """
     if fsdp:
         options |= {"fsdp": True, "fsdp_config": {"state_dict_type": fsdp}}
     return Seq2SeqTrainingArguments(
@@ -29,6 +32,8 @@ def arguments(folder, fsdp=None, **options):
 
 
 class Follow(TrainerCallback):
+    """A callback that keeps an independent average, and the live weights after the last step."""
+
     def on_train_begin(self, *_, model, **__):
         self.reference = Reference(model, SCHEDULE)
 
@@ -38,18 +43,21 @@ class Follow(TrainerCallback):
 
 
 def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, **options):
+    """Return a trainer of the class `kind` for a new model, ready for `train()`."""
     ema = {"decay": {"type": "rational"}} if ema is None else ema
     data = {"train_dataset": DATA, "eval_dataset": DATA}
     return kind(llama(seed), arguments(folder, **options), callbacks=[*callbacks], ema=ema, **data)
 
 
 def plain(state):
+    """Return an unsharded model that has the weights `state`."""
     model = llama(seed=9)
     model.load_state_dict(state)
     return model
 
 
 def partly_trained(kind):
+    """Return a model with frozen parts: all but an adapter for "lora", or else the embedding."""
     model = llama()
     if kind == "lora":
         return get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
@@ -58,6 +66,7 @@ def partly_trained(kind):
 
 
 def opened(kind, folder):
+    """Load a saved model of the `kind` that `partly_trained` makes, without this package."""
     if kind == "lora":
         return PeftModel.from_pretrained(llama(), folder)
     return AutoModelForCausalLM.from_pretrained(folder)

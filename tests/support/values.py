@@ -7,6 +7,7 @@ import torch
 
 
 def spelled_out(value):
+    """Return a form of `value` for `==`, in which types, the order of keys and dtypes count too."""
     if isinstance(value, dict):
         return type(value), [(key, spelled_out(item)) for key, item in value.items()]
     if isinstance(value, list | tuple | deque):
@@ -17,6 +18,8 @@ def spelled_out(value):
 
 
 class Holder:
+    """The smallest object with a `state_dict()`: it holds one value."""
+
     def __init__(self, value):
         self.value = value
 
