@@ -1,1 +1,4 @@
-"""All that a training loop needs to keep an average. It opens no file and runs no collective."""
+"""The code that a training loop needs to keep an average.
+
+Nothing in this package opens a file or runs a collective.
+"""

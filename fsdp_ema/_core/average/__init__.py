@@ -1,1 +1,1 @@
-"""One average: its counters, its start, its stored form, and loading it."""
+"""One average: counting its steps, the life cycle of its tensors, its stored form, and loading."""

@@ -1,4 +1,4 @@
-"""`Attachment`: the tie between averages and the optimizers whose steps they follow."""
+"""`Attachment`: the link between averages and the optimizers whose steps they follow."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -7,16 +7,22 @@ from torch.utils.hooks import RemovableHandle
 
 from ..torch import overwriting
 
-_numbers = count()
+_attachment_numbers = count()
 
 
 class Attachment:
-    """Ties one or several averages to optimizers, from `attach()` or a trainer's start to `end()`.
+    """Links one or several averages to optimizers, from `attach()` or a trainer's start to `end()`.
+
+    Args:
+        optimizers: The optimizers, with each container or proxy through which the user may reach
+            them.
+        hooks: The step hooks that `end()` removes.
+        is_by_trainer: Whether a trainer's batches step the averages, in place of optimizer hooks.
 
     Attributes:
-        number: Higher for a later attachment.
-        is_by_trainer: Whether a trainer's batches step the averages, in place of optimizer hooks.
-        was_reported_standing: Whether the user was warned that a newer average has replaced these.
+        number: The position among all attachments of the process. A later one has a higher number.
+        has_warned_of_replacement: Whether the user was warned that these averages stand still
+            because a newer average has replaced them. See [Note: the steps].
     """
 
     def __init__(
@@ -25,12 +31,12 @@ class Attachment:
         hooks: Sequence[RemovableHandle] = (),
         is_by_trainer: bool = False,
     ) -> None:
-        self.number = next(_numbers)
+        self.number = next(_attachment_numbers)
         self.is_by_trainer = is_by_trainer
-        self.was_reported_standing = False
+        self.has_warned_of_replacement = False
         self._hooks = hooks
         self._has_ended = False
-        self._optimizers: dict[int, object] = {}
+        self._optimizer_by_id: dict[int, object] = {}
         self.set_optimizers(optimizers)
 
     @property
@@ -40,18 +46,21 @@ class Attachment:
     @property
     def optimizers(self) -> list[object]:
         """The optimizers, with each container or proxy through which the user may reach them."""
-        return list(self._optimizers.values())
+        return list(self._optimizer_by_id.values())
 
     def set_optimizers(self, optimizers: Iterable[object]) -> None:
-        self._optimizers = {id(optimizer): optimizer for optimizer in optimizers}
+        self._optimizer_by_id = {id(optimizer): optimizer for optimizer in optimizers}
 
-    def lists(self, optimizer: object) -> bool:
-        return id(optimizer) in self._optimizers
+    def includes(self, optimizer: object) -> bool:
+        return id(optimizer) in self._optimizer_by_id
 
     def end(self) -> None:
         """Remove the hooks and let go of the optimizers. Calling it again does nothing."""
         for hook in self._hooks:
             hook.remove()
-        # With the hooks gone, nothing else would make a step wait for an overlapped update.
+        # An overlapped update may still be reading the weights. With the hooks gone, nothing else
+        # would make the next optimizer step wait for that update.
         overwriting.wait_for_readers()
-        self._has_ended, self._hooks, self._optimizers = True, (), {}
+        self._has_ended = True
+        self._hooks = ()
+        self._optimizer_by_id = {}

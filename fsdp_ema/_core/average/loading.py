@@ -1,7 +1,11 @@
 """Loading an average, from its stored form or from another library's weights.
 
-`checkpoint.load`, `load_state_dict`, `load_weights` and the trainers all make an `AverageLoad`,
-which has passed every check and has changed nothing until it is run.
+A load has two stages. *Planning* makes an `AverageLoad` and does every check, but loads nothing.
+*Running* it writes the shadow and sets the counters. So a load that is refused leaves the average
+as it was.
+
+`checkpoint.load` makes an `AverageLoad` itself. `load_state_dict`, `load_weights` and the trainers
+have the tensors in memory. They use the `plan_*` functions, which return a call that runs the load.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,16 +30,25 @@ from .tracker import LoadedTensors
 
 
 class FoundWeights(NamedTuple):
+    """The weights that a `FindWeights` function has found.
+
+    Attributes:
+        tensors: The weights, by the model's names.
+        position: How far their average had come. With None, the present counters stay.
+    """
+
     tensors: dict[str, Tensor]
-    position: Position | None  # with None, the counters stay
+    position: Position | None
 
 
-# Gives the weights for the wanted entries of a scan. The flag says that the model is one part of a
-# pipeline, so that the weights may have more names.
+# A function `find(scan, wanted, is_pipeline)`, which returns the weights for the `wanted` entries
+# of `scan`. With `is_pipeline`, the model is only a part of a pipeline, so the stored weights may
+# have more names than the scan.
 FindWeights = Callable[[Scan, Sequence[Entry], bool], FoundWeights]
 
 
 def refuse_unused(names: Collection[str]) -> None:
+    """Raise if there are any `names`, which are those of saved averages that a load would lose."""
     if names:
         raise EMAError(
             f"The saved average has {listing(sorted(names))}, which this EMA does not track. Use "
@@ -44,14 +57,27 @@ def refuse_unused(names: Collection[str]) -> None:
 
 
 class AverageLoad:
-    """Where each saved tensor goes.
+    """A checked plan of one load, which says where each saved tensor goes.
 
     - A tensor is found under any of its tied names.
-    - One that is frozen now is taken on, unless the filters leave it out.
-    - One that is tracked but was not saved is refused. With `reset_missing`, or if it is a
-      statistic that is tracked by default, it follows the model until the next step.
-    - Saved names that are not in `used` would be lost. The caller refuses them, since only it
-      knows what the other pipeline stages use.
+    - A saved tensor that is frozen now is loaded and tracked, unless the filters leave it out.
+    - A tracked tensor that was not saved is refused. With `reset_missing`, or if the tensor is a
+      running statistic that is tracked by default, it follows the model until the next step.
+
+    Args:
+        average: The average to load into.
+        saved: The names of the saved averages.
+        counters: The counters that the average has after the load.
+        meta: The "meta" of the stored form. None for a load of bare weights.
+        reset_missing: Whether a tracked tensor that was not saved may start from the model.
+        schedule: The schedule to go on with. None keeps the present schedule. If the user has
+            chosen no decay, the schedule in `meta` decides in its place.
+
+    Attributes:
+        scan: The model as it was when the load was planned.
+        into: The shadow tensor to fill, by the saved name that is to be read into it.
+        used: The names that this load accounts for. The other saved names would be lost. The caller
+            must refuse those, since only the caller knows what the other pipeline stages use.
     """
 
     def __init__(
@@ -63,46 +89,81 @@ class AverageLoad:
         reset_missing: bool = False,
         schedule: Schedule | None = None,
     ) -> None:
-        self._average, self._counters, self._meta = average, counters, meta
-        self._schedule = schedule or average.schedule
+        self._average = average
+        self._counters = counters
+        self._meta = meta
+        self._schedule = average.schedule if schedule is None else schedule
         self._lagging: dict[str, Tensor] = {}
+        self.scan = average.scan_to_load()
         shadow = average.shadow
-        self.scan = scan = average.scan_to_load()
+
+        # The saved values of joining tensors are live values and no averages, so they are not read.
         self._joining = set(meta.joining if meta else ())
         self.used = set(self._joining)
-        found = {}
-        for entry in scan.entries:
+        entry_by_saved_name = self._match_saved_names(saved)
+        self._lacking = shadow.tensors.keys() - self.used
+        self._check_lacking(reset_missing)
+
+        # Sentences on how this run differs from the saved run, for one warning after the load.
+        self._differences: list[str] = []
+        if meta:
+            self._differences += _check_ties(meta, self.scan)
+            self._compare_settings(meta.settings)
+
+        # The new shadow tensors are made now, but the shadow gets them only when the load runs.
+        entries = entry_by_saved_name.values()
+        untracked = [entry for entry in entries if entry.name not in shadow.tensors]
+        self._newly_tracked = dict(zip(untracked, shadow.new_tensors(untracked), strict=True))
+
+        self.into: dict[str, Tensor] = {}
+        self._stored_in_teacher: set[str] = set()  # the names in `into` that the teacher stores
+        for saved_name, entry in entry_by_saved_name.items():
+            if entry in self._newly_tracked:
+                self.into[saved_name] = self._newly_tracked[entry]
+            else:
+                self.into[saved_name] = shadow.tensors[entry.name]
+            if shadow.is_stored_in_teacher(entry):
+                self._stored_in_teacher.add(saved_name)
+
+    def _match_saved_names(self, saved: Collection[str]) -> dict[str, Entry]:
+        """Return each entry to load, by the first of its names that was saved, and fill `used`."""
+        shadow = self._average.shadow
+        entry_by_saved_name = {}
+        for entry in self.scan.entries:
             names = [name for name in entry.names if name in saved and name not in self._joining]
             if is_spectral_vector(entry):
-                self.used.update(names)  # release 0.1 may have averaged it
-            if names and (entry.name in shadow.tensors or shadow.selection.allows(entry)):
-                found[names[0]] = entry
+                # Such a vector is never averaged, but release 0.1 may have saved an average of it.
+                self.used.update(names)
+            if not names:
+                continue
+            if entry.name in shadow.tensors or shadow.selection.allows(entry):
+                entry_by_saved_name[names[0]] = entry
                 self.used.update(entry.names)
-        self._lacking = shadow.tensors.keys() - self.used
-        is_statistic = shadow.selection.is_default_statistic
-        refused = sorted(name for name in self._lacking if not is_statistic(scan.by_name[name]))
+        return entry_by_saved_name
+
+    def _check_lacking(self, reset_missing: bool) -> None:
+        """Raise if a tracked tensor was not saved, and may not start from the model."""
+        selection = self._average.shadow.selection
+        refused = []
+        for name in self._lacking:
+            if not selection.is_default_statistic(self.scan.by_name[name]):
+                refused.append(name)
         if refused and not reset_missing:
             raise EMAError(
-                f"The saved average lacks {listing(refused)}, which this EMA tracks. "
+                f"The saved average lacks {listing(sorted(refused))}, which this EMA tracks. "
                 'If they were unfrozen or added since, checkpoint.load(..., missing_ema="reset") '
                 "starts them from the loaded weights. Otherwise this is another model's average."
             )
-        self._differences = _changed_ties(meta, scan) if meta else []
-        if meta:
-            self._take_settings(meta.settings)
-        untracked = [entry for entry in found.values() if entry.name not in shadow.tensors]
-        self._new = dict(zip(untracked, shadow.new_tensors(untracked), strict=True))
-        held = shadow.tensors | {entry.name: tensor for entry, tensor in self._new.items()}
-        self.into: dict[str, Tensor] = {name: held[entry.name] for name, entry in found.items()}
-        self._stored_in_teacher = {
-            name for name, entry in found.items() if shadow.is_stored_in_teacher(entry)
-        }
 
-    def _take_settings(self, saved: Settings) -> None:
+    def _compare_settings(self, saved: Settings) -> None:
+        """Note a difference between the saved settings and those in the code.
+
+        If the user has chosen no decay, first pick the default schedule that the saved run had.
+        """
         rule = self._average.rule
         current = stored_form.settings(rule, self._average.shadow)
-        if rule.default:
-            self._schedule = rule.schedule_after(saved["schedule"])
+        if rule.default_schedule is not None:
+            self._schedule = rule.schedule_after_load(saved["schedule"])
             current["schedule"] = repr(self._schedule)
         if saved != current:
             self._differences.append(
@@ -111,159 +172,252 @@ class AverageLoad:
             )
 
     def read_lagging(self, saved: Collection[str], read: Callable[[str, Tensor], Tensor]) -> None:
-        """Take the `saved` tensors of the teacher, if there is one. See `Teacher.lagging`.
+        """Read the saved values of the teacher's lagging tensors, if the average has a teacher.
 
-        `read` gives the tensor of a name, sharded as its second argument is.
+        See `Teacher.lagging`.
+
+        Args:
+            saved: The names of the saved lagging tensors. A name that the model lacks is ignored.
+            read: `read(name, like)` returns the saved tensor of that name, sharded as `like` is.
         """
         for name in saved:
-            if self._average.has_teacher and (entry := self.scan.by_name.get(name)):
+            if not self._average.has_teacher:
+                continue
+            entry = self.scan.by_name.get(name)
+            if entry is not None:
                 self._lagging[name] = read(name, entry.tensor)
 
     def run(self, fill: Callable[[], object], kept_in_teacher: Collection[str] = ()) -> None:
-        """Hand the load to the average. `fill` writes the tensors of `into`.
+        """Load the average, and then warn of any differences from the saved run.
 
-        For the names in `kept_in_teacher`, what was loaded into the teacher wins.
+        Args:
+            fill: Writes the saved values into the tensors of `into`.
+            kept_in_teacher: The names for which the weights that were just loaded into the teacher
+                win over the saved average.
         """
-        rule = replace(self._average.rule)
-        rule.load(self._counters, self._schedule)
-        was_live = self._meta is not None and self._meta.follows_live
-        is_live = was_live or (rule.waiting and not rule.was_never_updated)
+        # A copy of the rule shows where the average will be in its schedule after the load.
+        rule_after_load = replace(self._average.rule)
+        rule_after_load.load(self._counters, self._schedule)
+        average_is_live = self._leaves_average_live(rule_after_load)
+        # The teacher lags behind the model only if averaging has begun, and steps are skipped.
+        teacher_lags = rule_after_load.skips_steps and not average_is_live
         loaded = LoadedTensors(
-            new=self._new,
-            dropped=self._joining,
+            newly_tracked=self._newly_tracked,
+            joining=self._joining,
             lacking=self._lacking,
             is_whole_state=self._meta is not None,
-            is_live=is_live,
-            lagging=self._lagging if rule.skips_steps and not is_live else {},
+            average_is_live=average_is_live,
+            lagging=self._lagging if teacher_lags else {},
             kept_in_teacher=kept_in_teacher,
         )
         self._average.load(loaded, fill, self._counters, self._schedule)
         if self._differences:
             warn(" ".join(self._differences))
 
-    def run_from(self, shards: Mapping[str, Tensor], kept_in_teacher: Collection[str]) -> None:
-        """As `run`, with this rank's shard for each name of `into` in memory."""
+    def _leaves_average_live(self, rule_after_load: StepRule) -> bool:
+        """Return whether the average is the live model after this load, and not the saved values.
+
+        That is so if the saved run had not begun to average. It is also so if the saved run had
+        counted steps, but the settings in the code still wait for the first copy at its step.
+        """
+        if self._meta is not None and self._meta.follows_live:
+            return True
+        return rule_after_load.is_waiting and not rule_after_load.was_never_stepped
+
+    def run_from_shards(
+        self, shards: Mapping[str, Tensor], kept_in_teacher: Collection[str]
+    ) -> None:
+        """Call `run` with `shards`, which has this rank's shard for each name of `into`."""
 
         def fill() -> None:
-            for name, into in self.into.items():
-                if not (name in kept_in_teacher and name in self._stored_in_teacher):
-                    tensors.bounded_copy(dtensor.local(into), shards[name])
+            for name, shadow_tensor in self.into.items():
+                # Writing this shadow tensor would overwrite the teacher's values that are to stay.
+                if name in kept_in_teacher and name in self._stored_in_teacher:
+                    continue
+                tensors.bounded_copy(dtensor.local(shadow_tensor), shards[name])
 
         self.run(fill, kept_in_teacher)
 
     def run_over_loaded_teacher(self, fill: Callable[[], object]) -> bool:
-        """As `run`, after the same checkpoint may have loaded the teacher.
+        """Call `run`, after the same checkpoint may have loaded the teacher.
 
-        The average wins, and the teacher keeps only the tensors that are not averaged. Returns
-        whether the teacher was loaded with other values than the average has.
+        The saved average wins, and the teacher keeps only the loaded tensors that are not averaged.
+
+        Returns:
+            Whether the teacher was loaded with other values than the saved average has.
         """
         average = self._average
-        in_teacher = average.recently_loaded_into_teacher()
+        loaded_into_teacher = average.recently_loaded_into_teacher()
         averaged = {*average.tensors, *self.into} - self._joining
-        before = average.teacher_fingerprints(in_teacher)
-        self.run(fill, kept_in_teacher=in_teacher - averaged)
-        return average.teacher_fingerprints(in_teacher) != before
+        fingerprints_before = average.teacher_fingerprints(loaded_into_teacher)
+        self.run(fill, kept_in_teacher=loaded_into_teacher - averaged)
+        return average.teacher_fingerprints(loaded_into_teacher) != fingerprints_before
 
 
-def _changed_ties(meta: Meta, scan: Scan) -> list[str]:
-    """Refuse or describe tensors that are tied in only one of the saved average and the model."""
-    saved, changes = meta.by_name(), []
+def _check_ties(meta: Meta, scan: Scan) -> list[str]:
+    """Return a sentence for each tie that only the saved average or only the model has.
+
+    Raises:
+        EMAError: One tensor object of the model has several saved averages.
+    """
+    differences = []
+
+    # Names that are tied in the model, but were saved separately.
+    saved = meta.by_name()
     for entry in scan.entries:
-        saved_as = {saved[name].names[0] for name in entry.names if name in saved}
-        if len(saved_as) <= 1:
+        saved_first_names = {saved[name].names[0] for name in entry.names if name in saved}
+        if len(saved_first_names) <= 1:
             continue
         problem = f"{listing(entry.names)} are one tensor in the model, but have separate averages"
-        if len(set(map(id, entry.tensors))) == 1:
+        is_one_object = len({id(tensor) for tensor in entry.tensors}) == 1
+        if is_one_object:
             raise EMAError(f"{problem}, so one would be lost. Untie them, as in the saved run.")
         # Parameters that only share their memory may have been saved one by one, with equal values.
-        changes.append(f"{problem}. All go on from that of the first.")
-    for tensor in meta.tensors:
-        entries = {scan.by_name[name] for name in tensor.names if name in scan.by_name}
+        differences.append(f"{problem}. All go on from that of the first.")
+
+    # Names that were saved as one tensor, but are separate in the model.
+    for info in meta.tensors:
+        entries = {scan.by_name[name] for name in info.names if name in scan.by_name}
         if len(entries) > 1:
-            changes.append(
-                f"{listing(tensor.names)} had one saved average, but are separate tensors in the "
+            differences.append(
+                f"{listing(info.names)} had one saved average, but are separate tensors in the "
                 "model. Each goes on from a copy of it."
             )
-    return changes
+    return differences
 
 
-def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
-    for name, tensor in weights.items():
-        nonfinite = finiteness.find_nonfinite(dtensor.local(tensor))
-        if finiteness.shows_divergence(nonfinite, scan.by_name[name].is_buffer):
-            raise EMAError(
-                f"The given average of {name} is not finite, and no update could repair it. Load "
-                "an earlier one."
-            )
-
-
-def _from_memory(
+def _plan_from_memory(
     load: AverageLoad,
     average: Average,
-    given: Mapping[str, Any],
-    saved: Collection[str] = (),
+    given: Mapping[str, Tensor],
+    other_saved_names: Collection[str] = (),
     kept_in_teacher: Collection[str] = (),
 ) -> Callable[[], None]:
-    """Check tensors that are whole or sharded alike. Returns the call that loads them."""
-    names = {*given, *saved}
+    """Check the tensors of a load that are in memory. Return the call that runs `load`.
+
+    Args:
+        load: The plan, which was made for the names of `given`.
+        average: The average that `load` is for.
+        given: The saved averages by name, each whole or sharded as the model's tensor is.
+        other_saved_names: Names that were saved too, even if `given` lacks them. Like the names of
+            `given`, they are refused if the load does not use them.
+        kept_in_teacher: Passed on to `AverageLoad.run`.
+    """
+    saved_names = {*given, *other_saved_names}
     if average.shadow.is_pipeline:
-        names &= load.scan.by_name.keys()
-    refuse_unused(names - load.used)
+        # A name that this stage lacks may belong to another stage.
+        saved_names &= load.scan.by_name.keys()
+    refuse_unused(saved_names - load.used)
+
     for name in load.into:
         value = given[name]
         if not isinstance(value, Tensor) or value.is_meta or dtensor.is_quantized(value):
             raise EMAError(f"The given {name} is not a tensor with plain values. Load it first.")
-    shards = {name: chunking.shard_of(name, given[name], to) for name, to in load.into.items()}
-    return partial(load.run_from, shards, kept_in_teacher)
+
+    shards = {}
+    for name, shadow_tensor in load.into.items():
+        shards[name] = chunking.shard_of(name, given[name], shadow_tensor)
+    return partial(load.run_from_shards, shards, kept_in_teacher)
 
 
 def plan_tensors(
-    average: Average, given: Mapping[str, Any], counters: Counters, reset_missing: bool = False
+    average: Average, given: Mapping[str, Tensor], counters: Counters, reset_missing: bool = False
 ) -> Callable[[], None]:
-    return _from_memory(AverageLoad(average, given, counters, None, reset_missing), average, given)
+    """Check bare averaged tensors, by name. Return the call that loads them with `counters`."""
+    load = AverageLoad(average, given, counters, meta=None, reset_missing=reset_missing)
+    return _plan_from_memory(load, average, given)
 
 
 def plan_state(
     average: Average, state: Mapping[str, Any], reset_missing: bool = False
 ) -> Callable[[], None]:
-    """Check the stored form. Returns the call that loads it."""
+    """Check the stored form of an average. Return the call that loads it."""
     meta = stored_form.meta_of(state)
-    step, updates = (arguments.integer(key, state[key]) for key in ("step", "num_updates"))
-    given, saved = state["shadow"], meta.by_name()
-    if not average.shadow.is_pipeline:  # there, plain dcp.save keeps only one stage's meta
-        # A partial dcp.load leaves the tensors that the checkpoint lacks as they were.
-        unfilled = average.shadow.tensors.keys() - saved.keys()
+    step = arguments.integer("step", state["step"])
+    num_updates = arguments.integer("num_updates", state["num_updates"])
+    given = state["shadow"]
+    saved_names = meta.by_name().keys()
+
+    # A partial `dcp.load` leaves the tensors that the checkpoint lacks in `state`, as they were.
+    # The meta shows which tensors were really saved. That does not hold in a pipeline, where a
+    # plain `dcp.save` keeps the meta of only one stage.
+    if not average.shadow.is_pipeline:
+        unfilled = average.shadow.tensors.keys() - saved_names
         given = {name: tensor for name, tensor in given.items() if name not in unfilled}
-    load = AverageLoad(average, given, meta.counters(step, updates), meta, reset_missing)
+    load = AverageLoad(average, given, meta.counters(step, num_updates), meta, reset_missing)
+
     lagging = state.get("target", {})
 
     def read_lagging(name: str, like: Tensor) -> Tensor:
-        return dtensor.wrap(chunking.shard_of(name, lagging[name], like), like)
+        shard = chunking.shard_of(name, lagging[name], like)
+        return dtensor.wrap(shard, like)
 
     load.read_lagging(lagging.keys() & meta.lagging, read_lagging)
-    # Plain dcp.load drops what it was not asked for, so only the meta has all saved names.
-    return _from_memory(load, average, given, saved, average.loaded_along_with(state))
+
+    kept_in_teacher = average.loaded_into_teacher_along_with(state)
+    # A plain `dcp.load` drops what it was not asked for, so only the meta has all saved names.
+    return _plan_from_memory(load, average, given, saved_names, kept_in_teacher)
+
+
+def plan_weights(average: Average, find: FindWeights) -> Callable[[], None]:
+    """Check the weights of another library's average. Return the call that loads them."""
+    rule = average.rule
+    shadow = average.shadow
+    scan = average.scan_to_load()
+    wanted = [entry for entry in scan.entries if shadow.wants(entry)]
+    weights, position = find(scan, wanted, shadow.is_pipeline)
+
+    if position is not None and position.step < rule.start_step:
+        # The saved run had not begun to average either, so only its step is taken.
+        return partial(average.reset, position.step)
+    counters = rule.counters if position is None else rule.counters_at(position)
+    _require_weights_would_last(rule, counters, has_step=position is not None)
+
+    # If the user has chosen no decay, weights with no step get the default schedule that keeps
+    # them. A chosen decay leaves `schedule` at None, which keeps the user's schedule.
+    schedule = rule.default_schedule
+    if schedule is not None and position is None:
+        schedule = LASTING
+
+    # Missing tensors may start from the model: few libraries average buffers, and `find` has
+    # refused any other gap.
+    load = AverageLoad(average, weights, counters, reset_missing=True, schedule=schedule)
+    run = _plan_from_memory(load, average, weights)
+    _require_finite(weights, scan)
+    return run
 
 
 def _require_weights_would_last(rule: StepRule, counters: Counters, has_step: bool) -> None:
-    """Refuse a load whose weights the schedule would replace with the live ones, unused."""
+    """Raise if the schedule would replace the loaded weights with the live ones before any use.
+
+    Args:
+        rule: The average's rule, as it is before the load.
+        counters: The counters that the average would have after the load.
+        has_step: Whether the weights came with a step, from the user or from their files.
+    """
     pass_step = "pass the step= that they have reached"
     if not has_step:
         pass_step += ', or step="saved" for an export of fsdp_ema'
-    first_copy = replace(rule, reset_step=counters.reset_step).first_copy
-    if counters.step < first_copy and isinstance(rule.schedule, Window):
+
+    first_copy_step = replace(rule, reset_step=counters.reset_step).first_copy_step
+    if counters.step < first_copy_step:
+        if isinstance(rule.schedule, Window):
+            raise ValueError(
+                f"The first window begins at step {first_copy_step}, so weights that are loaded at "
+                f"step {counters.step} would never be used. If the run is at that step, it has no "
+                f"average yet: call reset(step={counters.step}) in place of this. Otherwise "
+                f"{pass_step}."
+            )
         raise ValueError(
-            f"The first window begins at step {first_copy}, so weights that are loaded at step "
-            f"{counters.step} would never be used. If the run is at that step, it has no average "
-            f"yet: call reset(step={counters.step}) in place of this. Otherwise {pass_step}."
+            f"The average is the live model until step {first_copy_step}, so weights that are "
+            f"loaded at step {counters.step} would never be used. Lower start_step, or {pass_step}."
         )
-    if counters.step < first_copy:
-        raise ValueError(
-            f"The average is the live model until step {first_copy}, so weights that are loaded "
-            f"at step {counters.step} would never be used. Lower start_step, or {pass_step}."
-        )
-    # With no step and no chosen decay, the load itself picks a decay that keeps the weights.
-    if not has_step and not rule.default and rule.erases(rule.next_decay()):
+
+    # The last check is for weights with no step, under a decay that the user has chosen. With no
+    # chosen decay, `plan_weights` itself picks a schedule that keeps the weights.
+    if has_step or rule.default_schedule is not None:
+        return
+    if rule.erases_average(rule.next_decay()):
         rule.forget_next_decay()
         raise ValueError(
             f"At step {counters.step}, the next update under {rule.schedule!r} would erase the "
@@ -272,17 +426,12 @@ def _require_weights_would_last(rule: StepRule, counters: Counters, has_step: bo
         )
 
 
-def plan_weights(average: Average, find: FindWeights) -> Callable[[], None]:
-    """Check another library's average. Returns the call that loads it."""
-    rule, shadow, scan = average.rule, average.shadow, average.scan_to_load()
-    found, position = find(scan, list(filter(shadow.wants, scan.entries)), shadow.is_pipeline)
-    if position and position.step < rule.start_step:  # that run had not begun to average either
-        return partial(average.reset, position.step)
-    counters = rule.counters_at(position) if position else rule.counters
-    _require_weights_would_last(rule, counters, has_step=position is not None)
-    schedule = LASTING if rule.default and position is None else rule.default
-    # Few libraries average buffers, and `find` has refused any other gap.
-    load = AverageLoad(average, found, counters, reset_missing=True, schedule=schedule)
-    run = _from_memory(load, average, found)
-    _require_finite(found, scan)
-    return run
+def _require_finite(weights: Mapping[str, Tensor], scan: Scan) -> None:
+    """Raise if any of the `weights` has a NaN, or a parameter has an infinity."""
+    for name, tensor in weights.items():
+        nonfinite = finiteness.find_nonfinite(dtensor.local(tensor))
+        if finiteness.shows_divergence(nonfinite, scan.by_name[name].is_buffer):
+            raise EMAError(
+                f"The given average of {name} is not finite, and no update could repair it. Load "
+                "an earlier one."
+            )

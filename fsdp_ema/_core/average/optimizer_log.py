@@ -1,4 +1,4 @@
-"""Which optimizers write an average's tracked weights, and how often each has done so."""
+"""`OptimizerLog`: which optimizers write an average's tracked weights, and how often they have."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -13,95 +13,134 @@ from ..torch import aliasing
 
 
 class OptimizerKey(NamedTuple):
-    """What an optimizer is to an average. One that is made anew for each step keeps its key."""
+    """An optimizer's identity in the log: its class, and the first tracked tensor that it holds.
 
-    kind: type
+    The key does not depend on the object, so an optimizer that is made anew for each step keeps it.
+    """
+
+    optimizer_class: type
     first_tracked_name: str
 
 
-class _KnownOptimizer(NamedTuple):
-    size: tuple[int, int]  # it changes when the optimizer gains parameters
+class _CachedKey(NamedTuple):
+    """The result of the last search of an optimizer's parameters.
+
+    Attributes:
+        size: The number of parameter groups, and the number of parameters in the last group. It
+            changes when the optimizer gains parameters.
+        key: The optimizer's key, or None if it held no tracked tensor.
+    """
+
+    size: tuple[int, int]
     key: OptimizerKey | None
 
 
 class OptimizerLog:
-    """Counts the steps of each optimizer since the average's own last step.
+    """Counts the steps of each optimizer since the average's last step. See [Note: the steps].
 
-    Every optimizer step of the process comes here. So an optimizer's parameters are looked at only
-    once, and again when it has gained parameters or a tracked tensor has changed.
+    Every optimizer step of the process may call `key_of`, so the keys are cached. An optimizer's
+    parameters are searched once, and again only when it has gained parameters or a tracked tensor
+    has changed.
     """
 
     def __init__(self, shadow: Shadow) -> None:
         self._shadow = shadow
         self._steps: Counter[OptimizerKey] = Counter()
-        # The two tables below are for these records of the shadow, and their live tensors.
+        # The records of the shadow that the two caches below were made for.
         self._records: list[ShadowRecord] = []
-        self._live_tensors: list[tuple[int, int]] = []
-        self._known: WeakKeyDictionary[Optimizer, _KnownOptimizer] = WeakKeyDictionary()
+        # For each of those records: the id of its live tensor, and of the table that holds it.
+        self._live_ids: list[tuple[int, int]] = []
+        self._cached_keys: WeakKeyDictionary[Optimizer, _CachedKey] = WeakKeyDictionary()
         self._record_by_tensor_id: dict[int, ShadowRecord] = {}
 
-    def key_of(self, optimizer: Optimizer) -> OptimizerKey | None:
-        """Return the optimizer's key, or None if it holds no tracked tensor."""
-        if self._records is not self._shadow.records:
-            self._follow_new_scan()
-        groups = optimizer.param_groups
-        size = len(groups), len(groups[-1]["params"]) if groups else 0
-        known = self._known.get(optimizer)
-        if known is None or known.size != size:
-            known = self._known[optimizer] = _KnownOptimizer(size, self._find_key(optimizer))
-        return known.key
+    # Finding an optimizer's key
 
-    def _follow_new_scan(self) -> None:
-        """Forget what is known of the optimizers, if a tracked tensor was added or replaced."""
-        self._records, self._record_by_tensor_id = self._shadow.records, {}
-        live_tensors = [(record.live_id, id(record.slots[0][0])) for record in self._records]
-        if live_tensors != self._live_tensors:
-            self._live_tensors = live_tensors
-            self._known.clear()
+    def key_of(self, optimizer: Optimizer) -> OptimizerKey | None:
+        """Return the optimizer's key, or None if the optimizer holds no tracked tensor."""
+        if self._records is not self._shadow.records:
+            self._follow_new_records()
+
+        groups = optimizer.param_groups
+        last_group_size = len(groups[-1]["params"]) if groups else 0
+        size = (len(groups), last_group_size)
+        cached = self._cached_keys.get(optimizer)
+        if cached is None or cached.size != size:
+            cached = _CachedKey(size, self._find_key(optimizer))
+            self._cached_keys[optimizer] = cached
+        return cached.key
+
+    def _follow_new_records(self) -> None:
+        """Take the records of a new scan. Drop the cached keys if the tracked tensors differ."""
+        self._records = self._shadow.records
+        self._record_by_tensor_id = {}
+        live_ids = []
+        for record in self._records:
+            table, _ = record.slots[0]
+            live_ids.append((record.live_id, id(table)))
+        if live_ids != self._live_ids:
+            self._live_ids = live_ids
+            self._cached_keys.clear()
 
     def _find_key(self, optimizer: Optimizer) -> OptimizerKey | None:
-        record = self._first_tracked(optimizer)
-        if record is None:  # perhaps the model has got new tensors since they were listed
-            self._list_tensors()
-            record = self._first_tracked(optimizer)
-        return OptimizerKey(type(optimizer), record.names[0]) if record else None
+        """Search the optimizer's parameters for a tracked tensor, and return the key or None."""
+        record = self._first_tracked_record(optimizer)
+        if record is None:
+            # The index may be empty, or the model may have got new tensors since it was made.
+            self._index_live_tensors()
+            record = self._first_tracked_record(optimizer)
+        if record is None:
+            return None
+        return OptimizerKey(type(optimizer), record.names[0])
 
-    def _list_tensors(self) -> None:
-        """Note the tensors of the last scan, and those that the modules hold now."""
-        by_id = {}
+    def _index_live_tensors(self) -> None:
+        """Index the records by the tensors of the last scan, and by those in the modules now."""
+        record_by_tensor_id = {}
         for record in self._shadow.records:
-            by_id[record.live_id] = record
+            record_by_tensor_id[record.live_id] = record
             for table, key in record.slots:
-                by_id[id(table.get(key))] = record
-        self._record_by_tensor_id = by_id
+                record_by_tensor_id[id(table.get(key))] = record
+        self._record_by_tensor_id = record_by_tensor_id
 
-    def _first_tracked(self, optimizer: Optimizer) -> ShadowRecord | None:
+    def _first_tracked_record(self, optimizer: Optimizer) -> ShadowRecord | None:
+        """Return the record of the optimizer's first parameter that is in the index, or None."""
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 record = self._record_by_tensor_id.get(id(parameter))
-                if record and _is_live_tensor(parameter, record):
+                if record and _is_live_tensor_of(parameter, record):
                     return record
         return None
+
+    # Counting
 
     def steps_of(self, key: OptimizerKey) -> int:
         return self._steps.get(key, 0)
 
     def total_steps(self) -> int | None:
-        """Return the number of real steps, or None if no optimizer has even tried one."""
+        """Return the number of steps of all optimizers, or None if none has even tried a step.
+
+        The result is 0 if every step was taken back.
+        """
         return self._steps.total() if self._steps else None
 
     def count_step(self, key: OptimizerKey) -> None:
         self._steps[key] = self.steps_of(key) + 1
 
     def take_step_back(self, key: OptimizerKey) -> None:
+        """Undo `count_step`, for a step that `GradScaler` has skipped."""
         self._steps[key] -= 1
 
     def forget_steps(self) -> None:
         self._steps.clear()
 
 
-def _is_live_tensor(parameter: Tensor, record: ShadowRecord) -> bool:
-    """Rule out an unrelated tensor that has got the `id` of a dead one."""
-    is_in_the_model = any(table.get(key) is parameter for table, key in record.slots)
+def _is_live_tensor_of(parameter: Tensor, record: ShadowRecord) -> bool:
+    """Return whether `parameter` really is the live tensor of `record`.
+
+    An equal `id` is not enough, since an unrelated tensor may get the `id` of a tensor that was
+    freed.
+    """
+    if any(table.get(key) is parameter for table, key in record.slots):
+        return True
     # While FSDP2 has a module unsharded, the module holds other tensors than the optimizer does.
-    return is_in_the_model or aliasing.view_of(parameter) == record.view
+    # The optimizer's tensor is then recognized by its memory.
+    return aliasing.view_of(parameter) == record.view

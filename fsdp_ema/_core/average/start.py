@@ -12,10 +12,20 @@ from ..shadow.repeated_copy import RepeatedCopy
 class Start:
     """Notices loads into the model, and the beginning of each training step.
 
-    An average has one for as long as a tensor is in the phase FOLLOWING.
+    A `Tracker` has a `Start` for as long as any tensor is in the phase FOLLOWING. At those two
+    moments the tracker copies the live weights, so that averaging starts from the latest ones. See
+    [Note: the life cycle].
+
+    A *training step* is one step of each optimizer that trains the model. The next training step
+    begins when an optimizer steps that has stepped in the present one already.
+
+    Args:
+        entries: The model's tensors whose loads matter.
+        on_load: Called after a `load_state_dict`, with each module and the slots that were loaded.
 
     Attributes:
-        last_copy: The copy that was made before the last optimizer step, to be made again.
+        last_copy: The plan of the copy that was made before the last training step, to be run
+            again before the next. None until there has been such a copy, and with a teacher.
     """
 
     def __init__(
@@ -23,28 +33,35 @@ class Start:
     ) -> None:
         self.entries = entries
         self.last_copy: RepeatedCopy | None = None
-        self._by_slot = {slot_id: entry for entry in entries for slot_id in entry.slot_ids}
-        self._stepped: set[Hashable] = set()  # the optimizers of the present training step
-        self._hooks = LoadHooks((owner for entry in entries for owner in entry.owners), on_load)
+        self._entry_by_slot: dict[SlotId, Entry] = {}
+        modules: list[nn.Module] = []
+        for entry in entries:
+            self._entry_by_slot.update(dict.fromkeys(entry.slot_ids, entry))
+            modules += entry.owners
+        # The keys of the optimizers that have stepped in the present training step.
+        self._stepped_optimizers: set[Hashable] = set()
+        self._load_hooks = LoadHooks(modules, on_load)
 
     def entries_at(self, slot_ids: Iterable[SlotId]) -> set[Entry]:
-        return {self._by_slot[slot_id] for slot_id in slot_ids if slot_id in self._by_slot}
+        """Return the entries that are kept in these slots. Unknown slots are left out."""
+        entry_by_slot = self._entry_by_slot
+        return {entry_by_slot[slot_id] for slot_id in slot_ids if slot_id in entry_by_slot}
 
-    def continues_step(self, optimizer: Hashable) -> bool:
-        """Tell whether `optimizer` joins a training step that another optimizer has begun.
+    def continues_training_step(self, optimizer_key: Hashable) -> bool:
+        """Return whether this optimizer joins a training step that another optimizer has begun."""
+        if not self._stepped_optimizers:
+            return False
+        return optimizer_key not in self._stepped_optimizers
 
-        Several optimizers may make one step together. The next begins when one of them comes again.
-        """
-        return bool(self._stepped) and optimizer not in self._stepped
+    def note_optimizer_step(self, optimizer_key: Hashable) -> None:
+        """Add this optimizer to the present training step, or let it begin the next."""
+        if not self.continues_training_step(optimizer_key):
+            self._stepped_optimizers.clear()
+        self._stepped_optimizers.add(optimizer_key)
 
-    def note_step(self, optimizer: Hashable) -> None:
-        if not self.continues_step(optimizer):
-            self._stepped.clear()
-        self._stepped.add(optimizer)
-
-    def forget_step(self) -> None:
-        """Let the next optimizer begin a new training step, whichever it is."""
-        self._stepped.clear()
+    def end_training_step(self) -> None:
+        """Let the next optimizer begin a new training step, whichever optimizer that is."""
+        self._stepped_optimizers.clear()
 
     def remove_hooks(self) -> None:
-        self._hooks.remove()
+        self._load_hooks.remove()

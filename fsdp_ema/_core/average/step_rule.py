@@ -1,4 +1,20 @@
-"""The step rule: the counters, and the decay that each step calls for. No tensors here."""
+"""`StepRule`: an average's counters, and the decay that each step calls for. It has no tensors.
+
+[Note: counting steps]
+- A *step* is one optimizer step that the average has counted.
+- The *origin* is the step from which the schedule counts: `start_step`, or the step of a later
+  reset. The schedule's argument `n` is the number of steps since the origin.
+- The *first copy* is the step at which the shadow becomes a copy of the live weights. Until then
+  the average is *waiting*, and is the live model itself. The first copy is at the origin, and an
+  average that is made or reset there does not wait.
+- An *update* is a step that moves the shadow towards the live weights. With `update_every=k`, only
+  a step whose `n` is a multiple of `k` is an update, and its decay is the product of the schedule's
+  last `k` decays. The other steps are *skipped*.
+
+A `Window` schedule differs in three ways. Its origin is always `start_step`, so a reset does not
+move the windows. Its first copy is the first update inside a window, and counts as an update. The
+steps between two windows are skipped.
+"""
 
 import math
 from collections.abc import Iterable
@@ -9,15 +25,27 @@ from ..._base.arguments import fraction, integer
 from ...errors import EMAError
 from ...schedules import Constant, Rational, Schedule, Window
 
-# With no decay given, an average forgets its initial weights, unless those were given to it.
-FORGETTING, LASTING = Rational(0.9999), Constant(0.9999)
+# The two schedules for a user who has chosen no decay. The first warms up, so that the average soon
+# forgets the initial weights. The second is for weights that the average was given, and keeps them.
+FORGETTING = Rational(0.9999)
+LASTING = Constant(0.9999)
 
-
-def _is_one_value(value: object) -> bool:
-    return isinstance(value, str) or math.prod(getattr(value, "shape", [0])) == 1
+# An update whose decay for each step is below this keeps next to nothing of the average.
+_ERASING_DECAY = 0.01
 
 
 class Counters(NamedTuple):
+    """The counters of one average. See [Note: counting steps].
+
+    Attributes:
+        step: The number of steps that the average has counted. A reset may set it.
+        reset_step: The step of the last reset, or 0 if there was none.
+        num_updates: The number of updates since the average was made or reset.
+        last_decay: The decay of the latest of those updates, or None if there was none.
+        start_share: The share that the weights which it started from still have in the average.
+            It is the product of the decays of those updates, or 0 if those are not known.
+    """
+
     step: int
     reset_step: int = 0
     num_updates: int = 0
@@ -26,15 +54,28 @@ class Counters(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where an average is in its schedule."""
+    """An average's place in its schedule.
+
+    Attributes:
+        step: The number of steps that the average has counted.
+        origin: The step from which the schedule counts: `start_step`, or that of a later reset.
+    """
 
     step: int
-    origin: int = 0  # the step from which the schedule counts: `start_step`, or a later reset
+    origin: int = 0
 
 
 @dataclass
 class StepRule:
-    """The counters of one average, and the decay that they call for."""
+    """The counters of one average, and the decay that they call for. See [Note: counting steps].
+
+    `schedule`, `start_step` and `update_every` are the settings of `EMA`. `Counters` explains the
+    five counters.
+
+    Attributes:
+        default_schedule: The schedule that a reset goes back to, if the user has chosen no decay.
+            None once the user has chosen a decay.
+    """
 
     schedule: Schedule
     start_step: int
@@ -43,11 +84,13 @@ class StepRule:
     num_updates: int = 0
     last_decay: float | None = None
     reset_step: int = 0
-    start_share: float = 1.0  # of the weights that the average started from
-    default: Schedule | None = None  # set if the user has chosen no decay
-    # The schedule's answers to `next_decay`, by `n`. A schedule may draw from an iterator, so the
-    # update must not ask it again.
-    _asked_ahead: dict[int, float] = field(default_factory=dict)
+    start_share: float = 1.0
+    default_schedule: Schedule | None = None
+    # The decays that `next_decay` has got from the schedule ahead of their update, by `n`. A
+    # schedule may draw from an iterator, so the update must not ask the schedule again.
+    _decays_asked_ahead: dict[int, float] = field(default_factory=dict)
+
+    # The settings
 
     @classmethod
     def checked(
@@ -57,74 +100,99 @@ class StepRule:
         update_every: int,
         default: Schedule = FORGETTING,
     ) -> "StepRule":
+        """Check the user's settings, and return a new rule. With no `decay`, it uses `default`."""
         rule = cls(
-            default, integer("start_step", start_step), integer("update_every", update_every, 1)
+            schedule=default,
+            start_step=integer("start_step", start_step),
+            update_every=integer("update_every", update_every, 1),
+            default_schedule=default,
         )
-        rule.default = default
         if decay is not None:
-            rule.choose(decay)
+            rule.choose_decay(decay)
         return rule
 
-    def choose(self, decay: float | Schedule) -> None:
-        """Take the user's decay."""
+    def choose_decay(self, decay: float | Schedule) -> None:
+        """Check the user's decay, and make it the schedule from the next update on."""
         if isinstance(decay, type):
             raise ValueError(f"decay is the class {decay.__name__}. Pass {decay.__name__}(...).")
-        if isinstance(decay, Iterable) and not callable(decay) and not _is_one_value(decay):
+        if _is_collection_of_decays(decay):
             raise ValueError(
                 f"decay is a {type(decay).__name__} of values, and must be one number or a "
                 "function of the step n = 1, 2, ... For a list of momenta, pass "
                 "lambda n: momenta[min(n, len(momenta)) - 1]."
             )
         schedule = decay if callable(decay) else Constant(decay)
-        every = self.update_every
-        if isinstance(schedule, Window) and (schedule.steps % every or schedule.gap % every):
-            raise ValueError(
-                f"update_every={every} does not fit a window of {schedule.steps} steps every "
-                f"{schedule.every}, whose ends would fall between two updates. Make both multiples "
-                "of it."
-            )
-        self.schedule, self.default = schedule, None
+        if isinstance(schedule, Window):
+            _require_window_fits(schedule, self.update_every)
+        self.schedule = schedule
+        self.default_schedule = None
         self.forget_next_decay()
 
-    def schedule_after(self, saved: str) -> Schedule:
-        """The schedule to go on with after loading an average whose schedule had this `repr`."""
+    def schedule_after_load(self, saved_repr: str) -> Schedule:
+        """Return the schedule to go on with, after loading an average whose schedule had this repr.
+
+        A decay that the user has chosen always stays. Otherwise the average goes on with whichever
+        of the two default schedules the saved run had, or else with its own default.
+        """
+        if self.default_schedule is None:
+            return self.schedule
         defaults: dict[str, Schedule] = {repr(each): each for each in (FORGETTING, LASTING)}
-        return defaults.get(saved, self.default) if self.default else self.schedule
+        return defaults.get(saved_repr, self.default_schedule)
+
+    # Where the average is in its schedule
 
     @property
     def origin(self) -> int:
-        """The step at which the average is a copy, and from which its schedule counts."""
+        """The step from which the schedule counts."""
         if isinstance(self.schedule, Window):
             return self.start_step  # a reset does not move the windows
         return max(self.start_step, self.reset_step)
 
     @property
-    def first_copy(self) -> int:
+    def first_copy_step(self) -> int:
         """The step at which the average stops being the live model."""
         if not isinstance(self.schedule, Window):
             return self.origin
-        gap, missed = self.schedule.gap, self.averaged_steps(self.reset_step)
-        rest_of_gap = max(gap - missed % (gap + self.schedule.steps), 0)
-        return self.origin + missed + rest_of_gap + self.update_every
+        # The first copy is the first update inside a window since the last reset. Each period of
+        # the schedule is a gap and then a window.
+        gap = self.schedule.gap
+        period = gap + self.schedule.steps
+        n_at_reset = self.averaged_steps(self.reset_step)
+        rest_of_gap = max(gap - n_at_reset % period, 0)
+        return self.origin + n_at_reset + rest_of_gap + self.update_every
 
     @property
     def skips_steps(self) -> bool:
+        """True if the settings may skip steps, through `update_every` or between windows."""
         return self.update_every > 1 or isinstance(self.schedule, Window)
 
     @property
-    def waiting(self) -> bool:
-        return self.step < self.first_copy
+    def is_waiting(self) -> bool:
+        """True until the step of the first copy."""
+        return self.step < self.first_copy_step
 
     @property
-    def was_never_updated(self) -> bool:
-        """Whether no step was counted since the start or the last reset, resumes included."""
+    def was_never_stepped(self) -> bool:
+        """True if no step was counted since the average was made or reset.
+
+        The steps of a saved run count, so this is False after a resume.
+        """
         return self.step == self.reset_step
 
     def averaged_steps(self, step: int) -> int:
-        """How many steps since the origin the shadow has taken in by `step`."""
-        return max(step - self.origin, 0) // self.update_every * self.update_every
+        """Return how many steps since the origin the shadow has taken in by `step`.
+
+        That is the `n` of `step`, rounded down to a multiple of `update_every`.
+        """
+        n = max(step - self.origin, 0)
+        return n // self.update_every * self.update_every
 
     def next_step(self, step: int | None) -> int:
+        """Return the step to move to: the caller's `step`, or with None the next one.
+
+        Raises:
+            ValueError: `step` is no count, or is behind the present step.
+        """
         if step is None:
             return self.step + 1
         step = integer("step", step)
@@ -135,59 +203,87 @@ class StepRule:
             )
         return step
 
-    def jumps_over_start(self, step: int) -> bool:
-        """Tell whether moving to `step` passes over the copy at `start_step`. Windows have none."""
-        return self.waiting and step > self.first_copy and not isinstance(self.schedule, Window)
+    def jumps_over_start_step(self, step: int) -> bool:
+        """Return whether a move to `step` passes over the copy at `start_step`.
 
-    def decay_for(self, step: int, given: float | None) -> float | None:
-        """Return the decay to apply on moving to `step`: 0 is a copy, and None is no work."""
-        if self.waiting:
-            return 0.0 if step >= self.first_copy else None
-        return self.decay_once_started(step, given)
-
-    def decay_once_started(self, step: int, given: float | None) -> float | None:
-        """As `decay_for`, for an average that needs no copy to start from."""
-        before, last = self.averaged_steps(self.step), self.averaged_steps(step)
-        if last == before:
-            return None
-        if given is not None:
-            return given
+        A `Window` makes no copy at `start_step`, so for a window the result is False.
+        """
         if isinstance(self.schedule, Window):
-            decay = self.schedule.decay_over(before, last, self.averaged_steps(self.reset_step))
-            return None if decay == 1 else decay
-        return math.prod(map(self._scheduled, range(last - self.update_every + 1, last + 1)))
+            return False
+        return self.is_waiting and step > self.first_copy_step
+
+    # The decay of a step
+
+    def decay_for(self, step: int, given_decay: float | None) -> float | None:
+        """Return the decay to apply on moving to `step`: 0 is a copy, and None is no work.
+
+        A `given_decay` takes the place of the schedule's, except in the first copy.
+        """
+        if self.is_waiting:
+            return 0.0 if step >= self.first_copy_step else None
+        return self.decay_after_first_copy(step, given_decay)
+
+    def decay_after_first_copy(self, step: int, given_decay: float | None) -> float | None:
+        """Return the result of `decay_for`, for an average that needs no copy to start from."""
+        old_n = self.averaged_steps(self.step)
+        new_n = self.averaged_steps(step)
+        if new_n == old_n:
+            return None  # `update_every` skips this step
+        if given_decay is not None:
+            return given_decay
+        if isinstance(self.schedule, Window):
+            n_at_reset = self.averaged_steps(self.reset_step)
+            decay = self.schedule.decay_over(old_n, new_n, n_at_reset)
+            return None if decay == 1 else decay  # the decay is 1 between windows
+        # One update stands for the last `update_every` steps, however far `step` has jumped.
+        steps_of_update = range(new_n - self.update_every + 1, new_n + 1)
+        return math.prod(map(self._scheduled_decay, steps_of_update))
 
     def next_decay(self) -> float:
-        """Return the decay of the coming update, if the steps go on one by one."""
-        if self.waiting:
-            return 0.0
-        last = self.averaged_steps(self.step) + self.update_every
-        if not isinstance(self.schedule, Window):
-            for n in range(last - self.update_every + 1, last + 1):
-                self._asked_ahead[n] = self._scheduled(n)
-        decay = self.decay_once_started(self.origin + last, None)
-        return 0.0 if decay is None else decay  # between windows, and the next begins with a copy
+        """Return the decay of the coming update, if the steps go on one by one.
 
-    def erases(self, decay: float) -> bool:
-        """Tell whether an update with `decay` wipes out the average: under 0.01 for each step."""
-        return decay ** (1 / self.update_every) < 0.01
+        The schedule's answers are kept for that update, until `forget_next_decay`.
+        """
+        if self.is_waiting:
+            return 0.0
+        next_n = self.averaged_steps(self.step) + self.update_every
+        if not isinstance(self.schedule, Window):
+            for n in range(next_n - self.update_every + 1, next_n + 1):
+                self._decays_asked_ahead[n] = self._scheduled_decay(n)
+        decay = self.decay_after_first_copy(self.origin + next_n, None)
+        if decay is None:
+            return 0.0  # the average is between windows, and the next window begins with a copy
+        return decay
 
     def forget_next_decay(self) -> None:
-        self._asked_ahead = {}
+        """Drop the answers that `next_decay` has kept, so that the schedule is asked again."""
+        # The dict is replaced and not cleared, since a shallow copy of this rule may share it.
+        self._decays_asked_ahead = {}
 
-    def _scheduled(self, n: int) -> float:
-        if n in self._asked_ahead:
-            return self._asked_ahead[n]
+    def erases_average(self, decay: float) -> bool:
+        """Return whether an update with `decay` keeps next to nothing of the average."""
+        decay_per_step = decay ** (1 / self.update_every)
+        return decay_per_step < _ERASING_DECAY
+
+    def _scheduled_decay(self, n: int) -> float:
+        """Return the schedule's decay at `n`. Raise if that is no number between 0 and 1."""
+        if n in self._decays_asked_ahead:
+            return self._decays_asked_ahead[n]
         decay = self.schedule(n)
         try:
             return fraction("A decay", decay)
         except ValueError as error:
             raise EMAError(f"The schedule {self.schedule!r} fails at n={n}. {error}") from None
 
+    # The counters
+
     def advance_to(self, step: int, decay: float | None) -> None:
-        # The copy at `start_step` is where averaging begins, but a window's first copy is a part.
-        # A jump over the start is no update either, since only some ranks may hold given weights.
-        if decay is not None and (not self.waiting or isinstance(self.schedule, Window)):
+        """Count the move to `step`. `decay` is what the move has applied to the shadow, or None."""
+        # The move that ends the wait is no update. The copy at `start_step` is only where averaging
+        # begins. A jump over `start_step` may apply a real decay, but only on the ranks that hold
+        # given weights, and all ranks must count alike. A window's first copy is an update, though,
+        # since the copied weights are a part of the window.
+        if decay is not None and (not self.is_waiting or isinstance(self.schedule, Window)):
             self.forget_next_decay()
             self.num_updates += 1
             self.last_decay = decay
@@ -207,22 +303,45 @@ class StepRule:
     def counters_at(self, position: Position) -> Counters:
         """Return the counters of an average that has come to `position` under these settings."""
         step, origin = position
-        reset_step = origin if self.start_step < origin <= step else 0
-        updates = (step - max(self.start_step, reset_step)) // self.update_every
-        return Counters(step, reset_step, updates)
+        was_reset = self.start_step < origin <= step
+        reset_step = origin if was_reset else 0
+        steps_since_origin = step - max(self.start_step, reset_step)
+        return Counters(step, reset_step, num_updates=steps_since_origin // self.update_every)
 
-    def set(self, counters: Counters) -> None:
+    def set_counters(self, counters: Counters) -> None:
         self.step, self.reset_step, self.num_updates, self.last_decay, self.start_share = counters
 
     def reset(self, step: int) -> None:
         """Count as a new average would, from `step` on."""
-        self.schedule = self.default or self.schedule
+        if self.default_schedule is not None:
+            self.schedule = self.default_schedule  # a load may have picked the other default
         self.forget_next_decay()
-        self.set(Counters(step, reset_step=step, start_share=1.0))
+        self.set_counters(Counters(step, reset_step=step, start_share=1.0))
 
     def load(self, counters: Counters, schedule: Schedule) -> None:
         """Go on from a loaded average. `schedule` is the present one, or one of the defaults."""
         if schedule is not self.schedule or counters != self.counters:
             self.forget_next_decay()
         self.schedule = schedule
-        self.set(counters)
+        self.set_counters(counters)
+
+
+def _is_collection_of_decays(decay: object) -> bool:
+    """Return whether `decay` is a list or the like, as opposed to a schedule or a single value.
+
+    A string, and an array or tensor with one element, count as single values.
+    """
+    if not isinstance(decay, Iterable) or callable(decay) or isinstance(decay, str):
+        return False
+    has_one_element = hasattr(decay, "shape") and math.prod(decay.shape) == 1
+    return not has_one_element
+
+
+def _require_window_fits(window: Window, update_every: int) -> None:
+    """Raise if a window would begin or end between two updates."""
+    if window.steps % update_every or window.gap % update_every:
+        raise ValueError(
+            f"update_every={update_every} does not fit a window of {window.steps} steps every "
+            f"{window.every}, whose ends would fall between two updates. Make both multiples "
+            "of it."
+        )

@@ -1,4 +1,8 @@
-"""Warnings that an average was never updated, is mostly its start, or loses given weights."""
+"""Warnings about an average that is probably not what the user meant.
+
+They cover an average that was never updated, an average that is still mostly the weights that it
+started from, and given weights that are about to be overwritten.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,36 +16,49 @@ from .life_cycle import LifeCycle, Phase
 from .step_rule import FORGETTING, Counters, StepRule
 from .stored_form import Settings
 
-_MOST_START_SHARE = 0.1
+# An average gets a warning if its starting weights still have a larger share than this.
+_MAX_START_SHARE = 0.1
 _NEVER_UPDATED = (
     "The average was never updated since it was made or reset, so it has averaged nothing."
 )
 _HOW_TO_UPDATE = "Call attach(optimizer) before training, or update() after each optimizer step."
 
 
-class Setup(NamedTuple):
-    """What decides which advice is right. A checkpoint does not record these."""
+class RunSetup(NamedTuple):
+    """The facts about a running average that decide which advice is right.
+
+    A checkpoint does not record these facts.
+    """
 
     is_attached: bool
     has_teacher: bool
-    chose_decay: bool
+    user_chose_decay: bool
 
 
 def is_mostly_the_start(counters: Counters, is_live: bool) -> bool:
-    """Tell whether `warn_if_mostly_the_start` has anything to say."""
+    """Return whether `warn_if_mostly_the_start` would give a warning."""
     was_never_stepped = counters.step == counters.reset_step
-    return was_never_stepped or is_live or counters.start_share > _MOST_START_SHARE
+    return was_never_stepped or is_live or counters.start_share > _MAX_START_SHARE
 
 
 def warn_if_mostly_the_start(
-    counters: Counters, is_live: bool, settings: Settings, setup: Setup | None = None
+    counters: Counters, is_live: bool, settings: Settings, setup: RunSetup | None = None
 ) -> None:
-    """Warn about an average that is being handed out, from a run or from a checkpoint."""
+    """Warn if an average that is being handed out has averaged little or nothing.
+
+    Args:
+        counters: The counters of the average.
+        is_live: Whether averaging has yet to begin, so that the average is the live weights.
+        settings: The settings of the average.
+        setup: None for an average that comes from a checkpoint, and not from a run.
+    """
     if not is_mostly_the_start(counters, is_live):
         return
-    if counters.step == counters.reset_step:
+    was_never_stepped = counters.step == counters.reset_step
+    if was_never_stepped:
         is_attached = setup is not None and setup.is_attached
-        warn(f"{_NEVER_UPDATED} {'Train first.' if is_attached else _HOW_TO_UPDATE}")
+        advice = "Train first." if is_attached else _HOW_TO_UPDATE
+        warn(f"{_NEVER_UPDATED} {advice}")
     elif is_live:
         warn(f"At step {counters.step}, averaging has not begun, so these are the live weights.")
     else:
@@ -51,42 +68,49 @@ def warn_if_mostly_the_start(
         )
 
 
-def _how_to_forget_the_start(counters: Counters, settings: Settings, setup: Setup | None) -> str:
-    steps = counters.num_updates * settings["update_every"]
-    if steps == 0 or settings["schedule"] == repr(FORGETTING):
+def _how_to_forget_the_start(counters: Counters, settings: Settings, setup: RunSetup | None) -> str:
+    """Return the advice for an average in which the starting weights have too large a share."""
+    averaged_steps = counters.num_updates * settings["update_every"]
+    if averaged_steps == 0 or settings["schedule"] == repr(FORGETTING):
         return "Unless that is meant, train for more steps."
-    use_lower = f"use a decay of {_decay_that_forgets(steps)} or less for a run of this length"
+
+    lower_decay = _decay_that_forgets(averaged_steps)
+    use_lower_decay = f"use a decay of {lower_decay} or less for a run of this length"
     if setup and setup.has_teacher:
-        return f"That can be right for a slow teacher. To have it follow sooner, {use_lower}."
-    if setup and not setup.chose_decay:
+        return f"That can be right for a slow teacher. To have it follow sooner, {use_lower_decay}."
+    if setup and not setup.user_chose_decay:
         return (
             "They came from load_weights() with no step, so the default decay of 0.9999 keeps "
-            f"them. Unless that is meant, {use_lower}. If they were the average of this run, load "
-            "them with their step=."
+            f"them. Unless that is meant, {use_lower_decay}. If they were the average of this run, "
+            "load them with their step=."
         )
-    advice = f"Unless that is meant, {use_lower}."
+    advice = f"Unless that is meant, {use_lower_decay}."
     if setup:
         advice += " If you load no weights into the average, you can also leave decay out."
     return advice
 
 
 def _decay_that_forgets(steps: int) -> float:
-    """Return a round decay that leaves under `_MOST_START_SHARE` of the start after `steps`."""
-    weight = 1 - _MOST_START_SHARE ** (1 / steps)
-    digits = 1 - math.floor(math.log10(weight))
-    return round(1 - (math.floor(weight * 10**digits) + 1) / 10**digits, digits)
+    """Return a round decay that leaves under `_MAX_START_SHARE` of the start after `steps`."""
+    # At the limit, `(1 - weight) ** steps` equals `_MAX_START_SHARE`.
+    weight = 1 - _MAX_START_SHARE ** (1 / steps)
+    # Round the weight up to two significant digits, so that the decay is below the limit.
+    decimals = 1 - math.floor(math.log10(weight))
+    rounded_weight = (math.floor(weight * 10**decimals) + 1) / 10**decimals
+    return round(1 - rounded_weight, decimals)
 
 
 def warn_of_replaced_weights(rule: StepRule) -> None:
+    """Warn that the schedule is about to replace given weights with the live weights."""
     if isinstance(rule.schedule, Window):
-        cause, fix = "a window holds only its own steps", "use another schedule"
-    elif rule.waiting:
-        cause, fix = "the average is the live model until start_step", "leave start_step out"
+        cause = "a window holds only its own steps"
+        fix = "use another schedule"
+    elif rule.is_waiting:
+        cause = "the average is the live model until start_step"
+        fix = "leave start_step out"
     else:
-        cause, fix = (
-            "the first update has a decay of about 0",
-            "use a decay that does not begin at 0",
-        )
+        cause = "the first update has a decay of about 0"
+        fix = "use a decay that does not begin at 0"
     warn(
         f"The weights that the average was given are being replaced by the live ones, since {cause}"
         f". To keep them, {fix}. If they continue a run, give load_weights() their step=."
@@ -94,6 +118,7 @@ def warn_of_replaced_weights(rule: StepRule) -> None:
 
 
 def warn_of_overwritten_teacher() -> None:
+    """Warn that `reset()` is about to overwrite weights that were loaded into the teacher."""
     warn(
         "reset() overwrites the weights that were just loaded into the target with the model's. "
         "To keep them and set the count, call ema.load_weights(ema.weights(), step=step) in its "
@@ -101,12 +126,18 @@ def warn_of_overwritten_teacher() -> None:
     )
 
 
-def warn_if_weights_moved(shadow: Shadow, life: LifeCycle, scan: Scan) -> None:
-    """For an average that nothing has updated, or is going to."""
-    for entry in shadow.tracked(scan):
-        record = shadow.by_name[entry.name]
-        start, live = dtensor.local(record.shadow_tensor), dtensor.local(entry.tensor)
-        is_given = life.phase(entry.name) is Phase.GIVEN
-        if not is_given and not entry.is_buffer and not comparing.has_values(start, live):
+def warn_if_weights_moved(shadow: Shadow, life_cycle: LifeCycle, scan: Scan) -> None:
+    """Warn if a tracked parameter differs from the copy that its shadow tensor holds.
+
+    Call this for an average that nothing has updated or is going to update. A difference then shows
+    that the model is being trained without the average. Buffers and given weights are passed over,
+    since they may differ with no training.
+    """
+    for entry in shadow.tracked_entries(scan):
+        if entry.is_buffer or life_cycle.phase_of(entry.name) is Phase.GIVEN:
+            continue
+        shadow_shard = dtensor.local(shadow.record_by_name[entry.name].shadow_tensor)
+        live_shard = dtensor.local(entry.tensor)
+        if not comparing.has_values(shadow_shard, live_shard):
             warn(f"{entry.name} has changed. {_NEVER_UPDATED} {_HOW_TO_UPDATE}")
             return

@@ -1,7 +1,18 @@
-"""`attach()`: the hooks that update an average after each real step of its optimizers."""
+"""`attach()`: the hooks that update an average after each real step of its optimizers.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The update comes at one of three moments:
+
+- Most often, right after the step of the last optimizer that was given.
+- If that optimizer is a member of a container which has step hooks too, after the container's step.
+- If the optimizers step during a backward pass, at the end of that pass.
+
+A dummy step, and a step that `GradScaler` has skipped, cause no update. A subclass's call of
+`super().step()` fires the hooks a second time, and that *nested* step is ignored.
+
+The hook on all optimizers runs as well. See [Note: the steps].
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -17,24 +28,26 @@ from .optimizers import each_optimizer, holding_averaged, unwrap_optimizer, with
 
 
 class Handle:
-    """Ties averages to optimizers. `attach()` returns one."""
+    """Updates averages after the steps of some optimizers, until `remove()`.
+
+    `attach()` returns a handle. Users do not make one themselves.
+
+    Args:
+        averages: The averages to update, which are all of one model.
+        given: The arguments of `attach()`: optimizers, or lists, containers and proxies of them.
+        overlap: Whether an offloaded update may run beside the next forward and backward pass.
+        after_update: Called each time that all the averages have stepped.
+    """
 
     def __init__(
         self,
         averages: Sequence[Average],
-        given: Sequence[Any],
+        given: Sequence[object],
         overlap: bool,
         after_update: Callable[[], None] | None = None,
     ) -> None:
-        if not (optimizers := list(each_optimizer(given))):
-            raise ValueError("attach() needs an optimizer, as in ema.attach(optimizer).")
-        if len(set(map(id, optimizers))) < len(optimizers):
-            raise ValueError("attach() was given the same optimizer twice. List each one once.")
-        if not step_internals.takes_step_hooks(optimizers[-1]):
-            raise ValueError(
-                f"{type(optimizers[-1]).__name__} never ran Optimizer.__init__, so it has no step "
-                "hooks. Attach the optimizer that it wraps, or call update() after each step."
-            )
+        optimizers = list(each_optimizer(given))
+        _require_usable_optimizers(optimizers)
         if any(average.is_attached for average in averages):
             raise EMAError(
                 "This EMA is already attached, and would be updated twice a step. List all "
@@ -42,93 +55,159 @@ class Handle:
             )
         self._overlap = choice("overlap", overlap, False, True)
         _require_averaged_parameter(averages[0], optimizers)
-        _detach_replaced_averages(optimizers)
-        self._averages, self._after_update = averages, after_update
-        self._listed, self._is_first_step = optimizers, True
-        self._dummy = self._in_container = self._due = False
-        hooks = []
-        for optimizer in filter(step_internals.takes_step_hooks, optimizers):
-            hooks += _hook(optimizer, self._before_step, self._after_step)
-        outermost = given
-        while isinstance(outermost, list | tuple):
-            outermost = unwrap_optimizer(outermost[-1])
-        if outermost is not optimizers[-1] and step_internals.takes_step_hooks(outermost):
-            hooks += _hook(outermost, self._enter_container, self._leave_container)
+        _detach_averages_that_lost_their_teacher(optimizers)
+
+        self._averages = averages
+        self._after_update = after_update
+        self._optimizers = optimizers  # the real ones, in the order in which they were given
+        self._must_recheck_parameters = True
+        self._in_dummy_step = False
+        self._in_container_step = False
+        self._update_is_due = False
+
+        hooks = self._register_hooks(given)
         self._attachment = Attachment(with_proxies(given), hooks)
         for average in averages:
             average.attach(self._attachment)
 
     def remove(self) -> None:
-        """Detach. Calling it again does nothing."""
+        """Detach the averages from the optimizers. Calling it again does nothing."""
         self._attachment.end()
         self._averages = []
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _register_hooks(self, given: Sequence[object]) -> list[RemovableHandle]:
+        """Hook the step of each real optimizer, and of any container around the last optimizer."""
+        hooks = []
+        for optimizer in self._optimizers:
+            if step_internals.takes_step_hooks(optimizer):
+                hooks += _register_step_hooks(optimizer, self._before_step, self._after_step)
+
+        last_given = _last_item(given)
+        is_container = last_given is not self._optimizers[-1]
+        if is_container and step_internals.takes_step_hooks(last_given):
+            assert isinstance(last_given, Optimizer)
+            hooks += _register_step_hooks(
+                last_given, self._before_container_step, self._after_container_step
+            )
+        return hooks
+
+    def _before_step(
+        self, optimizer: Optimizer, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> None:
+        """Refuse a step that no update could follow, and prepare the averages for the step."""
         for average in self._averages:
             average.release_weights()
         if step_internals.is_nested_step(optimizer):
             return
-        self._dummy = is_dummy_step(optimizer, closure_of(args, kwargs))
-        if self._dummy:
+        self._in_dummy_step = is_dummy_step(optimizer, closure_of(args, kwargs))
+        if self._in_dummy_step:
             return
+
         for average in self._averages:
             average.require_ready("step the optimizer")
-        # `deepspeed.initialize` gives an optimizer other parameters, and it may come after
-        # `attach()`. The check scans the model, which FSDP2 would not survive in a backward pass.
-        if self._is_first_step and not step_internals.in_backward():
-            _require_averaged_parameter(self._averages[0], self._listed)
-            self._is_first_step = False
+
+        # Check once more, at the first step, that the optimizers hold an averaged parameter:
+        # `deepspeed.initialize` gives an optimizer other parameters, and may come after `attach()`.
+        # The check scans the model, which FSDP2 would not survive in a backward pass.
+        if self._must_recheck_parameters and not step_internals.in_backward():
+            _require_averaged_parameter(self._averages[0], self._optimizers)
+            self._must_recheck_parameters = False
+
+        # An average that follows the model must hear of the step before the weights change. The
+        # hook on all optimizers reports the step, unless the optimizers hold no tracked tensor, but
+        # only new or unfrozen layers. In that case the report is made here.
         for average in self._averages:
-            # The hook on all optimizers passes over those that hold only new or unfrozen layers.
-            if average.follows_the_model and not any(
-                map(average.optimizer_log.key_of, self._listed)
-            ):
+            if average.follows_the_model and not self._holds_tracked_tensor(average):
                 average.before_optimizer_step(id(optimizer))
 
+    def _holds_tracked_tensor(self, average: Average) -> bool:
+        """Return whether any of the optimizers holds a tensor that `average` tracks already."""
+        log = average.optimizer_log
+        return any(log.key_of(optimizer) is not None for optimizer in self._optimizers)
+
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if self._dummy or step_internals.is_nested_step(optimizer):
+        """Update the averages if this step was the last, or arrange for a later update."""
+        if self._in_dummy_step or step_internals.is_nested_step(optimizer):
             return
         if step_internals.in_backward():
-            # Layers step from the last to the first, in whatever order they were listed.
-            self._due = True
+            # In a backward pass the layers step from the last to the first, in whatever order their
+            # optimizers were given. So the update waits for the end of the pass.
+            self._update_is_due = True
             step_internals.after_backward(self._update_if_due)
-        elif optimizer is self._listed[-1]:
-            # A fused optimizer's step and hooks run even when GradScaler skips the step.
-            self._due = not getattr(optimizer, "found_inf", None)
-            if not self._in_container:
+        elif optimizer is self._optimizers[-1]:
+            # A fused optimizer's step and hooks run even when `GradScaler` skips the step. The
+            # optimizer then has a nonzero `found_inf`.
+            found_inf = getattr(optimizer, "found_inf", None)
+            self._update_is_due = not found_inf
+            if not self._in_container_step:
                 self._update_if_due()
 
-    def _enter_container(self, *_: object) -> None:
-        self._in_container = True
+    def _before_container_step(self, *_: object) -> None:
+        """Hold the update back until the container's step has ended."""
+        self._in_container_step = True
         for average in self._averages:
             average.release_weights()
 
-    def _leave_container(self, *_: object) -> None:
-        """A container's own `step` may write the weights after those of its members."""
-        self._in_container = False
+    def _after_container_step(self, *_: object) -> None:
+        """Make the update that was held back.
+
+        A container's `step` may itself write the weights, after the steps of its members.
+        """
+        self._in_container_step = False
         self._update_if_due()
 
     def _update_if_due(self) -> None:
-        if self._due and not self._attachment.has_ended:
-            self._due = False
-            for average in self._averages:
-                average.advance(None, None, self._overlap)
-            if self._after_update:
-                self._after_update()
+        """Step each average, if an optimizer has called for that and they are still attached."""
+        if not self._update_is_due or self._attachment.has_ended:
+            return
+        self._update_is_due = False
+        for average in self._averages:
+            average.advance(step=None, decay=None, overlap=self._overlap)
+        if self._after_update:
+            self._after_update()
 
 
-def _hook(
-    optimizer: Any, before: Callable[..., None], after: Callable[..., None]
+def _last_item(given: Sequence[object]) -> object:
+    """Return the last optimizer or container in nested lists, without any proxies around it."""
+    last: object = given
+    while isinstance(last, list | tuple):
+        last = unwrap_optimizer(last[-1])
+    return last
+
+
+def _register_step_hooks(
+    optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]
 ) -> list[RemovableHandle]:
-    first = optimizer.register_step_pre_hook(torch.compiler.disable(before))
-    # Ahead of the user's hooks, which may write the weights or make the optimizer's state.
-    first.hooks_dict_ref().move_to_end(first.id, last=False)
-    return [first, optimizer.register_step_post_hook(torch.compiler.disable(after))]
+    """Run `before` and `after` around each step of `optimizer`, untraced by `torch.compile`."""
+    pre_hook = optimizer.register_step_pre_hook(torch.compiler.disable(before))
+    # Put `before` ahead of the user's hooks, which may write the weights or make optimizer state.
+    all_pre_hooks = pre_hook.hooks_dict_ref()
+    assert all_pre_hooks is not None  # the optimizer keeps the dict alive
+    all_pre_hooks.move_to_end(pre_hook.id, last=False)
+    post_hook = optimizer.register_step_post_hook(torch.compiler.disable(after))
+    return [pre_hook, post_hook]
+
+
+def _require_usable_optimizers(optimizers: Sequence[Optimizer]) -> None:
+    """Raise if there is no optimizer, one is listed twice, or the last has no step hooks."""
+    if not optimizers:
+        raise ValueError("attach() needs an optimizer, as in ema.attach(optimizer).")
+    distinct_ids = {id(optimizer) for optimizer in optimizers}
+    if len(distinct_ids) < len(optimizers):
+        raise ValueError("attach() was given the same optimizer twice. List each one once.")
+    if not step_internals.takes_step_hooks(optimizers[-1]):
+        raise ValueError(
+            f"{type(optimizers[-1]).__name__} never ran Optimizer.__init__, so it has no step "
+            "hooks. Attach the optimizer that it wraps, or call update() after each step."
+        )
 
 
 def _require_averaged_parameter(average: Average, optimizers: Sequence[Optimizer]) -> None:
-    """Refuse optimizers that give no sign of when the model has its new weights."""
-    has_nothing_to_average = not average.tensors  # as a frozen stage of a pipeline
+    """Raise if no optimizer holds an averaged parameter.
+
+    The steps of such optimizers give no sign of when the model has its new weights.
+    """
+    has_nothing_to_average = not average.tensors  # as in a frozen stage of a pipeline
     if has_nothing_to_average or holding_averaged(average, optimizers):
         return
     raise ValueError(
@@ -139,17 +218,17 @@ def _require_averaged_parameter(average: Average, optimizers: Sequence[Optimizer
     )
 
 
-def _detach_replaced_averages(optimizers: Sequence[Optimizer]) -> None:
-    """Detach each older average of these optimizers whose target a newer one has taken over.
+def _detach_averages_that_lost_their_teacher(optimizers: Sequence[Optimizer]) -> None:
+    """Detach each average of these optimizers whose teacher a newer average has taken over.
 
-    Its updates are refused, so it would stop the optimizers. That is what a notebook's cell leaves
-    behind when it is run again.
+    The updates of the older average are refused, so it would stop the optimizers. A notebook's cell
+    leaves such an average behind when the cell is run again.
     """
     for average in list(all_averages):
         attachment = average.attachment
         if attachment is None or attachment.is_by_trainer or not average.has_lost_its_teacher:
             continue
-        if any(map(attachment.lists, optimizers)):
+        if any(attachment.includes(optimizer) for optimizer in optimizers):
             attachment.end()
             warn(
                 "An older average on this optimizer has lost its target to a newer one, so it is "

@@ -1,1 +1,1 @@
-"""The averaged tensors, and how each stays with its live tensor when the model changes."""
+"""The averaged tensors, and how each stays paired with its live tensor when the model changes."""

@@ -1,4 +1,4 @@
-"""A copy from the model into the shadow that can be made again with no new scan of the model."""
+"""`RepeatedCopy`: a copy from the model into the shadow that can run again with no new scan."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,18 @@ from .shadow import Shadow
 
 
 class RepeatedCopy:
-    """Copies the live tensors of `entries` into the shadow, for as long as neither has changed."""
+    """A planned copy of the live tensors of `entries` into their shadow tensors.
+
+    Tensors that follow the model are copied before every optimizer step. The plan spares each of
+    those steps a scan. It holds for as long as the model and the shadow keep their tensors.
+    """
 
     def __init__(self, shadow: Shadow, scan: Scan, entries: Sequence[Entry]) -> None:
-        self._shadow, self._shadow_tensors = shadow, shadow.tensors
+        self._shadow = shadow
+        # The shadow replaces this dict whenever it gains, loses or moves a tensor.
+        self._planned_tensors = shadow.tensors
         self._watch = shadow.watch(scan, entries)
+        # The position of each entry's shard in the list that the watch returns.
         self._positions = [self._watch.index[entry.name] for entry in entries]
         self._destinations = [dtensor.local(shadow.tensors[entry.name]) for entry in entries]
         self._crosses_devices = any(
@@ -24,10 +31,12 @@ class RepeatedCopy:
 
     @torch.no_grad()
     def try_to_run(self) -> bool:
-        """Make the copy. Return False, with nothing copied, if the model needs a new scan."""
-        shards = self._watch.shards()
-        if shards is None or self._shadow.tensors is not self._shadow_tensors:
+        """Make the copy. Return False, with nothing copied, if the plan no longer holds."""
+        live_shards = self._watch.shards()
+        if live_shards is None:  # the model needs a new scan
             return False
-        sources = [shards[position] for position in self._positions]
+        if self._shadow.tensors is not self._planned_tensors:
+            return False
+        sources = [live_shards[position] for position in self._positions]
         overwriting.copy_planned(self._destinations, sources, self._crosses_devices)
         return True

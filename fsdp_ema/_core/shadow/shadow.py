@@ -1,6 +1,7 @@
-"""The shadow: the averaged tensors of one rank, and the memory in which they are stored."""
+"""`Shadow`: the averaged tensors of one rank, and the memory in which they are stored."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,46 @@ from .matching import Matching, finish_pruning, match_records, pruning_masks
 from .record import ShadowRecord
 
 
+class _MemoryKind(NamedTuple):
+    """The kind of memory in which a shadow tensor belongs."""
+
+    device: torch.device
+    must_be_pinned: bool
+
+
+class _CopyRequest(NamedTuple):
+    """A request for a copy of `source` in `dtype`, to serve as the shadow tensor of `entry`."""
+
+    entry: Entry
+    source: Tensor
+    dtype: torch.dtype
+
+
 class Shadow:
-    """One tensor for each tracked tensor of a model, with its mesh, placements and shape."""
+    """The averages of one rank: one *shadow tensor* for each tracked tensor of a model.
+
+    A shadow tensor has the shape, mesh and placements of its live tensor. It has memory of its own,
+    unless it is *stored in the teacher*: then it is an alias of the teacher's tensor.
+
+    `Tracker` decides when the shadow is scanned, copied and updated.
+
+    Attributes:
+        parts: The bare model, or this rank's pipeline parts.
+        is_pipeline: Whether the model was given as a list of parts. Other ranks may then have
+            tensors that this rank lacks.
+        selection: The filters that pick the tensors to track.
+        device: The device that the user chose for the shadow. None is that of each live tensor.
+        dtype: The dtype that the user chose for the shadow, or None. See `dtype_for`.
+        records: One record for each tracked tensor. Each scan makes a new list.
+        record_by_name: The same records, under each of their names.
+        tensors: The shadow tensor of each tracked name. A tied tensor is there under all its names.
+            The dict is replaced only when a name or a shadow tensor changes, so a plan can tell by
+            the identity of the dict whether the plan still holds.
+        lost: The averages whose live tensor has left the model or has another shape, each with a
+            sentence that says what happened. They are not among `records`.
+        accelerators: The device types of the tracked live tensors, other than "cpu".
+        update_plan: The plan of the update, or None if the next update has to make one.
+    """
 
     def __init__(
         self,
@@ -36,29 +75,31 @@ class Shadow:
         self.device = device
         self.dtype = dtype
         self.records: list[ShadowRecord] = []
-        self.by_name: dict[str, ShadowRecord] = {}
-        self.tensors: dict[str, Tensor] = {}  # their averages, a tied one under each of its names
-        # Averages whose tensor has left the model or has another shape, with what happened.
+        self.record_by_name: dict[str, ShadowRecord] = {}
+        self.tensors: dict[str, Tensor] = {}
         self.lost: dict[ShadowRecord, str] = {}
-        self.accelerators: set[str] = set()  # the kinds of device that the weights are on
+        self.accelerators: set[str] = set()
         self.update_plan: UpdatePlan | None = None
-        # The tensors that the teacher stores as of the last scan, by their names in the model.
+        # The teacher's tensors that store an average as of the last scan, by the model's names.
         self._stored_in_teacher: dict[str, Tensor] = {}
         # The teacher's tensors that get a copy of an average, which a fused update can write too.
         self._teacher_copies: dict[str, Tensor] = {}
         self._fused = fused
 
-    def tracked(self, scan: Scan) -> list[Entry]:
+    def tracked_entries(self, scan: Scan) -> list[Entry]:
         return [entry for entry in scan.entries if entry.name in self.tensors]
+
+    def _untracked_entries(self, scan: Scan) -> list[Entry]:
+        return [entry for entry in scan.entries if entry.name not in self.tensors]
 
     def is_stored_in_teacher(self, entry: Entry) -> bool:
         return entry.name in self._stored_in_teacher
 
     def wants(self, entry: Entry) -> bool:
-        """Whether `entry` is tracked, or will be from the next update on."""
+        """Return whether `entry` is tracked, or will be from the next update on."""
         return entry.name in self.tensors or self.selection.picks(entry)
 
-    # Following the model
+    # Following a model that changes
 
     def scan(self) -> Scan:
         """Wait for any update that is under way, and then reshard and scan the model."""
@@ -66,7 +107,11 @@ class Shadow:
         return Scan(self.parts)
 
     def match(self, scan: Scan, allow_lost: bool) -> Matching:
-        """Find the tensor of each average in `scan`. It changes nothing."""
+        """Find the live tensor of each average in `scan`, and change nothing.
+
+        An average that was lost is looked for again. Unless `allow_lost`, an average that cannot
+        be found is refused. See [Note: matching averages to tensors].
+        """
         matching = match_records(scan, [*self.records, *self.lost])
         if matching.lost and not allow_lost:
             raise EMAError(
@@ -76,59 +121,74 @@ class Shadow:
             )
         return matching
 
-    def follow(
+    def apply_matching(
         self, scan: Scan, matching: Matching, stored_in_teacher: Mapping[Entry, Tensor]
     ) -> None:
-        """Give each average the names and the device that its live tensor has now.
+        """Give each average the names and the device that its live tensor now calls for.
 
-        `stored_in_teacher` has the teacher's tensors that are to serve as shadow tensors.
+        Args:
+            scan: The scan that was given to `match`.
+            matching: What `match` returned.
+            stored_in_teacher: The teacher's tensors that are to serve as shadow tensors.
         """
         self._stored_in_teacher = {
-            entry.name: in_teacher for entry, in_teacher in stored_in_teacher.items()
+            entry.name: teacher_tensor for entry, teacher_tensor in stored_in_teacher.items()
         }
-        shadow_tensors = self._moved_where_needed(matching.found)
-        for entry, earlier in matching.found.items():
-            finish_pruning(entry, earlier, shadow_tensors[entry])
-        if resized := matching.resized_buffers:
+        shadow_tensors = self._shadow_tensors_for(matching.found)
+        for entry, earlier_record in matching.found.items():
+            finish_pruning(entry, earlier_record, shadow_tensors[entry])
+
+        resized = matching.resized_buffers
+        if resized:
             warn(
                 f"The buffer {listing(entry.name for entry in resized)} has changed its shape, so "
                 "its average starts again as a copy."
             )
             shadow_tensors.update(zip(resized, self.new_tensors(resized), strict=True))
-        self.lost = matching.lost
-        tracked = [entry for entry in scan.entries if entry in shadow_tensors]
-        self._set([ShadowRecord.of(entry, shadow_tensors[entry]) for entry in tracked])
 
-    def _moved_where_needed(self, found: dict[Entry, ShadowRecord]) -> dict[Entry, Tensor]:
-        """The average of each entry, copied if it is on the wrong device or is needed twice."""
+        self.lost = matching.lost
+        records = []
+        for entry in scan.entries:
+            if entry in shadow_tensors:
+                records.append(ShadowRecord.from_entry(entry, shadow_tensors[entry]))
+        self._set_records(records)
+
+    def _shadow_tensors_for(self, found: dict[Entry, ShadowRecord]) -> dict[Entry, Tensor]:
+        """Return the tensor that holds the average of each entry from now on.
+
+        Most often that is the shadow tensor of the entry's record. It is copied if it is in the
+        wrong kind of memory, or if an earlier entry has the same record. Two entries have the same
+        record if `load_state_dict(assign=True)` or `to_empty()` has cut their tie.
+        """
         shadow_tensors: dict[Entry, Tensor] = {}
-        to_copy: dict[Entry, Tensor] = {}
+        to_copy: list[_CopyRequest] = []
         taken: set[ShadowRecord] = set()
         for entry, record in found.items():
-            in_teacher = self._stored_in_teacher.get(entry.name)
-            if in_teacher is not None:
-                # If the teacher's tensor was replaced, as by a load, the new one is the average.
-                has_moved = not aliasing.is_same(record.shadow_tensor, in_teacher)
-                shadow_tensors[entry] = _alias(in_teacher) if has_moved else record.shadow_tensor
-            # Two entries have one average if assign=True or to_empty() has cut their tie.
-            elif record not in taken and self._is_on_its_device(record.shadow_tensor, entry):
-                shadow_tensors[entry] = record.shadow_tensor
+            shadow_tensor = record.shadow_tensor
+            teacher_tensor = self._stored_in_teacher.get(entry.name)
+            if teacher_tensor is not None:
+                # If the teacher's tensor was replaced, as by a load, the new tensor is the average.
+                if not aliasing.is_same(shadow_tensor, teacher_tensor):
+                    shadow_tensor = _alias(teacher_tensor)
+                shadow_tensors[entry] = shadow_tensor
+            elif record not in taken and self._is_in_right_memory(shadow_tensor, entry):
+                shadow_tensors[entry] = shadow_tensor
             else:
-                to_copy[entry] = record.shadow_tensor
+                to_copy.append(_CopyRequest(entry, shadow_tensor, shadow_tensor.dtype))
             taken.add(record)
-        copies = self._copies([(entry, each, each.dtype) for entry, each in to_copy.items()])
-        shadow_tensors.update(zip(to_copy, copies, strict=True))
+        shadow_tensors.update(self._make_copies(to_copy))
         return shadow_tensors
 
-    def _set(self, records: list[ShadowRecord]) -> None:
-        shadow_tensors = {name: record.shadow_tensor for record in records for name in record.names}
-        is_unchanged = shadow_tensors.keys() == self.tensors.keys() and all(
-            self.tensors[name] is shadow_tensor for name, shadow_tensor in shadow_tensors.items()
-        )
+    def _set_records(self, records: list[ShadowRecord]) -> None:
+        """Replace the records. Keep `tensors` and the plan if no name or shadow tensor changes."""
+        record_by_name = {name: record for record in records for name in record.names}
+        shadow_tensors = {name: record.shadow_tensor for name, record in record_by_name.items()}
+        is_unchanged = _has_same_tensors(self.tensors, shadow_tensors)
         self.records = records
-        self.by_name = {name: record for record in records for name in record.names}
-        if not is_unchanged:  # those who keep plans tell by the identity of `tensors`
-            self.tensors, self.update_plan = shadow_tensors, None
+        self.record_by_name = record_by_name
+        if not is_unchanged:
+            self.tensors = shadow_tensors
+            self.update_plan = None
 
     def drop_lost(self) -> list[str]:
         """Give up the averages that did not fit the model at the last scan. Return their names."""
@@ -137,98 +197,118 @@ class Shadow:
         return names
 
     def drop(self, names: Collection[str]) -> None:
-        self._set([record for record in self.records if record.names[0] not in names])
+        """Stop tracking each tensor whose first name is among `names`."""
+        self._set_records([record for record in self.records if record.names[0] not in names])
 
     def move_out_of_teacher(self) -> None:
-        """Move the averages that the teacher stores into memory of their own."""
+        """Move the averages that are stored in the teacher into memory of their own."""
         for record in self.records:
             if record.names[0] in self._stored_in_teacher:
                 record.shadow_tensor = dtensor.clone(record.shadow_tensor)
         self._stored_in_teacher = {}
-        self._set(self.records)
+        self._set_records(self.records)
 
-    # Making averages
+    # Making shadow tensors
 
     def would_make(self, tensor: Tensor, entry: Entry) -> bool:
-        """Whether `tensor` has the dtype and the place that the average of `entry` would have."""
-        return tensor.dtype == self.dtype_for(entry) and self._is_on_its_device(tensor, entry)
-
-    def _device_for(self, entry: Entry) -> tuple[torch.device, bool]:
-        """Where the average of `entry` lives, and whether that is pinned memory."""
-        live = dtensor.local(entry.tensor)
-        device = self.device or live.device
-        is_offloaded = device.type == "cpu" and not live.is_cpu
-        return device, is_offloaded and live.numel() > 0
+        """Return whether `tensor` has the dtype and the memory of a new average of `entry`."""
+        return tensor.dtype == self.dtype_for(entry) and self._is_in_right_memory(tensor, entry)
 
     def dtype_for(self, entry: Entry) -> torch.dtype:
-        own = entry.tensor.dtype
-        if own.is_complex:
-            return torch.promote_types(own, torch.complex64)
-        if self.dtype:
+        """Return the dtype of a new average of `entry`.
+
+        That is the user's `dtype`, or else float32 or the live dtype, whichever is wider. A complex
+        tensor ignores the user's `dtype`, and gets at least complex64.
+        """
+        live_dtype = entry.tensor.dtype
+        if live_dtype.is_complex:
+            return torch.promote_types(live_dtype, torch.complex64)
+        if self.dtype is not None:
             return self.dtype
-        return own if own.itemsize > 4 else torch.float32
+        return live_dtype if live_dtype.itemsize > 4 else torch.float32
 
-    def _is_on_its_device(self, shadow_tensor: Tensor, entry: Entry) -> bool:
-        device, must_pin = self._device_for(entry)
-        shard = dtensor.local(shadow_tensor)
-        return shard.device == device and (not must_pin or shard.is_pinned())
+    def _memory_kind_for(self, entry: Entry) -> _MemoryKind:
+        """Return where the average of `entry` belongs. A shard offloaded to the host is pinned."""
+        live_shard = dtensor.local(entry.tensor)
+        device = live_shard.device if self.device is None else self.device
+        is_offloaded_to_host = device.type == "cpu" and not live_shard.is_cpu
+        return _MemoryKind(device, must_be_pinned=is_offloaded_to_host and live_shard.numel() > 0)
 
-    def _copies(self, sources: Sequence[tuple[Entry, Tensor, torch.dtype]]) -> list[Tensor]:
-        """A copy of each tensor in the dtype beside it, where the average of its entry belongs."""
+    def _is_in_right_memory(self, tensor: Tensor, entry: Entry) -> bool:
+        """Return whether `tensor` is where the average of `entry` belongs."""
+        wanted = self._memory_kind_for(entry)
+        shard = dtensor.local(tensor)
+        if shard.device != wanted.device:
+            return False
+        return not wanted.must_be_pinned or shard.is_pinned()
+
+    def _make_copies(self, requests: Sequence[_CopyRequest]) -> dict[Entry, Tensor]:
+        """Return the requested copies, each in the memory where its entry's average belongs."""
         copies: dict[Entry, Tensor] = {}
         to_pin: dict[Entry, tuple[Tensor, torch.dtype]] = {}
-        for entry, tensor, dtype in sources:
-            device, must_pin = self._device_for(entry)
-            if must_pin:
-                to_pin[entry] = tensor, dtype
+        for entry, source, dtype in requests:
+            memory = self._memory_kind_for(entry)
+            if memory.must_be_pinned:
+                to_pin[entry] = (source, dtype)
             else:
-                copies[entry] = dtensor.clone(tensor, dtype, device)
-        copies.update(zip(to_pin, pinned_memory.pinned_copies(list(to_pin.values())), strict=True))
-        return [copies[entry] for entry, _, _ in sources]
+                copies[entry] = dtensor.clone(source, dtype, memory.device)
+        # The pinned copies are made in one call, which packs them into shared blocks of memory.
+        pinned_copies = pinned_memory.pinned_copies(list(to_pin.values()))
+        copies.update(zip(to_pin, pinned_copies, strict=True))
+        return copies
 
     def new_tensors(self, entries: Sequence[Entry]) -> list[Tensor]:
-        """Copies of the live tensors, stored as their averages would be. It changes nothing, so
-        a tensor of the teacher comes with the values that it has."""
+        """Return a new shadow tensor for each entry, and change nothing.
+
+        A tensor with memory of its own is a copy of the live tensor. A tensor that is stored in the
+        teacher keeps the teacher's values, since writing it would change the teacher.
+        """
         for entry in entries:
-            require_values(entry)
-            if dtensor.is_quantized(entry.tensor):
-                raise EMAError(
-                    f"{entry.name} is a {type(dtensor.local(entry.tensor)).__name__}, which keeps "
-                    "its values in a form that cannot be averaged or swapped. Leave it out with "
-                    "exclude=, or train it unquantized."
-                )
-        needing_memory = [entry for entry in entries if entry.name not in self._stored_in_teacher]
-        copies = iter(self._copies([(e, e.tensor, self.dtype_for(e)) for e in needing_memory]))
-        return [
-            _alias(self._stored_in_teacher[e.name])
-            if e.name in self._stored_in_teacher
-            else next(copies)
-            for e in entries
-        ]
+            _require_averageable(entry)
+
+        requests = []
+        for entry in entries:
+            if entry.name not in self._stored_in_teacher:
+                requests.append(_CopyRequest(entry, entry.tensor, self.dtype_for(entry)))
+        copies = self._make_copies(requests)
+
+        shadow_tensors = []
+        for entry in entries:
+            if entry.name in self._stored_in_teacher:
+                shadow_tensors.append(_alias(self._stored_in_teacher[entry.name]))
+            else:
+                shadow_tensors.append(copies[entry])
+        return shadow_tensors
 
     def add(self, shadow_tensors: Mapping[Entry, Tensor]) -> None:
-        added = [ShadowRecord.of(entry, tensor) for entry, tensor in shadow_tensors.items()]
-        self._set([*self.records, *added])
+        """Start to track these entries, with the shadow tensors that `new_tensors` made."""
+        added = [ShadowRecord.from_entry(entry, tensor) for entry, tensor in shadow_tensors.items()]
+        self._set_records([*self.records, *added])
 
     def join(self, scan: Scan) -> list[Entry]:
-        """Start to track what the filters pick now, with `new_tensors`. Return those entries."""
-        untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
-        joining = list(filter(self.selection.picks, untracked))
+        """Start to track each further entry that the filters pick now. Return those entries.
+
+        `new_tensors` says which values the new shadow tensors have.
+        """
+        joining = [entry for entry in self._untracked_entries(scan) if self.selection.picks(entry)]
         self.add(dict(zip(joining, self.new_tensors(joining), strict=True)))
-        self.accelerators = {dtensor.local(e.tensor).device.type for e in self.tracked(scan)}
-        self.accelerators.discard("cpu")
+
+        tracked = self.tracked_entries(scan)
+        device_types = {dtensor.local(entry.tensor).device.type for entry in tracked}
+        self.accelerators = device_types - {"cpu"}
         return joining
 
-    # Moving
+    # Copying and updating
 
     def copy_live(self, entries: Iterable[Entry]) -> None:
-        """Copy the live tensor of each tracked entry into its shadow tensor.
+        """Copy the live tensor of each tracked entry among `entries` into its shadow tensor.
 
-        It leaves out a tensor that is gone or unsharded, as in the middle of a backward pass.
+        A live tensor that is gone or unsharded, as in the middle of a backward pass, is left out.
         """
         copies = []
         for entry in entries:
-            shadow_tensor, live = self.tensors.get(entry.name), entry.present
+            shadow_tensor = self.tensors.get(entry.name)
+            live = entry.present
             if shadow_tensor is None or live is None:
                 continue
             if sharded_alike(shadow_tensor, live):
@@ -236,20 +316,23 @@ class Shadow:
         overwriting.overwrite_all(copies)
 
     def watch(self, scan: Scan, entries: Sequence[Entry]) -> Watch:
-        """Return a watch over `entries` that also notices any tensor that is due to join."""
-        untracked = [entry for entry in scan.entries if entry.name not in self.tensors]
-        frozen = list(filter(self.selection.allows, untracked))
-        is_pruned = any(record.masks for record in self.records)
-        masks = pruning_masks(scan) if is_pruned else []
-        return Watch(scan, [*entries, *masks], frozen)
+        """Return a watch over `entries` that also notices when a frozen tensor is due to join.
+
+        If a tracked tensor is pruned, the watch covers the model's pruning masks too.
+        """
+        frozen = [entry for entry in self._untracked_entries(scan) if self.selection.allows(entry)]
+        watched = list(entries)
+        if any(record.masks for record in self.records):
+            watched += pruning_masks(scan)
+        return Watch(scan, watched, frozen)
 
     def planned_live_shards(self) -> list[Tensor] | None:
-        """Return the shards to give to `update`, or None if that needs a new plan."""
+        """Return the live shards to give to `update`, or None if `plan_update` has to run first."""
         return self.update_plan.live_shards() if self.update_plan else None
 
     def plan_update(self, scan: Scan) -> list[Tensor]:
-        """Make a new plan. Return the shards to give to `update`."""
-        tracked = self.tracked(scan)
+        """Make a new `update_plan`. Return the live shards to give to `update`."""
+        tracked = self.tracked_entries(scan)
         watch = self.watch(scan, tracked)
         plan = UpdatePlan(tracked, self.tensors, self._teacher_copies, watch, self._fused)
         self.update_plan = plan
@@ -258,39 +341,65 @@ class Shadow:
         return live_shards
 
     def update(self, live_shards: list[Tensor], update: Update) -> Collection[str]:
-        """Do `shadow.lerp_(live, 1 - decay)`. Return the names that it wrote in the teacher too.
+        """Do `shadow.lerp_(live, 1 - decay)` for every tracked tensor.
 
-        After an update with `overlap`, the caller has to call `release_weights`.
+        After an update with `overlap`, the caller has to call `release_weights` before anything
+        writes the live weights.
+
+        Returns:
+            The names whose new averages a fused kernel has also written into the teacher.
         """
         assert self.update_plan
         if update.decay == 1:
             return ()
         weight = 1 - update.decay
-        move = Move(weight, dither.dither_gain(weight, update.number), str(update.step))
+        gain = dither.dither_gain(weight, update.number)
+        move = Move(weight, gain, seed=str(update.step))
         self.update_plan.run(live_shards, move, update.overlap)
         return self.update_plan.copied_to_teacher
 
     def set_teacher_copies(self, teacher_copies: dict[str, Tensor]) -> None:
+        """Name the teacher's tensors that a fused update may write along with the averages."""
         if self._fused:
             self.finish()
-            self._teacher_copies, self.update_plan = teacher_copies, None
+            self._teacher_copies = teacher_copies
+            self.update_plan = None
 
     def release_weights(self) -> None:
-        """After this, whatever writes the weights does so only once the update has read them."""
+        """Make later writes to the live weights wait until an offloaded update has read them."""
         if self.update_plan:
             for streams in self.update_plan.streams_by_device.values():
                 streams.release_weights()
 
     def finish(self) -> None:
-        """After this, the shadow may be read or written from anywhere."""
+        """Wait for an offloaded update, so that any code may read or write the shadow tensors."""
         if self.update_plan:
             for streams in self.update_plan.streams_by_device.values():
                 streams.finish()
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    """A tensor over the same memory, which stays there when FSDP2 unshards the parameter.
+def _require_averageable(entry: Entry) -> None:
+    """Raise if the tensor of `entry` has no values, or is quantized."""
+    require_values(entry)
+    if dtensor.is_quantized(entry.tensor):
+        raise EMAError(
+            f"{entry.name} is a {type(dtensor.local(entry.tensor)).__name__}, which keeps "
+            "its values in a form that cannot be averaged or swapped. Leave it out with "
+            "exclude=, or train it unquantized."
+        )
 
-    It has a version counter of its own, so that our writes do not look like loads of the teacher.
+
+def _has_same_tensors(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
+    """Return whether two dicts have the same names, with the same tensor objects under them."""
+    if first.keys() != second.keys():
+        return False
+    return all(first[name] is tensor for name, tensor in second.items())
+
+
+def _alias(teacher_tensor: Tensor) -> Tensor:
+    """Return a tensor over the memory of a teacher's parameter, to serve as a shadow tensor.
+
+    The alias stays on that memory when FSDP2 unshards the parameter. It also has a version counter
+    of its own, so that our writes do not look like loads into the teacher.
     """
-    return dtensor.wrap(dtensor.local(tensor).data, tensor)
+    return dtensor.wrap(dtensor.local(teacher_tensor).data, teacher_tensor)
