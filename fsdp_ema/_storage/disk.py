@@ -17,8 +17,10 @@ from .interface import Listing, Storage
 
 
 class Disk(Storage[Path]):
+    """The storage behind a `Path`: a local or network file system."""
+
     renames = True
-    has_stale_listings = True  # NFS clients cache them
+    has_stale_listings = True  # NFS clients cache listings
     is_remote = False
     read_span_bytes = 1 << 20
 
@@ -26,12 +28,14 @@ class Disk(Storage[Path]):
         return file
 
     def children(self, folder: Path) -> Listing:
-        found: Listing = {}
+        """List `folder`, leaving out any file that is deleted during the listing."""
+        listing: Listing = {}
         with suppress(FileNotFoundError, NotADirectoryError):
             for entry in list(os.scandir(folder)):
-                with suppress(FileNotFoundError):  # pruned by a save in the background
-                    found[entry.name] = None if entry.is_dir() else entry.stat().st_size
-        return found
+                # A save in the background may have pruned the entry since the scan.
+                with suppress(FileNotFoundError):
+                    listing[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return listing
 
     def is_file(self, path: Path) -> bool:
         return path.is_file()
@@ -49,11 +53,11 @@ class Disk(Storage[Path]):
         return file.read_bytes()
 
     def read_each(self, files: Sequence[Path]) -> list[bytes | None]:
-        found: list[bytes | None] = [None] * len(files)
+        contents: list[bytes | None] = [None] * len(files)
         for index, file in enumerate(files):
             with suppress(OSError):
-                found[index] = self.read(file)
-        return found
+                contents[index] = self.read(file)
+        return contents
 
     def read_into(self, buffer: memoryview, file: Path, start: int) -> int:
         with file.open("rb") as stream:
@@ -61,16 +65,20 @@ class Disk(Storage[Path]):
             return stream.readinto(buffer)
 
     def prepare_to_write(self, folder: Path) -> None:
-        """`mkdir -p`, flushed: a checkpoint is only as safe as the folders above it."""
-        missing = [each for each in (folder, *folder.parents) if not each.exists()]
+        """Make `folder` and its missing parents, and flush the name of each new folder.
+
+        A checkpoint is durable only if all the folders above it are durable too.
+        """
+        new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
         if folder.is_file():
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder))
         folder.mkdir(parents=True, exist_ok=True)
-        for each in missing:
-            flush(each.parent)
+        for new_folder in new_folders:
+            flush(new_folder.parent)
 
     @contextmanager
     def create(self, file: Path, size: int) -> Iterator[IO[bytes]]:
+        """Open `file` for writing, and flush its data to the disk when the block ends."""
         with file.open("wb") as stream:
             yield stream
             stream.flush()
@@ -88,47 +96,62 @@ class Disk(Storage[Path]):
         shutil.rmtree(folder, ignore_errors=True)
 
     def claim(self, file: Path, name: bytes) -> Callable[[], None] | None:
-        """The operating system lets go of a killed writer's lock."""
+        """Try to lock `file` with `flock`, and write the writer's `name` into the file.
+
+        The operating system releases the lock of a writer that is killed.
+        """
         try:
             descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
         except PermissionError:
             if not file.exists():
                 raise
-            _remove_if_nobody_holds(file)
+            # The lock file belongs to another user. Once it is gone, a later try makes a new one.
+            _remove_unless_locked(file)
             return None
         forks.keep_from_forks(descriptor)
-        with ExitStack() as failing:
-            failing.callback(forks.close, descriptor)
-            if not (_lock(descriptor) and _is_still_named(descriptor, file)):
+        with ExitStack() as cleanup:
+            cleanup.callback(forks.close, descriptor)
+            if not (_try_lock(descriptor) and _is_still_named(descriptor, file)):
                 return None
-            if os.fstat(descriptor).st_size:
+            if os.fstat(descriptor).st_size:  # the file has the name of an earlier writer
                 os.ftruncate(descriptor, 0)
             os.write(descriptor, name)
-            return failing.pop_all().close
+            # The descriptor stays open until the caller releases the lock by closing it.
+            return cleanup.pop_all().close
 
 
-def _lock(descriptor: int) -> bool:
-    """False if another process holds the lock."""
+def _try_lock(descriptor: int) -> bool:
+    """Lock an open file without waiting. Return False if another process holds the lock."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        # File systems without locks have errors of every kind. There the last writer to come wins.
-        return error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
+        # File systems without locks raise errors of every kind, and those errors count as
+        # success: there, the last writer to arrive wins. See [Note: the writer's lock].
+        is_held_by_another = error.errno in (errno.EWOULDBLOCK, errno.EACCES)
+        return not is_held_by_another
     return True
 
 
-def _remove_if_nobody_holds(file: Path) -> None:
-    """For a lock file that another user's killed job has left."""
-    with suppress(FileNotFoundError), ExitStack() as stack:
+def _remove_unless_locked(file: Path) -> None:
+    """Delete a lock file that another user's killed job has left behind.
+
+    The file stays if a process holds its lock. If we may not even read the file, we cannot test
+    the lock, and delete the file anyway.
+    """
+    with suppress(FileNotFoundError), ExitStack() as open_files:
         with suppress(PermissionError):
-            descriptor = stack.enter_context(file.open("rb")).fileno()
-            if not (_lock(descriptor) and _is_still_named(descriptor, file)):
+            # The file stays open, and so locked by us, until it is deleted.
+            descriptor = open_files.enter_context(file.open("rb")).fileno()
+            if not (_try_lock(descriptor) and _is_still_named(descriptor, file)):
                 return
         file.unlink()
 
 
 def _is_still_named(descriptor: int, file: Path) -> bool:
-    """False if the last holder deleted the file between our opening and our locking it."""
+    """Return whether the path `file` still leads to the file that is open as `descriptor`.
+
+    The last holder of a lock file may delete it after we open it and before we lock it.
+    """
     try:
         return os.path.samestat(os.fstat(descriptor), file.stat())
     except FileNotFoundError:
@@ -145,27 +168,39 @@ def flush(path: Path) -> None:
 
 
 def publish(finished: Path, name: Path) -> None:
-    """Give a finished file, or a folder of flushed files, its name in one atomic step."""
+    """Rename a finished file, or a folder of flushed files, to `name` in one atomic step.
+
+    The contents are flushed before the rename, and the new name is flushed after it.
+    """
     flush(finished)
     os.replace(finished, name)
     flush(name.parent)
 
 
 def discard_folder(folder: Path, hidden_prefix: str) -> None:
-    """Take a folder's name away and then delete it, so that nobody finds or commits half of it."""
-    shutil.rmtree(folder.rename(folder.with_name(hidden_prefix + uuid4().hex)))
+    """Rename `folder` to a new name that starts with `hidden_prefix`, and then delete it.
+
+    The rename comes first, so that nobody finds or commits a half-deleted folder.
+    """
+    hidden = folder.with_name(hidden_prefix + uuid4().hex)
+    folder.rename(hidden)
+    shutil.rmtree(hidden)
 
 
 def make_staging_folder(staging: Path, is_committed_whole: bool) -> None:
-    """Make a folder to write in, and try the rename that will commit it or the files in it.
+    """Make an empty folder to write in, and try the kind of rename that the commit will need.
 
+    The commit renames the folder itself if `is_committed_whole`, and otherwise the files in it.
     A mounted bucket may be unable to rename. That should show now, and not after the whole write.
     """
-    trial, renamed = staging / "trial", staging / "renamed"
-    trial.mkdir(parents=True)
-    (trial / "file").write_bytes(b"")
+    trial_folder = staging / "trial"
+    trial_file = trial_folder / "file"
+    renamed = staging / "renamed"
+    trial_folder.mkdir(parents=True)
+    trial_file.write_bytes(b"")
+    to_rename = trial_folder if is_committed_whole else trial_file
     try:
-        (trial if is_committed_whole else trial / "file").rename(renamed)
+        to_rename.rename(renamed)
     except OSError as error:
         shutil.rmtree(staging, ignore_errors=True)
         raise EMAError(
@@ -174,5 +209,6 @@ def make_staging_folder(staging: Path, is_committed_whole: bool) -> None:
             "not be committed. If it is a mounted bucket, give the bucket's URL instead, such as "
             "s3://bucket/run or gs://bucket/run."
         ) from error
-    shutil.rmtree(renamed if is_committed_whole else trial)
+    # Clear the trial away: first its folder, under whichever name, and then a renamed file.
+    shutil.rmtree(renamed if is_committed_whole else trial_folder)
     renamed.unlink(missing_ok=True)

@@ -1,13 +1,18 @@
-"""What is particular to Google Cloud Storage.
+"""The operations that are particular to Google Cloud Storage.
 
 Some requests go to the JSON API through gcsfs's `call`, which adds the credentials and retries.
-The file methods of gcsfs are not enough: none deletes on a condition, only recent releases
-overwrite on one, and `info` reports an empty bucket as missing if it may not read its settings.
+The file methods of gcsfs are not enough, for three reasons:
+
+- No method deletes on a condition.
+- Only recent releases overwrite on a condition.
+- `info` reports an empty bucket as missing if the account may not read the bucket's settings.
 """
 
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
+
+from fsspec import AbstractFileSystem
 
 from .._base.locations import Url
 from ..errors import EMAError
@@ -23,10 +28,11 @@ class GCS(ObjectStore):
     advice_if_not_installed = "Install the extra fsdp-ema[gcs]."
 
     def children(self, folder: Url) -> Listing:
-        found = super().children(folder)
-        if not found:
+        """List `folder`, and raise if its bucket does not exist."""
+        listing = super().children(folder)
+        if not listing:
             self._require_bucket(folder)  # gcsfs reports a missing bucket as a missing folder
-        return found
+        return listing
 
     def _require_bucket(self, folder: Url) -> None:
         """Raise if the bucket is missing. This needs only the permission to list `folder`."""
@@ -38,6 +44,7 @@ class GCS(ObjectStore):
                 raise OSError(_NO_BUCKET) from None
 
     def prepare_to_write(self, folder: Url) -> None:
+        """Raise if `folder` is in a zonal bucket, where a write could not be committed."""
         if self._is_zonal(folder):
             raise EMAError(
                 f"{folder} is in a zonal bucket, which shows an object before it is whole, so a "
@@ -55,19 +62,25 @@ class GCS(ObjectStore):
                 raise OSError(_NO_BUCKET) from None
             if settings is not None:
                 return settings.get("storageClass") == "RAPID"
-            # The settings need storage.buckets.get, but the layout only storage.objects.list.
+            # Reading the settings needs the permission storage.buckets.get, which this account
+            # lacks. Reading the bucket's storage layout needs only storage.objects.list.
             layout = _get_if_allowed(client, "b/{}/storageLayout", bucket, prefix=prefix)
             return layout is not None and layout.get("locationType") == "zone"
 
     def version(self, file: Url) -> str | None:
+        """Return the object's generation, or None if the object does not exist."""
         with suppress(FileNotFoundError), self.client(file) as (client, path):
             bucket, _, key = path.partition("/")
-            return str(client.call("GET", "b/{}/o/{}", bucket, key, json_out=True)["generation"])
+            resource = client.call("GET", "b/{}/o/{}", bucket, key, json_out=True)
+            return str(resource["generation"])
         return None
 
     def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
+        """Write or delete an object if it still has `version`, as `ObjectStore.replace` says."""
         if version is None:
-            return super().replace(file, version, data)  # gcsfs sends ifGenerationMatch=0
+            # To create an object, gcsfs sends the condition ifGenerationMatch=0 by itself.
+            super().replace(file, version, data)
+            return
         with self.client(file) as (client, path):
             bucket, _, key = path.partition("/")
             if data is None:
@@ -85,11 +98,13 @@ class GCS(ObjectStore):
             )
 
 
-def _get_if_allowed(client: Any, route: str, bucket: str, **query: str) -> dict[str, Any] | None:
-    """Return a resource of the bucket from the JSON API, or None if the answer is 403."""
+def _get_if_allowed(
+    client: AbstractFileSystem, route: str, bucket: str, **query: str
+) -> dict[str, Any] | None:
+    """Return a resource of the bucket from the JSON API, or None if access is denied (403)."""
     try:
         return client.call("GET", route, bucket, json_out=True, **query)
     except OSError as error:
-        if str(error).startswith("Forbidden"):  # gcsfs has no class for a denial
+        if str(error).startswith("Forbidden"):  # gcsfs has no exception class for a denial
             return None
         raise

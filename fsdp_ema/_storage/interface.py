@@ -8,31 +8,35 @@ from typing import IO, ClassVar, Generic, TypeVar
 
 from .._base.locations import Url
 
+# The type of a storage's locations: `Path` on a disk, and `Url` in an object store.
 Where = TypeVar("Where", Path, Url)
-# What is in a folder: the size of each file, and None for each folder.
+# The contents of a folder, by name: the size of each file in bytes, and None for each subfolder.
 Listing = dict[str, int | None]
 
 
 class Storage(ABC, Generic[Where]):
-    """Every failure is an `OSError`, and a file that is not there is a `FileNotFoundError`."""
+    """The file operations of one kind of storage.
 
-    # With renames, finished work is committed by giving it its name. Without them, each file
-    # appears whole, and the last file of a write commits it.
+    An operation that fails raises `OSError`, and a missing file raises `FileNotFoundError`.
+    """
+
+    # Whether the storage can rename. If so, a rename commits finished work. If not, each file
+    # appears whole, and the last file of a write commits that write.
     renames: ClassVar[bool]
-    # Whether a listing may lack a file that is there.
+    # Whether a listing may lack a file that exists.
     has_stale_listings: ClassVar[bool]
-    # Whether reading the same bytes twice is worth avoiding.
+    # Whether reads are so slow that a caller should avoid reading the same bytes twice.
     is_remote: ClassVar[bool]
-    # Neighbouring pieces of a file are read at once, up to this size.
+    # Neighbouring pieces of a file are fetched with a single read, up to this many bytes.
     read_span_bytes: ClassVar[int]
 
     @abstractmethod
     def local_path(self, file: Where) -> Path | None:
-        """The path for a library that opens files by itself, if there is one."""
+        """Return a path for a library that opens files by itself, or None if `file` has none."""
 
     @abstractmethod
     def children(self, folder: Where) -> Listing:
-        """Empty if there is no such folder."""
+        """Return the contents of `folder`, or an empty listing if the folder does not exist."""
 
     @abstractmethod
     def is_file(self, path: Where) -> bool: ...
@@ -51,35 +55,42 @@ class Storage(ABC, Generic[Where]):
 
     @abstractmethod
     def read_each(self, files: Sequence[Where]) -> list[bytes | None]:
-        """Several small files at once, with None for each that could not be read."""
+        """Return the contents of several small files, with None for each unreadable file."""
 
     @abstractmethod
     def read_into(self, buffer: memoryview, file: Where, start: int) -> int:
-        """Fill `buffer` with the bytes from `start` on. Returns how many there were."""
+        """Fill `buffer` with the file's bytes from `start` on, and return how many were read."""
 
     @abstractmethod
     def prepare_to_write(self, folder: Where) -> None:
-        """Make `folder`, or say now why a write into it could not be committed."""
+        """Make `folder`, or raise now if a write into that folder could not be committed."""
 
     @abstractmethod
     def create(self, file: Where, size: int) -> AbstractContextManager[IO[bytes]]:
-        """A stream for about `size` bytes, which are stored for good when the block ends."""
+        """Open a stream for about `size` bytes. The file is durable when the `with` block ends."""
 
     @abstractmethod
     def write(self, file: Where, data: bytes) -> None: ...
 
     @abstractmethod
     def remove(self, folder: Where, names: Sequence[str]) -> None:
-        """Delete these files of `folder`. One that is gone already is no failure."""
+        """Delete the named files of `folder`. A file that is already gone is not an error."""
 
     @abstractmethod
     def remove_tree(self, folder: Where) -> None: ...
 
     @abstractmethod
     def claim(self, file: Where, name: bytes) -> Callable[[], None] | None:
-        """Write a writer's `name` into a lock file. Returns the call that lets go of the lock, or
-        None if a living writer is known to hold it."""
+        """Try to take the lock file `file`, and write the writer's `name` into it.
+
+        Return the function that releases the lock. Return None if the caller has to try again,
+        as when a running writer is known to hold the lock. See [Note: the writer's lock].
+        """
 
     def abort_uploads(self, folder: Where, names: Sequence[str] | None = None) -> None:
-        """Drop unfinished uploads into `folder` that no listing shows. Most kinds have none."""
+        """Drop the unfinished uploads into `folder`, which no listing shows.
+
+        If `names` is given, only the uploads of those files are dropped. Most kinds of storage
+        have no such uploads, so the default does nothing.
+        """
         return None

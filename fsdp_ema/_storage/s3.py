@@ -1,9 +1,8 @@
-"""What is particular to Amazon's S3 and the stores that speak its protocol."""
+"""The operations that are particular to Amazon's S3 and the stores that speak its protocol."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
 
 from .._base.locations import Url
 from .object_store import ObjectStore
@@ -15,27 +14,31 @@ class S3(ObjectStore):
     advice_if_not_installed = "Install the extra fsdp-ema[s3]."
 
     def remove(self, folder: Url, names: Sequence[str]) -> None:
+        """Delete several files in one batch, and then delete each file that is left by itself."""
         if len(names) > 1:
             with suppress(FileNotFoundError), self.client(folder) as (client, path):
                 client.rm([f"{path}/{name}" for name in names])
             # S3 answers "200 OK" to a batch of deletes that it denies, and s3fs drops the reasons.
-            # A single delete raises.
-            names = sorted(self.children(folder).keys() & set(names))
+            # So list what is left: a single delete that is denied does raise.
+            still_present = self.children(folder).keys() & set(names)
+            names = sorted(still_present)
         super().remove(folder, names)
 
     def version(self, file: Url) -> str | None:
+        """Return the object's ETag, or None if the object does not exist."""
         with suppress(FileNotFoundError), self.client(file) as (client, path):
             bucket, _, key = path.partition("/")
             return str(client.call_s3("head_object", Bucket=bucket, Key=key)["ETag"])
         return None
 
     def replace(self, file: Url, version: str | None, data: bytes | None) -> None:
+        """Write or delete an object if it still has `version`, as `ObjectStore.replace` says."""
         if version is None and data is None:
-            return
+            return  # there was no object to delete
         if self._try_conditional_request(file, version, data):
             return
-        # The store lacks this condition, so compare here. Unlike the store's own check, this one
-        # cannot stop a request that is delayed after it.
+        # The store lacks this condition, so compare the versions here. Unlike the store's own
+        # check, this comparison cannot stop a request that is delayed afterwards.
         if self.version(file) != version:
             raise OSError(f"{file} was changed by another writer")
         if data is None:
@@ -44,17 +47,23 @@ class S3(ObjectStore):
             self.write(file, data)
 
     def _try_conditional_request(self, file: Url, version: str | None, data: bytes | None) -> bool:
-        """Put or delete the object if it has `version`. Return False if the store answers 501.
+        """Ask the store to put or delete the object, on the condition that it has `version`.
 
-        The answer is not remembered, because a store may implement one condition and not another.
-        Any other failure raises: a store that has conditions must never get a plain request.
+        Return False if the store answers "501 Not Implemented". That answer is not remembered,
+        because a store may implement one condition and not another. Any other failure raises: a
+        store that has conditions must never get a request without a condition.
         """
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
-        call, body = ("delete_object", {}) if data is None else ("put_object", {"Body": data})
+        if data is None:
+            operation = "delete_object"
+            body = {}
+        else:
+            operation = "put_object"
+            body = {"Body": data}
         with self.client(file) as (client, path):
             bucket, _, key = path.partition("/")
             try:
-                client.call_s3(call, Bucket=bucket, Key=key, **condition, **body)
+                client.call_s3(operation, Bucket=bucket, Key=key, **condition, **body)
             except OSError as error:
                 if _http_status(error) == HTTPStatus.NOT_IMPLEMENTED:
                     return False
@@ -62,23 +71,32 @@ class S3(ObjectStore):
         return True
 
     def abort_uploads(self, folder: Url, names: Sequence[str] | None = None) -> None:
-        """S3 keeps the parts of an unfinished upload, unlisted, and bills for them."""
-        # Without the permission for this, a lifecycle rule of the bucket has to do it.
+        """Abort the unfinished multipart uploads into `folder`, or only those of `names`.
+
+        S3 keeps the parts of an unfinished upload, unlisted, and bills for them.
+        """
+        # If the account may not list or abort uploads, a lifecycle rule of the bucket has to do so.
         with suppress(OSError), self.client(folder) as (client, path):
             bucket, _, prefix = f"{path}/".partition("/")
-            page: dict[str, Any] = {"IsTruncated": True}
-            after: dict[str, str] = {}
-            while page.get("IsTruncated"):  # S3 lists 1,000 at a time
+            last_seen: dict[str, str] = {}  # the next page starts after this upload
+            has_more_pages = True
+            while has_more_pages:  # S3 lists 1,000 uploads at a time
                 page = client.call_s3(
-                    "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **after
+                    "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **last_seen
                 )
                 for upload in page.get("Uploads", ()):
-                    after = {"KeyMarker": upload["Key"], "UploadIdMarker": upload["UploadId"]}
-                    if names is None or upload["Key"][len(prefix) :] in names:
-                        client.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+                    key = upload["Key"]
+                    upload_id = upload["UploadId"]
+                    last_seen = {"KeyMarker": key, "UploadIdMarker": upload_id}
+                    if names is None or key[len(prefix) :] in names:
+                        client.abort_mpu(bucket, key, upload_id)
+                has_more_pages = page.get("IsTruncated")
 
 
 def _http_status(error: OSError) -> int | None:
     """Return the status of the response behind an error of s3fs, or None if there was none."""
-    response = getattr(error.__cause__, "response", None) or {}  # the cause is botocore's error
+    botocore_error = error.__cause__
+    response = getattr(botocore_error, "response", None)
+    if not response:
+        return None
     return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

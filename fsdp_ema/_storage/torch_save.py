@@ -1,4 +1,4 @@
-"""`torch.save`, such that Ctrl-C stays a `KeyboardInterrupt`."""
+"""A wrapper of `torch.save` in which Ctrl-C stays a `KeyboardInterrupt`."""
 
 import sys
 from typing import IO
@@ -12,11 +12,12 @@ def torch_save(value: object, stream: IO[bytes]) -> None:
     After any exception torch still tries to finish its archive, which fails with a `RuntimeError`.
     That error would hide the interrupt, and a caller that survives failed saves would run on.
     """
-    already_handled = sys.exc_info()[1]  # a caller may save because of an interrupt
+    # The caller may be saving because of an earlier interrupt, which must not be raised again.
+    earlier_error = sys.exc_info()[1]
     try:
         torch.save(value, stream)
     except RuntimeError as error:
         hidden = error.__context__
-        if isinstance(hidden, KeyboardInterrupt | SystemExit) and hidden is not already_handled:
+        if isinstance(hidden, KeyboardInterrupt | SystemExit) and hidden is not earlier_error:
             raise hidden from None
         raise
