@@ -1,6 +1,11 @@
 """An unpickler that carries out only what pickling an allowed value can write.
 
 See [Note: one rule for each name]. The subclasses say which names are allowed.
+
+A pickle is a list of instructions for a stack machine. Each instruction that calls or changes an
+object has a `load_*` method here. That method takes the operands off the stack, and passes them to
+a method that checks the rule first: `call`, `new`, `with_state`, `append_items`, `set_items` or
+`add_items`.
 """
 
 import io
@@ -26,38 +31,46 @@ _PLAIN_INSTRUCTIONS = (
     *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
     *("EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET"),
 )
-# Each of these has a method below. The rest are for protocols 0 and 1, or for outside buffers.
+# Each of these instructions has a `load_*` method below. An instruction that is in neither list is
+# refused. Those are for protocols 0 and 1, or for buffers outside the pickle.
 _CHECKED_INSTRUCTIONS = (
     *("REDUCE", "NEWOBJ", "NEWOBJ_EX", "BUILD", "BINPERSID", "BYTEARRAY8"),
     *("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "FROZENSET"),
 )
-_LONGEST_NAME = 500
-# A call may return one of these, but the rest of the process shares it.
-_SHARED = (type, FunctionType, ModuleType, Enum)
+_MAX_NAME_LENGTH = 500
+# A call may return a value of one of these types, but the rest of the process shares that value.
+# So a pickle may never give it items or a state.
+_SHARED_TYPES = (type, FunctionType, ModuleType, Enum)
 
 
-class _Instructions(dict[int, Callable[[Any], None]]):
+class _DispatchTable(dict[int, Callable[[Any], None]]):
+    """The method for each allowed instruction, by its opcode. Any other opcode raises."""
+
     def __missing__(self, code: int) -> NoReturn:
         raise ValueError(f"it has the instruction {code:#04x}, which protocols 2 to 5 never need")
 
 
 class _Unfinished(NamedTuple):
-    """The result of a call. It may get items and then one state, as its rule says."""
+    """An object that the pickle has made, and may still give items and then one state."""
 
-    value: object  # held, so that no other object gets its id
-    made_by: Rule
+    value: object  # kept alive, so that no other object gets its id
+    rule: Rule  # the rule of the call that made the object
 
 
 @dataclass(eq=False)
 class _Unbuilt:
-    """Holds the place of a pybind11 object, which is uninitialized memory until it has a state."""
+    """A placeholder for a pybind11 object that has not got its state yet.
 
-    kind: Any
-    memo_index: int
+    Such an object is uninitialized memory until it has a state, so the pickle must not reach it
+    earlier. The real object is allocated only when its state arrives.
+    """
+
+    kind: Any  # the object's class
+    memo_index: int  # where the pickle is expected to store the placeholder in its memo
 
 
 def _name_of(value: object) -> str:
-    """Return a short name for a message. A `repr` could have any length."""
+    """Return a short description of `value` for a message. A `repr` could have any length."""
     if isinstance(value, type):
         return f"the class {value.__name__}"
     if isroutine(value):
@@ -70,56 +83,71 @@ def _is_pybind11(kind: type) -> bool:
 
 
 class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
-    """Builds on the unpickler that is written in Python, whose instructions can be replaced.
+    """An unpickler that checks each call, each filling and each state against a `Rule`.
 
-    With `is_bounded`, the limits on an untrusted file hold too. With `ignore_unsafe`, a name that
-    is not allowed becomes `Ignored`, and otherwise it raises `UnsafeClass`.
+    The base class is the standard library's pure Python unpickler, because its instructions can be
+    replaced. A subclass implements `find_allowed` and `rule_for`.
+
+    Args:
+        file: The pickle.
+        is_bounded: Also hold the pickle to the limits on an untrusted file, in `limits.py`.
+        ignore_unsafe: Turn a name that is not allowed into `Ignored`. Otherwise such a name raises
+            `UnsafeClass`.
     """
 
+    # These members belong to the base class, whose type stubs lack them or have other types.
     dispatch: ClassVar[dict[int, Any]]
     stack: list[Any]
-    memo: dict[int, Any]
+    memo: dict[int, object]  # the values that the pickle can refer back to, by index
     read: Callable[[int], bytes]
-    pop_mark: Callable[[], list[Any]]
+    pop_mark: Callable[[], list[object]]  # pops and returns all items above the last mark
 
     def __init__(self, file: io.BytesIO, *, is_bounded: bool, ignore_unsafe: bool) -> None:
         super().__init__(file)
         self.budget: limits.Budget = limits.NoBudget()
+        self._nesting: limits.Nesting | None = None
         if is_bounded:
             data = file.getvalue()
             limits.check_pickle(data)
             self.budget = limits.Budget(len(data))
-        self._nesting = limits.Nesting() if is_bounded else None
+            self._nesting = limits.Nesting()
         self._ignore_unsafe = ignore_unsafe
+        # The objects that the pickle may still change, by id. Apart from these, it may only fill
+        # plain lists, dicts and sets.
         self._unfinished: dict[int, _Unfinished] = {}
-        self._unbuilt = 0
+        self._num_unbuilt = 0
 
     def find_allowed(self, module: str, name: str) -> object | None:
+        """Return the value that a pickled name stands for, or None if the name is not allowed."""
         raise NotImplementedError
 
     def rule_for(self, function: object) -> Rule | None:
+        """Return the rule of a class or function, or None if it has no rule."""
         raise NotImplementedError
 
     def stored_value(self, identifier: object) -> object:
-        """Return a value that is kept outside the pickle."""
+        """Return a value that is kept outside the pickle. By default there are no such values."""
         raise ValueError("it refers to a value outside itself")
 
-    def load(self) -> Any:
+    def load(self) -> object:
+        """Run the pickle and return its value. Raise if an `_Unbuilt` never got its state."""
         value = super().load()
-        if self._unbuilt:
+        if self._num_unbuilt:
             raise ValueError("it leaves an object without its state")
         return value
 
     def find_class(self, module: str, name: str) -> object:
-        if len(module) + len(name) > _LONGEST_NAME:
-            raise ValueError(f"it has a name of over {_LONGEST_NAME} characters")
+        """Return the value of an allowed name. For any other name, raise or return `Ignored`."""
+        if len(module) + len(name) > _MAX_NAME_LENGTH:
+            raise ValueError(f"it has a name of over {_MAX_NAME_LENGTH} characters")
         found = self.find_allowed(module, name)
         if found is None:
-            self.not_allowed(f"{module}.{name}")
+            self.refuse_name(f"{module}.{name}")
             return Ignored
         return found
 
-    def not_allowed(self, name: str) -> None:
+    def refuse_name(self, name: str) -> None:
+        """Raise `UnsafeClass` for a name that is not allowed, unless such names are ignored."""
         if not self._ignore_unsafe:
             raise UnsafeClass(name)
 
@@ -132,7 +160,8 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         self.stack[-1] = self.new(self.stack[-1], arguments, {})
 
     def load_newobj_ex(self) -> None:
-        keywords, arguments = self.stack.pop(), self.stack.pop()
+        keywords = self.stack.pop()
+        arguments = self.stack.pop()
         self.stack[-1] = self.new(self.stack[-1], arguments, keywords)
 
     def load_build(self) -> None:
@@ -143,8 +172,9 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         self.stack[-1] = self.stored_value(self.stack[-1])
 
     def load_bytearray8(self) -> None:
-        claimed = int.from_bytes(self.read(8), "little")
-        self.stack.append(bytearray(self.read(claimed)))  # the base class allocates all of it first
+        """Read a bytearray. The base class would allocate the claimed length before reading."""
+        claimed_length = int.from_bytes(self.read(8), "little")
+        self.stack.append(bytearray(self.read(claimed_length)))
 
     def load_append(self) -> None:
         self.append_items([self.stack.pop()])
@@ -153,7 +183,8 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         self.append_items(self.pop_mark())
 
     def load_setitem(self) -> None:
-        value, key = self.stack.pop(), self.stack.pop()
+        value = self.stack.pop()
+        key = self.stack.pop()
         self.set_items([key, value])
 
     def load_setitems(self) -> None:
@@ -163,41 +194,57 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         self.add_items(self.pop_mark())
 
     def load_frozenset(self) -> None:
+        """Build a frozenset by way of a set, so that `add_items` pays for hashing the items."""
         items = self.pop_mark()
         self.stack.append(set())
         self.add_items(items)
         self.stack[-1] = frozenset(self.stack[-1])
 
     def call(self, function: Any, arguments: Any) -> object:
-        rule = self._checked_call(function, arguments)
+        """Return `function(*arguments)` if the rule allows that call, or else raise.
+
+        Return an `Ignored` instead if the call needs something that is ignored.
+        """
+        rule = self._check_call(function, arguments)
         if rule is None:
             return Ignored()
         value = function(*arguments)
-        if self._nesting:
+        if self._nesting is not None:
             self._nesting.add(value, arguments)
-        return self._made(value, rule)
+        return self._track_unfinished(value, rule)
 
-    def _checked_call(self, function: object, arguments: Any) -> Rule | None:
-        """Return the rule of a call that may be made, or None if its result is to be `Ignored`."""
+    def _check_call(self, function: object, arguments: Any) -> Rule | None:
+        """Pay for a call and return its rule. Raise if the rule forbids the call.
+
+        Return None if the call is to be skipped, so that its result is `Ignored`.
+        """
         if is_ignored(function):
             return None
-        rule = self._rule(function)
-        if not self._fits(rule.call, arguments, "call", function):
+        rule = self._require_rule(function)
+        if not self._check_form(rule.call, arguments, "call", function):
             return None
-        if rule.refused_class and (name := rule.refused_class(*arguments)):
-            self.not_allowed(name)
-            return None
+        if rule.refused_class:
+            refused_name = rule.refused_class(*arguments)
+            if refused_name:
+                self.refuse_name(refused_name)
+                return None
         if rule.check:
             rule.check(self.budget, *arguments)
-        if rule.inner_call and not self._checked_call(*rule.inner_call(*arguments)):
-            return None
+        if rule.inner_call:
+            inner_function, inner_arguments = rule.inner_call(*arguments)
+            if self._check_call(inner_function, inner_arguments) is None:
+                return None
         return rule
 
-    def new(self, kind: Any, arguments: Any, keywords: Any) -> object:
+    def new(self, kind: Any, arguments: Any, keywords: object) -> object:
+        """Return a new instance from `kind.__new__` if the rule allows that, or else raise.
+
+        Return an `Ignored` instead if the instance needs something that is ignored.
+        """
         if is_ignored(kind):
             return Ignored()
-        rule = self._rule(kind)
-        if not self._fits(rule.new, arguments, "create", kind):
+        rule = self._require_rule(kind)
+        if not self._check_form(rule.new, arguments, "create", kind):
             return Ignored()
         takes_keywords = hasattr(kind, "__getnewargs_ex__")
         if type(keywords) is not dict or (keywords and not takes_keywords):
@@ -205,18 +252,26 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         if rule.check:
             rule.check(self.budget, *arguments, *keywords.items())
         if _is_pybind11(kind):
-            self._unbuilt += 1
-            return self._made(_Unbuilt(kind, len(self.memo)), Rule(state=rule.state))
-        return self._made(kind.__new__(kind, *arguments, **keywords), rule)
+            self._num_unbuilt += 1
+            placeholder = _Unbuilt(kind, memo_index=len(self.memo))
+            # The placeholder may get the object's state, but no items.
+            return self._track_unfinished(placeholder, Rule(state=rule.state))
+        value = kind.__new__(kind, *arguments, **keywords)
+        return self._track_unfinished(value, rule)
 
-    def _rule(self, function: object) -> Rule:
+    def _require_rule(self, function: object) -> Rule:
+        """Return the rule of a class or function. Raise if it has no rule."""
         rule = self.rule_for(function)
         if rule is None:
             raise ValueError(f"it would call {_name_of(function)}, which no saved value does")
         return rule
 
-    def _fits(self, form: Form, given: object, verb: str, subject: object) -> bool:
-        """Raise unless `given` has its form. Return False if the cause is an `Ignored` in it."""
+    def _check_form(self, form: Form, given: object, verb: str, subject: object) -> bool:
+        """Pay for a copy of the `given` arguments or state, and return True if they have `form`.
+
+        If they do not, return False if they are a tuple with an `Ignored` in it, which may be the
+        cause. Otherwise raise, saying that the pickle would `verb` the `subject`.
+        """
         self.budget.spend_on_copy(given)
         if form(given):
             return True
@@ -224,35 +279,46 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
             return False
         raise ValueError(f"it would {verb} {_name_of(subject)} in a way that no saved value does")
 
-    def _made(self, value: object, rule: Rule) -> object:
-        is_finished = rule.state is nothing and not rule.takes_items
-        if not is_finished and not isinstance(value, _SHARED):
+    def _track_unfinished(self, value: object, rule: Rule) -> object:
+        """Record `value` as unfinished if its rule lets it get items or a state, and return it."""
+        may_change = rule.state is not nothing or rule.takes_items
+        if may_change and not isinstance(value, _SHARED_TYPES):
             self._unfinished[id(value)] = _Unfinished(value, rule)
         return value
 
-    def with_state(self, target: Any, state: Any) -> object:
+    def with_state(self, target: object, state: object) -> object:
+        """Give an unfinished object its state, which finishes it, and return the object.
+
+        The result is another object if `target` is an `_Unbuilt`, and an `Ignored` if the state
+        needs something that is ignored.
+        """
         if is_ignored(target):
             return target
         unfinished = self._unfinished.pop(id(target), None)
         if unfinished is None:
             raise ValueError(f"it would change {_name_of(target)}, which takes no state here")
-        rule = unfinished.made_by
-        if not self._fits(rule.state, state, "restore", target):
+        rule = unfinished.rule
+        if not self._check_form(rule.state, state, "restore", target):
             return Ignored()
         if type(target) is _Unbuilt:
             target = self._allocate(target)
-        (rule.set_state or _set_state)(target, state)
+        if rule.set_state:
+            rule.set_state(target, state)
+        else:
+            _set_state(target, state)
         return target
 
     def _allocate(self, unbuilt: _Unbuilt) -> object:
+        """Allocate the object for a placeholder, and replace the placeholder in the memo."""
         value = unbuilt.kind.__new__(unbuilt.kind)
         if self.memo.get(unbuilt.memo_index) is unbuilt:
             self.memo[unbuilt.memo_index] = value
-        self._unbuilt -= 1
+        self._num_unbuilt -= 1
         return value
 
-    def append_items(self, items: list[Any]) -> None:
-        if not self._may_fill(list, items):
+    def append_items(self, items: list[object]) -> None:
+        """Append `items` to the list, or the list-like object, on top of the stack."""
+        if not self._check_fill(list, items):
             return
         target = self.stack[-1]
         if hasattr(type(target), "extend"):
@@ -261,60 +327,79 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
             for item in items:
                 target.append(item)
 
-    def set_items(self, keys_and_values: list[Any]) -> None:
-        if not self._may_fill(dict, keys_and_values):
+    def set_items(self, keys_and_values: list[object]) -> None:
+        """Set items in the mapping on top of the stack. Keys and values alternate in the list."""
+        if not self._check_fill(dict, keys_and_values):
             return
         target = self.stack[-1]
-        for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
-            self.budget.spend_on_walk(key)
+        keys = keys_and_values[::2]
+        values = keys_and_values[1::2]
+        for key, value in zip(keys, values, strict=True):
+            self.budget.spend_on_walk(key)  # the key will be hashed
             target[key] = value
 
-    def add_items(self, items: list[Any]) -> None:
-        if not self._may_fill(set, items):
+    def add_items(self, items: list[object]) -> None:
+        """Add `items` to the set on top of the stack."""
+        if not self._check_fill(set, items):
             return
         for item in items:
-            self.budget.spend_on_walk(item)
+            self.budget.spend_on_walk(item)  # the item will be hashed
             self.stack[-1].add(item)
 
-    def _may_fill(self, plain_kind: type, items: list[Any]) -> bool:
-        """Raise unless the top of the stack takes `items`. Return False if it is `Ignored`."""
+    def _check_fill(self, plain_kind: type, items: list[object]) -> bool:
+        """Return True if the object on top of the stack may get `items`, or else raise.
+
+        That object must be a `plain_kind`, or unfinished with a rule that lets it take items. A
+        tensor never takes items. Return False if the object is `Ignored`.
+        """
         target = self.stack[-1]
         if type(target) is plain_kind:
             return True
         if is_ignored(target):
             return False
         unfinished = self._unfinished.get(id(target))
-        if not unfinished or not unfinished.made_by.takes_items or isinstance(target, Tensor):
+        takes_items = unfinished is not None and unfinished.rule.takes_items
+        if not takes_items or isinstance(target, Tensor):
             raise ValueError(f"it would put items into {_name_of(target)}")
-        if self._nesting:
+        if self._nesting is not None:
             self._nesting.add(target, items)
         return True
 
 
-def _set_state(target: Any, state: Any) -> None:
-    """Give an object its state as the pickle protocol defines it."""
+def _set_state(target: Any, state: object) -> None:
+    """Give an object its state as the pickle protocol defines it.
+
+    If the class has no `__setstate__`, the state is a dict of attributes, or a pair of such a dict
+    and a dict of the values of slots. Either dict may be None.
+    """
     if hasattr(type(target), "__setstate__"):
         type(target).__setstate__(target, state)
         return
-    has_slots = isinstance(state, tuple) and len(state) == 2
-    attributes, slots = state if has_slots else (state, None)
+    if isinstance(state, tuple) and len(state) == 2:
+        attributes, slots = state
+    else:
+        attributes = state
+        slots = None
     for part in (attributes, slots):
         if not (part is None or isinstance(part, Mapping)):
             raise ValueError(f"it gives {_name_of(target)} a state that is no dict")
     if attributes:
         vars(target).update(attributes)
-    for name, value in (slots or {}).items():
-        setattr(target, name, value)
+    if slots:
+        for name, value in slots.items():
+            setattr(target, name, value)
 
 
-def _instructions() -> _Instructions:
-    found = _Instructions()
+def _build_dispatch_table() -> _DispatchTable:
+    """Map each plain instruction to the base class's method, and each checked one to ours."""
+    table = _DispatchTable()
     for name in _PLAIN_INSTRUCTIONS:
-        code = getattr(pickle, name)[0]
-        found[code] = pickle._Unpickler.dispatch[code]  # noqa: SLF001
+        opcode = getattr(pickle, name)[0]
+        table[opcode] = pickle._Unpickler.dispatch[opcode]  # noqa: SLF001
     for name in _CHECKED_INSTRUCTIONS:
-        found[getattr(pickle, name)[0]] = getattr(CheckedUnpickler, f"load_{name.lower()}")
-    return found
+        opcode = getattr(pickle, name)[0]
+        table[opcode] = getattr(CheckedUnpickler, f"load_{name.lower()}")
+    return table
 
 
-CheckedUnpickler.dispatch = _instructions()
+CheckedUnpickler.dispatch = _build_dispatch_table()

@@ -14,20 +14,20 @@ _FEATURE = "Reading a stored value"
 
 
 @needed_for(_FEATURE)
-def default_globals() -> dict[str, Any]:
+def default_globals() -> dict[str, object]:
     """Return what `torch.load(weights_only=True)` always allows, by full name."""
     return import_module("torch._weights_only_unpickler")._get_allowed_globals()
 
 
 @needed_for(_FEATURE)
-def added_globals() -> dict[str, Any]:
+def added_globals() -> dict[str, object]:
     """Return what `torch.serialization.add_safe_globals` has allowed, by full name."""
     return import_module("torch._weights_only_unpickler")._get_user_allowed_globals()
 
 
 @needed_for(_FEATURE)
 def storage_bytes(storage: torch.TypedStorage) -> int:
-    """Return the size of a storage. Its public methods warn that the class is deprecated."""
+    """Return a storage's size. The public methods would warn that its class is deprecated."""
     return storage._untyped_storage.nbytes()
 
 
@@ -38,6 +38,7 @@ def read_pickle(source: Path | IO[bytes]) -> bytes:
 
 
 def _open_archive(source: Path | IO[bytes]) -> Any:
+    """Return a context manager that yields torch's reader for a `torch.save` archive."""
     with needed_for(_FEATURE):
         open_archive: Any = torch.serialization._open_zipfile_reader
     if isinstance(source, Path):
@@ -46,24 +47,27 @@ def _open_archive(source: Path | IO[bytes]) -> Any:
     return open_archive(source)
 
 
-def load_archive(source: Path | IO[bytes], unpickler: type, **options: Any) -> object:
-    """`torch.load` with this unpickler, and without its turn to TorchScript for some archives.
+def load_archive(source: Path | IO[bytes], unpickler: type, **options: object) -> object:
+    """Load a `torch.save` archive onto the CPU, with the class `unpickler`.
 
-    The `options` go to the unpickler's constructor.
+    `torch.load` itself is not called, because it hands some archives over to TorchScript. The
+    `options` go to the unpickler's constructor. A `Path` is mapped into memory.
     """
     with needed_for(_FEATURE):
         load = torch.serialization._load
         check_sparse_tensors = torch._utils._validate_loaded_sparse_tensors
-    mapped = None
+    mapped_file = None
     if isinstance(source, Path):
-        mapped = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
-    as_module = SimpleNamespace(Unpickler=unpickler)
+        # False makes the mapping private: a change to a loaded tensor does not reach the file.
+        mapped_file = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
+    pickle_module = SimpleNamespace(Unpickler=unpickler)
     with _open_archive(source) as archive, torch.sparse.check_sparse_tensor_invariants():
         try:
-            return load(archive, "cpu", as_module, overall_storage=mapped, **options)
+            return load(archive, "cpu", pickle_module, overall_storage=mapped_file, **options)
         except Exception:
-            # torch checks sparse tensors at the end of a load. Those of a load that failed would
-            # stay on its list, and could fail the next one.
+            # torch keeps a list of the sparse tensors that it loads, and checks and empties the
+            # list at the end of a load. The tensors of a failed load would stay on the list, and
+            # could fail the next load.
             with suppress(Exception):
                 check_sparse_tensors()
             raise

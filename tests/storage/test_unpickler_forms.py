@@ -70,7 +70,7 @@ def test_every_listed_value_loads_as_an_unrestricted_load_gives_it(protocol, is_
 
 
 def test_every_function_that_torch_allows_has_its_forms_listed():
-    rules = unpickler._listed().rules
+    rules = unpickler._listed_table().rules
     for key, value in torch_internals.default_globals().items():
         if callable(value):
             assert not rules[id(value)].call((HUGE,)), key

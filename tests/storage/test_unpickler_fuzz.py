@@ -123,7 +123,7 @@ def fuzz_archives(seed, rounds, growth):
     for file in files:
         unpickler.load(file)  # which fills the caches that some of the functions have
     archives = [members(file) for file in files]
-    allowed = unpickler._listed().values | torch_internals.added_globals()
+    allowed = unpickler._listed_table().values | torch_internals.added_globals()
     fuzzer = Fuzzer(seed, [each["archive/data.pkl"] for each in archives], allowed)
     shared = [*allowed.values(), unpickler.Ignored]
     before, loaded = shared_state(shared), 0
