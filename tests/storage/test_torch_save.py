@@ -15,14 +15,14 @@ LARGE = 1 << 16
 
 @pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
 def test_an_interrupt_inside_a_tensors_write_ends_the_save(interrupt, tmp_path):
-    write = data_file._Summing.write
+    write = data_file._ChecksumStream.write
 
     def interrupted(stream, data):
         if len(data) >= LARGE:
             raise interrupt
         return write(stream, data)
 
-    with patch.object(data_file._Summing, "write", interrupted), pytest.raises(interrupt):
+    with patch.object(data_file._ChecksumStream, "write", interrupted), pytest.raises(interrupt):
         checkpoint.save({"values": torch.ones(LARGE)}, tmp_path, step=1)
     assert checkpoint.latest(tmp_path) is None
 

@@ -1,8 +1,8 @@
-"""Which step of a root a run goes on from. A manifest records it as `after`.
+"""Tracking the step of a root that a run goes on from. A manifest records that step as `after`.
 
-A run that loads an earlier checkpoint gives up the later ones, and `merge --steps` must not take
-those. But a checkpoint may also be loaded into another model, only to look at it. So a load counts
-only if the next save stores memory that the load has filled. A resume always counts.
+A run that loads an earlier checkpoint gives up the later checkpoints, and `merge --steps` must not
+take those. But a checkpoint may also be loaded into another model, only to look at it. So a load
+counts only if the next save stores memory that the load has filled. A resume always counts.
 """
 
 from collections import defaultdict
@@ -15,26 +15,39 @@ from ..._core.torch import aliasing
 
 
 def _storages(values: Iterable[object]) -> set[StorageWeakRef]:
-    return {view.storage for view in map(aliasing.view_of, values) if view}
+    """Return weak references to the storages of those `values` that are plain tensors."""
+    views = map(aliasing.view_of, values)
+    return {view.storage for view in views if view}
 
 
 class Lineage:
-    """What this process has last saved or loaded in one root."""
+    """The steps that this process has last saved, resumed or loaded in one root."""
 
     def __init__(self) -> None:
-        self._step_of_the_run: int | None = None
-        self._loaded_since: dict[StorageWeakRef, int] = {}
+        self._last_saved_or_resumed: int | None = None
+        # Each storage that a load has filled since then, with the step that was loaded into it.
+        self._loaded_step_by_storage: dict[StorageWeakRef, int] = {}
 
     def step_before(self, values: Iterable[object]) -> int | None:
-        """Return the step that a save of `values` goes on from."""
-        filled = _storages(values) & self._loaded_since.keys() if self._loaded_since else ()
-        return min((self._loaded_since[each] for each in filled), default=self._step_of_the_run)
+        """Return the step that a save of `values` goes on from, or None if there is no such step.
+
+        If loads have filled some of the values, the result is the earliest of the loaded steps.
+        """
+        if self._loaded_step_by_storage:
+            filled = _storages(values) & self._loaded_step_by_storage.keys()
+            if filled:
+                return min(self._loaded_step_by_storage[storage] for storage in filled)
+        return self._last_saved_or_resumed
 
     def note_load(self, values: Iterable[object], step: int) -> None:
-        self._loaded_since |= dict.fromkeys(_storages(values), step)
+        """Record that a load of `step` has filled the memory of `values`."""
+        self._loaded_step_by_storage |= dict.fromkeys(_storages(values), step)
 
     def note_save_or_resume(self, step: int) -> None:
-        self._step_of_the_run, self._loaded_since = step, {}
+        """Record that the run is now at `step`, and forget the earlier loads."""
+        self._last_saved_or_resumed = step
+        self._loaded_step_by_storage = {}
 
 
+# This process's lineage in each root, by the root's absolute location.
 of_root: dict[Location, Lineage] = defaultdict(Lineage)

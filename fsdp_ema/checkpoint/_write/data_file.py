@@ -1,4 +1,8 @@
-"""One rank's data file: its pieces of the state, each with a checksum."""
+"""Writing one rank's data file, which holds that rank's pieces of the state one after another.
+
+Each piece is a `torch.save` archive. Its length and checksum are not stored in the data file, but
+go to rank 0, which puts them into DCP's metadata.
+"""
 
 from collections.abc import Iterator
 from typing import IO, NamedTuple, cast
@@ -17,27 +21,30 @@ from .._format import uploader
 from .._format.tree import KeyPath
 from .._items.capture import Capture, Piece, on_host
 
-_ARCHIVE_OVERHEAD = 2048  # bytes, roughly
+# Roughly how many bytes a `torch.save` archive takes on top of its tensor's values.
+_ARCHIVE_OVERHEAD = 2048
 
 
 class WrittenPiece(NamedTuple):
-    """What a rank tells rank 0 of one piece that it has written."""
+    """The description of one written piece, which its rank sends to rank 0."""
 
-    key: str
-    path: KeyPath
-    spec: tuple[tuple[int, ...], torch.dtype] | None  # of the whole tensor
-    chunk: Chunk | None
-    length: int
+    key: str  # the flat key
+    path: KeyPath  # the value's place in the nested state
+    spec: tuple[tuple[int, ...], torch.dtype] | None  # the whole tensor's shape and dtype
+    chunk: Chunk | None  # None, like `spec`, for a value that is not stored in chunks
+    length: int  # in bytes
     checksum: int
-    is_quantized: bool
-    has_diverged: bool
+    is_quantized: bool  # whether the archive holds a quantized tensor, and not plain values
+    has_diverged: bool  # whether its values show that training has diverged
 
 
-class _Summing:
-    """A stream that keeps a checksum of what passes through it."""
+class _ChecksumStream:
+    """A wrapper of a stream that keeps the checksum and the length of the bytes written to it."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.checksum, self.length = stream, xxhash.xxh3_64(), 0
+        self._stream = stream
+        self.checksum = xxhash.xxh3_64()
+        self.length = 0
 
     def write(self, data: bytes) -> int:
         self.checksum.update(data)
@@ -45,41 +52,61 @@ class _Summing:
         return self._stream.write(data)
 
     def flush(self) -> None:
-        """`torch.save` calls this for every piece. The file is flushed once, at its end."""
+        """Do nothing. `torch.save` flushes after each piece, but the file needs only one flush."""
 
 
-def _on_host(values: Tensor) -> Tensor:
-    """Contiguous and with memory of its own, since `torch.save` writes all of that."""
-    whole = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
-    plain = values.is_cpu and not values.is_conj() and not values.is_neg()
-    if plain and values.is_contiguous() and not whole:  # such as a part of a pinned slab
-        data = torch.from_numpy(tensors.as_bytes(values).numpy())
-        return tensors.from_bytes(data, values.dtype, values.shape)
-    return values if whole and plain else tensors.host_copy(values)
+def _compact_on_host(values: Tensor) -> Tensor:
+    """Return `values` as a contiguous CPU tensor that fills its storage, copying only if needed.
+
+    `torch.save` writes a tensor's whole storage, even if the tensor is a small view of it.
+    """
+    is_contiguous = values.is_contiguous()
+    fills_storage = is_contiguous and values.untyped_storage().nbytes() == values.nbytes
+    is_plain_cpu = values.is_cpu and not values.is_conj() and not values.is_neg()
+    if not (is_plain_cpu and is_contiguous):
+        return tensors.host_copy(values)
+    if fills_storage:
+        return values
+    # The tensor is a part of a larger storage, such as a pinned slab. The way through NumPy gives
+    # it a storage that covers only its own bytes, without a copy.
+    own_bytes = torch.from_numpy(tensors.as_bytes(values).numpy())
+    return tensors.from_bytes(own_bytes, values.dtype, values.shape)
 
 
 def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPiece:
+    """Append one piece to the data file `stream`, and return its description."""
     key, chunk, value = piece
-    summing, has_diverged = _Summing(stream), False
+    summed_stream = _ChecksumStream(stream)
+    has_diverged = False
     if isinstance(value, bytes):
-        summing.write(value)
+        # The piece is an archive already. That is so for a chunk only if `on_host` has archived a
+        # quantized tensor.
+        summed_stream.write(value)
         is_quantized = chunk is not None
-    elif is_quantized := dtensor.is_quantized(value):
-        torch_save(value, cast(IO[bytes], summing))
+    elif dtensor.is_quantized(value):
+        torch_save(value, cast(IO[bytes], summed_stream))
+        is_quantized = True
     else:
-        value = _on_host(value)
-        torch_save(value, cast(IO[bytes], summing))
+        value = _compact_on_host(value)
+        torch_save(value, cast(IO[bytes], summed_stream))
+        is_quantized = False
         if key in capture.may_be_infinite:
             nonfinite = finiteness.find_nonfinite(value)
             has_diverged = finiteness.shows_divergence(nonfinite, capture.may_be_infinite[key])
-    path, spec = capture.paths[key], capture.tensors.get(key)
-    checksum = summing.checksum.intdigest()
     return WrittenPiece(
-        key, path, spec, chunk, summing.length, checksum, is_quantized, has_diverged
+        key=key,
+        path=capture.paths[key],
+        spec=capture.tensors.get(key),
+        chunk=chunk,
+        length=summed_stream.length,
+        checksum=summed_stream.checksum.intdigest(),
+        is_quantized=is_quantized,
+        has_diverged=has_diverged,
     )
 
 
 def not_shared_error(path: Location) -> EMAError:
+    """Return the error for a staging folder in which the ranks do not see each other's files."""
     return EMAError(
         f"Not every rank can see what the others write in {path}. Save to a file system that all "
         "ranks share, or to an object store."
@@ -87,33 +114,60 @@ def not_shared_error(path: Location) -> EMAError:
 
 
 def write_data_file(capture: Capture, file: Location) -> list[WrittenPiece]:
+    """Write this rank's pieces into `file`, and return their descriptions in the file's order.
+
+    A rank that has no pieces makes no file.
+    """
     if not capture.pieces:
         return []
-    # What is no tensor comes first and together, since a load reads it first.
+    # The values that are not tensors come first and together, since a load reads them first.
     pieces = sorted(capture.pieces, key=lambda piece: piece.chunk is not None)
-    size = 0
-    for _, _, value in pieces:
-        size += len(value) if isinstance(value, bytes) else value.nbytes + _ARCHIVE_OVERHEAD
-    storage = filesystem.storage_for(file)
+    estimated_bytes = _estimate_file_size(pieces)
+    _require_visible(file.parent)
+    with filesystem.create(file, estimated_bytes) as stream:
+        return [_write_piece(capture, piece, stream) for piece in _fetch_from_devices(pieces)]
+
+
+def _estimate_file_size(pieces: list[Piece]) -> int:
+    """Return roughly how many bytes a data file with these pieces will have."""
+    nbytes = 0
+    for piece in pieces:
+        if isinstance(piece.value, bytes):
+            nbytes += len(piece.value)
+        else:
+            nbytes += piece.value.nbytes + _ARCHIVE_OVERHEAD
+    return nbytes
+
+
+def _require_visible(folder: Location) -> None:
+    """Raise if this rank cannot see the staging folder on a disk.
+
+    Rank 0 has only just made the folder, and a network file system may need a moment to show it.
+    """
+    storage = filesystem.storage_for(folder)
+    if not storage.has_stale_listings:
+        return
     try:
-        if storage.has_stale_listings:  # rank 0 has only just made the folder
-            filesystem.retry_once(lambda: storage.size(file.parent))
+        filesystem.retry_once(lambda: storage.size(folder))
     except FileNotFoundError:
-        raise not_shared_error(file.parent) from None
-    with filesystem.create(file, size) as stream:
-        return [_write_piece(capture, piece, stream) for piece in _from_devices(pieces)]
+        raise not_shared_error(folder) from None
 
 
-def _from_devices(pieces: list[Piece]) -> Iterator[Piece]:
-    """What is on a device comes to the host in batches, with one wait for each."""
-    batch, size = [], 0
+def _fetch_from_devices(pieces: list[Piece]) -> Iterator[Piece]:
+    """Yield each piece with its value in host memory, though not always in the given order.
+
+    The pieces on a device are copied to the host in batches, with only one wait for each batch.
+    """
+    batch: list[Piece] = []
+    batch_bytes = 0
     for piece in pieces:
         if isinstance(piece.value, bytes) or piece.value.is_cpu:
             yield piece
             continue
         batch.append(piece)
-        size += piece.value.nbytes
-        if size >= uploader.DEVICE_BATCH_BYTES:
+        batch_bytes += piece.value.nbytes
+        if batch_bytes >= uploader.DEVICE_BATCH_BYTES:
             yield from on_host(batch)
-            batch, size = [], 0
+            batch = []
+            batch_bytes = 0
     yield from on_host(batch)

@@ -2,10 +2,12 @@
 
 import pickle
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata
 
+from ..._core.torch.chunking import Chunk
 from ...errors import EMAError
 from .._format import torch_internals
 from .._format.dcp_metadata import is_tiled, without_garbage_collection
@@ -13,51 +15,81 @@ from .._root.commit import StagingFolder
 from .data_file import WrittenPiece
 
 
+class BuiltMetadata(NamedTuple):
+    """The contents of a `.metadata` file, and the sizes of the data files that it refers to."""
+
+    pickled: bytes
+    data_file_sizes: dict[str, int]  # in bytes, by the file's name
+
+
 @without_garbage_collection()
 def build_metadata(
     staging: StagingFolder, by_rank: list[list[WrittenPiece]], first_keys: Iterable[str]
-) -> tuple[bytes, dict[str, int]]:
-    """Return DCP's metadata, with a checksum for each piece, and the size of each data file.
+) -> BuiltMetadata:
+    """Return DCP's metadata for the written pieces, with a checksum for each piece.
 
-    The tensors have the order of `first_keys`, whichever ranks wrote them.
+    Args:
+        staging: The staging folder, which has the name of each rank's data file.
+        by_rank: Each rank's pieces, in the order of its data file.
+        first_keys: Flat keys that set the order of the tensors in the metadata, whichever ranks
+            wrote them. Any other tensors follow.
     """
     result = metadata.Metadata({}, {}, {}, version="1.0.0")
     byte_range_class = torch_internals.dcp_byte_range_class()
-    files: dict[str, int] = {}
-    tensor_rows: dict[str, list[WrittenPiece]] = {key: [] for key in first_keys}
-    for rank, rows in enumerate(by_rank):
+    file_sizes: dict[str, int] = {}
+    pieces_by_tensor: dict[str, list[WrittenPiece]] = {key: [] for key in first_keys}
+    for rank, pieces in enumerate(by_rank):
         file = staging.data_file(rank)
-        for row in rows:
-            byte_range = byte_range_class(file, files.get(file, 0), row.length)
-            byte_range.xxh3 = row.checksum
-            if row.is_quantized:
+        # This loop runs for each piece of each rank, so it calls no helpers.
+        for piece in pieces:
+            offset_in_file = file_sizes.get(file, 0)
+            file_sizes[file] = offset_in_file + piece.length
+            byte_range = byte_range_class(file, offset_in_file, piece.length)
+            # `xxh3` and `encoded` are attributes that we add to DCP's record.
+            byte_range.xxh3 = piece.checksum
+            if piece.is_quantized:
                 byte_range.encoded = True
-            files[file] = byte_range.offset + row.length
-            result.planner_data[row.key] = row.path
-            offsets = row.chunk.offsets if row.chunk else None
-            result.storage_data[metadata.MetadataIndex(row.key, offsets)] = byte_range
-            if row.chunk:
-                tensor_rows.setdefault(row.key, []).append(row)
+            result.planner_data[piece.key] = piece.path
+            chunk_offsets = piece.chunk.offsets if piece.chunk else None
+            result.storage_data[metadata.MetadataIndex(piece.key, chunk_offsets)] = byte_range
+            if piece.chunk:
+                pieces_by_tensor.setdefault(piece.key, []).append(piece)
             else:
-                result.state_dict_metadata[row.key] = metadata.BytesStorageMetadata()
-    # Many tensors are cut alike. They share one list of chunks, which is checked and stored once.
-    described: dict[object, list[metadata.ChunkStorageMetadata]] = {}
-    for key, rows in tensor_rows.items():
-        if not rows:
+                result.state_dict_metadata[piece.key] = metadata.BytesStorageMetadata()
+    _add_tensors(result, pieces_by_tensor)
+    return BuiltMetadata(pickle.dumps(result), file_sizes)
+
+
+def _add_tensors(
+    result: metadata.Metadata, pieces_by_tensor: dict[str, list[WrittenPiece]]
+) -> None:
+    """Add the dtype, the shape and the chunks of each written tensor to `result`."""
+    # Many tensors have the same shape and chunks. They share one list of DCP's chunk records, so
+    # that the list is checked once and pickled once.
+    shared_records: dict[object, list[metadata.ChunkStorageMetadata]] = {}
+    for key, pieces in pieces_by_tensor.items():
+        if not pieces:
             continue
-        assert rows[0].spec
-        shape, dtype = rows[0].spec
-        chunks = tuple(row.chunk for row in rows if row.chunk)
-        if (shape, chunks) not in described:
-            if not is_tiled(shape, chunks):
-                raise EMAError(
-                    f"The ranks of this call do not hold each value of {key} exactly once. Make "
-                    "the call on all ranks of its mesh, and shard it the same way on all."
-                )
-            described[shape, chunks] = [
-                metadata.ChunkStorageMetadata(*map(torch.Size, c)) for c in chunks
-            ]
+        assert pieces[0].spec
+        shape, dtype = pieces[0].spec
+        chunks = tuple(piece.chunk for piece in pieces if piece.chunk)
+        if (shape, chunks) not in shared_records:
+            shared_records[shape, chunks] = _checked_chunk_records(key, shape, chunks)
         result.state_dict_metadata[key] = metadata.TensorStorageMetadata(
-            metadata.TensorProperties(dtype), torch.Size(shape), described[shape, chunks]
+            metadata.TensorProperties(dtype), torch.Size(shape), shared_records[shape, chunks]
         )
-    return pickle.dumps(result), files
+
+
+def _checked_chunk_records(
+    key: str, shape: tuple[int, ...], chunks: tuple[Chunk, ...]
+) -> list[metadata.ChunkStorageMetadata]:
+    """Return DCP's records of a tensor's chunks. Raise unless they cover each value just once."""
+    if not is_tiled(shape, chunks):
+        raise EMAError(
+            f"The ranks of this call do not hold each value of {key} exactly once. Make "
+            "the call on all ranks of its mesh, and shard it the same way on all."
+        )
+    return [
+        metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+        for chunk in chunks
+    ]
