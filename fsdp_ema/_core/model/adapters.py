@@ -1,4 +1,8 @@
-"""peft's adapters, where they are merged into the base weights."""
+"""Finding peft's adapters that are merged into the base weights, and noticing new merges.
+
+In peft's words, a *tuner* is a module such as `LoraModel`, which holds a model with adapters. Each
+adapted layer wraps a *base layer*. A *merge* adds the adapter into the weight of the base layer.
+"""
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from types import MethodType
@@ -7,9 +11,12 @@ from weakref import WeakKeyDictionary, WeakMethod
 
 from torch import nn
 
+# For each tuner that is inside a swap: the methods to call before its `merge_adapter()`.
+_listeners: WeakKeyDictionary[nn.Module, list[WeakMethod]] = WeakKeyDictionary()
+
 
 def _is_tuner(module: nn.Module) -> bool:
-    """Tell whether `module` holds a model with adapters, as peft's `LoraModel` does."""
+    """Return whether `module` holds a model with adapters, as peft's `LoraModel` does."""
     return "peft_config" in vars(module)
 
 
@@ -19,63 +26,82 @@ def merged_layers(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 def merged_layers_around(modules: Iterable[nn.Module], owner_ids: Set[int]) -> list[Any]:
-    """Return the merged layers that contain any of the modules with these `id`s."""
-    layers = merged_layers(modules)
-    return [layer for layer in layers if not owner_ids.isdisjoint(map(id, layer.modules()))]
+    """Return the merged layers that contain a module whose `id` is in `owner_ids`."""
+    found = []
+    for layer in merged_layers(modules):
+        if any(id(module) in owner_ids for module in layer.modules()):
+            found.append(layer)
+    return found
 
 
-def modules_merged_for_good(
-    before: Sequence[nn.Module], now: Sequence[nn.Module]
+def unmerged_base_layers(tuner: nn.Module) -> set[nn.Module]:
+    """Return the base layers that a merge of this tuner would write for the first time."""
+    unmerged_layers: list[Any] = [
+        module for module in tuner.modules() if vars(module).get("merged_adapters") == []
+    ]
+    return {layer.get_base_layer() for layer in unmerged_layers}
+
+
+def permanently_merged_modules(
+    modules_before: Sequence[nn.Module], modules_now: Sequence[nn.Module]
 ) -> set[nn.Module]:
-    """Return the modules of each model that `merge_and_unload()` has made since `before`.
+    """Return the modules of each model that `merge_and_unload()` has made between two scans.
 
-    Both arguments list all modules of a model. An unloaded layer is no longer among them.
+    Both arguments list all modules of a model. `merge_and_unload()` replaces each adapted layer by
+    its base layer, so it shows as a merged layer that is missing from `modules_now`.
     """
-    present = set(now)
-    unloaded = [layer for layer in merged_layers(before) if layer not in present]
+    still_in_model = set(modules_now)
+    unloaded = [layer for layer in merged_layers(modules_before) if layer not in still_in_model]
     base_layers = {layer.get_base_layer() for layer in unloaded}
-    merged = set(base_layers)
-    for module in now if base_layers else ():
+    if not base_layers:
+        return set()
+
+    merged_modules = set(base_layers)
+    for module in modules_now:
         if _is_tuner(module) and not base_layers.isdisjoint(module.modules()):
-            merged.update(module.modules())
-    return merged
+            merged_modules.update(module.modules())
+    return merged_modules
 
 
-# For each of peft's tuners inside a swap: what to call before its `merge_adapter()`.
-_listeners: WeakKeyDictionary[nn.Module, list[WeakMethod]] = WeakKeyDictionary()
+def merge_adapter(tuner: Any, *args: object, **kwargs: object) -> object:
+    """Call the tuner's listeners, and then peft's own `merge_adapter()`.
 
-
-def merge_adapter(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for a tuner's method of this name. A copy of the tuner has no listeners."""
-    for reference in _listeners.get(tuner, ()):
-        if listener := reference():
+    `listen_for_merges` sets this function on a tuner, where it hides peft's method. A copy of the
+    tuner keeps the function, but has no listeners.
+    """
+    for weak_listener in _listeners.get(tuner, ()):
+        listener = weak_listener()
+        if listener is not None:
             listener(tuner)
     return type(tuner).merge_adapter(tuner, *args, **kwargs)
 
 
-def announce_merges(
+def listen_for_merges(
     modules: Iterable[nn.Module], listener: Callable[[nn.Module], None]
 ) -> Callable[[], None]:
-    """Call `listener` with the tuner before each `merge_adapter()`. Return the call that ends this.
+    """Call `listener(tuner)` before each `merge_adapter()` of a tuner among `modules`.
 
-    A merge writes the frozen base in place, and unmerging rounds it once more. In 16 bits that adds
-    up over a run's evaluations. A backup is exact, but too large to take unless it is needed.
+    A merge writes the frozen base weights in place, and unmerging rounds them once more. In 16 bits
+    these errors add up over a run's evaluations. A backup of the base weights is exact, but too
+    large to take in every swap. So a swap listens, and takes the backup only before a merge.
+
+    `listener` must be a bound method, and is held weakly.
+
+    Returns:
+        The function that stops the listening.
     """
-    tuners = [each for each in modules if _is_tuner(each) and hasattr(type(each), "merge_adapter")]
+    tuners = [
+        module for module in modules if _is_tuner(module) and hasattr(type(module), "merge_adapter")
+    ]
     for tuner in tuners:
         _listeners.setdefault(tuner, []).append(WeakMethod(listener))
         vars(tuner)["merge_adapter"] = MethodType(merge_adapter, tuner)
 
-    def stop() -> None:
+    def stop_listening() -> None:
         for tuner in tuners:
             _listeners[tuner].remove(WeakMethod(listener))
             if not _listeners[tuner]:
-                del _listeners[tuner], vars(tuner)["merge_adapter"]
+                del _listeners[tuner]
+                del vars(tuner)["merge_adapter"]
 
-    return stop
-
-
-def base_modules(tuner: nn.Module) -> set[nn.Module]:
-    """Return the modules that a merge of this tuner's adapters would write for the first time."""
-    unmerged: list[Any] = [m for m in tuner.modules() if vars(m).get("merged_adapters") == []]
-    return {layer.get_base_layer() for layer in unmerged}
+    return stop_listening

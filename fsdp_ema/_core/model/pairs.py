@@ -10,7 +10,9 @@ from .scan import Entry, require_values
 
 
 class Pair(NamedTuple):
-    copy: Entry  # in the other module
+    """A tensor of a second module, such as a teacher, and the model's tensor that it stands for."""
+
+    copy: Entry  # in the second module
     original: Entry  # in the model
 
 
@@ -20,17 +22,28 @@ def pair_up(
     what: str,
     buffers_may_differ: bool = False,
 ) -> list[Pair]:
-    """Each of another module's tensors with the model's tensor of the same name."""
+    """Pair each tensor of a second module with the model's tensor of the same name.
+
+    Args:
+        originals: The model's entries, by name. The second module need not have them all.
+        copies: The second module's entries.
+        what: What error messages call the second module, such as "The target".
+        buffers_may_differ: Whether a persistent buffer may have another shape than the model's.
+
+    Raises:
+        EMAError: A tensor of the second module has no values, or does not fit the model.
+    """
     pairs = []
     for copy in copies:
         original = originals.get(copy.name)
-        has_its_shape = original is not None and original.tensor.shape == copy.tensor.shape
-        if not copy.persistent and not has_its_shape:
-            continue  # a cache of its own
-        lacking = [name for name in copy.names if name not in originals]
-        if original is None or lacking:
+        has_same_shape = original is not None and original.tensor.shape == copy.tensor.shape
+        if not copy.persistent and not has_same_shape:
+            continue  # This buffer is a cache that the second module keeps for itself.
+
+        missing_names = [name for name in copy.names if name not in originals]
+        if original is None or missing_names:
             raise EMAError(
-                f"{what} has {lacking[0]}, which the model lacks. Give it the model's names, "
+                f"{what} has {missing_names[0]}, which the model lacks. Give it the model's names, "
                 f"which are: {listing(originals)}."
             )
         if any(originals[name] is not original for name in copy.names):
@@ -43,7 +56,8 @@ def pair_up(
                 f"{copy.name} is quantized in only one of the model and {what.lower()}. Build the "
                 "two alike, or copy into an unquantized module and quantize that afterwards."
             )
-        if not has_its_shape and not (buffers_may_differ and copy.is_buffer):
+        shape_may_differ = buffers_may_differ and copy.is_buffer
+        if not has_same_shape and not shape_may_differ:
             raise EMAError(
                 f"{what} has {copy.name} with shape {tuple(copy.tensor.shape)}, but the model's "
                 f"has {tuple(original.tensor.shape)}. Build the two alike."

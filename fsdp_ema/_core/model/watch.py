@@ -1,99 +1,135 @@
-"""Noticing, at each update, that a model's tensors were replaced or unfrozen."""
+"""Noticing, at each update, that a model's tensors were replaced or unfrozen.
+
+A scan is too slow for every update. A `Watch` remembers enough of one scan to tell quickly whether
+that scan still describes the model.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter, getitem, is_
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..torch import dtensor, module_internals
-from .scan import Entry, Scan, Table
+from .scan import Entry, Scan, Slot, Table
 
 _requires_grad = attrgetter("requires_grad")
 _is_none = partial(is_, None)
 
 
 class _Slots:
-    """Slots in which modules keep tensors, as two lists for `map`."""
+    """A list of slots, kept as a list of tables and a list of keys so that `map` can read them."""
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
         self.keys: list[str] = []
 
-    def add(self, slots: Iterable[tuple[Table, str]]) -> None:
+    def add(self, slots: Iterable[Slot]) -> None:
         for table, key in slots:
             self.tables.append(table)
             self.keys.append(key)
 
     def read(self) -> Iterator[Tensor]:
+        """Return what each slot holds now. A slot that is gone raises KeyError."""
         return map(getitem, self.tables, self.keys)
 
 
 class Watch:
-    """Hands out the local shards of some entries, for as long as the model is as scanned.
+    """Hands out the local shards of some entries, for as long as the model is as it was scanned.
 
-    It also notices when one of the `frozen` entries begins to require grad.
+    `shards()` is a hot path, which runs at every update. So each of its loops over all tensors is a
+    `map` or a comparison, which runs in the interpreter's C code. Python loops would cost more than
+    the arithmetic on small tensors.
 
-    This runs at every update, so each loop over all tensors is a `map` or a comparison inside the
-    interpreter's C code. Python loops would cost more than the arithmetic on small tensors.
+    Args:
+        scan: The scan of the model. Any new module, parameter or buffer counts as a change.
+        entries: The entries whose shards are handed out. Replacing one counts as a change.
+        frozen: Entries that do not require grad. Unfreezing one counts as a change.
+
+    Attributes:
+        index: The position of each entry's shard in the result of `shards()`, by the entry's name.
     """
 
     def __init__(self, scan: Scan, entries: Sequence[Entry], frozen: Sequence[Entry] = ()) -> None:
-        # DTensors come first, so that one slice of the list takes all their shards.
+        # DTensors come first, so that one slice of the list covers all of them.
         sharded = [entry for entry in entries if dtensor.is_sharded(entry.tensor)]
         plain = [entry for entry in entries if not dtensor.is_sharded(entry.tensor)]
-        self._sharded_count = sum(len(entry.slots) for entry in sharded)
+        self._dtensor_count = sum(len(entry.slots) for entry in sharded)
         self.index: dict[str, int] = {}
-        self._watched = _Slots()
+        self._watched_slots = _Slots()
         for entry in (*sharded, *plain):
-            self.index[entry.name] = len(self._watched.keys)
-            self._watched.add(entry.slots)
-        self._wrapped = [at for at, t in enumerate(self._watched.read()) if dtensor.is_wrapped(t)]
+            self.index[entry.name] = len(self._watched_slots.keys)
+            self._watched_slots.add(entry.slots)
 
-        self._frozen = _Slots()
+        # The positions whose memory is behind a tensor subclass other than DTensor.
+        self._wrapped_positions = [
+            position
+            for position, tensor in enumerate(self._watched_slots.read())
+            if dtensor.is_wrapped(tensor)
+        ]
+
+        self._frozen_slots = _Slots()
         for entry in frozen:
-            self._frozen.add(entry.slots)
+            self._frozen_slots.add(entry.slots)
 
-        self._tables: list[Table] = []
-        self._children: list[Table] = []
+        # The modules' own dictionaries, which change when the model gains or loses something.
+        self._tensor_tables: list[Table] = []
+        self._child_tables: list[dict[str, nn.Module | None]] = []
         self._empty_tables: list[Table] = []  # such as the children of an empty `ModuleDict`
-        self._unset = _Slots()  # such as the bias of a layer that has none
+        self._none_slots = _Slots()  # such as the bias of a layer that has none
         for module in scan.modules:
-            children = module_internals.children(module)
-            (self._children if children else self._empty_tables).append(children)
-            for table in (module_internals.parameters(module), module_internals.buffers(module)):
-                (self._tables if table else self._empty_tables).append(table)
-                self._unset.add((table, key) for key in table if table[key] is None)
-        self._known_children = [dict(table) for table in self._children]
-        self._known = self._signature(self._fetch())
+            self._add_tables_of(module)
 
-    def _fetch(self) -> list[Tensor]:
-        shards = list(self._watched.read())
-        count = self._sharded_count
+        self._expected_child_tables = [dict(children) for children in self._child_tables]
+        self._expected_signature = self._signature(self._read_shards())
+
+    def _add_tables_of(self, module: nn.Module) -> None:
+        """Watch the dictionaries in which `module` keeps its children, parameters and buffers."""
+        children = module_internals.children(module)
+        if children:
+            self._child_tables.append(children)
+        else:
+            self._empty_tables.append(children)
+
+        for table in (module_internals.parameters(module), module_internals.buffers(module)):
+            if table:
+                self._tensor_tables.append(table)
+                self._none_slots.add((table, key) for key in table if table[key] is None)
+            else:
+                self._empty_tables.append(table)
+
+    def _read_shards(self) -> list[Tensor]:
+        """Return the local shard of the tensor that each watched slot holds now."""
+        shards = list(self._watched_slots.read())
+        count = self._dtensor_count
         shards[:count] = map(dtensor.shard_of_dtensor, shards[:count])
-        for at in self._wrapped:
-            shards[at] = dtensor.local(shards[at])
+        for position in self._wrapped_positions:
+            shards[position] = dtensor.local(shards[position])
         return shards
 
     def _signature(self, shards: list[Tensor]) -> tuple[object, ...]:
+        """Return a value that changes with a replaced, resized or cast shard, or a new slot."""
         addresses = list(map(Tensor.data_ptr, shards))
-        # A tensor that shrinks in place keeps its address. A DTensor cannot do that.
-        value_count = sum(map(Tensor.numel, shards[self._sharded_count :]))
-        # A cast gives new addresses. Only two casts in a row could bring the old ones back.
+        # Count the values, because a plain tensor that shrinks in place keeps its address. A
+        # DTensor cannot shrink in place.
+        value_count = sum(map(Tensor.numel, shards[self._dtensor_count :]))
+        # A cast gives new addresses. Only two casts in a row could bring the old addresses back,
+        # and one dtype is compared for that case.
         first_dtype = shards[0].dtype if shards else None
-        return addresses, value_count, first_dtype, sum(map(len, self._tables))
+        slot_count = sum(map(len, self._tensor_tables))
+        return addresses, value_count, first_dtype, slot_count
 
     def shards(self) -> list[Tensor] | None:
-        """The shards, at the positions in `index`; or None if the model needs a new scan."""
+        """Return the shards at the positions in `index`, or None if the model needs a new scan."""
         try:
-            shards = self._fetch()
-            unchanged = (
-                self._signature(shards) == self._known
-                and self._children == self._known_children
+            shards = self._read_shards()
+            is_unchanged = (
+                self._signature(shards) == self._expected_signature
+                and self._child_tables == self._expected_child_tables
                 and not any(self._empty_tables)
-                and not any(map(_requires_grad, self._frozen.read()))
-                and all(map(_is_none, self._unset.read()))
+                and not any(map(_requires_grad, self._frozen_slots.read()))
+                and all(map(_is_none, self._none_slots.read()))
             )
         except (AttributeError, KeyError, TypeError, RuntimeError):
-            return None  # a slot is gone, or holds another kind of tensor
-        return shards if unchanged else None
+            return None  # A slot is gone, or holds another kind of tensor.
+        return shards if is_unchanged else None
