@@ -13,46 +13,59 @@ from ..torch import dtensor
 from . import compiled_kernel
 from .interface import Move
 
+# On these devices the one-pass kernel is `TritonKernel`. On all others it is `CompiledKernel`.
 TRITON_DEVICES = ("cuda",)
 _TRITON_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 
 
 class Fusion(NamedTuple):
-    """How one tensor is updated."""
+    """The decision on whether one tensor is updated by a one-pass kernel."""
 
     is_fused: bool
-    teacher_dtype: torch.dtype | None = None  # set if the kernel writes the teacher's copy too
+    # If the kernel also writes the teacher's copy of the average, the dtype of that copy.
+    teacher_dtype: torch.dtype | None = None
 
 
-_PLAIN = Fusion(False)
+_NOT_FUSED = Fusion(False)
 
 
-def choose(entry: Entry, shard: Tensor, teacher_copy: Tensor | None, fused: bool) -> Fusion:
-    """Pick the kernel for the average of `entry`, of which this rank has `shard`."""
+def choose(entry: Entry, shadow_shard: Tensor, teacher_copy: Tensor | None, fused: bool) -> Fusion:
+    """Decide whether a one-pass kernel updates the average of `entry`.
+
+    Args:
+        entry: The live tensor.
+        shadow_shard: This rank's shard of the average.
+        teacher_copy: The teacher's shard that gets a copy of the average, or None.
+        fused: The user's `fused` argument.
+
+    Raises:
+        EMAError: The Triton kernel is chosen, but cannot run.
+    """
     live = dtensor.local(entry.tensor)
-    # An offloaded update is bound by the bus, so one pass would gain nothing.
-    if not fused or live.device != shard.device:
-        return _PLAIN
+    if not fused:
+        return _NOT_FUSED
+    if live.device != shadow_shard.device:
+        return _NOT_FUSED  # An offloaded update is bound by the bus, so one pass gains nothing.
     if live.device.type not in TRITON_DEVICES:
-        return Fusion(compiled_kernel.can_fuse(shard, live))
-    if not _fits_one_pass(live, shard):
-        return _PLAIN
+        return Fusion(compiled_kernel.can_fuse(shadow_shard, live))
+    if not _fits_triton_kernel(live, shadow_shard):
+        return _NOT_FUSED
+
     teacher_dtype = None
-    if teacher_copy is not None and _fits_one_pass(live, teacher_copy):
+    if teacher_copy is not None and _fits_triton_kernel(live, teacher_copy):
         teacher_dtype = teacher_copy.dtype
-    _require_triton(live.device, shard.dtype, live.dtype, teacher_dtype, entry.is_buffer)
+    _require_triton(live.device, shadow_shard.dtype, live.dtype, teacher_dtype, entry.is_buffer)
     return Fusion(True, teacher_dtype)
 
 
-def _fits_one_pass(live: Tensor, other: Tensor) -> bool:
-    """Whether the Triton kernel can take the two tensors as flat memory, value for value."""
+def _fits_triton_kernel(live: Tensor, other: Tensor) -> bool:
+    """Return whether the Triton kernel can take the two tensors as flat memory, value for value."""
     is_dense = other.is_contiguous() or other.is_contiguous(memory_format=torch.channels_last)
-    has_same_order = live.stride() == other.stride() or (
-        live.is_contiguous() and other.is_contiguous()
-    )
-    are_floats = {live.dtype, other.dtype} <= _TRITON_DTYPES
-    is_alike = live.device == other.device and live.shape == other.shape
-    return is_dense and has_same_order and are_floats and is_alike
+    are_both_contiguous = live.is_contiguous() and other.is_contiguous()
+    have_same_order = are_both_contiguous or live.stride() == other.stride()
+    have_supported_dtypes = {live.dtype, other.dtype} <= _TRITON_DTYPES
+    have_same_device_and_shape = live.device == other.device and live.shape == other.shape
+    return is_dense and have_same_order and have_supported_dtypes and have_same_device_and_shape
 
 
 @cache
@@ -63,22 +76,24 @@ def _require_triton(
     teacher_dtype: torch.dtype | None,
     is_buffer: bool,
 ) -> None:
-    """Compile the kernel for these dtypes, and run it on spare values. Raise if that fails.
+    """Compile the kernel for these dtypes, and run it on dummy tensors. Raise if that fails.
 
-    After this trial Triton has the kernel in memory, so an update cannot fail half done.
+    After this trial Triton has the kernel in memory, so a real update cannot fail half done.
     """
+    shadows = [torch.zeros(1, dtype=shadow_dtype, device=device)]
+    lives = [torch.zeros(1, dtype=live_dtype, device=device)]
+    teacher_copies = []
+    if teacher_dtype is not None:
+        teacher_copies.append(torch.zeros(1, dtype=teacher_dtype, device=device))
 
-    def spare(dtype: torch.dtype | None) -> list[Tensor]:
-        return [torch.zeros(1, dtype=dtype, device=device)] if dtype else []
-
-    shadows, lives, copies = spare(shadow_dtype), spare(live_dtype), spare(teacher_dtype)
     try:
-        from .triton_kernel import TritonKernel  # importing Triton takes a second
+        from .triton_kernel import TritonKernel  # imported late, because Triton takes a second
 
-        TritonKernel(shadows, lives, copies, is_buffer)(lives, Move(0.5, 1.0, ""))
+        kernel = TritonKernel(shadows, lives, teacher_copies, is_buffer)
+        kernel(lives, Move(weight=0.5, gain=1.0, seed=""))
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # an import, the C compiler, the cache or the driver
+    except Exception as error:  # It may come from an import, the C compiler, the cache or a driver.
         raise EMAError(
             f"The Triton kernel cannot run on {device} ({cause(error)[:300]}). It needs Triton, a "
             "C compiler, and a TRITON_CACHE_DIR that can be written. Or leave fused=True out."

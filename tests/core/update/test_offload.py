@@ -63,7 +63,7 @@ def test_an_overlapped_update_runs_beside_the_next_pass_and_every_reader_waits(k
         loss(model, 0).backward()
         if kind == "sim" and State.order == "late":  # the pass has run, and the update has not
             (bus,) = average_of(ema).shadow.update_plan.streams_by_device.values()
-            assert whole(model) and bus._up._work
+            assert whole(model) and bus._upload_stream._work
         read()
         assert_close(ema.weights(), reference.average)
 

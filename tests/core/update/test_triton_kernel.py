@@ -197,7 +197,13 @@ def compiled(folder):
 
     from fsdp_ema._core.update.triton_kernel import BLOCK, TYPES, update
 
-    given = {"table": "*i64", "owners": "*i32", "weight": "fp32", "gain": "fp32", "seed": "i32"}
+    given = {
+        "table": "*i64",
+        "row_of_block": "*i32",
+        "weight": "fp32",
+        "gain": "fp32",
+        "seed": "i32",
+    }
     for capability, shadow, copy in [(80, HALF, None), (90, SINGLE, BRAIN), (100, BRAIN, HALF)]:
         constants = {"shadow_type": TYPES[shadow], "live_type": TYPES[BRAIN]}
         constants |= {"copy_type": TYPES.get(copy), "is_buffer": capability == 80, "block": BLOCK}
