@@ -1,4 +1,7 @@
-"""`store_in_target`: which of a teacher's tensors can hold the average, with no second copy."""
+"""`store_in_target`: deciding which of a teacher's tensors can serve as shadow tensors.
+
+Such a tensor holds the average itself, so the average needs no second copy.
+"""
 
 import torch
 
@@ -12,27 +15,45 @@ _AVERAGE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def can_store(pair: Pair, teacher: Scan, shadow: Shadow, store_in_target: bool | None) -> bool:
-    """Tell whether the teacher's tensor of `pair` can be the shadow tensor of the model's.
+    """Return whether the teacher's tensor of `pair` can be the shadow tensor of the model's.
 
-    With `store_in_target=True`, a tensor that is needed and cannot serve is refused.
+    Args:
+        pair: A parameter of the teacher, and the model's tensor that it stands for.
+        teacher: A scan of the teacher.
+        shadow: The shadow, which knows the dtype and device that the user has asked for.
+        store_in_target: None or True. With None, a tensor serves only if it is like the shadow
+            tensor that would otherwise be made. With True, every tensor has to serve.
+
+    Raises:
+        EMAError: With True, a tensor that is needed has a dtype that cannot hold an average.
+        ValueError: With True, such a tensor does not have the `device` or `dtype` asked for.
     """
-    copy, original = pair
-    shard = dtensor.local(copy.tensor)
+    teacher_entry, model_entry = pair
+    teacher_shard = dtensor.local(teacher_entry.tensor)
     if store_in_target is None:
-        is_plain = not dtensor.is_quantized(shard) and not teacher.modes.may_rewrite(copy.owners)
-        return is_plain and shadow.would_make(copy.tensor, original)
-    if not shadow.wants(original):
-        return True
-    if not (shard.dtype in _AVERAGE_DTYPES or shard.is_complex()):
+        if dtensor.is_quantized(teacher_shard):
+            return False
+        if teacher.modes.may_rewrite(teacher_entry.owners):
+            return False  # A change of mode may write the tensor. See [Note: derived weights].
+        return shadow.would_make(teacher_entry.tensor, model_entry)
+
+    if not shadow.wants(model_entry):
+        return True  # The tensor is not averaged for now, so there is nothing to refuse yet.
+    can_hold_average = teacher_shard.dtype in _AVERAGE_DTYPES or teacher_shard.is_complex()
+    if not can_hold_average:
         raise EMAError(
-            f"The target's {copy.name} is {shard.dtype}, which cannot hold an average. Leave "
-            "store_in_target out."
+            f"The target's {teacher_entry.name} is {teacher_shard.dtype}, which cannot hold an "
+            "average. Leave store_in_target out."
         )
-    for argument in ("device", "dtype"):
-        asked, found = getattr(shadow, argument), getattr(shard, argument)
-        if asked is not None and asked != found:
-            raise ValueError(
-                f"{argument}={asked} does not go with store_in_target=True: the average is the "
-                f"target, whose {copy.name} has {found}. Leave {argument} out."
-            )
+    _require_as_asked("device", shadow.device, teacher_shard.device, teacher_entry.name)
+    _require_as_asked("dtype", shadow.dtype, teacher_shard.dtype, teacher_entry.name)
     return True
+
+
+def _require_as_asked(argument: str, asked: object, found: object, tensor_name: str) -> None:
+    """Raise if the user has passed `argument`, and the teacher's tensor does not match it."""
+    if asked is not None and asked != found:
+        raise ValueError(
+            f"{argument}={asked} does not go with store_in_target=True: the average is the "
+            f"target, whose {tensor_name} has {found}. Leave {argument} out."
+        )
