@@ -1,1 +1,1 @@
-"""Whole weights for shipping: gathered from the ranks, and then written or streamed."""
+"""Exporting and streaming: gathering whole weights from the ranks, for use outside training."""

@@ -1,7 +1,14 @@
-"""Cutting tensors into batches of bounded size, and what each rank sends of a batch.
+"""Cutting tensors into batches of bounded size, and packing what each rank sends of a batch.
 
-Every rank works out the same batches, and sender and receiver work out the same message, so only
-values travel. Large tensors are cut, and small ones travel together.
+[Note: batches]
+A *slice* is a chunk of a whole tensor that is one run of bytes in row-major order. A *batch* is a
+list of slices that travel together. A rank's *message* for a batch is the values that the rank
+contributes to those slices, packed into one buffer.
+
+A large tensor is cut into several slices, and small tensors share a batch. Every rank computes the
+same batches from the tensors' specs. The sender and the receiver of a message both know which
+chunks the sender holds, so both compute the same layout for it. Thus only values travel, with no
+names, shapes or offsets.
 """
 
 from collections import Counter
@@ -18,11 +25,13 @@ from .._core.torch.chunking import Chunk
 from ..errors import EMAError
 from .source import Spec
 
-BATCH_BYTES = 8 << 20  # of an export
-_ALIGNMENT = 16  # the widest dtype's
+# The size of an export's batches. A stream has its own sizes, in `all_gather.py`.
+BATCH_BYTES = 8 << 20
+# Each chunk in a message starts at a multiple of this many bytes, the size of the widest dtype.
+_ALIGNMENT = 16
 
-# The chunks that this rank sends, with their values, by key.
-Own = Mapping[str, Mapping[Chunk, Tensor]]
+# This rank's values, by key and then by chunk.
+LocalChunks = Mapping[str, Mapping[Chunk, Tensor]]
 
 
 class Slice(NamedTuple):
@@ -30,120 +39,157 @@ class Slice(NamedTuple):
 
     key: str
     chunk: Chunk
-    dtype: torch.dtype
+    dtype: torch.dtype  # the dtype to write, in which the values also travel
 
     @property
     def nbytes(self) -> int:
         return self.chunk.numel * self.dtype.itemsize
 
 
+class Fragment(NamedTuple):
+    """The overlap of a slice with one chunk that a rank holds, and the values in that overlap."""
+
+    chunk: Chunk
+    values: Tensor
+
+
 Batch = list[Slice]
-# For each slice of a batch: the chunks that make it up, with their values.
-BatchChunks = list[list[tuple[Chunk, Tensor]]]
+# One list for each slice of a batch, with the fragments that make up the slice.
+BatchFragments = list[list[Fragment]]
 
 
-def _runs(shape: Sequence[int], limit: int) -> Iterator[Chunk]:
-    """Chunks of at most `limit` values that cover a tensor in row-major order."""
+def _row_major_chunks(shape: Sequence[int], max_values: int) -> Iterator[Chunk]:
+    """Yield chunks of at most `max_values` values that cover a tensor in row-major order."""
     if prod(shape) == 0:
         return
-    if prod(shape) <= limit:
+    if prod(shape) <= max_values:
         yield Chunk.whole(shape)
         return
-    # The first dimension of which one index fits is cut into ranges, and those before it into ones.
-    dim = next(dim for dim in range(len(shape)) if prod(shape[dim + 1 :]) <= limit)
-    inner = tuple(shape[dim + 1 :])
-    rows = limit // prod(inner)
-    for outer in product(*map(range, shape[:dim])):
-        for start in range(0, shape[dim], rows):
-            offsets = (*outer, start) + (0,) * len(inner)
-            sizes = (1,) * dim + (min(rows, shape[dim] - start), *inner)
+
+    # Find the first dimension of which one index, a "row", fits into a chunk. A chunk has a range
+    # of those rows, and a single index of each dimension before that one.
+    dim = 0
+    while prod(shape[dim + 1 :]) > max_values:
+        dim += 1
+    row_shape = tuple(shape[dim + 1 :])
+    rows_per_chunk = max_values // prod(row_shape)
+
+    outer_ranges = [range(size) for size in shape[:dim]]
+    for outer_index in product(*outer_ranges):
+        for first_row in range(0, shape[dim], rows_per_chunk):
+            rows = min(rows_per_chunk, shape[dim] - first_row)
+            offsets = (*outer_index, first_row) + (0,) * len(row_shape)
+            sizes = (1,) * dim + (rows, *row_shape)
             yield Chunk(offsets, sizes)
 
 
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
+def _padded(nbytes: int) -> int:
+    """Round `nbytes` up to a multiple of the alignment."""
+    return nbytes + -nbytes % _ALIGNMENT
 
 
 def cut_into_batches(
     specs: Mapping[str, Spec], keys: Sequence[str], limit: int, longest_slice: int
 ) -> list[Batch]:
-    """Batches of `limit` bytes. A longer slice is a batch by itself."""
+    """Cut the tensors of `keys` into slices, and group the slices into batches, in order.
+
+    Args:
+        limit: The most bytes in a batch. A slice that is longer is a batch by itself.
+        longest_slice: The most bytes in a slice.
+    """
     batches: list[Batch] = []
-    room = 0
+    free_bytes = 0  # in the last batch
     for key in keys:
         _, shape, dtype = specs[key]
         assert dtype
-        for chunk in _runs(shape, max(longest_slice // dtype.itemsize, 1)):
-            part = Slice(key, chunk, dtype)
-            if part.nbytes > room:
+        max_values = max(longest_slice // dtype.itemsize, 1)
+        for chunk in _row_major_chunks(shape, max_values):
+            tensor_slice = Slice(key, chunk, dtype)
+            if tensor_slice.nbytes > free_bytes:
                 batches.append([])
-                room = limit
-            batches[-1].append(part)
-            room -= _padded(part.nbytes)
+                free_bytes = limit
+            batches[-1].append(tensor_slice)
+            free_bytes -= _padded(tensor_slice.nbytes)
     return batches
 
 
 def buffer_size(batches: Sequence[Batch], senders: Sequence[Mapping[str, Sized]]) -> int:
-    """Bytes that hold all the messages of these `senders` for any one batch."""
+    """Return a number of bytes that holds the messages of all `senders` for any one batch.
+
+    `senders` has, for each sending rank, the chunks that the rank holds of each key.
+    """
     chunk_counts: Counter[str] = Counter()
-    for held in senders:
-        chunk_counts.update({key: len(chunks) for key, chunks in held.items()})
+    for sender_chunks in senders:
+        chunk_counts.update({key: len(chunks) for key, chunks in sender_chunks.items()})
+
     largest = 0
     for batch in batches:
-        # Each chunk in a message is padded.
-        size = sum(part.nbytes + _ALIGNMENT * chunk_counts[part.key] for part in batch)
+        size = 0
+        for tensor_slice in batch:
+            most_padding = _ALIGNMENT * chunk_counts[tensor_slice.key]  # each chunk is padded
+            size += tensor_slice.nbytes + most_padding
         largest = max(largest, size)
     return largest + _ALIGNMENT
 
 
 def view_in_buffer(buffer: Tensor, start: int, chunk: Chunk, dtype: torch.dtype) -> Tensor:
-    return buffer[start : start + chunk.numel * dtype.itemsize].view(dtype).view(chunk.sizes)
+    """Return the bytes of `buffer` from `start` on, viewed as a tensor of the chunk's shape."""
+    end = start + chunk.numel * dtype.itemsize
+    return buffer[start:end].view(dtype).view(chunk.sizes)
 
 
-class _Part(NamedTuple):
-    position: int  # of its slice in the batch
-    shard: Chunk  # the sender's chunk, of which it is a part
-    chunk: Chunk
-    start: int  # of its bytes in the message
+class _MessagePart(NamedTuple):
+    """One fragment of a message: the chunk that it is cut from, and its place in the buffer."""
+
+    slice_index: int  # which slice of the batch the fragment belongs to
+    held_chunk: Chunk  # the sender's chunk that the fragment is cut from
+    chunk: Chunk  # the fragment's own place in the whole tensor
+    start: int  # the offset of the fragment's bytes in the message
 
 
 class Message:
-    """What the rank that has `held` sends of a batch."""
+    """The layout of what one rank sends of a batch. See [Note: batches].
 
-    def __init__(self, batch: Batch, held: Mapping[str, Iterable[Chunk]]) -> None:
+    `sender_chunks` has the chunks that the sending rank holds, by key.
+    """
+
+    def __init__(self, batch: Batch, sender_chunks: Mapping[str, Iterable[Chunk]]) -> None:
         self._batch = batch
-        self._parts: list[_Part] = []
-        self.size = 0
-        for position, (key, wanted, dtype) in enumerate(batch):
-            for shard in held.get(key, ()):
-                if chunk := shard.overlap(wanted):
-                    self._parts.append(_Part(position, shard, chunk, self.size))
-                    self.size += _padded(chunk.numel * dtype.itemsize)
+        self._parts: list[_MessagePart] = []
+        self.nbytes = 0
+        for slice_index, (key, slice_chunk, dtype) in enumerate(batch):
+            for held_chunk in sender_chunks.get(key, ()):
+                if overlap := held_chunk.overlap(slice_chunk):
+                    self._parts.append(_MessagePart(slice_index, held_chunk, overlap, self.nbytes))
+                    self.nbytes += _padded(overlap.numel * dtype.itemsize)
 
-    def pack(self, own: Own, buffer: Tensor) -> None:
+    def pack(self, local_chunks: LocalChunks, buffer: Tensor) -> None:
+        """Copy this rank's fragments into `buffer`, cast to the dtypes of their slices."""
         sources = []
-        for position, shard, chunk, start in self._parts:
-            key, _, dtype = self._batch[position]
-            sources.append(chunk.cut(own[key][shard], shard))
-            place = view_in_buffer(buffer, start, chunk, dtype)
-            tensors.bounded_copy(place, sources[-1], non_blocking=True)
+        for slice_index, held_chunk, chunk, start in self._parts:
+            key, _, dtype = self._batch[slice_index]
+            source = chunk.cut(local_chunks[key][held_chunk], held_chunk)
+            sources.append(source)
+            destination = view_in_buffer(buffer, start, chunk, dtype)
+            tensors.bounded_copy(destination, source, non_blocking=True)
         overwriting.wait_for_transfers([buffer, *sources])
 
-    def add_received(self, segments: BatchChunks, buffer: Tensor) -> None:
-        for position, _, chunk, start in self._parts:
-            segments[position].append(
-                (chunk, view_in_buffer(buffer, start, chunk, self._batch[position].dtype))
-            )
+    def add_packed_fragments(self, fragments: BatchFragments, buffer: Tensor) -> None:
+        """Add the message's fragments to `fragments`, as views of the packed `buffer`."""
+        for slice_index, _, chunk, start in self._parts:
+            values = view_in_buffer(buffer, start, chunk, self._batch[slice_index].dtype)
+            fragments[slice_index].append(Fragment(chunk, values))
 
-    def add_own(self, segments: BatchChunks, own: Own) -> None:
-        """This rank's parts, straight from its shards."""
-        for position, shard, chunk, _ in self._parts:
-            values = own[self._batch[position].key][shard]
-            segments[position].append((chunk, chunk.cut(values, shard)))
+    def add_local_fragments(self, fragments: BatchFragments, local_chunks: LocalChunks) -> None:
+        """Add this rank's fragments to `fragments`, as views of its shards with no cast."""
+        for slice_index, held_chunk, chunk, _ in self._parts:
+            held_values = local_chunks[self._batch[slice_index].key][held_chunk]
+            fragments[slice_index].append(Fragment(chunk, chunk.cut(held_values, held_chunk)))
 
 
-def require_complete(key: str, wanted: int, chunks: Iterable[Chunk]) -> None:
-    if sum(chunk.numel for chunk in chunks) != wanted:
+def require_complete(key: str, expected_values: int, chunks: Iterable[Chunk]) -> None:
+    """Raise unless `chunks` together have exactly the expected number of values."""
+    if sum(chunk.numel for chunk in chunks) != expected_values:
         raise EMAError(
             f"The ranks of this call do not hold each value of {key} exactly once. Make the call "
             "on all ranks of its mesh, and shard it the same way on all."

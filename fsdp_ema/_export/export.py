@@ -1,9 +1,6 @@
 """`EMA.export()`: writing the average of a running job to a file or a folder."""
 
 import time
-from typing import cast
-
-import torch
 
 from .._base import arguments
 from .._base.arguments import StrPath
@@ -20,9 +17,13 @@ from .writer import ExportWriter
 
 
 class Export:
-    """Making one is collective, and checks all that can be checked before a file is touched.
+    """One rank's part in one export.
 
-    `source` is an average, or for a trainer's `save_model`, a model with the values that it has.
+    The constructor is collective, and checks all that can be checked before a file is touched.
+    Then `write` makes the files. An export in the background calls `copy_to_host` in between.
+
+    Args:
+        source: An average, or for a trainer's `save_model`, a model with the values that it has.
     """
 
     def __init__(
@@ -33,78 +34,98 @@ class Export:
         max_shard_size: int | str,
         options: ExportOptions,
     ) -> None:
-        self._began = time.perf_counter()
+        self._start_time = time.perf_counter()
 
-        def read() -> dict[str, object]:
+        def read_arguments() -> dict[str, object]:
             return {
                 "path": arguments.path("path", path),
                 "max_shard_size": arguments.byte_size("max_shard_size", max_shard_size),
                 **options.checked(),
             }
 
-        self.path, self._limit, self._dtype, *_ = ranks.agree_on(read)
-        self._where, self._doing = self.path.absolute(), f"export to {self.path}"
-        self._position = None
+        self.path, self._max_shard_size, self._dtype, *_ = ranks.agree_on(read_arguments)
+        self._absolute_path = self.path.absolute()
+        self._doing = f"export to {self.path}"
+
+        self._position = None  # the step count for the files' headers; only an average has one
         if isinstance(source, Average):
-            average, self._position = source, source.position
-            source = averaged_values(ranks, average, self._doing)
-            average.warn_if_mostly_the_start()
-        state = AveragedState(ranks, source, options, self._doing)
+            self._position = source.position
+            model = averaged_values(ranks, source, self._doing)
+            source.warn_if_mostly_the_start()
+        else:
+            model = source
+
+        state = AveragedState(ranks, model, options, self._doing)
         self._folder = state.describe_folder() if is_folder(self.path) else ModelFolder()
+        # Only rank 0 has the folder's description, so it tells the others which keys are needed.
         state.select(ranks.broadcast(self._folder.sources()))
-        self._shards = state.share_out()
+        self._shards = state.assign_shards()
 
     def copy_to_host(self) -> None:
-        """Afterwards, training may go on."""
-        own, specs = self._shards.own, self._shards.specs
-        held = [(key, chunk) for key in own for chunk in own[key]]
-        copies = pinned_memory.host_copies(
-            [(own[key][c], cast(torch.dtype, specs[key].dtype)) for key, c in held]
-        )
-        for (key, chunk), copy in zip(held, copies, strict=True):
-            own[key][chunk] = copy
+        """Replace the shards that this rank sends with host copies, so that training may go on."""
+        to_send = self._shards.to_send
+        places = []
+        originals = []  # the values at each place, with the dtype to write
+        for key, chunks in to_send.items():
+            dtype = self._shards.specs[key].dtype
+            assert dtype
+            for chunk, values in chunks.items():
+                places.append((key, chunk))
+                originals.append((values, dtype))
+        copies = pinned_memory.host_copies(originals)
+        for (key, chunk), copy in zip(places, copies, strict=True):
+            to_send[key][chunk] = copy
 
     def write(self, ranks: Ranks) -> None:
-        """Collective."""
+        """Collective. Send the shards to rank 0, which writes and commits the files.
+
+        See [Note: gathering on rank 0] and [Note: committing an export].
+        """
         weights = GatheredWeights(ranks, self._shards)
-        del self._shards  # so that `weights.release()` frees them
-        outputs: list[ExportWriter] = []  # on rank 0
+        del self._shards  # so that `weights.release()` frees the shards
+        # Rank 0's one writer, from `begin` until `discard`. The list is empty on the other ranks.
+        writers: list[ExportWriter] = []
 
         def begin() -> list[str]:
-            outputs.append(
-                ExportWriter(
-                    self._where,
-                    weights.specs,
-                    self._limit,
-                    self._folder,
-                    self._dtype,
-                    self._position,
-                )
+            """Prepare the destination, and return the keys in the order in which they are read."""
+            writer = ExportWriter(
+                self._absolute_path,
+                weights.specs,
+                self._max_shard_size,
+                self._folder,
+                self._dtype,
+                self._position,
             )
-            outputs[0].begin()
-            return outputs[0].reads
+            writers.append(writer)
+            writer.begin()
+            return writer.keys_to_read()
 
-        def stream() -> None:
+        def transfer() -> None:
+            """Write the files on rank 0, while the other ranks send their shards."""
+            if ranks.rank != 0:
+                weights.serve()
+                return
             try:
-                outputs[0].write(weights)
+                writers[0].write(weights)
             finally:
                 weights.stop()
 
         def discard() -> None:
-            while outputs:
-                outputs.pop().discard()
+            """Clear away what is not committed, and unlock. A second call does nothing."""
+            while writers:
+                writers.pop().discard()
 
         def commit() -> None:
-            outputs[0].commit()
-            size = outputs[0].nbytes
+            writers[0].commit()
+            nbytes = writers[0].nbytes
             discard()
             step = self._position.step if self._position else None
-            report.done("Exported", self.path, step, size, self._began)
+            report.done("Exported", self.path, step, nbytes, self._start_time)
 
         try:
-            reads = ranks.on_rank_zero(begin, self._doing)
-            ranks.together(lambda: weights.prepare(reads), self._doing)
-            ranks.together(weights.serve if ranks.rank else stream, self._doing)
+            keys = ranks.on_rank_zero(begin, self._doing)
+            ranks.together(lambda: weights.prepare(keys), self._doing)
+            ranks.together(transfer, self._doing)
             ranks.on_rank_zero(commit, self._doing)
         except EMAError as error:
             ranks.clean_up_after(error, discard)

@@ -1,7 +1,8 @@
 """The header of a safetensors file, written and read by the format's specification.
 
-The file is the header's length in 8 bytes, the header as JSON, and then the tensors with no gaps.
-The library can only write a file whose tensors are all in memory, and only read a local one.
+A file is the header's length in 8 bytes, the header as JSON, and then the tensors with no gaps.
+We do not use the safetensors library here, because it can only write a file whose tensors are all
+in memory, and only read a local file.
 """
 
 import json
@@ -15,6 +16,7 @@ from .._storage import filesystem
 from ..errors import EMAError
 from .source import Spec
 
+# The format's code for each dtype, by torch's name.
 _CODES = {
     "bool": "BOOL",
     "complex64": "C64",
@@ -28,11 +30,27 @@ _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_NAMES = {code: name for name, code in _CODES.items()}
-_LONGEST = 100_000_000  # the specification's limit
+_DTYPE_NAMES = {code: name for name, code in _CODES.items()}
+_LENGTH_BYTES = 8  # the number at the start of the file
+_MAX_HEADER_BYTES = 100_000_000  # the specification's limit
+
+
+class StoredTensor(NamedTuple):
+    """One tensor of a safetensors file."""
+
+    spec: Spec
+    start: int  # the offset of the tensor's bytes from the start of the file
+
+
+class Header(NamedTuple):
+    """The parsed header of a safetensors file."""
+
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
 
 
 def require_supported(key: str, spec: Spec) -> None:
+    """Raise if a safetensors file cannot hold the value of `key`."""
     if spec.dtype is None:
         raise EMAError(
             f"{key} is not a tensor, and safetensors holds only tensors. Export to a .pt file."
@@ -44,48 +62,54 @@ def require_supported(key: str, spec: Spec) -> None:
 
 
 def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
-    """For tensors that follow in the order of `specs`."""
+    """Return the bytes that start a file whose tensors follow in the order of `specs`."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
+    start = 0
     for key, spec in specs.items():
         assert spec.dtype
-        start, end = end, end + spec.nbytes
+        end = start + spec.nbytes
         code = _CODES[dtype_name(spec.dtype)]
         header[key] = {"dtype": code, "shape": spec.shape, "data_offsets": (start, end)}
+        start = end
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # so that the tensors are aligned
-    return len(text).to_bytes(8, "little") + text
-
-
-class Header(NamedTuple):
-    tensors: dict[str, tuple[Spec, int]]  # with where the bytes of each start in the file
-    metadata: dict[str, str]
+    text += b" " * (-len(text) % 8)  # pad to a multiple of 8, so that the tensors are aligned
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 def invalid_file_error(file: Location, error: Exception) -> EMAError:
     return EMAError(f"{file} is no sound safetensors file ({cause(error)}). Use another copy.")
 
 
-def _parse_tensor(key: str, item: dict[str, Any]) -> tuple[Spec, int]:
-    shape, (start, end) = item["shape"], item["data_offsets"]
-    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in (*shape, start)):
-        raise ValueError(f"{key} has the shape {shape} at the offset {start}")
-    spec = Spec(key, tuple(shape), dtype_named(_NAMES[item["dtype"]]))
-    if type(end) is not int or end - start != spec.nbytes:
-        raise ValueError(f"the shape and dtype of {key} do not fit its offsets")
-    return spec, start
+def read_header(file: Location) -> Header:
+    """Read the header of an untrusted file. Raise if it is malformed or does not fit the file."""
+    file_size = filesystem.storage_for(file).size(file)
+    encoded_length = bytearray(min(_LENGTH_BYTES, file_size))
+    filesystem.read_into(memoryview(encoded_length), file, 0)
+    length = int.from_bytes(encoded_length, "little")
+    if length > min(_MAX_HEADER_BYTES, file_size - _LENGTH_BYTES):
+        raise invalid_file_error(file, ValueError("it has no header"))
+
+    text = bytearray(length)
+    filesystem.read_into(memoryview(text), file, _LENGTH_BYTES)
+    try:
+        return _parse_header(bytes(text), file_size)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # JSON of an unexpected form makes the parsing fail with any of these.
+        raise invalid_file_error(file, error) from error
 
 
 def _parse_header(text: bytes, file_size: int) -> Header:
-    items = json.loads(text.decode())
-    metadata = items.pop("__metadata__", None) or {}
+    """Parse a header's JSON, and check that its tensors exactly fill the rest of the file."""
+    descriptions = json.loads(text.decode())
+    metadata = descriptions.pop("__metadata__", None) or {}
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata is not text")
-    data_start = 8 + len(text)
+
+    data_start = _LENGTH_BYTES + len(text)
     tensors = {}
-    for key, item in items.items():
-        spec, start = _parse_tensor(key, item)
-        tensors[key] = spec, data_start + start
+    for key, description in descriptions.items():
+        tensors[key] = _parse_tensor(key, description, data_start)
+
     end = data_start
     for start, nbytes in sorted((start, spec.nbytes) for spec, start in tensors.values()):
         if start != end:
@@ -96,16 +120,17 @@ def _parse_header(text: bytes, file_size: int) -> Header:
     return Header(tensors, metadata)
 
 
-def read_header(file: Location) -> Header:
-    file_size = filesystem.storage_for(file).size(file)
-    start = bytearray(min(8, file_size))
-    filesystem.read_into(memoryview(start), file, 0)
-    length = int.from_bytes(start, "little")
-    if length > min(_LONGEST, file_size - 8):
-        raise invalid_file_error(file, ValueError("it has no header"))
-    text = bytearray(length)
-    filesystem.read_into(memoryview(text), file, 8)
-    try:
-        return _parse_header(bytes(text), file_size)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise invalid_file_error(file, error) from error
+def _parse_tensor(key: str, description: dict[str, Any], data_start: int) -> StoredTensor:
+    """Parse one tensor's JSON, whose offsets count from `data_start`, the end of the header."""
+    shape = description["shape"]
+    start, end = description["data_offsets"]
+    if not isinstance(shape, list) or not all(map(_is_non_negative_int, (*shape, start))):
+        raise ValueError(f"{key} has the shape {shape} at the offset {start}")
+    spec = Spec(key, tuple(shape), dtype_named(_DTYPE_NAMES[description["dtype"]]))
+    if type(end) is not int or end - start != spec.nbytes:
+        raise ValueError(f"the shape and dtype of {key} do not fit its offsets")
+    return StoredTensor(spec, data_start + start)
+
+
+def _is_non_negative_int(value: object) -> bool:
+    return type(value) is int and value >= 0  # `isinstance` would let a bool through

@@ -1,4 +1,4 @@
-"""A source of whole weights, live or stored, as the writer takes it."""
+"""The source of an export: whole weights, live or stored, in the form that the writer takes."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -11,28 +11,40 @@ from .._base.dtypes import dtype_name
 from .._core.torch import finiteness, tensors
 from ..errors import EMAError, warn
 
+# `LazyWeights` casts this many values at a time.
+_SEGMENT_VALUES = 1 << 20
+
 
 class Spec(NamedTuple):
-    """What is under one key. Keys with one `source` hold one tied tensor."""
+    """The shape and dtype of the whole value under one key, and what that value is tied to."""
 
-    source: str
+    source: str  # the tensor's identity: keys with the same `source` hold one tied tensor
     shape: tuple[int, ...] = ()
-    dtype: torch.dtype | None = None  # None for a value that is no tensor
+    dtype: torch.dtype | None = None  # None for a value that is not a tensor
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
+        if self.dtype is None:
+            return 0
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def cast(self, asked: torch.dtype | None, keeps_float32: bool = False) -> "Spec":
-        """As it is written when the caller has `asked` for a dtype."""
+        """Return the spec of the value as it is written. Only floating-point tensors are cast.
+
+        Args:
+            asked: The dtype that the user asked for, or None for no cast.
+            keeps_float32: If the tensor is float32, it is exempt from the cast.
+        """
         if keeps_float32 and self.dtype == torch.float32:
             return self
-        casts = asked and self.dtype and self.dtype.is_floating_point
-        return self._replace(dtype=asked) if casts else self
+        if asked and self.dtype and self.dtype.is_floating_point:
+            return self._replace(dtype=asked)
+        return self
 
 
 def specs_of(state: Mapping[str, object]) -> dict[str, Spec]:
-    first_keys: dict[int, str] = {}
+    """Return the spec of each value in `state`. A tensor's `source` is its first key."""
+    first_keys: dict[int, str] = {}  # by the id of the tensor
     specs = {}
     for key, value in state.items():
         if isinstance(value, Tensor):
@@ -44,20 +56,27 @@ def specs_of(state: Mapping[str, object]) -> dict[str, Spec]:
 
 
 class Weights(Protocol):
+    """The weights that an `ExportWriter` reads. `specs` has the dtypes to write."""
+
     specs: dict[str, Spec]
 
     def stream(self, keys: Sequence[str]) -> Iterator[Tensor]:
-        """The bytes of these tensors, one after another. No segment spans two tensors, and each is
-        valid only until the next is taken."""
+        """Yield the bytes of the tensors of `keys`, one tensor after another, in segments.
 
-    def other(self, key: str) -> Any:
-        """A value that is no tensor."""
+        No segment spans two tensors. Each segment is valid only until the next is taken.
+        """
+
+    def non_tensor(self, key: str) -> object:
+        """Return the value of a key that does not hold a tensor."""
 
 
 def check_values(
     key: str, values: Tensor, dtype: torch.dtype, is_average: bool, is_buffer: bool
 ) -> None:
-    """Refuse values that are unfit to ship as `dtype`."""
+    """Raise if `values` would overflow `dtype`, or if they are an average that has diverged.
+
+    A buffer may hold infinities. NaN in a tensor that is not averaged only gets a warning.
+    """
     nonfinite = finiteness.find_nonfinite(values, dtype)
     if nonfinite == "overflow":
         raise EMAError(
@@ -74,19 +93,25 @@ def check_values(
 
 
 class LazyValue(NamedTuple):
-    """A value that is read when it is needed. `spec` has the dtype that the model gave it."""
+    """A value that is read only when it is needed."""
 
-    spec: Spec
-    read: Callable[[], Any]
+    spec: Spec  # with the dtype that the value has in the model
+    read: Callable[[], Any]  # returns a whole tensor, or any other value if `spec` has no dtype
     is_average: bool = False
     is_buffer: bool = False
 
 
+# A state dict whose values have not been read yet.
 Values = dict[str, LazyValue]
 
 
 class LazyWeights:
-    """Weights that one process reads or works out, one whole tensor at a time."""
+    """The `Weights` that a single process reads or computes, one whole tensor at a time.
+
+    Args:
+        dtype: The dtype to cast floating-point tensors to, or None for no cast.
+        float32: The keys whose float32 tensors are exempt from that cast.
+    """
 
     def __init__(
         self,
@@ -98,16 +123,19 @@ class LazyWeights:
         self.specs = {key: lazy.spec.cast(dtype, key in float32) for key, lazy in values.items()}
 
     def stream(self, keys: Sequence[str]) -> Iterator[Tensor]:
+        """Read and check each tensor of `keys`, and yield its bytes in the dtype to write."""
         for key in keys:
-            lazy, dtype = self._values[key], self.specs[key].dtype
+            lazy = self._values[key]
+            dtype = self.specs[key].dtype
             assert dtype
-            value = lazy.read()
-            check_values(key, value, dtype, lazy.is_average, lazy.is_buffer)
-            if value.numel():
-                for segment in tensors.segments(value, 1 << 20):
+            tensor = lazy.read()
+            check_values(key, tensor, dtype, lazy.is_average, lazy.is_buffer)
+            # The two `del`s free this tensor before the next is read. A segment is a view of it.
+            if tensor.numel():
+                for segment in tensors.segments(tensor, _SEGMENT_VALUES):
                     yield tensors.as_bytes(segment.to(dtype))
                 del segment
-            del value
+            del tensor
 
-    def other(self, key: str) -> Any:
+    def non_tensor(self, key: str) -> object:
         return self._values[key].read()

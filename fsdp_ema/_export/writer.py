@@ -1,4 +1,7 @@
-"""Writing a source of weights as safetensors files or as a pickle, in one process."""
+"""Writing a source of weights as safetensors files or as a pickle, in one process.
+
+The keys of the source may differ from the keys in the files. See [Note: conversions].
+"""
 
 import json
 import math
@@ -17,39 +20,90 @@ from .._core.torch import tensors
 from .._process import report
 from .._storage.torch_save import torch_save
 from ..errors import EMAError, warn
-from . import commit, safetensors_header, step_metadata
-from .file_names import PICKLES, is_folder
-from .huggingface.conversion import Conversion
+from . import safetensors_header, step_metadata
+from .commit import open_export_commit
+from .file_names import PICKLE_SUFFIXES, is_folder
+from .huggingface.conversion import Conversion, Known, PlannedKey
 from .huggingface.folder import ModelFolder
 from .source import Spec, Weights
 
-# Each key, with the keys of the source that have to be read for it.
-_ReadOrder = Iterator[tuple[str, tuple[str, ...]]]
 
-
-def _split(specs: Mapping[str, Spec], stem: str, limit: float) -> dict[str, list[str]]:
-    """The keys in each file, as the libraries divide them."""
-    shards: list[list[str]] = []
-    filling: list[str] = []
-    size = 0
+def _split_into_files(
+    specs: Mapping[str, Spec], stem: str, max_file_bytes: float
+) -> dict[str, list[str]]:
+    """Return the keys of each weight file by its name, divided as the libraries divide them."""
+    files: list[list[str]] = []
+    current_keys: list[str] = []
+    current_bytes = 0
     for key, spec in specs.items():
-        if spec.nbytes > limit:
-            shards.append([key])
+        if spec.nbytes > max_file_bytes:
+            # The tensor gets a file to itself, and the current file stays open for later tensors.
+            files.append([key])
             continue
-        if size + spec.nbytes > limit:
-            shards.append(filling)
-            filling, size = [], 0
-        filling.append(key)
-        size += spec.nbytes
-    shards += [filling] if filling else []
-    if len(shards) == 1:
-        return {f"{stem}.safetensors": shards[0]}
-    count = len(shards)
-    return {f"{stem}-{n:05}-of-{count:05}.safetensors": keys for n, keys in enumerate(shards, 1)}
+        if current_bytes + spec.nbytes > max_file_bytes:
+            files.append(current_keys)
+            current_keys = []
+            current_bytes = 0
+        current_keys.append(key)
+        current_bytes += spec.nbytes
+    if current_keys:
+        files.append(current_keys)
+
+    count = len(files)
+    if count == 1:
+        return {f"{stem}.safetensors": files[0]}
+    return {f"{stem}-{n:05}-of-{count:05}.safetensors": keys for n, keys in enumerate(files, 1)}
+
+
+class _SourceReader:
+    """Takes one tensor after another from the bytes that a `Weights` streams.
+
+    The tensors must be asked for in the order in which `stream` has them. `report_bytes` is told
+    the size of each segment that has been consumed.
+    """
+
+    def __init__(
+        self, weights: Weights, stream: Iterator[Tensor], report_bytes: Callable[[int], object]
+    ) -> None:
+        self.weights = weights
+        self._stream = stream
+        self._report_bytes = report_bytes
+        self.known: Known = {}  # the tensors that a conversion keeps for its next keys
+
+    def read_segments(self, key: str) -> Iterator[Tensor]:
+        """Yield the bytes of the next tensor, in segments."""
+        remaining_bytes = self.weights.specs[key].nbytes
+        while remaining_bytes:
+            segment = next(self._stream)
+            yield segment
+            remaining_bytes -= len(segment)
+            self._report_bytes(len(segment))
+
+    def read_whole(self, key: str) -> Tensor:
+        """Return the next tensor, in new host memory."""
+        _, shape, dtype = self.weights.specs[key]
+        assert dtype
+        tensor = tensors.host_buffer(shape, dtype)
+        unfilled = tensors.as_bytes(tensor)
+        for segment in self.read_segments(key):
+            unfilled[: len(segment)] = segment
+            unfilled = unfilled[len(segment) :]
+        return tensor
 
 
 class ExportWriter:
-    """The files of one export. Call `begin`, `write` and `commit`, and in the end `discard`."""
+    """The writer of one export's files.
+
+    Call `begin`, `write` and `commit`, and whatever happens, `discard` in the end.
+
+    Args:
+        specs: The source's keys, with the dtypes to write.
+        max_shard_size: The most bytes of tensors in one file of a folder.
+        folder: How the model's library lays out the export.
+        dtype: The dtype that the user asked for, which goes into the model's config.
+        position: The step count for the headers. It is None for weights with no step, such as the
+            result of a merge.
+    """
 
     def __init__(
         self,
@@ -60,164 +114,182 @@ class ExportWriter:
         dtype: torch.dtype | None,
         position: Position | None,
     ) -> None:
-        """`position` goes into the headers. It is None for weights with no step, as of a merge."""
         self._metadata = step_metadata.with_position(folder.header, position)
-        self._given, self._folder, self._texts = specs, folder, folder.texts(dtype)
+        self._source_specs = specs
+        self._folder = folder
+        self._text_files = folder.texts(dtype)
         self._conversion = Conversion(folder.conversion, specs)
-        self.specs = self._conversion.specs
+        self.specs = self._conversion.specs  # by the keys in the files
         self.nbytes = sum(spec.nbytes for spec in self.specs.values())
-        self._name, self._pickled = path.name, path.suffix.lower() in PICKLES
+        self._name = path.name
+        self._is_pickle = path.suffix.lower() in PICKLE_SUFFIXES
+        self._require_writable()
+        self._warn_about_folder()
+
+        if is_folder(path):
+            max_file_bytes = max_shard_size if folder.can_shard else math.inf
+            files = _split_into_files(self.specs, folder.stem, max_file_bytes)
+        else:
+            files = {path.name: list(self.specs)}
+        self._keys_by_file = {name: self._in_file_order(keys) for name, keys in files.items()}
+        self._commit = open_export_commit(path.absolute(), folder, list(files), self._index_text)
+
+    def _require_writable(self) -> None:
+        """Raise if there is nothing to write, or if the file format cannot hold a value."""
         if not self.specs:
             raise EMAError("There is no tensor to export. Check what the EMA tracks.")
-        for key, spec in () if self._pickled else self.specs.items():
-            safetensors_header.require_supported(key, spec)
-        if folder.left_out:
+        if not self._is_pickle:
+            for key, spec in self.specs.items():
+                safetensors_header.require_supported(key, spec)
+
+    def _warn_about_folder(self) -> None:
+        """Warn of whatever the folder will lack."""
+        if left_out := self._folder.left_out:
             warn(
-                f"An adapter's folder leaves out the averages of {listing(folder.left_out)}, which "
+                f"An adapter's folder leaves out the averages of {listing(left_out)}, which "
                 "belong to the base model. To keep them, export to a .safetensors file."
             )
-        for message in folder.warnings:
+        for message in self._folder.warnings:
             warn(message)
-        files = {path.name: list(self.specs)}
-        if is_folder(path):
-            files = _split(
-                self.specs, folder.stem, max_shard_size if folder.can_shard else math.inf
-            )
-        self._files = {name: self._in_file_order(keys) for name, keys in files.items()}
-        self._commit = commit.open_export_commit(path.absolute(), folder, list(files), self._index)
-        self.discard = self._commit.discard
 
     def _in_file_order(self, keys: list[str]) -> list[str]:
-        """Wide dtypes first, so that each tensor is aligned. Parts of one source stay together."""
-        if self._pickled:
+        """Return one file's keys in the order in which they are written.
+
+        In a safetensors file, wide dtypes come first, so that each tensor is aligned. Within a
+        width, keys that are made from the same sources stay together.
+        """
+        if self._is_pickle:
             return keys
 
-        def width(key: str) -> int:
-            return getattr(self.specs[key].dtype, "itemsize", 0)
+        def itemsize(key: str) -> int:
+            dtype = self.specs[key].dtype
+            return dtype.itemsize if dtype else 0
 
-        return sorted(self._conversion.grouped_by_sources(keys), key=width, reverse=True)
+        return sorted(self._conversion.grouped_by_sources(keys), key=itemsize, reverse=True)
 
-    def _plan(self) -> _ReadOrder:
-        """Each key in the order of writing, with the sources that have to be read for it."""
-        keys = [key for in_file in self._files.values() for key in in_file]
-        if not self._pickled:
+    def _reading_plan(self) -> Iterator[PlannedKey]:
+        """Yield each key in the order of writing, with the sources that have to be read for it."""
+        keys: list[str] = []
+        for file_keys in self._keys_by_file.values():
+            keys += file_keys
+        if not self._is_pickle:
             yield from self._conversion.reading_plan(keys)
             return
-        written = set()  # a pickle holds a tied tensor once
+
+        seen_ties = set()  # a pickle holds a tied tensor once, so the tensor is read once
         for key in keys:
             spec = self.specs[key]
-            is_read = spec.dtype is not None and spec.source not in written
-            yield key, self._conversion.sources(key) if is_read else ()
-            written.add(spec.source)
+            is_new_tensor = spec.dtype is not None and spec.source not in seen_ties
+            yield PlannedKey(key, self._conversion.sources(key) if is_new_tensor else ())
+            seen_ties.add(spec.source)
 
-    @property
-    def reads(self) -> list[str]:
-        """The keys of the source, in the order in which `write` streams them."""
-        return [source for _, sources in self._plan() for source in sources]
+    def keys_to_read(self) -> list[str]:
+        """Return the keys of the source, in the order in which `write` streams them."""
+        keys: list[str] = []
+        for planned in self._reading_plan():
+            keys += planned.to_read
+        return keys
+
+    def begin(self) -> None:
+        """Check and lock the destination. See [Note: committing an export]."""
+        with self._commit.blaming_other_writers():
+            self._commit.begin()
 
     def write(self, weights: Weights) -> None:
+        """Write all weight files."""
         for _ in self.write_by_key(weights):
             continue
 
     def write_by_key(
         self, weights: Weights, show_progress: bool = True
     ) -> Generator[None, None, None]:
-        """Write all files, with a pause after each key. So several outputs can go side by side."""
-        reads, plan = self.reads, self._plan()
-        total = sum(self._given[key].nbytes for key in reads)
-        bar = report.progress(total, self._name, show_progress)
-        source = _Source(weights, weights.stream(reads), bar.update)
-        write_file = self._write_pickle if self._pickled else self._write_safetensors
+        """Write all weight files, and yield after each key, so that writers can take turns."""
+        keys_to_read = self.keys_to_read()
+        plan = self._reading_plan()
+        total_bytes = sum(self._source_specs[key].nbytes for key in keys_to_read)
+        bar = report.progress(total_bytes, self._name, show_progress)
+        reader = _SourceReader(weights, weights.stream(keys_to_read), bar.update)
         with bar, self._commit.blaming_other_writers():
-            for name, keys in self._files.items():
+            for name, keys in self._keys_by_file.items():
                 size = sum(self.specs[key].nbytes for key in keys)
-                with self._commit.create(name, size) as stream:
-                    yield from write_file(stream, keys, islice(plan, len(keys)), source)
+                file_plan = islice(plan, len(keys))
+                with self._commit.create(name, size) as file:
+                    if self._is_pickle:
+                        yield from self._write_pickle(file, file_plan, reader)
+                    else:
+                        yield from self._write_safetensors(file, keys, file_plan, reader)
 
     def _write_pickle(
-        self, stream: IO[bytes], keys: list[str], plan: _ReadOrder, source: "_Source"
+        self, file: IO[bytes], plan: Iterator[PlannedKey], reader: _SourceReader
     ) -> Iterator[None]:
-        values: dict[str, object] = {}  # by their `source`, which keeps the ties
+        """Read all values into memory, yielding after each key, and then `torch.save` them."""
+        values: dict[str, object] = {}  # by `Spec.source`, so that tied keys share one tensor
         for key, to_read in plan:
             tie = self.specs[key].source
             if tie not in values:
-                values[tie] = source.whole(*to_read) if to_read else source.weights.other(key)
+                if to_read:
+                    values[tie] = reader.read_whole(*to_read)
+                else:
+                    values[tie] = reader.weights.non_tensor(key)
             yield
-        torch_save({key: values[spec.source] for key, spec in self.specs.items()}, stream)
+        torch_save({key: values[spec.source] for key, spec in self.specs.items()}, file)
 
     def _write_safetensors(
-        self, stream: IO[bytes], keys: list[str], plan: _ReadOrder, source: "_Source"
+        self, file: IO[bytes], keys: list[str], plan: Iterator[PlannedKey], reader: _SourceReader
     ) -> Iterator[None]:
+        """Write the header and then the tensors of one file, yielding after each key."""
         specs = {key: self.specs[key] for key in keys}
-        stream.write(safetensors_header.encode_header(specs, self._metadata))
+        file.write(safetensors_header.encode_header(specs, self._metadata))
         for key, to_read in plan:
             if to_read:
-                source.known.clear()
+                reader.known.clear()  # free the earlier sources before the next ones are read
             if self._conversion.unchanged_from(key):
-                for segment in source.segments(*to_read):
-                    stream.write(segment.numpy().data)
+                # The bytes go straight to the file, so the tensor is not put together here.
+                for segment in reader.read_segments(*to_read):
+                    file.write(segment.numpy().data)
             else:
-                source.known.update((name, source.whole(name)) for name in to_read)
-                converted = self._conversion.compute(key, source.known)
-                stream.write(tensors.as_bytes(converted).numpy().data)
+                for source_key in to_read:
+                    reader.known[source_key] = reader.read_whole(source_key)
+                converted = self._conversion.compute(key, reader.known)
+                file.write(tensors.as_bytes(converted).numpy().data)
             yield
 
-    def _index(self, prefix: str = "") -> str:
+    def _index_text(self, prefix: str) -> str:
+        """Return the JSON that maps each key to its file, with `prefix` before each file's name."""
+        weight_map = {}
+        for name, keys in self._keys_by_file.items():
+            for key in keys:
+                weight_map[key] = prefix + name
         index = {
             "metadata": {**self._folder.index, "total_size": self.nbytes},
-            "weight_map": {
-                key: prefix + name for name, keys in self._files.items() for key in keys
-            },
+            "weight_map": weight_map,
         }
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
-    def begin(self) -> None:
-        with self._commit.blaming_other_writers():
-            self._commit.begin()
-
     def commit(self) -> None:
+        """Write the configs and the index, and make the export appear."""
         with self._commit.blaming_other_writers():
-            self._commit.commit(self._texts)
+            self._commit.commit(self._text_files)
 
-
-class _Source:
-    """Takes one tensor after another from a stream of bytes."""
-
-    def __init__(
-        self, weights: Weights, stream: Iterator[Tensor], on_bytes: Callable[[int], object]
-    ) -> None:
-        self.weights, self._stream, self._on_bytes = weights, stream, on_bytes
-        self.known: dict[str | int, Tensor] = {}  # what a conversion keeps for its next keys
-
-    def segments(self, key: str) -> Iterator[Tensor]:
-        left = self.weights.specs[key].nbytes
-        while left:
-            segment = next(self._stream)
-            yield segment
-            left -= len(segment)
-            self._on_bytes(len(segment))
-
-    def whole(self, key: str) -> Tensor:
-        _, shape, dtype = self.weights.specs[key]
-        assert dtype
-        tensor = tensors.host_buffer(shape, dtype)
-        free = tensors.as_bytes(tensor)
-        for segment in self.segments(key):
-            free[: len(segment)] = segment
-            free = free[len(segment) :]
-        return tensor
+    def discard(self) -> None:
+        """Clear away whatever is not committed, and release the lock."""
+        self._commit.discard()
 
 
 def write_alone(outputs: Sequence[ExportWriter], sources: Sequence[Weights]) -> None:
-    """Whole exports, side by side, from sources that need no other rank."""
+    """Write and commit one export for each of `sources`, which need no other rank.
+
+    The exports take turns, one key at a time.
+    """
     with ExitStack() as stack:
-        writers: list[Iterator[None]] = []
+        writes: list[Iterator[None]] = []
         for output, weights in zip(outputs, sources, strict=True):
             stack.callback(output.discard)
             output.begin()
-            writer = output.write_by_key(weights, show_progress=not writers)
-            writers.append(stack.enter_context(closing(writer)))
-        for _ in zip_longest(*writers):
+            is_first = not writes
+            write = output.write_by_key(weights, show_progress=is_first)
+            writes.append(stack.enter_context(closing(write)))
+        for _ in zip_longest(*writes):  # each round writes one key of every export
             continue
         for output in outputs:
             output.commit()

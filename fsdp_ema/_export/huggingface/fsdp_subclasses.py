@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from torch import nn
 
 # The prefixes of the subclasses that data parallel makes at run time.
-_WRAPPING = re.compile("FSDP|DDP|Replicate|SimpleFSDP")
+_PREFIX = re.compile("FSDP|DDP|Replicate|SimpleFSDP")
 
 
-def _own_class(kind: type) -> type:
-    """The class of which `fully_shard` or its like made this subclass, or else `kind` itself."""
-    for base in kind.__bases__:
-        if re.fullmatch(rf"({_WRAPPING.pattern}){re.escape(base.__name__)}(_\d+)?", kind.__name__):
-            return _own_class(base)
-    return kind
+def _original_class(cls: type) -> type:
+    """Return the class from which `fully_shard` or its like made `cls`, or else `cls` itself."""
+    for base in cls.__bases__:
+        # Such a subclass is named with a prefix, then the name of its base, and perhaps a number.
+        subclass_name = rf"({_PREFIX.pattern}){re.escape(base.__name__)}(_\d+)?"
+        if re.fullmatch(subclass_name, cls.__name__):
+            return _original_class(base)
+    return cls
 
 
 @contextmanager
@@ -24,11 +26,14 @@ def without_fsdp_subclasses(model: nn.Module) -> Iterator[None]:
 
     Do not run a forward pass inside.
     """
-    made = [(m, type(m)) for m in model.modules() if _WRAPPING.match(type(m).__name__)]
+    subclassed = []
+    for module in model.modules():
+        if _PREFIX.match(type(module).__name__):
+            subclassed.append((module, type(module)))
     try:
-        for module, kind in made:
-            module.__class__ = _own_class(kind)
+        for module, subclass in subclassed:
+            module.__class__ = _original_class(subclass)
         yield
     finally:
-        for module, kind in made:
-            module.__class__ = kind
+        for module, subclass in subclassed:
+            module.__class__ = subclass

@@ -1,13 +1,13 @@
 """Filling in the `ModelFolder` of a model from a Hugging Face library, or of any other module.
 
-None of these packages is imported unless the model comes from it.
+None of those libraries is imported unless the model comes from it.
 """
 
 import copy
 import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -36,58 +36,93 @@ _KNOWN_SAVERS = {
     "huggingface_hub.PyTorchModelHubMixin",
 }
 
-# How transformers converts each model's keys, with the specs that this was worked out for. For a
-# mixture of experts that takes seconds, and each save needs it.
-_conversions: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
+
+class _CachedRecipe(NamedTuple):
+    """The recipe by which transformers converts a model's keys, and the specs it was made for."""
+
+    specs: dict[str, Spec]
+    recipe: dict[str, Any]
+
+
+# Each save needs the recipe, and for a mixture of experts it takes seconds to record.
+_recipe_cache: WeakKeyDictionary[nn.Module, _CachedRecipe] = WeakKeyDictionary()
 
 
 def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str]]:
-    """The keys that `from_pretrained` loads in float32, by the name of the dtype that is asked."""
+    """Return the `keys` that `from_pretrained` keeps in float32 when asked for a 16-bit dtype.
+
+    The result goes by the name of that dtype. A dtype is missing if no module has a rule for it.
+    """
     patterns: dict[str, list[str]] = {"float16": [], "bfloat16": []}
     for path, module in model.named_modules():
-        always = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
-        usually = list(getattr(module, "_keep_in_fp32_modules", None) or ())
-        if not always and not usually:
+        # Both lists have globs over the names below this module.
+        for_both_dtypes = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        for_float16 = list(getattr(module, "_keep_in_fp32_modules", None) or ())
+        if not for_both_dtypes and not for_float16:
             continue
-        # diffusers' names are whole words, and hold for any dtype.
         if is_library_class(module, "diffusers", "ModelMixin"):
-            always, usually = [rf"(?<![^.]){re.escape(name)}(?![^.])" for name in usually], []
-        start = re.escape(module_internals.without_wrappers(path))
-        for dtype, globs in (("float16", always + usually), ("bfloat16", always)):
-            patterns[dtype] += [f"{start}.*{glob.replace('*', '.*')}" for glob in globs]
-    matchers = {dtype: re.compile("|".join(each)) for dtype, each in patterns.items() if each}
+            # In diffusers, `_keep_in_fp32_modules` has whole words, and holds for any dtype.
+            for_both_dtypes = [_whole_word_pattern(name) for name in for_float16]
+            for_float16 = []
+        prefix = module_internals.without_wrappers(path)
+        patterns["float16"] += _key_patterns(prefix, for_both_dtypes + for_float16)
+        patterns["bfloat16"] += _key_patterns(prefix, for_both_dtypes)
+
     keys = list(keys)
-    return {dtype: list(filter(matcher.match, keys)) for dtype, matcher in matchers.items()}
+    kept = {}
+    for dtype, dtype_patterns in patterns.items():
+        if dtype_patterns:
+            matcher = re.compile("|".join(dtype_patterns))
+            kept[dtype] = [key for key in keys if matcher.match(key)]
+    return kept
 
 
-def describe(model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]) -> ModelFolder:
-    """How `model`'s own library stores a state dict with these `specs`.
+def _whole_word_pattern(word: str) -> str:
+    """Return a regular expression for `word` with a dot or an end of the key on each side."""
+    return rf"(?<![^.]){re.escape(word)}(?![^.])"
 
-    With None, the keys are the caller's affair, and only the config is the library's.
+
+def _key_patterns(prefix: str, globs: list[str]) -> list[str]:
+    """Return a regular expression for each glob: keys that start with `prefix` and then have it."""
+    return [f"{re.escape(prefix)}.*{glob.replace('*', '.*')}" for glob in globs]
+
+
+def describe(
+    model: nn.Module, specs: Mapping[str, Spec] | None, tracked: Collection[str]
+) -> ModelFolder:
+    """Return the folder in which the library of `model` would store it.
+
+    Args:
+        specs: The model's whole state dict. With None, the caller's keys are written as they are,
+            and only the config comes from the library.
+        tracked: The names that the average tracks. They tell which adapter to export.
     """
     with fsdp_subclasses.without_fsdp_subclasses(model):
-        folder = _describe(model, specs, tracked)
-        _warn_of_own_saving_code(folder, model)
+        folder = _describe_by_library(model, specs, tracked)
+        _warn_of_custom_saving_code(folder, model)
     folder.float32 = kept_in_float32(model, specs or ())
     return folder
 
 
-def _describe(
+def _describe_by_library(
     model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]
 ) -> ModelFolder:
+    """Return the folder of the first library below that `model` belongs to, or a generic folder."""
     if has_adapter(model) and specs is not None:
         return describe_adapter(model, averaged_adapter_name(model, tracked), specs, tracked)
     if is_library_class(model, "peft", "PeftModel"):
-        model = model.get_base_model()
+        model = model.get_base_model()  # the keys are the caller's, and the config is the base's
+
     if defined_by(model, "save_pretrained") == "huggingface_hub.ModelHubMixin":
         return hub_mixin.describe(model, specs)
     if is_library_class(model, "transformers", "PreTrainedModel"):
-        return _transformers(model, specs)
+        return _describe_transformers_model(model, specs)
     if is_library_class(model, "diffusers", "ModelMixin"):
         files = {model.config_name: model.to_json_string()}
         return ModelFolder("diffusion_pytorch_model", files=files)
     if defined_by(model, "_save_pretrained"):  # a copy of the hub's mixin, or an override of it
         return hub_mixin.describe(model, specs)
+
     folder = ModelFolder()
     configs.add_config(folder, getattr(model, "config", None))
     if specs is not None:
@@ -95,7 +130,8 @@ def _describe(
     return folder
 
 
-def _warn_of_own_saving_code(folder: ModelFolder, model: nn.Module) -> None:
+def _warn_of_custom_saving_code(folder: ModelFolder, model: nn.Module) -> None:
+    """Add a warning if the model has a saving method that an export does not stand in for."""
     for method in ("save_pretrained", "_save_pretrained"):
         owner = defined_by(model, method)
         if owner and owner not in _KNOWN_SAVERS:
@@ -109,56 +145,70 @@ def _warn_of_own_saving_code(folder: ModelFolder, model: nn.Module) -> None:
 
 
 def _warn_of_borrowed_config(folder: ModelFolder, model: nn.Module) -> None:
-    """The folder of a wrapper that shares its inner model's config looks like that model's."""
+    """Add a warning if `model` is a wrapper that shares the config of a model inside it.
+
+    The wrapper's folder then looks like the inner model's, but has other keys.
+    """
     config = getattr(model, "config", None)
     if config is None:
         return
+    # The outermost module that has this config and can save itself counts as the config's owner.
     for path, module in model.named_modules():
-        if defined_by(module, "save_pretrained") and getattr(module, "config", None) is config:
-            if module is not model:
-                prefix = module_internals.without_wrappers(path)
-                folder.add_warning(
-                    f"config.json is that of the {type(module).__name__} at {prefix!r}, but the "
-                    f"keys are those of the {type(model).__name__} around it, so from_pretrained() "
-                    "may not find the weights. Average the inner model, or rename the keys with "
-                    "transform=."
-                )
-            return
+        if not defined_by(module, "save_pretrained"):
+            continue
+        if getattr(module, "config", None) is not config:
+            continue
+        if module is not model:
+            prefix = module_internals.without_wrappers(path)
+            folder.add_warning(
+                f"config.json is that of the {type(module).__name__} at {prefix!r}, but the "
+                f"keys are those of the {type(model).__name__} around it, so from_pretrained() "
+                "may not find the weights. Average the inner model, or rename the keys with "
+                "transform=."
+            )
+        return
 
 
-def _without_ties(model: Any, specs: Mapping[str, Spec]) -> list[str]:
-    """`from_pretrained` makes again the ties that the model declares."""
-    declared = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-    dropped = {
-        key
-        for key, source in declared
-        if key in specs and source in specs and specs[key].source == specs[source].source
-    }
-    dropped.update(model._keys_to_ignore_on_save or ())
-    return [key for key in specs if key not in dropped]
-
-
-def _transformers(model: Any, specs: Mapping[str, Spec] | None) -> ModelFolder:
+def _describe_transformers_model(model: Any, specs: Mapping[str, Spec] | None) -> ModelFolder:
+    """Return the folder that `PreTrainedModel.save_pretrained` would write."""
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.dynamic_module_utils import custom_object_save
 
-    kind, config = type(model), copy.deepcopy(model.config)
-    config.architectures, config.dtype = [kind.__name__], dtype_name(model.dtype)
+    model_class = type(model)
+    config = copy.deepcopy(model.config)
+    config.architectures = [model_class.__name__]
+    config.dtype = dtype_name(model.dtype)
 
-    def write(folder: str) -> None:
-        if getattr(kind, "_auto_class", None):
-            custom_object_save(model, folder, config=config)
-        config.save_pretrained(folder)
+    def write_config(path: str) -> None:
+        if getattr(model_class, "_auto_class", None):  # a custom model, whose code is saved too
+            custom_object_save(model, path, config=config)
+        config.save_pretrained(path)
 
     folder = ModelFolder(
-        files=files_written_by(write) | generation_config_file(model),
+        files=files_written_by(write_config) | generation_config_file(model),
         index={"total_parameters": model.num_parameters()},
         config_has_dtype=True,
     )
     if specs is not None:
-        kept = {key: specs[key] for key in _without_ties(model, specs)}
-        if model not in _conversions or _conversions[model][0] != kept:
-            notes = recording.record(partial(revert_weight_conversion, model), kept)
-            _conversions[model] = kept, notes
-        folder.conversion = _conversions[model][1]
+        saved_specs = _specs_that_transformers_saves(model, specs)
+        cached = _recipe_cache.get(model)
+        if cached is None or cached.specs != saved_specs:
+            recipe = recording.record(partial(revert_weight_conversion, model), saved_specs)
+            _recipe_cache[model] = _CachedRecipe(saved_specs, recipe)
+        folder.conversion = _recipe_cache[model].recipe
     return folder
+
+
+def _specs_that_transformers_saves(model: Any, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """Return `specs` without the model's declared ties, and without the keys that it never saves.
+
+    `from_pretrained` makes the declared ties again. A key is dropped for a declared tie only if its
+    tensor really is tied.
+    """
+    dropped = set()
+    declared_ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    for key, tied_to in declared_ties.items():
+        if key in specs and tied_to in specs and specs[key].source == specs[tied_to].source:
+            dropped.add(key)
+    dropped.update(model._keys_to_ignore_on_save or ())
+    return {key: spec for key, spec in specs.items() if key not in dropped}

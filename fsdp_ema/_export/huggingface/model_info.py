@@ -7,34 +7,46 @@ from typing import Any
 
 
 def is_library_class(model: object, package: str, name: str) -> bool:
-    kinds = type(model).__mro__
-    return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
+    """Return whether `model` is an instance of the class `name` from `package`.
+
+    This compares names, so that the package need not be imported.
+    """
+    for cls in type(model).__mro__:
+        if cls.__name__ == name and cls.__module__.startswith(f"{package}."):
+            return True
+    return False
 
 
 def defined_by(model: object, method: str) -> str | None:
     """Return the class from which `model` has `method`, as "package.Class", or None."""
-    for kind in type(model).__mro__:
-        if method in vars(kind):
-            return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    for cls in type(model).__mro__:
+        if method in vars(cls):
+            package = cls.__module__.partition(".")[0]
+            return f"{package}.{cls.__name__}"
     return None
 
 
 def has_adapter(model: object) -> bool:
-    return is_library_class(model, "peft", "PeftModel") or getattr(
-        model, "_hf_peft_config_loaded", False
-    )
+    """Return whether `model` is a `PeftModel`, or got an adapter from transformers or diffusers."""
+    if is_library_class(model, "peft", "PeftModel"):
+        return True
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def files_written_by(write: Callable[[str], object]) -> dict[str, str]:
-    """The text files that a library's own code writes."""
+    """Call `write` with a temporary folder, and return the text of each file it makes, by name."""
     with TemporaryDirectory() as folder:
         write(folder)
-        found = (file for file in sorted(Path(folder).iterdir()) if file.is_file())
-        return {file.name: file.read_text(encoding="utf-8") for file in found}
+        texts = {}
+        for file in sorted(Path(folder).iterdir()):
+            if file.is_file():
+                texts[file.name] = file.read_text(encoding="utf-8")
+        return texts
 
 
 def generation_config_file(model: Any) -> dict[str, str]:
-    # Its save_pretrained() would refuse the whole export over an unused sampling flag.
+    """Return a transformers model's generation config by its file name, if the model generates."""
     if not model.can_generate():
         return {}
+    # The config's `save_pretrained()` would refuse the whole export over an unused sampling flag.
     return {"generation_config.json": model.generation_config.to_json_string()}

@@ -1,4 +1,4 @@
-"""Recording what a library does to a state dict when it saves, as the notes of a conversion."""
+"""Recording what a library does to a state dict when it saves. See [Note: conversions]."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,70 +8,87 @@ from torch import Tensor
 
 from ..source import Spec
 from . import torch_internals
-from .conversion import CONSTANT_TYPES, OPERATIONS, Step, unsupported_operation
+from .conversion import CONSTANT_TYPES, OPERATIONS, Step, operation_name, unsupported_operation
 
 
 class _Recorder:
-    """Turns the operations that torch reports into steps."""
+    """Turns the operations that torch reports into the steps of a recipe.
 
-    def __init__(self, stand_ins: Mapping[str, object]) -> None:
+    `placeholders` has the objects that the library's code gets in place of the sources, by key.
+    """
+
+    def __init__(self, placeholders: Mapping[str, object]) -> None:
         self.steps: list[Step] = []
-        # Both go by the identity of a value, so every value is kept alive until the end.
-        self._source_keys = {id(value): key for key, value in stand_ins.items()}
-        self._numbers: dict[int, int] = {}
-        self._alive: list[object] = []
+        # Both dicts go by the id of a value. Python reuses the id of a freed object, so every
+        # recorded value is kept alive until the end.
+        self._source_keys = {id(value): key for key, value in placeholders.items()}
+        self._step_numbers: dict[int, int] = {}
+        self._kept_alive: list[object] = []
 
-    def _add(self, value: object, step: Step) -> None:
-        self._numbers[id(value)] = len(self.steps)
+    def _add_step(self, value: object, step: Step) -> None:
+        self._step_numbers[id(value)] = len(self.steps)
         self.steps.append(step)
-        self._alive.append(value)
+        self._kept_alive.append(value)
 
     def step_of(self, value: Tensor) -> int:
-        if id(value) not in self._numbers:
+        """Return the number of the step for `value`. A source or constant gets one at first use."""
+        if id(value) not in self._step_numbers:
             if id(value) in self._source_keys:
-                self._add(value, self._source_keys[id(value)])
-            else:  # a small constant, such as an order of rows
-                options = {"dtype": self._encode(value.dtype)}
-                self._add(value, ["tensor", [value.tolist()], options, None])
-        return self._numbers[id(value)]
+                self._add_step(value, self._source_keys[id(value)])
+            else:
+                # A small constant, such as an order of rows. Its values go into the recipe.
+                kwargs = {"dtype": self._encode(value.dtype)}
+                self._add_step(value, ["tensor", [value.tolist()], kwargs, None])
+        return self._step_numbers[id(value)]
 
-    def _encode(self, value: object) -> object:
-        if isinstance(value, Tensor):
-            return {"step": self.step_of(value)}
-        if isinstance(value, list | tuple):
-            return list(map(self._encode, value))
-        if isinstance(value, CONSTANT_TYPES):
-            return {"torch": str(value).removeprefix("torch.")}
-        if isinstance(value, torch.device):
-            return None  # the replay has its own
-        return value
+    def _encode(self, argument: object) -> object:
+        """Return an operation's argument in the JSON form that a recipe has."""
+        if isinstance(argument, Tensor):
+            return {"step": self.step_of(argument)}
+        if isinstance(argument, list | tuple):
+            return list(map(self._encode, argument))
+        if isinstance(argument, CONSTANT_TYPES):
+            return {"torch": str(argument).removeprefix("torch.")}
+        if isinstance(argument, torch.device):
+            return None  # a replay chooses its own device
+        return argument
 
-    def note(
-        self, operation: object, args: object, kwargs: Mapping[str, object], result: Any
+    def add_operation(
+        self, operation: object, args: object, kwargs: Mapping[str, object], result: object
     ) -> None:
-        has_many_results = isinstance(result, list | tuple)
-        results = result if has_many_results else [result]
-        results = [each for each in results if isinstance(each, Tensor)]
-        if not any(each.is_meta for each in results):
-            return  # it has nothing to do with the weights
-        name = str(operation).removeprefix("aten.")
+        """Add a step for each tensor that an operation has returned. Raise if it is not allowed."""
+        if isinstance(result, list | tuple):
+            has_many_results = True
+            tensors = [value for value in result if isinstance(value, Tensor)]
+        else:
+            has_many_results = False
+            tensors = [result] if isinstance(result, Tensor) else []
+        if not any(tensor.is_meta for tensor in tensors):
+            return  # whatever is made from the weights is a meta tensor, so this is something else
+
+        name = operation_name(operation)
         if name not in OPERATIONS:
             raise unsupported_operation(operation)
-        arguments = self._encode(args)
-        options = {key: self._encode(value) for key, value in kwargs.items()}
-        for index, each in enumerate(results):
-            self._add(each, [name, arguments, options, index if has_many_results else None])
+        encoded_args = self._encode(args)
+        encoded_kwargs = {key: self._encode(value) for key, value in kwargs.items()}
+        for index, tensor in enumerate(tensors):
+            result_index = index if has_many_results else None
+            self._add_step(tensor, [name, encoded_args, encoded_kwargs, result_index])
 
 
 def record(
-    convert: Callable[[dict[str, Any]], Mapping[str, Tensor]], specs: Mapping[str, Spec]
+    convert: Callable[[dict[str, object]], Mapping[str, Tensor]], specs: Mapping[str, Spec]
 ) -> dict[str, Any]:
-    """The notes on what `convert` does to a state dict with these `specs`."""
-    stand_ins: dict[str, object] = {}
+    """Return the recipe of what `convert` does to a state dict with these `specs`."""
+    placeholders: dict[str, object] = {}
     for key, (_, shape, dtype) in specs.items():
-        stand_ins[key] = torch.empty(shape, dtype=dtype, device="meta") if dtype else object()
-    recorder = _Recorder(stand_ins)
-    with torch_internals.watching_operations(recorder.note):
-        converted = convert(dict(stand_ins))
+        if dtype is None:
+            placeholders[key] = object()
+        else:
+            placeholders[key] = torch.empty(shape, dtype=dtype, device="meta")
+
+    recorder = _Recorder(placeholders)
+    with torch_internals.watching_operations(recorder.add_operation):
+        converted = convert(dict(placeholders))
     keys = {key: recorder.step_of(value) for key, value in converted.items()}
     return {"keys": keys, "steps": recorder.steps}

@@ -8,17 +8,24 @@ from typing import Any
 from ..._core.torch.private_api import needed_for
 
 
-def watching_operations(note: Callable[..., None]) -> AbstractContextManager[Any]:
-    """Inside, `note` gets each tensor operation, its arguments and keywords, and its result."""
+def watching_operations(report: Callable[..., None]) -> AbstractContextManager[object]:
+    """Return a context that calls `report(op, args, kwargs, result)` after each operation."""
     with needed_for("Exporting in the layout of a model's library"):
-        base: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
+        dispatch_mode: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
 
-    class Watching(base):
+    class Watching(dispatch_mode):
+        """A dispatch mode that runs each operation as usual, and then reports it."""
+
         def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            result = op(*args, **(kwargs or {}))
-            note(op, args, kwargs or {}, result)
+            self,
+            op: Callable[..., object],
+            types: object,
+            args: tuple[object, ...] = (),
+            kwargs: dict[str, object] | None = None,
+        ) -> object:
+            kwargs = kwargs or {}
+            result = op(*args, **kwargs)
+            report(op, args, kwargs, result)
             return result
 
     return Watching()
