@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# From the repository's root, with the environment active:
+# Run a script as a Slurm job. Submit it from the repository's root, with the environment active:
 #   sbatch launch/slurm.sbatch scripts/train_digits.py --out runs/a
 # When it is preempted or five minutes from its time limit, the job saves, goes back into the queue,
 # and resumes. This file has been run with stand-ins for Slurm's commands, but not on a cluster.
 # --mem=0 asks for all of each node's memory, which offload and background saves need.
+# --signal sends USR1 to this shell alone, 300 seconds before the time limit.
 #SBATCH --job-name=fsdp-ema
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -16,21 +17,33 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# Slurm requeues after a preemption by itself, but not at the time limit. This signals the workers.
+# Slurm requeues a job by itself after a preemption, but not at the time limit. So on USR1, send the
+# workers a SIGTERM, which makes them save and stop, and remember to requeue the job at the end.
 out_of_time=
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-# On a preemption the workers get their own SIGTERM. This shell only has to outlive them.
+# On a preemption the workers get their own SIGTERM. This shell only has to outlive the workers.
 trap : TERM
 
-export NODES=$SLURM_JOB_NUM_NODES RANKS=$SLURM_GPUS_ON_NODE JOB=$SLURM_JOB_ID
+# The settings that multi_node.sh reads.
+export NODES=$SLURM_JOB_NUM_NODES
+export RANKS=$SLURM_GPUS_ON_NODE
+export JOB=$SLURM_JOB_ID
 export HEAD=$SLURMD_NODENAME:29400
 
-# In the background, because bash runs no trap while it waits for a foreground command.
+# Start srun in the background, because bash runs no trap while it waits for a foreground command.
 srun --kill-on-bad-exit bash launch/multi_node.sh "$@" &
-step=$!
-while :; do
-    wait $step && status=0 || status=$?
-    kill -0 $step 2>/dev/null || break  # else a trap has cut the wait short
+srun_pid=$!
+
+# A trap cuts `wait` short, so wait again until srun has really ended.
+while true; do
+    status=0
+    wait $srun_pid || status=$?
+    if ! kill -0 $srun_pid 2>/dev/null; then
+        break
+    fi
 done
-[ -z "$out_of_time" ] || exec scontrol requeue "$SLURM_JOB_ID"
+
+if [ -n "$out_of_time" ]; then
+    exec scontrol requeue "$SLURM_JOB_ID"
+fi
 exit $status

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-HELD_OUT = 300
+HELD_OUT = 300  # images that are never trained on
 
 
 class Block(nn.Module):
+    """A transformer block with two attention heads."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -25,13 +27,15 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.mix(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        qkv = self.qkv(self.norm(x)).unflatten(2, (3, 2, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each is (batch, head, token, feature)
+        attended = F.scaled_dot_product_attention(q, k, v)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class Flow(nn.Module):
-    """Predicts the velocity from noise (time 0) to a digit (time 1). Each row is a token."""
+    """Predicts the velocity from noise (time 0) to a digit (time 1). A pixel row is a token."""
 
     def __init__(self, width: int = 64, depth: int = 3) -> None:
         super().__init__()
@@ -46,12 +50,15 @@ class Flow(nn.Module):
 
     def forward(self, images: Tensor, times: Tensor, labels: Tensor) -> Tensor:
         angles = times[:, None] * self.frequencies
-        condition = self.time(torch.cat([angles.sin(), angles.cos()], 1)) + self.label(labels)
+        time_features = torch.cat([angles.sin(), angles.cos()], 1)
+        condition = self.time(time_features) + self.label(labels)
         tokens = self.blocks(self.pixels(images) + self.position + condition[:, None])
         return self.head(tokens).clone()  # FSDP2 warns of an output that is a view
 
 
 class Batch(NamedTuple):
+    """Images and their labels, with the noise and the time in [0, 1) drawn for each image."""
+
     images: Tensor
     labels: Tensor
     noise: Tensor
@@ -59,39 +66,45 @@ class Batch(NamedTuple):
 
 
 class Digits:
-    """Batches that depend on the step alone, so a resumed run sees the same at any world size."""
+    """The data set, as training batches and one fixed batch `held_out` for evaluation.
+
+    A batch depends on the step alone, so a resumed run sees the same data at any world size.
+    """
 
     def __init__(self) -> None:
         data = load_digits()
-        self._images = torch.tensor(data.images, dtype=torch.float32) / 8 - 1
+        self._images = torch.tensor(data.images, dtype=torch.float32) / 8 - 1  # in [-1, 1]
         self._labels = torch.tensor(data.target)
-        fixed = torch.Generator().manual_seed(0)
-        order = torch.randperm(len(self._labels), generator=fixed)
-        self._train = order[HELD_OUT:]
-        self.held_out = self._noised(order[:HELD_OUT].repeat(8), fixed)
+        rng = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(self._labels), generator=rng)
+        self._train_indices = order[HELD_OUT:]
+        # Each held-out image comes 8 times, with different noise and times.
+        self.held_out = self._with_noise(order[:HELD_OUT].repeat(8), rng)
 
     def batch(self, step: int, size: int) -> Batch:
         rng = torch.Generator().manual_seed(1 + step)
-        picks = torch.randint(len(self._train), (size,), generator=rng)
-        return self._noised(self._train[picks], rng)
+        picks = torch.randint(len(self._train_indices), (size,), generator=rng)
+        return self._with_noise(self._train_indices[picks], rng)
 
-    def _noised(self, picks: Tensor, rng: torch.Generator) -> Batch:
-        noise = torch.randn(len(picks), 8, 8, generator=rng)
-        times = torch.rand(len(picks), generator=rng)
-        return Batch(self._images[picks], self._labels[picks], noise, times)
+    def _with_noise(self, indices: Tensor, rng: torch.Generator) -> Batch:
+        noise = torch.randn(len(indices), 8, 8, generator=rng)
+        times = torch.rand(len(indices), generator=rng)
+        return Batch(self._images[indices], self._labels[indices], noise, times)
 
 
 def losses(model: nn.Module, batch: Batch) -> Tensor:
-    """One for each image."""
+    """Return each image's loss: the mean squared error of the predicted velocity."""
     noisy = batch.noise.lerp(batch.images, batch.times[:, None, None])
     velocity = model(noisy, batch.times, batch.labels)
-    return (velocity - (batch.images - batch.noise)).square().mean((1, 2))
+    true_velocity = batch.images - batch.noise
+    return (velocity - true_velocity).square().mean((1, 2))
 
 
 @torch.no_grad()
 def sample(model: nn.Module, labels: Tensor, steps: int = 50) -> Tensor:
-    """Euler steps from fixed noise."""
+    """Return an image for each label, made by Euler steps from noise that is always the same."""
     images = torch.randn(len(labels), 8, 8, generator=torch.Generator().manual_seed(0))
     for step in range(steps):
-        images += model(images, torch.full((len(labels),), step / steps), labels) / steps
+        times = torch.full((len(labels),), step / steps)
+        images += model(images, times, labels) / steps
     return images

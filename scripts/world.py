@@ -1,4 +1,4 @@
-"""Starts the process group of an example that torchrun has launched."""
+"""Helpers for an example that torchrun has launched: the process group, batches and printing."""
 
 import os
 import sys
@@ -10,7 +10,10 @@ from tqdm import tqdm
 
 
 def start() -> DeviceMesh:
-    """A mesh of all ranks: NCCL if each rank has a GPU, else gloo on the CPU."""
+    """Start the process group, and return a mesh of all ranks.
+
+    The backend is NCCL if each rank has a GPU, and otherwise gloo on the CPU.
+    """
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl")
@@ -20,11 +23,13 @@ def start() -> DeviceMesh:
 
 
 def my_rows(batch: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """This rank's part of a batch that is the same on all ranks."""
-    return batch.tensor_split(mesh.size())[mesh.get_rank()].to(mesh.device_type)
+    """Return this rank's part, on its device, of a batch that is the same on all ranks."""
+    parts = batch.tensor_split(mesh.size())
+    return parts[mesh.get_rank()].to(mesh.device_type)
 
 
 def say(text: str) -> None:
+    """Print `text` on rank 0 only."""
     if dist.get_rank() == 0:
         tqdm.write(text)  # above any progress bar
         sys.stdout.flush()
