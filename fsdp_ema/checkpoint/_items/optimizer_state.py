@@ -13,9 +13,8 @@ which rank that is, so each rank gets its own state back, and nothing may change
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
@@ -27,12 +26,12 @@ from ..._core.model.scan import Model, Scan, parts_of
 from ..._core.torch import dtensor, layouts
 from ...errors import EMAError
 from .._format import by_rank, tree
-from .._format.contents import StoredSpec
 from .._format.tree import KeyPath
 from . import zero_redundancy
 from .capture import Capture
 from .group_options import IMPLEMENTATION, check_options, group_options
 from .item import Item
+from .parameter_state import Member, ParameterSettings, is_torchs, plan_state
 from .plan import LoadPlan
 from .roles import Role
 from .trial_step import blank_state, blank_state_on_host
@@ -46,29 +45,6 @@ def may_be_infinite(key: str) -> bool:
 # torch's key for a state value that belongs to no parameter is any key that is no number. Under
 # this one we put the further top-level keys that some optimizers add to their `state_dict()`.
 _FURTHER = "__further_keys__"
-
-
-class ParameterSettings(NamedTuple):
-    """What is stored beside one parameter's state.
-
-    It is stored as a plain tuple. DCP keeps a tuple in one piece, so the keys of the options need
-    not be known before they are read.
-    """
-
-    stepped: bool  # if not, the stored state is a placeholder
-    options: dict[str, Any]  # of the parameter's group
-    shared: dict[Any, Any]  # state of no parameter; only an optimizer's first parameter has it
-
-
-class _Member(NamedTuple):
-    """One optimized parameter."""
-
-    name: str
-    parameter: Tensor
-    group: dict[str, Any]
-    optimizer: Optimizer
-    state: dict[Any, Any]
-    settings: ParameterSettings
 
 
 class OptimizerState(Item, Stateful):
@@ -112,7 +88,7 @@ class OptimizerState(Item, Stateful):
             layouts.require_known_sharding(names[id(parameter)], parameter)
         return names
 
-    def _members(self) -> Iterator[_Member]:
+    def _members(self) -> Iterator[Member]:
         names = self._names()
         for optimizer in self._optimizers:
             packed = zero_redundancy.state_dict(optimizer)
@@ -122,17 +98,17 @@ class OptimizerState(Item, Stateful):
                 for parameter, number in zip(group["params"], numbered["params"], strict=True):
                     own = dict(packed["state"].get(number, {}))
                     settings = ParameterSettings(bool(own), options, shared)
-                    yield _Member(names[id(parameter)], parameter, group, optimizer, own, settings)
+                    yield Member(names[id(parameter)], parameter, group, optimizer, own, settings)
                     shared = {}
 
     @staticmethod
-    def _state_or_blank(member: _Member) -> dict[Any, Any]:
+    def _state_or_blank(member: Member) -> dict[Any, Any]:
         if member.state or not member.parameter.requires_grad:
             return member.state
         return blank_state(member.optimizer, member.group, member.parameter)
 
     @classmethod
-    def _state_to_save(cls, member: _Member) -> dict[Any, Any]:
+    def _state_to_save(cls, member: Member) -> dict[Any, Any]:
         """Return the state, or placeholders if one of torch's own optimizers has none yet.
 
         With placeholders, `dcp.load` opens the checkpoint too. They take a trial step, and the step
@@ -143,7 +119,7 @@ class OptimizerState(Item, Stateful):
         if member.state or not parameter.requires_grad or not has_torchs_step:
             return member.state
         # Placeholders are made on the host if possible, so that they take no memory on the device.
-        if _is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
+        if is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
             on_host = blank_state_on_host(optimizer, member.group, parameter)
             if on_host is not None:
                 return on_host
@@ -186,7 +162,7 @@ class OptimizerState(Item, Stateful):
         self._load(state["state"], settings)
 
     def _check_options(
-        self, members: list[_Member], settings: Mapping[str, ParameterSettings]
+        self, members: list[Member], settings: Mapping[str, ParameterSettings]
     ) -> None:
         for optimizer in self._optimizers:
             saved: dict[int, dict[str, Any]] = {id(group): {} for group in optimizer.param_groups}
@@ -221,7 +197,7 @@ class OptimizerState(Item, Stateful):
             packed |= tree.placed_like(dict(further), packed)
             zero_redundancy.load_state_dict(optimizer, packed)
             local = zero_redundancy.local_optimizer(optimizer)
-            if not _is_torchs(local):
+            if not is_torchs(local):
                 _undo_casts(local, loaded)
 
     def capture(self, key: str, capture: Capture) -> None:
@@ -285,7 +261,7 @@ class OptimizerState(Item, Stateful):
                 continue  # it was frozen then, and starts fresh
             saved, prefix = settings[member.name], f"{key}.state.{member.name}"
             if saved.stepped:
-                state[member.name] = _plan_state(key, member, saved.options, is_same_kind, plan)
+                state[member.name] = plan_state(key, member, saved.options, is_same_kind, plan)
             else:
                 plan.claim(reader.under(prefix).values())
         plan.watch(f"{key}.state")
@@ -319,9 +295,7 @@ def _undo_casts(optimizer: Optimizer, loaded: Mapping[Tensor, Mapping[Any, Any]]
                 optimizer.state[parameter][key] = saved.to(cast.device)
 
 
-def _read_settings(
-    key: str, members: list[_Member], plan: LoadPlan
-) -> dict[str, ParameterSettings]:
+def _read_settings(key: str, members: list[Member], plan: LoadPlan) -> dict[str, ParameterSettings]:
     reader, settings = plan.reader, {}
     # A run that adopts this package has what torch's get_optimizer_state_dict() gave: groups that
     # list their parameters by name.
@@ -334,76 +308,3 @@ def _read_settings(
         if member.name in stored_keys:
             settings[member.name] = ParameterSettings(*plan.read(stored_keys[member.name]))
     return settings
-
-
-def _is_torchs(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim")
-
-
-def _needs_a_trial_step(key: str, member: _Member, is_same_kind: bool, plan: LoadPlan) -> bool:
-    """Tell whether only a trial step can show what to load the stored state into.
-
-    A trial is avoided where it can be, since the step of an optimizer may wait for other ranks.
-    """
-    reader, parameter = plan.reader, member.parameter
-    tensor_keys = list(filter(reader.spec, reader.under(f"{key}.state.{member.name}").values()))
-    if _is_torchs(member.optimizer):
-        # Their state is plain tensors. If each is a step count or is like the parameter, a trial
-        # step could tell nothing more.
-        usual = StoredSpec(parameter.shape, parameter.dtype), StoredSpec((), torch.float32)
-        return any(reader.spec(each) not in usual for each in tensor_keys)
-    layout_is_known = not dtensor.is_sharded(parameter) or key in plan.by_rank.split_optimizers
-    return not (is_same_kind and layout_is_known and all(map(reader.is_plain, tensor_keys)))
-
-
-def _state_of_a_trial_step(member: _Member, options: dict[str, Any]) -> dict[Any, Any]:
-    group = dict(member.group)
-    for key, value in options.items():
-        group[key] = tree.placed_like(value, member.group.get(key))
-    return blank_state(zero_redundancy.local_optimizer(member.optimizer), group, member.parameter)
-
-
-def _plan_state(
-    key: str, member: _Member, options: dict[str, Any], is_same_kind: bool, plan: LoadPlan
-) -> Any:
-    """One parameter's state, with tensors that the plan is going to fill."""
-    reader, prefix = plan.reader, f"{key}.state.{member.name}"
-    expected = member.state  # the state to load into, which may stay empty
-    if not expected and _needs_a_trial_step(key, member, is_same_kind, plan):
-        expected = _state_of_a_trial_step(member, options)
-    whole_key = f"{key}.whole.{member.name}"
-    whole = reader.value(whole_key) if whole_key in reader else ()
-    saved = reader.children(prefix)
-    needed = [name for name, value in expected.items() if isinstance(value, Tensor)]
-    lacking = [name for name in needed if str(name) not in saved]
-    if lacking:
-        raise EMAError(
-            f"The saved state of {member.name} has {listing(saved)}, but this "
-            f"{type(member.optimizer).__name__} also needs {listing(lacking)}. Use the optimizer "
-            "and options of the saved run, or leave it out of the state to start it fresh."
-        )
-
-    def plan_value(key: str) -> Any:
-        spec = reader.spec(key)
-        if spec is None:
-            return plan.read(key)
-        tensor = expected.get(key.removeprefix(f"{prefix}."))
-        if not isinstance(tensor, Tensor):
-            tensor = _new_state(key, spec, member, was_whole=key in whole)
-        plan.read_later(key, tensor)
-        return tensor
-
-    return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), plan_value)
-
-
-def _new_state(key: str, spec: StoredSpec, member: _Member, was_whole: bool) -> Tensor:
-    """`was_whole` says that the tensor was not sharded, though its parameter was."""
-    (shape, dtype), parameter = spec, member.parameter
-    if shape == parameter.shape and not key.endswith(".step") and not was_whole:
-        return dtensor.empty_like(parameter, dtype)
-    if shape and dtensor.is_sharded(parameter) and not was_whole:
-        raise EMAError(
-            f"{key} has shape {shape}, and {member.name} has {tuple(parameter.shape)}, so it is "
-            "not known how to shard it. Use the optimizer and model of the saved run."
-        )
-    return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")
