@@ -1,11 +1,14 @@
-"""The bytes of one stored piece, which are a `torch.save` archive: checking and opening them."""
+"""Checking and opening the bytes of one stored piece, which are a `torch.save` archive.
+
+Such an archive is a zip file. One member is a pickle, and each tensor storage is a further member.
+"""
 
 import io
 import math
 import struct
 import zipfile
 import zlib
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, Protocol
 
 import torch
@@ -17,20 +20,30 @@ from ..._storage import limits, unpickler
 from ..._storage.unpickler import UnsafeClass
 from . import torch_internals
 
+_WIDEST_DTYPE_BYTES = 16  # complex128
+_ZIP_FOLDER_FLAG = 0x10  # the bit of a member's `external_attr` that marks a folder
+# A zip member's header has 30 bytes. It ends with the lengths of the two fields that follow it: the
+# member's name, and the "extra" field. The member's data comes after these fields.
+_ZIP_HEADER_BYTES = 30
+_ZIP_FIELD_LENGTHS_OFFSET = 26
+
 
 class Trust(Enum):
-    """How the pickles of a checkpoint are read."""
+    """The level of trust in a checkpoint's pickles, which decides what they may build."""
 
-    UNTRUSTED = "only allowed classes, and within the limits on an untrusted file"
-    WEIGHTS_ONLY = "only allowed classes"
-    FULL = "anything, which can run code"
+    # Only allowed classes are built, and the limits on an untrusted file hold.
+    UNTRUSTED = auto()
+    # Only allowed classes are built.
+    WEIGHTS_ONLY = auto()
+    # Anything is built, so the checkpoint can run code.
+    FULL = auto()
 
 
 class ByteRange(Protocol):
-    """Where DCP's metadata says that a piece's bytes are.
+    """The record in DCP's metadata of where a piece's bytes are.
 
-    Our writer adds two attributes, which `dcp.load` ignores: the checksum `xxh3`, and `encoded` for
-    a tensor subclass such as a quantized tensor.
+    Our writer adds two attributes, which `dcp.load` ignores: the checksum `xxh3`, and the flag
+    `encoded` for a tensor subclass such as a quantized tensor.
     """
 
     relative_path: str
@@ -38,79 +51,106 @@ class ByteRange(Protocol):
     length: int
 
 
-class _Stream(io.RawIOBase):
-    """A file over memory. Unlike `BytesIO`, it does not copy that."""
+class _MemoryFile(io.RawIOBase):
+    """A read-only file over a `memoryview`. Unlike `BytesIO`, it does not copy the memory."""
 
     def __init__(self, data: memoryview) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
-    seekable = readable
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, len(self._data))[whence], 0)
-        return self._at
+        origins = (0, self._position, len(self._data))  # for SEEK_SET, SEEK_CUR and SEEK_END
+        self._position = max(origins[whence] + offset, 0)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        part = self._data[self._at : self._at + len(buffer)]
+        part = self._data[self._position : self._position + len(buffer)]
         buffer[: len(part)] = part
-        self._at += len(part)
+        self._position += len(part)
         return len(part)
 
 
-def _stream(data: memoryview) -> Any:
-    return _Stream(data)
+def _as_file(data: memoryview) -> Any:
+    """Return `data` as a file. The result is `Any`, since mypy takes no raw file as `IO[bytes]`."""
+    return _MemoryFile(data)
 
 
 def decompressed(data: memoryview, byte_range: ByteRange) -> memoryview:
+    """Return a piece's archive, decompressed if it was saved with a DCP extension such as zstd."""
     descriptors = getattr(byte_range, "transform_descriptors", None)
     if not descriptors:
         return data
-    most = max(limits.VALUES_PER_BYTE * len(data), limits.SMALL_TENSOR) * 16  # bytes a value
-    return memoryview(torch_internals.dcp_decompress(_stream(data), descriptors, most))
+    # A few bytes can expand to any size, so stop at the largest tensor that `limits` allows them.
+    max_values = max(limits.VALUES_PER_BYTE * len(data), limits.SMALL_TENSOR)
+    max_bytes = max_values * _WIDEST_DTYPE_BYTES
+    return memoryview(torch_internals.dcp_decompress(_as_file(data), descriptors, max_bytes))
 
 
-def is_encoded(byte_range: ByteRange) -> bool:
+def is_tensor_subclass(byte_range: ByteRange) -> bool:
+    """Return whether our writer marked the piece as a subclass, such as a quantized tensor."""
     return getattr(byte_range, "encoded", False)
 
 
-def is_plain(byte_range: ByteRange) -> bool:
-    """Whether a stored tensor is known to be plain and contiguous, as those of format 2 are."""
-    return hasattr(byte_range, "xxh3") and not is_encoded(byte_range)
+def is_known_plain(byte_range: ByteRange) -> bool:
+    """Return whether a stored tensor is known to be a plain, contiguous tensor.
+
+    From format 2 on, our writer adds a checksum, and stores every unmarked tensor in that form.
+    """
+    return hasattr(byte_range, "xxh3") and not is_tensor_subclass(byte_range)
 
 
 def checksum_matches(data: memoryview, byte_range: ByteRange, is_tensor: bool) -> bool:
+    """Return whether a piece's bytes are undamaged, as far as their checksums can tell."""
     if hasattr(byte_range, "xxh3"):
         return xxhash.xxh3_64_intdigest(data) == byte_range.xxh3
-    # Format 1 and other tools have only the zip's own checksums. Those leave out its headers,
-    # which torch and zipfile read differently, so what torch makes of them is checked too.
+    return _zip_checksums_match(data, is_tensor)
+
+
+def _zip_checksums_match(data: memoryview, is_tensor: bool) -> bool:
+    """Check a piece of format 1 or of another tool, which has only the zip file's own checksums."""
     try:
-        with zipfile.ZipFile(_stream(data)) as archive:
+        with zipfile.ZipFile(_as_file(data)) as archive:
             members = archive.infolist()
-            if any(member.external_attr & 0x10 for member in members):  # torch skips a folder
-                return False
+            if any(member.external_attr & _ZIP_FOLDER_FLAG for member in members):
+                return False  # torch would skip a member that is marked as a folder
             if not any(member.CRC for member in members):
-                return True  # they were switched off
+                return True  # the checksums were switched off for the save
             if archive.testzip() is not None:
                 return False
     except Exception:  # a damaged header can raise anything
         return False
-    try:
-        value = load_value(data, Trust.UNTRUSTED) if is_tensor else None
-    except Exception as error:
-        return isinstance(error, UnsafeClass)  # sound, but of a class that is not known here
-    if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+    if not is_tensor:
         return True
-    stored = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
-    return zlib.crc32(stored.numpy().data) in {member.CRC for member in members}
+    # The checksums do not cover the zip's headers, and torch and `zipfile` read those headers
+    # differently. So the values that torch gets have to be checked too.
+    return _loaded_tensor_matches(data, {member.CRC for member in members})
+
+
+def _loaded_tensor_matches(data: memoryview, member_checksums: set[int]) -> bool:
+    """Return whether the tensor loads, and its storage has the checksum of a member of the zip."""
+    try:
+        value = load_value(data, Trust.UNTRUSTED)
+    except UnsafeClass:
+        return True  # a class that is not allowed here is no damage
+    except Exception:
+        return False
+    if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+        return True  # there is no plain storage to compare
+    storage_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
+    return zlib.crc32(storage_bytes.numpy().data) in member_checksums
 
 
 def load_value(data: memoryview, trust: Trust) -> Any:
+    """Unpickle the value in an archive, with its tensors on the CPU."""
     if trust is Trust.FULL:
-        return unpickler.load_trusted(_stream(data))
-    return unpickler.load(_stream(data), is_bounded=trust is Trust.UNTRUSTED)
+        return unpickler.load_trusted(_as_file(data))
+    return unpickler.load(_as_file(data), is_bounded=trust is Trust.UNTRUSTED)
 
 
 def load_tensor(
@@ -120,21 +160,30 @@ def load_tensor(
     shape: tuple[int, ...],
     trust: Trust,
 ) -> Tensor:
-    """A stored chunk of a tensor. It may be a view of `data`."""
-    if not is_plain(byte_range):
-        found = load_value(data, trust)
-        if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, shape):
-            raise ValueError("it is not the tensor that is stored")
-        return dtensor.local(found)
-    if not (size := math.prod(shape) * dtype.itemsize):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    # The archive's one data member is the values as they are.
-    with zipfile.ZipFile(_stream(data)) as archive:
-        (member,) = (each for each in archive.infolist() if each.filename.endswith("/data/0"))
-    if member.file_size != size:
+    """Return the chunk of a tensor that an archive holds. The result may be a view of `data`.
+
+    Raises `ValueError` if the archive does not fit `dtype` and `shape`, which the metadata gave.
+    """
+    if is_known_plain(byte_range):
+        return _view_of_plain_tensor(data, dtype, shape)
+    value = load_value(data, trust)
+    if not isinstance(value, Tensor) or (value.dtype, value.shape) != (dtype, shape):
         raise ValueError("it is not the tensor that is stored")
-    # A zip member's header has 30 bytes, and ends with the lengths of two fields that follow it.
-    name_length, extra_length = struct.unpack_from("<HH", data, member.header_offset + 26)
-    start = member.header_offset + 30 + name_length + extra_length
-    values = torch.frombuffer(data, dtype=torch.uint8, count=size, offset=start)
-    return tensors.from_bytes(values, dtype, shape)
+    return dtensor.local(value)
+
+
+def _view_of_plain_tensor(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Return a plain, contiguous tensor as a view of its archive, without unpickling anything."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # The archive has one storage, whose member holds the raw values.
+    with zipfile.ZipFile(_as_file(data)) as archive:
+        (member,) = (each for each in archive.infolist() if each.filename.endswith("/data/0"))
+    if member.file_size != nbytes:
+        raise ValueError("it is not the tensor that is stored")
+    lengths_offset = member.header_offset + _ZIP_FIELD_LENGTHS_OFFSET
+    name_length, extra_length = struct.unpack_from("<HH", data, lengths_offset)
+    start = member.header_offset + _ZIP_HEADER_BYTES + name_length + extra_length
+    raw_values = torch.frombuffer(data, dtype=torch.uint8, count=nbytes, offset=start)
+    return tensors.from_bytes(raw_values, dtype, shape)

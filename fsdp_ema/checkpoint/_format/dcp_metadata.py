@@ -1,4 +1,4 @@
-"""DCP's `.metadata` file. It is a pickle, which is read here without running any code."""
+"""Parsing and checking DCP's `.metadata` file, a pickle that is read without running any code."""
 
 import gc
 import math
@@ -13,12 +13,16 @@ from ..._core.torch.chunking import Chunk
 from ..._storage import limits
 from .metadata_unpickler import unpickle_metadata
 
-_MOST_CUT_DIMENSIONS = 8
+# `is_tiled` visits 2 ** n corners of each chunk of a tensor that is cut along n dimensions.
+_MAX_CUT_DIMENSIONS = 8
 
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """With a thousand ranks the metadata has millions of objects, and none of them is garbage."""
+    """Pause Python's garbage collector while metadata is built or parsed.
+
+    With a thousand ranks the metadata has millions of objects, and none of them is garbage.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -30,56 +34,92 @@ def without_garbage_collection() -> Iterator[None]:
 
 @without_garbage_collection()
 def parse_metadata(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadata:
-    """Merge the metadata files in `parts`. There are several if each rank wrote its own."""
+    """Unpickle the metadata files in `parts`, and merge them.
+
+    There are several files if each rank wrote its own. With `is_bounded`, the limits on an
+    untrusted file hold.
+    """
     merged = metadata.Metadata({}, {}, {})
     for data in parts:
-        found = unpickle_metadata(data, is_bounded)
-        if not isinstance(found, metadata.Metadata) or not isinstance(found.storage_data, dict):
+        part = unpickle_metadata(data, is_bounded)
+        if not isinstance(part, metadata.Metadata) or not isinstance(part.storage_data, dict):
             raise ValueError("it is not DCP's metadata")
-        merged.planner_data.update(found.planner_data or {})
-        merged.storage_data.update(found.storage_data)
-        for key, item in found.state_dict_metadata.items():
-            known = merged.state_dict_metadata.setdefault(key, item)
-            if known is not item and isinstance(item, metadata.TensorStorageMetadata):
-                assert isinstance(known, metadata.TensorStorageMetadata)
-                known.chunks = known.chunks + [
-                    chunk for chunk in item.chunks if chunk not in known.chunks
-                ]
+        merged.planner_data.update(part.planner_data or {})
+        merged.storage_data.update(part.storage_data)
+        for key, stored in part.state_dict_metadata.items():
+            first = merged.state_dict_metadata.setdefault(key, stored)
+            if first is not stored and isinstance(stored, metadata.TensorStorageMetadata):
+                # An earlier file has this tensor too. Each file lists its own rank's chunks.
+                assert isinstance(first, metadata.TensorStorageMetadata)
+                new_chunks = [chunk for chunk in stored.chunks if chunk not in first.chunks]
+                first.chunks = first.chunks + new_chunks  # not `+=`: tensors may share a list
     return merged
 
 
 def file_ends(described: metadata.Metadata) -> dict[str, int]:
-    """How long each data file has to be. It refuses a tensor that has too few bytes to be real."""
+    """Return the size that each data file needs in order to hold all its pieces.
+
+    Raises `ValueError` for a negative byte range, and for a tensor that claims more values than
+    its stored bytes could hold.
+    """
     ends: dict[str, int] = {}
-    stored_bytes: Counter[str] = Counter()
-    for item, byte_range in described.storage_data.items():
+    stored_bytes: Counter[str] = Counter()  # by flat key
+    for index, byte_range in described.storage_data.items():
         if min(byte_range.offset, byte_range.length) < 0:
-            raise ValueError(f"{item.fqn} has a negative offset or length")
+            raise ValueError(f"{index.fqn} has a negative offset or length")
         file = byte_range.relative_path
         ends[file] = max(ends.get(file, 0), byte_range.offset + byte_range.length)
-        stored_bytes[item.fqn] += byte_range.length
-    for key, item in described.state_dict_metadata.items():
-        if isinstance(item, metadata.TensorStorageMetadata):
-            limits.check_tensor_size(key, math.prod(item.size), stored_bytes[key])
+        stored_bytes[index.fqn] += byte_range.length
+    for key, stored in described.state_dict_metadata.items():
+        if isinstance(stored, metadata.TensorStorageMetadata):
+            limits.check_tensor_size(key, math.prod(stored.size), stored_bytes[key])
     return ends
 
 
 def is_tiled(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> bool:
-    """Whether `chunks` have each value of a tensor exactly once.
+    """Return whether `chunks` cover each value of a tensor of this shape exactly once.
 
-    Give each corner of a box the sign of a term in inclusion and exclusion. Boxes tile another one
-    exactly if their signed corners add up to its own, which takes linear time to check.
+    Comparing all pairs of chunks would take quadratic time. Counting corners takes linear time. In
+    one dimension, a chunk counts +1 where it starts and -1 where it ends, so neighbours cancel
+    where they meet. The chunks tile the tensor exactly if what remains is +1 at the tensor's start
+    and -1 at its end. In more dimensions, a corner's sign is the product of these signs, as in
+    inclusion and exclusion.
     """
-    if any(len(each) != len(shape) or min(each, default=0) < 0 for b in chunks for each in b):
+    if not all(_is_well_formed(chunk, len(shape)) for chunk in chunks):
         return False
-    cut = [dim for dim, size in enumerate(shape) if any(b.sizes[dim] != size for b in chunks)]
-    if len(cut) > _MOST_CUT_DIMENSIONS:
+    cut_dims = []
+    for dim, size in enumerate(shape):
+        if any(chunk.sizes[dim] != size for chunk in chunks):
+            cut_dims.append(dim)
+    if len(cut_dims) > _MAX_CUT_DIMENSIONS:
         return False
-    corners: Counter[tuple[int, ...]] = Counter()
-    for chunk, sign in [(Chunk.whole(shape), -1), *((each, 1) for each in chunks)]:
-        for at_end in product((0, 1), repeat=len(cut)) if chunk.numel else ():
-            corner = list(chunk.offsets)
-            for dim, is_end in zip(cut, at_end, strict=True):
-                corner[dim] += is_end * chunk.sizes[dim]
-            corners[tuple(corner)] += sign * (-1) ** sum(at_end)
-    return not any(corners.values())
+
+    # Subtract the whole tensor's corners and add the chunks' corners. Every count must end as 0.
+    counts: Counter[tuple[int, ...]] = Counter()
+    _count_corners(counts, Chunk.whole(shape), cut_dims, weight=-1)
+    for chunk in chunks:
+        _count_corners(counts, chunk, cut_dims, weight=1)
+    return not any(counts.values())
+
+
+def _is_well_formed(chunk: Chunk, ndim: int) -> bool:
+    """Return whether a chunk has `ndim` offsets and `ndim` sizes, of which none is negative."""
+    for numbers in (chunk.offsets, chunk.sizes):
+        if len(numbers) != ndim or min(numbers, default=0) < 0:
+            return False
+    return True
+
+
+def _count_corners(
+    counts: Counter[tuple[int, ...]], chunk: Chunk, cut_dims: Sequence[int], weight: int
+) -> None:
+    """Add `weight` times the sign of each corner of `chunk` to `counts`. See `is_tiled`."""
+    if not chunk.numel:
+        return
+    # In each dimension that is cut, a corner lies at the chunk's start (0) or at its end (1).
+    for at_end in product((0, 1), repeat=len(cut_dims)):
+        corner = list(chunk.offsets)
+        for dim, is_end in zip(cut_dims, at_end, strict=True):
+            corner[dim] += is_end * chunk.sizes[dim]
+        sign = (-1) ** sum(at_end)
+        counts[tuple(corner)] += weight * sign

@@ -15,85 +15,112 @@ from ...errors import EMAError, NotFinite
 from .piece_reader import PieceReader, StoredPiece
 from .uploader import Uploader
 
-# What a rank keeps of a store's bytes between checking and using them. The rest is read twice.
+# How many bytes from an object store a rank keeps between checking and copying them. The rest is
+# downloaded twice.
 KEPT_BYTES = 4 << 30
 
 
-class _HeldChunk(NamedTuple):
+class _LocalChunk(NamedTuple):
     """A chunk that this rank holds of a tensor which is being loaded."""
 
     chunk: Chunk
-    values: Tensor
+    values: Tensor  # a view of the tensor's memory
 
 
 class Filling:
-    """Reads stored tensors into others, whole or sharded in any way.
+    """The reads and copies that fill tensors from a checkpoint, however the tensors are sharded.
 
-    The stored chunks are those of the saved run's ranks. This rank reads each one that overlaps a
-    chunk of its own, and copies the overlap. That is all that a change of world size takes.
+    The stored chunks are those of the saved run's ranks. This rank reads each stored chunk that
+    overlaps a chunk which it holds now, and copies the overlap. That is all that a change of world
+    size takes.
 
     A load must not change anything until every rank knows that all of it will work. So `check`
-    reads and checks every byte, and `run` reads them again to copy them. From a disk, the second
-    read comes from the page cache. From a store, `check` keeps up to `KEPT_BYTES` for `run`.
+    reads and checks every byte, and `run` reads the bytes again to copy them. From a disk, the
+    second read comes from the page cache. From an object store, `check` keeps up to `KEPT_BYTES`
+    for `run`.
 
-    Tensors on a device need an `uploader`, which the caller allocates before `run` and finishes
-    after it.
+    Args:
+        reader: The checkpoint.
+        into: The tensor to fill for each flat key.
+        uploader: Needed for tensors on a device. The caller calls its `allocate` before `run`, and
+            its `finish` afterwards.
     """
 
     def __init__(
         self, reader: PieceReader, into: Mapping[str, Tensor], uploader: Uploader | None = None
     ) -> None:
-        self._reader, self._uploader = reader, uploader or Uploader()
+        self._reader = reader
+        self._uploader = uploader or Uploader()
         self._is_remote = filesystem.storage_for(reader.path).is_remote
-        self._held_chunks: dict[StoredPiece, list[_HeldChunk]] = {}
-        self._kept: dict[StoredPiece, memoryview] = {}
+        # Each piece to read, with the local chunks that it overlaps.
+        self._destinations: dict[StoredPiece, list[_LocalChunk]] = {}
+        self._kept_bytes: dict[StoredPiece, memoryview] = {}
+        self._find_destinations(into)
+
+    def _find_destinations(self, into: Mapping[str, Tensor]) -> None:
+        """Match each chunk that this rank holds with the stored chunks that overlap it."""
+        # Tensors that were cut alike share one list of stored chunks. So the search through a list
+        # is cached, by the list's id and the local chunk.
         overlapping: dict[tuple[int, Chunk], list[Chunk]] = {}
         for key, tensor in into.items():
-            stored = reader.chunks(key)
-            for chunk, values in chunking.chunks(key, tensor) if layouts.is_held(tensor) else ():
+            stored_chunks = self._reader.chunks(key)
+            if not layouts.is_held(tensor):
+                continue
+            for chunk, values in chunking.chunks(key, tensor):
                 self._uploader.expect(values)
-                if (id(stored), chunk) not in overlapping:
-                    overlapping[id(stored), chunk] = list(filter(chunk.overlap, stored))
-                for each in overlapping[id(stored), chunk]:
-                    self._held_chunks.setdefault(StoredPiece(key, each), []).append(
-                        _HeldChunk(chunk, values)
-                    )
+                cache_key = (id(stored_chunks), chunk)
+                if cache_key not in overlapping:
+                    overlapping[cache_key] = list(filter(chunk.overlap, stored_chunks))
+                for stored_chunk in overlapping[cache_key]:
+                    piece = StoredPiece(key, stored_chunk)
+                    self._destinations.setdefault(piece, []).append(_LocalChunk(chunk, values))
 
     def _overlaps(self, piece: StoredPiece, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of one shape, as (destination, source)."""
+        """Yield `(destination, source)` views for each overlap of a piece with a local chunk.
+
+        `stored` has the piece's values. The two views of a pair have the same shape.
+        """
         assert piece.chunk
-        for held in self._held_chunks[piece]:
-            overlap = held.chunk.overlap(piece.chunk)
+        for local in self._destinations[piece]:
+            overlap = local.chunk.overlap(piece.chunk)
             assert overlap
-            yield overlap.cut(held.values, held.chunk), overlap.cut(stored, piece.chunk)
+            yield overlap.cut(local.values, local.chunk), overlap.cut(stored, piece.chunk)
 
     def check(self, must_be_finite: Mapping[str, bool]) -> None:
-        """Find all that could stop `run`. `must_be_finite` says which of its keys are buffers."""
-        room = KEPT_BYTES if self._is_remote else 0
-        for piece, data in self._reader.fetch(self._held_chunks):
-            if len(data) <= room:
-                self._kept[piece] = memoryview(bytearray(data))
-                room -= len(data)
-            into_quantized = dtensor.is_quantized(self._held_chunks[piece][0].values)
+        """Read every piece, and raise for anything that could stop `run`. No tensor is changed.
+
+        `must_be_finite` has the flat keys whose values are checked for divergence, each with
+        whether it is a buffer. A buffer may hold infinities, but no NaN.
+        """
+        bytes_left_to_keep = KEPT_BYTES if self._is_remote else 0
+        for piece, data in self._reader.fetch(self._destinations):
+            if len(data) <= bytes_left_to_keep:
+                self._kept_bytes[piece] = memoryview(bytearray(data))  # `fetch` reuses its buffer
+                bytes_left_to_keep -= len(data)
+            into_quantized = dtensor.is_quantized(self._destinations[piece][0].values)
             checks_values = piece.key in must_be_finite
             if self._reader.is_known_plain(piece) and not into_quantized and not checks_values:
-                continue  # its checksum, which `fetch` has checked, says all
+                continue  # `fetch` has verified the checksum, and such a piece needs no more
             stored = self._reader.tensor(piece, data)
             if into_quantized or dtensor.is_quantized(stored):
-                self._rehearse(piece, stored)
+                self._try_quantized_copy(piece, stored)
             elif checks_values:
                 is_buffer = must_be_finite[piece.key]
                 if finiteness.shows_divergence(finiteness.find_nonfinite(stored), is_buffer):
                     raise NotFinite(f"{piece.key} in {self._reader.path} is not finite.")
 
-    def _rehearse(self, piece: StoredPiece, stored: Tensor) -> None:
-        """Try the copy on a throwaway. Only a subclass itself knows if it can be cut and copied."""
+    def _try_quantized_copy(self, piece: StoredPiece, stored: Tensor) -> None:
+        """Raise if a piece cannot be copied to its destinations, where either side is quantized.
+
+        Only a tensor subclass itself knows whether it can be cut and copied. So the copy is tried
+        on a throwaway duplicate of each destination.
+        """
         try:
             for destination, source in self._overlaps(piece, stored):
-                throwaway = pickle.loads(pickle.dumps(destination))  # not all can be cloned
+                throwaway = pickle.loads(pickle.dumps(destination))  # not every subclass can clone
                 throwaway.copy_(source)
         except Exception as error:
-            kinds = {type(stored).__name__, type(self._held_chunks[piece][0].values).__name__}
+            kinds = {type(stored).__name__, type(self._destinations[piece][0].values).__name__}
             raise EMAError(
                 f"{piece.key} is quantized ({listing(sorted(kinds))}), and cannot be loaded in "
                 f"this form or layout ({cause(error)[:200]}). Resume with the classes, world size "
@@ -101,13 +128,18 @@ class Filling:
             ) from error
 
     def run(self, check: bool = False) -> None:
-        # Bytes that come over a network again are checked again.
+        """Copy the stored values into the tensors.
+
+        With `check`, this verifies checksums and tries quantized copies first. That is for a caller
+        who has not called the method `check`.
+        """
+        # Bytes that come over a network a second time are checked a second time.
         check = check or self._is_remote
-        unread = [piece for piece in self._held_chunks if piece not in self._kept]
-        for piece, data in chain(self._kept.items(), self._reader.fetch(unread, check)):
+        unread = [piece for piece in self._destinations if piece not in self._kept_bytes]
+        for piece, data in chain(self._kept_bytes.items(), self._reader.fetch(unread, check)):
             stored = self._reader.tensor(piece, data)
             if check and dtensor.is_quantized(stored):
-                self._rehearse(piece, stored)
+                self._try_quantized_copy(piece, stored)
             for destination, source in self._overlaps(piece, stored):
                 self._uploader.copy(destination, source)
-        self._kept = {}
+        self._kept_bytes = {}

@@ -18,21 +18,28 @@ from .tree import Node
 class Reader(PieceReader):
     """Reads whole values of a DCP folder, each put together from its pieces."""
 
-    _prefetched: Mapping[str, bytes] = {}  # each call of `prefetch` replaces it
+    # The bytes that the last `prefetch` read, by flat key. This default is replaced, never changed.
+    _prefetched: Mapping[str, bytes] = {}
 
     def outline(self, prefix: str) -> Node | None:
-        """The containers at `prefix` as they were saved, if the checkpoint says."""
+        """Return the stored outline of the value at `prefix`, if any. See [Note: outlines]."""
         key = tree.OUTLINES + prefix
         return self.value(key) if key in self else None
 
     def prefetch(self, prefix: str) -> None:
-        """Read all values at `prefix` that are no tensors in one go, for `value` to hand out."""
+        """Read the outlines and the non-tensor values at or below `prefix`, all at once.
+
+        `value` then takes their bytes from memory, until the next call of `prefetch`.
+        """
         keys = self.at_or_below(prefix) + self.at_or_below(tree.OUTLINES + prefix)
         pieces = [StoredPiece(key, None) for key in keys if not self.spec(key)]
         self._prefetched = {piece.key: bytes(data) for piece, data in self.fetch(pieces)}
 
     def value(self, key: str, like: Tensor | None = None) -> Any:
-        """One checked value. A tensor comes to the CPU, whole or else sharded as `like`."""
+        """Return the checked value at a flat key.
+
+        A tensor comes to the CPU, in its stored dtype. It is whole, or else sharded as `like` is.
+        """
         spec = self.spec(key)
         if spec is None:
             return self._unpickle(key)
@@ -45,6 +52,7 @@ class Reader(PieceReader):
         return tensor
 
     def _unpickle(self, key: str) -> object:
+        """Return the value at `key`, which is no tensor."""
         data = self._prefetched.get(key)
         if not data:
             _, view = next(self.fetch([StoredPiece(key, None)]))
@@ -52,16 +60,17 @@ class Reader(PieceReader):
         try:
             return archives.load_value(memoryview(data), self._trust)
         except UnsafeClass as error:
-            raise self._refusal(key, error) from None
+            raise self._unsafe_class_error(key, error) from None
         except ValueError as error:
-            advice = " If you trust the checkpoint, load it with weights_only=False."
-            raise EMAError(
-                f"{key} in {self.path} cannot be read: {error}."
-                + (advice if self._trust is Trust.WEIGHTS_ONLY else "")
-            ) from error
+            message = f"{key} in {self.path} cannot be read: {error}."
+            if self._trust is Trust.WEIGHTS_ONLY:
+                message += " If you trust the checkpoint, load it with weights_only=False."
+            raise EMAError(message) from error
 
     def subtree(self, prefix: str) -> Any:
-        """Whatever was saved at `prefix`, with its tensors whole."""
-        # An outline holds pickled containers, so an untrusted one is not read.
+        """Return the value or the nested containers saved at `prefix`, with all tensors whole."""
+        # An outline holds pickled containers, so that of an untrusted checkpoint is not read.
         outline = None if self._trust is Trust.UNTRUSTED else self.outline(prefix)
-        return tree.build(outline or self.guessed_outline(prefix), self.value)
+        if not outline:
+            outline = self.guessed_outline(prefix)
+        return tree.build(outline, self.value)

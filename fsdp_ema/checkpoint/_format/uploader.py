@@ -5,58 +5,71 @@ from torch import Tensor
 
 from ..._core.torch import dtensor, overwriting, tensors
 
-# The values that a save or a load moves between a device and the host for each wait.
+# How many bytes a save or a load moves between a device and the host for each wait.
 DEVICE_BATCH_BYTES = 200 << 20
-_ALIGNMENT = 16  # the widest dtype's
+# Each tensor starts in the pinned buffer at a multiple of the size of the widest dtype.
+_ALIGNMENT = 16
 
 
-def _is_staged(into: Tensor) -> bool:
+def _needs_pinned_buffer(into: Tensor) -> bool:
+    """Return whether `into` is a plain tensor on a device. Others are written directly."""
     return not into.is_cpu and not dtensor.is_quantized(into)
 
 
-def _room_for(into: Tensor) -> int:
-    return into.nbytes + -into.nbytes % _ALIGNMENT
+def _aligned_bytes(tensor: Tensor) -> int:
+    """Return the tensor's size in bytes, rounded up to a multiple of `_ALIGNMENT`."""
+    padding = -tensor.nbytes % _ALIGNMENT
+    return tensor.nbytes + padding
 
 
 class Uploader:
-    """Writes host values into tensors anywhere. Call `finish` before anyone else reads those.
+    """Copies host values into tensors on any device.
 
-    A reader reuses its memory for the next piece, so a copy straight from there would have to be
-    waited for. The values go through a pinned buffer instead, and the host waits when that is full.
+    A reader reuses its memory for the next piece, so the host would have to wait for each copy that
+    went straight from that memory to a device. The values go through a pinned buffer instead, and
+    the host waits only when the buffer is full.
+
+    Call `expect` for every destination, then `allocate`, then `copy`. Call `finish` before anything
+    else reads the destinations.
     """
 
     def __init__(self) -> None:
-        self._total_bytes = self._largest_bytes = 0
+        self._total_bytes = 0  # of all expected tensors that need the buffer
+        self._largest_bytes = 0  # of the largest such tensor
         self._buffer: Tensor | None = None
         self._used_bytes = 0
-        self._copying: list[Tensor] = []  # both sides of the copies that may still be running
+        self._in_flight: list[Tensor] = []  # both sides of the copies that may still be running
 
     def expect(self, into: Tensor) -> None:
         """Note a tensor that `copy` is going to write, whole or in parts."""
-        if _is_staged(into):
-            self._total_bytes += _room_for(into)
-            self._largest_bytes = max(self._largest_bytes, _room_for(into))
+        if _needs_pinned_buffer(into):
+            self._total_bytes += _aligned_bytes(into)
+            self._largest_bytes = max(self._largest_bytes, _aligned_bytes(into))
 
     def allocate(self) -> None:
-        """Take the pinned memory, while a failure still changes nothing."""
-        # As in a save, a batch ends with the tensor that fills it.
+        """Allocate the pinned buffer. A load calls this while a failure still changes nothing."""
+        # As in a save, a batch ends with the tensor that takes it past `DEVICE_BATCH_BYTES`.
         size = min(self._total_bytes, DEVICE_BATCH_BYTES + self._largest_bytes)
         if size:
             self._buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def copy(self, into: Tensor, values: Tensor) -> None:
-        if not _is_staged(into) or dtensor.is_quantized(values):
+        """Start to copy the host tensor `values` to `into`. The caller may then reuse `values`."""
+        if not _needs_pinned_buffer(into) or dtensor.is_quantized(values):
             overwriting.overwrite(into, values)
             return
         assert self._buffer is not None
         if self._used_bytes + into.nbytes > len(self._buffer):
             self.finish()
-        room = self._buffer[self._used_bytes : self._used_bytes + into.nbytes]
-        staged = tensors.from_bytes(room, into.dtype, into.shape).copy_(values.detach())
-        overwriting.overwrite(into, staged, non_blocking=True)
-        self._used_bytes += _room_for(into)
-        self._copying += into, staged
+        pinned_bytes = self._buffer[self._used_bytes : self._used_bytes + into.nbytes]
+        pinned = tensors.from_bytes(pinned_bytes, into.dtype, into.shape)
+        pinned.copy_(values.detach())
+        overwriting.overwrite(into, pinned, non_blocking=True)
+        self._used_bytes += _aligned_bytes(into)
+        self._in_flight += [into, pinned]
 
     def finish(self) -> None:
-        overwriting.wait_for_transfers(self._copying)
-        self._copying, self._used_bytes = [], 0
+        """Wait for all copies that were started, which frees the buffer for the next batch."""
+        overwriting.wait_for_transfers(self._in_flight)
+        self._in_flight = []
+        self._used_bytes = 0

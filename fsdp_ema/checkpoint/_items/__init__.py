@@ -1,1 +1,1 @@
-"""How each kind of value in a state is saved and loaded."""
+"""Saving and loading each kind of value in a state: models, optimizers, averages and the rest."""

@@ -1,4 +1,4 @@
-"""The options of an optimizer's parameter groups, such as `lr`, and whether saved ones fit."""
+"""The options of an optimizer's parameter groups, such as `lr`, and whether saved options fit."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,51 +9,73 @@ from torch.optim import Optimizer
 from ..._base.messages import listing
 from ...errors import EMAError
 
-_MEMBERS = ("params", "param_names")
-# These choose an implementation, and not the algorithm. A load leaves them as the run has them.
-IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-_HARMLESS = (*IMPLEMENTATION, "train_mode")
+# The keys of a group that list its parameters, and so are no options.
+_PARAMETER_KEYS = ("params", "param_names")
+# Options that choose an implementation, not the algorithm. A load leaves them as the run has them.
+IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+# Options that a saved group may lack without that being a sign of another kind of optimizer.
+_MAY_BE_MISSING = (*IMPLEMENTATION_OPTIONS, "train_mode")
 
-GroupOptions = Mapping[str, Any]  # a parameter group's, such as `lr`
+GroupOptions = Mapping[str, Any]
+
+
+def _on_host(value: object) -> object:
+    """Return `value` with its tensors on the CPU, also those inside lists and tuples."""
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_on_host, value))
+    if isinstance(value, Tensor):
+        return value.cpu()
+    return value
 
 
 def group_options(group: GroupOptions) -> dict[str, Any]:
-    """A group's settings, with tensors on the host, so that they open on any machine."""
-
-    def on_host(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(on_host, value))
-        return value.cpu() if isinstance(value, Tensor) else value
-
-    return {key: on_host(value) for key, value in group.items() if key not in _MEMBERS}
+    """Return a group's options, with tensors on the CPU so that they open on any machine."""
+    return {key: _on_host(value) for key, value in group.items() if key not in _PARAMETER_KEYS}
 
 
-def _differences(one: GroupOptions, other: GroupOptions) -> list[str]:
-    return [key for key in one if key in other and repr(one[key]) != repr(other[key])]
+def _differing_keys(first: GroupOptions, second: GroupOptions) -> list[str]:
+    """Return the options that both groups have, with values that print differently."""
+    return [key for key in first if key in second and repr(first[key]) != repr(second[key])]
 
 
-def _shown(options: GroupOptions, keys: Sequence[str]) -> str:
+def _describe(options: GroupOptions, keys: Sequence[str]) -> str:
     return listing((f"{key}={options[key]}" for key in keys), 10)
 
 
 def check_options(
     optimizer: Optimizer, options: GroupOptions, saved_by_name: Mapping[str, GroupOptions]
 ) -> None:
-    """For one group, which a load gives the saved options of its first parameter."""
-    name, saved = next(iter(saved_by_name.items()))
-    # Releases add options and schedulers add rates, so it takes a difference on both sides.
+    """Raise if the saved options do not fit one parameter group of `optimizer`.
+
+    A load gives the group the saved options of its first parameter. So those options have to be of
+    this kind of optimizer, and the saved options of the group's other parameters have to agree.
+
+    Args:
+        optimizer: The optimizer that has the group.
+        options: The group's present options.
+        saved_by_name: The saved options of each parameter that is in the group now. Not empty.
+    """
+    first_name, saved = next(iter(saved_by_name.items()))
+
+    # A new release may add options to an optimizer, and a scheduler adds rates such as
+    # `initial_lr`. So the optimizers count as different only if each has options that the other
+    # lacks.
     defaults = getattr(optimizer, "defaults", {})  # torch's PostLocalSGDOptimizer has none
-    lacking = [key for key in defaults if key not in saved and key not in _HARMLESS]
-    foreign = [key for key in saved if key not in options and not key.endswith("_lr")]
-    if lacking and foreign:
+    only_present = [key for key in defaults if key not in saved and key not in _MAY_BE_MISSING]
+    only_saved = [key for key in saved if key not in options and not key.endswith("_lr")]
+    if only_present and only_saved:
         raise EMAError(
-            f"The saved state of {name} is another optimizer's: it has {_shown(saved, foreign)}, "
-            f"where this {type(optimizer).__name__} has {_shown(options, lacking)}. Use the "
-            "optimizer of the saved run, or leave it out of the state to start it fresh."
+            f"The saved state of {first_name} is another optimizer's: it has "
+            f"{_describe(saved, only_saved)}, where this {type(optimizer).__name__} has "
+            f"{_describe(options, only_present)}. Use the optimizer of the saved run, or leave it "
+            "out of the state to start it fresh."
         )
-    for other, its_saved in saved_by_name.items():
-        if keys := _differences(its_saved, saved):
+
+    for name, saved_of_name in saved_by_name.items():
+        keys = _differing_keys(saved_of_name, saved)
+        if keys:
             raise EMAError(
-                f"{other} was saved with {_shown(its_saved, keys)}, but is now in one group with "
-                f"{name}, which had {_shown(saved, keys)}. Load into the groups of the saved run."
+                f"{name} was saved with {_describe(saved_of_name, keys)}, but is now in one group "
+                f"with {first_name}, which had {_describe(saved, keys)}. Load into the groups of "
+                "the saved run."
             )

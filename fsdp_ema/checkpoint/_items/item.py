@@ -1,4 +1,4 @@
-"""What every top-level value of a checkpoint has to be able to do."""
+"""`Item`: the interface through which `save` and `load` handle each top-level value of a state."""
 
 from abc import ABC, abstractmethod
 
@@ -8,18 +8,22 @@ from .plan import LoadPlan
 
 
 class Item(NotPicklable, ABC):
-    """Averages, models, optimizers and other values each know how they are stored.
+    """A top-level value of a checkpoint's state, which knows how it is saved and loaded.
 
-    These methods are for `save` and `load` to call, and are no part of the released interface.
+    Averages, models, optimizers and other values each have a subclass. These methods are for `save`
+    and `load` to call, and are no part of the released interface.
     """
 
     @abstractmethod
     def capture(self, key: str, capture: Capture) -> None:
-        """Add this rank's part of the value under `key`."""
+        """Add this rank's part of the value to `capture`, under `key`."""
 
     @abstractmethod
     def plan_load(self, key: str, plan: LoadPlan) -> None:
-        """Check what is stored under `key`, and add the steps that load it. Change nothing."""
+        """Check what is stored under `key`, and add the steps that load it to `plan`.
+
+        This must not change the value. See [Note: planning a load].
+        """
 
     def plan_absence(self, plan: LoadPlan) -> None:
-        """Called in place of `plan_load` if the key is optional, and the checkpoint lacks it."""
+        """Plan for an optional key that the checkpoint lacks. Called in place of `plan_load`."""

@@ -1,4 +1,4 @@
-"""What a save records of its models, so that the command can export them with no model code."""
+"""The record that a save makes of its models, so that the command can export without their code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,32 +12,50 @@ from .._format.manifest import Models
 
 
 class CapturedModel(NamedTuple):
+    """A model that a save has met, as an item or as the model of an average."""
+
     scan: Scan
-    state: dict[str, Any]
+    state: dict[str, Any]  # the model's state dict
+    # The names of the tensors that are averaged, or for a model item, of those that are trained.
+    # They tell which adapter of a peft model is to be exported.
     tracked: frozenset[str]
 
 
 class StageModel(NamedTuple):
     """The keys of a model's state dict that one pipeline stage has."""
 
-    sources: dict[str, str | None]
+    sources: dict[str, str | None]  # as in `Models.sources`
     specs: dict[str, Spec]
 
 
-def _key_of_model(
-    wanted: Scan, models: Mapping[str, CapturedModel], averages: Mapping[str, Scan]
+def _key_of_averaged_model(
+    averaged: Scan, models: Mapping[str, CapturedModel], averages: Mapping[str, Scan]
 ) -> str | None:
-    """Where the state has the model of an average, which may be a part of a larger one."""
-    for key, (scan, _, _) in models.items():
+    """Return the key under which the state has the model of an average, or None if it has none.
+
+    `averaged` is the scan of that model. If the model is a submodule of a saved model, the result
+    is the submodule's flat key, such as "model.encoder".
+    """
+    for key, model in models.items():
         if key in averages:
-            continue
-        if scan.parts == wanted.parts:
+            continue  # an average's key has no live weights
+        if model.scan.parts == averaged.parts:
             return key
-        first = wanted.entries[0]
-        for name, entry in scan.by_name.items():
-            if entry.tensor is first.tensor and name.endswith(f".{first.name}"):
-                return f"{key}.{name.removesuffix(f'.{first.name}')}"
+        # Look for the averaged model's first tensor in this model, under a longer name.
+        first_entry = averaged.entries[0]
+        suffix = f".{first_entry.name}"
+        for name, entry in model.scan.by_name.items():
+            if entry.tensor is first_entry.tensor and name.endswith(suffix):
+                return f"{key}.{name.removesuffix(suffix)}"
     return None
+
+
+def _describe_folder(model: CapturedModel, specs: Mapping[str, Spec]) -> dict[str, object]:
+    """Return the fields of the `ModelFolder` that the model's library wants, or else its error."""
+    try:
+        return vars(libraries.describe(model.scan.parts[0], specs, model.tracked))
+    except Exception as error:  # the library's own code has failed, which must not cost a save
+        return {"error": cause(error)}
 
 
 def describe_models(
@@ -45,32 +63,38 @@ def describe_models(
     averages: Mapping[str, Scan],
     stages: Sequence[Mapping[str, StageModel]],
 ) -> Models:
-    """Return the manifest's record of the `models`, for all pipeline `stages` together.
+    """Return the manifest's record of the models, for all pipeline stages together.
 
-    `averages` has the scan of each average's model. All of these go by their key in the state.
+    All the mappings go by the key that a model or an average has in the state.
+
+    Args:
+        models: This rank's models, including the model of each average.
+        averages: The scan of each average's model.
+        stages: The part of each model that each pipeline stage has.
     """
     described = Models()
     for key, scan in averages.items():
-        described.own_model[key] = _key_of_model(scan, models, averages)
+        described.own_model[key] = _key_of_averaged_model(scan, models, averages)
+
     specs: dict[str, dict[str, Spec]] = {}
     for stage in stages:
-        for key, model in stage.items():
-            described.sources.setdefault(key, {}).update(model.sources)
-            specs.setdefault(key, {}).update(model.specs)
-    # A model and its average mostly want the same folder, and a library is slow to tell it.
+        for key, stage_model in stage.items():
+            described.sources.setdefault(key, {}).update(stage_model.sources)
+            specs.setdefault(key, {}).update(stage_model.specs)
+
+    # A model and its average mostly need the same folder, and a library is slow to describe one. So
+    # the result is cached, by the module's id and the tracked names.
     folders: dict[tuple[int, frozenset[str]], dict[str, object]] = {}
-    for key in sorted(models, key=averages.__contains__):
-        scan, _, tracked = models[key]
-        question = id(scan.parts[0]), tracked
-        if question not in folders:
-            try:
-                folder = libraries.describe(scan.parts[0], specs[key], tracked)
-                folders[question] = vars(folder)
-            except Exception as error:  # a library's own code, and no reason to lose a save
-                folders[question] = {"error": cause(error)}
-        is_its_models = folders[question] == described.libraries.get(
-            described.own_model.get(key) or ""
-        )
-        if folders[question] != vars(ModelFolder()) and not is_its_models:
-            described.libraries[key] = folders[question]
+    # Models come before averages, so that an average's folder can be compared with its model's.
+    for key in sorted(models, key=lambda key: key in averages):
+        model = models[key]
+        cache_key = (id(model.scan.parts[0]), model.tracked)
+        if cache_key not in folders:
+            folders[cache_key] = _describe_folder(model, specs[key])
+        folder = folders[cache_key]
+        # A folder is not recorded if it is the default, or if an average's model has the same one.
+        model_key = described.own_model.get(key) or ""
+        is_recorded_for_model = folder == described.libraries.get(model_key)
+        if folder != vars(ModelFolder()) and not is_recorded_for_model:
+            described.libraries[key] = folder
     return described

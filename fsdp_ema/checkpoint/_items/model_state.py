@@ -12,10 +12,12 @@ from ..._core.model import swap
 from ..._core.model.scan import Entry, Model, Scan, is_extra_state, parts_of, require_values
 from ..._core.torch import chunking, comparing, dtensor, module_internals, overwriting
 from ...errors import EMAError
+from .._format.contents import StoredSpec
+from .._format.reader import Reader
 from .capture import Capture
 from .item import Item
 from .plan import LoadPlan
-from .restorer import Restorer
+from .restorer import Deferred, Restorer
 from .roles import Role, role_of
 
 
@@ -35,6 +37,7 @@ class ModelState(Item, Stateful):
         self._parts = parts_of(model)
 
     def _scan(self) -> Scan:
+        """Reshard and scan the model. Raise if an average is applied, or a tensor has no values."""
         swap.refuse_if_applied(self._parts, "save or load the model")
         scan = Scan(self._parts)
         for entry in scan.entries:
@@ -43,7 +46,7 @@ class ModelState(Item, Stateful):
         return scan
 
     def state_dict(self) -> dict[str, Any]:
-        """Reshard the model, and give its state.
+        """Reshard the model, and return its state.
 
         Returns:
             The model's own tensors, sharded as they are.
@@ -63,47 +66,36 @@ class ModelState(Item, Stateful):
             EMAError: The names or shapes do not fit, or an average is applied.
         """
         scan = self._scan()
-        # torch cannot load into an expanded buffer, so a stand-in takes the values.
-        expanded = {
-            entry.name: entry.tensor.clone(memory_format=torch.contiguous_format)
-            for entry in scan.entries
-            if entry.persistent and entry.is_buffer and _is_expanded(entry.tensor)
-        }
-        with scan.substituted(expanded):
-            found = list(scan.state_dicts())
-            names = {name for _, _, bare in found for name in bare.values()}
-            if names != state.keys():
-                raise EMAError(
-                    f"The state does not fit the model. Missing: {listing(names - state.keys())}. "
-                    f"Unexpected: {listing(state.keys() - names)}. Load a state of the same model."
-                )
-            for _, own, bare in found:
-                for key, like in own.items():
-                    own[key] = state[bare[key]]
-                    if dtensor.is_sharded(like):
-                        own[key] = dtensor.wrap(chunking.shard_of(bare[key], own[key], like), like)
-            scan.prepare_to_overwrite(entry.tensor for entry in scan.entries)
-            for part, own, _ in found:
-                part.load_state_dict(own)
-        for name, values in expanded.items():
+        # torch cannot load into an expanded buffer. So the module holds a contiguous stand-in
+        # during the load, and the stand-in's values are written to the buffer afterwards.
+        stand_ins = {}
+        for entry in scan.entries:
+            if entry.persistent and entry.is_buffer and _is_expanded(entry.tensor):
+                stand_ins[entry.name] = entry.tensor.clone(memory_format=torch.contiguous_format)
+        with scan.substituted(stand_ins):
+            _load_into_parts(scan, state)
+        for name, values in stand_ins.items():
             overwriting.overwrite(scan.by_name[name].tensor, values)
         scan.fsdp.after_write()
 
     def capture(self, key: str, capture: Capture) -> None:
-        """Store this rank's shards. For `save` to call."""
+        """Add this rank's shards to `capture`. For `save` to call."""
         scan = self._scan()
-        trainable = frozenset(name for name, e in scan.by_name.items() if e.requires_grad)
+        trainable = frozenset(name for name, entry in scan.by_name.items() if entry.requires_grad)
         state = capture.describe_model(key, scan, trainable)
         for name, entry in scan.entries_by_key(state).items():
             value = state[name]
             if is_extra_state(name) or not isinstance(value, Tensor):
                 capture.add_nested((key, name), value, Role.PLAIN)
-            else:  # with no entry, a hook has computed it
-                capture.add((key, name), value, role_of(entry) if entry else Role.WEIGHT_OR_BUFFER)
+            elif entry is None:  # a state-dict hook has computed this tensor
+                capture.add((key, name), value, Role.WEIGHT_OR_BUFFER)
+            else:
+                capture.add((key, name), value, role_of(entry))
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
-        """Check the stored names, shapes and ties. For `load` to call."""
-        scan, reader = self._scan(), plan.reader
+        """Check the stored names, shapes and ties, and plan the load. For `load` to call."""
+        scan = self._scan()
+        reader = plan.reader
         state = scan.state_dict()
         entries = scan.entries_by_key(state)
         weights = {}
@@ -112,73 +104,142 @@ class ModelState(Item, Stateful):
                 weights[name] = value
         missing = [f"{key}.{name}" for name in weights if f"{key}.{name}" not in reader]
         if missing:
-            raise plan.lacks(listing(missing), "Load a checkpoint of the same model and state.")
+            raise plan.missing_error(
+                listing(missing), "Load a checkpoint of the same model and state."
+            )
 
-        # Dense weights are filled in place. Sparse ones and extra state are built anew.
+        # Dense weights are filled in place.
         reader.prefetch(key)
         for name, tensor in weights.items():
-            entry, spec = entries[name], reader.spec(f"{key}.{name}")
-            is_resized = entry and spec and spec.shape != tensor.shape and _may_resize(entry)
+            entry = entries[name]
+            is_resized = _is_resized_by_load(entry, tensor, reader.spec(f"{key}.{name}"))
             if tensor.layout == torch.strided and not is_resized:
-                plan.read_later(f"{key}.{name}", tensor, is_buffer=not entry or entry.is_buffer)
-        restorer, built_anew = Restorer(plan, in_place=False), {}
+                is_buffer = entry is None or entry.is_buffer
+                plan.read_later(f"{key}.{name}", tensor, is_buffer=is_buffer)
+
+        # The rest is built anew: sparse weights, resized buffers and extra state.
+        restorer = Restorer(plan, in_place=False)
+        rebuilt: dict[str, Deferred] = {}
         for name, value in state.items():
             if f"{key}.{name}" not in plan.into:
-                built_anew[name] = restorer.restore(f"{key}.{name}", value)
+                rebuilt[name] = restorer.restore(f"{key}.{name}", value)
+
         _check_ties(key, weights, entries, plan)
-        plan.watch(key, _refuse_extra)
+        plan.report_unused_keys(key, refuse=_refuse_unused)
 
         def load() -> None:
-            self.load_state_dict(state | {name: later() for name, later in built_anew.items()})
+            # The dense weights in `state` have been filled by now. The modules' own loading code
+            # and hooks still get the whole state.
+            rebuilt_values = {name: build() for name, build in rebuilt.items()}
+            self.load_state_dict(state | rebuilt_values)
 
         plan.steps.append(load)
 
 
-def _may_resize(entry: Entry) -> bool:
-    """A quantization observer gives its buffers the saved shapes when it is loaded."""
-    is_own_buffer = entry.is_buffer and not entry.statistic_of
-    return is_own_buffer and module_internals.has_own_loading(entry.owners[0])
+def _load_into_parts(scan: Scan, state: Mapping[str, Any]) -> None:
+    """Check the names and shapes of `state`, and then call each pipeline part's `load_state_dict`.
+
+    `state` has the bare model's names. A part's own keys may also have the names of wrappers.
+    """
+    parts = list(scan.state_dicts())
+    names: set[str] = set()
+    for _, _, bare_names in parts:
+        names.update(bare_names.values())
+    if names != state.keys():
+        raise EMAError(
+            f"The state does not fit the model. Missing: {listing(names - state.keys())}. "
+            f"Unexpected: {listing(state.keys() - names)}. Load a state of the same model."
+        )
+
+    # Replace each value in a part's state dict with the given value, sharded as the model's is.
+    for _, part_state, bare_names in parts:
+        for key, present in part_state.items():
+            value = state[bare_names[key]]
+            if dtensor.is_sharded(present):
+                value = dtensor.wrap(chunking.shard_of(bare_names[key], value, present), present)
+            part_state[key] = value
+
+    scan.prepare_to_overwrite(entry.tensor for entry in scan.entries)
+    for part, part_state, _ in parts:
+        part.load_state_dict(part_state)
+
+
+def _is_resized_by_load(entry: Entry | None, tensor: Tensor, saved: StoredSpec | None) -> bool:
+    """Return whether `tensor` was saved with another shape, which its module may take on.
+
+    A quantization observer gives its buffers the saved shapes when it is loaded. So a buffer may
+    change its shape if its module has loading code of its own, unless the buffer is a normalization
+    statistic.
+    """
+    if entry is None or saved is None or saved.shape == tensor.shape:
+        return False
+    if not entry.is_buffer or entry.statistic_of:
+        return False
+    return module_internals.has_own_loading(entry.owners[0])
 
 
 def _is_expanded(tensor: Tensor) -> bool:
+    """Return whether the tensor has several values and a stride of 0, as after `expand()`."""
     return tensor.layout == torch.strided and 0 in tensor.stride() and tensor.numel() > 1
 
 
-def _names_by_tensor(tensor_of: Mapping[str, object]) -> list[list[str]]:
+def _tied_groups(identities: Mapping[str, object]) -> list[list[str]]:
+    """Group the names that have the same identity. An untied name is a group of one."""
     groups: dict[object, list[str]] = {}
-    for name, tensor in tensor_of.items():
-        groups.setdefault(tensor, []).append(name)
+    for name, identity in identities.items():
+        groups.setdefault(identity, []).append(name)
     return list(groups.values())
 
 
 def _check_ties(
-    key: str, state: Mapping[str, Tensor], ties: Mapping[str, Entry | None], plan: LoadPlan
+    key: str, weights: Mapping[str, Tensor], entries: Mapping[str, Entry | None], plan: LoadPlan
 ) -> None:
-    """Compare which names share a tensor in the model with which did when it was saved."""
+    """Compare the model's tied names with those of the saved model.
+
+    Raises if names that are tied now have different saved values. Any other change is noted in
+    `plan.differences`.
+    """
     reader = plan.reader
-    saved = reader.models.sources.get(key, {})
-    tensor_now = {name: ties[name] or id(tensor) for name, tensor in state.items()}
-    tensor_then = {name: saved.get(name) or name for name in state}
-    for names in _names_by_tensor(tensor_now):
-        if len({tensor_then[name] for name in names}) == 1:
+    saved_sources = reader.models.sources.get(key, {})  # empty if the manifest has no record
+    # Tied names have the same identity.
+    identity_now: dict[str, object] = {}
+    identity_saved: dict[str, object] = {}
+    for name, tensor in weights.items():
+        identity_now[name] = entries[name] or id(tensor)
+        identity_saved[name] = saved_sources.get(name) or name
+
+    for names in _tied_groups(identity_now):
+        was_one_tensor = len({identity_saved[name] for name in names}) == 1
+        if was_one_tensor:
             continue
-        first, *others = (dtensor.local(reader.value(f"{key}.{n}", state[n])) for n in names)
-        if any(comparing.fingerprint(first) != comparing.fingerprint(other) for other in others):
+        if not _saved_values_are_equal(reader, key, names, weights):
             raise EMAError(
                 f"{listing(names)} are one tensor in the model, but have different values in "
                 f"{reader.path}, so some would be lost. Untie them, as in the saved run."
             )
-        if saved:
+        if saved_sources:  # without a record, the names may have been tied all along
             plan.differences.append(f"{listing(names)} were equal, and are now one tensor.")
-    for names in _names_by_tensor(tensor_then):
-        if len({tensor_now[name] for name in names}) > 1:
+
+    for names in _tied_groups(identity_saved):
+        is_untied_now = len({identity_now[name] for name in names}) > 1
+        if is_untied_now:
             plan.differences.append(
                 f"{listing(names)} were one tensor when they were saved, and will now train apart. "
                 "If they should be tied, tie them again after to_empty() or assign=True."
             )
 
 
-def _refuse_extra(keys: list[str]) -> None:
+def _saved_values_are_equal(
+    reader: Reader, key: str, names: list[str], weights: Mapping[str, Tensor]
+) -> bool:
+    """Return whether this rank's shard of the saved weight is the same under all `names`."""
+    shards = [dtensor.local(reader.value(f"{key}.{name}", weights[name])) for name in names]
+    first_fingerprint = comparing.fingerprint(shards[0])
+    return all(comparing.fingerprint(shard) == first_fingerprint for shard in shards[1:])
+
+
+def _refuse_unused(keys: list[str]) -> None:
+    """Raise for stored flat keys that the model has no place for."""
     raise EMAError(
         f"The checkpoint has {listing(keys)}, which the model lacks. Load a checkpoint of the "
         "same model."
@@ -186,10 +247,9 @@ def _refuse_extra(keys: list[str]) -> None:
 
 
 def _detached(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` with its tensors out of autograd's sight, and its ties kept."""
-    views = {
-        id(value): dtensor.wrap(dtensor.local(value).detach(), value)
-        for value in state.values()
-        if isinstance(value, Tensor)
-    }
-    return {key: views.get(id(value), value) for key, value in state.items()}
+    """Return `state` with its tensors detached. Tied names still share one tensor object."""
+    detached_by_id = {}
+    for value in state.values():
+        if isinstance(value, Tensor):
+            detached_by_id[id(value)] = dtensor.wrap(dtensor.local(value).detach(), value)
+    return {key: detached_by_id.get(id(value), value) for key, value in state.items()}

@@ -1,13 +1,26 @@
-"""Optimizers' state as a value of a checkpoint, by parameter name.
+"""`OptimizerState`: the state of optimizers as an item of a checkpoint, by parameter name.
 
-    {"state": {name: the optimizer's own mapping}, "settings": {name: Settings}}
+Under the item's key, a checkpoint has:
 
-Nothing goes by position, so pipeline stages do not collide and layers may be frozen or unfrozen
-between runs.
+    state.<name>      the optimizer's own mapping for the parameter
+    settings.<name>   the parameter's `ParameterSettings`, as a plain tuple
+    whole.<name>      the flat keys of unsharded state tensors of a sharded parameter, if it has any
+    kinds             the class names of the optimizers
 
+`state_dict()` has only the first two. Nothing goes by position, so pipeline stages do not collide,
+and layers may be frozen or unfrozen between runs. torch's own `Optimizer.state_dict()` does go by
+position: it gives each parameter a *number*. The code below calls such a dict *packed*.
+
+[Note: split optimizers]
 An optimizer is *split* if its state differs between ranks that hold the same parameter. Distributed
-Muon and `ZeroRedundancyOptimizer` keep each parameter's state on one rank. Only the optimizer knows
-which rank that is, so each rank gets its own state back, and nothing may change in between.
+Muon and `ZeroRedundancyOptimizer` are split: they keep each parameter's state on one rank. A save
+finds that out by comparing the ranks, and then stores every rank's state. See
+[Note: values that differ by rank].
+
+Only the optimizer knows which rank owns which parameter. So each rank gets its own state back, and
+nothing that decides the owners may change between the save and the load: the world size, the
+optimizer's class, its groups, or the order of its parameters. Each rank stores a hash of the last
+three, and a load refuses any change.
 """
 
 import re
@@ -29,22 +42,32 @@ from .._format import by_rank, tree
 from .._format.tree import KeyPath
 from . import zero_redundancy
 from .capture import Capture
-from .group_options import IMPLEMENTATION, check_options, group_options
+from .group_options import IMPLEMENTATION_OPTIONS, GroupOptions, check_options, group_options
 from .item import Item
-from .parameter_state import Member, ParameterSettings, is_torchs, plan_state
+from .parameter_state import (
+    OptimizedParameter,
+    ParameterSettings,
+    ParameterState,
+    is_torch_optimizer,
+    plan_state,
+    state_or_placeholders,
+    state_to_save,
+)
 from .plan import LoadPlan
 from .roles import Role
-from .trial_step import blank_state, blank_state_on_host
+
+# Some optimizers add top-level keys to their `state_dict()`, next to "state" and "param_groups".
+# Those entries are stored under this key, with the state that belongs to no parameter.
+_FURTHER_KEYS = "__further_keys__"
 
 
 def may_be_infinite(key: str) -> bool:
-    """Whether an optimizer can go on with infinity in this state, as in Adam's `exp_avg_sq`."""
-    return bool(re.search(r"sq|sum|var|min|max|inf|best", key.rpartition(".")[2]))
+    """Return whether an optimizer can go on with infinity in the state tensor at this flat key.
 
-
-# torch's key for a state value that belongs to no parameter is any key that is no number. Under
-# this one we put the further top-level keys that some optimizers add to their `state_dict()`.
-_FURTHER = "__further_keys__"
+    Adam can with an infinite `exp_avg_sq`, for example. The answer goes by the tensor's name.
+    """
+    state_name = key.rpartition(".")[2]
+    return bool(re.search(r"sq|sum|var|min|max|inf|best", state_name))
 
 
 class OptimizerState(Item, Stateful):
@@ -65,68 +88,67 @@ class OptimizerState(Item, Stateful):
         self._parts = parts_of(model)
         self._optimizers = list(each_optimizer([optimizer, *more]))
 
-    def _names(self) -> dict[int, str]:
-        """The name of each optimized parameter, by its identity."""
-        known: dict[int, str] = {}
+    def _names_by_id(self) -> dict[int, str]:
+        """Return the model's name of each optimized parameter, by the parameter's id."""
+        model_names: dict[int, str] = {}
         for entry in Scan(self._parts).entries:
             for name, tensor in zip(entry.names, entry.tensors, strict=True):
-                known.setdefault(id(tensor), name)
+                model_names.setdefault(id(tensor), name)  # a tied tensor goes by its first name
+
         names: dict[int, str] = {}
         for parameter in chain.from_iterable(map(parameters_of, self._optimizers)):
-            if id(parameter) not in known:
+            if id(parameter) not in model_names:
                 raise EMAError(
                     f"The optimizer has a parameter of shape {tuple(parameter.shape)} that is "
                     "not in the model. Create the optimizer after fully_shard(); if it trains "
                     "several networks, pass them in one nn.ModuleDict."
                 )
+            name = model_names[id(parameter)]
             if id(parameter) in names:
                 raise EMAError(
-                    f"{names[id(parameter)]} is optimized twice. Give each of its optimizers "
+                    f"{name} is optimized twice. Give each of its optimizers "
                     "an OptimizerState of its own."
                 )
-            names[id(parameter)] = known[id(parameter)]
-            layouts.require_known_sharding(names[id(parameter)], parameter)
+            names[id(parameter)] = name
+            layouts.require_known_sharding(name, parameter)
         return names
 
-    def _members(self) -> Iterator[Member]:
-        names = self._names()
+    def _optimized_parameters(self) -> Iterator[OptimizedParameter]:
+        """Yield each parameter of each optimizer, with its present state and settings."""
+        names = self._names_by_id()
         for optimizer in self._optimizers:
             packed = zero_redundancy.state_dict(optimizer)
             shared = _state_of_no_parameter(packed)
-            for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
-                options = group_options(numbered)
-                for parameter, number in zip(group["params"], numbered["params"], strict=True):
-                    own = dict(packed["state"].get(number, {}))
-                    settings = ParameterSettings(bool(own), options, shared)
-                    yield Member(names[id(parameter)], parameter, group, optimizer, own, settings)
-                    shared = {}
+            groups = zip(optimizer.param_groups, packed["param_groups"], strict=True)
+            for group, packed_group in groups:
+                options = group_options(packed_group)
+                for tensor, number in zip(group["params"], packed_group["params"], strict=True):
+                    state = dict(packed["state"].get(number, {}))
+                    settings = ParameterSettings(bool(state), options, shared)
+                    name = names[id(tensor)]
+                    yield OptimizedParameter(name, tensor, group, optimizer, state, settings)
+                    shared = {}  # only the optimizer's first parameter carries the shared state
 
-    @staticmethod
-    def _state_or_blank(member: Member) -> dict[Any, Any]:
-        if member.state or not member.parameter.requires_grad:
-            return member.state
-        return blank_state(member.optimizer, member.group, member.parameter)
+    def _class_names(self) -> list[str]:
+        return sorted({type(optimizer).__name__ for optimizer in self._optimizers})
 
-    @classmethod
-    def _state_to_save(cls, member: Member) -> dict[Any, Any]:
-        """Return the state, or placeholders if one of torch's own optimizers has none yet.
+    def _hash_of_groups(self) -> int:
+        """Hash what decides each parameter's owner in a split optimizer.
 
-        With placeholders, `dcp.load` opens the checkpoint too. They take a trial step, and the step
-        of any other optimizer may wait for ranks that do not take one.
+        That is the optimizers' classes, their groups, and the order of the parameters. The hash is
+        stored, so the hashed text must not change.
         """
-        parameter, optimizer = member.parameter, member.optimizer
-        has_torchs_step = type(optimizer).step.__module__.startswith("torch.optim")
-        if member.state or not parameter.requires_grad or not has_torchs_step:
-            return member.state
-        # Placeholders are made on the host if possible, so that they take no memory on the device.
-        if is_torchs(optimizer) and not dtensor.local(parameter).is_cpu:
-            on_host = blank_state_on_host(optimizer, member.group, parameter)
-            if on_host is not None:
-                return on_host
-        return cls._state_or_blank(member)
+        names = self._names_by_id()
+        description = []
+        for optimizer in self._optimizers:
+            local_optimizer = zero_redundancy.local_optimizer(optimizer)
+            description.append([type(optimizer).__name__, type(local_optimizer).__name__])
+            for group in optimizer.param_groups:
+                description.append([names[id(parameter)] for parameter in group["params"]])
+        return xxhash.xxh3_64_intdigest(repr(description).encode())
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the state, for plain DCP, which cannot store that of a split optimizer.
+        """Return the state for plain DCP, which cannot store the state of a split optimizer.
 
         Returns:
             The state by parameter name. Parameters that were never stepped get placeholders, which
@@ -136,100 +158,67 @@ class OptimizerState(Item, Stateful):
             EMAError: An optimized parameter is not in the model, or is optimized twice; or the
                 optimizer is a `ZeroRedundancyOptimizer`.
         """
-        if any(zero_redundancy.local_optimizer(each) is not each for each in self._optimizers):
-            raise EMAError(
-                "A ZeroRedundancyOptimizer has other state on each rank, of which plain DCP would "
-                "store one rank's. Use checkpoint.save()."
-            )
-        members = list(self._members())
-        return {
-            "state": {member.name: self._state_or_blank(member) for member in members},
-            "settings": {member.name: tuple(member.settings) for member in members},
-        }
+        for optimizer in self._optimizers:
+            if zero_redundancy.local_optimizer(optimizer) is not optimizer:
+                raise EMAError(
+                    "A ZeroRedundancyOptimizer has other state on each rank, of which plain DCP "
+                    "would store one rank's. Use checkpoint.save()."
+                )
+        parameters = list(self._optimized_parameters())
+        state = {parameter.name: state_or_placeholders(parameter) for parameter in parameters}
+        settings = {parameter.name: tuple(parameter.settings) for parameter in parameters}
+        return {"state": state, "settings": settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a state into the optimizers.
 
         Args:
-            state: What `state_dict()` gave. Parameters that it lacks start fresh, and a group of
-                only those keeps its options.
+            state: What `state_dict()` gave. Parameters that it lacks start fresh. A group that has
+                only such parameters keeps its present options.
 
         Raises:
             EMAError: It is the state of another kind of optimizer.
         """
         settings = {name: ParameterSettings(*stored) for name, stored in state["settings"].items()}
-        self._check_options(list(self._members()), settings)
+        self._check_options(list(self._optimized_parameters()), settings)
         self._load(state["state"], settings)
 
     def _check_options(
-        self, members: list[Member], settings: Mapping[str, ParameterSettings]
+        self, parameters: list[OptimizedParameter], settings: Mapping[str, ParameterSettings]
     ) -> None:
+        """Raise if the options in the saved `settings` do not fit some parameter group."""
         for optimizer in self._optimizers:
-            saved: dict[int, dict[str, Any]] = {id(group): {} for group in optimizer.param_groups}
-            for member in members:
-                if member.optimizer is optimizer and member.name in settings:
-                    saved[id(member.group)][member.name] = settings[member.name].options
+            # For each group, by its id: the saved options of its parameters, by their names.
+            saved_by_group: dict[int, dict[str, GroupOptions]] = {
+                id(group): {} for group in optimizer.param_groups
+            }
+            for parameter in parameters:
+                if parameter.optimizer is optimizer and parameter.name in settings:
+                    saved_by_name = saved_by_group[id(parameter.group)]
+                    saved_by_name[parameter.name] = settings[parameter.name].options
             for group in optimizer.param_groups:
-                if saved[id(group)]:
-                    check_options(optimizer, group_options(group), saved[id(group)])
+                if saved_by_group[id(group)]:
+                    check_options(optimizer, group_options(group), saved_by_group[id(group)])
 
-    def _load(self, state: Mapping[str, Any], settings: Mapping[str, ParameterSettings]) -> None:
-        """Turn the state by name into torch's state by position, and load that."""
-        names = self._names()
+    def _load(
+        self, state: Mapping[str, ParameterState], settings: Mapping[str, ParameterSettings]
+    ) -> None:
+        """Load the saved `state` and `settings`, both by parameter name, into the optimizers."""
+        names = self._names_by_id()
         for optimizer in self._optimizers:
-            packed = {**zero_redundancy.state_dict(optimizer), "state": {}}
-            loaded = {}
-            for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
-                group_had: dict[str, Any] = {}  # the options of its first saved parameter
-                for parameter, number in zip(group["params"], numbered["params"], strict=True):
-                    name = names[id(parameter)]
-                    if name not in settings:
-                        continue
-                    group_had = group_had or settings[name].options
-                    packed["state"].update(settings[name].shared)
-                    if settings[name].stepped:
-                        packed["state"][number] = state[name]
-                        loaded[parameter] = state[name]
-                for key, value in group_had.items():
-                    if key not in IMPLEMENTATION:
-                        numbered[key] = tree.placed_like(value, group.get(key))
-            further = packed["state"].pop(_FURTHER, {})
-            packed |= tree.placed_like(dict(further), packed)
-            zero_redundancy.load_state_dict(optimizer, packed)
-            local = zero_redundancy.local_optimizer(optimizer)
-            if not is_torchs(local):
-                _undo_casts(local, loaded)
+            _load_optimizer(optimizer, names, state, settings)
 
     def capture(self, key: str, capture: Capture) -> None:
-        """Store this rank's part of the state. For `save` to call."""
-        for member in self._members():
-            path, is_sharded = (key, "state", member.name), dtensor.is_sharded(member.parameter)
-            role = Role.SHARD_STATE if is_sharded else Role.OPTIMIZER_STATE
-            capture.add_optimizer_state(path, self._state_to_save(member), role)
-            for name in member.state:  # placeholders are never loaded, and may be anything
-                flat = tree.flat((*path, str(name)))
-                capture.may_be_infinite[flat] = may_be_infinite(flat)
-            capture.add((key, "settings", member.name), tuple(member.settings), Role.PLAIN)
-            if is_sharded and (whole := _whole_tensors(path, member.state)):
-                capture.add((key, "whole", member.name), whole, Role.PLAIN)
-        capture.add((key, "kinds"), self._kinds(), Role.UNCHECKED)
+        """Add this rank's part of the state to `capture`. For `save` to call."""
+        for parameter in self._optimized_parameters():
+            _capture_parameter(key, parameter, capture)
+        capture.add((key, "kinds"), self._class_names(), Role.UNCHECKED)
         capture.optimizer_groups[key] = self._hash_of_groups()
 
-    def _kinds(self) -> list[str]:
-        return sorted({type(optimizer).__name__ for optimizer in self._optimizers})
-
-    def _hash_of_groups(self) -> int:
-        """Hash what decides the owner of each parameter: the classes, the groups and the order."""
-        names, described = self._names(), []
-        for optimizer in self._optimizers:
-            classes = [optimizer, zero_redundancy.local_optimizer(optimizer)]
-            described.append([type(each).__name__ for each in classes])
-            for group in optimizer.param_groups:
-                described.append([names[id(parameter)] for parameter in group["params"]])
-        return xxhash.xxh3_64_intdigest(repr(described).encode())
-
     def _require_same_split(self, key: str, plan: LoadPlan) -> None:
-        size, groups_key = plan.by_rank.world_size, by_rank.groups_key(plan.ranks.rank, key)
+        """Raise unless this rank owns the parameters that it did. See [Note: split optimizers]."""
+        size = plan.by_rank.world_size
+        groups_key = by_rank.groups_key(plan.ranks.rank, key)
         was_on_this_rank = plan.has_own_values and groups_key in plan.reader
         if not was_on_this_rank or plan.reader.value(groups_key) != self._hash_of_groups():
             raise EMAError(
@@ -239,72 +228,150 @@ class OptimizerState(Item, Stateful):
             )
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
-        """Check that the stored state fits. For `load` to call."""
-        reader, members = plan.reader, list(self._members())
+        """Check that the stored state fits, and plan the load. For `load` to call."""
+        reader = plan.reader
+        parameters = list(self._optimized_parameters())
+        # Our checkpoints have "settings". A state from torch's own functions has "param_groups".
         if not reader.under(f"{key}.settings") and not reader.under(f"{key}.param_groups"):
-            raise plan.lacks(f"the optimizer {key!r}", "Check the key, or name it in optional=.")
+            raise plan.missing_error(
+                f"the optimizer {key!r}", "Check the key, or name it in optional=."
+            )
         reader.prefetch(key)
-        settings = _read_settings(key, members, plan)
-        kinds = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else self._kinds()
-        is_same_kind = not set(kinds).isdisjoint(self._kinds())
+        settings = _read_settings(key, parameters, plan)
+        classes = self._class_names()
+        saved_classes = plan.read(f"{key}.kinds") if f"{key}.kinds" in reader else classes
+        is_same_kind = not set(saved_classes).isdisjoint(classes)
+
         if key in plan.by_rank.split_optimizers:
             self._require_same_split(key, plan)
-        self._check_options(members, settings)
+        self._check_options(parameters, settings)
         if not is_same_kind:
             plan.differences.append(
-                f"The state of {listing(kinds)} is loaded into {listing(self._kinds())}. To start "
-                "that fresh, leave it out of the state."
+                f"The state of {listing(saved_classes)} is loaded into {listing(classes)}. To "
+                "start that fresh, leave it out of the state."
             )
+
         state = {}
-        for member in members:
-            if member.name not in settings:
-                continue  # it was frozen then, and starts fresh
-            saved, prefix = settings[member.name], f"{key}.state.{member.name}"
+        for parameter in parameters:
+            if parameter.name not in settings:
+                continue  # the parameter was frozen in the saved run, and starts fresh
+            saved = settings[parameter.name]
             if saved.stepped:
-                state[member.name] = plan_state(key, member, saved.options, is_same_kind, plan)
-            else:
-                plan.claim(reader.under(prefix).values())
-        plan.watch(f"{key}.state")
+                state[parameter.name] = plan_state(
+                    key, parameter, saved.options, is_same_kind, plan
+                )
+            else:  # any stored state is a placeholder, which is not loaded
+                plan.mark_used(reader.under(f"{key}.state.{parameter.name}").values())
+        plan.report_unused_keys(f"{key}.state")
         plan.steps.append(lambda: self._load(state, settings))
 
 
-def _whole_tensors(path: KeyPath, state: dict[Any, Any]) -> list[str]:
-    """Return the flat keys of the tensors in `state` that are neither sharded nor scalars."""
-    keys = []
-    for inner, value in tree.stored_values(state, path):
-        if isinstance(value, Tensor) and value.dim() and not dtensor.is_sharded(value):
-            keys.append(tree.flat(inner))
-    return keys
-
-
 def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:
-    """What torch's `state_dict()` has beyond the groups and each parameter's own state."""
+    """Return all that a packed state dict has besides its groups and each parameter's state."""
+    # In torch's "state", any key that is not a number belongs to no parameter.
     shared = {key: value for key, value in packed["state"].items() if not isinstance(key, int)}
     further = {key: packed[key] for key in packed if key not in ("state", "param_groups")}
     if further:
-        shared[_FURTHER] = further
+        shared[_FURTHER_KEYS] = further
     return shared
 
 
-def _undo_casts(optimizer: Optimizer, loaded: Mapping[Tensor, Mapping[Any, Any]]) -> None:
-    """`load_state_dict` casts all state to the parameter's dtype, float32 master weights too."""
-    for parameter, saved_state in loaded.items():
-        for key, cast in optimizer.state.get(parameter, {}).items():
-            saved = saved_state.get(key)
-            if isinstance(saved, Tensor) and key != "step" and saved.dtype != cast.dtype:
-                optimizer.state[parameter][key] = saved.to(cast.device)
+def _capture_parameter(key: str, parameter: OptimizedParameter, capture: Capture) -> None:
+    """Add one parameter's state and settings to `capture`. `key` is that of the optimizer item."""
+    path = (key, "state", parameter.name)
+    is_sharded = dtensor.is_sharded(parameter.tensor)
+    role = Role.SHARD_STATE if is_sharded else Role.OPTIMIZER_STATE
+    capture.add_optimizer_state(path, state_to_save(parameter), role)
+
+    # Only real state is checked for divergence. Placeholders are never loaded, and may be anything.
+    for state_name in parameter.state:
+        flat_key = tree.flat((*path, str(state_name)))
+        capture.may_be_infinite[flat_key] = may_be_infinite(flat_key)
+
+    capture.add((key, "settings", parameter.name), tuple(parameter.settings), Role.PLAIN)
+    if is_sharded:
+        # A load that has to make these tensors must know that they are not to be sharded.
+        unsharded_keys = _unsharded_tensor_keys(path, parameter.state)
+        if unsharded_keys:
+            capture.add((key, "whole", parameter.name), unsharded_keys, Role.PLAIN)
 
 
-def _read_settings(key: str, members: list[Member], plan: LoadPlan) -> dict[str, ParameterSettings]:
-    reader, settings = plan.reader, {}
-    # A run that adopts this package has what torch's get_optimizer_state_dict() gave: groups that
-    # list their parameters by name.
+def _unsharded_tensor_keys(path: KeyPath, state: ParameterState) -> list[str]:
+    """Return the flat keys of the tensors in `state` that are neither sharded nor scalars."""
+    keys = []
+    for leaf_path, leaf in tree.stored_values(state, path):
+        if isinstance(leaf, Tensor) and leaf.dim() > 0 and not dtensor.is_sharded(leaf):
+            keys.append(tree.flat(leaf_path))
+    return keys
+
+
+def _read_settings(
+    key: str, parameters: list[OptimizedParameter], plan: LoadPlan
+) -> dict[str, ParameterSettings]:
+    """Return the saved settings by parameter name. A parameter that was not saved has none."""
+    reader = plan.reader
+    settings = {}
+    # A run that adopts this package has saved what torch's `get_optimizer_state_dict()` gave:
+    # groups that list their parameters by name. Our own checkpoints have no such groups.
     for group in reader.subtree(f"{key}.param_groups"):
         for name in group["params"]:
             stepped = bool(reader.under(f"{key}.state.{name}"))
             settings[name] = ParameterSettings(stepped, group_options(group), {})
-    stored_keys = reader.under(f"{key}.settings")
-    for member in members:
-        if member.name in stored_keys:
-            settings[member.name] = ParameterSettings(*plan.read(stored_keys[member.name]))
+    settings_keys = reader.under(f"{key}.settings")
+    for parameter in parameters:
+        if parameter.name in settings_keys:
+            stored = plan.read(settings_keys[parameter.name])
+            settings[parameter.name] = ParameterSettings(*stored)
     return settings
+
+
+def _load_optimizer(
+    optimizer: Optimizer,
+    names: Mapping[int, str],
+    state: Mapping[str, ParameterState],
+    settings: Mapping[str, ParameterSettings],
+) -> None:
+    """Turn the saved state by name into a packed state dict, and load that into one optimizer.
+
+    `names` has the name of each parameter, by the parameter's id.
+    """
+    # Start from the present groups, which give each parameter its number, and from no state.
+    packed = {**zero_redundancy.state_dict(optimizer), "state": {}}
+    saved_states = {}  # by parameter
+    for group, packed_group in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+        saved_options: dict[str, Any] = {}  # those of the group's first parameter that was saved
+        for parameter, number in zip(group["params"], packed_group["params"], strict=True):
+            name = names[id(parameter)]
+            if name not in settings:
+                continue
+            if not saved_options:
+                saved_options = settings[name].options
+            packed["state"].update(settings[name].shared)
+            if settings[name].stepped:
+                packed["state"][number] = state[name]
+                saved_states[parameter] = state[name]
+        for option, value in saved_options.items():
+            if option not in IMPLEMENTATION_OPTIONS:
+                packed_group[option] = tree.to_devices_of(value, group.get(option))
+
+    # The further top-level entries came with the shared state. Move them back to the top.
+    further = packed["state"].pop(_FURTHER_KEYS, {})
+    packed |= tree.to_devices_of(dict(further), packed)
+
+    zero_redundancy.load_state_dict(optimizer, packed)
+    local_optimizer = zero_redundancy.local_optimizer(optimizer)
+    if not is_torch_optimizer(local_optimizer):
+        _undo_casts(local_optimizer, saved_states)
+
+
+def _undo_casts(optimizer: Optimizer, saved_states: Mapping[Tensor, ParameterState]) -> None:
+    """Give each state tensor its saved dtype and values back, after a `load_state_dict`.
+
+    torch's `load_state_dict` casts the state to the parameter's dtype, even the float32 master
+    weights of a 16-bit parameter.
+    """
+    for parameter, saved_state in saved_states.items():
+        for state_name, loaded in optimizer.state.get(parameter, {}).items():
+            saved = saved_state.get(state_name)
+            if isinstance(saved, Tensor) and state_name != "step" and saved.dtype != loaded.dtype:
+                optimizer.state[parameter][state_name] = saved.to(loaded.device)

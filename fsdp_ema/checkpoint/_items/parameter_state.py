@@ -1,4 +1,4 @@
-"""One optimized parameter, and planning the load of its optimizer state."""
+"""The optimizer state of one parameter: what a save stores, and the tensors that a load fills."""
 
 from typing import Any, NamedTuple
 
@@ -13,100 +13,187 @@ from .._format import tree
 from .._format.contents import StoredSpec
 from . import zero_redundancy
 from .plan import LoadPlan
-from .trial_step import blank_state
+from .trial_step import blank_state, blank_state_on_host
+
+# The state that an optimizer keeps for one parameter, such as Adam's `step` and `exp_avg`.
+ParameterState = dict[Any, Any]
 
 
 class ParameterSettings(NamedTuple):
-    """What is stored beside one parameter's state.
+    """The record that a checkpoint has for one parameter, in addition to its optimizer state.
 
     It is stored as a plain tuple. DCP keeps a tuple in one piece, so the keys of the options need
     not be known before they are read.
+
+    Attributes:
+        stepped: Whether the optimizer had state for the parameter. If not, any stored state is a
+            placeholder.
+        options: The options of the parameter's group.
+        shared: The optimizer's state that belongs to no parameter. It is stored with the
+            optimizer's first parameter, and is empty for the others.
     """
 
-    stepped: bool  # if not, the stored state is a placeholder
-    options: dict[str, Any]  # of the parameter's group
-    shared: dict[Any, Any]  # state of no parameter; only an optimizer's first parameter has it
+    stepped: bool
+    options: dict[str, Any]
+    shared: dict[Any, Any]
 
 
-class Member(NamedTuple):
-    """One optimized parameter."""
+class OptimizedParameter(NamedTuple):
+    """One parameter of an optimizer, with what the optimizer has for it now."""
 
-    name: str
-    parameter: Tensor
+    name: str  # in the bare model
+    tensor: Tensor
     group: dict[str, Any]
     optimizer: Optimizer
-    state: dict[Any, Any]
+    state: ParameterState  # empty before the parameter's first step
     settings: ParameterSettings
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
+def is_torch_optimizer(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's class is one of `torch.optim`, and not a subclass of one."""
     return type(optimizer).__module__.startswith("torch.optim")
 
 
-def _needs_a_trial_step(key: str, member: Member, is_same_kind: bool, plan: LoadPlan) -> bool:
-    """Tell whether only a trial step can show what to load the stored state into.
+def state_or_placeholders(parameter: OptimizedParameter) -> ParameterState:
+    """Return the parameter's state, or placeholders if it is trainable and has no state yet."""
+    if parameter.state or not parameter.tensor.requires_grad:
+        return parameter.state
+    return blank_state(parameter.optimizer, parameter.group, parameter.tensor)
 
-    A trial is avoided where it can be, since the step of an optimizer may wait for other ranks.
+
+def state_to_save(parameter: OptimizedParameter) -> ParameterState:
+    """Return the parameter's state, or placeholders if one of torch's optimizers has none yet.
+
+    With placeholders, `dcp.load` opens the checkpoint too. Other optimizers get no placeholders,
+    because making them takes a trial step, and their `step` may wait for ranks that take none. See
+    [Note: trial steps].
     """
-    reader, parameter = plan.reader, member.parameter
-    tensor_keys = list(filter(reader.spec, reader.under(f"{key}.state.{member.name}").values()))
-    if is_torchs(member.optimizer):
-        # Their state is plain tensors. If each is a step count or is like the parameter, a trial
-        # step could tell nothing more.
-        usual = StoredSpec(parameter.shape, parameter.dtype), StoredSpec((), torch.float32)
-        return any(reader.spec(each) not in usual for each in tensor_keys)
-    layout_is_known = not dtensor.is_sharded(parameter) or key in plan.by_rank.split_optimizers
-    return not (is_same_kind and layout_is_known and all(map(reader.is_plain, tensor_keys)))
-
-
-def _state_of_a_trial_step(member: Member, options: dict[str, Any]) -> dict[Any, Any]:
-    group = dict(member.group)
-    for key, value in options.items():
-        group[key] = tree.placed_like(value, member.group.get(key))
-    return blank_state(zero_redundancy.local_optimizer(member.optimizer), group, member.parameter)
+    optimizer = parameter.optimizer
+    uses_torch_step = type(optimizer).step.__module__.startswith("torch.optim")
+    if parameter.state or not parameter.tensor.requires_grad or not uses_torch_step:
+        return parameter.state
+    # Placeholders are made on the host if possible, so that they take no memory on the device.
+    if is_torch_optimizer(optimizer) and not dtensor.local(parameter.tensor).is_cpu:
+        placeholders = blank_state_on_host(optimizer, parameter.group, parameter.tensor)
+        if placeholders is not None:
+            return placeholders
+    return state_or_placeholders(parameter)
 
 
 def plan_state(
-    key: str, member: Member, options: dict[str, Any], is_same_kind: bool, plan: LoadPlan
-) -> Any:
-    """One parameter's state, with tensors that the plan is going to fill."""
-    reader, prefix = plan.reader, f"{key}.state.{member.name}"
-    expected = member.state  # the state to load into, which may stay empty
-    if not expected and _needs_a_trial_step(key, member, is_same_kind, plan):
-        expected = _state_of_a_trial_step(member, options)
-    whole_key = f"{key}.whole.{member.name}"
-    whole = reader.value(whole_key) if whole_key in reader else ()
-    saved = reader.children(prefix)
-    needed = [name for name, value in expected.items() if isinstance(value, Tensor)]
-    lacking = [name for name in needed if str(name) not in saved]
-    if lacking:
-        raise EMAError(
-            f"The saved state of {member.name} has {listing(saved)}, but this "
-            f"{type(member.optimizer).__name__} also needs {listing(lacking)}. Use the optimizer "
-            "and options of the saved run, or leave it out of the state to start it fresh."
-        )
+    key: str,
+    parameter: OptimizedParameter,
+    saved_options: dict[str, Any],
+    is_same_kind: bool,
+    plan: LoadPlan,
+) -> ParameterState:
+    """Return the state to load for one parameter, with tensors that `plan` is going to fill.
 
-    def plan_value(key: str) -> Any:
-        spec = reader.spec(key)
+    Args:
+        key: The key of the optimizer's item.
+        parameter: The parameter, which had state when it was saved.
+        saved_options: The options that the parameter's group had.
+        is_same_kind: Whether the saved optimizers and the present ones have a class in common.
+        plan: The plan to add the reads to.
+    """
+    reader = plan.reader
+    prefix = f"{key}.state.{parameter.name}"
+    # The template has the tensors to load into. Where it has none, `_new_tensor` makes them.
+    template = parameter.state
+    if not template and _needs_a_trial_step(key, parameter, is_same_kind, plan):
+        template = _state_of_a_trial_step(parameter, saved_options)
+    whole_key = f"{key}.whole.{parameter.name}"
+    unsharded_keys = reader.value(whole_key) if whole_key in reader else ()
+    _require_saved_tensors(parameter, template, reader.children(prefix))
+
+    def plan_leaf(flat_key: str) -> object:
+        """Return a value that is no tensor, or the tensor that the plan is going to fill."""
+        spec = reader.spec(flat_key)
         if spec is None:
-            return plan.read(key)
-        tensor = expected.get(key.removeprefix(f"{prefix}."))
+            return plan.read(flat_key)
+        tensor = template.get(flat_key.removeprefix(f"{prefix}."))
         if not isinstance(tensor, Tensor):
-            tensor = _new_state(key, spec, member, was_whole=key in whole)
-        plan.read_later(key, tensor)
+            was_unsharded = flat_key in unsharded_keys
+            tensor = _new_tensor(flat_key, spec, parameter, was_unsharded)
+        plan.read_later(flat_key, tensor)
         return tensor
 
-    return tree.build(reader.outline(prefix) or reader.guessed_outline(prefix), plan_value)
+    outline = reader.outline(prefix) or reader.guessed_outline(prefix)
+    return tree.build(outline, plan_leaf)
 
 
-def _new_state(key: str, spec: StoredSpec, member: Member, was_whole: bool) -> Tensor:
-    """`was_whole` says that the tensor was not sharded, though its parameter was."""
-    (shape, dtype), parameter = spec, member.parameter
-    if shape == parameter.shape and not key.endswith(".step") and not was_whole:
-        return dtensor.empty_like(parameter, dtype)
-    if shape and dtensor.is_sharded(parameter) and not was_whole:
+def _needs_a_trial_step(
+    key: str, parameter: OptimizedParameter, is_same_kind: bool, plan: LoadPlan
+) -> bool:
+    """Return whether only a trial step can show which tensors to load the stored state into.
+
+    A trial is avoided where it can be, since the step of an optimizer may wait for other ranks. See
+    [Note: trial steps].
+    """
+    reader = plan.reader
+    state_keys = reader.under(f"{key}.state.{parameter.name}").values()
+    tensor_keys = [flat_key for flat_key in state_keys if reader.spec(flat_key)]
+
+    if is_torch_optimizer(parameter.optimizer):
+        # torch's optimizers keep plain tensors. If each stored tensor is like the parameter or is a
+        # step count, a trial step could tell nothing more.
+        like_parameter = StoredSpec(parameter.tensor.shape, parameter.tensor.dtype)
+        step_count = StoredSpec((), torch.float32)
+        usual_specs = (like_parameter, step_count)
+        return any(reader.spec(flat_key) not in usual_specs for flat_key in tensor_keys)
+
+    # Any other optimizer goes without a trial only if it is of the saved class, it is known how its
+    # state is sharded, and no stored tensor is a subclass.
+    is_split = key in plan.by_rank.split_optimizers
+    layout_is_known = not dtensor.is_sharded(parameter.tensor) or is_split
+    if not is_same_kind or not layout_is_known:
+        return True
+    return not all(reader.all_pieces_known_plain(flat_key) for flat_key in tensor_keys)
+
+
+def _state_of_a_trial_step(
+    parameter: OptimizedParameter, saved_options: dict[str, Any]
+) -> ParameterState:
+    """Return the state that a first step would make for the parameter, under the saved options."""
+    group = dict(parameter.group)
+    for option, value in saved_options.items():
+        group[option] = tree.to_devices_of(value, parameter.group.get(option))
+    optimizer = zero_redundancy.local_optimizer(parameter.optimizer)
+    return blank_state(optimizer, group, parameter.tensor)
+
+
+def _require_saved_tensors(
+    parameter: OptimizedParameter, template: ParameterState, saved: dict[str | int, str]
+) -> None:
+    """Raise if the optimizer keeps a tensor in `template` whose name the `saved` state lacks."""
+    needed = [name for name, value in template.items() if isinstance(value, Tensor)]
+    missing = [name for name in needed if str(name) not in saved]
+    if missing:
         raise EMAError(
-            f"{key} has shape {shape}, and {member.name} has {tuple(parameter.shape)}, so it is "
-            "not known how to shard it. Use the optimizer and model of the saved run."
+            f"The saved state of {parameter.name} has {listing(saved)}, but this "
+            f"{type(parameter.optimizer).__name__} also needs {listing(missing)}. Use the "
+            "optimizer and options of the saved run, or leave it out of the state to start it "
+            "fresh."
         )
-    return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")
+
+
+def _new_tensor(
+    key: str, spec: StoredSpec, parameter: OptimizedParameter, was_unsharded: bool
+) -> Tensor:
+    """Return an empty tensor to load the state tensor at the flat key `key` into.
+
+    `was_unsharded` says that the saved tensor was not sharded, although its parameter was.
+    """
+    shape, dtype = spec
+    # A tensor of the parameter's shape is laid out as the parameter is. A step count is not, even
+    # if the parameter is a scalar too.
+    if shape == parameter.tensor.shape and not key.endswith(".step") and not was_unsharded:
+        return dtensor.empty_like(parameter.tensor, dtype)
+    if not shape:  # a scalar
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if dtensor.is_sharded(parameter.tensor) and not was_unsharded:
+        raise EMAError(
+            f"{key} has shape {shape}, and {parameter.name} has {tuple(parameter.tensor.shape)}, "
+            "so it is not known how to shard it. Use the optimizer and model of the saved run."
+        )
+    return torch.empty(shape, dtype=dtype, device=parameter.tensor.device)

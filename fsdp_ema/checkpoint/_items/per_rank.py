@@ -1,4 +1,7 @@
-"""`PerRank`: an item of which each rank has its own, such as a data loader or a random state."""
+"""`PerRank`: an item of which each rank has its own, such as a data loader or a random state.
+
+Under the item's key, a checkpoint has each rank's state as `rank<n>`, and the world size.
+"""
 
 from typing import Any
 
@@ -15,10 +18,12 @@ from .item import Item
 from .plan import LoadPlan
 from .roles import Role
 
-PER_RANK = "__ranks__"  # the slot in which a PerRank has the world size
+# The key, inside a PerRank's own, that has the world size. It also marks the item as a PerRank.
+WORLD_SIZE_KEY = "__ranks__"
 
 
 def advice_on_missing(key: str) -> str:
+    """Return the advice for a top-level key that the checkpoint lacks."""
     return (
         f"If it is new since that save, pass optional=[{key!r}]. In place of a key for each rank, "
         "use one with checkpoint.PerRank."
@@ -35,9 +40,9 @@ class PerRank(Item):
             data. It must hold no DTensor.
 
     Attributes:
-        value: What was given. A load changes it in place, or replaces it if it is immutable.
-        restored: Whether the last load gave this rank its own.
-        saved: After a load at another world size, every rank's saved state. Else None.
+        value: The given value. A load changes it in place, or replaces it if it is immutable.
+        restored: Whether the last load gave this rank its saved state back.
+        saved: After a load at another world size, every rank's saved state. Otherwise None.
     """
 
     def __init__(self, value: object) -> None:
@@ -49,58 +54,68 @@ class PerRank(Item):
         return f"PerRank({self.value!r})"
 
     def capture(self, key: str, capture: Capture) -> None:
-        """Store this rank's state. For `save` to call."""
+        """Add this rank's state to `capture`. For `save` to call."""
         state = self.value
         if isinstance(state, torch.Generator):
             state = state.get_state()
         elif isinstance(state, Stateful):
             state = state.state_dict()
-        # In a tuple it is stored in one piece, whatever it holds.
+        # Inside a tuple, the state is stored in one piece, whatever it holds.
         capture.add((key, f"rank{capture.ranks.rank}"), (state,), Role.UNCHECKED)
-        capture.add((key, PER_RANK), capture.ranks.size, Role.UNCHECKED)
+        capture.add((key, WORLD_SIZE_KEY), capture.ranks.size, Role.UNCHECKED)
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
-        """Read this rank's state, or else every rank's. For `load` to call."""
-        reader, ranks = plan.reader, plan.ranks
+        """Read this rank's state, or at another world size every rank's. For `load` to call."""
+        reader = plan.reader
         if not reader.has(key):
-            raise plan.lacks(repr(key), advice_on_missing(key))
-        if f"{key}.{PER_RANK}" not in reader:
-            saved, how = [reader.subtree(key)], "once for all ranks"
-        elif (size := reader.value(f"{key}.{PER_RANK}")) == ranks.size:
-            (own,) = reader.value(f"{key}.rank{ranks.rank}")
-            if isinstance(self.value, torch.Generator):
-                _require_state_of(self.value, own, key)
-            plan.steps.append(lambda: self._take(own, plan))
+            raise plan.missing_error(repr(key), advice_on_missing(key))
+        if f"{key}.{WORLD_SIZE_KEY}" not in reader:  # the value was not saved as a PerRank
+            self._plan_to_keep_value(key, [reader.subtree(key)], "once for all ranks", plan)
             return
+        saved_size = reader.value(f"{key}.{WORLD_SIZE_KEY}")
+        if saved_size == plan.ranks.size:
+            (state,) = reader.value(f"{key}.rank{plan.ranks.rank}")
+            if isinstance(self.value, torch.Generator):
+                _require_generator_state(self.value, state, key)
+            plan.steps.append(lambda: self._restore(state, plan))
         else:
             reader.prefetch(key)
-            saved = [reader.value(f"{key}.rank{rank}")[0] for rank in range(size)]
-            how = f"by {size} ranks"
+            saved = [reader.value(f"{key}.rank{rank}")[0] for rank in range(saved_size)]
+            self._plan_to_keep_value(key, saved, f"by {saved_size} ranks", plan)
+
+    def _plan_to_keep_value(
+        self, key: str, saved: list[object], how_saved: str, plan: LoadPlan
+    ) -> None:
+        """Plan to leave `value` alone, to hand the `saved` states to the user, and to warn."""
         plan.differences.append(
-            f"{key!r} was saved {how}, and there are {ranks.size} now, so it keeps its present "
-            "value. The saved states are in the PerRank's `saved`."
+            f"{key!r} was saved {how_saved}, and there are {plan.ranks.size} now, so it keeps its "
+            "present value. The saved states are in the PerRank's `saved`."
         )
-        plan.steps.append(lambda: self._go_without(saved))
+        plan.steps.append(lambda: self._mark_not_restored(saved))
 
     def plan_absence(self, plan: LoadPlan) -> None:
-        """Note that nothing was restored. For `load` to call."""
-        plan.steps.append(lambda: self._go_without(None))
+        """Plan to note that nothing was restored. For `load` to call."""
+        plan.steps.append(lambda: self._mark_not_restored(None))
 
-    def _go_without(self, saved: list[Any] | None) -> None:
-        self.restored, self.saved = False, saved
+    def _mark_not_restored(self, saved: list[object] | None) -> None:
+        self.restored = False
+        self.saved = saved
 
-    def _take(self, state: Any, plan: LoadPlan) -> None:
+    def _restore(self, state: Any, plan: LoadPlan) -> None:
+        """Load this rank's saved `state` into `value`."""
         value = self.value
         if isinstance(value, torch.Generator):
             value.set_state(state)
         elif isinstance(value, Stateful):
             value.load_state_dict(state)
         else:
-            self.value = _in_place(value, state, plan)
-        self.restored, self.saved = True, None
+            self.value = _restore_in_place(value, state, plan)
+        self.restored = True
+        self.saved = None
 
 
-def _require_state_of(generator: torch.Generator, state: Any, key: str) -> None:
+def _require_generator_state(generator: torch.Generator, state: Any, key: str) -> None:
+    """Raise if `generator` would refuse `state`. The state is tried on a new generator."""
     try:
         torch.Generator(generator.device).set_state(state)
     except (RuntimeError, TypeError) as error:
@@ -110,19 +125,31 @@ def _require_state_of(generator: torch.Generator, state: Any, key: str) -> None:
         ) from error
 
 
-def _in_place(current: Any, saved: Any, plan: LoadPlan) -> Any:
-    """`saved`, in the containers and tensors of `current` wherever those fit and are free."""
-    is_mutable = isinstance(saved, Tensor | dict | list)
-    if type(current) is not type(saved) or not is_mutable or not plan.take(current):
-        return tree.placed_like(saved, current)
+def _restore_in_place(current: Any, saved: object, plan: LoadPlan) -> object:
+    """Return a value equal to `saved`, which reuses the containers and tensors of `current`.
+
+    A container or tensor is reused if it has the saved type, and the load does not already fill it
+    for another value. A tensor also needs the saved shape and dtype.
+    """
+    can_reuse = type(current) is type(saved) and isinstance(saved, Tensor | dict | list)
+    if not can_reuse or not plan.reserve(current):
+        return tree.to_devices_of(saved, current)
+
     if isinstance(saved, Tensor):
         if (current.shape, current.dtype) != (saved.shape, saved.dtype):
             return saved.to(current.device)
         overwriting.overwrite(current, saved)
         return current
+
     if isinstance(saved, dict):
-        values = {key: _in_place(current.get(key), value, plan) for key, value in saved.items()}
+        values = {}
+        for key, value in saved.items():
+            values[key] = _restore_in_place(current.get(key), value, plan)
         return containers.filled(current, values)
-    present = dict(enumerate(current))
-    items = [_in_place(present.get(index), item, plan) for index, item in enumerate(saved)]
+
+    assert isinstance(saved, list)
+    current_items = dict(enumerate(current))
+    items = []
+    for index, item in enumerate(saved):
+        items.append(_restore_in_place(current_items.get(index), item, plan))
     return containers.filled(current, items)

@@ -1,4 +1,4 @@
-"""Turning a present value into the saved one, in its own containers and tensors where they fit."""
+"""Loading a saved value into the containers and tensors of the present value, where they fit."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,42 +11,66 @@ from ..._base.messages import listing
 from ..._core.torch import comparing, dtensor, layouts, module_internals, overwriting
 from .._format import configs, containers, tree
 from .._format.contents import StoredSpec
-from .._format.tree import Node
+from .._format.tree import LeafSlot, Node
 from .plan import LoadPlan
 
-# Called once the tensors are read, it gives the loaded value.
+# A function that returns a loaded value. It may be called only once the plan's tensors are filled.
 Deferred = Callable[[], Any]
 
-_SAME_STATE = "Load a checkpoint of the same model and state."
+_SAME_STATE_ADVICE = "Load a checkpoint of the same model and state."
 
 
 class Restorer:
-    """Plans to turn the present value into the saved one, filling the tensors that fit.
+    """Plans the load of a nested value, by walking its saved outline along with its present form.
 
-    A load changes nothing until every rank has checked everything. So each method only tells the
-    plan what to read, and returns a `Deferred` that builds the value afterwards. With `in_place`,
-    the present lists and mappings are refilled, since the caller may hold references to them.
+    A load changes nothing until every rank has checked everything. So each `_plan_*` method only
+    tells the plan what to read, and returns a `Deferred` that builds the value afterwards. In these
+    methods, `current` is what the present value has at the place of a saved node, or None if it has
+    nothing there. See [Note: planning a load] and [Note: outlines].
+
+    Args:
+        plan: The plan to add the reads to.
+        in_place: Whether to refill the present lists and mappings, to which the user may hold
+            references. Otherwise new containers are made. Tensors that fit are filled either way.
     """
 
     def __init__(self, plan: LoadPlan, in_place: bool) -> None:
-        self._plan, self._reader, self._in_place = plan, plan.reader, in_place
-        self._prefix = ""  # of the value that is being planned, for messages
+        self._plan = plan
+        self._reader = plan.reader
+        self._in_place = in_place
+        self._prefix = ""  # that of the latest call of `restore`, for messages
 
     def restore(self, prefix: str, current: object) -> Deferred:
-        self._prefix, outline = prefix, self._reader.outline(prefix)
-        if outline and self._is_of_this_stage(prefix, outline, current):
-            return self._node(outline, current)
-        # Where {"a.b": ...} met {"a": {"b": ...}} in a stored state, the first got a tilde.
-        paths = self._reader.keys
-        is_taken_by_nested = paths.get(prefix, (prefix,)) != (prefix,)
-        if is_taken_by_nested and paths.get(f"{prefix}~") == (f"{prefix}~",):
-            prefix += "~"
+        """Plan to load the value that was saved at `prefix`, whose present value is `current`."""
+        self._prefix = prefix
+        outline = self._reader.outline(prefix)
+        if outline and self._outline_fits_this_stage(prefix, outline, current):
+            return self._plan_node(outline, current)
+        prefix = self._stored_prefix(prefix)
         if prefix in self._reader:
-            return self._node((tree.LEAF, prefix, None), current)
-        return self._by_present_keys(prefix, current)
+            return self._plan_node((tree.LEAF, prefix, None), current)
+        return self._plan_by_present_keys(prefix, current)
 
-    def _is_of_this_stage(self, prefix: str, outline: Node, current: object) -> bool:
-        """Each pipeline stage has stored its own outline, and the stages may be others now."""
+    def _stored_prefix(self, prefix: str) -> str:
+        """Return `prefix`, with a "~" at its end if the value was stored so.
+
+        A stored state may have had both `{"a.b": ...}` and `{"a": {"b": ...}}`. The nested value
+        then has the flat key "a.b", and the top-level value has "a.b~".
+        """
+        paths = self._reader.keys
+        belongs_to_nested_value = prefix in paths and paths[prefix] != (prefix,)
+        with_tilde = f"{prefix}~"
+        if belongs_to_nested_value and paths.get(with_tilde) == (with_tilde,):
+            return with_tilde
+        return prefix
+
+    def _outline_fits_this_stage(self, prefix: str, outline: Node, current: object) -> bool:
+        """Return whether `outline` describes this rank's part of the value.
+
+        If pipeline stages had different weights in the value, each stage stored its own outline.
+        The model may be cut into other stages now. So such an outline is used only at the world
+        size of the save, and only if it lists every tensor that this rank has.
+        """
         if prefix not in self._plan.by_rank.pipeline_values:
             return True
         if not self._plan.has_own_values:
@@ -57,34 +81,30 @@ class Restorer:
                 return False
         return True
 
-    def _node(self, node: Node, current: object, is_weight: bool = False) -> Deferred:
+    def _plan_node(self, node: Node, current: object, in_module_state: bool = False) -> Deferred:
+        """Plan the load of one node of an outline, with all that is below it.
+
+        `in_module_state` says that `current` lies directly in a module's `state_dict()`.
+        """
         if configs.is_config(current):
-            return self._config(node, current)
-        kind, *fields = node
+            return self._plan_config(node, current)
+        kind = node[0]
         if kind == tree.LEAF:
-            key, placements = fields
-            return self._leaf(key, placements, current, is_weight)
+            _, key, placements = node
+            return self._plan_leaf(key, placements, current, in_module_state)
         if kind == tree.MAP:
-            twin, slots = fields
-            return self._mapping(twin, dict(slots), current)
-        return self._list(fields[0], current)
+            _, empty_mapping, entries = node
+            return self._plan_mapping(empty_mapping, dict(entries), current)
+        return self._plan_list(node[1], current)
 
-    def _config(self, node: Node, config: object) -> Deferred:
-        plain = self._node(node, configs.as_plain_data(config))
-        in_place = self._may_refill(config)
+    # Containers
 
-        def build() -> Any:
-            values = plain()
-            loaded = configs.filled(config, values, in_place)
-            if loaded is not None:
-                return loaded
-            if isinstance(values, dict | list):
-                self._note_lost_class()
-            return values
-
-        return build
+    def _may_refill(self, container: object) -> bool:
+        """Return whether this load may refill `container`. If so, the container is now reserved."""
+        return self._in_place and self._plan.reserve(container)
 
     def _note_lost_class(self) -> None:
+        """Have the load warn, once, that a container comes back as a plain dict or list."""
         difference = (
             f"A container in {self._prefix} comes back as plain data, since one of its own class "
             "could not be made or filled."
@@ -92,103 +112,175 @@ class Restorer:
         if difference not in self._plan.differences:
             self._plan.differences.append(difference)
 
-    def _list(self, saved: list[Node], current: Any) -> Deferred:
-        is_list = isinstance(current, list)
-        present = dict(enumerate(current)) if is_list else {}
-        items = [self._node(node, present.get(index)) for index, node in enumerate(saved)]
-        container = current if is_list and self._may_refill(current) else []
-        return lambda: containers.filled(container, [item() for item in items])
+    def _plan_config(self, node: Node, config: object) -> Deferred:
+        """Plan to load a value as plain data, and then to put it into an OmegaConf config."""
+        build_plain_data = self._plan_node(node, configs.as_plain_data(config))
+        in_place = self._may_refill(config)
 
-    def _mapping(self, twin: Any, saved: dict[Any, Node], current: Any) -> Deferred:
-        """`twin` is an empty mapping of the saved type, or None if that could not be stored."""
-        present = dict(current) if isinstance(current, Mapping) else {}
-        of_module = module_internals.is_module_state(current)
-        if present and tree.holds_weights(current):
-            saved = self._for_this_stage(saved, present, of_module)
-        items = {key: self._node(node, present.get(key), of_module) for key, node in saved.items()}
+        def build() -> object:
+            values = build_plain_data()
+            loaded_config = configs.filled(config, values, in_place)
+            if loaded_config is not None:
+                return loaded_config
+            if isinstance(values, dict | list):
+                self._note_lost_class()
+            return values
 
-        container, kind = twin, None if twin is None else type(twin)
-        if isinstance(current, Mapping) and kind in (None, type(current)):
-            kind = type(current)
+        return build
+
+    def _plan_list(self, saved: list[Node], current: object) -> Deferred:
+        """Plan the load of a list. Each saved item goes with the present item at its index."""
+        current_items = dict(enumerate(current)) if isinstance(current, list) else {}
+        item_builders = []
+        for index, node in enumerate(saved):
+            item_builders.append(self._plan_node(node, current_items.get(index)))
+        container = []
+        if isinstance(current, list) and self._may_refill(current):
+            container = current
+
+        def build() -> object:
+            items = [build_item() for build_item in item_builders]
+            return containers.filled(container, items)
+
+        return build
+
+    def _plan_mapping(
+        self, empty_mapping: object | None, saved: dict[object, Node], current: object
+    ) -> Deferred:
+        """Plan the load of a mapping. Each saved value goes with the present value at its key.
+
+        `empty_mapping` has the saved mapping's type. It is None if that type could not be stored.
+        """
+        is_module_state = module_internals.is_module_state(current)
+        current_values = {}
+        if isinstance(current, Mapping):
+            current_values = dict(current)
+            if current_values and tree.holds_weights(current):
+                saved = self._entries_for_this_stage(saved, current_values, is_module_state)
+        value_builders = {}
+        for key, node in saved.items():
+            value_builders[key] = self._plan_node(node, current_values.get(key), is_module_state)
+
+        # The result has the saved type, or the present type if the saved type is not known. The
+        # present mapping can be refilled only if it has the result's type.
+        container = empty_mapping
+        result_type = None if empty_mapping is None else type(empty_mapping)
+        if isinstance(current, Mapping) and result_type in (None, type(current)):
+            result_type = type(current)
             if self._may_refill(current):
                 container = current
-            elif twin is None:
-                container = tree.empty_twin(current)
+            elif empty_mapping is None:
+                container = tree.empty_copy(current)
 
-        def build() -> Any:
-            values = {key: item() for key, item in items.items()}
-            mapping = containers.filled(container, values, kind)
-            if type(mapping) is not kind:
+        def build() -> object:
+            values = {key: build_value() for key, build_value in value_builders.items()}
+            mapping = containers.filled(container, values, result_type)
+            if type(mapping) is not result_type:
                 self._note_lost_class()
             return mapping
 
         return build
 
-    def _may_refill(self, container: object) -> bool:
-        return self._in_place and self._plan.take(container)
+    def _entries_for_this_stage(
+        self, saved: dict[object, Node], current: dict[Any, object], is_module_state: bool
+    ) -> dict[object, Node]:
+        """Return the saved entries to load into `current`, a mapping that holds a model's weights.
 
-    def _for_this_stage(
-        self, saved: dict[Any, Node], present: dict[Any, Any], of_module: bool
-    ) -> dict[Any, Node]:
-        """A mapping of weights needs all that it has, and none of the other pipeline stages'."""
-        needed = [key for key, value in present.items() if isinstance(value, Tensor)]
+        Raises if a tensor of `current` was not saved. Saved weights that `current` lacks are left
+        out, since they may belong to other pipeline stages.
+        """
+        needed = [key for key, value in current.items() if isinstance(value, Tensor)]
         missing = [key for key in needed if key not in saved]
         if missing:
-            raise self._plan.lacks(listing(missing), _SAME_STATE)
-        kept = {}
+            raise self._plan.missing_error(listing(missing), _SAME_STATE_ADVICE)
+        entries = {}
         for key, node in saved.items():
-            is_weight = of_module or tree.was_dtensor(node)
-            if key in present or not is_weight:
-                kept[key] = node
-        return kept
+            is_weight = is_module_state or tree.was_dtensor(node)
+            if key in current or not is_weight:
+                entries[key] = node
+        return entries
 
-    def _leaf(self, key: str, placements: str | None, current: Any, is_weight: bool) -> Deferred:
-        plan, spec = self._plan, self._reader.spec(key)
-        is_tensor = isinstance(current, Tensor) and current.layout == torch.strided
-        if is_tensor:
+    # Leaves
+
+    def _plan_leaf(
+        self, key: str, placements: str | None, current: object, in_module_state: bool
+    ) -> Deferred:
+        """Plan the load of the value at one flat key. `placements` is set if it was a DTensor."""
+        spec = self._reader.spec(key)  # None if the saved value is no tensor
+        current_tensor = None
+        if isinstance(current, Tensor) and current.layout == torch.strided:
+            current_tensor = current
             layouts.require_known_sharding(key, current)
-        same_shape = is_tensor and spec and not current.is_meta and current.shape == spec.shape
-        if spec and same_shape and plan.is_filled(current) and not dtensor.is_quantized(current):
-            return self._tied(key, spec, current)
-        if is_tensor and (is_weight or tree.is_weight(current)):
-            plan.read_later(key, current, is_buffer=True)  # it must fit: a model holds this memory
-            return lambda: current
+            if spec and self._is_filled_by_another_key(current, spec):
+                return self._plan_tied_tensor(key, spec, current)
+            if in_module_state or tree.is_weight(current):
+                # A model holds this memory, so the saved tensor has to fit into it. The tensor may
+                # be a buffer, so only NaN counts as divergence.
+                self._plan.read_later(key, current, is_buffer=True)
+                return lambda: current
         if spec is None:
-            value = tree.placed_like(plan.read(key), current)
+            value = tree.to_devices_of(self._plan.read(key), current)
             return lambda: value
+        return self._plan_tensor(key, spec, placements, current_tensor)
 
-        # An expanded tensor has a stride of 0, and so no room for each of its values.
-        is_fillable = same_shape and 0 not in current.stride() and plan.take(current)
-        if is_fillable and current.dtype == spec.dtype:
-            plan.read_later(key, current)
-            return lambda: current
-        fresh = self._new_tensor(key, spec, placements, current if is_tensor else None)
-        plan.read_later(key, fresh)
-        if is_fillable and current.is_floating_point() and fresh.is_floating_point():
-            # Something else may hold its memory, as a model does that of a detached weight.
-            plan.steps.append(partial(overwriting.overwrite, current, fresh))
-        return lambda: fresh
+    def _is_filled_by_another_key(self, current: Tensor, spec: StoredSpec) -> bool:
+        """Return whether `current` is an already reserved, plain tensor of the saved shape."""
+        return (
+            _has_saved_shape(current, spec)
+            and self._plan.is_reserved(current)
+            and not dtensor.is_quantized(current)
+        )
 
-    def _tied(self, key: str, spec: StoredSpec, current: Tensor) -> Deferred:
-        """For a tensor whose memory another key fills. It stays tied only if the values agree."""
-        own = dtensor.empty_like(current, spec.dtype)
-        self._plan.read_later(key, own)
+    def _plan_tied_tensor(self, key: str, spec: StoredSpec, current: Tensor) -> Deferred:
+        """Plan the load of a tensor whose memory is filled from another key.
+
+        The saved values are read into a separate tensor. The result is `current`, which keeps the
+        tie, if the two turn out to be equal. Otherwise it is the separate tensor.
+        """
+        separate = dtensor.empty_like(current, spec.dtype)
+        self._plan.read_later(key, separate)
 
         def choose() -> Tensor:
-            agree = comparing.has_values(dtensor.local(current), dtensor.local(own))
-            return current if agree else own
+            are_equal = comparing.has_values(dtensor.local(current), dtensor.local(separate))
+            return current if are_equal else separate
 
         return choose
+
+    def _plan_tensor(
+        self, key: str, spec: StoredSpec, placements: str | None, current: Tensor | None
+    ) -> Deferred:
+        """Plan the load of a tensor that is no weight: into `current` if it fits, or a new one."""
+        fillable = None
+        if current is not None and _has_saved_shape(current, spec):
+            # An expanded tensor has a stride of 0, and so no room for each of its values.
+            is_expanded = 0 in current.stride()
+            if not is_expanded and self._plan.reserve(current):
+                fillable = current
+        if fillable is not None and fillable.dtype == spec.dtype:
+            self._plan.read_later(key, fillable)
+            return lambda: fillable
+
+        new_tensor = self._new_tensor(key, spec, placements, current)
+        self._plan.read_later(key, new_tensor)
+        if fillable is not None and fillable.is_floating_point() and new_tensor.is_floating_point():
+            # Only the dtype differs, and the result has the saved dtype. The present tensor gets
+            # the values too, since something else may hold its memory, as a model holds the memory
+            # of a detached weight.
+            self._plan.steps.append(partial(overwriting.overwrite, fillable, new_tensor))
+        return lambda: new_tensor
 
     def _new_tensor(
         self, key: str, spec: StoredSpec, placements: str | None, current: Tensor | None
     ) -> Tensor:
+        """Return an empty tensor of the saved shape and dtype, to load the value at `key` into."""
         shape, dtype = spec
         if placements and current is None:
-            # An optimizer's own state_dict() is empty at first, and its state goes as the weights.
-            for known in self._plan.into.values():
-                if (known.shape, layouts.placements_text(known)) == (shape, placements):
-                    return dtensor.empty_like(known, dtype)
+            # A DTensor was saved, and no present tensor shows how to shard it. That happens with an
+            # optimizer's own `state_dict()`, which is empty at first. Its state is sharded as the
+            # weights are, so copy the layout of a planned tensor with this shape and placements.
+            for planned in self._plan.into.values():
+                if (planned.shape, layouts.placements_text(planned)) == (shape, placements):
+                    return dtensor.empty_like(planned, dtype)
             self._plan.differences.append(
                 f"{key} was saved as a DTensor, and comes back whole. To get it sharded, put a "
                 "DTensor in its place before loading."
@@ -196,28 +288,46 @@ class Restorer:
         device = "cpu" if current is None or current.is_meta else current.device
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def _by_present_keys(self, prefix: str, current: object) -> Deferred:
-        """With no outline, as in format 1 or another tool's checkpoint, go by what is here."""
-        reader, holder, missing = self._reader, {prefix: current}, []
-        steps: list[tuple[Any, Any, Deferred]] = []
-        for path, container, slot in tree.leaves(holder, prefix, (prefix,)):
-            key, value = tree.flat(path), container[slot]
-            if key in reader or reader.under(key):
-                # Empty now, it may have grown into a mapping or a list by the time it was saved.
-                of_module = module_internals.is_module_state(container)
-                later = self._node(reader.guessed_outline(key), value, of_module)
-                steps.append((container, slot, later))
-                if not isinstance(value, Tensor):
-                    container[slot] = value  # a frozen container raises now, and not half-way
-            elif not isinstance(value, Mapping):
-                missing.append(key)
-        if missing:
-            raise self._plan.lacks(listing(missing), _SAME_STATE)
+    # Values with no outline to go by
 
-        def assign() -> Any:
-            for container, slot, later in steps:
-                if (value := later()) is not container[slot]:
-                    container[slot] = value
+    def _plan_by_present_keys(self, prefix: str, current: object) -> Deferred:
+        """Plan to load each leaf that `current` has now, and to assign it in its container.
+
+        This is for format 1 and other tools' checkpoints, which have no outlines, and for an
+        outline that is of another pipeline stage.
+        """
+        reader = self._reader
+        # The holder gives `current` a container too, in case `current` is itself a leaf.
+        holder = {prefix: current}
+        assignments: list[tuple[LeafSlot, Deferred]] = []
+        missing = []
+        for slot in tree.leaf_slots(holder, prefix, (prefix,)):
+            flat_key = tree.flat(slot.path)
+            value = slot.container[slot.key]
+            # A container that is empty now counts as a leaf. But it may have had contents when it
+            # was saved, and those are stored under its flat key.
+            if flat_key in reader or reader.under(flat_key):
+                in_module_state = module_internals.is_module_state(slot.container)
+                outline = reader.guessed_outline(flat_key)
+                assignments.append((slot, self._plan_node(outline, value, in_module_state)))
+                if not isinstance(value, Tensor):
+                    # Try the assignment, so that a frozen container raises now and not half-way.
+                    slot.container[slot.key] = value
+            elif not isinstance(value, Mapping):  # DCP stores nothing of an empty mapping
+                missing.append(flat_key)
+        if missing:
+            raise self._plan.missing_error(listing(missing), _SAME_STATE_ADVICE)
+
+        def assign() -> object:
+            for slot, build in assignments:
+                loaded = build()
+                if loaded is not slot.container[slot.key]:
+                    slot.container[slot.key] = loaded
             return holder[prefix]
 
         return assign
+
+
+def _has_saved_shape(tensor: Tensor, spec: StoredSpec) -> bool:
+    """Return whether `tensor` has the saved shape, and has memory: it is not on the meta device."""
+    return not tensor.is_meta and tensor.shape == spec.shape

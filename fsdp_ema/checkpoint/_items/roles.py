@@ -1,7 +1,7 @@
-"""The role of each stored value, and what follows from it when the value differs by rank."""
+"""The role of each stored value, and what follows from the role if the value differs by rank."""
 
 from collections.abc import Mapping
-from enum import Enum
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ..._comm import replicas
@@ -12,66 +12,115 @@ from .._format.tree import OUTLINES
 
 
 class Role(Enum):
-    """What a stored value is. That decides what happens if it differs by rank, or is not finite."""
+    """The kind of a stored value, which decides what a save does if it differs or is not finite.
 
-    WEIGHT = "refused if it differs; must be finite"
-    BUFFER = "rank 0's is stored, as BatchNorm's differ; must hold no NaN"
-    UNCHECKED = "another buffer, or a note of ours: the lowest rank's is stored"
-    SHARD_STATE = "an optimizer's, for a sharded parameter: refused if it differs"
-    OPTIMIZER_STATE = "each rank's is stored if it differs, and the optimizer counts as split"
-    PLAIN = "each rank's is stored if it differs"
-    WEIGHT_OR_BUFFER = "a model's, but not known to be which: as PLAIN; must hold no NaN"
+    A value *differs* if ranks hold different values under its flat key. If a value has *diverged*,
+    the save still writes it, but marks the checkpoint as not finite.
+    """
+
+    # A parameter, or its average. The save refuses if it differs. NaN or infinity is divergence.
+    WEIGHT = auto()
+    # A normalization statistic. It may differ, as BatchNorm's do, and rank 0's value is stored. NaN
+    # is divergence.
+    BUFFER = auto()
+    # Any other buffer, or a record of ours. If it differs, the lowest rank's value is stored.
+    UNCHECKED = auto()
+    # Optimizer state of a sharded parameter. The save refuses if it differs.
+    SHARD_STATE = auto()
+    # Optimizer state of any other parameter. If it differs, each rank's value is stored, and the
+    # optimizer counts as split. See [Note: split optimizers].
+    OPTIMIZER_STATE = auto()
+    # Any other value. If it differs, each rank's value is stored.
+    PLAIN = auto()
+    # A model's tensor that may be a parameter or a buffer. It is stored as PLAIN is, and NaN is
+    # divergence.
+    WEIGHT_OR_BUFFER = auto()
 
 
 def role_of(entry: Entry) -> Role:
-    """A buffer may be NaN on purpose. Only a normalization statistic shows divergence by that."""
+    """Return the role of a model's parameter or buffer, which is also that of its average."""
     if not entry.is_buffer:
         return Role.WEIGHT
+    # A buffer may hold NaN on purpose. Only in a normalization statistic does NaN show divergence.
     return Role.BUFFER if entry.statistic_of else Role.UNCHECKED
 
 
 class Label(NamedTuple):
-    """What a rank knows of one flat key, for the case that its value differs by rank."""
+    """One rank's facts about a flat key, which are needed if the key's value differs by rank.
+
+    Attributes:
+        role: The role of the value.
+        owner: The key of the optimizer, or of the whole nested value, that the value is a part of.
+        is_sharded: Whether the value is a DTensor, or is the outline of optimizer state that has a
+            DTensor with replicas. The save refuses such a value in place of storing it by rank.
+        weight_keys: For an outline, the flat keys of the model's tensors in it.
+    """
 
     role: Role
-    owner: str  # the key of the optimizer, or of the whole value, that it is a part of
+    owner: str
     is_sharded: bool = False
-    weight_keys: tuple[str, ...] = ()  # for an outline: the flat keys of the weights in it
+    weight_keys: tuple[str, ...] = ()
 
 
 class Verdict(NamedTuple):
-    for_each_rank: set[str]  # the flat keys of which each rank stores its own value
+    """The decision on the values that differ by rank. It is the same on every rank."""
+
+    per_rank_keys: set[str]  # the flat keys of which each rank stores its own value
     record: ByRank
 
 
-def judge(ranks: Ranks, labels: Mapping[str, Label], differing: Mapping[str, int]) -> Verdict:
-    """Collective. Decide on the `differing` flat keys, and refuse those that cannot be stored.
-
-    `differing` has the first rank that differs for each. See [Note: values that differ by rank].
-    """
-    own = {key: labels[key] for key in differing if key in labels}
+def _gather_labels(
+    ranks: Ranks, labels: Mapping[str, Label], differing: Mapping[str, int]
+) -> dict[str, list[Label]]:
+    """Collective. Return the labels that the ranks have for each of the `differing` flat keys."""
+    local_labels = {key: labels[key] for key in differing if key in labels}
     labels_by_key: dict[str, list[Label]] = {}
-    for _, found in ranks.distinct(own):
-        for key, label in found.items():
+    for _, labels_of_ranks in ranks.distinct(local_labels):
+        for key, label in labels_of_ranks.items():
             labels_by_key.setdefault(key, []).append(label)
+    return labels_by_key
 
-    refused, for_each_rank = {}, set()
-    values, split_optimizers, pipeline_values = set(), set(), set()
-    for key, of_ranks in labels_by_key.items():
-        role, owner = of_ranks[0].role, of_ranks[0].owner
+
+def _is_outline_of_pipeline_stages(labels: list[Label]) -> bool:
+    """Return whether every rank's outline lists weights, but not all list the same weights."""
+    distinct_weight_keys = {label.weight_keys for label in labels}
+    return len(distinct_weight_keys) > 1 and all(distinct_weight_keys)
+
+
+def judge_differing_keys(
+    ranks: Ranks, labels: Mapping[str, Label], differing: Mapping[str, int]
+) -> Verdict:
+    """Collective. Decide how each differing value is stored, and raise if one cannot be.
+
+    See [Note: values that differ by rank].
+
+    Args:
+        ranks: The ranks that save.
+        labels: This rank's label for each of its flat keys.
+        differing: The flat keys whose values differ, each with the first rank that differs.
+    """
+    refused = {}
+    per_rank_keys = set()
+    # The owners of the `per_rank_keys`, as the fields of `ByRank` sort them.
+    values = set()
+    split_optimizers = set()
+    pipeline_values = set()
+    for key, key_labels in _gather_labels(ranks, labels, differing).items():
+        role = key_labels[0].role
+        owner = key_labels[0].owner
         if role in (Role.BUFFER, Role.UNCHECKED):
-            continue
-        if role in (Role.WEIGHT, Role.SHARD_STATE) or any(each.is_sharded for each in of_ranks):
+            continue  # only the lowest rank's value is stored
+        is_sharded = any(label.is_sharded for label in key_labels)
+        if role in (Role.WEIGHT, Role.SHARD_STATE) or is_sharded:
             refused[key.removeprefix(OUTLINES)] = differing[key]
             continue
-        for_each_rank.add(key)
-        weight_keys = {each.weight_keys for each in of_ranks}
+        per_rank_keys.add(key)
         if role is Role.OPTIMIZER_STATE:
             split_optimizers.add(owner)
-        elif len(weight_keys) > 1 and all(weight_keys):
+        elif _is_outline_of_pipeline_stages(key_labels):
             pipeline_values.add(owner)
         else:
             values.add(owner)
     replicas.refuse_differing(refused)
     record = ByRank(ranks.size, sorted(values), sorted(split_optimizers), sorted(pipeline_values))
-    return Verdict(for_each_rank, record)
+    return Verdict(per_rank_keys, record)

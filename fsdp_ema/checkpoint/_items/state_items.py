@@ -1,7 +1,6 @@
 """The items of the dict that `save` and `load` are given: choosing them, and capturing them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -16,7 +15,8 @@ from .model_state import ModelState
 from .value_item import ValueItem
 
 
-def _item(state: Mapping[str, Any], key: str) -> Item:
+def _item_for(state: Mapping[str, object], key: str) -> Item:
+    """Return the item that saves and loads `state[key]`."""
     value = state[key]
     if isinstance(value, Optimizer):
         raise ValueError(
@@ -27,13 +27,30 @@ def _item(state: Mapping[str, Any], key: str) -> Item:
         return AverageItem(average_of(value))
     if isinstance(value, nn.Module):
         return ModelState(value)
-    return value if isinstance(value, Item) else ValueItem(state, key)
+    if isinstance(value, Item):
+        return value
+    return ValueItem(state, key)
+
+
+def _members_of_item_group(key: str, value: object) -> dict[str, object]:
+    """Return the members of a mapping that holds only averages or items, and else an empty dict.
+
+    Each member is under the flat key that DCP would give it, such as "emas.fast".
+    """
+    if not isinstance(value, Mapping):
+        return {}
+    group = configs.as_plain_data(value)
+    if not group or not all(isinstance(member, HasAverage | Item) for member in group.values()):
+        return {}
+    return {f"{key}.{name}": member for name, member in group.items()}
 
 
 def items_of(state: object) -> dict[str, Item]:
-    """In an order that is the same on every rank, since a `state_dict()` may be collective.
+    """Return the items of the user's `state`, by key.
 
-    Other values come last, so that their DTensors can be placed as those of a model are.
+    Their order is the same on every rank, since an object's `state_dict()` may be collective. Each
+    `ValueItem` comes after the other items, so that a load can shard its DTensors as it shards the
+    model's.
     """
     if not isinstance(state, Mapping) or not state or not all(isinstance(k, str) for k in state):
         raise ValueError(
@@ -42,24 +59,24 @@ def items_of(state: object) -> dict[str, Item]:
         )
     items: dict[str, Item] = {}
     for key in sorted(state):
-        group = configs.as_plain_data(state[key]) if isinstance(state[key], Mapping) else {}
-        if group and all(isinstance(each, HasAverage | Item) for each in group.values()):
-            # A dict of averages: each is an item of its own, under the key that DCP would give it.
-            members = {f"{key}.{name}": each for name, each in group.items()}
-            items |= {name: _item(members, name) for name in sorted(members)}
+        members = _members_of_item_group(key, state[key])
+        if members:  # such as a dict of averages, each of which is an item of its own
+            for member_key in sorted(members):
+                items[member_key] = _item_for(members, member_key)
         else:
-            items[key] = _item(state, key)
-    return dict(sorted(items.items(), key=lambda item: isinstance(item[1], ValueItem)))
+            items[key] = _item_for(state, key)
+    keys_in_order = sorted(items, key=lambda key: isinstance(items[key], ValueItem))
+    return {key: items[key] for key in keys_in_order}
 
 
 def capture_items(ranks: Ranks, items: Mapping[str, Item]) -> Capture:
     """Collective. Take the values of `items`, and check that they can be stored together."""
     capture = Capture(ranks)
 
-    def take() -> None:
+    def add_items() -> None:
         for key, item in items.items():
             item.capture(key, capture)
 
-    ranks.together(take, "take the state to save")
+    ranks.together(add_items, "take the state to save")
     capture.settle()
     return capture

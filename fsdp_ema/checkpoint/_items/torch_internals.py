@@ -1,4 +1,4 @@
-"""The private state of optimizers that a trial step has to leave alone."""
+"""The private state of optimizers that a trial step has to leave alone. See [Note: trial steps]."""
 
 import copy
 from collections import OrderedDict, defaultdict
@@ -13,34 +13,37 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-def blank_twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
-    """An optimizer like this one for `group` alone, with no state, hooks or patched `step`.
+def stateless_copy(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
+    """Return a copy of `optimizer` for `group` alone, with no state, step hooks or patched `step`.
 
-    Its step changes nothing of the real one, nor of any optimizer that the real one wraps.
+    A step of the copy changes nothing in `optimizer`, nor in any optimizer that `optimizer` wraps.
     """
-    twin = object.__new__(type(optimizer))
+    duplicate = object.__new__(type(optimizer))
+    # Copy each attribute that a step could change in place. The others are shared.
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):
-            value = blank_twin(value, group)
+            value = stateless_copy(value, group)
         elif isinstance(value, dict | list | set):
             value = copy.copy(value)
         elif isinstance(value, Tensor) and value.numel() == 1:  # such as a count of steps
             value = value.detach().clone()
         elif isinstance(value, torch.Generator):
             value = value.clone_state()
-        vars(twin)[name] = value
-    vars(twin).update(param_groups=[group], state=defaultdict(dict))
-    vars(twin).pop("step", None)
-    twin._optimizer_step_pre_hooks = OrderedDict()
-    twin._optimizer_step_post_hooks = OrderedDict()
-    return twin
+        vars(duplicate)[name] = value
+    vars(duplicate).update(param_groups=[group], state=defaultdict(dict))
+    # An LR scheduler puts a `step` on the instance, which would step the original optimizer.
+    vars(duplicate).pop("step", None)
+    duplicate._optimizer_step_pre_hooks = OrderedDict()
+    duplicate._optimizer_step_post_hooks = OrderedDict()
+    return duplicate
 
 
 @contextmanager
 def no_process_wide_step_hooks() -> Iterator[None]:
-    theirs = import_module("torch.optim.optimizer")
+    """Temporarily remove the hooks that torch calls around the step of every optimizer."""
+    optimizer_module = import_module("torch.optim.optimizer")
     with (
-        patch.dict(theirs._global_optimizer_pre_hooks, clear=True),
-        patch.dict(theirs._global_optimizer_post_hooks, clear=True),
+        patch.dict(optimizer_module._global_optimizer_pre_hooks, clear=True),
+        patch.dict(optimizer_module._global_optimizer_post_hooks, clear=True),
     ):
         yield

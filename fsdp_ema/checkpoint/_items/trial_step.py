@@ -1,4 +1,19 @@
-"""Making an optimizer's state to load into, without stepping the optimizer itself."""
+"""Making an optimizer's state to load into, without stepping the optimizer itself.
+
+[Note: trial steps]
+An optimizer makes a parameter's state in that parameter's first step. Before then, nothing shows
+the shapes, classes and placements of the state's tensors. A load may need to know them, to have
+tensors to fill. A save needs them for *placeholders*: tensors that are stored for a parameter with
+no state yet, so that `dcp.load` finds the keys which it asks for. Our own load ignores them.
+
+torch gets such state by stepping the optimizer itself, which fires its hooks and advances Adam's
+step count. A *trial step* instead steps a stateless copy of the optimizer, on a copy of one
+parameter with a zero gradient. It fires no hooks, and leaves the random generators as they were.
+The state that it makes is called *blank*: only the form of its tensors matters, not their values.
+
+The step of some optimizers waits for other ranks, which may not be taking a trial step. So
+`parameter_state.py` avoids trial steps where it can.
+"""
 
 from typing import Any
 
@@ -9,50 +24,53 @@ from torch.optim import Optimizer
 from ..._core.torch import dtensor
 from ..._process.random_state import same_random_state
 from . import torch_internals
-from .group_options import IMPLEMENTATION, GroupOptions
+from .group_options import IMPLEMENTATION_OPTIONS, GroupOptions
 
 
 def blank_state(optimizer: Optimizer, group: GroupOptions, parameter: Tensor) -> dict[Any, Any]:
-    """State with the shapes, classes and placements that a first step gives.
+    """Return state for `parameter` with the shapes, classes and placements that a first step gives.
 
-    Torch steps the optimizer itself to get them, which fires hooks and moves Adam's count. This
-    steps a twin on a copy. It is empty for one that cannot step so, such as LBFGS.
+    The result is empty for an optimizer that cannot take a trial step, such as LBFGS.
     """
-    return _state_after_a_trial(optimizer, group, parameter) or {}
+    return _take_trial_step(optimizer, group, parameter) or {}
 
 
-def _state_after_a_trial(
+def _take_trial_step(
     optimizer: Optimizer, group: GroupOptions, parameter: Tensor
 ) -> dict[Any, Any] | None:
-    """The twin's state after one step, or None if that step fails."""
+    """Return the state that a trial step makes for `parameter`, or None if the step fails."""
     with torch.inference_mode(False):
-        stand_in = nn.Parameter(dtensor.clone(parameter))
-        stand_in.grad = torch.zeros_like(stand_in)
-        twin = torch_internals.blank_twin(optimizer, {**group, "params": [stand_in]})
+        trial_parameter = nn.Parameter(dtensor.clone(parameter))
+        trial_parameter.grad = torch.zeros_like(trial_parameter)
+        trial_group = {**group, "params": [trial_parameter]}
+        trial_optimizer = torch_internals.stateless_copy(optimizer, trial_group)
         with (
             same_random_state(dtensor.local(parameter).device),
             torch_internals.no_process_wide_step_hooks(),
         ):
             try:
-                twin.step()
+                trial_optimizer.step()
             except torch.OutOfMemoryError:
                 raise
-            except Exception:  # any optimizer's own code
+            except Exception:  # an optimizer's own code can raise anything
                 return None
-    return twin.state_dict()["state"].get(0, {})
+    return trial_optimizer.state_dict()["state"].get(0, {})  # its only parameter has the number 0
 
 
 def blank_state_on_host(
     optimizer: Optimizer, group: GroupOptions, parameter: Tensor
 ) -> dict[Any, Any] | None:
-    """As `blank_state`, with zeros on the host, and no memory taken on the parameter's device.
+    """Return blank state with zeros on the host, and take no memory on the parameter's device.
 
-    The step is tried without values, so this is only for an optimizer whose state is plain tensors.
-    The result is None if the step needs values, as Adafactor's does.
+    The trial step runs on the meta device, so this is only for an optimizer whose state is plain
+    tensors. The result is None if the step needs values, as Adafactor's does.
     """
-    plain_group = {**group, **dict.fromkeys(group.keys() & IMPLEMENTATION, False)}
-    without_values = dtensor.empty_like(parameter, device="meta")
-    state = _state_after_a_trial(optimizer, plain_group, without_values)
+    plain_group = dict(group)
+    for option in IMPLEMENTATION_OPTIONS:  # use the plain implementation, and not `fused` or such
+        if option in plain_group:
+            plain_group[option] = False
+    meta_parameter = dtensor.empty_like(parameter, device="meta")
+    state = _take_trial_step(optimizer, plain_group, meta_parameter)
     if state is None:
         return None
     for key, value in state.items():

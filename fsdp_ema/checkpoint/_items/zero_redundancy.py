@@ -1,8 +1,10 @@
 """Taking and loading the state that one rank has of torch's `ZeroRedundancyOptimizer`.
 
-Each rank steps its share of the parameters with a local optimizer. The outer `state_dict()` gives
-only what `consolidate_state_dict()` has last gathered, which may be stale. So these functions go to
-the local optimizer. For any other optimizer, they make its own calls.
+That *outer* optimizer lists all parameters, but each rank steps only its share of them, with a
+*local* optimizer. The outer `state_dict()` gives only what `consolidate_state_dict()` has last
+gathered, which may be stale. So these functions go to the local optimizer, and translate between
+the numbers that the two optimizers give to a parameter. For an optimizer of any other class, they
+call the optimizer's own methods.
 """
 
 from typing import Any
@@ -15,7 +17,7 @@ from ...errors import EMAError
 
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer that holds this rank's state."""
+    """Return the optimizer that holds this rank's state. For other classes, that is `optimizer`."""
     if not is_library_class(optimizer, "torch", "ZeroRedundancyOptimizer"):
         return optimizer
     local = getattr(optimizer, "optim", None)
@@ -27,21 +29,28 @@ def local_optimizer(optimizer: Optimizer) -> Optimizer:
     return local
 
 
-def _outer_numbers(optimizer: Optimizer, local: Optimizer) -> list[int]:
-    """Return the position that each of the local optimizer's parameters has in the outer one."""
-    numbers = {id(parameter): number for number, parameter in enumerate(parameters_of(optimizer))}
-    return [numbers[id(parameter)] for parameter in parameters_of(local)]
+def _outer_numbers(optimizer: Optimizer, local: Optimizer) -> dict[int, int]:
+    """Map the number of each parameter in the `local` optimizer to its number in the outer one."""
+    outer_number_by_id = {}
+    for outer_number, parameter in enumerate(parameters_of(optimizer)):
+        outer_number_by_id[id(parameter)] = outer_number
+    outer_numbers = {}
+    for local_number, parameter in enumerate(parameters_of(local)):
+        outer_numbers[local_number] = outer_number_by_id[id(parameter)]
+    return outer_numbers
 
 
 def state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """Return the state dict for all parameters, with the state that this rank has."""
+    """Return a state dict that lists all parameters, with only the state that this rank has."""
     local = local_optimizer(optimizer)
     packed = local.state_dict()
     if local is optimizer:
         return packed
-    outer_number = dict(enumerate(_outer_numbers(optimizer, local)))
-    state = {outer_number.get(key, key): value for key, value in packed["state"].items()}
-    # A scheduler changes the outer groups, and the local ones follow only at the next step.
+    outer_numbers = _outer_numbers(optimizer, local)
+    # A key that is not a number belongs to no parameter, and stays as it is.
+    state = {outer_numbers.get(key, key): value for key, value in packed["state"].items()}
+    # Take the outer groups. A scheduler changes those, and the local groups follow only at the next
+    # step.
     groups = Optimizer.state_dict(optimizer)["param_groups"]
     return packed | {"state": state, "param_groups": groups}
 
@@ -52,12 +61,16 @@ def load_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     if local is optimizer:
         optimizer.load_state_dict(packed)
         return
+    # The local optimizer gets the state that belongs to no parameter, and that of its parameters.
     state = {key: value for key, value in packed["state"].items() if not isinstance(key, int)}
-    for number, outer_number in enumerate(_outer_numbers(optimizer, local)):
+    for local_number, outer_number in _outer_numbers(optimizer, local).items():
         if outer_number in packed["state"]:
-            state[number] = packed["state"][outer_number]
+            state[local_number] = packed["state"][outer_number]
+    # Each local group gets the saved options, and keeps its own parameters.
+    local_groups = local.state_dict()["param_groups"]
     groups = []
-    for own, saved in zip(local.state_dict()["param_groups"], packed["param_groups"], strict=True):
-        groups.append(own | saved | {"params": own["params"]})
+    for local_group, saved_group in zip(local_groups, packed["param_groups"], strict=True):
+        groups.append(local_group | saved_group | {"params": local_group["params"]})
     local.load_state_dict(packed | {"state": state, "param_groups": groups})
+    # The outer optimizer gets only the options.
     Optimizer.load_state_dict(optimizer, {"state": {}, "param_groups": packed["param_groups"]})
