@@ -23,8 +23,8 @@ from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import _rehearsal, missing_extra
 from ._lightning import connector, loading, saving
+from ._lightning.keys import AVERAGE_KEY
 from ._lightning.strategies import (
-    AVERAGE_KEY,
     keep_optimizer_proxies,
     on_any_rank,
     optimizers_of,

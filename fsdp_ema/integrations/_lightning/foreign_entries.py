@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from ..._storage import limits
+from .keys import AVERAGE_KEY, LIVE_KEY
 from .nested import tensors_in
-from .strategies import AVERAGE_KEY, LIVE_KEY
 
 
 def _searchable(entries: Mapping[Any, Any]) -> dict[str, Any]:

@@ -21,8 +21,9 @@ from .._run import Run
 from .._waiting_weights import host_copies, write_into
 from . import connector
 from .foreign_entries import entries_of_others
+from .keys import AVERAGE_KEY, LIVE_KEY
 from .origins import StateDict, is_plain
-from .strategies import AVERAGE_KEY, LIVE_KEY, optimizers_of
+from .strategies import optimizers_of
 
 LOADING = "load the average from ckpt_path"
 _LIGHTNINGS_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")

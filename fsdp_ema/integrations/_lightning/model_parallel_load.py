@@ -17,9 +17,9 @@ from ...checkpoint._items.average_item import AverageItem
 from ...checkpoint._items.plan import LoadPlan
 from .._waiting_weights import host_copies
 from . import connector
+from .keys import LIVE_KEY, NOT_IN_STATE_DICT_KEY
 from .load_steps import LOADING, Load, Loaded
 from .origins import StateDict
-from .strategies import LIVE_KEY, NOT_IN_STATE_DICT_KEY
 
 
 class ModelParallelLoad(Load):

@@ -25,11 +25,10 @@ from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from .._run import Run
 from . import connector
 from .connector import Checkpoint
+from .keys import LIVE_KEY, NOT_IN_STATE_DICT_KEY
 from .nested import tensors_in, with_copies, with_tensors_replaced
 from .origins import Origins, StateDict, find_origins, follow_names
 from .strategies import (
-    LIVE_KEY,
-    NOT_IN_STATE_DICT_KEY,
     on_any_rank,
     ranks_of,
     saves_shards,

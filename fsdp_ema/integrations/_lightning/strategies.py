@@ -1,4 +1,4 @@
-"""What the callback needs from a trainer's strategy, and where it puts things in a checkpoint."""
+"""What the callback needs from a trainer's strategy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,6 @@ from ..._comm import collective
 from ..._comm.ranks import Ranks
 from ..._core.model.optimizer_modes import has_modes
 from ...errors import EMAError
-
-# Where the live weights go, as with Lightning's own WeightAveraging, when the average is the model.
-LIVE_KEY = "current_model_state"
-# The key of the first callback's average. That of the next one ends in "_1".
-AVERAGE_KEY = "fsdp_ema"
-# It lists the keys of the live weights that a hook has taken out of "state_dict".
-NOT_IN_STATE_DICT_KEY = "fsdp_ema_not_in_state_dict"
 
 
 def is_model_parallel(strategy: Any) -> bool:

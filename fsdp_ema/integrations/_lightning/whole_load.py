@@ -13,6 +13,7 @@ from ..._core.model.scan import Scan
 from ..._core.torch.module_internals import without_wrappers
 from .._waiting_weights import write_into
 from . import connector
+from .keys import LIVE_KEY
 from .load_steps import Load, Loaded
 from .nested import with_copies
 from .origins import (
@@ -23,7 +24,6 @@ from .origins import (
     has_same_values,
     is_plain,
 )
-from .strategies import LIVE_KEY
 
 
 def _names_by_key(module: nn.Module) -> dict[str, str]:
