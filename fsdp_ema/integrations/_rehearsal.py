@@ -1,8 +1,11 @@
-"""Trying, before the first step, what a run's first evaluation or save is going to need."""
+"""Checks that a trainer runs before its first step, so that a run does not fail hours later.
+
+A *rehearsal* tries what the run's first evaluation, save or export is going to need: our gloo
+connection, an average on which the ranks agree, and a folder that can be written.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 from uuid import uuid4
 
 from .._base import arguments
@@ -21,7 +24,13 @@ from ..errors import EMAError
 
 @contextmanager
 def rehearsing(needed_for: str) -> Iterator[Ranks]:
-    """Collective. Connect the ranks, and say of any refusal why it comes before training."""
+    """Collective. Connect the ranks for a block of `try_*` calls.
+
+    An error from the block is reworded to say why it comes before training.
+
+    Args:
+        needed_for: The words for what would fail later, such as "its checkpoints".
+    """
     try:
         with collective.call("the start of training", None) as ranks:
             yield ranks
@@ -30,28 +39,32 @@ def rehearsing(needed_for: str) -> Iterator[Ranks]:
 
 
 def try_reading(ranks: Ranks, ema: EMA) -> None:
-    """Collective. Check that the ranks hold one average, as `health()` and an export do."""
+    """Collective. Check that the ranks hold parts of one average, as `health()` and exports do."""
     agreement.scan_together(ranks, average_of(ema), "read the average")
 
 
-def try_capturing(ranks: Ranks, state: Mapping[str, Any]) -> None:
+def try_capturing(ranks: Ranks, state: Mapping[str, object]) -> None:
     """Collective. Make the checks that `checkpoint.save(state, ...)` makes before it writes."""
     capture_items(ranks, items_of(state))
 
 
 def try_folder(ranks: Ranks, folder: StrPath) -> None:
-    """Collective. Save a number from each rank inside `folder`, and delete it again."""
+    """Collective. Check that all ranks can write one checkpoint inside `folder`.
+
+    The trial checkpoint holds one number from each rank, and is deleted afterwards.
+    """
     (root,) = ranks.agree_on(lambda: {"the folder": arguments.path("the folder", folder)})
-    trial = root.absolute() / f".unfinished-trial-{ranks.broadcast(uuid4().hex)}"
+    trial_root = root.absolute() / f".unfinished-trial-{ranks.broadcast(uuid4().hex)}"
     capture = capture_items(ranks, items_of({"rank": PerRank(ranks.rank)}))
     try:
-        write_checkpoint(ranks, capture, trial / "step-0", lambda _: Manifest(0, 0, []))
+        write_checkpoint(ranks, capture, trial_root / "step-0", lambda _: Manifest(0, 0, []))
     finally:
         if ranks.rank == 0:
             with suppress(OSError):
-                filesystem.storage_for(trial).remove_tree(trial)
+                filesystem.storage_for(trial_root).remove_tree(trial_root)
 
 
 def try_writing(ranks: Ranks, folder: StrPath) -> None:
     """Collective. Check that rank 0, which alone writes an export, can write inside `folder`."""
+    # `Ranks()` is a group of this one rank.
     ranks.on_rank_zero(lambda: try_folder(Ranks(), folder), f"write in {folder}")

@@ -1,4 +1,9 @@
-"""The average as a callback for Lightning, under either of its two package names."""
+"""A Lightning callback that keeps an average, for `lightning.pytorch` and `pytorch_lightning`.
+
+`Run` decides which weights the module holds at each moment. See [Note: when training ends]. This
+module calls the run from Lightning's hooks. `_lightning/` has the saving and loading of
+checkpoints, and the search for a teacher inside the module.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -23,53 +28,56 @@ from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import _rehearsal, missing_extra
 from ._lightning import connector, loading, saving
+from ._lightning.connector import Checkpoint
 from ._lightning.keys import AVERAGE_KEY
-from ._lightning.strategies import (
-    keep_optimizer_proxies,
-    on_any_rank,
-    optimizers_of,
-    saves_shards,
-)
+from ._lightning.strategies import keep_optimizer_proxies, on_any_rank, optimizers_of, saves_shards
 from ._lightning.teacher import is_inside, teacher_options
-from ._run import Run, Stage
+from ._run import Run, RunStatus
 
 __all__ = ["EMACallback"]
 
-# Each package takes only subclasses of its own Callback.
-_BASES = [
-    import_module(name).Callback
-    for name in ("lightning.pytorch", "pytorch_lightning")
-    if find_spec(name.partition(".")[0])
-]
+
+def _installed_callback_classes() -> list[type]:
+    """Return the `Callback` class of each of Lightning's two packages that is installed."""
+    classes = []
+    for module_name in ("lightning.pytorch", "pytorch_lightning"):
+        package_name = module_name.partition(".")[0]
+        if find_spec(package_name):
+            classes.append(import_module(module_name).Callback)
+    return classes
+
+
+# Each package accepts only subclasses of its own `Callback`, so our callback inherits from both.
+_BASES = _installed_callback_classes()
 if not _BASES:
     raise missing_extra("lightning")
 
-# On a trainer: the callbacks that it has last set up, by their keys in a checkpoint. A trainer
-# that has not run yet lacks this attribute.
-_CALLBACKS = "_fsdp_ema_callbacks"
-_FILTERS = ("include", "exclude", "buffers")
+# The name of an attribute that `setup` adds to a trainer. It holds the callbacks that the trainer
+# has last set up, by their keys in a checkpoint. A trainer that has not run yet lacks it.
+_CALLBACKS_ATTRIBUTE = "_fsdp_ema_callbacks"
 
 
 class EMACallback(*_BASES):  # type: ignore[misc]
-    """Keeps an `EMA` of the module, and stores it in the trainer's checkpoints.
+    """A callback that keeps an `EMA` of the module, and stores it in the trainer's checkpoints.
 
-    When `fit` ends, the module holds the average. Apart from `restore_live_weights`, the methods
-    are Lightning's hooks, for the trainer to call.
+    During `fit` the module holds the live weights. When `fit` ends, the module holds the average.
+    Apart from `restore_live_weights`, the methods are Lightning's hooks, for the trainer to call.
 
     Args:
-        decay: A number or a schedule. None is the default of `EMA`.
-        validate: Whether validation sees the average. It is then also the `state_dict` of each
-            checkpoint, and what the module holds after `fit`.
-        **ema_options: Keywords of `EMA`. `target` may be a submodule of the LightningModule, or
-            its name there.
+        decay: A number, or a schedule from `fsdp_ema.schedules`. None is the default of `EMA`.
+        validate: Whether validation sees the average. The average is then also the `state_dict` of
+            each checkpoint, and what the module holds after `fit`. With False, all three are the
+            live weights. Only one callback of a trainer may have True.
+        **ema_options: Further keywords of `EMA`. `target` may be a submodule of the
+            LightningModule, or the name of that submodule.
 
     Attributes:
-        validate: As given.
+        validate: The argument `validate`.
         ema: The average. It is None until `fit` begins or a checkpoint is loaded.
 
     Raises:
         ValueError: `decay` or `validate` is bad.
-        TypeError: A keyword is none of `EMA`'s.
+        TypeError: A keyword is not an argument of `EMA`.
     """
 
     def __init__(
@@ -77,29 +85,37 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._options = {"decay": decay, **ema_options}
+        # The average is made only once the module is sharded. Check now what needs no module: the
+        # names of the keywords, and the step rule.
         inspect.signature(EMA).bind(None, **self._options)
-        StepRule.checked(
-            decay, ema_options.get("start_step", 0), ema_options.get("update_every", 1)
-        )
+        start_step = ema_options.get("start_step", 0)
+        update_every = ema_options.get("update_every", 1)
+        StepRule.checked(decay, start_step, update_every)
+
         self.validate = arguments.choice("validate", validate, True, False)
         self.ema: EMA | None = None
         self._run: Run | None = None
-        self._steps: TrainerSteps | None = None
-        self._global_step = 0  # at the end of the last batch
+        self._steps: TrainerSteps | None = None  # set from the start of a training to its end
+        self._global_step = 0  # the trainer's step at the end of the last batch
+        # "" for a trainer's first EMACallback, then "_1" and so on. It keeps their checkpoint keys
+        # and their logged names apart.
         self._suffix = ""
-        self._validating: EMACallback | None = None  # another callback, if that one validates
-        self._evaluation = ExitStack()  # open from the start of an evaluation to its end
+        # The trainer's validating EMACallback, if that is another callback than this one.
+        self._validating: EMACallback | None = None
+        # Holds the block of `Run.showing_final` open from the start of an evaluation to its end.
+        self._evaluation = ExitStack()
 
     def restore_live_weights(self) -> None:
-        """After `fit`, put the live weights back into the module, in place of the average.
+        """Put the live weights back into the module after `fit`, in place of the average.
 
-        The trainer then evaluates and saves those. Call it on every rank.
+        The trainer then evaluates and saves the live weights. Call this on every rank.
 
         Raises:
             EMAError: Training is under way or ran in other processes, or the live weights no longer
                 fit the module, as after a merge of its adapter. Nothing has changed.
         """
         if self._validating:
+            # Only the validating callback has taken the live weights out of the module.
             self._validating.restore_live_weights()
         elif self._run:
             self._run.restore_live_weights()
@@ -111,85 +127,126 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        siblings = _callbacks_of(trainer)
-        if sum(each.validate for each in siblings) > 1:
+        """Connect the callback to the trainer, at the start of `fit` or of an evaluation."""
+        self._find_place_among_callbacks(trainer)
+        self._adopt_earlier_run(trainer, pl_module)
+        connector.replace_dump_and_restore(trainer, _dump_checkpoint, _load_checkpoint)
+        connector.call_after_the_loop(trainer, _end_training)
+        if stage == "fit":
+            # Put the live weights back now, before the trainer loads, casts or shards the module.
+            run = self._find_run(pl_module)
+            if run:
+                run.prepare_to_train(partial(on_any_rank, trainer))
+        else:
+            keep_optimizer_proxies(trainer, pl_module)
+
+    def _find_place_among_callbacks(self, trainer: Any) -> None:
+        """Set `_suffix` and `_validating`. Raise if more than one EMACallback validates."""
+        callbacks = _callbacks_of(trainer)
+        validating = [callback for callback in callbacks if callback.validate]
+        if len(validating) > 1:
             raise ValueError(
                 "Validation can see one average only. Pass validate=False to the other "
                 "EMACallbacks."
             )
-        self._suffix = f"_{index}" if (index := siblings.index(self)) else ""
-        self._validating = next((c for c in siblings if c.validate and c is not self), None)
-        self._succeed_earlier_callback(trainer, pl_module)
-        connector.take_over(trainer, _dump_checkpoint, _load_checkpoint)
-        connector.call_after_the_loop(trainer, _end_training)
-        # Now, before the trainer loads, casts or shards the module.
-        if stage == "fit" and (run := self._find_run(pl_module)):
-            run.prepare_to_train(partial(on_any_rank, trainer))
-        if stage != "fit":
-            keep_optimizer_proxies(trainer, pl_module)
+        index = callbacks.index(self)
+        self._suffix = f"_{index}" if index else ""
+        if validating and validating[0] is not self:
+            self._validating = validating[0]
+        else:
+            self._validating = None
 
-    def _succeed_earlier_callback(self, trainer: Any, pl_module: Any) -> None:
-        """Go on with the module's run, if this callback has replaced another in the trainer.
+    def _adopt_earlier_run(self, trainer: Any, pl_module: Any) -> None:
+        """Take over the module's run, if this callback has replaced another one in the trainer.
 
-        A module's `configure_callbacks` makes a new one for each `fit`, `validate` and `test`.
+        A module's `configure_callbacks` makes a new callback for each `fit`, `validate` and `test`.
         """
-        by_key = vars(trainer).setdefault(_CALLBACKS, {})
-        earlier, by_key[self._key] = by_key.get(self._key), self
-        run = earlier and earlier._find_run(pl_module)
+        callbacks_by_key = vars(trainer).setdefault(_CALLBACKS_ATTRIBUTE, {})
+        earlier = callbacks_by_key.get(self._key)
+        callbacks_by_key[self._key] = self
+        if not earlier:
+            return
+        run = earlier._find_run(pl_module)
         if not run or self._find_run(pl_module):
             return
-        if earlier._settings(pl_module) != self._settings(pl_module):
+        if earlier._comparable_settings(pl_module) != self._comparable_settings(pl_module):
             warn(
                 "This EMACallback has replaced one with other settings, so it starts from the "
                 "module as it stands. To train on from the live weights, first call "
                 "restore_live_weights() on the earlier callback."
             )
             return
-        self.ema, self._run = run.ema, run
+        self.ema = run.ema
+        self._run = run
         if self._options["decay"] is not None:
             run.ema.decay = self._options["decay"]
 
-    def _settings(self, pl_module: Any) -> dict[str, object]:
-        """Return what must be equal for another callback to go on with this one's average."""
+    def _comparable_settings(self, pl_module: Any) -> dict[str, object]:
+        """Return the settings that must be equal for one callback to adopt another's run."""
         settings = self._options | {"validate": self.validate}
+        # The new callback may bring another decay. Compare only whether a decay was given.
         settings["decay"] = settings["decay"] is None
-        # A function may be defined anew for each callback, so filters count by what they pick.
-        include, exclude, buffers = (settings.pop(name, None) for name in _FILTERS)
-        selection = Selection(include, exclude, buffers, settings.get("target") is not None)
+
+        # A function may be defined anew for each callback, and two functions are never equal. So
+        # compare the filters by the tensors that they pick, and `target_names` by its code.
+        include = settings.pop("include", None)
+        exclude = settings.pop("exclude", None)
+        buffers = settings.pop("buffers", None)
+        has_teacher = settings.get("target") is not None
+        selection = Selection(include, exclude, buffers, has_teacher)
         entries = Scan(pl_module).entries
         settings["picked"] = [(selection.allows(each), selection.picks(each)) for each in entries]
-        if callable(rename := settings.get("target_names")):
-            settings["target_names"] = stable_repr(rename), getattr(rename, "__code__", None)
+        rename = settings.get("target_names")
+        if callable(rename):
+            settings["target_names"] = (stable_repr(rename), getattr(rename, "__code__", None))
         return settings
 
     @property
     def _key(self) -> str:
+        """Return the key of this callback's average in a checkpoint."""
         return f"{AVERAGE_KEY}{self._suffix}"
 
     def _find_run(self, pl_module: Any) -> Run | None:
-        return self._run if self._run and self._run.is_for(pl_module) else None
+        """Return this callback's run, or None if it has none or its run is of another module."""
+        if self._run and self._run.is_for(pl_module):
+            return self._run
+        return None
 
     def _find_or_make_run(self, pl_module: Any, is_loaded: bool = False) -> Run:
-        """Return the module's run, or make one. Call it after `configure_model` has sharded."""
-        if run := self._find_run(pl_module):
+        """Return the module's run, or make a new average and its run.
+
+        Call this only after `configure_model` has sharded the module. A new run replaces the run
+        of any other module.
+
+        Args:
+            pl_module: The module to average.
+            is_loaded: Whether a checkpoint's weights have just been loaded into the module.
+        """
+        run = self._find_run(pl_module)
+        if run:
             return run
         options = self._options | teacher_options(pl_module, self._options)
         if is_loaded and is_inside(options["target"], pl_module):
-            options["start_from"] = "target"  # the checkpoint has filled the teacher too
+            # The checkpoint has filled the teacher too, so the new average must not overwrite it.
+            options["start_from"] = "target"
         ema = EMA(pl_module, **options)
         ema.validation = self.validate
         if self._run:
             self._run.give_up_waiting_weights()
-        stage = Stage.TRAINING if _is_fitting(pl_module.trainer) else Stage.ENDED
-        self.ema, self._run = ema, Run(ema, stage)
-        return self._run
+        status = RunStatus.TRAINING if _is_fitting(pl_module.trainer) else RunStatus.ENDED
+        run = Run(ema, status)
+        self.ema = ema
+        self._run = run
+        return run
 
     # Training
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Make the average, unless an earlier `fit` or a checkpoint's load has made it."""
         self._find_or_make_run(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Check that saves and validations can work, and attach the average to the optimizers."""
         run = self._find_or_make_run(pl_module)
         _rehearse(trainer, run.ema)
         run.commit_to_training()
@@ -197,9 +254,18 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._global_step = trainer.global_step
 
     def _end_batch(self, trainer: Any, pl_module: Any) -> None:
-        """One step for a batch in which tracked weights were stepped. A critic's steps are not."""
+        """Step the average once if an optimizer has stepped tracked weights in this batch.
+
+        Steps of other weights, such as those of a GAN's untracked critic, do not count. A second
+        call for the same batch does nothing.
+        """
 
         def has_stepped_master_copies() -> bool:
+            """Return whether the trainer has stepped, though no optimizer holds a tracked weight.
+
+            The optimizers are then taken to step master copies of the weights. This is asked only
+            if no optimizer was seen to step tracked weights.
+            """
             if trainer.global_step == self._global_step:
                 return False
             average = average_of(self._find_or_make_run(pl_module).ema)
@@ -209,16 +275,22 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             self._steps.end_batch(has_stepped_master_copies)
             self._global_step = trainer.global_step
 
-    def _named(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_suffix(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Return `metrics` under this callback's names, such as "ema_1/decay" for "ema/decay"."""
         return {name.replace("/", f"{self._suffix}/"): value for name, value in metrics.items()}
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        """Step the average, and log `ema.metrics()`."""
         self._end_batch(trainer, pl_module)
-        metrics = self._named(self._find_or_make_run(pl_module).ema.metrics())
-        # Of a float, Lightning would make a tensor on the device, and the host would wait for it.
-        pl_module.log_dict({k: torch.tensor(value, device="cpu") for k, value in metrics.items()})
+        ema = self._find_or_make_run(pl_module).ema
+        metrics = self._with_suffix(ema.metrics())
+        # Log CPU tensors. Lightning would copy a float to the device, and the host would then wait
+        # for the device in each batch.
+        tensors = {name: torch.tensor(value, device="cpu") for name, value in metrics.items()}
+        pl_module.log_dict(tensors)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Detach the average. The module keeps the live weights until `_end_training`."""
         if self._steps:
             self._steps.remove()
         self._steps = None
@@ -226,56 +298,75 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             self._run.stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """End any evaluation's swap, and stop any training."""
         self._evaluation.close()
         if _is_fitting(trainer):
             self.on_train_end(trainer, pl_module)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # Lightning's Tuner loads back what it has saved, and then leaves with no `on_fit_end`.
+        """Return to the earlier ending, if this `fit` has left before it began to train."""
         if self._run and stage == "fit":
+            # Lightning's Tuner loads back the checkpoint that it saved before its search, and then
+            # leaves with no `on_fit_end`. So a load is no reason to skip the undo here.
             self._run.undo_preparation(also_after_a_load=True)
             self._run.stop()
 
     # Evaluation
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Put the final weights into the module, for a validation, a test or a prediction."""
         if self._steps:
+            # The swap holds back the optimizers' `eval()` and `train()`, so it must know the
+            # present optimizers. The trainer may have replaced them since training started.
             self._steps.follow(optimizers_of(pl_module))
-        if run := self._find_run(pl_module):
+        run = self._find_run(pl_module)
+        if run:
             self._evaluation.enter_context(run.showing_final())
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        """Log `ema.health()`, unless the run has ended or this is the sanity check."""
         run = self._find_run(pl_module)
         if run and not run.has_ended and not trainer.sanity_checking:
-            pl_module.log_dict(self._named(run.ema.health()), sync_dist=True)
+            pl_module.log_dict(self._with_suffix(run.ema.health()), sync_dist=True)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Give the module back the weights that it held before the evaluation."""
         self._evaluation.close()
 
-    on_test_start = on_predict_start = on_validation_start
-    on_test_end = on_predict_end = on_validation_end
+    on_test_start = on_validation_start
+    on_test_end = on_validation_end
+    on_predict_start = on_validation_start
+    on_predict_end = on_validation_end
 
     # Checkpoints
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._find_run(pl_module) and _CALLBACKS not in vars(trainer):
+        """Refuse a save by a trainer that has never called `setup`.
+
+        This hook stores nothing. `_dump_checkpoint` does that, once `setup` has installed it.
+        """
+        if self._find_run(pl_module) and _CALLBACKS_ATTRIBUTE not in vars(trainer):
             raise EMAError(
                 "This Trainer has not run yet, so its checkpoint would lack the average and the "
                 "live weights. Save with the Trainer that has trained the module."
             )
 
     def _catch_up_for_a_save(self, trainer: Any) -> None:
-        """Make the average and count the last batch, if an earlier callback saves before we do."""
+        """Make the average and count the last batch, if our own hooks have yet to do so.
+
+        A callback that is earlier in the trainer's list may save before our hook of the same name.
+        """
         pl_module = trainer.lightning_module
         if _is_fitting(trainer) and trainer.state.status == "running":
             self._find_or_make_run(pl_module)
-        batches = trainer.fit_loop.epoch_loop.batch_progress.current
-        if batches.processed == batches.ready:
+        batch_counts = trainer.fit_loop.epoch_loop.batch_progress.current
+        last_batch_is_processed = batch_counts.processed == batch_counts.ready
+        if last_batch_is_processed:
             self._end_batch(trainer, pl_module)
 
 
 def _callbacks_of(trainer: Any) -> list[EMACallback]:
-    return [each for each in trainer.callbacks if isinstance(each, EMACallback)]
+    return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
 
 
 def _is_fitting(trainer: Any) -> bool:
@@ -283,40 +374,56 @@ def _is_fitting(trainer: Any) -> bool:
 
 
 def _end_training(trainer: Any) -> None:
-    """Write the average into the module, if the loop that has ended was that of `fit`.
+    """Write the average into the module, if the loop that has just ended was that of `fit`.
 
-    No hook of ours would do. The module's `on_train_end` comes after ours, and expects the live
-    weights. An earlier callback's `on_fit_end` comes before ours, and expects the average.
+    No hook of a callback runs at the right time for this. Our `on_train_end` comes before the
+    module's, which expects the live weights. Our `on_fit_end` comes after that of an earlier
+    callback, which expects the average.
     """
-    if _is_fitting(trainer):
-        pl_module = trainer.lightning_module
-        for callback in _callbacks_of(trainer):
-            callback._find_or_make_run(pl_module).end_training(optimizers_of(pl_module))
+    if not _is_fitting(trainer):
+        return
+    pl_module = trainer.lightning_module
+    for callback in _callbacks_of(trainer):
+        run = callback._find_or_make_run(pl_module)
+        run.end_training(optimizers_of(pl_module))
 
 
-def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> dict[str, Any]:
-    """Stand in for the connector's `dump_checkpoint`, for all callbacks of the trainer."""
-    runs, state_key = {}, None
+def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> Checkpoint:
+    """Collective. Return a checkpoint, in place of the connector's `dump_checkpoint`.
+
+    One call serves all EMACallbacks of the trainer.
+    """
+    runs = {}
+    validating_state_key = None
     for callback in _callbacks_of(trainer):
         callback._catch_up_for_a_save(trainer)
         run = callback._find_run(trainer.lightning_module)
-        if run and (weights_only or run.can_be_saved(partial(on_any_rank, trainer))):
-            runs[callback._key] = run
-            state_key = callback.state_key if run.decides_final_weights else state_key
+        if not run:
+            continue
+        if not weights_only and not run.can_be_saved(partial(on_any_rank, trainer)):
+            continue
+        runs[callback._key] = run
+        if run.decides_final_weights:
+            validating_state_key = callback.state_key
     if weights_only:
         return saving.dump_weights_only(trainer, runs)
-    return saving.dump_full(trainer, runs, state_key)
+    return saving.dump_full(trainer, runs, validating_state_key)
 
 
 def _load_checkpoint(trainer: Any) -> None:
-    """Stand in for the connector's `restore_model`, for all callbacks of the trainer."""
+    """Collective. Load the weights and the averages, in place of the connector's `restore_model`.
+
+    One call serves all EMACallbacks of the trainer.
+    """
     checkpoint = connector.checkpoint_being_loaded(trainer)
     if not checkpoint:
         return
-    callbacks, pl_module = _callbacks_of(trainer), trainer.lightning_module
+    callbacks = _callbacks_of(trainer)
+    pl_module = trainer.lightning_module
+
     has_only_weights = "lr_schedulers" not in checkpoint
-    has_an_average = any(each.ema and each.ema.step for each in callbacks)
-    if _is_fitting(trainer) and has_only_weights and has_an_average:
+    has_a_trained_average = any(callback.ema and callback.ema.step for callback in callbacks)
+    if _is_fitting(trainer) and has_only_weights and has_a_trained_average:
         # Lightning refuses this too, but only after the load has replaced weights and averages.
         raise EMAError(
             f"{trainer.ckpt_path} has only the weights, so fit() cannot resume from it. Give it a "
@@ -324,24 +431,41 @@ def _load_checkpoint(trainer: Any) -> None:
         )
 
     def get_runs() -> dict[str, Run]:
-        return {each._key: each._find_or_make_run(pl_module, is_loaded=True) for each in callbacks}
+        return {
+            callback._key: callback._find_or_make_run(pl_module, is_loaded=True)
+            for callback in callbacks
+        }
 
-    validates = any(each.ema.validation if each.ema else each.validate for each in callbacks)
+    validates = any(_validates(callback) for callback in callbacks)
     loading.load_checkpoint(trainer, get_runs, validates)
+
+
+def _validates(callback: EMACallback) -> bool:
+    """Return whether the trainer evaluates the callback's average, which may not exist yet."""
+    if callback.ema:
+        return bool(callback.ema.validation)
+    return bool(callback.validate)
 
 
 def _rehearse(trainer: Any, ema: EMA) -> None:
     """Collective. Try what the first validation and the first full checkpoint will need."""
-    saves = any(map(_saves_full_checkpoints, trainer.checkpoint_callbacks))
+    saves = any(_saves_full_checkpoints(callback) for callback in trainer.checkpoint_callbacks)
     if saves:
-        saves_shards(trainer.strategy)  # only for its refusal of an unknown Lightning
+        # Called only for its error, if this version of Lightning lacks the flag that a save needs.
+        saves_shards(trainer.strategy)
     if trainer.world_size > 1 and (saves or trainer.enable_validation):
-        with _rehearsal.rehearsing("its checkpoints" if saves else "its validations") as ranks:
+        needed_for = "its checkpoints" if saves else "its validations"
+        with _rehearsal.rehearsing(needed_for) as ranks:
             _rehearsal.try_reading(ranks, ema)
 
 
 def _saves_full_checkpoints(callback: Any) -> bool:
-    """Tell whether a checkpoint callback will store the average. An unknown kind may."""
+    """Return whether one of Lightning's checkpoint callbacks will store the average.
+
+    A callback without the attributes of `ModelCheckpoint` is assumed to do so.
+    """
     if getattr(callback, "save_weights_only", False):
         return False
-    return getattr(callback, "save_top_k", 1) != 0 or bool(callback.save_last)
+    if getattr(callback, "save_top_k", 1) != 0:
+        return True
+    return bool(callback.save_last)

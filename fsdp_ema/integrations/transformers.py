@@ -1,7 +1,12 @@
-"""The average in the trainers of transformers and TRL."""
+"""A mixin that adds an average to the trainers of transformers and TRL.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+`Run` decides which weights the model holds at each moment. See [Note: when training ends]. This
+module calls the run from the trainer's methods. `_transformers_files.py` has the files that we add
+to a checkpoint, and `_trl_reference.py` has `reference_ema=`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,11 +37,11 @@ from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ._transformers_files import (
-    FOLDER,
-    LIVE,
+    EMA_FOLDER,
+    LIVE_KEY,
     export_as_it_stands,
     is_checkpoint,
-    live_weights,
+    live_weights_to_save,
     load_live_weights,
     mark_model_files,
     record_fingerprints,
@@ -49,40 +54,50 @@ __all__ = ["EMATrainer", "EMATrainerMixin"]
 
 
 class _TrainingHooks(TrainerCallback):
-    """`on_train_begin` is the first moment at which the model is both sharded and loaded."""
+    """A callback that forwards three events of the training loop to the mixin.
+
+    The mixin needs a callback because `on_train_begin` is the first moment at which the model is
+    both sharded and loaded.
+    """
 
     def __init__(
         self, begin: Callable[[], None], step: Callable[[], None], end: Callable[[], None]
     ) -> None:
-        self._begin, self._step, self._end = begin, step, end
+        self._begin = begin
+        self._step = step
+        self._end = end
 
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self._step()
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self._begin()
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        self._step()
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
         self._end()
 
 
 class EMATrainerMixin:
-    """Goes before any `Trainer` subclass. The average is what it evaluates and saves as the model.
+    """A mixin that makes a `Trainer` keep an average, and evaluate and save it as the model.
 
-    When `train()` ends, the model holds the average.
+    Put the mixin first among the bases: `class Mine(EMATrainerMixin, Seq2SeqTrainer)`. During
+    training the model holds the live weights. When `train()` ends, the model holds the average.
 
     Args:
-        ema: Settings as `EMA.from_config` takes them. None or False turns the average off. With
-            `validation: false`, the live weights are evaluated and saved. With `validation: both`,
-            they are evaluated too, as `eval_live_*`.
-        reference_ema: Settings of the same kind, for a trainer of TRL. Its reference model, or
-            under LoRA its reference adapter, is then an average of the policy.
-        *args: The trainer's own.
-        **kwargs: The trainer's own.
+        *args: Positional arguments of the trainer class, passed on unchanged.
+        ema: The average's settings, as `EMA.from_config` takes them, such as `{"decay": 0.999}`.
+            True gives the default settings, and None or False turns the average off. With
+            `validation: false`, the trainer evaluates and saves the live weights instead. With
+            `validation: both`, it also evaluates the live weights, and logs them as `eval_live_*`.
+        reference_ema: Settings for a second average, for a trainer of TRL. The trainer's reference
+            model, or under LoRA its reference adapter, then becomes an average of the policy. The
+            keys are those of `ema`, except `target`, `target_names` and `validation`. None leaves
+            the reference alone.
+        **kwargs: Keyword arguments of the trainer class, passed on unchanged.
 
     Attributes:
         ema: The average. It is None until training begins.
-        reference_ema: The reference's average. It too is None until then.
+        reference_ema: The average that moves the reference. It is None until training begins.
 
     Raises:
         ValueError: A config has an unknown key or a bad value, or the trainer has no reference
@@ -90,17 +105,26 @@ class EMATrainerMixin:
         EMAError: The trainer uses DeepSpeed.
     """
 
-    def __init__(self, *args: Any, ema: Any = True, reference_ema: Any = None, **kwargs: Any):
+    def __init__(self, *args: Any, ema: object = True, reference_ema: object = None, **kwargs: Any):
+        # The parsed settings of each average, or None if that average is off.
         self._ema_options = parse(ema)
         self._reference_options = parse(reference_ema)
         self.ema: EMA | None = None
         self.reference_ema: EMA | None = None
+        # One for each average, from the beginning of a training to its end.
         self._ema_handles: list[TrainerSteps] = []
+        # The checkpoint of a resume, until `_begin_averaging` loads the averages from it.
         self._ema_resumes_from: str | None = None
+        # The run of `self.ema`. The reference's average has no run.
         self._ema_run: Run | None = None
-        self._ema_in_checkpoint = self._ema_train_has_left = False
+        # Set while the base class writes a checkpoint in which we have stored the averages.
+        self._ema_in_checkpoint = False
+        # Set once `train()` has returned or raised.
+        self._ema_train_has_exited = False
+        # The result of `ema.health()`, from `evaluate` until `log` adds it to that evaluation.
         self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
+
         if self._ema_options is None and self._reference_options is None:
             return
         if self._trainer.is_deepspeed_enabled:
@@ -108,62 +132,81 @@ class EMATrainerMixin:
         if self._reference_options is not None:
             prepare_reference(self._trainer, self._reference_options)
         hooks = _TrainingHooks(self._begin_averaging, self._step_averages, self._end_training)
+        # Our hooks run first, so that another callback's `on_train_end` finds the average in the
+        # model.
         self._trainer.callback_handler.callbacks.insert(0, hooks)
 
     @property
     def _trainer(self) -> Any:
+        """Return `self` without a type, since the mixin does not inherit from `Trainer`."""
         return self
 
     @property
     def _base(self) -> Any:
+        """Return `super()` without a type, for calling the trainer class's own methods."""
         return super()
 
     @property
     def _emas(self) -> dict[str, EMA]:
-        """Those that exist, by their keys in a checkpoint."""
+        """Return the averages that exist, by their keys in a checkpoint."""
         both = {"ema": self.ema, "reference_ema": self.reference_ema}
         return {key: ema for key, ema in both.items() if ema}
 
     @property
     def _run_of_the_model(self) -> Run | None:
-        """The run, unless the trainer has been given another model since, such as a merged one."""
+        """Return the run, or None if `trainer.model` was replaced since, as by a merged model."""
         run = self._ema_run
-        return run if run and run.is_for(self._trainer.model) else None
+        if run and run.is_for(self._trainer.model):
+            return run
+        return None
 
     @property
     def _stores_the_model_alone(self) -> bool:
-        """Whether checkpoints have no `ema` folder. An average that is not the model needs one."""
-        return bool(self._trainer.args.save_only_model and (not self.ema or self.ema.validation))
+        """Return whether this trainer's checkpoints leave out our `ema` folder."""
+        if not self._trainer.args.save_only_model:
+            return False
+        # With `validation: false` the model files are not the average, which then needs the folder.
+        return not self.ema or bool(self.ema.validation)
 
     def _on_any_rank(self, flag: bool) -> bool:
+        """Collective. Return whether any rank of the trainer's process group has set `flag`."""
         count = torch.tensor(int(flag), device=self._trainer.args.device)
         return bool(self._trainer.accelerator.reduce(count, "sum"))
 
     def _expire_generation_weights(self) -> None:
-        """Make TRL send the weights to vLLM again, which it otherwise does once for each step."""
+        """Make TRL send the model's weights to vLLM again before it next generates.
+
+        TRL otherwise sends them once for each step, and would miss a change within a step.
+        """
         if hasattr(self, "_last_loaded_step"):
             self._last_loaded_step = -1
 
     # Training
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """As the trainer's own. If it has trained before, it takes the live weights up again."""
-        # Here, and not in a callback, since the trainer loads any checkpoint before it calls those.
-        if run := self._run_of_the_model:
+        """Train the model, and then write the average into it.
+
+        A later call goes on from the live weights, unless you have changed the model since. The
+        arguments and the result are those of `Trainer.train`.
+        """
+        # A callback would be too late for this: the trainer loads any checkpoint before it calls
+        # its callbacks.
+        run = self._run_of_the_model
+        if run:
             run.prepare_to_train(self._on_any_rank)
-        self._ema_train_has_left = False
+        self._ema_train_has_exited = False
         self._ema_resumes_from = None  # an earlier call may have failed in the middle of a resume
         try:
             return self._base.train(*args, **kwargs)
         finally:
-            self._ema_train_has_left = True
+            self._ema_train_has_exited = True
             if self._ema_run:
                 self._ema_run.stop()
 
     def restore_live_weights(self) -> None:
-        """After `train()`, put the live weights back into the model, in place of the average.
+        """Put the live weights back into the model after `train()`, in place of the average.
 
-        The trainer then evaluates and saves those. Call it on every rank.
+        The trainer then evaluates and saves the live weights. Call this on every rank.
 
         Raises:
             EMAError: Training is under way, or the live weights no longer fit the model, as after a
@@ -171,13 +214,15 @@ class EMATrainerMixin:
         """
         if self._ema_run is None:
             return
-        if obstacle := self._obstacle_to_live_weights(self._ema_run):
+        obstacle = self._obstacle_to_live_weights(self._ema_run)
+        if obstacle:
             raise EMAError(f"Cannot put the live weights into the model: {obstacle}")
         self._ema_run.restore_live_weights()
         self._stop_averaging()
         self._expire_generation_weights()
 
     def _obstacle_to_live_weights(self, run: Run) -> str | None:
+        """Return the reason why `trainer.model` cannot take the live weights of `run`, or None."""
         if run is self._run_of_the_model:
             return run.obstacle_to_live_weights()
         return (
@@ -186,20 +231,24 @@ class EMATrainerMixin:
         )
 
     def _begin_averaging(self) -> None:
+        """Collective. Make, load and attach the averages, at `on_train_begin`."""
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
-        if not any(average_of(each).is_for(model) for each in self._emas.values()):
+        has_averages = any(average_of(ema).is_for(model) for ema in self._emas.values())
+        if not has_averages:
             self._make_averages(model)
-        folder, self._ema_resumes_from = self._ema_resumes_from, None
-        if folder:
-            self._load_averages(folder, is_resume=True)
+
+        resume_folder = self._ema_resumes_from
+        self._ema_resumes_from = None
+        if resume_folder:
+            self._load_averages(resume_folder, is_resume=True)
+
         self._rehearse()
         if self._ema_run:
             self._ema_run.commit_to_training()
         self._expire_generation_weights()
         self._ema_handles = [
-            TrainerSteps(average_of(each), [self._trainer.optimizer])
-            for each in self._emas.values()
+            TrainerSteps(average_of(ema), [self._trainer.optimizer]) for ema in self._emas.values()
         ]
 
     def _rehearse(self) -> None:
@@ -216,35 +265,42 @@ class EMATrainerMixin:
                 _rehearsal.try_reading(ranks, self.ema)
 
     def _step_averages(self) -> None:
+        """Step each average at `on_optimizer_step`, unless the optimizer's step was skipped."""
+
+        def accelerate_has_stepped() -> bool:
+            return not self._trainer.accelerator.optimizer_step_was_skipped
+
         for steps in self._ema_handles:
-            steps.end_batch(lambda: not self._trainer.accelerator.optimizer_step_was_skipped)
+            steps.end_batch(accelerate_has_stepped)
 
     def _make_averages(self, model: nn.Module) -> None:
+        """Make the averages and the run for a model that has none."""
         if self._reference_options is not None:
             self.reference_ema = make_reference_ema(self._trainer, model, self._reference_options)
-        if self._ema_run:  # `model_init` has made a new model, and the old one stays as it was
+        if self._ema_run:
+            # The run belongs to an earlier model, as when `model_init` has made a new one. Leave
+            # the earlier model as it was before this call of `train()`.
             self._ema_run.stop()
             self._ema_run.give_up_waiting_weights()
         self.ema = EMA.from_config(model, self._ema_options)
         self._ema_run = Run(self.ema) if self.ema else None
         if self.ema is None or self._ema_options is None:
             return
-        if self.reference_ema:  # peft unfreezes the reference adapter while it is active
+        if self.reference_ema:
+            # peft unfreezes the reference adapter while it is active. Without this call, `self.ema`
+            # would then begin to track that adapter.
             average_of(self.ema).ignore_teacher_of(average_of(self.reference_ema))
-        target, reference = self._ema_options.get("target"), getattr(self, "ref_model", None)
-        if self.ema.validation and target and reference and unwrap(target) is unwrap(reference):
-            self.ema.validation = False
-            warn(
-                "The average's target is the reference model, so evaluating the average would "
-                "compare the reference with itself. Evaluation uses the live policy instead. For a "
-                "reference that follows the policy, pass reference_ema= in place of ema=."
-            )
+        _avoid_evaluating_the_reference(
+            self.ema, self._ema_options, getattr(self, "ref_model", None)
+        )
 
     def _stop_averaging(self) -> None:
+        """Detach the averages from the optimizer."""
         while self._ema_handles:
             self._ema_handles.pop().remove()
 
     def _end_training(self) -> None:
+        """Write the average into the model, at `on_train_end`."""
         self._stop_averaging()
         if self._ema_run:
             self._ema_run.end_training([self._trainer.optimizer])
@@ -253,42 +309,64 @@ class EMATrainerMixin:
     # Checkpoints
 
     def _load_averages(self, folder: str, is_resume: bool) -> None:
-        path = checkpoint.latest(Path(folder, FOLDER))
-        saved = Reader(path).top_keys() if path else []
-        state = {key: ema for key, ema in self._emas.items() if key in saved}
-        if path and state:
-            checkpoint.load(dict(state), path, missing_ema="reset")
-        has_no_scheduler = not Path(folder, SCHEDULER_NAME).exists()
-        # An overwritten checkpoint may still have the scheduler of the run before.
-        is_the_model_alone = has_no_scheduler or self._stores_the_model_alone
-        if is_resume or not is_the_model_alone:
-            for key in self._emas.keys() - state.keys():
+        """Collective. Load the averages from the checkpoint `folder`, after its model.
+
+        If the checkpoint lacks `self.ema`, that average starts from the loaded model.
+
+        Args:
+            folder: A checkpoint of the trainer.
+            is_resume: Whether training goes on from the checkpoint. If not, a checkpoint of
+                `save_only_model` gets no warning for the averages that it lacks.
+        """
+        path = checkpoint.latest(Path(folder, EMA_FOLDER))
+        saved_keys = Reader(path).top_keys() if path else []
+        saved_emas = {key: ema for key, ema in self._emas.items() if key in saved_keys}
+        if path and saved_emas:
+            checkpoint.load(dict(saved_emas), path, missing_ema="reset")
+
+        # `save_only_model` saves no scheduler. But an overwritten checkpoint may still have the
+        # scheduler of the run before, so this trainer's own setting counts too.
+        has_scheduler = Path(folder, SCHEDULER_NAME).exists()
+        has_only_the_model = not has_scheduler or self._stores_the_model_alone
+        if is_resume or not has_only_the_model:
+            for key in self._emas.keys() - saved_emas.keys():
                 warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
-        if self._ema_run and "ema" not in state:
-            if is_the_model_alone:
+        if self._ema_run and "ema" not in saved_emas:
+            if has_only_the_model:
                 self._ema_run.take_model_as_average(step_of(folder))
             else:
                 self._ema_run.ema.reset(self._trainer.state.global_step)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Extend the trainer's method, to note the checkpoint of a resume.
+
+        The averages may not exist yet, so `_begin_averaging` loads them later.
+        """
         self._base._load_optimizer_and_scheduler(checkpoint)
         self._ema_resumes_from = checkpoint
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
+        """Extend the trainer's method, which loads only the model files of a checkpoint."""
         self._base._load_from_checkpoint(folder, *args, **kwargs)
-        # `is_in_train` stays set after an exception.
-        if self._trainer.is_in_train and not self._ema_train_has_left:
+        # `is_in_train` is not enough, because it stays set after an exception.
+        is_resume = self._trainer.is_in_train and not self._ema_train_has_exited
+        if is_resume:
             load_live_weights(self._trainer.model, folder)
         elif self._run_of_the_model and is_checkpoint(folder, self._trainer.args.output_dir):
-            self._go_back_to(folder)  # users call this themselves, to evaluate a checkpoint
+            # Users call this method themselves, to evaluate a checkpoint.
+            self._ema_rewind_to(folder)
 
     def _load_best_model(self) -> None:
+        """Extend the trainer's method, so that the run ends at the best checkpoint."""
         self._base._load_best_model()
         if self._emas:
-            self._go_back_to(self._trainer.state.best_model_checkpoint)
+            self._ema_rewind_to(self._trainer.state.best_model_checkpoint)
 
-    def _go_back_to(self, folder: str) -> None:
-        """Load the live weights and the averages. After training, end as if it had ended there."""
+    def _ema_rewind_to(self, folder: str) -> None:
+        """Collective. Load the live weights and the averages, after the trainer's model files.
+
+        A run that has ended is ended again, as if training had ended at that checkpoint.
+        """
         run = self._run_of_the_model
         if run:
             run.give_up_waiting_weights()
@@ -299,115 +377,191 @@ class EMATrainerMixin:
         self._expire_generation_weights()
 
     def _state_to_save(self) -> dict[str, object]:
-        live = {LIVE: live_weights(self.ema)} if self.ema else {}
-        return self._emas | live
+        """Return the state for our `ema` folder: the averages and the live weights."""
+        state: dict[str, object] = dict(self._emas)
+        if self.ema:
+            state[LIVE_KEY] = live_weights_to_save(self.ema)
+        return state
 
-    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        trainer, run = self._trainer, self._ema_run
+    def _ema_folder_is_wanted(self) -> bool:
+        """Collective. Return whether the coming checkpoint is to have our `ema` folder."""
+        if not self._emas or self._stores_the_model_alone:
+            return False
+        if self._ema_run:
+            return self._ema_run.can_be_saved(self._on_any_rank)
+        return True
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Extend the trainer's method, to add our files to the checkpoint.
+
+        The trainer's method calls `save_model`, so the model files get the final weights.
+        """
+        trainer = self._trainer
+        run = self._ema_run
         step = trainer.state.global_step
         folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
         if trainer.args.should_save:
-            mark_model_files(folder, are_the_average=bool(run and run.has_two_sets))
-        has_averages = self._emas and not self._stores_the_model_alone
-        if not has_averages or (run and not run.can_be_saved(self._on_any_rank)):
-            if trainer.args.should_save:
-                remove_stale_averages(folder, step)
-            self._base._save_checkpoint(model, trial, *args, **kwargs)
-        else:
+            model_is_the_average = run is not None and run.has_separate_live_weights
+            mark_model_files(folder, are_the_average=model_is_the_average)
+
+        if self._ema_folder_is_wanted():
             with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
-                # First, so that a checkpoint which the trainer finishes always has its average.
-                checkpoint.save(self._state_to_save(), folder / FOLDER, step=step)
+                # Save our files first, so that every checkpoint which the trainer finishes has its
+                # average.
+                checkpoint.save(self._state_to_save(), folder / EMA_FOLDER, step=step)
                 self._ema_in_checkpoint = True
                 try:
                     self._base._save_checkpoint(model, trial, *args, **kwargs)
                 finally:
                     self._ema_in_checkpoint = False
-        # With `save_on_each_node`, another node may still be writing the same files.
+        else:
+            if trainer.args.should_save:
+                remove_stale_averages(folder, step)
+            self._base._save_checkpoint(model, trial, *args, **kwargs)
+
+        # With `save_on_each_node`, record nothing: another node may still be writing these files.
         if trainer.args.should_save and not trainer.args.save_on_each_node:
             record_fingerprints(folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """As the trainer's own, with the weights that it evaluates."""
-        trainer, run = self._trainer, self._ema_run
+        """Save the weights that the trainer evaluates, which are by default the average.
+
+        Args:
+            output_dir: The folder to write. None is the trainer's `args.output_dir`.
+            *args: Further arguments of `Trainer.save_model`.
+            **kwargs: Further keyword arguments of `Trainer.save_model`.
+        """
+        trainer = self._trainer
+        run = self._ema_run
         with self._showing(Run.showing_final):
             if run and not self._ema_in_checkpoint:
                 if run is self._run_of_the_model:
                     run.warn_if_final_is_mostly_the_start()
                 if trainer.is_fsdp_enabled and not saves_whole_weights(trainer):
-                    self._export(run.ema, output_dir or trainer.args.output_dir)
+                    self._ema_export_model(run.ema, output_dir or trainer.args.output_dir)
             self._base.save_model(output_dir, *args, **kwargs)
 
-    def _export(self, ema: EMA, folder: str) -> None:
-        """With sharded state dicts, the trainer's own `save_model` writes nothing at all."""
+    def _ema_export_model(self, ema: EMA, folder: str) -> None:
+        """Collective. Write the model as it stands, and its tokenizer, for `from_pretrained`.
+
+        With sharded state dicts, the trainer's own `save_model` writes nothing at all.
+        """
         trainer = self._trainer
         export_as_it_stands(trainer.model, folder, ema)
-        tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        tokenizer = trainer.processing_class
+        if not tokenizer:
+            tokenizer = getattr(trainer.data_collator, "tokenizer", None)
         if trainer.args.should_save and tokenizer:
             tokenizer.save_pretrained(folder)
 
     # Evaluation
+    #
+    # `evaluate`, `predict` and `evaluation_loop` each put the final weights into the model, because
+    # a subclass may evaluate without the loop, or run the loop by itself.
 
     @contextmanager
-    def _showing(self, which: Callable[[Run], AbstractContextManager[None]]) -> Iterator[None]:
-        """Let the model hold the weights that `which`, a method of `Run`, shows."""
+    def _showing(self, show: Callable[[Run], AbstractContextManager[None]]) -> Iterator[None]:
+        """Let the model hold one set of weights inside the block, and keep vLLM up to date.
+
+        Args:
+            show: One of the `Run.showing_*` methods. It is not called if there is no run.
+        """
         run = self._ema_run
-        may_change = run is not None and run.has_two_sets
+        if run is None:
+            yield
+            return
+        weights_may_change = run.has_separate_live_weights
         try:
-            with which(run) if run else nullcontext():
-                if may_change:
+            with show(run):
+                if weights_may_change:
                     self._expire_generation_weights()
                 yield
         finally:
-            if may_change:
+            if weights_may_change:
                 self._expire_generation_weights()
 
-    # A subclass may evaluate without the loop, or run the loop by itself.
-
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """As the trainer's own, on the average. During training it also logs `ema.health()`."""
-        # Measured here, where all ranks are. A subclass may log on one only.
+        """Evaluate the average. During training, also log `ema.health()`.
+
+        The arguments and the result are those of `Trainer.evaluate`.
+        """
         run = self._ema_run
         if run:
             run.refuse_if_rebuilt_after_a_stop()
-        self._ema_health = run.ema.health() if run and not run.has_ended else {}
+        # `health()` is collective, so call it here, where all ranks are. A subclass may call `log`
+        # on one rank only.
+        if run and not run.has_ended:
+            self._ema_health = run.ema.health()
+        else:
+            self._ema_health = {}
         with self._showing(Run.showing_final):
             return self._base.evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """As the trainer's own, on the average."""
+        """Predict with the average. The arguments and the result are those of `Trainer.predict`."""
         with self._showing(Run.showing_final):
             return self._base.predict(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
-        """As the trainer's own, on the average, and for `validation: both` on the live weights."""
+        """Run the trainer's loop on the average, and for `validation: both` on the live weights.
+
+        Args:
+            dataloader: The batches to evaluate.
+            description: The trainer's name for this loop. Only "Evaluation", which `evaluate`
+                passes, runs on the live weights too.
+            *args: Further arguments of `Trainer.evaluation_loop`.
+            **kwargs: Further keyword arguments of `Trainer.evaluation_loop`.
+
+        Returns:
+            The loop's output for the average, with any `eval_live_*` added to its metrics.
+        """
         loop = partial(self._base.evaluation_loop, dataloader, description, *args, **kwargs)
-        wants_both = self.ema and self.ema.validation == "both" and description == "Evaluation"
-        live = self._live_metrics(loop) if wants_both else {}
+        live_metrics: dict[str, float] = {}
+        if self.ema and self.ema.validation == "both" and description == "Evaluation":
+            live_metrics = self._live_metrics(loop)
         with self._showing(Run.showing_final):
             output = loop()
-        if live:
-            output.metrics.update(live)
+        if live_metrics:
+            output.metrics.update(live_metrics)
         return output
 
     def _live_metrics(self, loop: Callable[[], Any]) -> dict[str, float]:
+        """Collective. Run `loop` on the live weights, and return its metrics as `eval_live_*`.
+
+        If any rank's model cannot take the live weights, warn and return no metrics.
+        """
         assert self._ema_run
         obstacle = self._obstacle_to_live_weights(self._ema_run)
         if self._on_any_rank(obstacle is not None):
             reason = obstacle or "another rank has changed its model."
             warn(f"This evaluation has no figures for the live weights: {reason}")
             return {}
+        # Restore the random generators afterwards, so that the average's evaluation gets the same
+        # random numbers.
         with self._showing(Run.showing_live), same_random_state(self._trainer.args.device):
             metrics = dict(loop().metrics)
-        # TRL collects figures of its own, and would log their mean over both evaluations.
-        collected = getattr(self, "_metrics", {}).get("eval", {})
-        metrics |= {f"eval_{name}": fmean(values) for name, values in collected.items() if values}
-        collected.clear()
+        # TRL collects more metrics in `_metrics`. Take them out, or TRL would log their mean over
+        # both evaluations.
+        trl_metrics = getattr(self, "_metrics", {}).get("eval", {})
+        for name, values in trl_metrics.items():
+            if values:
+                metrics[f"eval_{name}"] = fmean(values)
+        trl_metrics.clear()
+        # "eval_loss" becomes "eval_live_loss".
         return {name.replace("_", "_live_", 1): value for name, value in metrics.items()}
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        """As the trainer's own, with the average's figures added."""
+        """Add the average's figures to `logs`, and log them as the trainer does.
+
+        Args:
+            logs: The values to log, which are changed in place. A training log gets
+                `ema.metrics()`, and the log of an evaluation during training gets `ema.health()`.
+            *args: Further arguments of `Trainer.log`.
+            **kwargs: Further keyword arguments of `Trainer.log`.
+        """
         if self.ema and "loss" in logs:
             logs.update(self.ema.metrics())
+        # The log of an evaluation has a key such as "eval_runtime".
         if self._ema_health and any(key.endswith("_runtime") for key in logs):
             logs.update(self._ema_health)
             self._ema_health = {}
@@ -415,4 +569,29 @@ class EMATrainerMixin:
 
 
 class EMATrainer(EMATrainerMixin, Trainer):
-    """A `Trainer` that keeps an average of the weights. See `EMATrainerMixin`."""
+    """A `Trainer` that keeps an average of the weights, and evaluates and saves it as the model.
+
+    The arguments are those of `EMATrainerMixin`: `ema`, `reference_ema`, and those of `Trainer`.
+    """
+
+
+def _avoid_evaluating_the_reference(
+    ema: EMA, options: Mapping[str, Any], reference: nn.Module | None
+) -> None:
+    """Turn `ema.validation` off, with a warning, if the teacher of `ema` is TRL's reference model.
+
+    Args:
+        ema: The trainer's average.
+        options: The settings from which `ema` was made.
+        reference: The trainer's `ref_model`, or None if it has none.
+    """
+    target = options.get("target")
+    if not ema.validation or not target or not reference:
+        return
+    if unwrap(target) is unwrap(reference):
+        ema.validation = False
+        warn(
+            "The average's target is the reference model, so evaluating the average would "
+            "compare the reference with itself. Evaluation uses the live policy instead. For a "
+            "reference that follows the policy, pass reference_ema= in place of ema=."
+        )

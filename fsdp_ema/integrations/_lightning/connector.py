@@ -1,4 +1,8 @@
-"""Lightning's private checkpoint connector and `_run_stage`: every use of them is in this file."""
+"""The only file that uses Lightning's private checkpoint connector and `Trainer._run_stage`.
+
+We replace methods on the instances only. So Lightning's own code is still on the classes, and
+`type(connector).method(connector)` calls it.
+"""
 
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -6,13 +10,18 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+# A Lightning checkpoint in memory. Hooks may add entries of any type.
 Checkpoint = dict[str, Any]
 
 
-def take_over(
+def replace_dump_and_restore(
     trainer: Any, dump: Callable[..., Checkpoint], restore: Callable[[Any], None]
 ) -> None:
-    """Have the trainer call `dump(trainer, weights_only)` and `restore(trainer)` for its own."""
+    """Replace the connector's methods that make a checkpoint and that load its weights.
+
+    The trainer then calls `dump(trainer, weights_only)` in place of `dump_checkpoint`, and
+    `restore(trainer)` in place of `restore_model`.
+    """
     connector = trainer._checkpoint_connector
     connector.dump_checkpoint = partial(dump, trainer)
     connector.restore_model = partial(restore, trainer)
@@ -30,20 +39,23 @@ def _run_stage_and_call(trainer: Any, call: Callable[[Any], None]) -> object:
 
 
 def dump(trainer: Any, weights_only: bool) -> Checkpoint:
-    """Make a checkpoint with Lightning's own code, which runs all hooks."""
+    """Make a checkpoint with Lightning's own code, which runs the hooks."""
     connector = trainer._checkpoint_connector
     return type(connector).dump_checkpoint(connector, weights_only)
 
 
-def dump_full_with(trainer: Any, state_dict: Mapping[str, Any]) -> Checkpoint:
-    """As `dump` of a full checkpoint, with `state_dict` in place of the module's."""
+def dump_full_with(trainer: Any, state_dict: Mapping[str, object]) -> Checkpoint:
+    """Make a full checkpoint with Lightning's own code, with `state_dict` as the module's weights.
+
+    The hooks get a shallow copy, so `state_dict` keeps its keys whatever they drop or rename.
+    """
     connector = trainer._checkpoint_connector
     with patch.object(connector, "_get_lightning_module_state_dict", partial(copy, state_dict)):
         return dump(trainer, weights_only=False)
 
 
 def checkpoint_being_loaded(trainer: Any) -> Checkpoint:
-    """Return the dict that the hooks will get. It is empty if there is no `ckpt_path`."""
+    """Return the dict that the load hooks will get. It is empty if there is no `ckpt_path`."""
     return trainer._checkpoint_connector._loaded_checkpoint
 
 

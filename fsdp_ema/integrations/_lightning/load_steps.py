@@ -1,4 +1,23 @@
-"""`Load`: the steps of loading a Lightning checkpoint that all strategies share."""
+"""`Load`: the steps of loading a Lightning checkpoint that all strategies share.
+
+[Note: loading a Lightning checkpoint]
+The *hook* is the module's `on_load_checkpoint`. A weight is *edited* if the checkpoint has it and
+the hook gives it other values. For the other words, see [Note: when training ends] and
+[Note: checkpoint hooks].
+
+The hook runs once, and sees one set of weights. For the evaluation of an average it gets the stored
+"state_dict", and otherwise it gets the live weights. But the load has to restore the live weights,
+the averages and the final weights. So `Load.execute` takes these steps:
+
+1. Run the hook, and let Lightning load the weights that the hook leaves.
+2. Copy to the host what the next steps would overwrite: the edited weights, and any final weights
+   that the module is to get back.
+3. Load the live weights that the hook did not get. The module now holds the live weights.
+4. Load the averages. The average of an edited weight starts again.
+5. Write the edited weights into the module again, so that the hook's edits hold.
+6. For an evaluation, end the runs, which writes the final weights into the module. For a `fit` from
+   a checkpoint that was saved after training, do that only if there is no step left to train.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -17,59 +36,84 @@ from ..._core.torch import dtensor, version_counters
 from ..._weights import load_weights
 from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from ...errors import warn
-from .._run import Run
+from .._run import Run, tracked_by_any
 from .._waiting_weights import host_copies, write_into
 from . import connector
-from .foreign_entries import entries_of_others
+from .foreign_entries import foreign_entries
 from .keys import AVERAGE_KEY, LIVE_KEY
 from .origins import StateDict, is_plain
 from .strategies import optimizers_of
 
+# The words for this action in an error that the ranks share.
 LOADING = "load the average from ckpt_path"
-_LIGHTNINGS_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
+# The Python modules that define Lightning's default `on_load_checkpoint`, which does nothing.
+_DEFAULT_HOOK_MODULES = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
 
 
-class Loaded(NamedTuple):
-    """What a load through the module's hook has written. These are the model's own names."""
+class LoadedNames(NamedTuple):
+    """The tensors that step 1 of a load has written, by the model's own names.
+
+    Attributes:
+        as_stored: The tensors that now have values which the checkpoint has stored for them.
+        final: The part of `as_stored` that counts as final weights. It is used only if
+            `Load.keeps_state_dict` is set.
+        edited: The tensors that the checkpoint has, and to which the hook has given other values.
+    """
 
     as_stored: set[str]
-    final: set[str]  # for an evaluation: those of `as_stored` that count as final weights
-    edited: set[str]  # the checkpoint has these, and the hook has given them other values
+    final: set[str]
+    edited: set[str]
 
 
 class Load(ABC):
-    """The steps of a load. A subclass has those that depend on the strategy.
+    """One load of a checkpoint. A subclass supplies the steps that depend on the strategy.
+
+    See [Note: loading a Lightning checkpoint].
+
+    Args:
+        trainer: The trainer, which has read the checkpoint.
+        ranks: The trainer's ranks.
+        validates: Whether the trainer evaluates the average of one of the callbacks.
 
     Attributes:
+        checkpoint: Lightning's dict of the checkpoint. The hook may remove or replace any entry.
+        stored: A shallow copy of `checkpoint` from before the hook.
+        has_hook: Whether the module overrides `on_load_checkpoint`.
+        is_from_weight_averaging: Whether Lightning's own WeightAveraging has saved the checkpoint.
+            That callback stores the live weights as we do, and its average only as "state_dict".
         keeps_state_dict: Whether the module is to end up with the checkpoint's own "state_dict". If
-            so, the module's hook gets that, and otherwise it gets the live weights.
+            so, the hook gets that "state_dict", and otherwise it gets the live weights.
         resumes_an_ending: Whether `fit` was given a checkpoint that was saved after training.
     """
 
     def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
-        self.trainer, self.ranks, self.module = trainer, ranks, trainer.lightning_module
+        self.trainer = trainer
+        self.ranks = ranks
+        self.module = trainer.lightning_module
         self.checkpoint = connector.checkpoint_being_loaded(trainer)
         self.is_fit = trainer.state.fn == "fit"
-        # A hook may remove or replace any entry.
         self.stored = dict(self.checkpoint)
-        self.has_hook = self.module.on_load_checkpoint.__module__ not in _LIGHTNINGS_HOOKS
+        self.has_hook = self.module.on_load_checkpoint.__module__ not in _DEFAULT_HOOK_MODULES
         self.is_from_weight_averaging = LIVE_KEY in self.stored and not self._stored_averages()
         state_dict_is_final = self.has_live_weights() or MODEL_IS_AVERAGE in self.stored
         self.keeps_state_dict = validates and not self.is_fit and state_dict_is_final
         self.resumes_an_ending = self.is_fit and AFTER_TRAINING_KEY in self.stored
 
-    def _stored_averages(self) -> dict[str, Any]:
-        return {
-            key: state
-            for key, state in self.stored.items()
-            if str(key).startswith(AVERAGE_KEY) and isinstance(state, Mapping)
-        }
+    def _stored_averages(self) -> dict[str, Mapping[str, Any]]:
+        """Return the stored form of each average of ours in `stored`, by its key."""
+        averages = {}
+        for key, entry in self.stored.items():
+            # Some flags and lists of ours have keys with the same prefix.
+            if str(key).startswith(AVERAGE_KEY) and isinstance(entry, Mapping):
+                averages[key] = entry
+        return averages
 
     def has_live_weights(self) -> bool:
+        """Return whether the checkpoint stores the live weights apart from "state_dict"."""
         return LIVE_KEY in self.stored
 
     @abstractmethod
-    def load_through_hook(self) -> Loaded:
+    def load_through_hook(self) -> LoadedNames:
         """Run the module's hook, and load the weights that it leaves."""
 
     @abstractmethod
@@ -81,124 +125,176 @@ class Load(ABC):
         """Return the checkpoint's own "state_dict", by the model's names."""
 
     def load_our_average(self, key: str, average: Average) -> bool:
-        """Load the average under `key`, and tell whether the checkpoint has one."""
+        """Collective. Load the average under `key`, and return whether the checkpoint has one."""
         if key not in self.stored:
             return False
 
         def plan() -> Callable[[], None]:
             return plan_state(average, self.stored_average(key), reset_missing=True)
 
-        self.ranks.together(plan, LOADING)()
+        load = self.ranks.together(plan, LOADING)
+        load()
         return True
 
     def stored_average(self, key: str) -> Mapping[str, Any]:
+        """Return the stored form of the average under `key`."""
         return self.stored[key]
 
-    def run(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
+    def execute(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
+        """Collective. Take the six steps of the load. `get_runs` is that of `load_checkpoint`."""
+        # 1. Run the hook.
         loaded = self.load_through_hook()
-        runs, scan = get_runs(), Scan(self.module)
+        runs = get_runs()
+
+        # 2. Copy what the next steps would overwrite.
+        scan = Scan(self.module)
         edited_entries = _entries_named(scan, loaded.edited)
         edited = host_copies([entry for entry in edited_entries if is_plain(entry.tensor)])
         final: dict[str, Tensor] = {}
         if self.keeps_state_dict:
-            final = self._copy_final_weights(scan, loaded, runs)
+            final = self._copy_final_weights_from_module(scan, loaded, runs)
         elif self.resumes_an_ending:
-            final = self._copy_stored_ending(loaded.as_stored & _averaged_names(runs))
+            names = loaded.as_stored & tracked_by_any(runs.values())
+            final = self._copy_final_weights_from_checkpoint(names)
+
+        # 3. Load the live weights. They replace any that have been waiting since an earlier ending.
         for run in runs.values():
             run.give_up_waiting_weights()
         self.load_remaining_live_weights()
+
+        # 4. Load the averages.
         for key, run in runs.items():
             self._load_average(key, run, loaded.as_stored, edited.keys())
-        self._load_again(edited)
+
+        # 5. Restore the hook's edits.
+        self._write_edits_again(edited)
+
+        # 6. End the runs.
         for run in runs.values():
-            end = partial(_end_with, run, self.module, final)
+            end = partial(_end_run, run, self.module, final)
             if not self.is_fit:
                 end()
             elif self.resumes_an_ending:
-                # With no step left to train, the module is to end as it was saved.
-                run.unless_it_trains(end)
+                # If there is no step left to train, the module is to end as it was saved.
+                run.call_if_training_never_starts(end)
 
-    def _copy_stored_ending(self, names: set[str]) -> dict[str, Tensor]:
-        """Copy the stored final weights.
+    def _copy_final_weights_from_checkpoint(self, names: set[str]) -> dict[str, Tensor]:
+        """Return host copies of the stored final weights that have these names.
 
-        If the hook has loaded one by itself, it is the module's own tensor, and the live weight is
-        about to overwrite it.
+        Copies are needed because a weight that the hook has loaded by itself is the module's own
+        tensor, which the live weight is about to overwrite.
         """
         stored = self.stored_final_weights()
         return {name: dtensor.clone(stored[name], device="cpu") for name in names & stored.keys()}
 
-    def _copy_final_weights(
-        self, scan: Scan, loaded: Loaded, runs: Mapping[str, Run]
+    def _copy_final_weights_from_module(
+        self, scan: Scan, loaded: LoadedNames, runs: Mapping[str, Run]
     ) -> dict[str, Tensor]:
-        """Return the loaded weights that the module is to get back, in place of the average."""
-        # In the middle of training, a live weight in "state_dict" is no choice of the user's:
-        # release 0.2 stored that if a hook had read the module. The average takes its place.
-        is_as_it_stood = AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored
-        kept = loaded.as_stored if is_as_it_stood else loaded.final
-        if not self.is_from_weight_averaging:  # which may have averaged what is frozen now
-            kept = kept & _averaged_names(runs)
-        return host_copies(_entries_named(scan, kept))
+        """Return host copies of the loaded weights that the module is to get back in step 6.
+
+        Any other tracked tensor gets its average in that step.
+        """
+        if AFTER_TRAINING_KEY in self.stored or MODEL_IS_AVERAGE in self.stored:
+            # "state_dict" is the module as it stood when it was saved, so all of it is final.
+            names = loaded.as_stored
+        else:
+            # The checkpoint is from the middle of training, where a live weight in "state_dict" is
+            # not the user's choice: release 0.2 stored one there if a hook had read the module.
+            # Leave such a weight out, so that the average takes its place.
+            names = loaded.final
+        # Only tracked tensors differ between our two sets of weights. But WeightAveraging may have
+        # averaged a tensor that is frozen now.
+        if not self.is_from_weight_averaging:
+            names = names & tracked_by_any(runs.values())
+        return host_copies(_entries_named(scan, names))
 
     def _load_average(
         self, key: str, run: Run, as_stored: set[str], edited: Collection[str]
     ) -> None:
-        average, step = average_of(run.ema), self.stored.get("global_step", 0)
+        """Collective. Load one run's average, or start it again if the checkpoint has none.
+
+        Args:
+            key: The average's key in the checkpoint.
+            run: The run of that average.
+            as_stored: The names of `LoadedNames.as_stored`.
+            edited: The names of the edited weights.
+        """
+        average = average_of(run.ema)
+        step = self.stored.get("global_step", 0)
         if self.load_our_average(key, average) or self._load_foreign_average(average, step):
             if edited:
                 average.restart(edited)
-            anew = []
-            for entry in average.entries_that_follow_the_model():
-                if entry.name in edited or as_stored.isdisjoint(entry.names):
-                    anew.append(entry.name)
-            if anew:
-                warn(
-                    f"The checkpoint lacks {listing(anew)}, or a hook has dropped or changed them. "
-                    "Their averages start anew from the weights that the module has now."
-                )
+            _warn_of_restarted_averages(average, as_stored, edited)
         elif self.is_fit:
             path = self.trainer.ckpt_path
             warn(f"{path} holds no average, so it starts from the loaded weights.")
             average.reset(step, from_loaded_teacher=True)
         elif not run.ema.validation:
-            pass  # the evaluation has no use for this average, which may be in no checkpoint
+            # Leave the average alone. The evaluation does not use it, and it may be stored nowhere.
+            pass
         elif MODEL_IS_AVERAGE in self.stored:
+            # A weights-only checkpoint of ours, whose "state_dict" is the average.
             run.take_model_as_average(step)
         else:
             average.reset(step, from_loaded_teacher=True)
 
     def _load_foreign_average(self, average: Average, step: int) -> bool:
-        """Load another callback's average, and tell whether the checkpoint has one."""
+        """Collective. Load another library's average, and return whether the checkpoint has one."""
 
         def plan() -> Callable[[], None] | None:
             if self.is_from_weight_averaging:
                 final = self.stored_final_weights()
-                return load_weights.plan_load(average, final, step) if final else None
+                if not final:
+                    return None
+                return load_weights.plan_load(average, final, step)
             if MODEL_IS_AVERAGE in self.stored:
-                return None
-            entries = entries_of_others(self.stored, self.module)
+                return None  # a weights-only checkpoint of ours
+            entries = foreign_entries(self.stored, self.module)
             return load_weights.plan_load_if_marked(average, entries, step)
 
-        if load := self.ranks.together(plan, LOADING):
-            load()
-        return load is not None
+        load = self.ranks.together(plan, LOADING)
+        if load is None:
+            return False
+        load()
+        return True
 
-    def _load_again(self, edited: Mapping[str, Tensor]) -> None:
-        """Write the hook's edits over all later loads. An edited teacher becomes the average."""
-        if edited:
-            scan = Scan(self.module)
-            write_into(scan, edited)
-            # That is how an average notices that its teacher was filled in place.
-            version_counters.count_write(scan.by_name[name].tensor for name in edited)
+    def _write_edits_again(self, edited: Mapping[str, Tensor]) -> None:
+        """Write the edited weights over all that was loaded after the hook.
+
+        If the hook has edited a teacher, the edited values become the average.
+        """
+        if not edited:
+            return
+        scan = Scan(self.module)
+        write_into(scan, edited)
+        # Raise the tensors' version counters, by which an average notices that its teacher was
+        # filled in place.
+        version_counters.count_write(scan.by_name[name].tensor for name in edited)
 
 
-def _end_with(run: Run, pl_module: Any, final: Mapping[str, Tensor]) -> None:
-    """End the run. The optimizers are looked up only now, since `fit` makes them after the load."""
+def _warn_of_restarted_averages(
+    average: Average, as_stored: set[str], edited: Collection[str]
+) -> None:
+    """Warn of the tensors whose averages start again, because they were edited or not loaded."""
+    restarted = []
+    for entry in average.entries_that_follow_the_model():
+        if entry.name in edited or as_stored.isdisjoint(entry.names):
+            restarted.append(entry.name)
+    if restarted:
+        warn(
+            f"The checkpoint lacks {listing(restarted)}, or a hook has dropped or changed them. "
+            "Their averages start anew from the weights that the module has now."
+        )
+
+
+def _end_run(run: Run, pl_module: Any, final: Mapping[str, Tensor]) -> None:
+    """End the run, with the values of `final` in place of the average's.
+
+    The optimizers are looked up only in this call, because `fit` makes them after the load.
+    """
     run.write_final(optimizers_of(pl_module), final)
 
 
-def _averaged_names(runs: Mapping[str, Run]) -> set[str]:
-    return {name for run in runs.values() for name in average_of(run.ema).tensors}
-
-
 def _entries_named(scan: Scan, names: set[str]) -> list[Entry]:
+    """Return the entries that have at least one of their tied names in `names`."""
     return [entry for entry in scan.entries if not names.isdisjoint(entry.names)]

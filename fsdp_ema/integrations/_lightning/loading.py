@@ -1,8 +1,8 @@
 """Loading a Lightning checkpoint's weights and averages, around the module's own hook.
 
-Lightning calls `on_load_checkpoint` of the module before that of any callback. So this code does
-not run in a hook. It wraps `restore_model`, which calls the module's hook and loads the weights.
-See [Note: checkpoint hooks].
+This code cannot run in a callback's hook, because Lightning calls the module's `on_load_checkpoint`
+before that of any callback. So it wraps `restore_model`, the method that calls the module's hook
+and loads the weights. See [Note: loading a Lightning checkpoint].
 """
 
 from collections.abc import Callable, Mapping
@@ -10,10 +10,7 @@ from typing import Any
 
 from .._run import Run
 from .model_parallel_load import ModelParallelLoad
-from .strategies import (
-    is_model_parallel,
-    ranks_of,
-)
+from .strategies import is_model_parallel, ranks_of
 from .whole_load import WholeLoad
 
 
@@ -22,13 +19,15 @@ def load_checkpoint(
 ) -> None:
     """Collective. Load the checkpoint that the trainer has read.
 
-    For `fit`, the module then holds the live weights. Otherwise it is as if training had ended.
+    For `fit`, the module then holds the live weights. For an evaluation, the module and the runs
+    are left as if training had ended at that checkpoint.
 
     Args:
         trainer: The trainer.
-        get_runs: Gives each callback's run by its key. It is called once the weights are loaded.
-        validates: Whether a callback has the trainer evaluate its average.
+        get_runs: Returns each callback's run, by the key of its average in a checkpoint. It may
+            make new averages, so it is called only after the module's weights are loaded.
+        validates: Whether the trainer evaluates the average of one of the callbacks.
     """
-    kind = ModelParallelLoad if is_model_parallel(trainer.strategy) else WholeLoad
+    load_class = ModelParallelLoad if is_model_parallel(trainer.strategy) else WholeLoad
     with ranks_of(trainer, "loading ckpt_path") as ranks:
-        kind(trainer, ranks, validates).run(get_runs)
+        load_class(trainer, ranks, validates).execute(get_runs)

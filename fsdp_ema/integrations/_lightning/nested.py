@@ -1,4 +1,7 @@
-"""The tensors inside a checkpoint, whose hooks may nest dicts, lists and tuples as they like."""
+"""Finding and replacing the tensors in a checkpoint, at any depth of dicts, lists and tuples.
+
+A checkpoint hook may nest these containers as it likes.
+"""
 
 from collections import UserDict
 from collections.abc import Callable, Set
@@ -9,65 +12,81 @@ from torch import Tensor, nn
 
 from ..._core.torch import aliasing
 
-# Not any mapping: reading all values of a config that a hook has stored can raise.
+# The mappings that are searched. Other mappings are skipped: a hook may have stored a config, and
+# reading all values of a config can raise.
 _DICTS = dict | UserDict
 
 
 def tensors_in(value: object) -> list[Tensor]:
+    """Return all tensors that are nested in `value`."""
     found: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    with_tensors_replaced(value, note)
+    with_tensors_replaced(value, collect)
     return found
 
 
 def with_tensors_replaced(
-    value: Any, replace: Callable[[Tensor], Tensor], enclosing: Set[int] = frozenset()
+    value: Any, replace: Callable[[Tensor], Tensor], enclosing_ids: Set[int] = frozenset()
 ) -> Any:
-    """Return `value` with `replace(tensor)` for each tensor in it. A parameter stays a parameter.
+    """Return `value` with `replace(tensor)` in place of each tensor in it.
 
-    A container may belong to the user, so one that has to change is copied. `enclosing` has the
-    `id` of each container around `value`, since one may contain itself.
+    A parameter stays a parameter. A container may belong to the user, so it is never changed in
+    place: a container with a replaced tensor is copied, and any other is returned as it is.
+
+    Args:
+        value: A tensor, a container, or anything else, which is returned as it is.
+        replace: Returns the new tensor, or its argument to leave that tensor alone.
+        enclosing_ids: The `id` of each container around `value`. This ends the recursion in a
+            container that contains itself.
     """
     if isinstance(value, Tensor):
-        new = replace(value)
-        if isinstance(value, nn.Parameter) and not isinstance(new, nn.Parameter):
-            return nn.Parameter(new, value.requires_grad)
-        return new
-    if not isinstance(value, _DICTS | list | tuple) or id(value) in enclosing:
+        replacement = replace(value)
+        if isinstance(value, nn.Parameter) and not isinstance(replacement, nn.Parameter):
+            return nn.Parameter(replacement, value.requires_grad)
+        return replacement
+    if not isinstance(value, _DICTS | list | tuple) or id(value) in enclosing_ids:
         return value
-    changes, enclosing = {}, enclosing | {id(value)}
-    for key, old in value.items() if isinstance(value, _DICTS) else enumerate(value):
-        new = with_tensors_replaced(old, replace, enclosing)
-        if new is not old:
-            changes[key] = new
+
+    enclosing_ids = enclosing_ids | {id(value)}
+    children = value.items() if isinstance(value, _DICTS) else enumerate(value)
+    changes = {}  # the new children, by their keys or indices
+    for key, child in children:
+        new_child = with_tensors_replaced(child, replace, enclosing_ids)
+        if new_child is not child:
+            changes[key] = new_child
     if not changes:
         return value
+
     if isinstance(value, tuple):
-        items = [changes.get(index, old) for index, old in enumerate(value)]
-        make = getattr(type(value), "_make", type(value))  # only a named tuple has `_make`
-        return make(items)
-    result = copy(value)  # which keeps the modules' versions in a state dict's `_metadata`
-    for key, new in changes.items():
-        result[key] = new
+        new_children = [changes.get(index, child) for index, child in enumerate(value)]
+        # A named tuple is made from a list by its `_make`, and any other tuple by its class.
+        make = getattr(type(value), "_make", type(value))
+        return make(new_children)
+    result = copy(value)  # `copy` keeps a state dict's `_metadata`, with the modules' versions
+    for key, new_child in changes.items():
+        result[key] = new_child
     return result
 
 
 def with_copies(
-    value: Any, make_copy: Callable[[Tensor], Tensor], is_wanted: Callable[[Tensor], bool]
+    value: object, make_copy: Callable[[Tensor], Tensor], is_wanted: Callable[[Tensor], bool]
 ) -> Any:
-    """Return `value` with copies of the wanted tensors. Tied tensors stay tied."""
-    copies: dict[object, Tensor] = {}  # by the memory
+    """Return `value` with `make_copy(tensor)` in place of each tensor for which `is_wanted` holds.
+
+    Tied tensors get one copy, so they stay tied.
+    """
+    copies_by_memory: dict[object, Tensor] = {}
 
     def copy_if_wanted(tensor: Tensor) -> Tensor:
         if not is_wanted(tensor):
             return tensor
         memory = aliasing.key_of(tensor)
-        if memory not in copies:
-            copies[memory] = make_copy(tensor)
-        return copies[memory]
+        if memory not in copies_by_memory:
+            copies_by_memory[memory] = make_copy(tensor)
+        return copies_by_memory[memory]
 
     return with_tensors_replaced(value, copy_if_wanted)

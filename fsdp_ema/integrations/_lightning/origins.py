@@ -1,11 +1,19 @@
 """Finding out what checkpoint hooks did to a state dict, so that its other copies can follow.
 
 [Note: checkpoint hooks]
-A checkpoint has up to three copies of a weight: the final one in "state_dict", the live one, and
-the shadow tensor. Hooks run once, and see only "state_dict". So afterwards we look for the *origin*
-of each key, which is the key that its value had before the hooks. A hook may have renamed, copied,
-moved or cast that value. A key with no origin was *computed* by a hook, and a key that is nobody's
-origin was dropped. The other copies are then dropped and renamed alike.
+The *hooks* are `on_save_checkpoint` and `on_load_checkpoint`. A checkpoint has up to three *copies*
+of a weight: the final weight in "state_dict", the live weight, and the shadow tensor. Hooks run
+once, and see only "state_dict". So we compare "state_dict" before and after the hooks, and then
+make the same edits in the other two copies.
+
+- The *origin* of a key after the hooks is the key that its value had before the hooks. A value
+  keeps its origin if a hook renames it, copies it, moves it to another device or casts it.
+- A key is *dropped* if it is the origin of no key. The other copies drop the keys that were
+  dropped, and rename the keys that were renamed.
+- A key is *computed* if it has no origin.
+- A weight is *moved* if a hook has put it into another entry of the checkpoint. It is *rewritten*
+  if a hook has replaced it by computed keys, as by splitting or transposing it. We cannot repeat
+  such an edit. So the other copies keep a moved or rewritten weight as the model has it.
 """
 
 from collections import defaultdict
@@ -17,26 +25,27 @@ from torch import Tensor
 from ..._core.torch import aliasing, comparing, dtensor, layouts
 from ..._core.torch.module_internals import without_wrappers
 
+# The values are tensors, or anything that a module or a hook has added.
 StateDict = Mapping[str, Any]
-# For a key after the hooks, its key before them.
+# The key that each value had before the hooks, by its key after the hooks.
 Origins = dict[str, str]
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Tell whether `tensor` has ordinary memory, unlike a sparse or quantized one."""
+    """Return whether `tensor` has ordinary memory, unlike a sparse, lazy or quantized tensor."""
     return aliasing.view_of(tensor) is not None
 
 
 def has_same_values(value: object, original: object) -> bool:
-    """Tell whether `value` is `original`, or a copy of it in any floating-point dtype."""
+    """Return whether `value` is `original`, or a copy of it in any floating-point dtype."""
     if aliasing.is_same(value, original):
         return True
     if not (isinstance(value, Tensor) and isinstance(original, Tensor)):
         return False
     if not (is_plain(value) and is_plain(original)):
         return False
-    is_cast = value.is_floating_point() and original.is_floating_point()
-    if value.dtype != original.dtype and not is_cast:
+    may_be_cast = value.is_floating_point() and original.is_floating_point()
+    if value.dtype != original.dtype and not may_be_cast:
         return False
     if layouts.layout(value) != layouts.layout(original):
         return False
@@ -49,56 +58,96 @@ def find_origins(
     """Return the origin of each key of `after` that has one.
 
     Args:
-        after: The state dict that the hooks left.
-        before: Unchanged state dicts. A value may have come from any of them.
-        seen_by_hooks: The objects that the hooks could take values from. Equal values may have
-            several origins, and the memory that a value shares with these tells which.
+        after: The state dict that the hooks have left.
+        before: State dicts that the hooks have not changed. A value may come from any of them.
+        seen_by_hooks: State dicts with the very objects that the hooks could take. Several keys may
+            have equal values, such as zero biases. A value's origin is then the key with which it
+            shares its memory.
     """
     keys_by_memory = defaultdict(list)
     for state in seen_by_hooks:
         for key, value in state.items():
             keys_by_memory[aliasing.key_of(value)].append(key)
 
-    def first_match(value: object, candidates: Iterable[str]) -> str | None:
-        for key in candidates:
-            if any(key in state and has_same_values(value, state[key]) for state in before):
-                return key
-        return None
-
     origins: Origins = {}
-    taken: set[str] = set()
-    for key, value in after.items():
-        sharing_memory = keys_by_memory.get(aliasing.key_of(value), [])
-        # Tied keys share their memory, and each of them is to be the origin of one new key.
-        untaken_first = sorted(sharing_memory, key=lambda each: each in taken or each in after)
-        candidates = [key] if key in sharing_memory else [*untaken_first, key]
-        if origin := first_match(value, candidates):
-            origins[key] = origin
-            taken.add(origin)
+    used_origins: set[str] = set()
 
-    # What is left may have been both copied and renamed. Such hooks mostly keep the keys' order.
-    free = {key: None for state in before for key in state if key not in taken}
+    def is_spoken_for(old_key: str) -> bool:
+        return old_key in used_origins or old_key in after
+
+    # First, match the values that have kept their key or their memory.
     for key, value in after.items():
-        if key not in origins and (origin := first_match(value, free)):
+        keys_sharing_memory = keys_by_memory.get(aliasing.key_of(value), [])
+        if key in keys_sharing_memory:
+            candidates = [key]
+        else:
+            # Tied keys share their memory, and each should be the origin of one new key. So try
+            # first the keys that are not an origin yet, and that `after` no longer has.
+            candidates = [*sorted(keys_sharing_memory, key=is_spoken_for), key]
+        origin = _first_key_with_value(value, candidates, before)
+        if origin:
             origins[key] = origin
-            del free[origin]
+            used_origins.add(origin)
+
+    # The remaining values may have been both copied and renamed, so only a comparison can match
+    # them. Hooks that do this mostly keep the order of the keys, so try the unused keys in order.
+    unused_keys: dict[str, None] = {}  # an ordered set
+    for state in before:
+        for key in state:
+            if key not in used_origins:
+                unused_keys[key] = None
+    for key, value in after.items():
+        if key in origins:
+            continue
+        origin = _first_key_with_value(value, unused_keys, before)
+        if origin:
+            origins[key] = origin
+            del unused_keys[origin]
     return origins
+
+
+def _first_key_with_value(
+    value: object, candidates: Iterable[str], states: Sequence[StateDict]
+) -> str | None:
+    """Return the first of `candidates` under which one of `states` has `value`, or None."""
+    for key in candidates:
+        if has_value_under_key(states, key, value):
+            return key
+    return None
+
+
+def has_value_under_key(states: Sequence[StateDict], key: str, value: object) -> bool:
+    """Return whether one of `states` has, under `key`, the original of `value`."""
+    return any(key in state and has_same_values(value, state[key]) for state in states)
 
 
 def follow_names(
     names: Collection[str], keys_before: Iterable[str], origins: Origins
 ) -> dict[str, str]:
-    """Return the new name of each of an average's tensors, but for those that were dropped."""
-    had_a_key = set(map(without_wrappers, keys_before))
+    """Return the name that each tensor of an average has after the hooks, by its name before.
+
+    A tensor whose key the hooks have dropped is left out.
+
+    Args:
+        names: The names of the average's tensors.
+        keys_before: The keys of the state dict before the hooks.
+        origins: The origins of the state dict's keys after the hooks.
+    """
+    names_with_a_key = {without_wrappers(key) for key in keys_before}
     new_names = {}
     for key, origin in origins.items():
-        name, new_name = without_wrappers(origin), without_wrappers(key)
-        # If a hook has put one tensor under two keys, its average stays with the old one.
-        if name in names and (name not in new_names or new_name == name):
-            new_names[name] = new_name
-    # A tensor that the state dict never had, as when a state-dict hook splits it, keeps its name.
-    taken = set(new_names.values())
+        old_name = without_wrappers(origin)
+        new_name = without_wrappers(key)
+        if old_name not in names:
+            continue
+        # If a hook has put one tensor under two keys, its average stays with the old key.
+        if old_name not in new_names or new_name == old_name:
+            new_names[old_name] = new_name
+
+    # The state dict may never have had a key for a tensor, as when a module's state-dict hook
+    # splits that tensor. Such a tensor keeps its name, unless another tensor has taken the name.
+    used_names = set(new_names.values())
     for name in names:
-        if name not in had_a_key and name not in taken:
+        if name not in names_with_a_key and name not in used_names:
             new_names[name] = name
     return new_names

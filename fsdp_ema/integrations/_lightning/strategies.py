@@ -1,4 +1,4 @@
-"""What the callback needs from a trainer's strategy."""
+"""Access to a trainer's strategy: its way of saving, its ranks and its optimizers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +10,20 @@ from ..._core.model.optimizer_modes import has_modes
 from ...errors import EMAError
 
 
-def is_model_parallel(strategy: Any) -> bool:
-    return any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
+def is_model_parallel(strategy: object) -> bool:
+    """Return whether `strategy` is a `ModelParallelStrategy` of either Lightning package."""
+    return any(base.__name__ == "ModelParallelStrategy" for base in type(strategy).__mro__)
 
 
-def saves_shards(strategy: Any) -> bool:
-    """Whether the strategy writes checkpoints with DCP. Only a private flag tells."""
+def saves_shards(strategy: object) -> bool:
+    """Return whether the strategy writes its checkpoints with DCP, and not as one file.
+
+    Only a private flag of the strategy tells this. Raise if the flag is missing.
+    """
     if not is_model_parallel(strategy):
         return False
-    if (flag := getattr(strategy, "_save_distributed_checkpoint", None)) is None:
+    flag = getattr(strategy, "_save_distributed_checkpoint", None)
+    if flag is None:
         raise EMAError(
             "This version of Lightning does not tell whether it saves shards or one file, so the "
             "average could be stored wrongly. Use a version that the manual names, or upgrade "
@@ -28,22 +33,23 @@ def saves_shards(strategy: Any) -> bool:
 
 
 def on_any_rank(trainer: Any, flag: bool) -> bool:
-    """Collective, on the trainer's own process group. Tell whether any rank has set `flag`."""
+    """Collective. Return whether any rank of the trainer's process group has set `flag`."""
     return bool(trainer.strategy.reduce_boolean_decision(flag, all=False))
 
 
 @contextmanager
 def ranks_of(trainer: Any, call: str) -> Iterator[Ranks]:
-    """Enter a collective call. A trainer with one device is alone, also in a job with more."""
+    """Enter a collective call of the trainer's ranks. `call` is its name in error messages."""
     if trainer.world_size == 1:
+        # A trainer with one device works alone, even inside a job that has more ranks.
         yield Ranks()
         return
     with collective.call(call, None) as ranks:
         yield ranks
 
 
-def optimizers_of(pl_module: Any) -> list[Any]:
-    """Return the optimizers as the module's own hooks get them."""
+def optimizers_of(pl_module: Any) -> list[object]:
+    """Return Lightning's proxies of the optimizers, which the module's own hooks get too."""
     proxies = pl_module.optimizers()
     return proxies if isinstance(proxies, list) else [proxies]
 
@@ -51,7 +57,9 @@ def optimizers_of(pl_module: Any) -> list[Any]:
 def keep_optimizer_proxies(trainer: Any, pl_module: Any) -> None:
     """Keep an evaluation from making new proxies of optimizers that have `eval()` and `train()`.
 
-    After training those calls are held back on the present proxies, and a new one would get past.
+    After training, `WaitingWeights` holds those calls back on the present proxies. A call through a
+    new proxy would not be held back.
     """
-    if any(map(has_modes, trainer.optimizers)):
+    if any(has_modes(optimizer) for optimizer in trainer.optimizers):
+        # Lightning makes a new proxy for each bare optimizer in this list, but reuses a proxy.
         trainer.optimizers = optimizers_of(pl_module)

@@ -1,4 +1,7 @@
-"""`target=` in the Lightning callback: finding a teacher inside the module, and its student."""
+"""`target=` in the Lightning callback: finding a teacher inside the module, and its student.
+
+The *student* is the trained submodule whose average the teacher holds.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,23 +10,25 @@ from typing import Any
 from torch import nn
 
 from ..._base.messages import listing, nearest
-from ..._core.model.scan import Scan, unwrap
+from ..._core.model.scan import Entry, Scan, SlotId, unwrap
 from ..._core.torch.module_internals import without_wrappers
 
 
 def teacher_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
-    """For a teacher inside the module: the teacher itself, and which submodule it follows."""
+    """Return the keywords of `EMA` that describe the teacher, to be laid over `options`.
+
+    The result always has `target`, as a module or None. If the teacher is a submodule of
+    `pl_module`, and `options` have no `target_names`, the result also has `target_names` that pair
+    the teacher with its student.
+    """
     target = options.get("target")
-    submodules = {without_wrappers(name): each for name, each in pl_module.named_modules()}
+    submodules = {without_wrappers(name): module for name, module in pl_module.named_modules()}
     if isinstance(target, str):
         if target not in submodules:
             raise ValueError(f"target={target!r} is no submodule. {nearest(target, submodules)}")
         target = submodules[target]
-    if (
-        not is_inside(target, pl_module)
-        or options.get("target_names") is not None
-        or target is pl_module
-    ):
+    is_a_submodule = is_inside(target, pl_module) and target is not pl_module
+    if not is_a_submodule or options.get("target_names") is not None:
         return {"target": target}
     assert target is not None
     prefix = _student_prefix(Scan(pl_module), Scan(target))
@@ -31,28 +36,33 @@ def teacher_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[st
 
 
 def is_inside(target: object, pl_module: nn.Module) -> bool:
+    """Return whether `target` is `pl_module` or one of its submodules."""
     return isinstance(target, nn.Module) and unwrap(target) in pl_module.modules()
 
 
 def _without_prefix(prefix: str, name: str) -> str | None:
+    """Return the teacher's name for the module's tensor `name`, or None outside the student."""
     return name.removeprefix(prefix) if name.startswith(prefix) else None
 
 
-def _student_prefix(whole: Scan, teacher: Scan) -> str:
-    """The start of the names of the one trained submodule that has all the teacher's parameters."""
-    in_teacher = {slot_id for entry in teacher.entries for slot_id in entry.slot_ids}
-    wanted = {name: e for name, e in teacher.by_name.items() if not e.is_buffer}
-    first = next(iter(wanted), "")
+def _student_prefix(module: Scan, teacher: Scan) -> str:
+    """Return the prefix of the student's names in the whole module, such as "student.".
+
+    Raise unless exactly one submodule could be the student.
+    """
+    teacher_slots: set[SlotId] = set()
+    for entry in teacher.entries:
+        teacher_slots.update(entry.slot_ids)
+    parameters = {name: entry for name, entry in teacher.by_name.items() if not entry.is_buffer}
+
+    # Each name that ends in the name of the teacher's first parameter gives a candidate.
+    first_name = next(iter(parameters), "")
     prefixes = []
-    for prefix in (n.removesuffix(first) for n in whole.by_name if f".{n}".endswith(f".{first}")):
-        found = [whole.by_name.get(prefix + name) for name in wanted]
-        fitting = [
-            entry
-            for entry, own in zip(found, wanted.values(), strict=True)
-            if entry and entry.tensor.shape == own.tensor.shape
-        ]
-        trained = [e for e in fitting if e.requires_grad and e.slot_id not in in_teacher]
-        if len(fitting) == len(wanted) and trained:
+    for name in module.by_name:
+        if not f".{name}".endswith(f".{first_name}"):
+            continue
+        prefix = name.removesuffix(first_name)
+        if _could_be_student(module, prefix, parameters, teacher_slots):
             prefixes.append(prefix)
     if len(prefixes) != 1:
         raise ValueError(
@@ -60,3 +70,25 @@ def _student_prefix(whole: Scan, teacher: Scan) -> str:
             'parts. Say which it follows, as in target_names={"student.": ""}.'
         )
     return prefixes[0]
+
+
+def _could_be_student(
+    module: Scan, prefix: str, teacher_parameters: Mapping[str, Entry], teacher_slots: set[SlotId]
+) -> bool:
+    """Return whether the submodule at `prefix` is trained and has all the teacher's parameters.
+
+    Args:
+        module: The whole module.
+        prefix: The start of the submodule's names in `module`.
+        teacher_parameters: The teacher's parameters, by their names in the teacher.
+        teacher_slots: The slots of the teacher's tensors. A tensor in one of these slots does not
+            count as trained, so that the teacher is not taken for its own student.
+    """
+    matching = []
+    for name, in_teacher in teacher_parameters.items():
+        entry = module.by_name.get(prefix + name)
+        if entry and entry.tensor.shape == in_teacher.tensor.shape:
+            matching.append(entry)
+    if len(matching) != len(teacher_parameters):
+        return False
+    return any(entry.requires_grad and entry.slot_id not in teacher_slots for entry in matching)

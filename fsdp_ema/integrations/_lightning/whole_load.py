@@ -1,6 +1,15 @@
-"""`WholeLoad`: loading a checkpoint whose whole tensors pass through the module's hook."""
+"""`WholeLoad`: loading a checkpoint whose whole tensors pass through the module's hook.
 
-from collections.abc import Iterable, Mapping
+The hook may rename, drop, cast or edit whatever it gets. So this load compares the weights before
+and after the hook, to find the live weight and the average that belong to each loaded value. See
+[Note: loading a Lightning checkpoint] and [Note: checkpoint hooks].
+
+Three kinds of string identify a tensor here. A *stored key* is a key in the checkpoint's
+"state_dict" or live weights. A *module key* is a key of `module.state_dict()`. A *name* is the
+tensor's name in a `Scan` and in an average. With no hooks and no wrappers, all three are equal.
+"""
+
+from collections.abc import Container, Iterable, Mapping
 from copy import copy
 from typing import Any
 
@@ -14,7 +23,7 @@ from ..._core.torch.module_internals import without_wrappers
 from .._waiting_weights import write_into
 from . import connector
 from .keys import LIVE_KEY
-from .load_steps import Load, Loaded
+from .load_steps import Load, LoadedNames
 from .nested import with_copies
 from .origins import (
     Origins,
@@ -22,186 +31,266 @@ from .origins import (
     find_origins,
     follow_names,
     has_same_values,
+    has_value_under_key,
     is_plain,
 )
 
 
 def _names_by_key(module: nn.Module) -> dict[str, str]:
-    """Return the name of the tensor under each key of the state dict, which hooks may rename."""
+    """Return the name of the tensor under each module key.
+
+    A state-dict hook may rename keys. A key whose value such a hook computes is left out.
+    """
     entries = Scan(module).entries_by_key(module.state_dict())
     return {key: entry.name for key, entry in entries.items() if entry}
 
 
-def _is_undone(before: object, after: object, goal: Tensor) -> bool:
-    """Tell whether a load hook, in making `after` of `before`, has undone a rewriting.
+def _has_undone_a_rewriting(before: object, after: object, average: Tensor) -> bool:
+    """Return whether the load hook has undone the save hook's rewriting of one weight.
 
-    It has if it decoded a sparse or quantized tensor, or if it only reordered the values and so
-    brought them much nearer to `goal`, their average.
+    Two edits count. The hook has decoded a sparse or quantized tensor. Or the hook has only
+    reordered the values, and has so brought them much nearer to their average.
+
+    Args:
+        before: The stored value, which the hook has got.
+        after: The value that the hook has made of it.
+        average: The weight's stored average, which has the form that the weight had in the model.
     """
     if not (isinstance(before, Tensor) and isinstance(after, Tensor) and is_plain(after)):
         return False
-    if after.shape != goal.shape or goal.is_complex() or has_same_values(after, before):
+    if after.shape != average.shape or average.is_complex() or has_same_values(after, before):
         return False
-    if before.is_quantized or not is_plain(before):
+    was_encoded = before.is_quantized or not is_plain(before)
+    if was_encoded:
         return True
-    old, new = before.to(goal), after.to(goal)
-    if not torch.equal(old.flatten().sort().values, new.flatten().sort().values):
+
+    # Being nearer to the average is not enough. A return to the initial weights is a real edit, and
+    # also comes nearer to a slow average.
+    old = before.to(average)
+    new = after.to(average)
+    is_reordered = torch.equal(old.flatten().sort().values, new.flatten().sort().values)
+    if not is_reordered:
         return False
-    return old.shape != goal.shape or bool(torch.dist(new, goal) < torch.dist(old, goal) / 2)
+    if old.shape != average.shape:
+        return True  # only the hook's result has the model's shape
+    return bool(torch.dist(new, average) < torch.dist(old, average) / 2)
 
 
 class WholeLoad(Load):
-    """On one device and under DDP, where the hook gets whole tensors and may edit them."""
+    """A load on one device or under DDP, where the hook gets whole tensors and may edit them."""
 
     def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
         super().__init__(trainer, ranks, validates)
-        self._state_dict: StateDict = self.stored.get("state_dict") or {}
+        # The stored "state_dict" and the stored live weights. If the checkpoint has no separate
+        # live weights, "state_dict" is both.
+        self._state_dict: dict[str, Any] = self.stored.get("state_dict") or {}
         self._live: StateDict = self.stored.get(LIVE_KEY, self._state_dict)
-        self._loaded: StateDict = {}  # the value for each of the module's own keys
-        self._origins: Origins = {}  # for such a key, its key among the live weights
-        self._handed_over_live: set[str] = set()  # keys of "state_dict"
-        self._remaining_live: dict[str, Any] = {}
+        # The name of the tensor under each module key.
         self._names = _names_by_key(self.module)
 
-    def _shadows(self) -> list[StateDict]:
-        """Return each stored average under the keys of the live weights."""
-        names = {key: self._names.get(key, without_wrappers(key)) for key in self._live}
-        shadows = [state["shadow"] for state in self._stored_averages().values()]
-        return [{k: each[n] for k, n in names.items() if n in each} for each in shadows]
+        # `load_through_hook` fills the rest.
+        # The stored keys for which the hook has got the live weight, in place of the stored value.
+        self._keys_given_live: set[str] = set()
+        # The value that was loaded for each module key.
+        self._loaded: dict[str, Any] = {}
+        # The stored key of the live weight that belongs to each module key.
+        self._origins: Origins = {}
+        # The live weights that differ from the loaded values, by module key.
+        self._remaining_live: dict[str, Tensor] = {}
 
-    def _keys_to_hand_over_live(self) -> set[str]:
-        """Return the keys of "state_dict" for which the hook gets the live weight."""
+    def _stored_shadows(self) -> list[StateDict]:
+        """Return the shadow of each stored average, under the stored keys of the live weights."""
+        names = {key: self._names.get(key, without_wrappers(key)) for key in self._live}
+        shadows: list[StateDict] = []
+        for stored_average in self._stored_averages().values():
+            by_name = stored_average["shadow"]
+            shadows.append({key: by_name[name] for key, name in names.items() if name in by_name})
+        return shadows
+
+    def load_through_hook(self) -> LoadedNames:
+        """Run the hook and load its result. Then find the live weight for each loaded value."""
+        self._keys_given_live = self._choose_keys_to_give_live()
+        given = copy(self._state_dict)
+        given.update({key: self._live[key] for key in self._keys_given_live})
+        # The hook may change tensors in place. So it gets clones, and `given` keeps the originals
+        # for comparison.
+        seen_by_hook = with_copies(given, Tensor.clone, is_plain) if self.has_hook else given
+        after_hook = self._run_hook_and_load(seen_by_hook)
+
+        # The hook may also have loaded weights by itself. Read those from the module.
+        self._loaded = {
+            key: after_hook.get(key, in_module)
+            for key, in_module in self.module.state_dict().items()
+        }
+        if self.has_hook and not self.has_live_weights():
+            self._take_undone_rewritings_as_live()
+        self._origins = self._find_origins(given, seen_by_hook)
+        self._names = _names_by_key(self.module)  # the hook may have changed the module
+        as_stored_keys = set(self._origins)
+        keys_from_hook = after_hook.keys() & self._loaded.keys()
+        edited_keys = [key for key in keys_from_hook if self._is_edited(key)]
+
+        # A moved or rewritten weight is stored among the live weights under its module key.
+        for key in self._moved_or_rewritten_keys():
+            self._origins[key] = key
+        self._remaining_live = self._live_weights_that_differ()
+        final_keys = self._final_keys(as_stored_keys) if self.keeps_state_dict else set()
+        return LoadedNames(
+            as_stored=self._names_of(as_stored_keys),
+            final=self._names_of(final_keys),
+            edited=self._names_of(edited_keys),
+        )
+
+    def _choose_keys_to_give_live(self) -> set[str]:
+        """Return the keys of "state_dict" for which the hook is to get the live weight."""
         if self.keeps_state_dict:
             return set()
         keys = self._state_dict.keys() & self._live.keys()
         if not self.has_hook or self.is_from_weight_averaging:
             return keys
-        # A live weight is stored as the model had it. If on_save_checkpoint has rewritten that
-        # key of "state_dict", this hook expects the rewritten form, and so must get that.
-        originals = [self._live, *self._shadows()]
-        as_the_model_had_them = set()
-        for key in keys:
-            value = self._state_dict[key]
-            if any(key in each and has_same_values(value, each[key]) for each in originals):
-                as_the_model_had_them.add(key)
-        return as_the_model_had_them
+        # A live weight is stored as the model had it. But if the save hook has rewritten a key of
+        # "state_dict", the load hook expects the rewritten form, and so must get the stored value.
+        # A value was not rewritten if it equals the live weight or one of the averages.
+        unedited_copies = [self._live, *self._stored_shadows()]
+        return {
+            key for key in keys if has_value_under_key(unedited_copies, key, self._state_dict[key])
+        }
 
-    def load_through_hook(self) -> Loaded:
-        self._handed_over_live = self._keys_to_hand_over_live()
-        given: Any = copy(self._state_dict)
-        given.update({key: self._live[key] for key in self._handed_over_live})
-        # The hook may change tensors in place, so it gets clones to compare with the originals.
-        for_hook = with_copies(given, Tensor.clone, is_plain) if self.has_hook else given
+    def _run_hook_and_load(self, state_dict: StateDict) -> StateDict:
+        """Let Lightning load `state_dict` through the hook. Return what the hook has made of it."""
         if "state_dict" in self.checkpoint:
-            self.checkpoint["state_dict"] = copy(for_hook)
+            self.checkpoint["state_dict"] = copy(state_dict)
         connector.restore_model(self.trainer)
-
-        # A hook may also load weights by itself. Those we read from the module.
-        after_hook = self.checkpoint["state_dict"]
-        self._loaded = {k: after_hook.get(k, own) for k, own in self.module.state_dict().items()}
-        if self.has_hook and not self.has_live_weights():
-            self._take_undone_rewritings_as_live()
-        self._origins = self._find_origins(given, for_hook)
-        self._names = _names_by_key(self.module)  # the hook may have changed the module
-        as_stored = set(self._origins)
-        edited = list(filter(self._is_edited, after_hook.keys() & self._loaded.keys()))
-
-        self._origins |= {key: key for key in self._keys_stored_otherwise()}
-        for key, origin in self._origins.items():
-            live = self._live[origin]
-            if isinstance(live, Tensor) and not has_same_values(self._loaded[key], live):
-                self._remaining_live[key] = live
-        return Loaded(
-            as_stored=self._names_of(as_stored),
-            final=self._names_of(self._final_keys(as_stored) if self.keeps_state_dict else ()),
-            edited=self._names_of(edited),
-        )
-
-    def _final_keys(self, keys: set[str]) -> set[str]:
-        """Return those of `keys` whose loaded value differs from the live one, or is the average.
-
-        In 16 bits, the rounded average may equal the live weight.
-        """
-        final = keys & self._remaining_live.keys()
-        for shadow in self._shadows():
-            for key in keys - final:
-                origin = self._origins[key]
-                if origin in shadow and has_same_values(self._loaded[key], shadow[origin]):
-                    final.add(key)
-        return final
+        return self.checkpoint["state_dict"]
 
     def _take_undone_rewritings_as_live(self) -> None:
-        """Find where the hook has undone what `on_save_checkpoint` did, as by transposing back.
+        """Take the hook's result as the live weight, wherever the hook has undone a rewriting.
 
-        If no average was validated, "state_dict" has the only copy of the live weights. So only
-        the average shows the form that a tensor had in the model.
+        An example is a weight that the save hook has transposed, and the load hook has transposed
+        back. If no average was validated, "state_dict" has the only copy of the live weights. Then
+        only the stored average shows the form that a weight had in the model.
         """
         undone = {}
-        for shadow in self._shadows():
+        for shadow in self._stored_shadows():
             for key in shadow.keys() & self._loaded.keys():
-                if _is_undone(self._live[key], self._loaded[key], goal=shadow[key]):
+                if _has_undone_a_rewriting(self._live[key], self._loaded[key], shadow[key]):
                     undone[key] = self._loaded[key]
         self._live = {**self._live, **undone}
-        self._handed_over_live -= undone.keys()
+        self._keys_given_live -= undone.keys()
 
-    def _names_of(self, keys: Iterable[str]) -> set[str]:
-        return {self._names[key] for key in keys if key in self._names}
+    def _find_origins(self, given: StateDict, seen_by_hook: StateDict) -> Origins:
+        """Return the stored key of the live weight that belongs to each loaded value.
 
-    def _find_origins(self, given: StateDict, for_hook: StateDict) -> Origins:
-        """Find the live weight that belongs to each loaded value."""
-        candidates: list[StateDict] = [{k: v for k, v in given.items() if k in self._live}]
-        # Where the hook did not get the live weight, it may have undone a rewriting, or have
-        # fetched the weight from where `on_save_checkpoint` had moved it.
-        for stored in (self._live, *self._shadows()):
-            candidates.append({k: v for k, v in stored.items() if k not in self._handed_over_live})
-        origins = find_origins(self._loaded, before=candidates, seen_by_hooks=[for_hook])
-        # WeightAveraging has no shadow to compare with. If a key was renamed in its "state_dict"
-        # and has now been renamed back, that key is the origin.
-        renamed = {k: v for k, v in given.items() if k not in self._live}
-        unknown = {k: v for k, v in self._loaded.items() if k in self._live and k not in origins}
-        return origins | {key: key for key in find_origins(unknown, [renamed], [for_hook])}
+        Args:
+            given: The weights for the hook, as they were before it ran.
+            seen_by_hook: The clones of `given` that the hook has got.
+        """
+        sources = [{key: value for key, value in given.items() if key in self._live}]
+        # Where the hook did not get the live weight, it may have undone a rewriting, or fetched the
+        # weight from where the save hook had moved it. The loaded value then equals the live weight
+        # or an average.
+        for stored in (self._live, *self._stored_shadows()):
+            sources.append(_without_keys(stored, self._keys_given_live))
+        origins = find_origins(self._loaded, before=sources, seen_by_hooks=[seen_by_hook])
+
+        # A checkpoint of WeightAveraging has no shadow to compare with. The save hook may have
+        # renamed a key in its "state_dict" alone. If the load hook has renamed that key back, the
+        # live weight is under the module key.
+        renamed_at_save = _without_keys(given, self._live)
+        unmatched = {}
+        for key, value in self._loaded.items():
+            if key in self._live and key not in origins:
+                unmatched[key] = value
+        for key in find_origins(unmatched, before=[renamed_at_save], seen_by_hooks=[seen_by_hook]):
+            origins[key] = key
+        return origins
 
     def _is_edited(self, key: str) -> bool:
+        """Return whether the checkpoint has `key`, and the hook has given it other values."""
         if key not in self._state_dict:
             return False
         origin = self._origins.get(key)
         if origin is None:
             return True
-        is_a_copy_of_another = origin != key and self._origins.get(origin) == origin
-        return is_a_copy_of_another
+        # A value from another key was only renamed, unless that other key has kept the value too.
+        is_a_copy_of_another_weight = origin != key and self._origins.get(origin) == origin
+        return is_a_copy_of_another_weight
 
-    def _keys_stored_otherwise(self) -> set[str]:
+    def _moved_or_rewritten_keys(self) -> set[str]:
         """Return the keys of live weights that "state_dict" lacks, and that are yet to be loaded.
 
-        `on_save_checkpoint` has moved or rewritten them, or release 0.2 has kept them though that
-        hook dropped them. A tensor that is not averaged is left out if `on_load_checkpoint` has
-        supplied it.
+        The save hook has moved or rewritten these weights. Or the save hook has dropped them, and
+        release 0.2 has stored their live weights all the same.
         """
         keys = (self._live.keys() & self._loaded.keys()) - self._state_dict.keys()
         keys -= {*self._origins, *self._origins.values()}
-        averaged = {key for shadow in self._shadows() for key in shadow}
-        return {key for key in keys if key in averaged or key not in self.checkpoint["state_dict"]}
+        averaged_keys: set[str] = set()
+        for shadow in self._stored_shadows():
+            averaged_keys.update(shadow)
+        # If the load hook has supplied a tensor that is not averaged, the hook's value stays.
+        after_hook = self.checkpoint["state_dict"]
+        return {key for key in keys if key in averaged_keys or key not in after_hook}
+
+    def _live_weights_that_differ(self) -> dict[str, Tensor]:
+        """Return the live weights that the module does not hold yet, by module key."""
+        differing = {}
+        for key, origin in self._origins.items():
+            live = self._live[origin]
+            if isinstance(live, Tensor) and not has_same_values(self._loaded[key], live):
+                differing[key] = live
+        return differing
+
+    def _final_keys(self, keys: set[str]) -> set[str]:
+        """Return the `keys` whose loaded value differs from the live weight, or is the average.
+
+        The second test is needed because in 16 bits the rounded average may equal the live weight.
+        """
+        final_keys = keys & self._remaining_live.keys()
+        for shadow in self._stored_shadows():
+            for key in keys - final_keys:
+                origin = self._origins[key]
+                if origin in shadow and has_same_values(self._loaded[key], shadow[origin]):
+                    final_keys.add(key)
+        return final_keys
+
+    def _names_of(self, module_keys: Iterable[str]) -> set[str]:
+        return {self._names[key] for key in module_keys if key in self._names}
 
     def load_remaining_live_weights(self) -> None:
+        """Load the live weights that differ from the values which the hook has left."""
         remaining = self._remaining_live
         if remaining.keys() <= self._names.keys():
-            # Not through `load_state_dict`, which may expect the keys that a hook has stored.
-            write_into(Scan(self.module), {self._names[k]: v for k, v in remaining.items()})
-        else:  # a state-dict hook computes some of the values, and only a load can undo that
-            own = self.module.state_dict()
-            own.update(remaining)
-            self.module.load_state_dict(own, strict=False)
+            # Write the tensors directly. The module's `load_state_dict` may expect the keys that a
+            # hook has stored.
+            by_name = {self._names[key]: value for key, value in remaining.items()}
+            write_into(Scan(self.module), by_name)
+        else:
+            # A state-dict hook computes some of these values, and only `load_state_dict` can turn
+            # them back into the module's tensors.
+            state = self.module.state_dict()
+            state.update(remaining)
+            self.module.load_state_dict(state, strict=False)
 
     def stored_average(self, key: str) -> Mapping[str, Any]:
+        """Return the stored average under `key`, with the hook's renames and drops."""
         state = self.stored[key]
-        stored_form.meta_of(state)  # refuses a newer format, whose keys may be others
+        # Refuse a newer format before reading the state, because that format may have other keys.
+        stored_form.meta_of(state)
         names = set(stored_form.tensor_names(state))
         return stored_form.renamed(state, follow_names(names, self._live, self._origins))
 
     def stored_final_weights(self) -> StateDict:
+        """Return the loaded values by name, with the stored value for each live weight given."""
         final = {}
-        for key, value in self._loaded.items():
+        for key, loaded_value in self._loaded.items():
+            name = self._names.get(key, key)
             origin = self._origins.get(key)
-            stored = self._state_dict[origin] if origin in self._handed_over_live else value
-            final[self._names.get(key, key)] = stored
+            if origin in self._keys_given_live:
+                final[name] = self._state_dict[origin]
+            else:
+                final[name] = loaded_value
         return final
+
+
+def _without_keys(state: StateDict, keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in keys}
