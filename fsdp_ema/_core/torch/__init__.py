@@ -1,1 +1,1 @@
-"""What the core needs to know of torch: DTensor, FSDP2, memory, and private names."""
+"""The core's knowledge of torch: DTensor, FSDP2, memory, and torch's private names."""

@@ -1,4 +1,18 @@
-"""Which chunks of a whole tensor a rank holds, and cutting them out, also for uneven shards."""
+"""Working out which chunks of a whole tensor a rank holds, and cutting them out.
+
+[Note: from placements to chunks]
+- A *chunk* is a box within a whole tensor.
+- A *cut* is what one dimension of the mesh does to the dimension of the tensor that it shards.
+- A *span* is a run of consecutive indices along one dimension of the tensor.
+
+A rank begins with every index of a dimension, and each cut in turn leaves it fewer. `Shard` divides
+the remaining indices among the ranks as `torch.chunk` does, so the last ranks may get fewer or
+none. `_StridedShard` first divides them into `split_factor` groups, and then divides each group
+among the ranks. That can leave a rank several spans, which lie one after another in its shard. We
+call such a shard *interleaved*.
+
+Each way of taking one span from every dimension is one chunk.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,19 +29,20 @@ from .layouts import (
     checkpointable_attributes,
     layout,
     mesh_dimensions,
-    position,
     require_known_sharding,
+    shard_position,
 )
 
 
 class Chunk(NamedTuple):
-    """A box within a whole tensor."""
+    """A box within a whole tensor: its first index and its size in each dimension."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Chunk":
+        """Return the chunk that covers all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
@@ -35,9 +50,13 @@ class Chunk(NamedTuple):
         return prod(self.sizes)
 
     def overlap(self, other: "Chunk") -> "Chunk | None":
-        offsets, sizes = [], []
-        for a, m, b, n in zip(*self, *other, strict=True):
-            start, end = max(a, b), min(a + m, b + n)
+        """Return the box that the two chunks have in common, or None if it is empty."""
+        offsets = []
+        sizes = []
+        dimensions = zip(self.offsets, self.sizes, other.offsets, other.sizes, strict=True)
+        for offset, size, other_offset, other_size in dimensions:
+            start = max(offset, other_offset)
+            end = min(offset + size, other_offset + other_size)
             if end <= start:
                 return None
             offsets.append(start)
@@ -45,85 +64,158 @@ class Chunk(NamedTuple):
         return Chunk(tuple(offsets), tuple(sizes))
 
     def cut(self, values: Tensor, outer: "Chunk") -> Tensor:
-        """This chunk's view of `values`, which are those of the chunk `outer` around it."""
-        for dim, (at, size, start, full) in enumerate(zip(*self, *outer, strict=True)):
-            if size != full:
-                values = values.narrow(dim, at - start, size)
+        """Return a view of this chunk's values. `values` holds `outer`, a chunk around this one."""
+        dimensions = zip(self.offsets, self.sizes, outer.offsets, outer.sizes, strict=True)
+        for dim, (offset, size, outer_offset, outer_size) in enumerate(dimensions):
+            if size != outer_size:
+                values = values.narrow(dim, offset - outer_offset, size)
         return values
 
 
-def _chunk_bounds(length: int, count: int, index: int) -> tuple[int, int]:
-    """Where `torch.chunk` starts and ends its `index`-th part."""
-    size = -(-length // count)
-    return min(size * index, length), min(size * (index + 1), length)
+class _Cut(NamedTuple):
+    """The way that one dimension of the mesh shards a tensor."""
+
+    dim: int  # the tensor's dimension
+    split_factor: int  # of a `_StridedShard`; 1 for a `Shard`
+    rank_count: int  # the size of the mesh's dimension
+    coordinate: int  # this rank's index along the mesh's dimension
 
 
-def _pick(spans: list[range], start: int, end: int) -> list[range]:
-    """Positions `start` to `end` of the indices in `spans`."""
-    picked = []
+class _LocatedChunk(NamedTuple):
+    """One box of values, with its offsets in the whole tensor and in this rank's shard."""
+
+    in_whole: Chunk
+    in_shard: Chunk
+
+
+class _ShardGeometry(NamedTuple):
+    """The shape that this rank's shard must have, and the chunks that make it up."""
+
+    shard: Chunk  # covers all of the shard, so its offsets are 0
+    chunks: list[_LocatedChunk]
+
+
+def _part_of(positions: range, count: int, index: int) -> range:
+    """Return the `index`-th of `count` parts of `positions`, divided as by `torch.chunk`."""
+    part_size = -(-len(positions) // count)  # rounded up
+    return positions[part_size * index : part_size * (index + 1)]
+
+
+def _slice_spans(spans: list[range], positions: range) -> list[range]:
+    """Return the indices that stand at `positions` when `spans` are laid end to end."""
+    sliced = []
+    span_position = 0
     for span in spans:
-        picked += [part] if (part := span[max(start, 0) : max(end, 0)]) else []
-        start, end = start - len(span), end - len(span)
-    return picked
+        start = max(positions.start - span_position, 0)
+        stop = max(positions.stop - span_position, 0)
+        part = span[start:stop]
+        if part:
+            sliced.append(part)
+        span_position += len(span)
+    return sliced
 
 
-def _spans(length: int, cuts: list[tuple[int, int, int]]) -> list[range]:
-    """The indices that this rank holds of one dimension, after each (stride, ranks, index) cut."""
-    if cuts and cuts[0][0] > 1 and cuts[0][0] == prod(count for _, count, _ in cuts[1:]):
-        # FSDP over tensor parallel: the stride only says that FSDP's cut came last.
-        cuts = [*cuts[1:], (1, *cuts[0][1:])]
-        return _spans(length, cuts)
+def _total_length(spans: list[range]) -> int:
+    return sum(map(len, spans))
+
+
+def _in_order_of_cutting(cuts: list[_Cut]) -> list[_Cut]:
+    """Return the cuts of one dimension of a tensor, in the order in which they were made.
+
+    Over tensor parallel, FSDP cuts last, but its dimension comes first in the mesh. Its split
+    factor is then the number of shards that the other cuts make, and only records that order.
+    """
+    while cuts:
+        first, *others = cuts
+        shards_of_others = prod(cut.rank_count for cut in others)
+        came_last = first.split_factor > 1 and first.split_factor == shards_of_others
+        if not came_last:
+            break
+        cuts = [*others, first._replace(split_factor=1)]
+    return cuts
+
+
+def _held_spans(length: int, cuts: list[_Cut]) -> list[range]:
+    """Return the indices that `cuts` leave this rank, of a dimension with `length` indices."""
     spans = [range(length)]
-    for stride, count, index in cuts:
-        groups = (_chunk_bounds(sum(map(len, spans)), stride, group) for group in range(stride))
-        own = [(start, _chunk_bounds(end - start, count, index)) for start, end in groups]
-        spans = [span for at, (start, end) in own for span in _pick(spans, at + start, at + end)]
+    for cut in _in_order_of_cutting(cuts):
+        positions = range(_total_length(spans))
+        kept = []
+        for group_index in range(cut.split_factor):
+            group = _part_of(positions, cut.split_factor, group_index)
+            part_of_group = _part_of(group, cut.rank_count, cut.coordinate)
+            kept += _slice_spans(spans, part_of_group)
+        spans = kept
     return spans
 
 
 @lru_cache(maxsize=4096)
-def _geometry(
-    shape: tuple[int, ...], cuts: tuple[tuple[int, int, int, int], ...]
-) -> tuple[Chunk, list[tuple[Chunk, Chunk]]]:
-    """The shard that these (dimension, stride, ranks, index) cuts leave, and its boxes.
+def _shard_geometry(shape: tuple[int, ...], cuts: tuple[_Cut, ...]) -> _ShardGeometry:
+    """Return the shard that `cuts` leave of a tensor. See [Note: from placements to chunks]."""
+    spans_by_dim = []
+    for dim, length in enumerate(shape):
+        cuts_of_dim = [cut for cut in cuts if cut.dim == dim]
+        spans_by_dim.append(_held_spans(length, cuts_of_dim))
 
-    Each box is given twice: within the whole tensor, and within the shard.
-    """
-    spans = [_spans(n, [cut[1:] for cut in cuts if cut[0] == dim]) for dim, n in enumerate(shape)]
-    found = []
-    for picks in product(*map(enumerate, spans)):
-        sizes = tuple(len(span) for _, span in picks)
-        inside = tuple(sum(map(len, own[:n])) for own, (n, _) in zip(spans, picks, strict=True))
-        found.append((Chunk(tuple(span.start for _, span in picks), sizes), Chunk(inside, sizes)))
-    return Chunk.whole([sum(map(len, own)) for own in spans]), found
+    located = []
+    span_choices = [range(len(spans)) for spans in spans_by_dim]
+    for span_indices in product(*span_choices):
+        offsets_in_whole = []
+        offsets_in_shard = []
+        sizes = []
+        for spans, index in zip(spans_by_dim, span_indices, strict=True):
+            offsets_in_whole.append(spans[index].start)
+            offsets_in_shard.append(_total_length(spans[:index]))
+            sizes.append(len(spans[index]))
+        in_whole = Chunk(tuple(offsets_in_whole), tuple(sizes))
+        in_shard = Chunk(tuple(offsets_in_shard), in_whole.sizes)
+        located.append(_LocatedChunk(in_whole, in_shard))
+
+    shard_shape = [_total_length(spans) for spans in spans_by_dim]
+    return _ShardGeometry(Chunk.whole(shard_shape), located)
+
+
+def _cuts_of(name: str, tensor: DTensor) -> tuple[_Cut, ...]:
+    """Return a cut for each placement that shards. Raise if one neither shards nor replicates."""
+    cuts = []
+    for placement, rank_count, coordinate in mesh_dimensions(tensor):
+        if hasattr(placement, "dim"):
+            split_factor = int(getattr(placement, "split_factor", 1))
+            cuts.append(_Cut(placement.dim, split_factor, rank_count, coordinate))
+        elif not placement.is_replicate():
+            raise EMAError(f"{name} has {layout(tensor)}. Redistribute it to Shard or Replicate.")
+    return tuple(cuts)
 
 
 def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
-    """Each box of the whole tensor that this rank holds, with a view of its values.
+    """Return each chunk of the whole tensor that this rank holds, with a view of its values.
 
-    That is one box, or none for an empty shard, or several for interleaved shards.
+    Most shards are one chunk. An empty shard has none, and an interleaved shard has several. A
+    plain tensor, or a tensor with no values on any rank, is one whole chunk. `name` is for errors.
     """
     require_known_sharding(name, tensor)
-    shard, shape = local(tensor).detach(), tuple(tensor.shape)
+    shard = local(tensor).detach()
+    shape = tuple(tensor.shape)
     if not isinstance(tensor, DTensor) or 0 in shape:
         return [(Chunk.whole(shape), shard)]
-    cuts = []
-    for placement, count, index in mesh_dimensions(tensor):
-        if hasattr(placement, "dim"):
-            cuts.append((placement.dim, int(getattr(placement, "split_factor", 1)), count, index))
-        elif not placement.is_replicate():
-            raise EMAError(f"{name} has {layout(tensor)}. Redistribute it to Shard or Replicate.")
-    expected, found = _geometry(shape, tuple(cuts))
-    if expected.sizes != shard.shape and (expected.numel or shard.numel()):
-        raise EMAError(
-            f"{name} has {layout(tensor)}, which gives this rank {expected.sizes}, but its shard "
-            f"is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
-        )
-    return [(chunk, inside.cut(shard, expected)) for chunk, inside in found]
+
+    expected, located = _shard_geometry(shape, _cuts_of(name, tensor))
+    if expected.sizes != shard.shape:
+        both_are_empty = expected.numel == 0 and shard.numel() == 0
+        if not both_are_empty:
+            raise EMAError(
+                f"{name} has {layout(tensor)}, which gives this rank {expected.sizes}, but its "
+                f"shard is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
+            )
+    return [(in_whole, in_shard.cut(shard, expected)) for in_whole, in_shard in located]
 
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
-    """The part of `given`, whole or sharded alike, that matches this rank's part of `like`."""
+    """Return the values of `given` that correspond to this rank's shard of `like`.
+
+    `given` must be whole, or sharded as `like` is. The result may be a view of `given`. `name` is
+    for errors.
+    """
     if checkpointable_attributes(given) and layout(given) == layout(like):
         return local(given).detach()
     require_known_sharding(name, given)
@@ -134,22 +226,34 @@ def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
             f"{tuple(like.shape)} in the model. Load weights of the same model."
         )
     values = local(given).detach()
-    if values.shape != given.shape:
-        if layout(given) != layout(like):
-            raise EMAError(
-                f"{name} is given with {layout(given)}, but the model's has {layout(like)}. "
-                "Pass whole tensors, or go through fsdp_ema.checkpoint, which reshards."
-            )
-        if position(given) != position(like):
-            raise EMAError(
-                f"{name} is given as another rank's shard: one rank pickled a sharded state. "
-                'Save through fsdp_ema.checkpoint, or use mode="full" with torch.save.'
-            )
-        return values
-    everything, own = Chunk.whole(like.shape), chunks(name, like)
-    if len(own) == 1:
-        return own[0][0].cut(values, everything)
-    joined = empty_like(like, values.dtype, values.device)
+    if values.shape == given.shape:
+        return _cut_shard_from_whole(name, values, like)
+    _require_same_shard(name, given, like)
+    return values
+
+
+def _require_same_shard(name: str, given: Tensor, like: Tensor) -> None:
+    """Raise unless the two tensors hold the same shard of the same layout."""
+    if layout(given) != layout(like):
+        raise EMAError(
+            f"{name} is given with {layout(given)}, but the model's has {layout(like)}. "
+            "Pass whole tensors, or go through fsdp_ema.checkpoint, which reshards."
+        )
+    if shard_position(given) != shard_position(like):
+        raise EMAError(
+            f"{name} is given as another rank's shard: one rank pickled a sharded state. "
+            'Save through fsdp_ema.checkpoint, or use mode="full" with torch.save.'
+        )
+
+
+def _cut_shard_from_whole(name: str, whole: Tensor, like: Tensor) -> Tensor:
+    """Return this rank's shard of `whole`, sharded as `like`: a view if it is one chunk."""
+    whole_chunk = Chunk.whole(like.shape)
+    held = chunks(name, like)
+    if len(held) == 1:
+        chunk, _ = held[0]
+        return chunk.cut(whole, whole_chunk)
+    joined = empty_like(like, whole.dtype, whole.device)
     for chunk, into in chunks(name, joined):
-        into.copy_(chunk.cut(values, everything))
+        into.copy_(chunk.cut(whole, whole_chunk))
     return local(joined)

@@ -7,6 +7,10 @@ from .private_api import needed_for
 
 
 def independent_sizes() -> AbstractContextManager[None]:
-    """Inside, `torch.compile` does not take sizes that happen to be equal to be equal always."""
+    """Return a context in which `torch.compile` treats each size as a variable of its own.
+
+    By default, it assumes that sizes which happen to be equal in one call are always equal.
+    """
     with needed_for("fused=True"):
-        return import_module("torch.fx.experimental._config").patch(use_duck_shape=False)
+        config = import_module("torch.fx.experimental._config")
+        return config.patch(use_duck_shape=False)

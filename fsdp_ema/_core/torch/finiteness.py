@@ -10,46 +10,78 @@ from . import foreach
 from .tensors import flat_segments, is_inexact, read_all
 
 
+def _can_check_on_device(tensor: Tensor) -> bool:
+    """Return whether `tensor` is on a device, and holds some real floats of at least 16 bits."""
+    if tensor.is_cpu or not tensor.is_floating_point():
+        return False
+    return tensor.itemsize > 1 and tensor.numel() > 0
+
+
 def finite_on_device(tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[bool]:
-    """Tell which device tensors are known to be finite in the dtype beside them, with one wait."""
-    by_kind: dict[object, list[int]] = {}
+    """Return, for each `(tensor, dtype)`, whether the values are known to be finite in that dtype.
+
+    This is a quick first check, with one wait for all tensors of a device and dtype. False only
+    means "not known": a host tensor, for one, is not looked at. `find_nonfinite` then decides.
+    """
+    indices_by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, (tensor, _) in enumerate(tensors):
-        if (
-            not tensor.is_cpu
-            and tensor.is_floating_point()
-            and tensor.itemsize > 1
-            and tensor.numel()
-        ):
-            by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
-    finite = [False] * len(tensors)
-    for indices in by_kind.values():
-        largest = foreach.foreach_largest([tensors[index][0].detach() for index in indices])
-        for index, size in zip(indices, read_all(largest), strict=True):
-            finite[index] = size <= torch.finfo(tensors[index][1]).max
-    return finite
+        if _can_check_on_device(tensor):
+            indices_by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
+
+    is_finite = [False] * len(tensors)
+    for indices in indices_by_kind.values():
+        batch = [tensors[index][0].detach() for index in indices]
+        magnitudes = read_all(foreach.foreach_largest(batch))
+        for index, magnitude in zip(indices, magnitudes, strict=True):
+            _, dtype = tensors[index]
+            is_finite[index] = magnitude <= torch.finfo(dtype).max  # False for NaN too
+    return is_finite
+
+
+def _is_finite_after_cast(values: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether all `values` are finite in `dtype`, by casting the lowest and the highest."""
+    extremes = torch.stack(torch.aminmax(values)).to(dtype)
+    # The test is made in complex128, which can hold the values of any dtype.
+    return bool(extremes.to(torch.complex128).isfinite().all())
 
 
 def find_nonfinite(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
-    """The worst of "nan", "overflow" (on a cast to `dtype`) and "inf" that the values have."""
+    """Return the worst kind of non-finite value that `tensor` has after a cast to `dtype`, if any.
+
+    The kinds, from the worst: "nan"; "overflow", for a finite value that the cast makes infinite;
+    and "inf". With no `dtype`, there is no cast.
+    """
     if not is_inexact(tensor.dtype):
         return None
-    uncast = dtype in (None, tensor.dtype) and tensor.itemsize > 1 and not tensor.is_complex()
-    if uncast and math.isfinite(tensor.detach().sum()):  # the usual case, in one quick pass
+    if dtype is None:
+        dtype = tensor.dtype
+
+    # The usual case takes one quick pass: if the sum is finite, every value is.
+    can_use_sum = dtype == tensor.dtype and tensor.itemsize > 1 and not tensor.is_complex()
+    if can_use_sum and math.isfinite(tensor.detach().sum()):
         return None
-    dtype, found = dtype or tensor.dtype, set()
+
+    worst = None
     for segment in flat_segments(tensor):
-        wide = segment.float() if segment.itemsize < 2 else segment
-        if torch.stack(torch.aminmax(wide)).to(dtype).to(torch.complex128).isfinite().all():
+        values = segment.float() if segment.itemsize < 2 else segment  # widen float8
+        if _is_finite_after_cast(values, dtype):
             continue
-        if wide.isnan().any():
+        if values.isnan().any():
             return "nan"
-        # Masks are often filled with the extreme value, which means what infinity means.
-        extreme = wide.abs() >= torch.finfo(segment.dtype).max
-        overflows = (wide.to(dtype).isinf() & ~extreme).any()
-        found.add("overflow" if overflows else "inf")
-    return max(found, default=None)
+        # Count the dtype's extreme value as infinity, and not as an overflow. Masks are often
+        # filled with that value in place of infinity.
+        means_infinity = values.abs() >= torch.finfo(segment.dtype).max
+        overflows = (values.to(dtype).isinf() & ~means_infinity).any()
+        if overflows:
+            worst = "overflow"
+        elif worst is None:
+            worst = "inf"
+    return worst
 
 
 def shows_divergence(found: str | None, is_buffer: bool) -> bool:
-    """Whether a result of `find_nonfinite` means divergence. A buffer may mask with infinities."""
+    """Return whether `found`, a result of `find_nonfinite`, means that training has diverged.
+
+    Infinity in a buffer does not, because the buffer may be a mask.
+    """
     return found == "nan" or (found == "inf" and not is_buffer)

@@ -1,4 +1,9 @@
-"""FSDP2's modules and their private state: resharding them, and ordering their streams."""
+"""Resharding FSDP2's modules and ordering their streams, through FSDP2's private state.
+
+Each `fully_shard` call makes one *state* (torch's `FSDPState`), for one module or for a list of
+modules. A state has *parameter groups* (`FSDPParamGroup`), which gather and reshard the parameters.
+Both classes are private, so the code here types them as `Any`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,51 +18,98 @@ _RESHARDING = "Reaching the shards of an FSDP2 module"
 
 
 def refuse_other_sharding(modules: Iterable[nn.Module]) -> None:
-    """FSDP1 and ZeRO-3 hide their shards behind tensors that look plain."""
+    """Raise if FSDP1 or ZeRO-3 shards a module. Both hide shards behind tensors that look plain."""
     for module in modules:
-        own = [p for p in module_internals.parameters(module).values() if p is not None]
-        if isinstance(module, FullyShardedDataParallel) or any(
-            getattr(p, "_is_flat_param", False) or getattr(p, "_fsdp_flattened", False) for p in own
-        ):
-            kind = "FSDP1 (FullyShardedDataParallel)"
-        elif any(hasattr(p, "ds_id") for p in own):
-            kind = "DeepSpeed ZeRO-3"
-        else:
-            continue
-        raise EMAError(
-            f"{type(module).__name__} is sharded by {kind}, whose parameters do not hold their "
-            "own values. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
-        )
+        sharder = _other_sharder_of(module)
+        if sharder is not None:
+            raise EMAError(
+                f"{type(module).__name__} is sharded by {sharder}, whose parameters do not hold "
+                "their own values. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
+            )
 
 
-def _groups(state: Any) -> list[Any]:
-    """The parameter groups of one FSDP state."""
+def _other_sharder_of(module: nn.Module) -> str | None:
+    """Return the name of FSDP1 or ZeRO-3, if one of them shards the parameters of `module`."""
+    parameters = [each for each in module_internals.parameters(module).values() if each is not None]
+    if isinstance(module, FullyShardedDataParallel) or any(map(_is_flattened, parameters)):
+        return "FSDP1 (FullyShardedDataParallel)"
+    if any(hasattr(parameter, "ds_id") for parameter in parameters):
+        return "DeepSpeed ZeRO-3"
+    return None
+
+
+def _is_flattened(parameter: nn.Parameter) -> bool:
+    """Return whether `parameter` is a flat parameter of FSDP1, or was flattened into one."""
+    if getattr(parameter, "_is_flat_param", False):
+        return True
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    """Return the parameter groups of one FSDP state."""
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11 has one
+    # In torch 2.11, a state has at most one group.
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
-def _owns_a_parameter_of(sharded: Any, module_ids: set[int]) -> bool:
-    for group in _groups(sharded._get_fsdp_state()):
+def _owns_a_parameter_of(fsdp_module: FSDPModule, module_ids: set[int]) -> bool:
+    """Return whether `fsdp_module` shards a parameter of any module whose id is in `module_ids`."""
+    for group in _parameter_groups(fsdp_module._get_fsdp_state()):
         for parameter in group.fsdp_params:
             info = parameter._module_info
             if id(info.module) in module_ids:
                 return True
+            # The other modules that hold a tied parameter.
             if not module_ids.isdisjoint(map(id, info.shared_modules)):
                 return True
     return False
 
 
+def _is_in_a_pass(state: Any) -> bool:
+    """Return whether `state` has begun a forward or backward pass, and not ended it.
+
+    A list of modules of which only some were called does not count. `reshard` deals with that.
+    """
+    return state._training_state.name != "IDLE" and not state._modules_to_run_forward
+
+
 def _set_idle(state: Any) -> None:
-    for holder in (state, *_groups(state)):
-        holder._training_state = type(holder._training_state).IDLE
+    """Mark `state` and its parameter groups as being in no forward or backward pass."""
+    for state_or_group in (state, *_parameter_groups(state)):
+        training_states = type(state_or_group._training_state)  # torch's private enum
+        state_or_group._training_state = training_states.IDLE
     state._modules_to_run_forward.clear()
     if state._state_ctx.iter_forward_root is state:
         state._state_ctx.iter_forward_root = None
 
 
+def _reshard_group(module: nn.Module, group: Any) -> None:
+    """Drop the gathered parameters of one parameter group of `module`, if it has any."""
+    if group._training_state.name == "FORWARD":
+        raise EMAError(
+            f"{type(module).__name__} is in the middle of a forward pass, so its "
+            "shards are out of reach. Make this call outside forward; if an exception "
+            "ended the last one, call reset_iter_state() on the root module first."
+        )
+    # Finish a pending prefetch first. It would survive reshard() and bring back the old weights.
+    if group._all_gather_result is not None:
+        group.wait_for_unshard()
+    # After a forward pass with no backward pass, the root module is still unsharded.
+    if not group.is_sharded:
+        group.reshard()
+
+
+def _shards_under(root_state: Any) -> Iterator[nn.Parameter]:
+    """Yield the sharded parameters of a root module and of all the FSDP modules inside it."""
+    for state in root_state._state_ctx.all_states:
+        for group in _parameter_groups(state):
+            for parameter in group.fsdp_params:
+                yield parameter.sharded_param
+
+
 class FSDPOwners:
-    """The FSDP modules that own the parameters of some modules. Nothing here communicates.
+    """The FSDP modules that own the parameters of some modules. No method runs a collective.
 
     An owner may stand above all of those modules: `fully_shard(root)` takes every parameter that
     no inner call took, also those of `root.student`. A module does not know its parent, so such
@@ -69,70 +121,55 @@ class FSDPOwners:
         module_ids = set(map(id, modules))
         self._modules: list[Any] = [each for each in modules if isinstance(each, FSDPModule)]
         for other in module_internals.modules_with_parallel_state():
-            is_outside = isinstance(other, FSDPModule) and id(other) not in module_ids
-            if is_outside and _owns_a_parameter_of(other, module_ids):
+            if not isinstance(other, FSDPModule) or id(other) in module_ids:
+                continue
+            if _owns_a_parameter_of(other, module_ids):
                 self._modules.append(other)
         self._states = [module._get_fsdp_state() for module in self._modules]
 
     @private_api.needed_for(_RESHARDING)
     def reshard(self) -> None:
-        """Make the shards what the modules hold, and what their next forward pass gathers."""
+        """Make the modules hold their shards, and gather them anew in the next forward pass."""
         for module, state in zip(self._modules, self._states, strict=True):
             # Modules that were sharded as one list stay "in forward" until each has been called.
-            if state._modules_to_run_forward and not module_internals.is_being_called(
-                self._modules
-            ):
+            # End that pass, unless a forward pass really is running.
+            has_uncalled_modules = bool(state._modules_to_run_forward)
+            if has_uncalled_modules and not module_internals.is_being_called(self._modules):
                 _set_idle(state)
-            for group in _groups(state):
-                if group._training_state.name == "FORWARD":
-                    raise EMAError(
-                        f"{type(module).__name__} is in the middle of a forward pass, so its "
-                        "shards are out of reach. Make this call outside forward; if an exception "
-                        "ended the last one, call reset_iter_state() on the root module first."
-                    )
-                # A pending prefetch would survive reshard() and bring back the old weights.
-                if group._all_gather_result is not None:
-                    group.wait_for_unshard()
-                # After a forward pass with no backward pass, the root is still unsharded.
-                if not group.is_sharded:
-                    group.reshard()
+            for group in _parameter_groups(state):
+                _reshard_group(module, group)
 
     @private_api.needed_for(_RESHARDING)
     def after_write(self) -> None:
-        """Have the next all-gather wait for the writes to the shards that are queued by now.
+        """Make the next all-gather wait for the writes to the shards that are queued by now.
 
-        FSDP2's streams wait for the current one only before a forward pass of the root, and after
-        `set_post_optim_event` not even there. A backward pass would gather what was there before.
+        FSDP2's all-gather streams wait for the current stream only before a forward pass of the
+        root module. After `set_post_optim_event`, they wait only for that event even there. So
+        without this call, a backward pass would gather the weights from before the write.
         """
         for state in self._states:
             state._state_ctx.post_optim_event = None
-        for context in {state._comm_ctx for state in self._states}:
-            if hasattr(context, "all_gather_stream"):  # from the first forward pass on
-                current = context.device_handle.current_stream()
-                for stream in (context.all_gather_copy_in_stream, context.all_gather_stream):
-                    stream.wait_stream(current)
+        contexts = {state._comm_ctx for state in self._states}
+        for context in contexts:
+            if not hasattr(context, "all_gather_stream"):
+                continue  # FSDP2 makes its streams in the first forward pass
+            current_stream = context.device_handle.current_stream()
+            for stream in (context.all_gather_copy_in_stream, context.all_gather_stream):
+                stream.wait_stream(current_stream)
 
     @private_api.needed_for(_RESHARDING)
     def forget_interrupted_pass(self) -> None:
-        """If an exception cut a forward or backward pass short, let FSDP2 forget that pass."""
+        """Make FSDP2 forget a forward or backward pass that an exception cut short, if any."""
         if not any(map(_is_in_a_pass, self._states)):
             return
         for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root and hasattr(module, "reset_iter_state"):
-                # From torch 2.16 this also drops the gradients of earlier, finished passes.
-                gradients = [(each, each.grad) for each in _shards_under(state)]
+                # Put the gradients back afterwards. From torch 2.16, reset_iter_state() also drops
+                # the gradients of earlier, finished passes.
+                gradients = [(shard, shard.grad) for shard in _shards_under(state)]
                 module.reset_iter_state()
                 for shard, gradient in gradients:
                     shard.grad = gradient
-            # For torch 2.11, and for a model whose root owns none of its parameters.
+            # Reset the state ourselves too. That is needed in torch 2.11, and for a model whose
+            # root module owns none of its parameters.
             _set_idle(state)
-
-
-def _is_in_a_pass(state: Any) -> bool:
-    return state._training_state.name != "IDLE" and not state._modules_to_run_forward
-
-
-def _shards_under(root_state: Any) -> Iterator[nn.Parameter]:
-    for state in root_state._state_ctx.all_states:
-        for group in _groups(state):
-            yield from (each.sharded_param for each in group.fsdp_params)

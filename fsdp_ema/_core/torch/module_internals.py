@@ -11,37 +11,47 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .private_api import caller_frames, needed_for
 
-# Where torch.compile and activation checkpointing keep the module that they wrap. DDP's "module"
-# is not among them: it is also a name that people give to their own children.
+# The child names under which torch.compile and activation checkpointing keep the module that they
+# wrap. DDP's "module" is left out, because people also give that name to their own children.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _is_deepspeed_engine(module: nn.Module | None) -> bool:
-    engines = sys.modules.get("deepspeed.runtime.engine")  # if it is not imported, there is none
-    return isinstance(module, getattr(engines, "DeepSpeedEngine", ()))
+    # Do not import DeepSpeed: if nobody has imported it, no engine exists.
+    engine_module = sys.modules.get("deepspeed.runtime.engine")
+    return isinstance(module, getattr(engine_module, "DeepSpeedEngine", ()))
 
 
 def wrapped_child(module: nn.Module | None) -> str | None:
-    """The name under which a wrapper holds its module, or None if `module` is no wrapper."""
+    """Return the name under which a wrapper holds its module, or None if `module` is no wrapper."""
+    if module is None:
+        return None
     if isinstance(module, DistributedDataParallel | DataParallel) or _is_deepspeed_engine(module):
         return "module"
-    inside = () if module is None else module._modules
-    return next((name for name in WRAPPER_NAMES if name in inside), None)
+    for name in WRAPPER_NAMES:
+        if name in module._modules:
+            return name
+    return None
 
 
 def without_wrappers(key: object) -> str:
-    return ".".join(word for word in str(key).split(".") if word not in WRAPPER_NAMES)
+    """Return a dotted key as text, without the parts that are in `WRAPPER_NAMES`."""
+    parts = str(key).split(".")
+    return ".".join(part for part in parts if part not in WRAPPER_NAMES)
 
 
-def children(module: nn.Module) -> dict[str, Any]:
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the module's own dictionary of children, and not a copy."""
     return module._modules
 
 
-def parameters(module: nn.Module) -> dict[str, Any]:
+def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Return the module's own dictionary of parameters, and not a copy."""
     return module._parameters
 
 
-def buffers(module: nn.Module) -> dict[str, Any]:
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own dictionary of buffers, and not a copy."""
     return module._buffers
 
 
@@ -51,36 +61,43 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
 
 
 def modules_with_parallel_state() -> list[nn.Module]:
-    """Every living module of the process that went through `fully_shard` or its like."""
-    return list(import_module("torch.distributed._composable_state")._module_state_mapping)
+    """Return every living module of the process that went through `fully_shard` or its like."""
+    composable_state = import_module("torch.distributed._composable_state")
+    return list(composable_state._module_state_mapping)
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Return False if the buffer of this name was registered with `persistent=False`."""
     return buffer not in module._non_persistent_buffers_set
 
 
 def is_spectral_vector(module: nn.Module, buffer: str) -> bool:
-    """Whether a buffer is a vector of either of torch's two spectral norms."""
+    """Return whether a buffer is a `u` or `v` vector of either of torch's two spectral norms."""
+    # `parametrizations.spectral_norm` keeps the vectors in a module of its own.
     if type(module).__name__ == "_SpectralNorm":
         return True
-    hooks: list[Any] = [
-        h for h in module._forward_pre_hooks.values() if type(h).__name__ == "SpectralNorm"
-    ]
-    return any(buffer in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks)
+    # The older `nn.utils.spectral_norm` adds a hook, and names the vectors after the weight.
+    hook: Any
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__name__ == "SpectralNorm" and buffer in (f"{hook.name}_u", f"{hook.name}_v"):
+            return True
+    return False
 
 
 def has_own_loading(module: nn.Module) -> bool:
+    """Return whether the module's class overrides the way that `load_state_dict` loads it."""
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
 
 
 def is_module_state(mapping: object) -> bool:
-    """Whether a mapping came from a module's `state_dict()`, and so holds its very memory."""
+    """Return whether `mapping` came from a module's `state_dict()`, and so shares its memory."""
     return isinstance(mapping, OrderedDict) and hasattr(mapping, "_metadata")
 
 
 def is_being_called(modules: Sequence[nn.Module]) -> bool:
-    """Whether this thread is inside a forward pass of one of `modules`, or its hooks."""
+    """Return whether this thread is inside the `forward` or the hooks of one of `modules`."""
     with needed_for("Telling whether a forward pass is running"):
-        call = nn.Module._call_impl.__code__
-    running = {id(frame.f_locals.get("self")) for frame in caller_frames() if frame.f_code is call}
-    return not running.isdisjoint(map(id, modules))
+        call_code = nn.Module._call_impl.__code__
+    call_frames = (frame for frame in caller_frames() if frame.f_code is call_code)
+    running_ids = {id(frame.f_locals.get("self")) for frame in call_frames}
+    return not running_ids.isdisjoint(map(id, modules))

@@ -1,8 +1,9 @@
 """Pinned host memory for offloaded shadows, backups and copies that are being saved.
 
-Torch rounds each pinned allocation up to a power of two, which would nearly double a shadow. So
-the tensors are cut from a few slabs of such sizes. Neighbours in a slab also cross the bus as
-one. Torch keeps a slab that is freed, and hands it out again for the next of its size.
+Torch rounds each pinned allocation up to a power of two, which would nearly double a shadow. So we
+make a few allocations of about such sizes, called *slabs*, and cut the tensors from them.
+Neighbours in a slab also cross the bus in one transfer. Torch keeps a slab that is freed, and hands
+it out again for the next slab of its size.
 """
 
 from collections.abc import Sequence
@@ -14,14 +15,16 @@ from torch import Tensor
 from . import dtensor, overwriting, tensors
 
 
-def _rounded_up(size: int) -> int:
+def _next_power_of_two(size: int) -> int:
+    """Return a positive `size` rounded up to a power of two."""
     return 1 << (size - 1).bit_length()
 
 
-def _fill(sizes: dict[int, int], room: int) -> list[int]:
-    """The keys of the sizes that go into a slab, largest first as long as they fit."""
+def _fill_slab(sizes: dict[int, int], room: int) -> list[int]:
+    """Return the sorted keys of the `sizes` that fit into `room`, taking the largest first."""
     taken = []
-    for index in sorted(sizes, key=lambda index: -sizes[index]):
+    largest_first = sorted(sizes, key=lambda index: -sizes[index])
+    for index in largest_first:
         if sizes[index] <= room:
             taken.append(index)
             room -= sizes[index]
@@ -29,49 +32,76 @@ def _fill(sizes: dict[int, int], room: int) -> list[int]:
 
 
 def pack_slabs(sizes: Sequence[int]) -> list[list[int]]:
-    """The indices of the `sizes` in each slab, so that little is lost to rounding."""
-    slabs: list[list[int]] = []
-    best: list[list[int]] = []
-    left, least, spent = dict(enumerate(sizes)), 0, 0
-    while left:
-        # Either one slab takes all the rest, or a full one of half its size is split off.
-        total = _rounded_up(sum(left.values()))
-        if not best or spent + total < least:
-            best, least = [*slabs, list(left)], spent + total
-        slabs.append(_fill(left, max(total // 2, _rounded_up(max(left.values())))))
-        spent += _rounded_up(sum(left.pop(index) for index in slabs[-1]))
-    return best
+    """Divide `sizes` among slabs so that little is lost to rounding. Return each slab's indices.
+
+    The *cost* of a slab is its size after rounding. The loop splits off one well-filled slab after
+    another. Before each split, it considers putting all the rest into one last slab, and the
+    cheapest of these packings wins.
+    """
+    remaining = dict(enumerate(sizes))
+    filled_slabs: list[list[int]] = []
+    filled_cost = 0
+    best_packing: list[list[int]] = []
+    best_cost = 0
+    while remaining:
+        last_slab_cost = _next_power_of_two(sum(remaining.values()))
+        if not best_packing or filled_cost + last_slab_cost < best_cost:
+            best_packing = [*filled_slabs, list(remaining)]
+            best_cost = filled_cost + last_slab_cost
+
+        # Split off a slab of half that size, or a larger one if the largest tensor needs it.
+        room = max(last_slab_cost // 2, _next_power_of_two(max(remaining.values())))
+        slab = _fill_slab(remaining, room)
+        filled_slabs.append(slab)
+        filled_cost += _next_power_of_two(sum(remaining[index] for index in slab))
+        for index in slab:
+            del remaining[index]
+    return best_packing
 
 
 def pinned_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """A pinned copy of each tensor in the dtype beside it, sharded as the tensor is."""
-    made: dict[int, Tensor] = {}
+    """Return a pinned copy for each `(tensor, dtype)`, in that dtype and the tensor's layout."""
+    indices_by_dtype: dict[torch.dtype, list[int]] = {}
+    for index, (_, dtype) in enumerate(wanted):
+        indices_by_dtype.setdefault(dtype, []).append(index)
+    originals = [tensor for tensor, _ in wanted]
+    shards = [dtensor.local(tensor).detach() for tensor in originals]
+
+    copies: dict[int, Tensor] = {}
     transfers = []
-    for dtype in dict.fromkeys(dtype for _, dtype in wanted):
-        indices = [index for index, (_, own) in enumerate(wanted) if own == dtype]
-        shards = [dtensor.local(wanted[index][0]).detach() for index in indices]
-        for slab in pack_slabs([shard.numel() for shard in shards]):
-            sizes = [shards[at].numel() for at in slab]
+    for dtype, indices in indices_by_dtype.items():
+        for positions in pack_slabs([shards[index].numel() for index in indices]):
+            slab_indices = [indices[position] for position in positions]
+            sizes = [shards[index].numel() for index in slab_indices]
+            # Leave any inference mode, since an inference tensor could not be updated afterwards.
             with torch.inference_mode(False):
-                memory = torch.empty(sum(sizes), dtype=dtype, device="cpu", pin_memory=True)
-                for at, part in zip(slab, memory.split(sizes), strict=True):
-                    copy = part.view(shards[at].shape)
-                    transfers.append((copy, shards[at]))
-                    made[indices[at]] = dtensor.wrap(copy, wanted[indices[at]][0])
+                slab = torch.empty(sum(sizes), dtype=dtype, device="cpu", pin_memory=True)
+                for index, flat in zip(slab_indices, slab.split(sizes), strict=True):
+                    pinned_shard = flat.view(shards[index].shape)
+                    transfers.append((pinned_shard, shards[index]))
+                    copies[index] = dtensor.wrap(pinned_shard, originals[index])
     overwriting.overwrite_all(transfers)
-    return [made[index] for index in range(len(wanted))]
+    return [copies[index] for index in range(len(wanted))]
+
+
+def _has_values_on_a_device(tensor: Tensor) -> bool:
+    shard = dtensor.local(tensor)
+    return not shard.is_cpu and shard.numel() > 0
 
 
 def host_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """As `pinned_copies`, but only what comes from a device is pinned."""
-    is_pinned = [
-        not dtensor.local(tensor).is_cpu and dtensor.local(tensor).numel() > 0
-        for tensor, _ in wanted
-    ]
-    from_device = iter(pinned_copies(list(compress(wanted, is_pinned))))
-    return [
-        next(from_device)
-        if pins
-        else dtensor.wrap(tensors.host_copy(dtensor.local(each), dtype), each)
-        for (each, dtype), pins in zip(wanted, is_pinned, strict=True)
-    ]
+    """Return a host copy for each `(tensor, dtype)`, in that dtype and the tensor's layout.
+
+    A copy is pinned only if its values come from a device.
+    """
+    should_pin = [_has_values_on_a_device(tensor) for tensor, _ in wanted]
+    to_pin = list(compress(wanted, should_pin))
+    pinned = iter(pinned_copies(to_pin))
+    copies = []
+    for (tensor, dtype), is_pinned in zip(wanted, should_pin, strict=True):
+        if is_pinned:
+            copies.append(next(pinned))
+        else:
+            host_shard = tensors.host_copy(dtensor.local(tensor), dtype)
+            copies.append(dtensor.wrap(host_shard, tensor))
+    return copies

@@ -1,6 +1,6 @@
 """Helpers for code that uses torch's private names.
 
-No private name is looked up at import, so a missing one fails only the feature that needs it.
+No private name is looked up at import, so a missing name fails only the feature that needs it.
 """
 
 import sys
@@ -15,7 +15,10 @@ from ...errors import EMAError
 
 @contextmanager
 def needed_for(feature: str) -> Iterator[None]:
-    """Around the use of private names, as a block or a decorator: say which one is missing."""
+    """Turn a missing private name into an `EMAError` that gives the name and the `feature`.
+
+    Use this as a `with` block or as a decorator. `feature` is the subject of the error's sentence.
+    """
     try:
         yield
     except (AttributeError, ImportError) as error:
@@ -26,6 +29,7 @@ def needed_for(feature: str) -> Iterator[None]:
 
 
 def caller_frames() -> Iterator[FrameType]:
+    """Yield the frames of this thread's stack, from the caller outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame

@@ -1,4 +1,7 @@
-"""Autograd's counts of the in-place writes to a tensor, by which we notice a load."""
+"""Autograd's version counters, which count in-place writes to a tensor and so reveal a load.
+
+See [Note: the teacher] for the loads that they have to reveal.
+"""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -13,28 +16,40 @@ _version_of = attrgetter("_version")
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """How often each tensor was written in place, as autograd counts it."""
-    return list(map(_version_of, tensors))
+    """Return how often each tensor was written in place, as autograd counts it."""
+    return list(map(_version_of, tensors))  # hot path: a teacher's update reads every counter
 
 
 def with_versions(tensor: Tensor) -> list[Tensor]:
-    """The tensors whose version counters count the writes to `tensor`.
+    """Return the tensors whose version counters count the writes to `tensor`.
 
-    A write through a DTensor counts on the DTensor, and one through its shard on the shard. A
-    tensor that was made in inference mode has no counter.
+    These are `tensor` and its shard: a write through a DTensor counts on the DTensor, and a write
+    through its shard counts on the shard. A tensor that was made in inference mode has no counter,
+    and gives an empty list.
     """
-    return [] if tensor.is_inference() else [tensor, inner_tensor(tensor)]
+    if tensor.is_inference():
+        return []
+    return [tensor, inner_tensor(tensor)]
 
 
 def share_version(detached: object, parameter: Tensor | None) -> None:
-    """`DTensor.detach()` gives its shard a new version counter. Give it the parameter's again."""
-    if isinstance(detached, DTensor) and isinstance(parameter, DTensor):
-        shard = parameter._local_tensor
-        if detached is not parameter and inner_tensor(detached).shape == shard.shape:
-            detached._local_tensor = shard.detach()
+    """Make writes to the shard of `detached` count on the shard of `parameter`.
+
+    `detached` is the parameter's value in a state dict. A plain tensor's `detach()` shares the
+    version counter, but `DTensor.detach()` gives its shard a new one.
+    """
+    if not isinstance(detached, DTensor) or not isinstance(parameter, DTensor):
+        return
+    shard = parameter._local_tensor
+    if detached is not parameter and inner_tensor(detached).shape == shard.shape:
+        detached._local_tensor = shard.detach()
 
 
 def count_write(tensors: Iterable[Tensor]) -> None:
-    """Our writes go around the version counters. This is how a teacher learns of one."""
+    """Raise the version counter of each tensor's shard, so that a teacher learns of our write.
+
+    Our own writes go around the counters, as in `overwriting.overwrite`.
+    """
     shards = map(inner_tensor, tensors)
-    torch.autograd.graph.increment_version([each for each in shards if not each.is_inference()])
+    shards_with_counters = [shard for shard in shards if not shard.is_inference()]
+    torch.autograd.graph.increment_version(shards_with_counters)
