@@ -1,4 +1,8 @@
-"""The learning-rate curves that a `Window` imitates, and each step's share under them."""
+"""The learning-rate curves that a `Window` imitates, and each step's share under them.
+
+A *curve* falls from `f(0) = 1` to `f(1) = 0` as a window goes from its start to its end. A step's
+*share* of the average is the amount by which the curve falls during that step.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,23 +16,31 @@ CURVES: dict[str, Curve] = {
     "1-sqrt": lambda progress: 1 - math.sqrt(progress),
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
-_ROUNDING = 1e-9
+# The rounding error that a user's curve may have.
+_TOLERANCE = 1e-9
 
 
 def check_curve(anneal: str | Curve, steps: int) -> None:
-    """Refuse a curve that would give a negative share, or shares that do not add up to 1."""
+    """Raise unless `anneal` is the name of a curve, or a valid curve for a window of `steps`.
+
+    A valid curve gives no step a negative share, and its shares add up to 1.
+    """
     if not callable(anneal):
         if not isinstance(anneal, str) or anneal not in CURVES:
             raise ValueError(f"anneal cannot be {anneal!r}. {nearest(anneal, CURVES)}")
         return
     values = [float(anneal(step / steps)) for step in range(steps + 1)]
-    if not (abs(values[0] - 1) <= _ROUNDING and abs(values[-1]) <= _ROUNDING):
+    # Each test says what is right and is then negated, so that a NaN fails it.
+    starts_at_one = abs(values[0] - 1) <= _TOLERANCE
+    ends_at_zero = abs(values[-1]) <= _TOLERANCE
+    if not (starts_at_one and ends_at_zero):
         raise ValueError(
             f"anneal must go from f(0) = 1 to f(1) = 0, but goes from {values[0]:g} to "
             f"{values[-1]:g}. Scale it so, or its shares will not add up to 1."
         )
     for step in range(1, steps + 1):
-        if not values[step] <= values[step - 1] + _ROUNDING:
+        falls_or_stays = values[step] <= values[step - 1] + _TOLERANCE
+        if not falls_or_stays:
             raise ValueError(
                 f"anneal must not rise, but f({step / steps:g}) = {values[step]:g} comes after "
                 f"{values[step - 1]:g}. That step would get a negative share."
@@ -36,7 +48,7 @@ def check_curve(anneal: str | Curve, steps: int) -> None:
 
 
 def share_until(anneal: str | Curve, step: int, steps: int) -> float:
-    """The shares of the first `step` steps of a window of `steps`, taken together."""
+    """Return the sum of the shares of the first `step` steps, in a window of `steps`."""
     if step <= 0:
         return 0.0
     if step >= steps:

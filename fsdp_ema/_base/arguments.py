@@ -1,4 +1,7 @@
-"""The types of the public arguments, and checks that return a clean value or raise `ValueError`."""
+"""The types of the public arguments, and checks that return a clean value or raise `ValueError`.
+
+In each check, `name` is what the error message calls the argument.
+"""
 
 import math
 import os
@@ -15,8 +18,14 @@ from torch import Tensor
 from .locations import Location, Url
 from .messages import nearest
 
+# A path as a user may give it. `path` turns it into a `Location`.
 StrPath = str | os.PathLike[str] | Url
+# The ranks that make a collective call. None is all.
+Group = dist.ProcessGroup | None
+# A user's function that rewrites the state dict of an export.
+Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
+# The dtypes that a user may ask for, with their accepted names.
 _DTYPES = {
     torch.float16: ("float16", "fp16", "half"),
     torch.bfloat16: ("bfloat16", "bf16"),
@@ -25,47 +34,64 @@ _DTYPES = {
 }
 
 
-def integer(name: str, value: Any, least: int | None = 0) -> int:
-    value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_integer or (least is not None and int(value) < least):
-        bound = "" if least is None else f" of at least {least}"
-        raise ValueError(f"{name} must be an integer{bound}, not {value!r}.")
-    return int(value)
+def _unwrap_scalar(value: object) -> object:
+    """Return the number in a tensor of one element, and any other value as it is."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item()
+    return value
 
 
-def _number(name: str, value: object) -> float:
-    value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+def integer(name: str, value: object, least: int | None = 0) -> int:
+    """Return `value` as an int of at least `least`, or of any size if `least` is None."""
+    value = _unwrap_scalar(value)
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least is None or number >= least:
+            return number
+    bound = "" if least is None else f" of at least {least}"
+    raise ValueError(f"{name} must be an integer{bound}, not {value!r}.")
+
+
+def _finite_number(name: str, value: object) -> float:
+    """Return `value` as a finite float. A bool does not count as a number."""
+    value = _unwrap_scalar(value)
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
     return float(value)
 
 
 def fraction(name: str, value: object) -> float:
-    number = _number(name, value)
+    """Return `value` as a float from 0 to 1, both included."""
+    number = _finite_number(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} must be between 0 and 1, such as 0.999, not {value!r}.")
     return number
 
 
 def positive(name: str, value: object, *, or_zero: bool = False) -> float:
-    number = _number(name, value)
+    """Return `value` as a finite float above 0. With `or_zero`, 0 is allowed too."""
+    number = _finite_number(name, value)
     if number < 0 or (number == 0 and not or_zero):
-        raise ValueError(f"{name} must be {'at least' if or_zero else 'above'} 0, not {value!r}.")
+        bound = "at least" if or_zero else "above"
+        raise ValueError(f"{name} must be {bound} 0, not {value!r}.")
     return number
 
 
 def choice(name: str, value: object, *options: object) -> Any:
+    """Return `value`, which must equal one of `options`."""
     if value not in options:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
+        allowed = " or ".join(map(repr, options))
+        raise ValueError(f"{name} must be {allowed}, not {value!r}.")
     return value
 
 
 def float_dtype(value: object) -> torch.dtype | None:
-    """A floating-point dtype, given as itself or by a name such as "bf16"."""
+    """Return the float dtype that `value` is, or names as "bf16" does. None stays None."""
     if value is None:
         return None
-    by_name = {name: dtype for dtype, names in _DTYPES.items() for name in names}
+    by_name: dict[str, torch.dtype] = {}
+    for dtype, names in _DTYPES.items():
+        by_name.update(dict.fromkeys(names, dtype))
     name = str(value).strip().lower().removeprefix("torch.")
     if name not in by_name:
         raise ValueError(f"dtype cannot be {value!r}. {nearest(name, by_name)}")
@@ -73,14 +99,13 @@ def float_dtype(value: object) -> torch.dtype | None:
 
 
 def device(value: Any, name: str = "device") -> torch.device | None:
-    """A device that exists here, with its index filled in."""
+    """Return `value` as a device of this machine, with its index filled in. None stays None."""
     if value is None:
         return None
     try:
-        # An empty tensor tells the index that "cuda" stands for. Torch has no one exception type
-        # for a device that is absent.
+        # An empty tensor tells the index that "cuda" stands for.
         found = torch.empty(0, device=value).device
-    except Exception as error:
+    except Exception as error:  # torch has no single exception type for an absent device
         raise ValueError(
             f"{name}={value!r} cannot be used here ({str(error).splitlines()[0]}). "
             'Pass "cpu", an accelerator of this machine, or None.'
@@ -91,27 +116,35 @@ def device(value: Any, name: str = "device") -> torch.device | None:
 
 
 def byte_size(name: str, value: object) -> int:
-    """A count of bytes, given as an integer or as text such as "5GB" or "32 MiB"."""
+    """Return a positive count of bytes, from an integer or from text such as "5GB" or "32 MiB"."""
     if not isinstance(value, str):
         return integer(name, value, 1)
     match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([KMGT])(I?))?B?", value.strip().upper())
     if not match:
         raise ValueError(f'{name} must be a size such as "5GB" or "512MiB", not {value!r}.')
-    number, unit, binary = match.groups()
-    scale = (1024 if binary else 1000) ** " KMGT".index(unit or " ")
+    number, prefix, binary_mark = match.groups()  # "32 MiB" gives "32", "M" and "I"
+    base = 1024 if binary_mark else 1000
+    exponent = 0 if prefix is None else "KMGT".index(prefix) + 1
+    scale = base**exponent
     return integer(name, int(float(number) * scale), 1)
 
 
+def _is_nonempty_string(value: object) -> bool:
+    return isinstance(value, str) and value != ""
+
+
 def words(name: str, value: object) -> tuple[str, ...]:
-    """None, one string or several, as a sorted tuple."""
-    given = () if value is None else [value] if isinstance(value, str) else value
-    if not isinstance(given, Collection) or not all(isinstance(w, str) and w for w in given):
+    """Return None, one string or a collection of strings as a sorted tuple with no repeats."""
+    if value is None:
+        return ()
+    given = [value] if isinstance(value, str) else value
+    if not isinstance(given, Collection) or not all(map(_is_nonempty_string, given)):
         raise ValueError(f"{name} must be a string or a list of strings, not {value!r}.")
     return tuple(sorted(set(given)))
 
 
 def path(name: str, value: object) -> Location:
-    """A local path, or the URL of a store."""
+    """Return `value` as the `Url` of a store, or as a local `Path` with any "~" expanded."""
     if isinstance(value, Url):
         return value
     if value is None:
@@ -122,7 +155,7 @@ def path(name: str, value: object) -> Location:
         )
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError(f"{name} must be a path, not {value!r}.")
-    # The str() of a PathLike that stands for a URL, such as a UPath, is that URL.
+    # Prefer `str` where it gives a URL, as it does for a PathLike such as a UPath.
     text = str(value) if "://" in str(value) else os.fspath(value)
     if "://" in text and not text.startswith("file://"):
         url = Url(text)
@@ -132,14 +165,11 @@ def path(name: str, value: object) -> Location:
                 "plain URL; credentials and endpoints belong in fsspec's configuration."
             )
         return url
-    if match := re.match(r"(s3a?|gs|gcs|az|abfs):/", text):
+    broken_url = re.match(r"(s3a?|gs|gcs|az|abfs):/", text)
+    if broken_url:
+        scheme = broken_url[1]
         raise ValueError(
-            f"{name} looks like a {match[1]}:// URL that went through pathlib.Path, which drops "
+            f"{name} looks like a {scheme}:// URL that went through pathlib.Path, which drops "
             "one of its slashes. Pass the URL as a string."
         )
     return Path(text.removeprefix("file://")).expanduser()
-
-
-Group = dist.ProcessGroup | None
-
-Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]

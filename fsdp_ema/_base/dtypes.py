@@ -4,11 +4,12 @@ import torch
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name without "torch.", such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: object) -> torch.dtype:
-    """The reverse of `dtype_name`, for a name that a file gives."""
+    """Return the dtype whose `dtype_name` is `name`, or raise. `name` may come from any file."""
     found = vars(torch).get(str(name))
     if not isinstance(found, torch.dtype):
         raise ValueError(f"{name!r} is no dtype of this version of torch.")

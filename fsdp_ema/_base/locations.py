@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+# The parts of a URL that may be secret: "user:password" before an "@", and the query after a "?".
 _SECRETS = re.compile(r"(?<=://)[^/@]*:[^@]*(?=@)|(?<=\?).*")
 
 
@@ -18,6 +19,7 @@ class Url:
     text: str
 
     def __post_init__(self) -> None:
+        # Drop trailing slashes. The class is frozen, so a plain assignment would raise.
         scheme, _, rest = self.text.partition("://")
         object.__setattr__(self, "text", f"{scheme}://{rest.rstrip('/')}")
 
@@ -37,34 +39,42 @@ class Url:
 
     @property
     def scheme(self) -> str:
-        """What stands before "://"."""
+        """The part before "://", such as "s3"."""
         return self.text.partition("://")[0]
 
     @property
     def name(self) -> str:
-        """The last part."""
+        """The part after the last slash."""
         return self.text.rpartition("/")[2]
 
     @property
     def suffix(self) -> str:
-        """The last part's ending, such as ".pt"."""
+        """The ending of `name`, such as ".pt"."""
         return PurePosixPath(self.name).suffix
 
     @property
     def parent(self) -> "Url":
-        """The folder above. That of a bucket is the bucket."""
-        return Url(self.text.rpartition("/")[0]) if self.text.count("/") > 2 else self
+        """The folder above. The parent of a bucket is the bucket itself."""
+        is_bucket = self.text.count("/") <= 2  # its only slashes are those of "://"
+        if is_bucket:
+            return self
+        return Url(self.text.rpartition("/")[0])
 
     def absolute(self) -> "Url":
-        """Itself: a URL does not depend on the working directory."""
+        """Return this URL, since a URL does not depend on the working directory."""
         return self
 
     def without_secrets(self, message: str) -> str:
-        """`message` with any password or query of this URL blanked."""
-        for secret in filter(None, _SECRETS.findall(self.text)):
-            # A client may quote only the part before a slash, as the name of a bucket.
-            for part in (secret, *(p for p in re.split(r"[:/&]", secret) if len(p) > 5)):
-                message = message.replace(part, "***")
+        """Return `message` with any password or query of this URL replaced by "***"."""
+        for secret in _SECRETS.findall(self.text):
+            if not secret:
+                continue
+            message = message.replace(secret, "***")
+            # Hide the secret's longer parts too. A client may quote only the part before a slash,
+            # which it takes for the name of a bucket.
+            for part in re.split(r"[:/&]", secret):
+                if len(part) > 5:
+                    message = message.replace(part, "***")
         return message
 
 

@@ -6,7 +6,10 @@ from ..errors import EMAError
 
 
 class NotPicklable:
-    """Refuses pickling, which is what DCP does to a `Stateful` that is not at the top level."""
+    """An object that refuses to be pickled or copied.
+
+    DCP would pickle a `Stateful` that is not at the top level of the state.
+    """
 
     def __reduce__(self) -> NoReturn:
         raise EMAError(

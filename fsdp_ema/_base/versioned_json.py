@@ -8,7 +8,14 @@ from ..errors import Damaged, NewerFormat
 
 
 def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict[str, Any]:
-    """A versioned JSON record, checked for its format and its keys."""
+    """Return the record that the JSON `text` holds, after checking its format and its keys.
+
+    Args:
+        text: The stored value. Anything but JSON text or bytes counts as damage.
+        what: The name of the record, which begins an error's sentence.
+        newest: The highest "format" number that this release reads.
+        keys: The keys that the record must have.
+    """
     try:
         record = json.loads(text)
         if record["format"] > newest:
@@ -17,7 +24,7 @@ def parse_json(text: Any, what: str, newest: int, keys: Collection[str]) -> dict
                 f"{newest}. Upgrade fsdp_ema."
             )
         for key in keys:
-            record[key]
+            record[key]  # raises KeyError if the key is missing
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise Damaged(
             f"{what} is damaged or was not written by fsdp_ema ({error!r}). Use another copy."
