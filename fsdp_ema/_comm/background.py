@@ -1,4 +1,7 @@
-"""One thread that runs saves and exports in the order of their calls, while training goes on."""
+"""One thread that runs saves and exports in the order of their calls, while training goes on.
+
+A *job* is one such save or export. It is *pending* from its call until it has finished.
+"""
 
 import os
 import threading
@@ -12,16 +15,21 @@ from .._process.report import log
 from ..errors import EMAError
 from .ranks import Ranks
 
-# Each piece of work that waits holds a host copy of the state.
+# The number of pending jobs is limited, because each holds a host copy of the state.
 MOST_PENDING = 2
 
 _THREAD_NAME = "fsdp_ema_background"
-_thread = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
+_executor = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
+# The jobs that nobody has waited for yet, oldest first.
 _pending: deque[futures.Future[None]] = deque()
 
 
 class _PathFuture(futures.Future[Location]):
-    """Gives the path as the caller wrote it, for as long as that leads to what was written."""
+    """The future that the user gets for a job. Its result is the path that was written.
+
+    The result is the path as the user gave it, for as long as that still leads to what was written.
+    If the path is relative and the working directory has changed, the result is the absolute path.
+    """
 
     def __init__(self, given: Location) -> None:
         super().__init__()
@@ -33,62 +41,77 @@ class _PathFuture(futures.Future[Location]):
 
 
 def wait_for_background(leaving: int = 0) -> None:
-    """Wait until at most `leaving` pieces of work are unfinished. Failures stay in the futures."""
+    """Wait until at most `leaving` jobs are pending. A job's failure stays in its future."""
     if threading.current_thread().name.startswith(_THREAD_NAME):
         raise EMAError(
             "A future's callback cannot save, load or export: it runs on the thread that such a "
             "call would wait for. Have it set a flag, and make the call from the training loop."
         )
     while len(_pending) > leaving:
+        # Remove the job only after the wait, so that after Ctrl-C the next call waits for it again.
         _pending[0].result()
-        _pending.popleft()  # only now, so that after Ctrl-C the next call waits again
+        _pending.popleft()
+
+
+def wait_for_room() -> None:
+    """Wait until one more job can be added within `MOST_PENDING`."""
+    wait_for_background(leaving=MOST_PENDING - 1)
 
 
 @cache
-def _wait_at_exit() -> None:
-    """Have the process finish the pending work before it ends.
+def _register_wait_at_exit() -> None:
+    """Make the process finish its pending jobs before it ends. Only the first call has an effect.
 
-    Python closes all thread pools before it waits for them, and a store's client needs one to look
-    up a host. These calls run before that, the last one first; those of `atexit` would come too
-    late. It is not done at import: Python refuses it during shutdown, and this module may first be
-    imported by an export in an `atexit` handler.
+    At exit, Python closes all thread pools before it waits for them, and an object store's client
+    needs a pool to look up a host. So the wait has to come first. `threading` runs its exit
+    handlers in reverse order, which puts ours before the one that closes the pools. A handler of
+    `atexit` would come too late.
+
+    The handler is not registered at import. Python refuses that during shutdown, and this module
+    may first be imported by an export in an `atexit` handler.
     """
     threading._register_atexit(wait_for_background)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
-def _forget_the_parents_thread() -> None:
-    """A forked process has no thread that would finish the pending work, or take new work."""
-    global _thread
-    _thread = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
+def _reset_after_fork() -> None:
+    """Give a forked process a new executor and no pending jobs.
+
+    The parent's thread does not exist in the child, so it would neither finish jobs nor take any.
+    """
+    global _executor
+    _executor = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
     _pending.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents_thread)
-
-
-def wait_for_room() -> None:
-    wait_for_background(leaving=MOST_PENDING - 1)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def run_in_background(
     ranks: Ranks, work: Callable[[Ranks], object], path: Location
 ) -> futures.Future[Location]:
-    """Collective. Run `work`, which writes `path`."""
-    ranks, future, written = ranks.for_the_background(), _PathFuture(path), path.absolute()
-    # Cancelled on one rank, the work would hang the others.
+    """Collective. Queue `work`, which writes `path`, and return a future for that path.
+
+    `work` gets the same ranks, on the background thread's own connection.
+    """
+    background_ranks = ranks.for_the_background()
+    future = _PathFuture(path)
+    absolute_path = path.absolute()
+    # Mark the future as running, so that it cannot be cancelled. A job that was cancelled on one
+    # rank would hang the others.
     future.set_running_or_notify_cancel()
 
     def run() -> None:
+        """Run the job on the background thread, and put its outcome into the future."""
         try:
-            with ranks.disconnecting_on_error():
-                work(ranks)
+            with background_ranks.disconnecting_on_error():
+                work(background_ranks)
         except Exception as error:
-            # Nobody may look at the future until the run is over.
+            # Log the failure too, since the user may not look at the future until the run is over.
             log.error(f"Writing {path} in the background failed: {error}")
             future.set_exception(error)
         else:
-            future.set_result(written)
+            future.set_result(absolute_path)
 
-    _wait_at_exit()
-    _pending.append(_thread.submit(run))
+    _register_wait_at_exit()
+    _pending.append(_executor.submit(run))
     return future

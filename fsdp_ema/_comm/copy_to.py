@@ -1,4 +1,8 @@
-"""`EMA.copy_to()`: writing the average into another module, with a gather if that needs one."""
+"""`EMA.copy_to()`: writing the average into another module, with a gather if that needs one.
+
+Here `source` is a scan of the averaged model, and `destination` is a scan of the other module. A
+rank that wants no copy has None for a destination, and still takes part in the gathers.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -19,91 +23,128 @@ from . import collective, mesh_collectives
 from .agreement import require_one_average
 
 
-def must_gather(source: Scan, other: Scan | None) -> bool:
-    """Whether filling `other` from `source` takes communication, here or on another rank."""
+def _must_gather(source: Scan, destination: Scan | None) -> bool:
+    """Return whether the copy needs communication, for this rank's sake or for another's."""
     sharded = [entry for entry in source.entries if dtensor.is_sharded(entry.tensor)]
     if not sharded:
         return False
-    if other is None or not any(dtensor.is_sharded(entry.tensor) for entry in other.entries):
+    if destination is None:
+        return True
+    if not any(dtensor.is_sharded(entry.tensor) for entry in destination.entries):
         return True
     for original in sharded:
         for name in original.names:
-            entry = other.by_name.get(name)
-            if entry and not sharded_alike(original.tensor, entry.tensor):
+            copy = destination.by_name.get(name)
+            if copy is not None and not sharded_alike(original.tensor, copy.tensor):
                 return True
     return False
 
 
-def plan_copy(source: Scan, other: Scan) -> list[Pair]:
-    """As `pair_up`, for a module that has to take all of the model. It changes nothing."""
-    swap.refuse_if_applied(other.parts, "copy_to() that module")
-    kept = (name for entry in source.entries if entry.persistent for name in entry.names)
-    if missing := [name for name in kept if name not in other.by_name]:
+def _require_all_names(source: Scan, destination: Scan) -> None:
+    """Raise if the destination lacks a parameter or a persistent buffer of the model."""
+    missing = []
+    for entry in source.entries:
+        if entry.persistent:
+            missing += [name for name in entry.names if name not in destination.by_name]
+    if missing:
         raise EMAError(
             f"The module lacks {listing(missing)}. copy_to() needs one with the model's "
-            f"names; this one has: {listing(other.by_name)}."
+            f"names; this one has: {listing(destination.by_name)}."
         )
-    pairs = pair_up(source.by_name, other.entries, "The module")
-    for entry, original in pairs:
-        if not sharded_alike(entry.tensor, original.tensor):
-            layouts.require_known_sharding(original.name, original.tensor)
-            layouts.require_known_sharding(entry.name, entry.tensor)
-        if dtensor.is_quantized(entry.tensor) and not sharded_alike(entry.tensor, original.tensor):
+
+
+def _plan_copy(source: Scan, destination: Scan) -> list[Pair]:
+    """Pair the destination's tensors with the model's, or raise if it cannot take them all.
+
+    Nothing is written yet.
+    """
+    swap.refuse_if_applied(destination.parts, "copy_to() that module")
+    _require_all_names(source, destination)
+    pairs = pair_up(source.by_name, destination.entries, "The module")
+    for copy, original in pairs:
+        if sharded_alike(copy.tensor, original.tensor):
+            continue
+        # This tensor has to be gathered, and cut again if the destination is sharded.
+        layouts.require_known_sharding(original.name, original.tensor)
+        layouts.require_known_sharding(copy.name, copy.tensor)
+        if dtensor.is_quantized(copy.tensor):
             raise EMAError(
-                f"{entry.name} is quantized, and cannot be gathered. Shard the module as the "
+                f"{copy.name} is quantized, and cannot be gathered. Shard the module as the "
                 "model is sharded, or use export(tracked_only=True)."
             )
     return pairs
 
 
-def to_gather(pairs: list[Pair]) -> list[str]:
-    """The names of the model's tensors that the other module needs whole."""
-    return [o.name for entry, o in pairs if not sharded_alike(o.tensor, entry.tensor)]
+def _names_to_gather(pairs: list[Pair]) -> list[str]:
+    """Return the names of the model's tensors that this rank's destination needs whole."""
+    names = []
+    for copy, original in pairs:
+        if not sharded_alike(original.tensor, copy.tensor):
+            names.append(original.name)
+    return names
 
 
-def copy_values(
-    other: Scan | None,
+def _copy_values(
+    destination: Scan | None,
     pairs: list[Pair],
     values: Mapping[str, Tensor],
-    gathered: Collection[str],
+    names_to_gather: Collection[str],
 ) -> None:
-    """Collective on the meshes of the `gathered` tensors, also for a rank with no `other`."""
-    destinations: dict[str, list[Entry]] = defaultdict(list)
-    for entry, original in pairs:
-        destinations[original.name].append(entry)
-    written = [entry.tensor for entry, _ in pairs]
-    with other.rewriting(written) if other else nullcontext():
+    """Write `values`, which has the model's names, into the destination's tensors of `pairs`.
+
+    This is collective on the mesh of each tensor in `names_to_gather`, even with no destination.
+    """
+    copies_by_name: dict[str, list[Entry]] = defaultdict(list)
+    for copy, original in pairs:
+        copies_by_name[original.name].append(copy)
+    copies = [copy for copy, _ in pairs]
+    written = [copy.tensor for copy in copies]
+
+    rewriting = nullcontext() if destination is None else destination.rewriting(written)
+    with rewriting:
         for name, value in values.items():
-            if name in gathered:
+            if name in names_to_gather:
                 value = mesh_collectives.gather(name, value)
-            for entry in destinations[name]:
-                if sharded_alike(value, entry.tensor):
+            for copy in copies_by_name[name]:
+                if sharded_alike(value, copy.tensor):
                     shard = dtensor.local(value)
                 else:
-                    shard = chunking.shard_of(entry.name, value, entry.tensor)
-                overwriting.overwrite(dtensor.local(entry.tensor), shard)
-    version_counters.count_write(
-        e.tensor for e, _ in pairs if not e.is_buffer and not e.requires_grad
-    )
+                    shard = chunking.shard_of(copy.name, value, copy.tensor)
+                overwriting.overwrite(dtensor.local(copy.tensor), shard)
+
+    # Count the write on the frozen parameters, so that a teacher learns of it.
+    frozen = [copy for copy in copies if not copy.is_buffer and not copy.requires_grad]
+    version_counters.count_write(copy.tensor for copy in frozen)
 
 
 def copy_to(average: Average, module: nn.Module | None, group: Group) -> None:
-    """Collective, unless `module` can be filled from this rank's shards alone."""
-    scan = average.scan()
-    average.warn_if_left_behind(scan)
-    other = Scan(module) if isinstance(module, nn.Module | list | tuple) else None
+    """Write the averaged model into `module`, which is None on a rank that wants no copy.
+
+    The call is collective, unless `module` can be filled from this rank's shards alone.
+    """
+    source = average.scan()
+    average.warn_if_left_behind(source)
+    destination = None
+    if isinstance(module, nn.Module | list | tuple):  # a list or a tuple has pipeline parts
+        destination = Scan(module)
 
     def plan() -> list[Pair]:
-        if other is None and module is not None:
+        """Check `module` and pair its tensors. Inside `together`, a failure raises on all ranks."""
+        if destination is not None:
+            return _plan_copy(source, destination)
+        if module is not None:
             raise ValueError(f"copy_to() takes a module or None, not a {type(module).__name__}.")
-        return plan_copy(scan, other) if other else []
+        return []
 
-    if not must_gather(scan, other):
-        copy_values(other, plan(), average.model_values(scan), ())
+    if not _must_gather(source, destination):
+        pairs = plan()
+        _copy_values(destination, pairs, average.model_values(source), names_to_gather=())
         return
     with collective.call("EMA.copy_to", group) as ranks:
         pairs = ranks.together(plan, "copy the average")
-        require_one_average(ranks, {"ema": (average, scan)})
-        wanted = ranks.distinct(to_gather(pairs))
-        gathered = {name for _, names in wanted for name in names}
-        copy_values(other, pairs, average.model_values(scan), gathered)
+        require_one_average(ranks, {"ema": (average, source)})
+        # Every rank joins the gather of a tensor that any rank needs whole.
+        names_to_gather: set[str] = set()
+        for _, names in ranks.distinct(_names_to_gather(pairs)):
+            names_to_gather.update(names)
+        _copy_values(destination, pairs, average.model_values(source), names_to_gather)

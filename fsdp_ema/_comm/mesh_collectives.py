@@ -1,4 +1,7 @@
-"""Collectives on a DTensor's own mesh: gathering whole tensors, and finishing pending sums."""
+"""Collectives on a DTensor's own mesh: gathering whole tensors, and finishing pending sums.
+
+These run on the mesh's process groups, and not on our connection.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,33 +15,49 @@ from .._core.torch.layouts import require_known_sharding
 
 
 def reduced(tensor: Tensor) -> Tensor:
-    """`tensor` with no pending sum in its placements. Collective on its mesh if it has one."""
-    if not isinstance(tensor, DTensor) or not any(p.is_partial() for p in tensor.placements):
+    """Return `tensor` with each pending sum (a `Partial` placement) carried out.
+
+    This is collective on the tensor's mesh if there is such a sum. Otherwise it returns `tensor`.
+    """
+    if not isinstance(tensor, DTensor):
         return tensor
-    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    if not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
     return tensor.redistribute(placements=placements)
 
 
 def gather(name: str, tensor: Tensor) -> Tensor:
-    """Collective on the tensor's mesh. The whole tensor; it may share memory with `tensor`."""
+    """Collective. Return the whole tensor on each rank of the tensor's mesh.
+
+    The result may share memory with `tensor`. `name` is for errors.
+    """
     require_known_sharding(name, tensor)
     if not isinstance(tensor, DTensor):
         return local(tensor).detach()
-    # NCCL cannot gather host tensors.
-    staged = local(tensor).detach().to(tensor.device_mesh.device_type).contiguous()
-    return wrap(staged, tensor).full_tensor()  # type: ignore[attr-defined]
+    # Move an offloaded shard to the mesh's device, since NCCL cannot gather host tensors.
+    shard = local(tensor).detach().to(tensor.device_mesh.device_type).contiguous()
+    return wrap(shard, tensor).full_tensor()  # type: ignore[attr-defined]
 
 
 def whole_tensors(shards: Mapping[str, Tensor], keep: bool = True) -> dict[str, Any]:
-    """Collective on the meshes. Whole CPU tensors with the same ties, or None without `keep`."""
-    gathered: dict[int, Tensor | None] = {}
+    """Collective. Gather each tensor on its mesh, and return whole copies on the CPU.
+
+    Tied names share one copy. A rank that passes `keep=False` only takes part in the gathers, and
+    gets None under each name.
+    """
+    whole_by_id: dict[int, Tensor | None] = {}
     for name, shard in shards.items():
-        if id(shard) not in gathered:
+        if id(shard) not in whole_by_id:
             whole = gather(name, shard)
-            gathered[id(shard)] = whole.to("cpu", copy=True) if keep else None
-    return {name: gathered[id(shard)] for name, shard in shards.items()}
+            whole_by_id[id(shard)] = whole.to("cpu", copy=True) if keep else None
+    return {name: whole_by_id[id(shard)] for name, shard in shards.items()}
 
 
 def whole_state(state: Mapping[str, Any], keep: bool = True) -> dict[str, Any]:
-    parts = [key for key in TENSOR_KEYS if key in state]
-    return {**state, **{key: whole_tensors(state[key], keep) for key in parts}}
+    """Collective. Return an average's stored form, with `whole_tensors` in place of its shards."""
+    whole = dict(state)
+    for key in TENSOR_KEYS:
+        if key in state:
+            whole[key] = whole_tensors(state[key], keep)
+    return whole

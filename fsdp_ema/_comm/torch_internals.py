@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,25 +13,42 @@ from torch import Tensor
 from .._core.torch.private_api import needed_for
 
 
+class GroupFacts(NamedTuple):
+    """The private properties of a process group that we need."""
+
+    store: dist.Store
+    device_types: list[str]  # of the tensors that the group can send
+    timeout: timedelta
+
+
 @needed_for("A collective call")
-def group_facts(group: Any) -> tuple[dist.Store, list[str], timedelta]:
-    """A group's store, the types of device whose tensors it can send, and its timeout."""
-    kinds = [torch.device(device).type for device in group._device_types]
-    timeout = group._get_backend(
-        torch.device("cpu" if "cpu" in kinds else kinds[0])
-    ).options._timeout
-    return dist.distributed_c10d._get_process_group_store(group), kinds, timeout
+def group_facts(group: Any) -> GroupFacts:
+    """Read a process group's store, device types and timeout from its private attributes."""
+    device_types = [torch.device(device).type for device in group._device_types]
+    # Each backend has a timeout of its own. Take the CPU's, if the group has a backend for it.
+    backend_device_type = "cpu" if "cpu" in device_types else device_types[0]
+    timeout = group._get_backend(torch.device(backend_device_type)).options._timeout
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return GroupFacts(store, device_types, timeout)
 
 
 def all_gather_single(everything: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> None:
-    """Gather into one tensor. torch 2.13 renamed this call, and warns of the old name."""
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    """Collective. Gather each rank's tensor `own` into the one tensor `everything`.
+
+    torch 2.13 renamed this call, and warns of the old name.
+    """
+    gather = getattr(dist, "all_gather_single", None)
+    if gather is None:
+        gather = dist.all_gather_into_tensor
     gather(everything, own, group)
 
 
 @contextmanager
 def _environment_variable(name: str, value: str) -> Iterator[None]:
-    """Set one variable for a while. `patch.dict` would unset all, while NCCL's threads run."""
+    """Set one environment variable inside the block, and touch no other.
+
+    `mock.patch.dict` would briefly unset all variables, while NCCL's threads are running.
+    """
     before = os.environ.get(name)
     os.environ[name] = value
     try:
@@ -44,12 +61,18 @@ def _environment_variable(name: str, value: str) -> Iterator[None]:
 
 
 @needed_for("A gloo group beside the training group")
-def lazy_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """Unlike one from `new_group`, it needs only its members, and outlives the default group."""
-    kind: Any = dist.ProcessGroup
-    with _environment_variable("TORCH_GLOO_LAZY_INIT", "1"):  # it connects a pair at its first use
+def lazy_gloo_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> dist.ProcessGroup:
+    """Return a gloo group that connects each pair of ranks only at the pair's first use.
+
+    The group is not registered with torch. So unlike a group from `new_group`, it is made by its
+    members alone, and it outlives the default group.
+    """
+    group_class: Any = dist.ProcessGroup
+    with _environment_variable("TORCH_GLOO_LAZY_INIT", "1"):
         backend = dist.ProcessGroupGloo(store, rank, size, timeout)
-    group = kind(store, rank, size)
-    group._set_default_backend(kind.BackendType.GLOO)
-    group._register_backend(torch.device("cpu"), kind.BackendType.GLOO, backend)
+    group = group_class(store, rank, size)
+    group._set_default_backend(group_class.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), group_class.BackendType.GLOO, backend)
     return group

@@ -19,16 +19,19 @@ WARN_AFTER_SECONDS = 30.0
 
 
 class _WaitingCall(NamedTuple):
+    """A collective call that is waiting for the other ranks."""
+
     name: str
-    rank: int  # in the whole job, as `new_group` counts
-    began: float
+    rank: int  # in the whole job, because the warning's advice passes it to `new_group`
+    began: float  # by `time.monotonic()`
 
 
-# The calls that wait now and have not been warned of.
+# The calls that are waiting now, and have not had their warning yet.
 _waiting: set[_WaitingCall] = set()
 
 
 def _warn(call: _WaitingCall) -> None:
+    """Log that `call` is still waiting, and what the user can do about it."""
     log.warning(
         f"{call.name}() has waited {WARN_AFTER_SECONDS:g} s on rank {call.rank} for the other "
         "ranks, and goes on waiting. Unless they are just slow, make the call on every rank, not "
@@ -39,6 +42,7 @@ def _warn(call: _WaitingCall) -> None:
 
 
 def _watch() -> None:
+    """Run the watchdog thread: warn once of each call that has waited too long."""
     while True:
         time.sleep(WARN_AFTER_SECONDS / 10)
         for call in _waiting.copy():
@@ -49,18 +53,26 @@ def _watch() -> None:
 
 @cache
 def _start_watching() -> None:
-    with suppress(RuntimeError):  # Python 3.12 starts no thread for a call in an exit handler
+    """Start the watchdog thread. Only the first call has an effect."""
+    # Do without the warning if the call comes from an exit handler, where Python 3.12 refuses to
+    # start a thread.
+    with suppress(RuntimeError):
         threading.Thread(target=_watch, name="fsdp_ema_watchdog", daemon=True).start()
 
 
-# A forked process has neither the parent's watching thread nor its waiting ones.
+# Start afresh in a forked process, which has neither the parent's watchdog thread nor the threads
+# whose calls are waiting.
 os.register_at_fork(after_in_child=_start_watching.cache_clear)
 os.register_at_fork(after_in_child=_waiting.clear)
 
 
 @contextmanager
 def warning_if_late(name: str, rank_in_group: int) -> Iterator[None]:
-    """Log one warning if the block, in which the call `name` waits for other ranks, takes long."""
+    """Log one warning if the block, in which the call `name` waits for other ranks, takes long.
+
+    The warning gives this rank's number in the whole job, or `rank_in_group` if there is no default
+    group.
+    """
     _start_watching()
     rank = dist.get_rank() if dist.is_initialized() else rank_in_group
     call = _WaitingCall(name, rank, time.monotonic())

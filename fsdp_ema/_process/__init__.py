@@ -1,1 +1,1 @@
-"""What the outer layers share with the whole process: its log, descriptors and random state."""
+"""Process-wide state that the outer layers use: the log, file descriptors and random generators."""

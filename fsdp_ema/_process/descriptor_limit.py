@@ -5,14 +5,20 @@ import resource
 
 
 def raise_limit_for(count: int) -> str | None:
-    """Raise the soft limit so that `count` more descriptors fit. Else say why they do not."""
-    needed = len(os.listdir("/dev/fd")) + count
+    """Increase the soft limit, if needed, so that `count` more descriptors can be opened.
+
+    Return None on success, or a message for the user if the hard limit is too low.
+    """
+    open_now = len(os.listdir("/dev/fd"))
+    needed = open_now + count
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or needed <= soft:
         return None
     if hard != resource.RLIM_INFINITY and needed > hard:
         return f"A rank needs {needed} file descriptors, and may have {hard}. Raise ulimit -n."
-    # The program keeps the room that it had.
-    wanted = max(needed, soft + count)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+    # Add all of `count` to the limit, so that the user's program keeps the room that it had.
+    new_soft = max(needed, soft + count)
+    if hard > 0:  # RLIM_INFINITY is -1 on Linux
+        new_soft = min(new_soft, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (new_soft, hard))
     return None

@@ -10,12 +10,19 @@ import torch
 
 @contextmanager
 def same_random_state(device: torch.device) -> Iterator[None]:
-    """Afterwards, the generators of Python, NumPy, the CPU and `device` are where they were."""
-    in_python, in_numpy = random.getstate(), np.random.get_state()
-    devices, kind = ([], "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
+    """Restore the random generators of Python, NumPy, the CPU and `device` after the block."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    if device.type in ("cpu", "meta"):
+        # `fork_rng` always restores the CPU's generator. "cuda" is only its default device type.
+        accelerators = []
+        device_type = "cuda"
+    else:
+        accelerators = [device]
+        device_type = device.type
     try:
-        with torch.random.fork_rng(devices, device_type=kind):
+        with torch.random.fork_rng(accelerators, device_type=device_type):
             yield
     finally:
-        random.setstate(in_python)
-        np.random.set_state(in_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

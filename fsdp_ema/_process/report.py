@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import Any
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -13,16 +13,28 @@ DELAY = 1  # seconds before a bar shows
 
 
 def done(verb: str, path: Location, step: int | None, size: int, began: float) -> None:
-    """One line on a save, load or export that `began` at that `time.perf_counter()`."""
+    """Log one line for a finished save, load or export.
+
+    `size` is in bytes, and `began` is the `time.perf_counter()` of the start.
+    """
     at_step = "" if step is None else f"step {step}, "
-    log.info(f"{verb} {path}: {at_step}{size:,} bytes, {time.perf_counter() - began:.2f} s")
+    seconds = time.perf_counter() - began
+    log.info(f"{verb} {path}: {at_step}{size:,} bytes, {seconds:.2f} s")
 
 
-def progress(total: int, doing: str, is_wanted: bool = True) -> "tqdm[Any]":
-    """A bar over `total` bytes. Short work never shows it, nor does a log file."""
-    options: dict[str, Any] = {
-        "delay": DELAY,
-        "leave": False,
-        "disable": None if is_wanted else True,
-    }
-    return tqdm(total=total, desc=doing, unit="B", unit_scale=True, **options)
+def progress(total: int, doing: str, is_wanted: bool = True) -> "tqdm[NoReturn]":
+    """Return a progress bar over `total` bytes, labelled with `doing`.
+
+    The bar shows only if it `is_wanted`, the work outlasts `DELAY`, and the output is a terminal.
+    """
+    # With `disable=None`, tqdm hides the bar unless it writes to a terminal.
+    disable = None if is_wanted else True
+    return tqdm(
+        total=total,
+        desc=doing,
+        unit="B",
+        unit_scale=True,
+        delay=DELAY,
+        leave=False,
+        disable=disable,
+    )
