@@ -106,6 +106,10 @@ def names_at(reader: Stored, key: str) -> dict[str, str]:
     return found
 
 
+def tensors_at(reader: Stored, key: str) -> dict[str, str]:
+    return {name: flat for name, flat in names_at(reader, key).items() if reader.spec(flat)}
+
+
 @remembered
 def models(reader: Stored) -> list[str]:
     """The keys of all that looks like a model's state dict, but for our averages."""

@@ -13,7 +13,7 @@ from .._core.model.scan import is_extra_state
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import LazyValue, Spec, Values
 from ..errors import Damaged, EMAError
-from . import without_a_model
+from . import model_of_average, without_a_model
 from .checkpoint_keys import averages, inside, models, names_at
 from .stored import Stored, ValuesReader
 
@@ -99,7 +99,7 @@ def own_model_key(reader: Stored, found: StoredAverage, is_needed: bool) -> str 
         for name, info in found.described.items()
         if name in found.keys and (spec := reader.spec(found.keys[name]))
     }
-    return without_a_model.model_key_of(reader, found.key, shapes, is_needed)
+    return model_of_average.model_key_of(reader, found.key, shapes, is_needed)
 
 
 def _no_model_error(reader: Stored, key: str) -> EMAError:

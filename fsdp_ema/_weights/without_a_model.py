@@ -1,29 +1,29 @@
-"""Finding averages, and the model of each, when the stored weights are all there is to go by."""
+"""Finding averages when the stored weights are all there is to go by."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._base.messages import listing
-from ..errors import EMAError, warn
-from . import checkpoint_keys, key_patterns, marks
-from .checkpoint_keys import STATE_DICT, USUAL_MODELS, inside, is_at_or_under, names_at, remembered
+from ..errors import EMAError
+from . import checkpoint_keys, marks
+from .checkpoint_keys import (
+    STATE_DICT,
+    inside,
+    is_at_or_under,
+    remembered,
+    tensors_at,
+)
 from .search import Copy, Search, Shapes, is_at_a_usual_key
 from .stored import Stored
 
-# The shape of each of an average's tensors, by its tied names.
-TiedShapes = Mapping[tuple[str, ...], tuple[int, ...]]
 _CHOOSE = "Choose one with --key."
 # Only this many submodules of a state dict are tried, since each takes a pass over all keys.
 _MOST_NETWORKS = 16
 
 
-def _tensors_at(reader: Stored, key: str) -> dict[str, str]:
-    return {name: flat for name, flat in names_at(reader, key).items() if reader.spec(flat)}
-
-
 def _shapes(search: Search, key: str) -> Shapes:
-    return {name: search.shape(flat) for name, flat in _tensors_at(search.stored, key).items()}
+    return {name: search.shape(flat) for name, flat in tensors_at(search.stored, key).items()}
 
 
 class ForeignAverage(NamedTuple):
@@ -41,7 +41,7 @@ def _of_model(copy: Copy, model_key: str) -> ForeignAverage:
 
 def _beside_live_models(search: Search) -> Iterator[ForeignAverage]:
     for model_key in checkpoint_keys.live_models(search.stored):
-        own_keys = set(_tensors_at(search.stored, model_key).values())
+        own_keys = set(tensors_at(search.stored, model_key).values())
         for copy in search.averages_of_part(_shapes(search, model_key)):
             is_a_submodule = copy.outer and own_keys.issuperset(copy.keys.values())
             if copy.key != model_key and not is_a_submodule:
@@ -50,7 +50,7 @@ def _beside_live_models(search: Search) -> Iterator[ForeignAverage]:
 
 def _submodules(reader: Stored, key: str) -> tuple[list[str], list[str]]:
     """Return the keys of a state dict's live and marked submodules, with the largest first."""
-    sizes = Counter(name.partition(".")[0] for name in _tensors_at(reader, key) if "." in name)
+    sizes = Counter(name.partition(".")[0] for name in tensors_at(reader, key) if "." in name)
     is_average = marks.marks_among(sizes)
     live: list[str] = []
     marked: list[str] = []
@@ -63,7 +63,7 @@ def _averaged_matrices(search: Search, module_keys: list[str]) -> set[str]:
     """Return the flat keys of the matrices in marked modules, except those of live weights."""
     found = set()
     for key in module_keys:
-        for name, flat in _tensors_at(search.stored, key).items():
+        for name, flat in tensors_at(search.stored, key).items():
             if len(search.shape(flat)) > 1 and not marks.names_live_weights(name):
                 found.add(flat)
     return found
@@ -78,7 +78,7 @@ def _among_submodules(search: Search, key: str) -> list[ForeignAverage]:
     live, marked = _submodules(search.stored, key)
     if not marked:
         return []
-    own_keys = set(_tensors_at(search.stored, key).values())
+    own_keys = set(tensors_at(search.stored, key).values())
     found, unexplained = [], _averaged_matrices(search, marked[:_MOST_NETWORKS])
     for model_key in live[:_MOST_NETWORKS]:
         shapes = _shapes(search, model_key)
@@ -99,7 +99,7 @@ def foreign_averages(reader: Stored) -> dict[str, ForeignAverage]:
     if search.exchanging_trainer():
         return {}
     if checkpoint_keys.state_dict_is_averaged(reader):
-        found[STATE_DICT] = ForeignAverage(Copy(STATE_DICT, _tensors_at(reader, STATE_DICT)))
+        found[STATE_DICT] = ForeignAverage(Copy(STATE_DICT, tensors_at(reader, STATE_DICT)))
     ours = checkpoint_keys.averages(reader)
     for each in _beside_live_models(search):
         found.setdefault(each.copy.key, each)
@@ -141,7 +141,7 @@ def _known_only_by_their_keys(search: Search) -> list[Copy]:
     if checkpoint_keys.live_models(reader):  # then other marked entries are mostly statistics
         has_a_matrix = any(len(shape) > 1 for shape in _shapes(search, "ema").values())
         keys = ["ema"] if has_a_matrix and "ema" in keys else []
-    return [Copy(key, _tensors_at(reader, key)) for key in keys]
+    return [Copy(key, tensors_at(reader, key)) for key in keys]
 
 
 def default_average(reader: Stored) -> str:
@@ -171,72 +171,6 @@ def foreign_average_at(reader: Stored, key: str) -> ForeignAverage:
         return known[key]
     if under := [each.copy for each in known.values() if is_at_or_under(each.copy.key, key)]:
         return known[Search(reader).choose(under, _CHOOSE).key]
-    if tensors := _tensors_at(reader, key):
+    if tensors := tensors_at(reader, key):
         return ForeignAverage(Copy(key, tensors))
     raise _no_average_error(Search(reader), f"average {key!r}")
-
-
-def _fitting_models(reader: Stored, key: str, shapes: TiedShapes) -> tuple[list[str], list[str]]:
-    """Return the live models with all of an average's tensors, and such parts of live models."""
-    whole, parts = [], []
-    for model_key in checkpoint_keys.live_models(reader):
-        flats = _tensors_at(reader, model_key)
-        for pattern in key_patterns.copies(flats, list(shapes)):
-            if pattern.after or not pattern.dots or model_key == key:
-                continue
-            specs = {
-                names: reader.spec(flats[pattern.key(name)])
-                for names in shapes
-                for name in names
-                if pattern.key(name) in flats
-            }
-            if any(spec and spec.shape != shapes[names] for names, spec in specs.items()):
-                continue
-            if pattern.before:
-                parts.append(inside(model_key, pattern.before.removesuffix(".")))
-            else:
-                whole.append(model_key)
-    return whole, parts
-
-
-def model_key_of(reader: Stored, key: str, shapes: TiedShapes, is_needed: bool) -> str | None:
-    """Return the key of the model that the average at `key` was made for.
-
-    If that model `is_needed`, it may be a part of a larger one, and several that fit are refused.
-    """
-    recorded = reader.models
-    if (own := recorded.own_model.get(key)) and names_at(reader, own):
-        return own
-
-    def may_be_its_own(model_key: str) -> bool:
-        """A save knew of each `ModelState` whether it has the average's model."""
-        is_known = any(is_at_or_under(model_key, each) for each in recorded.sources)
-        return not (key in recorded.own_model and is_known)
-
-    whole, parts = _fitting_models(reader, key, shapes) if shapes else ([], [])
-    fitting = list(filter(may_be_its_own, whole or (parts if is_needed else [])))
-    is_marked = marks.marks_among(fitting)  # as a teacher beside its student is
-    fitting = [each for each in fitting if not is_marked(each)]
-    is_average = key in checkpoint_keys.averages(reader) or marks.is_marked(key)
-    if not is_average:  # it may be a model like any other, which needs nothing from its equals
-        fitting = [each for each in fitting if len(names_at(reader, each)) > len(shapes)]
-    if len(fitting) == 1:
-        return fitting[0]
-    if fitting and fitting[0] in USUAL_MODELS:
-        warn(
-            f"What {key!r} does not average is taken from {fitting[0]!r}, though "
-            f"{listing(fitting)} all fit. To choose, pass --model-key."
-        )
-        return fitting[0]
-    if fitting and (is_needed or whole):
-        raise EMAError(
-            f"The average {key!r} in {reader.path} fits several models. Pass its own as "
-            f"--model-key: {listing(fitting, 20)}"
-        )
-    if is_average:
-        # A hook may have changed some names, or the shapes differ. The caller refuses the model.
-        names = {name for tied in shapes for name in tied}
-        for model_key in filter(may_be_its_own, checkpoint_keys.live_models(reader)):
-            if not names.isdisjoint(names_at(reader, model_key)):
-                return model_key
-    return None
