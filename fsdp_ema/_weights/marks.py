@@ -1,51 +1,90 @@
-"""Telling from a key's words whether it holds an average, live weights or optimizer state."""
+"""Telling from a key's words whether it holds an average, live weights or optimizer state.
+
+A *part* of a key is the text between two dots, and a *word* is a run of letters. See
+[Note: finding the average] for *mark*.
+"""
 
 import re
 from collections.abc import Callable, Collection
 
+# The words that mark an average, in text that `_to_snake_case` has converted.
 _AVERAGE = re.compile(
-    r"(?<![a-z])(ema|swa(?![a-z])|shadow|average[ds]?(?![a-z]))|(?<!sch)ema(?![a-z])"
+    # A word that starts with "ema" or "shadow", or is "swa", "average", "averaged" or "averages":
+    # "model_ema", "emacallback", "shadow_params", "swa_model". Not "swap" or "remainder".
+    r"(?<![a-z])(ema|swa(?![a-z])|shadow|average[ds]?(?![a-z]))"
+    # A word that ends in "ema": "netema". Not "schema".
+    r"|(?<!sch)ema(?![a-z])"
+    # The word "avg": "avg_model". Not an optimizer's "exp_avg", "square_avg" or "grad_avg".
     r"|(?<!exp_)(?<!square_)(?<!grad_)(?<![a-z])avg(?![a-z])"
 )
-# What the libraries call the training weights that they keep inside an average's state.
+
+# The libraries' names for the live weights that they keep inside an average's state. They match
+# anywhere in the text: "online_model", "collected_params", "temp_stored_params".
 _LIVE = re.compile(r"online|live|current|collected|backup|stored|training_weights")
-# These words alone do not mark an average, but "student_ema" and "best_ema" do.
+
+# Names of other weights than the average, anywhere in a part: "ema.student", "ema.best_weights".
+# Unlike `_LIVE`, they give way to a mark in the same part: "student_ema" and "best_ema" are marked.
 _OTHER_WEIGHTS = re.compile(r"student|best|original")
-# "param_grads" and "grad_norm_ema" are gradients. "grad_tts" and "wave_grad" are names of models.
+
+# The words that may stand beside "grad" in the name of gradients, or of a statistic of them.
 _STATISTIC = r"(ema|avg|average[ds]?|sq|squared|norms?|state|dict)"
+# A part that names gradients. Its last word, apart from `_STATISTIC` words, is "grads", "gradient"
+# or "gradients": "param_grads", "gradient_ema". Or it is "grad" with only `_STATISTIC` words around
+# it: "grad_norm_ema", "ema_grad". Not "grad_tts" or "wave_grad", which are names of models.
 _GRADIENTS = re.compile(rf"((?<![a-z])grad(s|ients?)|^({_STATISTIC}_)*grad)(_{_STATISTIC})*$")
-# Lightning's SWA state is no usable average: it holds the initial weights until averaging begins,
-# and its normalization statistics are never updated.
-_LIGHTNINGS_SWA = re.compile(r"(stochastic_weight_averaging|swa)[^.]*\.average_model_state(\.|$)")
+
+# The part "average_model_state", right after a part that names SWA, as in
+# "callbacks.stochastic_weight_averaging.average_model_state". This state of Lightning's SWA
+# callback is no usable average: it holds the initial weights until averaging begins, and its
+# normalization statistics are never updated.
+_LIGHTNING_SWA = re.compile(r"(stochastic_weight_averaging|swa)[^.]*\.average_model_state(\.|$)")
+
+# A whole part that contains "student" or "teacher": "Teacher_net" in "model.Teacher_net.fc.bias".
 _STUDENT_OR_TEACHER = re.compile(r"[^.]*(student|teacher)[^.]*", re.IGNORECASE)
+
+# A key of optimizer state. It contains the name of a moment, as "state.0.exp_avg_sq" does, or lies
+# under a part "opt", "optim", "optimizer" or "optimizers", as "app.optim.state.0.sum" does.
 _OPTIMIZER = re.compile(r"exp_avg|momentum_buffer|square_avg|(^|\.)(opt|optim|optimizers?)\.")
-WEIGHTS_ARE_EXCHANGED = "ema_weights_active"  # a flag of Composer's
+
+# The place between a small letter and a capital, as between "Online" and "EMA" in "OnlineEMA".
+_CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
+
+# Text in braces. Lightning's key for a callback may end in its settings: "EMA{'decay': 0.9}".
+_CALLBACK_SETTINGS = re.compile(r"\{.*\}")
+
+# The flag with which Composer says that the average is in the model, in place of the live weights.
+COMPOSER_EXCHANGE_FLAG = "ema_weights_active"
 
 
-def _in_lower_case(text: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
+def _to_snake_case(text: str) -> str:
+    """Turn "OnlineEMA" into "online_ema". Capitals in a row stay one word, as in "emacallback"."""
+    return _CAMEL_CASE_BREAK.sub("_", text).lower()
 
 
 def mentions_an_average(text: str) -> bool:
-    return bool(_AVERAGE.search(_in_lower_case(text)))
+    """Return whether `text` has a word for an average, whatever its other words say."""
+    return bool(_AVERAGE.search(_to_snake_case(text)))
 
 
-def names_live_weights(text: str) -> bool:
+def mentions_live_weights(text: str) -> bool:
     return bool(_LIVE.search(text.lower()))
 
 
+def is_optimizer_state(key: str) -> bool:
+    return bool(_OPTIMIZER.search(key))
+
+
 def is_marked(text: str) -> bool:
-    """Whether a key says that it holds an average of weights.
+    """Return whether a key or a pattern says that it holds an average of weights.
 
     The innermost part that says anything decides: "ema.student" is the live network inside an
     average's state, and "OnlineEMA.shadow" is the average in the state of a callback.
     """
-    # Lightning's key for a callback may end in its settings, as in "EMA{'decay': 0.9}".
-    text = _in_lower_case(re.sub(r"\{.*\}", "", text))
-    if is_optimizer_state(text) or _LIGHTNINGS_SWA.search(text):
+    text = _to_snake_case(_CALLBACK_SETTINGS.sub("", text))
+    if is_optimizer_state(text) or _LIGHTNING_SWA.search(text):
         return False
     for part in reversed(text.split(".")):
-        if names_live_weights(part) or _GRADIENTS.search(part):
+        if mentions_live_weights(part) or _GRADIENTS.search(part):
             return False
         if _AVERAGE.search(part):
             return True
@@ -55,42 +94,67 @@ def is_marked(text: str) -> bool:
 
 
 def is_inside_an_average(key: str) -> bool:
-    """Whether a key mentions an average, ignoring the parts after a student's or teacher's name."""
-    network = _STUDENT_OR_TEACHER.search(key)
-    outer = key[: network.end()] if network else key
-    return mentions_an_average(outer) and not is_optimizer_state(key)
+    """Return whether a key, other than an optimizer's, mentions an average.
 
-
-def marks_among(keys: Collection[str], has_other_average: bool = False) -> Callable[[str], bool]:
-    """Return `is_marked` for these keys, with the rule for a teacher beside a student.
-
-    A teacher counts as its student's average, unless a separate average is stored. In that case the
-    teacher may be a frozen network, as in distillation. `has_other_average` says that a separate
-    average is stored outside of `keys`.
+    The parts after a student's or a teacher's name are ignored. So "ema.student.fc" is inside an
+    average, and "student.ema_codebook" is not.
     """
-    students = [key for key in keys if "student" in key.lower() and not is_optimizer_state(key)]
+    network = _STUDENT_OR_TEACHER.search(key)
+    outer_parts = key[: network.end()] if network else key
+    return mentions_an_average(outer_parts) and not is_optimizer_state(key)
+
+
+def _is_student(text: str) -> bool:
+    return "student" in text.lower() and not is_optimizer_state(text)
+
+
+def _is_teacher(text: str) -> bool:
+    return "teacher" in text.lower() and not is_optimizer_state(text)
+
+
+def _is_marked_and_no_teacher(text: str) -> bool:
+    return is_marked(text) and "teacher" not in text.lower()
+
+
+def mark_rule_for(keys: Collection[str], has_other_average: bool = False) -> Callable[[str], bool]:
+    """Return the function that tells which of `keys` are marked as averages.
+
+    That is `is_marked`, unless one of the keys is a student's. A teacher then counts as its
+    student's average, if no separate average is stored. Beside a separate average, the teacher may
+    be a frozen network, as in distillation.
+
+    Args:
+        keys: The keys or patterns of the candidates.
+        has_other_average: Whether a separate average is stored outside of `keys`.
+    """
+    students = [key for key in keys if _is_student(key)]
     if not students:
         return is_marked
-    if not has_other_average and not any(map(is_inside_an_average, keys)):
-        return lambda text: "teacher" in text.lower() and not is_optimizer_state(text)
-    averaged = list(filter(is_inside_an_average, students))
-    if 0 < len(averaged) < len(students):  # as with "model.student" and "ema.student"
-        return lambda text: is_marked(text) and "teacher" not in text.lower()
+    has_separate_average = has_other_average or any(is_inside_an_average(key) for key in keys)
+    if not has_separate_average:
+        return _is_teacher
+    averaged_students = [key for key in students if is_inside_an_average(key)]
+    # With both "model.student" and "ema.student", the student has an average of its own. Then
+    # "ema.teacher" does not count, though it has a mark.
+    if 0 < len(averaged_students) < len(students):
+        return _is_marked_and_no_teacher
     return is_marked
 
 
-def may_matter(key: str) -> bool:
-    """Whether a tensor's key may bear on which copy `marks_among` takes for an average."""
+def may_affect_marks(key: str) -> bool:
+    """Return whether a tensor's key has a word on which `mark_rule_for` may base its choice."""
     return mentions_an_average(key) or "student" in key.lower() or "teacher" in key.lower()
 
 
-def may_be_exchanged(keys: Collection[str]) -> str | None:
-    """The name of a trainer that exchanges the two sets when it saves, so that marks mislead."""
+def trainer_that_exchanges_weights(keys: Collection[str]) -> str | None:
+    """Return the name of the trainer that saved `keys`, if it may have exchanged the two copies.
+
+    mmengine and Composer can store the average under the model's key, and the live weights under
+    the average's key. In their checkpoints, a mark does not show which copy is the average.
+    """
     top_keys = {key.partition(".")[0] for key in keys}
-    if "ema_state_dict" in top_keys and {"meta", "message_hub"} & top_keys:
+    if "ema_state_dict" in top_keys and ("meta" in top_keys or "message_hub" in top_keys):
         return "mmengine"
-    return "Composer" if any(key.endswith(WEIGHTS_ARE_EXCHANGED) for key in keys) else None
-
-
-def is_optimizer_state(key: str) -> bool:
-    return bool(_OPTIMIZER.search(key))
+    if any(key.endswith(COMPOSER_EXCHANGE_FLAG) for key in keys):
+        return "Composer"
+    return None

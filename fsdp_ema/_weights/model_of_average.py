@@ -1,78 +1,141 @@
-"""Finding the stored model that an average was made for."""
+"""Finding the stored live model that a stored average was made for.
+
+An export takes the untracked tensors from that model. See [Note: finding the average] for the
+words.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from .._base.messages import listing
 from ..errors import EMAError, warn
 from . import checkpoint_keys, key_patterns, marks
-from .checkpoint_keys import USUAL_MODELS, inside, is_at_or_under, names_at, tensors_at
+from .checkpoint_keys import USUAL_MODEL_KEYS, child_key, is_at_or_under, names_at, tensors_at
+from .key_patterns import Pattern
 from .stored import Stored
 
-# The shape of each of an average's tensors, by its tied names.
+# The shape of each of an average's tensors, by all the names of that tensor.
 TiedShapes = Mapping[tuple[str, ...], tuple[int, ...]]
 
 
-def _fitting_models(reader: Stored, key: str, shapes: TiedShapes) -> tuple[list[str], list[str]]:
-    """Return the live models with all of an average's tensors, and such parts of live models."""
-    whole, parts = [], []
-    for model_key in checkpoint_keys.live_models(reader):
-        flats = tensors_at(reader, model_key)
-        for pattern in key_patterns.copies(flats, list(shapes)):
-            if pattern.after or not pattern.dots or model_key == key:
-                continue
-            specs = {
-                names: reader.spec(flats[pattern.key(name)])
-                for names in shapes
-                for name in names
-                if pattern.key(name) in flats
-            }
-            if any(spec and spec.shape != shapes[names] for names, spec in specs.items()):
+class _FittingModels(NamedTuple):
+    """The keys of the live models that have all of an average's tensors, in the same shapes."""
+
+    whole: list[str]
+    submodules: list[str]  # such as "model.encoder", which is a part of a larger state dict
+
+
+def _has_shapes(
+    stored: Stored, flat_keys: Mapping[str, str], pattern: Pattern, shapes: TiedShapes
+) -> bool:
+    """Return whether the copy under `pattern`, in a model with `flat_keys`, has these `shapes`."""
+    for names, shape in shapes.items():
+        spec = None
+        for name in names:
+            key = pattern.key_for(name)
+            if key in flat_keys:
+                spec = stored.spec(flat_keys[key])
+        if spec is not None and spec.shape != shape:
+            return False
+    return True
+
+
+def _fitting_models(stored: Stored, average_key: str, shapes: TiedShapes) -> _FittingModels:
+    """Return the live models, and their submodules, that fit an average with these `shapes`."""
+    fitting = _FittingModels(whole=[], submodules=[])
+    if not shapes:
+        return fitting
+    for model_key in checkpoint_keys.live_model_keys(stored):
+        if model_key == average_key:
+            continue
+        flat_keys = tensors_at(stored, model_key)
+        for pattern in key_patterns.find_patterns(flat_keys, list(shapes)):
+            # A module's names have their dots, and no text after them.
+            is_a_module = pattern.has_dots and not pattern.after
+            if not is_a_module or not _has_shapes(stored, flat_keys, pattern, shapes):
                 continue
             if pattern.before:
-                parts.append(inside(model_key, pattern.before.removesuffix(".")))
+                fitting.submodules.append(child_key(model_key, pattern.before.removesuffix(".")))
             else:
-                whole.append(model_key)
-    return whole, parts
+                fitting.whole.append(model_key)
+    return fitting
 
 
-def model_key_of(reader: Stored, key: str, shapes: TiedShapes, is_needed: bool) -> str | None:
-    """Return the key of the model that the average at `key` was made for.
+def _is_ruled_out(stored: Stored, average_key: str, model_key: str) -> bool:
+    """Return whether our manifest shows that `model_key` is not the average's model.
 
-    If that model `is_needed`, it may be a part of a larger one, and several that fit are refused.
+    A save knows of each `ModelState` whether it holds the average's model, and records the one that
+    does. `find_model_key` has tried that one first, so the other recorded models are ruled out.
     """
-    recorded = reader.models
-    if (own := recorded.own_model.get(key)) and names_at(reader, own):
-        return own
+    recorded = stored.models
+    if average_key not in recorded.own_model:
+        return False
+    return any(is_at_or_under(model_key, recorded_key) for recorded_key in recorded.sources)
 
-    def may_be_its_own(model_key: str) -> bool:
-        """A save knew of each `ModelState` whether it has the average's model."""
-        is_known = any(is_at_or_under(model_key, each) for each in recorded.sources)
-        return not (key in recorded.own_model and is_known)
 
-    whole, parts = _fitting_models(reader, key, shapes) if shapes else ([], [])
-    fitting = list(filter(may_be_its_own, whole or (parts if is_needed else [])))
-    is_marked = marks.marks_among(fitting)  # as a teacher beside its student is
-    fitting = [each for each in fitting if not is_marked(each)]
-    is_average = key in checkpoint_keys.averages(reader) or marks.is_marked(key)
-    if not is_average:  # it may be a model like any other, which needs nothing from its equals
-        fitting = [each for each in fitting if len(names_at(reader, each)) > len(shapes)]
-    if len(fitting) == 1:
-        return fitting[0]
-    if fitting and fitting[0] in USUAL_MODELS:
-        warn(
-            f"What {key!r} does not average is taken from {fitting[0]!r}, though "
-            f"{listing(fitting)} all fit. To choose, pass --model-key."
-        )
-        return fitting[0]
-    if fitting and (is_needed or whole):
-        raise EMAError(
-            f"The average {key!r} in {reader.path} fits several models. Pass its own as "
-            f"--model-key: {listing(fitting, 20)}"
-        )
-    if is_average:
-        # A hook may have changed some names, or the shapes differ. The caller refuses the model.
-        names = {name for tied in shapes for name in tied}
-        for model_key in filter(may_be_its_own, checkpoint_keys.live_models(reader)):
-            if not names.isdisjoint(names_at(reader, model_key)):
-                return model_key
+def _model_with_a_shared_name(stored: Stored, average_key: str, shapes: TiedShapes) -> str | None:
+    """Return the key of the first live model that has any name of the average, or None."""
+    names = {name for tied_names in shapes for name in tied_names}
+    for model_key in checkpoint_keys.live_model_keys(stored):
+        if _is_ruled_out(stored, average_key, model_key):
+            continue
+        if not names.isdisjoint(names_at(stored, model_key)):
+            return model_key
     return None
+
+
+def find_model_key(
+    stored: Stored, average_key: str, shapes: TiedShapes, is_needed: bool
+) -> str | None:
+    """Return the key of the model that the average at `average_key` was made for, or None.
+
+    That is the model that our manifest records, or else the only live model that fits. Of several
+    that fit, one at a usual key is taken with a warning. Otherwise several are refused.
+
+    Args:
+        shapes: The shapes of the average's tensors.
+        is_needed: Whether the caller cannot do without the model. If so, and no whole model fits,
+            the submodules of larger models are tried too.
+    """
+    recorded_key = stored.models.own_model.get(average_key)
+    if recorded_key and names_at(stored, recorded_key):
+        return recorded_key
+
+    fitting = _fitting_models(stored, average_key, shapes)
+    candidates = fitting.whole
+    if not candidates and is_needed:
+        candidates = fitting.submodules
+    candidates = [key for key in candidates if not _is_ruled_out(stored, average_key, key)]
+    # A teacher beside its student is an average itself, and so is no candidate.
+    is_marked = marks.mark_rule_for(candidates)
+    candidates = [key for key in candidates if not is_marked(key)]
+    is_ours = average_key in checkpoint_keys.our_average_keys(stored)
+    is_known_average = is_ours or marks.is_marked(average_key)
+    if not is_known_average:
+        # These weights may be a model like any other, which needs nothing from a model that has
+        # the same names. So only the models with more names remain.
+        candidates = [key for key in candidates if len(names_at(stored, key)) > len(shapes)]
+
+    if candidates:
+        return _choose(stored, average_key, candidates)
+    if is_known_average:
+        # No model fits: a hook may have changed some names, or the shapes differ. Return a model
+        # that fits in part, so that the caller refuses it.
+        return _model_with_a_shared_name(stored, average_key, shapes)
+    return None
+
+
+def _choose(stored: Stored, average_key: str, candidates: list[str]) -> str:
+    """Return the only candidate, or the first with a warning if its key is a usual one."""
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates[0] in USUAL_MODEL_KEYS:
+        warn(
+            f"What {average_key!r} does not average is taken from {candidates[0]!r}, though "
+            f"{listing(candidates)} all fit. To choose, pass --model-key."
+        )
+        return candidates[0]
+    raise EMAError(
+        f"The average {average_key!r} in {stored.path} fits several models. Pass its own as "
+        f"--model-key: {listing(candidates, 20)}"
+    )

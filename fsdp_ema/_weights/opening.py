@@ -19,7 +19,7 @@ from ..checkpoint._format.archives import Trust
 from ..checkpoint._format.reader import Reader
 from ..errors import EMAError
 from . import fingerprints, trainer_folders, weight_files
-from .stored import Stored, ValuesReader, in_memory, leaves_of
+from .stored import Stored, ValuesReader, as_lazy_value, leaves_of
 from .weight_files import ModelFiles
 
 
@@ -28,7 +28,7 @@ def _is_root(path: Location) -> bool:
 
 
 def root_in(path: Location) -> Location:
-    """Return `path`, or the root of ours inside a trainer's checkpoint or output folder."""
+    """Return our root inside a trainer's checkpoint or output folder, or else `path` itself."""
     if _is_root(path):
         return path
     root = trainer_folders.last_checkpoint(path) / trainer_folders.ROOT
@@ -38,32 +38,42 @@ def root_in(path: Location) -> Location:
 def locate(path: Location, prefers_checkpoint: bool = False) -> Location:
     """Return the DCP folder, the file or the model folder that `path` stands for.
 
-    A root stands for its latest checkpoint, and a trainer's checkpoint for ours inside it. If a
-    run's folder has both checkpoints and a saved model, it stands for the model, unless
+    A root stands for its latest checkpoint, and a trainer's output folder for its last checkpoint.
+    A trainer's checkpoint stands for our checkpoint inside it, or else for its own model files.
+
+    If a run's folder has both checkpoints and a saved model, it stands for the model, unless
     `prefers_checkpoint` is set.
     """
-    present = filesystem.children(path)
-    if not present or manifest.is_checkpoint(present):
+    listing = filesystem.children(path)
+    if not listing or manifest.is_checkpoint(listing):  # a file has no listing
         return path
+    # A folder with our root in it is a trainer's checkpoint, where the root goes before the model.
     may_be_a_saved_model = not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT)
-    if may_be_a_saved_model and weight_files.find_in_folder(path, present):
+    if may_be_a_saved_model and weight_files.find_in_folder(path, listing):
         return path
+
     root = root_in(path)
-    if root == path:
-        return latest(root) or trainer_folders.last_checkpoint(path)
-    fingerprints.refuse_stale_root(root)
-    return latest(root) or root.parent
+    is_inside_a_trainers_checkpoint = root != path
+    if is_inside_a_trainers_checkpoint:
+        fingerprints.refuse_stale_root(root)
+    if checkpoint := latest(root):
+        return checkpoint
+    if is_inside_a_trainers_checkpoint:
+        return root.parent
+    return trainer_folders.last_checkpoint(path)
 
 
 def open_located(path: Location) -> Stored:
-    present = filesystem.children(path)
-    if not present and filesystem.is_file(path):
+    """Open the file, the model folder or the DCP folder at `path`, which `locate` has returned."""
+    listing = filesystem.children(path)
+    if not listing and filesystem.is_file(path):
         return _open_file(path)
-    if not manifest.is_checkpoint(present) and (
-        files := weight_files.find_in_folder(path, present)
-    ):
-        return open_model_folder(path, files)
-    return Reader(path, Trust.UNTRUSTED)  # if it is no checkpoint either, this says what it is
+    if not manifest.is_checkpoint(listing):
+        files = weight_files.find_in_folder(path, listing)
+        if files is not None:
+            return open_model_folder(path, files)
+    # If the path is no checkpoint either, the reader's error says what is there.
+    return Reader(path, Trust.UNTRUSTED)
 
 
 def open_state(state: object, name: str) -> ValuesReader:
@@ -72,21 +82,28 @@ def open_state(state: object, name: str) -> ValuesReader:
         limits.check_containers(state)
     except ValueError as error:
         raise ValueError(f"{name} cannot be searched: {error}. Pass only the average.") from None
-    return ValuesReader(name, {path: in_memory(tree.flat(path), v) for path, v in leaves_of(state)})
+    values = {path: as_lazy_value(tree.flat(path), value) for path, value in leaves_of(state)}
+    return ValuesReader(name, values)
 
 
 def open_model_folder(folder: Location, files: ModelFiles) -> ValuesReader:
-    parts = [_open_file(folder / name) for name in files.names]
-    stored = ValuesReader(folder, {path: lazy for part in parts for path, lazy in part.items()})
-    stored.unreadable = {key for part in parts for key in part.unreadable}
-    stored.position = parts[0].position
+    """Open the weight `files` of a model folder as one set of weights."""
+    opened_files = [_open_file(folder / name) for name in files.names]
+    values = {}
+    for opened in opened_files:
+        values.update(opened.lazy_values())
+    stored = ValuesReader(folder, values)
+    for opened in opened_files:
+        stored.unreadable |= opened.unreadable
+    stored.position = opened_files[0].position
     if filesystem.is_file(folder / "config.json"):
-        config = weight_files.json_object(folder / "config.json")
+        config = weight_files.read_json_object(folder / "config.json")
         stored.config_step = config.get("optimization_step")
     return stored
 
 
 def _open_file(file: Location) -> ValuesReader:
+    """Open a .safetensors file. A file with any other suffix is taken for one of `torch.save`."""
     if file.suffix.lower() == ".safetensors":
         values = weight_files.safetensors_values(file)
         stored = ValuesReader(file, {(key,): lazy for key, lazy in values.items()})
@@ -104,21 +121,25 @@ def _open_file(file: Location) -> ValuesReader:
 
 
 def _open_pickle(file: Location) -> ValuesReader:
-    values, unreadable = {}, set()
-    for path, value in leaves_of(weight_files.unpickled(file)):
-        key = tree.flat(path)
+    """Open a `torch.save` file. An unreadable value in it is refused only if it is asked for."""
+    values = {}
+    unreadable = set()
+    for path, value in leaves_of(weight_files.unpickle(file)):
+        flat_key = tree.flat(path)
         if _is_unreadable(value):
-            unreadable.add(key)
+            unreadable.add(flat_key)
             value = None
         elif isinstance(value, Tensor):
-            limits.check_tensor_size(key, value.numel(), value.untyped_storage().nbytes())
-        values[path] = in_memory(key, value)
+            limits.check_tensor_size(flat_key, value.numel(), value.untyped_storage().nbytes())
+        values[path] = as_lazy_value(flat_key, value)
     stored = ValuesReader(file, values)
     stored.unreadable = unreadable
     return stored
 
 
 def _is_unreadable(value: object) -> bool:
+    """Return whether `value` is a tensor with no plain values, or an object that was not built."""
     if isinstance(value, Tensor):
         return value.layout != torch.strided or value.is_meta or value.is_nested
-    return isinstance(value, Ignored)  # it may have been a config, or a tensor of a subclass
+    # The unpickler has skipped this object. It may have been a config, or a tensor of a subclass.
+    return isinstance(value, Ignored)

@@ -1,4 +1,4 @@
-"""The weights that a command reads from what it was given, and what they are known to be."""
+"""Selecting the weights that a command reads from its input, and saying what kind they are."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -6,23 +6,28 @@ from typing import NamedTuple
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import Values
 from . import checkpoint_keys, checkpoint_weights, marks, trainer_folders, without_a_model
-from .checkpoint_keys import STATE_DICT, TOP, USUAL_MODELS, is_at_or_under
+from .checkpoint_keys import STATE_DICT, TOP, USUAL_MODEL_KEYS, is_at_or_under
 from .stored import Stored, ValuesReader
 
 
 class Kind(Enum):
+    """The kind that a set of weights is known to be. Each value is its wording in messages."""
+
     LIVE = "the live weights"
     AVERAGE = "the average"
-    EXPORT = "the exported average"
+    EXPORT = "the exported average"  # a file or folder with the step count of our export
     UNKNOWN = "the weights"
 
 
 class Selection(NamedTuple):
+    """The weights at one key of a command's input. `str()` describes them for the user."""
+
     stored: Stored
     key: str
     kind: Kind
     values: Values
-    model_key: str | None = None  # for an average, the model that gave its names and the rest
+    # For an average, the stored model that gave the state dict's keys and the untracked values.
+    model_key: str | None = None
 
     def __str__(self) -> str:
         at_key = "" if self.key == TOP else f" {self.key!r}"
@@ -32,63 +37,91 @@ class Selection(NamedTuple):
         return text
 
     def recorded_folder(self) -> ModelFolder | None:
-        """Return how the model's library wants a folder, if the checkpoint has recorded that."""
-        stored, keys = self.stored, [self.key, self.model_key]
+        """Return the folder that the model's library expects, if our manifest has recorded it."""
+        stored = self.stored
+        keys = [self.key, self.model_key]
         if self.kind is Kind.LIVE and self.key not in stored.models.sources:
-            # A plain dict, as our trainer stores an adapter. Its average has the record.
-            for key in sorted(stored.models.libraries.keys() & checkpoint_keys.averages(stored)):
-                names = checkpoint_weights.average(stored, key).keys
-                if names.keys() <= self.values.keys():
-                    keys.append(key)
+            # These weights were saved as a plain dict, as our trainer saves an adapter, and so have
+            # no record. Use the record of an average whose names they all have.
+            our_keys = checkpoint_keys.our_average_keys(stored)
+            for average_key in sorted(stored.models.libraries.keys() & our_keys):
+                average = checkpoint_weights.average(stored, average_key)
+                if average.flat_keys.keys() <= self.values.keys():
+                    keys.append(average_key)
         return checkpoint_weights.recorded_folder(stored, *keys)
 
 
 def kind_of_model(stored: Stored, key: str) -> Kind:
+    """Return the kind of weights that the state dict at `key` is known to hold."""
     if key == STATE_DICT and checkpoint_keys.state_dict_is_averaged(stored):
-        return Kind.UNKNOWN if stored.has(checkpoint_keys.AFTER_TRAINING_KEY) else Kind.AVERAGE
-    if key in (*USUAL_MODELS, STATE_DICT) and stored.has(key):
+        if stored.has(checkpoint_keys.AFTER_TRAINING_KEY):
+            return Kind.UNKNOWN
+        return Kind.AVERAGE
+    if key in (*USUAL_MODEL_KEYS, STATE_DICT) and stored.has(key):
         return Kind.LIVE
     if marks.is_marked(key):
         return Kind.AVERAGE
-    if not isinstance(stored, ValuesReader) or key != TOP:
-        return Kind.LIVE if key in stored.models.sources else Kind.UNKNOWN
-    assert not isinstance(stored.path, str)
+    if isinstance(stored, ValuesReader) and key == TOP:
+        return _kind_of_files(stored)
+    if key in stored.models.sources:
+        return Kind.LIVE
+    return Kind.UNKNOWN
+
+
+def _kind_of_files(stored: ValuesReader) -> Kind:
+    """Return the kind of a whole weight file or model folder, whose keys do not tell."""
+    assert not isinstance(stored.path, str)  # a command never has a state in memory
     if trainer_folders.is_checkpoint(stored.path):
         is_average = trainer_folders.model_is_the_average(stored.path)
-        return {True: Kind.AVERAGE, False: Kind.LIVE, None: Kind.UNKNOWN}[is_average]
+        if is_average is None:
+            return Kind.UNKNOWN
+        return Kind.AVERAGE if is_average else Kind.LIVE
     return Kind.EXPORT if stored.position else Kind.UNKNOWN
 
 
-def _is_whole_by_itself(stored: Stored, key: str) -> bool:
-    """Tell whether `key` is a model's state dict, or that of a module inside one."""
-    if key in (TOP, STATE_DICT, *USUAL_MODELS) or key in stored.models.sources:
+def _is_complete_model(stored: Stored, key: str) -> bool:
+    """Return whether `key` is known to be a model's whole state dict, or a submodule inside one."""
+    if key in (TOP, STATE_DICT, *USUAL_MODEL_KEYS) or key in stored.models.sources:
         return True
+    # A prefix that has values, and is no container, is a submodule: "model.teacher".
     is_container_or_pattern = stored.has(key) or "*" in key
     return not is_container_or_pattern and bool(checkpoint_keys.names_at(stored, key))
 
 
 def _is_known_average(stored: Stored, key: str) -> bool:
-    """Tell whether `key` is an average that the search has found, or holds one and no model."""
-    if key == STATE_DICT:  # Lightning's is the whole module's, and needs no completing
+    """Return whether the search finds an average at `key`, or under a `key` that is no live model.
+
+    Lightning's "state_dict" never counts. It has the whole module, so it needs no completing.
+    """
+    if key == STATE_DICT:
         return False
-    averages = without_a_model.average_keys(stored)
-    holds_one = any(is_at_or_under(each, key) for each in averages)
-    return key in averages or (holds_one and key not in checkpoint_keys.live_models(stored))
+    average_keys = without_a_model.average_keys(stored)
+    if key in average_keys:
+        return True
+    contains_an_average = any(is_at_or_under(average_key, key) for average_key in average_keys)
+    return contains_an_average and key not in checkpoint_keys.live_model_keys(stored)
 
 
 def select(
     stored: Stored, key: str, model_key: str | None, *, tracked_only: bool, expects_average: bool
 ) -> Selection:
-    """Return the weights at `key`. An average is completed from its model, and nothing else is.
+    """Return the weights at `key`.
 
-    With `expects_average`, weights that may be either are taken for an average.
+    An average is completed with the untracked values of its model. Other weights are taken as
+    they are.
+
+    Args:
+        model_key: The model that completes an average, or None to look for the average's own.
+        tracked_only: Leave an average without the untracked values.
+        expects_average: Treat weights that may be either a model or an average as an average.
     """
-    is_known = _is_known_average(stored, key)
-    may_need_a_model = model_key is not None or not _is_whole_by_itself(stored, key)
-    if not is_known and not (expects_average and may_need_a_model):
-        values = checkpoint_weights.model(stored, key)
+    is_known_average = _is_known_average(stored, key)
+    may_need_a_model = model_key is not None or not _is_complete_model(stored, key)
+    treat_as_average = is_known_average or (expects_average and may_need_a_model)
+    if not treat_as_average:
+        values = checkpoint_weights.model_values(stored, key)
         return Selection(stored, key, kind_of_model(stored, key), values)
-    found = checkpoint_weights.average(stored, key)
-    values, model_key = checkpoint_weights.averaged_model(stored, found, model_key, tracked_only)
-    kind = Kind.AVERAGE if is_known else kind_of_model(stored, key)
-    return Selection(stored, found.key, kind, values, model_key)
+    average = checkpoint_weights.average(stored, key)
+    completed = checkpoint_weights.averaged_model(stored, average, model_key, tracked_only)
+    kind = Kind.AVERAGE if is_known_average else kind_of_model(stored, key)
+    return Selection(stored, average.key, kind, completed.values, completed.model_key)

@@ -20,23 +20,36 @@ from .._storage import filesystem, unpickler
 from .._storage.interface import Listing
 from ..errors import Damaged, EMAError
 
+# The names that a model folder's weight file may have, in the order in which they are looked for,
+# each with the stem of its safetensors form.
+_STEM_BY_FILE_NAME = {
+    **{f"{stem}.safetensors": stem for stem in STEMS},
+    "pytorch_model.bin": "model",
+    "diffusion_pytorch_model.bin": "diffusion_pytorch_model",
+    "adapter_model.bin": "adapter_model",
+}
+
 
 class ModelFiles(NamedTuple):
-    stem: str
-    names: list[str]
+    """The weight files of a model folder."""
+
+    stem: str  # one of `STEMS`: the name that the folder's library gives a safetensors file
+    names: list[str]  # one file, or all the files that an index names
 
 
-def json_object(file: Location) -> dict[str, Any]:
+def read_json_object(file: Location) -> dict[str, Any]:
+    """Return the JSON object in `file`, or raise `EMAError` if the file holds anything else."""
     try:
-        found = json.loads(filesystem.read(file))
-        if not isinstance(found, dict):
-            raise ValueError(f"it holds a {type(found).__name__}")
+        parsed = json.loads(filesystem.read(file))
+        if not isinstance(parsed, dict):
+            raise ValueError(f"it holds a {type(parsed).__name__}")
     except (ValueError, RecursionError) as error:
         raise EMAError(f"{file} is no JSON object ({cause(error)}). Use another copy.") from error
-    return found
+    return parsed
 
 
-def _read_range(file: Location, spec: Spec, start: int) -> Tensor:
+def _read_tensor(file: Location, spec: Spec, start: int) -> Tensor:
+    """Read the tensor whose bytes begin at the offset `start` of `file`."""
     assert spec.dtype
     tensor = tensors.host_buffer(spec.shape, spec.dtype)
     if spec.nbytes:
@@ -45,35 +58,46 @@ def _read_range(file: Location, spec: Spec, start: int) -> Tensor:
 
 
 def safetensors_values(file: Location) -> Values:
-    # The library has the last word on a file that it can open. The bytes are read by range all the
-    # same, which also works in a store, and maps no whole file into memory.
-    if path := filesystem.storage_for(file).local_path(file):
+    """Return the tensors of a safetensors file as lazy values, by key."""
+    # The safetensors library only validates the file, which it can do if the file is local. The
+    # tensors are read by byte range, which also works in an object store, and maps no whole file
+    # into memory.
+    if local_path := filesystem.storage_for(file).local_path(file):
         try:
-            safe_open(path, "np")
+            safe_open(local_path, "np")
         except SafetensorError as error:
             raise invalid_file_error(file, error) from error
     values = {}
     for key, (spec, start) in read_header(file).tensors.items():
-        values[key] = LazyValue(spec, partial(_read_range, file, spec, start))
+        values[key] = LazyValue(spec, partial(_read_tensor, file, spec, start))
     return values
 
 
-def _source(file: Location) -> Path | io.BytesIO:
-    return filesystem.storage_for(file).local_path(file) or io.BytesIO(filesystem.read(file))
+def _local_path_or_bytes(file: Location) -> Path | io.BytesIO:
+    """Return the path of a local file, or the whole content of a file in an object store."""
+    if local_path := filesystem.storage_for(file).local_path(file):
+        return local_path
+    return io.BytesIO(filesystem.read(file))
 
 
-def unpickled(file: Location) -> object:
-    """Objects of classes that are not allowed, such as a trainer's config, are passed over."""
-    return unpickler.load(_source(file), ignore_unsafe=True)
+def unpickle(file: Location) -> object:
+    """Return the content of a `torch.save` file.
+
+    An object of a class that is not allowed, such as a trainer's config, becomes an `Ignored`.
+    """
+    return unpickler.load(_local_path_or_bytes(file), ignore_unsafe=True)
 
 
 def check_checksums(path: Location) -> bool:
-    """Check each member of a `torch.save` archive. Returns False if `path` has no checksums."""
+    """Raise if a member of a `torch.save` archive has a wrong checksum.
+
+    Return whether `path` had checksums to check. A safetensors file and a folder have none.
+    """
     if path.suffix.lower() == ".safetensors" or not filesystem.is_file(path):
         return False
-    with zipfile.ZipFile(_source(path)) as archive:
+    with zipfile.ZipFile(_local_path_or_bytes(path)) as archive:
         if not any(member.CRC for member in archive.infolist()):
-            return False  # they were switched off
+            return False  # checksums were switched off when the file was saved
         if damaged := archive.testzip():
             raise Damaged(
                 f"{path} is damaged (the checksum of {damaged} is wrong). Use another copy."
@@ -82,7 +106,8 @@ def check_checksums(path: Location) -> bool:
 
 
 def _files_in_index(index: Location, present: Listing) -> list[str]:
-    weight_map = json_object(index).get("weight_map")
+    """Return the names of the files that `index` lists, or raise if one is not `present`."""
+    weight_map = read_json_object(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) for name in names):
         raise EMAError(f"{index} has no 'weight_map' from keys to file names. Use another copy.")
@@ -92,13 +117,14 @@ def _files_in_index(index: Location, present: Listing) -> list[str]:
 
 
 def find_in_folder(folder: Location, present: Listing) -> ModelFiles | None:
-    """The files that a model folder's library would load."""
-    candidates = [(stem, f"{stem}.safetensors") for stem in STEMS]
-    candidates.append(("model", "pytorch_model.bin"))
-    candidates += [(stem, f"{stem}.bin") for stem in ("diffusion_pytorch_model", "adapter_model")]
-    for stem, name in candidates:
+    """Return the weight files that a model folder's library would load, or None if it has none.
+
+    `present` is the listing of `folder`.
+    """
+    for name, stem in _STEM_BY_FILE_NAME.items():
         if name in present:
             return ModelFiles(stem, [name])
-        if f"{name}.index.json" in present:
-            return ModelFiles(stem, _files_in_index(folder / f"{name}.index.json", present))
+        index_name = f"{name}.index.json"
+        if index_name in present:
+            return ModelFiles(stem, _files_in_index(folder / index_name, present))
     return None

@@ -22,43 +22,53 @@ from .._export import all_gather
 from ..ema import EMA
 
 STEPS = 3
-_WIDTH = 67  # the shards are uneven, and those of the last layer are empty on most ranks
-_BALLAST_WIDTH = 1021  # a prime, so that a shard ends inside a block
+# The width of the small layers. It makes their shards uneven, and the shards of the last layer,
+# which has one row, are empty on most ranks.
+_WIDTH = 67
+_BALLAST_WIDTH = 1021  # a prime, so that a shard ends inside a kernel's block
+_FLOAT32_BYTES = 4
 
-Shards = dict[str, Tensor]  # this rank's, by name
+# This rank's shard of each tensor, by name.
+Shards = dict[str, Tensor]
 
 
 class Layout(Enum):
+    """The way in which the model is spread over the ranks."""
+
     SHARDED = "FSDP2"
     OFFLOADED = "FSDP2 with CPUOffloadPolicy"
     REPLICATED = "the whole model on each rank, as under DDP"
 
 
-def values_for_an_update(mesh: DeviceMesh) -> int:
-    """A size of the ballast at which each rank's update has more than two batches."""
-    two_batches = (
-        2 * batching.HOST_BATCH if mesh.device_type == "cpu" else offload.STAGING_BYTES // 4
-    )
+def ballast_size_for_update(mesh: DeviceMesh) -> int:
+    """Return a number of values at which each rank's update has more than two batches."""
+    if mesh.device_type == "cpu":
+        two_batches = 2 * batching.HOST_BATCH
+    else:
+        two_batches = offload.STAGING_BYTES // _FLOAT32_BYTES  # a batch is half of that buffer
     return mesh.size() * (two_batches + 3 * _BALLAST_WIDTH)
 
 
-def values_for_a_transfer(mesh: DeviceMesh) -> int:
-    """A size of the ballast at which a stream has more than one batch. It is gathered or written
-    whole, and so does not grow with the world."""
+def ballast_size_for_transfer(mesh: DeviceMesh) -> int:
+    """Return a number of values at which a stream has more than one batch.
+
+    This ballast is gathered or written whole, so its size does not grow with the world size.
+    """
     is_cpu = mesh.device_type == "cpu"
     batch_bytes = all_gather.HOST_BATCH_BYTES if is_cpu else all_gather.DEVICE_BATCH_BYTES
-    return batch_bytes // 4 + 3 * _BALLAST_WIDTH
+    return batch_bytes // _FLOAT32_BYTES + 3 * _BALLAST_WIDTH
 
 
 class _Model(nn.Module):
-    def __init__(self, ballast_values: int) -> None:
+    """A small network with buffers, and a ballast that is still on the meta device."""
+
+    def __init__(self, ballast_size: int) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(
-            *(nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh()) for _ in range(2))
-        )
+        blocks = [nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh()) for _ in range(2)]
+        self.blocks = nn.Sequential(*blocks)
         self.norm = nn.BatchNorm1d(_WIDTH)
         self.head = nn.Linear(_WIDTH, 1)
-        rows = max(ballast_values // _BALLAST_WIDTH, 1)
+        rows = max(ballast_size // _BALLAST_WIDTH, 1)
         self.ballast = nn.Linear(_BALLAST_WIDTH, rows, bias=False, device="meta")
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -67,50 +77,57 @@ class _Model(nn.Module):
 
 def make_model(
     mesh: DeviceMesh,
-    ballast_values: int,
+    ballast_size: int,
     dtype: torch.dtype = torch.float32,
     layout: Layout = Layout.SHARDED,
     seed: int = 0,
 ) -> _Model:
+    """Return the model on the mesh, with a ballast of about `ballast_size` values."""
     torch.manual_seed(seed)
-    model, kind = _Model(ballast_values).to(dtype), mesh.device_type
+    model = _Model(ballast_size).to(dtype)
+    device = mesh.device_type
     for layer in (model.blocks, model.norm, model.head):
-        layer.to(kind)
+        layer.to(device)
     if layout is not Layout.REPLICATED:
-        options: dict[str, Any] = {"mesh": mesh}
+        shard_options: dict[str, Any] = {"mesh": mesh}
         if layout is Layout.OFFLOADED:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=kind != "cpu")
+            shard_options["offload_policy"] = CPUOffloadPolicy(pin_memory=device != "cpu")
         for module in (*model.blocks, model.ballast, model):
-            fully_shard(module, **options)
-    model.ballast.to_empty(device="cpu" if layout is Layout.OFFLOADED else kind)
-    # Values that differ by position, and between the shards of different ranks.
+            fully_shard(module, **shard_options)
+
+    # The ballast gets its memory only now, so that a rank allocates no more than its shard.
+    model.ballast.to_empty(device="cpu" if layout is Layout.OFFLOADED else device)
+    # Fill it with values that differ by position, and between the shards of different ranks.
     shard = dtensor.local(model.ballast.weight).detach()
-    phase = seed + (0 if layout is Layout.REPLICATED else mesh.get_rank())
+    phase = seed if layout is Layout.REPLICATED else seed + mesh.get_rank()
     positions = torch.arange(shard.numel(), device=shard.device).view(shard.shape)
     shard.copy_((positions % 65_521 + phase).sin() / 2)
     return model
 
 
 def loss_of(model: _Model) -> Tensor:
-    like = model.norm.running_mean
-    assert like is not None
-    inputs = torch.arange(16 * _WIDTH, device=like.device).view(16, _WIDTH).sin()
-    return (model(inputs.to(like.dtype)) - 1).square().mean()
+    """Return the model's loss on one fixed batch, which is the same on all ranks."""
+    buffer = model.norm.running_mean  # it has the device and the dtype for the inputs
+    assert buffer is not None
+    inputs = torch.arange(16 * _WIDTH, device=buffer.device).view(16, _WIDTH).sin()
+    return (model(inputs.to(buffer.dtype)) - 1).square().mean()
 
 
 def shards_of(source: nn.Module | Mapping[str, Tensor]) -> Shards:
-    """Float64 copies of this rank's floating-point shards. Making them never waits for a device,
-    which would hide a race."""
+    """Return float64 copies of this rank's floating-point shards of a model or of named tensors.
+
+    This never waits for a device, since a wait would hide a race from the check.
+    """
     if isinstance(source, nn.Module):
         for module in source.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
         source = source.state_dict()
-    return {
-        name: dtensor.local(tensor).detach().to(torch.float64, copy=True)
-        for name, tensor in source.items()
-        if tensor.is_floating_point()
-    }
+    shards = {}
+    for name, tensor in source.items():
+        if tensor.is_floating_point():
+            shards[name] = dtensor.local(tensor).detach().to(torch.float64, copy=True)
+    return shards
 
 
 class Training:
@@ -118,46 +135,55 @@ class Training:
 
     Attributes:
         start: The shards from which the average has started.
-        exact: The average of each shard by the recurrence, in float64.
+        exact_average: The average of each shard by the recurrence, in float64.
     """
 
     def __init__(self, model: _Model, decay: float = 0.5) -> None:
-        self.model, self._decay = model, decay
+        self.model = model
+        self._decay = decay
+        ballast = model.ballast.weight
+        small_parameters = [param for param in model.parameters() if param is not ballast]
         groups: list[dict[str, Any]] = [
-            {"params": [each for each in model.parameters() if each is not model.ballast.weight]},
-            {"params": [model.ballast.weight], "lr": 0.5},
+            {"params": small_parameters},
+            {"params": [ballast], "lr": 0.5},
         ]
         self.optimizer = torch.optim.SGD(groups, lr=0.02, momentum=0.5, foreach=False)
         self.start: Shards = {}
-        self.exact: Shards = {}
+        self.exact_average: Shards = {}
 
-    def attached(self, overlap: bool = False, **options: Any) -> EMA:
-        ema = EMA(self.model, self._decay, **options)
+    def attach_ema(self, overlap: bool = False, **ema_options: Any) -> EMA:
+        """Return a new `EMA` of the model that is attached to the optimizer."""
+        ema = EMA(self.model, self._decay, **ema_options)
         ema.attach(self.optimizer, overlap=overlap)
         return ema
 
-    def state(self, ema: EMA) -> dict[str, Any]:
+    def checkpoint_state(self, ema: EMA) -> dict[str, object]:
+        """Return the state to pass to `checkpoint.save` or `checkpoint.resume`."""
         optimizer = checkpoint.OptimizerState(self.model, self.optimizer)
         return {"model": self.model, "optimizer": optimizer, "ema": ema}
 
     def run(self, steps: int = STEPS) -> None:
+        """Collective. Train for `steps` steps, and update `exact_average` after each."""
         for _ in range(steps):
-            self._backward()
+            self._compute_gradients()
             if not self.start:  # an average starts just before the first optimizer step
                 self.start = shards_of(self.model)
-                self.exact = dict(self.start)
+                self.exact_average = dict(self.start)
             self.optimizer.step()
             self.optimizer.zero_grad()
             for name, live in shards_of(self.model).items():
-                new_part = live.mul_(1 - self._decay)  # in place, since `live` is a copy
-                self.exact[name] = new_part.add_(self.exact[name], alpha=self._decay)
+                # (1 - decay) * live + decay * average, worked out in `live`, which is a copy.
+                live.mul_(1 - self._decay)
+                self.exact_average[name] = live.add_(self.exact_average[name], alpha=self._decay)
 
-    def _backward(self) -> None:
+    def _compute_gradients(self) -> None:
+        """Collective. Run a forward and a backward pass, and give the ballast a gradient too."""
         loss_of(self.model).backward()
-        if not isinstance(self.model, FSDPModule):
+        if not isinstance(self.model, FSDPModule):  # average the gradients, as DDP would
             for parameter in self.model.parameters():
                 if parameter.grad is not None:
                     dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
-        # Every value of the ballast rises, by about its own size.
+        # With this gradient, every value of the ballast rises by about its own size.
         ballast = self.model.ballast.weight
-        ballast.grad = dtensor.wrap(-1 / (1 + dtensor.local(ballast).detach().square()), ballast)
+        gradient = -1 / (1 + dtensor.local(ballast).detach().square())
+        ballast.grad = dtensor.wrap(gradient, ballast)

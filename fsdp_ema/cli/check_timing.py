@@ -1,4 +1,7 @@
-"""The timing of `fsdp-ema check`: an update beside its limit, which is one flat `lerp_`."""
+"""The timing of `fsdp-ema check`: how long an update takes, relative to one flat `lerp_`.
+
+A `lerp_` of one float32 tensor with as many values as the model is the best that an update can do.
+"""
 
 import statistics
 import time
@@ -16,42 +19,52 @@ from ..ema import EMA
 class _Update(NamedTuple):
     """One kind of update that is timed."""
 
-    weights: torch.dtype
+    weight_dtype: torch.dtype
     fused: bool
-    phrase: str  # its part of the printed sentence
+    phrase: str  # this update's part of the printed sentence
 
 
-# By the key in the JSON report.
+# The updates, by their keys in the JSON report.
 _UPDATES = {
     "update_over_lerp": _Update(torch.float32, False, "An update takes {:.2f} times a flat lerp_"),
     "bfloat16_update_over_lerp": _Update(torch.bfloat16, False, "; from bfloat16 weights {:.2f}"),
     "fused_update_over_lerp": _Update(torch.bfloat16, True, ", and with fused=True {:.2f}"),
 }
 NAMES = tuple(_UPDATES)
-_TENSORS = 16
+
+_TENSORS = 16  # in the model that is timed
+_CALLS_PER_SAMPLE = 5
+_SAMPLES = 9
 
 
 def measure(mesh: DeviceMesh, times: dict[str, float]) -> None:
-    """Add to `times` the median time of each update on this rank, over that of the `lerp_`."""
-    kind = mesh.device_type
-    size = 1 << (20 if kind == "cpu" else 24)
-    shadow, live = torch.rand(2, _TENSORS * size, device=kind)
+    """Add to `times` each update's median ratio of its time to that of the `lerp_`, on this rank.
+
+    `times` is filled in place, so that it keeps the earlier ratios if a later update fails.
+    """
+    device = mesh.device_type
+    size = 1 << 20 if device == "cpu" else 1 << 24  # values in each tensor
+    shadow, live = torch.rand(2, _TENSORS * size, device=device)
     flat_lerp = partial(shadow.lerp_, live, 0.001)
 
     def seconds(work: Callable[[], object]) -> float:
+        """Return the time of one sample, which is several calls of `work`."""
         began = time.perf_counter()
-        for _ in range(5):
+        for _ in range(_CALLS_PER_SAMPLE):
             work()
         shadow[0].item()  # waits for the device
         return time.perf_counter() - began
 
     for name, update in _UPDATES.items():
-        weights = [torch.rand(size, dtype=update.weights, device=kind) for _ in range(_TENSORS)]
+        dtype = update.weight_dtype
+        weights = [torch.rand(size, dtype=dtype, device=device) for _ in range(_TENSORS)]
         ema = EMA(nn.ParameterList(weights), 0.999, fused=update.fused)
-        seconds(ema.update)  # the first update compiles
-        times[name] = statistics.median(seconds(ema.update) / seconds(flat_lerp) for _ in range(9))
+        seconds(ema.update)  # a warm-up, since the first update compiles
+        ratios = [seconds(ema.update) / seconds(flat_lerp) for _ in range(_SAMPLES)]
+        times[name] = statistics.median(ratios)
 
 
 def describe(times: Mapping[str, float]) -> str:
-    """One sentence on the `times` that could be measured."""
-    return "".join(_UPDATES[name].phrase.format(ratio) for name, ratio in times.items()) + "."
+    """Return one sentence about the `times` that could be measured."""
+    phrases = [_UPDATES[name].phrase.format(ratio) for name, ratio in times.items()]
+    return "".join(phrases) + "."

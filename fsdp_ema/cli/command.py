@@ -21,13 +21,24 @@ _COMMANDS = {
     "posthoc": run_posthoc,
     "verify": run_verify,
 }
+_INTERRUPTED = 130  # the shell's exit status for Ctrl-C
+
+
+def _as_one_line(error: Exception) -> str:
+    """Return the text of `error` with a space in place of each character that is not printable.
+
+    A name from a file may have line breaks or a terminal's escape codes in it.
+    """
+    # A plain ValueError refuses an argument, and its message needs no class name before it.
+    text = str(error) if type(error) is ValueError else cause(error)
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command.
+    """Run the `fsdp-ema` command.
 
     Args:
-        argv: The arguments, without the program's name. None is those of the process.
+        argv: The arguments, without the program's name. With None, `sys.argv` is used.
 
     Returns:
         The exit status. A failure is printed as one line.
@@ -38,17 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     try:
         with warnings.catch_warnings(record=True) as caught:
-            text, status = _COMMANDS[args.command](args)
-    except Exception as error:  # an untrusted checkpoint can hold anything
-        line = str(error) if type(error) is ValueError else cause(error)
-        # A name from a file may have line breaks or a terminal's escape codes in it.
-        line = "".join(letter if letter.isprintable() else " " for letter in line)
-        print(f"fsdp-ema {args.command}: {line}", file=sys.stderr)
+            result = _COMMANDS[args.command](args)
+    except Exception as error:  # an untrusted checkpoint can cause any kind of error
+        print(f"fsdp-ema {args.command}: {_as_one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     for warning in caught:
         print(f"fsdp-ema {args.command}: warning: {warning.message}", file=sys.stderr)
-    if text:
-        print(text, flush=True)
-    return status
+    if result.text:
+        print(result.text, flush=True)
+    return result.status

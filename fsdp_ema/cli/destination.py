@@ -17,16 +17,25 @@ from ..errors import EMAError
 from .config_sandbox import describe_by_config
 from .like import folder_like
 
+# Returns the model folder that a command's input describes, or None if it describes none. It is
+# called only if that is needed, since it may read files or raise.
+InputFolder = Callable[[], ModelFolder | None]
+
 
 class Destination:
-    """The output of a command. Making one checks the flags, before any long work."""
+    """The output of a subcommand. Making one checks the output flags, before any long work.
+
+    If `paths` are given, there is an output of the same model at each, in place of `args.out`.
+    """
 
     def __init__(self, args: Namespace, paths: Sequence[str] = ()) -> None:
-        """With `paths`, there are several outputs of one model in place of `args.out`."""
-        self._began, self._partial = time.perf_counter(), args.tracked_only
-        self._paths = [arguments.path("out", path) for path in paths or [args.out]]
+        self._began = time.perf_counter()
+        self._tracked_only = args.tracked_only
+        if not paths:
+            paths = [args.out]
+        self._paths = [arguments.path("out", path) for path in paths]
         self._dtype = arguments.float_dtype(args.dtype)
-        self._limit = arguments.byte_size("--max-shard-size", args.max_shard_size)
+        self._max_shard_bytes = arguments.byte_size("--max-shard-size", args.max_shard_size)
         self._is_folder = is_folder(self._paths[0])
         self._like = arguments.path("--like", args.like) if args.like else None
         if self._like and not self._is_folder:
@@ -34,29 +43,32 @@ class Destination:
 
     def write(
         self,
-        each: Sequence[Values],
+        values_by_path: Sequence[Values],
         step: int | None,
-        recorded: Callable[[], ModelFolder | None],
+        input_folder: InputFolder,
         position: Position | None = None,
     ) -> str:
-        """`each` has the values for each path. `recorded` gives what the input knows of the
-        model's library. `position` is for the header, if the values are one average."""
-        folder = ModelFolder()
-        if self._like:
-            folder = folder_like(self._like, LazyWeights(each[0], None).specs, self._partial)
-        elif self._is_folder:
-            folder = recorded() or folder
-        float32 = self._kept_in_float32(folder, recorded, each[0])
-        sources = [LazyWeights(values, self._dtype, float32) for values in each]
+        """Write the outputs, and return the lines that tell the user so.
+
+        Args:
+            values_by_path: The weights for each path, all with the same keys and shapes.
+            step: The step of the weights, for the log.
+            input_folder: Gives the config, file names and keys, unless `--like` does.
+            position: The step count for the header, if the weights are one average.
+        """
+        folder = self._output_folder(input_folder, values_by_path[0])
+        float32_keys = self._keys_kept_in_float32(folder, input_folder, values_by_path[0])
+        sources = [LazyWeights(values, self._dtype, float32_keys) for values in values_by_path]
         specs = sources[0].specs
-        outputs = [
-            ExportWriter(path, specs, self._limit, folder, self._dtype, position)
+        writers = [
+            ExportWriter(path, specs, self._max_shard_bytes, folder, self._dtype, position)
             for path in self._paths
         ]
-        write_alone(outputs, sources)
+        write_alone(writers, sources)
+
         for path in self._paths:
-            report.done("Exported", path, step, outputs[0].nbytes, self._began)
-        lines = [f"Wrote {len(outputs[0].specs)} tensors to {path}" for path in self._paths]
+            report.done("Exported", path, step, writers[0].nbytes, self._began)
+        lines = [f"Wrote {len(writers[0].specs)} tensors to {path}" for path in self._paths]
         if self._is_folder and not folder.files and not folder.metadata:
             lines.append(
                 "It has no config, since none is stored for these weights. For one, pass --like "
@@ -64,16 +76,28 @@ class Destination:
             )
         return "\n".join(lines)
 
-    def _kept_in_float32(
-        self, folder: ModelFolder, recorded: Callable[[], ModelFolder | None], values: Values
+    def _output_folder(self, input_folder: InputFolder, values: Values) -> ModelFolder:
+        """Return the config, file names and keys of the output. A single file gets the defaults."""
+        if self._like:
+            specs = LazyWeights(values, None).specs
+            return folder_like(self._like, specs, may_lack_keys=self._tracked_only)
+        folder = input_folder() if self._is_folder else None
+        return ModelFolder() if folder is None else folder
+
+    def _keys_kept_in_float32(
+        self, folder: ModelFolder, input_folder: InputFolder, values: Values
     ) -> set[str]:
+        """Return the keys that the model's library keeps in float32 under a narrow `--dtype`."""
         if self._dtype is None or self._dtype.itemsize > 2:
             return set()
         if not self._is_folder:
-            with suppress(EMAError):  # a file can do without the description of a folder
-                folder = recorded() or folder
+            # The input's folder also names those keys for a file, but a file can do without it.
+            with suppress(EMAError):
+                folder = input_folder() or folder
         if not folder.float32 and "config.json" in folder.files:
-            # A model folder does not list them, but its config leads to the class that does.
+            # A model folder does not list those keys, but its config leads to the class that does.
             config = json.loads(folder.files["config.json"])
-            folder = describe_by_config(config, LazyWeights(values, None).specs) or folder
+            described = describe_by_config(config, LazyWeights(values, None).specs)
+            if described is not None:
+                folder = described
         return set(folder.float32.get(dtypes.dtype_name(self._dtype), ()))

@@ -1,4 +1,9 @@
-"""`--like DIR`: the config, file names and keys of a model folder, for the output."""
+"""`--like DIR`: taking the config, file names and keys of a model folder for the output.
+
+Throughout, `given` describes the weights that are to be written, and `wanted` the tensors of the
+folder, each by key. A *conversion* says how the wanted keys are made from the given ones. See
+`_export/huggingface/conversion.py`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,93 +15,164 @@ from .._export.huggingface.conversion import Conversion, renaming
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import Spec
 from .._storage import filesystem
+from .._storage.interface import Listing
 from .._weights import checkpoint_weights, opening, weight_files
 from .._weights.checkpoint_keys import TOP
+from .._weights.weight_files import ModelFiles
 from ..errors import EMAError
 from .config_sandbox import describe_by_config
 
-_CONFIGS = re.compile(r"(adapter_|generation_)?config\.json|\w+\.py")
-_LIBRARY_KEYS = ("architectures", "model_type", "_class_name")  # of transformers and diffusers
+# The files that are copied to the output: "config.json", "adapter_config.json",
+# "generation_config.json", and Python files such as "modeling_llama.py".
+_COPIED_FILE = re.compile(r"(adapter_|generation_)?config\.json|\w+\.py")
+# A config with one of these keys is that of a transformers or a diffusers model.
+_LIBRARY_KEYS = ("architectures", "model_type", "_class_name")
+# The stems of a whole model's files. The other stems are those of adapters.
+_WHOLE_MODEL_STEMS = ("model", "diffusion_pytorch_model")
+_PEFT_PREFIX = "base_model.model."
 
 
 def _as_in_an_adapter_file(key: str) -> str:
-    """peft leaves the adapter's name out of the keys that it writes."""
+    """Return a peft model's key as peft would write it, but without `_PEFT_PREFIX`.
+
+    peft leaves the adapter's name, "default" in the examples below, out of the keys that it writes.
+    """
+    # "head.modules_to_save.default.weight" becomes "head.weight".
     key = re.sub(r"\.modules_to_save\.[^.]+", "", key)
+    # "q.lora_magnitude_vector.default.weight" becomes "q.lora_magnitude_vector".
     key = re.sub(r"(\.lora_magnitude_vector)\.[^.]+\.weight$", r"\1", key)
+    # Any other part that starts with "lora_" or "ia3_" loses the part after it:
+    # "q.lora_A.default.weight" becomes "q.lora_A.weight", and "k.ia3_l.default" becomes "k.ia3_l".
     key = re.sub(r"(\.(lora|ia3)_(?!magnitude)\w+)\.[^.]+", r"\1", key)
-    return key.removeprefix("base_model.model.")
+    return key.removeprefix(_PEFT_PREFIX)
 
 
 def folder_like(
-    path: Location, given: Mapping[str, Spec], partial: bool, are_its_own: bool = False
+    path: Location,
+    given: Mapping[str, Spec],
+    *,
+    may_lack_keys: bool,
+    is_from_that_folder: bool = False,
 ) -> ModelFolder:
-    """With `partial`, `given` may lack keys of that folder. With `are_its_own`, they are its."""
+    """Return the description with which the `given` weights make a folder like the one at `path`.
+
+    Raise if they are not the weights of that folder's model.
+
+    Args:
+        may_lack_keys: Allow weights that have only some of the folder's keys.
+        is_from_that_folder: The weights were read from `path`. If they still have its keys, they
+            need no conversion.
+    """
     present = filesystem.children(path)
     files = weight_files.find_in_folder(path, present)
     if files is None:
         raise EMAError(f"--like {path} has no weight files. Give a folder of save_pretrained().")
-    values = checkpoint_weights.model(opening.open_model_folder(path, files), TOP)
+    values = checkpoint_weights.model_values(opening.open_model_folder(path, files), TOP)
     wanted = {key: lazy.spec for key, lazy in values.items()}
-    texts = {
-        n: filesystem.read(path / n).decode() for n in sorted(present) if _CONFIGS.fullmatch(n)
-    }
-    config = weight_files.json_object(path / "config.json") if "config.json" in texts else {}
-    folder = ModelFolder(files.stem, files.stem in ("model", "diffusion_pytorch_model"), texts)
-    folder.config_has_dtype = not {"dtype", "torch_dtype"}.isdisjoint(config)
-    if folder.index_name in present:
-        folder.index = weight_files.json_object(path / folder.index_name).get("metadata", {})
+    texts = {}
+    for name in sorted(present):
+        if _COPIED_FILE.fullmatch(name):
+            texts[name] = filesystem.read(path / name).decode()
+    config = weight_files.read_json_object(path / "config.json") if "config.json" in texts else {}
+    folder = _describe_files(path, present, files, texts, config)
+
+    if is_from_that_folder and given.keys() == wanted.keys():
+        return folder
+    if files.stem in _WHOLE_MODEL_STEMS:
+        folder.conversion = _whole_model_conversion(config, wanted, given, path)
+    else:
+        folder.conversion = _adapter_conversion(wanted, given)
+    _require_wanted_tensors(folder, wanted, given, path, may_lack_keys)
+    return folder
+
+
+def _describe_files(
+    path: Location,
+    present: Listing,
+    files: ModelFiles,
+    texts: dict[str, str],
+    config: Mapping[str, object],
+) -> ModelFolder:
+    """Return the description of the folder at `path`, with no conversion yet.
+
+    `texts` has the content of each file that is copied, by name.
+    """
+    folder = ModelFolder(files.stem, can_shard=files.stem in _WHOLE_MODEL_STEMS, files=texts)
+    folder.config_has_dtype = "dtype" in config or "torch_dtype" in config
+    has_index = folder.index_name in present
+    if has_index:
+        folder.index = weight_files.read_json_object(path / folder.index_name).get("metadata", {})
     if files.names[0].endswith(".safetensors"):
         folder.metadata = safetensors_header.read_header(path / files.names[0]).metadata
-    is_adapter = not folder.can_shard
-    if config and config.keys().isdisjoint(_LIBRARY_KEYS) and folder.index_name not in present:
-        folder.can_shard = False  # a model with the hub's mixin cannot open shards
-    if are_its_own and given.keys() == wanted.keys():
-        return folder
-    if is_adapter:
-        folder.conversion = _adapter(wanted, given)
-    else:
-        folder.conversion = _full_model(config, wanted, given, path)
-    made = Conversion(folder.conversion, given).specs
+    # A config of neither library is taken for that of a model with the hub's mixin, which cannot
+    # open shards.
+    if config and config.keys().isdisjoint(_LIBRARY_KEYS) and not has_index:
+        folder.can_shard = False
+    return folder
+
+
+def _require_wanted_tensors(
+    folder: ModelFolder,
+    wanted: Mapping[str, Spec],
+    given: Mapping[str, Spec],
+    path: Location,
+    may_lack_keys: bool,
+) -> None:
+    """Raise unless the folder's conversion gives each wanted key in its shape.
+
+    With `may_lack_keys`, it may give only some of the keys, but it must give at least one.
+    """
+    converted = Conversion(folder.conversion, given).specs
     unfit = []
     for key, spec in wanted.items():
-        fits = made[key].shape == spec.shape if key in made else partial
-        if not fits:
+        if key in converted:
+            if converted[key].shape != spec.shape:
+                unfit.append(key)
+        elif not may_lack_keys:
             unfit.append(key)
-    if unfit or not made:
+    if unfit or not converted:
         raise EMAError(
             f"--like {path} has {listing(unfit or wanted)}, which the weights lack or have in "
             f"another shape; they have {listing(given)}. Give a folder of the same model."
         )
-    return folder
 
 
-def _adapter(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -> dict[str, object]:
-    """How the keys of a peft folder are made from those `given`, where only one of them fits."""
-    candidates: dict[str, list[str]] = {}
+def _adapter_conversion(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -> dict[str, object]:
+    """Return the conversion for a peft folder, which only renames.
+
+    A wanted key is left out if no given key fits it, or if several do.
+    """
+    given_keys_by_file_key: dict[str, list[str]] = {}
     for key in given:
-        candidates.setdefault(_as_in_an_adapter_file(key), []).append(key)
-    pairs = {}
+        given_keys_by_file_key.setdefault(_as_in_an_adapter_file(key), []).append(key)
+    sources = {}
     for key in wanted:
-        fitting = candidates.get(key.removeprefix("base_model.model."), [])
+        fitting = given_keys_by_file_key.get(key.removeprefix(_PEFT_PREFIX), [])
         if key in given:
-            pairs[key] = key
+            sources[key] = key
         elif len(fitting) == 1:
-            pairs[key] = fitting[0]
-    return renaming(pairs)
+            sources[key] = fitting[0]
+    return renaming(sources)
 
 
-def _full_model(
+def _whole_model_conversion(
     config: dict[str, object], wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
-) -> dict[str, object] | None:
-    """How the keys of a folder are made from those `given`, none of which may get lost."""
+) -> dict[str, object]:
+    """Return the conversion for a whole model's folder, or raise if a given tensor would be lost.
+
+    The conversion of transformers is used if it gives exactly the wanted keys. Otherwise each
+    wanted key is taken from the given key of the same name.
+    """
     described = describe_by_config(config, given)
-    notes = described and described.conversion
-    if notes and notes["keys"].keys() == wanted.keys():
-        return notes
-    kept = {given[key].source for key in wanted if key in given}
-    if not (extra := [key for key, spec in given.items() if spec.source not in kept]):
-        return renaming({key: key for key in given if key in wanted})
-    raise EMAError(
-        f"The weights have {listing(extra)}, which --like {path} has no place for. Give a folder "
-        "of the same model; for one of transformers, that package has to be installed."
-    )
+    conversion = described.conversion if described else None
+    if conversion and conversion["keys"].keys() == wanted.keys():
+        return conversion
+    # A given key that the folder lacks is not lost if it is tied to a key that the folder has.
+    kept_sources = {given[key].source for key in wanted if key in given}
+    lost = [key for key, spec in given.items() if spec.source not in kept_sources]
+    if lost:
+        raise EMAError(
+            f"The weights have {listing(lost)}, which --like {path} has no place for. Give a "
+            "folder of the same model; for one of transformers, that package has to be installed."
+        )
+    return renaming({key: key for key in given if key in wanted})

@@ -1,4 +1,4 @@
-"""`fsdp-ema posthoc`: an average of any length from snapshots."""
+"""`fsdp-ema posthoc`: making an average of any length from post-hoc snapshots."""
 
 from argparse import Namespace
 from functools import partial
@@ -7,17 +7,22 @@ from .._base import arguments
 from .._weights import checkpoint_weights
 from ..posthoc import from_directory
 from .destination import Destination
+from .result import Result
 
 
-def run_posthoc(args: Namespace) -> tuple[str, int]:
-    widths = list(dict.fromkeys(args.sigma_rel))
+def run_posthoc(args: Namespace) -> Result:
+    """Write one average for each width in `args.sigma_rel`."""
+    widths = list(dict.fromkeys(args.sigma_rel))  # each width once, in the order given
     if len(widths) > 1 and "{sigma_rel}" not in args.out:
         raise ValueError(
             "For several widths, --out needs {sigma_rel}, as in 'ema-{sigma_rel}.safetensors'."
         )
-    out = Destination(args, [args.out.replace("{sigma_rel}", str(width)) for width in widths])
+    paths = [args.out.replace("{sigma_rel}", str(width)) for width in widths]
+    destination = Destination(args, paths)
     directory = arguments.path("directory", args.directory)
     step = None if args.step is None else arguments.integer("--step", args.step)
-    each, last, position = from_directory.from_directory(directory, widths, step, args.tracked_only)
-    recorded = partial(checkpoint_weights.recorded_folder, last, "model")
-    return out.write(each, position.step, recorded, position), 0
+    values_by_width, last_snapshot, position = from_directory.from_directory(
+        directory, widths, step, args.tracked_only
+    )
+    input_folder = partial(checkpoint_weights.recorded_folder, last_snapshot, "model")
+    return Result(destination.write(values_by_width, position.step, input_folder, position))

@@ -1,4 +1,4 @@
-"""`fsdp-ema verify`: every checksum of a checkpoint, or of all those in a root."""
+"""`fsdp-ema verify`: checking the checksums and the values of a checkpoint, or of a whole root."""
 
 import re
 from argparse import Namespace
@@ -18,95 +18,127 @@ from ..checkpoint._items.optimizer_state import may_be_infinite
 from ..checkpoint._root import folder_names
 from ..errors import EMAError, NotFinite
 from . import inputs
+from .result import Result
 
 
-def _must_be_finite(reader: Stored) -> dict[str, bool]:
-    """The keys of weights and optimizer state, and whether each may be a mask of infinities.
+def _values_to_check(stored: Stored) -> dict[str, bool]:
+    """Return the flat keys of the weights and the optimizer state, none of which may hold NaN.
 
-    Plain values are left out: a best loss may be anything.
+    The result says for each whether it may hold infinities, as a buffer that is a mask does. Plain
+    values are left out: a best loss may be anything.
     """
-    can_be_mask: dict[str, bool] = {}
-    if not reader.finite:  # or the save has looked at the models, and knew their buffers
-        for key in checkpoint_keys.models(reader):
-            can_be_mask |= dict.fromkeys(checkpoint_keys.names_at(reader, key).values(), True)
-    for key in without_a_model.average_keys(reader):
-        _, keys, described, *_ = checkpoint_weights.average(reader, key)
-        can_be_mask |= {
-            flat: described[name].buffer
-            for name, flat in keys.items()
-            if not (reader.finite and described[name].buffer)
-        }
-    for key in filter(is_optimizer_state, reader.keys):
-        can_be_mask[key] = may_be_infinite(key)
-    return can_be_mask
+    # If the manifest says "finite", the save has checked the models and the averages' buffers. The
+    # save knew which tensors are buffers, so those are not checked again.
+    was_checked_by_save = bool(stored.finite)
+    allows_infinity = {}
+    if not was_checked_by_save:
+        for key in checkpoint_keys.model_keys(stored):
+            for flat_key in checkpoint_keys.names_at(stored, key).values():
+                allows_infinity[flat_key] = True  # any of them may be a buffer
+    for key in without_a_model.average_keys(stored):
+        average = checkpoint_weights.average(stored, key)
+        for name, flat_key in average.flat_keys.items():
+            is_buffer = average.described[name].buffer
+            if not (was_checked_by_save and is_buffer):
+                allows_infinity[flat_key] = is_buffer
+    for flat_key in stored.keys:
+        if is_optimizer_state(flat_key):
+            allows_infinity[flat_key] = may_be_infinite(flat_key)
+    return allows_infinity
 
 
-def _check(path: Location) -> str:
-    """A note on a sound checkpoint. It raises for any other."""
-    reader = opening.open_located(path)
-    has_checksums = isinstance(reader, Reader) or weight_files.check_checksums(path)
-    named = re.match(folder_names.CHECKPOINT + "$", path.name) or re.match(
-        folder_names.SNAPSHOT, path.name
-    )
-    if named and reader.step not in (None, folder_names.step_in(path.name)):
-        raise EMAError(f"Its manifest says step {reader.step}.")
-    if isinstance(reader, Reader) and reader.finite is False:
-        reader.verify()
+def _diverged_keys(stored: Stored, label: str) -> list[str]:
+    """Read every chunk, and return the flat keys whose values show that training had diverged.
+
+    Reading a DCP folder also checks its checksums. `label` is for the progress bar.
+    """
+    allows_infinity = _values_to_check(stored)
+    diverged: dict[str, None] = {}  # as an ordered set
+    with report.progress(stored.nbytes, label) as bar:
+        for flat_key, chunk, nbytes in stored.each_chunk():
+            if chunk is not None and flat_key in allows_infinity:
+                nonfinite = finiteness.find_nonfinite(chunk)
+                if finiteness.shows_divergence(nonfinite, allows_infinity[flat_key]):
+                    diverged[flat_key] = None
+            bar.update(nbytes)
+    return list(diverged)
+
+
+def _is_a_name_of_ours(name: str) -> bool:
+    """Return whether `name` is that of a checkpoint, "step-8", or a snapshot, "step-8-0a1b2c3d"."""
+    if re.match(folder_names.CHECKPOINT + "$", name):
+        return True
+    return bool(re.match(folder_names.SNAPSHOT, name))
+
+
+def _verify_one(path: Location) -> str:
+    """Return the verdict on a sound checkpoint, which starts with "ok". Raise for any other."""
+    stored = opening.open_located(path)
+    has_checksums = isinstance(stored, Reader) or weight_files.check_checksums(path)
+    if _is_a_name_of_ours(path.name) and stored.step not in (None, folder_names.step_in(path.name)):
+        raise EMAError(f"Its manifest says step {stored.step}.")
+    if isinstance(stored, Reader) and stored.finite is False:
+        stored.verify()
         raise NotFinite("Its checksums are right, but its model or average is not finite.")
-    can_be_mask = _must_be_finite(reader)
-    bad: dict[str, None] = {}
-    with report.progress(reader.nbytes, path.name) as bar:
-        for key, values, length in reader.each_chunk():
-            if values is not None and key in can_be_mask:
-                nonfinite = finiteness.find_nonfinite(values)
-                if finiteness.shows_divergence(nonfinite, can_be_mask[key]):
-                    bad[key] = None
-            bar.update(length)
-    if bad:
-        raise NotFinite(f"No checksum is wrong, but {listing(bad)} is not finite.")
+    if diverged := _diverged_keys(stored, path.name):
+        raise NotFinite(f"No checksum is wrong, but {listing(diverged)} is not finite.")
     if not has_checksums:
         return "ok, as far as can be told with no checksums"
-    if isinstance(reader, Reader) and not reader.manifest:
+    if isinstance(stored, Reader) and not stored.manifest:
         return f"ok, as far as can be told with no {manifest.NAME}"
     return "ok"
 
 
 def _checkpoints_in(root: Location) -> dict[Location, bool]:
-    """Each finished checkpoint, and whether it has a manifest. One that lost it is to be named."""
+    """Return each finished checkpoint in `root` in order of step, with whether it has a manifest.
+
+    A checkpoint that has lost its manifest is included, so that the report names it.
+    """
     present = filesystem.children(root)
-    found = {}
+    has_manifest = {}
     for name in sorted(present, key=lambda name: (folder_names.step_in(name), name)):
         is_folder = present[name] is None
         if not is_folder or name.startswith("."):
             continue
         files = filesystem.children(root / name)
+        is_unfinished = folder_names.UNFINISHED + name in present
         if manifest.NAME in files:
-            found[root / name] = True
-        elif any(map(manifest.is_ours, files)) and folder_names.UNFINISHED + name not in present:
-            found[root / name] = False
-    return found
+            has_manifest[root / name] = True
+        elif any(manifest.is_ours(file) for file in files) and not is_unfinished:
+            has_manifest[root / name] = False
+    return has_manifest
 
 
-def run_verify(args: Namespace) -> tuple[str, int]:
+def _checkpoints_to_verify(path: Location) -> dict[Location, bool]:
+    """Return each checkpoint that `path` stands for, with whether it has a manifest."""
+    has_manifest = inputs.has_manifest(path)
+    if manifest.is_checkpoint(filesystem.children(path)):
+        return {path: has_manifest}
+    if checkpoints := _checkpoints_in(opening.root_in(path)):
+        return checkpoints
+    # What remains is a weight file or a model folder.
+    located = opening.locate(path, prefers_checkpoint=True)
+    if not filesystem.is_file(located):
+        opening.open_located(located)  # if it is no model folder, the error says what is there
+    return {located: False}
+
+
+def run_verify(args: Namespace) -> Result:
+    """Return a line for each checkpoint in `args.checkpoint`, and status 1 if any has failed."""
     path = arguments.path("checkpoint", args.checkpoint)
-    found = {path: not inputs.was_pruned(path)}
-    if not manifest.is_checkpoint(filesystem.children(path)):
-        found = _checkpoints_in(opening.root_in(path))
-    if not found:
-        located = opening.locate(path, prefers_checkpoint=True)
-        if not filesystem.is_file(located):
-            opening.open_located(located)  # if it is no model folder, this says what it is
-        found = {located: False}
-    lines, status = [], 0
-    for each, had_manifest in found.items():
+    lines = []
+    status = 0
+    for checkpoint, had_manifest in _checkpoints_to_verify(path).items():
         try:
-            lines.append(f"{each}: {_check(each)}")
+            lines.append(f"{checkpoint}: {_verify_one(checkpoint)}")
         except (EMAError, OSError) as error:
-            if had_manifest and inputs.was_pruned(each):
-                lines.append(f"{each}: pruned while it was being read")
-                if each == path:  # in a root, that is only a running job's retention
+            if had_manifest and inputs.was_pruned(checkpoint):
+                lines.append(f"{checkpoint}: pruned while it was being read")
+                # In a root, that is only a running job's retention. It is a failure only for a
+                # checkpoint that the user has named.
+                if checkpoint == path:
                     status = 1
             else:
-                lines.append(f"{each}: FAILED. {cause(error)}")
+                lines.append(f"{checkpoint}: FAILED. {cause(error)}")
                 status = 1
-    return "\n".join(lines), status
+    return Result("\n".join(lines), status)
