@@ -53,7 +53,7 @@ def _reading_together(average: Average, call: str, group: Group, live: bool) -> 
     with collective.call(f"EMA.{call}", group) as ranks:
         action = f"take the EMA's {call}()"
         scan = agreement.scan_together(ranks, average, action, live, allow_lost=True)
-        average.warn_if_left_behind(scan)
+        average.warn_if_changed_without_updates(scan)
         yield scan
 
 

@@ -345,7 +345,7 @@ class EMA(HasAverage, Stateful):
             ValueError: `model` is another.
             EMAError: The model is in a forward pass, or was resharded.
         """
-        self._average.require_own(model)
+        self._average.require_same_model(model)
         applied = self._average.swap_in(self._backup_device)
         try:
             yield model if isinstance(model, nn.Module) else self._model
@@ -395,7 +395,7 @@ class EMA(HasAverage, Stateful):
 
             return _outer_calls.whole_weights(self._average, process_group)
         scan = self._average.scan(allow_lost=True)
-        self._average.warn_if_left_behind(scan)
+        self._average.warn_if_changed_without_updates(scan)
         return self._average.shards(scan, Use.KEEP)
 
     def copy_to(self, module: nn.Module | None, *, process_group: Group = None) -> None:
@@ -535,7 +535,7 @@ class EMA(HasAverage, Stateful):
 
             return _outer_calls.whole_state(self._average, process_group)
         scan = self._average.scan_live("take the EMA's state_dict()", allow_lost=True)
-        self._average.warn_if_left_behind(scan)
+        self._average.warn_if_changed_without_updates(scan)
         return self._average.state(scan, Use.FILL)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

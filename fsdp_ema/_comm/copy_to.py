@@ -25,12 +25,12 @@ from .agreement import require_one_average
 
 def _must_gather(source: Scan, destination: Scan | None) -> bool:
     """Return whether the copy needs communication, for this rank's sake or for another's."""
-    sharded = [entry for entry in source.entries if dtensor.is_sharded(entry.tensor)]
+    sharded = [entry for entry in source.entries if dtensor.is_dtensor(entry.tensor)]
     if not sharded:
         return False
     if destination is None:
         return True
-    if not any(dtensor.is_sharded(entry.tensor) for entry in destination.entries):
+    if not any(dtensor.is_dtensor(entry.tensor) for entry in destination.entries):
         return True
     for original in sharded:
         for name in original.names:
@@ -123,7 +123,7 @@ def copy_to(average: Average, module: nn.Module | None, group: Group) -> None:
     The call is collective, unless `module` can be filled from this rank's shards alone.
     """
     source = average.scan()
-    average.warn_if_left_behind(source)
+    average.warn_if_changed_without_updates(source)
     destination = None
     if isinstance(module, nn.Module | list | tuple):  # a list or a tuple has pipeline parts
         destination = Scan(module)

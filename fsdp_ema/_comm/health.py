@@ -16,7 +16,7 @@ from .._core.average.average import Average, Use
 from .._core.model import swap
 from .._core.model.scan import Entry, Scan
 from .._core.torch import dtensor, foreach, layouts, tensors
-from .._core.torch.tensors import widest, zip_segments
+from .._core.torch.tensors import widest_dtype, zip_segments
 from .._core.update import batching
 from .._core.update.batching import Batches, Scratch
 from .agreement import scan_together
@@ -42,8 +42,8 @@ def squared_distance(shadow_tensor: Tensor, live: Tensor, is_buffer: bool) -> Te
     """
     total = torch.zeros(3, dtype=torch.float64, device=live.device)
     for shadow_segment, live_segment in zip_segments(shadow_tensor, live):
-        wide_shadow = shadow_segment.to(live.device).to(widest(live))
-        wide_live = live_segment.to(widest(live))
+        wide_shadow = shadow_segment.to(live.device).to(widest_dtype(live))
+        wide_live = live_segment.to(widest_dtype(live))
         if is_buffer:
             is_mask = wide_shadow.isinf() & (wide_shadow == wide_live)
             wide_shadow = wide_shadow.masked_fill(is_mask, 0)
@@ -91,7 +91,7 @@ def _local_squared_norms(
     average: Average, scan: Scan, entries: list[Entry], holder_counts: Counter[str]
 ) -> list[float]:
     """Return this rank's share of the three squared norms, over `entries`."""
-    live_tensors = swap.unswapped(scan)
+    live_tensors = swap.live_tensors_by_name(scan)
     shadow_tensors = average.shards(scan, Use.READ)
     pairs_by_key: dict[_BatchKey, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for entry in entries:

@@ -4,7 +4,7 @@
 Several ranks can hold the same chunk in two ways.
 
 Replicas within one mesh, as under HSDP, know of each other from the placements. They choose a
-writer without communication, as in `chosen_replica`. Keeping them equal is torch's job.
+writer without communication, as in `is_chosen_replica`. Keeping them equal is torch's job.
 
 Other ranks do not know of each other: each may have a plain tensor, as under DDP, or a DTensor on
 a mesh of its own, under the same name. So each rank sends rank 0 a *claim* for each chunk that it
@@ -70,7 +70,7 @@ class _Claimants(NamedTuple):
     ranks: list[int]
 
 
-def chosen_replica(name: str, tensor: Tensor) -> bool:
+def is_chosen_replica(name: str, tensor: Tensor) -> bool:
     """Return whether this rank is the replica that writes its shard of the tensor `name`.
 
     A hash of the name decides, so that the replicas in a mesh share the tensors among them.

@@ -274,7 +274,7 @@ class AveragedState:
             replica_index, _ = layouts.replica(tensor)
             if replica_index == 0:
                 offered[key_indices[key]] = Held(tensor, chunks[key], compare=is_parameter)
-            if is_parameter and not dtensor.is_sharded(tensor):
+            if is_parameter and not dtensor.is_dtensor(tensor):
                 unsharded[key] = chunks[key]
         return _LocalShards(chunks, unsharded, replicas.claims(self._ranks, offered))
 

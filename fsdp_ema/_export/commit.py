@@ -36,7 +36,7 @@ from .._storage import disk, filesystem
 from .._storage.interface import Where
 from .._storage.writer_lock import WriterLock
 from ..errors import EMAError
-from .file_names import is_folder, stem_of
+from .file_names import names_a_folder, stem_of
 from .huggingface.folder import ModelFolder
 
 # The model card may be the user's own work, so it is written only where there is none.
@@ -111,7 +111,7 @@ class ExportCommit(ABC, Generic[Where]):
         path = self.path
         storage = filesystem.storage_for(path)
         exists_as_file = not present and storage.is_file(path)
-        is_wrong_kind = exists_as_file if is_folder(path) else storage.is_folder(path)
+        is_wrong_kind = exists_as_file if names_a_folder(path) else storage.is_folder(path)
         if is_wrong_kind:
             raise EMAError(
                 f"{path} is a {'file' if exists_as_file else 'folder'}. A path that ends in "
@@ -164,7 +164,7 @@ class _DiskExportCommit(ExportCommit[Path]):
         self._remove_leftovers(area)
 
         self._staging = area.folder / f"{area.prefix}.partial-{uuid4().hex}"
-        is_new_folder = is_folder(self.path) and area.folder != self.path
+        is_new_folder = names_a_folder(self.path) and area.folder != self.path
         disk.make_staging_folder(self._staging, is_committed_whole=is_new_folder)
 
     def _lock_work_area(self) -> _WorkArea:
@@ -200,7 +200,7 @@ class _DiskExportCommit(ExportCommit[Path]):
         path = self.path
         assert staging
         self.require_sole_writer()
-        if not is_folder(path):
+        if not names_a_folder(path):
             disk.publish(staging / path.name, path)
             return
 
@@ -279,7 +279,7 @@ class _StoreExportCommit(ExportCommit[Url]):
     @property
     def _directory(self) -> Url:
         """The folder that the files go into."""
-        return self.path if is_folder(self.path) else self.path.parent
+        return self.path if names_a_folder(self.path) else self.path.parent
 
     def begin(self) -> None:
         """Lock the path, refuse an export that cannot be replaced, and abort leftover uploads."""
@@ -346,6 +346,6 @@ def open_export_commit(
     path: Location, folder: ModelFolder, weight_files: list[str], index_text: _IndexText
 ) -> ExportCommit[Any]:
     """Return the `ExportCommit` that suits the storage of `path`. No file is touched yet."""
-    can_rename = filesystem.storage_for(path).renames
+    can_rename = filesystem.storage_for(path).can_rename
     commit_class: type[ExportCommit[Any]] = _DiskExportCommit if can_rename else _StoreExportCommit
     return commit_class(path, folder, weight_files, index_text)

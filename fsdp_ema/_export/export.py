@@ -10,7 +10,7 @@ from .._core.torch import pinned_memory
 from .._process import report
 from ..errors import EMAError
 from .averaged_state import AveragedState, ExportOptions, ModelValues, averaged_values
-from .file_names import is_folder
+from .file_names import names_a_folder
 from .gather import GatheredWeights
 from .huggingface.folder import ModelFolder
 from .writer import ExportWriter
@@ -56,7 +56,7 @@ class Export:
             model = source
 
         state = AveragedState(ranks, model, options, self._doing)
-        self._folder = state.describe_folder() if is_folder(self.path) else ModelFolder()
+        self._folder = state.describe_folder() if names_a_folder(self.path) else ModelFolder()
         # Only rank 0 has the folder's description, so it tells the others which keys are needed.
         state.select(ranks.broadcast(self._folder.sources()))
         self._shards = state.assign_shards()
@@ -120,7 +120,7 @@ class Export:
             nbytes = writers[0].nbytes
             discard()
             step = self._position.step if self._position else None
-            report.done("Exported", self.path, step, nbytes, self._start_time)
+            report.log_done("Exported", self.path, step, nbytes, self._start_time)
 
         try:
             keys = ranks.on_rank_zero(begin, self._doing)

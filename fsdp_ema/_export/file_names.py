@@ -28,7 +28,7 @@ TOKENIZER_FILE = re.compile(
 )
 
 
-def is_folder(path: Location) -> bool:
+def names_a_folder(path: Location) -> bool:
     """Return whether an export to `path` is a folder. Only the path's ending decides that."""
     return path.suffix.lower() not in (".safetensors", *PICKLE_SUFFIXES)
 

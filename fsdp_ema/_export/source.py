@@ -102,7 +102,7 @@ class LazyValue(NamedTuple):
 
 
 # A state dict whose values have not been read yet.
-Values = dict[str, LazyValue]
+LazyValues = dict[str, LazyValue]
 
 
 class LazyWeights:

@@ -20,7 +20,7 @@ from .._core.torch import dtensor
 from ..errors import EMAError
 from .all_gather import StreamTransfer, has_to_upload
 from .averaged_state import AveragedState, ExportOptions, Shards, averaged_values
-from .huggingface.conversion import Conversion, Known, PlannedKey
+from .huggingface.conversion import Conversion, PlannedKey, ReplayValues
 from .source import Spec
 
 _DOING = "stream the average"
@@ -127,7 +127,7 @@ class WeightStream:
         """Collective. Check the average as it is now, and plan the exchange of its shards."""
         model = averaged_values(ranks, self._average, _DOING)
         state = AveragedState(ranks, model, self._options, _DOING)
-        self._average.warn_if_left_behind(state.scan)
+        self._average.warn_if_changed_without_updates(state.scan)
         state.select(self._wanted_keys)
         shards = state.assign_shards()
         self._require_unchanged(shards)
@@ -140,7 +140,7 @@ class WeightStream:
         if ranks_hold_different_keys:
             shards = shards._replace(unsharded={})
 
-        device = dtensor.home_device(entry.tensor for entry in state.scan.entries)
+        device = dtensor.compute_device(entry.tensor for entry in state.scan.entries)
         reads_ahead = ranks.any(has_to_upload(shards, device))
 
         def make_transfer() -> StreamTransfer:
@@ -163,7 +163,7 @@ class WeightStream:
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the pairs, made from the whole tensors in `sources`. See [Note: conversions]."""
         revision = self._average.revision
-        known: Known = {}
+        known: ReplayValues = {}
         for name, to_read in plan:
             if self._average.revision != revision:
                 raise EMAError(

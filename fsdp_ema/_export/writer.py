@@ -22,8 +22,8 @@ from .._storage.torch_save import torch_save
 from ..errors import EMAError, warn
 from . import safetensors_header, step_metadata
 from .commit import open_export_commit
-from .file_names import PICKLE_SUFFIXES, is_folder
-from .huggingface.conversion import Conversion, Known, PlannedKey
+from .file_names import PICKLE_SUFFIXES, names_a_folder
+from .huggingface.conversion import Conversion, PlannedKey, ReplayValues
 from .huggingface.folder import ModelFolder
 from .source import Spec, Weights
 
@@ -68,7 +68,7 @@ class _SourceReader:
         self.weights = weights
         self._stream = stream
         self._report_bytes = report_bytes
-        self.known: Known = {}  # the tensors that a conversion keeps for its next keys
+        self.known: ReplayValues = {}  # the tensors that a conversion keeps for its next keys
 
     def read_segments(self, key: str) -> Iterator[Tensor]:
         """Yield the bytes of the next tensor, in segments."""
@@ -126,7 +126,7 @@ class ExportWriter:
         self._require_writable()
         self._warn_about_folder()
 
-        if is_folder(path):
+        if names_a_folder(path):
             max_file_bytes = max_shard_size if folder.can_shard else math.inf
             files = _split_into_files(self.specs, folder.stem, max_file_bytes)
         else:
@@ -276,7 +276,7 @@ class ExportWriter:
         self._commit.discard()
 
 
-def write_alone(outputs: Sequence[ExportWriter], sources: Sequence[Weights]) -> None:
+def write_in_one_process(outputs: Sequence[ExportWriter], sources: Sequence[Weights]) -> None:
     """Write and commit one export for each of `sources`, which need no other rank.
 
     The exports take turns, one key at a time.

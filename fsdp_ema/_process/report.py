@@ -12,7 +12,7 @@ log = logging.getLogger("fsdp_ema")
 DELAY = 1  # seconds before a bar shows
 
 
-def done(verb: str, path: Location, step: int | None, size: int, began: float) -> None:
+def log_done(verb: str, path: Location, step: int | None, size: int, began: float) -> None:
     """Log one line for a finished save, load or export.
 
     `size` is in bytes, and `began` is the `time.perf_counter()` of the start.

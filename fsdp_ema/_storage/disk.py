@@ -19,7 +19,7 @@ from .interface import Listing, Storage
 class Disk(Storage[Path]):
     """The storage behind a `Path`: a local or network file system."""
 
-    renames = True
+    can_rename = True
     has_stale_listings = True  # NFS clients cache listings
     is_remote = False
     read_span_bytes = 1 << 20

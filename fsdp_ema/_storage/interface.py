@@ -22,7 +22,7 @@ class Storage(ABC, Generic[Where]):
 
     # Whether the storage can rename. If so, a rename commits finished work. If not, each file
     # appears whole, and the last file of a write commits that write.
-    renames: ClassVar[bool]
+    can_rename: ClassVar[bool]
     # Whether a listing may lack a file that exists.
     has_stale_listings: ClassVar[bool]
     # Whether reads are so slow that a caller should avoid reading the same bytes twice.

@@ -22,7 +22,7 @@ _MAX_PARTS = 9000
 class ObjectStore(Storage[Url]):
     """The storage behind any fsspec URL. `S3` and `GCS` add what is particular to those stores."""
 
-    renames = False
+    can_rename = False
     has_stale_listings = False
     is_remote = True
     read_span_bytes = 16 << 20

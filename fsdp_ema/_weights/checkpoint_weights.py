@@ -16,7 +16,7 @@ from .._core.average.step_rule import Position
 from .._core.average.stored_form import Meta, TensorInfo
 from .._core.model.scan import is_extra_state
 from .._export.huggingface.folder import ModelFolder
-from .._export.source import LazyValue, Spec, Values
+from .._export.source import LazyValue, LazyValues, Spec
 from ..errors import Damaged, EMAError
 from . import model_of_average, without_a_model
 from .checkpoint_keys import child_key, model_keys, names_at, our_average_keys, start_of_children
@@ -28,7 +28,7 @@ class StoredAverage(NamedTuple):
 
     key: str
     flat_keys: dict[str, str]  # by the model's name for each tensor
-    described: dict[str, TensorInfo]  # by name; a tied tensor is here under each of its names
+    tensor_infos: dict[str, TensorInfo]  # by name; a tied tensor is here under each of its names
     meta: Meta | None  # None for a foreign average
     model_key: str | None = None  # the key of its live model, if the search has already found that
 
@@ -36,7 +36,7 @@ class StoredAverage(NamedTuple):
 class AveragedModel(NamedTuple):
     """A model's weights, with the average in place of each tracked tensor."""
 
-    values: Values
+    values: LazyValues
     model_key: str | None  # the stored model that gave the keys and the untracked values, if any
 
 
@@ -49,7 +49,7 @@ def read_counter(stored: Stored, key: str, name: str) -> int:
     return int(stored.value(child_key(key, name)))
 
 
-def average(stored: Stored, key: str) -> StoredAverage:
+def stored_average(stored: Stored, key: str) -> StoredAverage:
     """Return the average at `key`, or else the only one under `key`.
 
     If the search knows no average there, the tensors at `key` are taken as the average.
@@ -99,7 +99,7 @@ def _all_tensors_below(stored: ValuesReader, key: str) -> dict[str, str]:
     return flat_keys
 
 
-def model_values(stored: Stored, key: str) -> Values:
+def model_values(stored: Stored, key: str) -> LazyValues:
     """Return the values of the state dict at `key`, or raise if no model is stored there.
 
     Each value's source is the one that our manifest records, or else the value's own name.
@@ -146,7 +146,7 @@ def model_key_of(stored: Stored, found: StoredAverage, is_needed: bool) -> str |
     if found.model_key:
         return found.model_key
     shapes = {}
-    for name, info in found.described.items():
+    for name, info in found.tensor_infos.items():
         if name not in found.flat_keys:
             continue
         spec = stored.spec(found.flat_keys[name])
@@ -192,37 +192,37 @@ def averaged_model(
 
 def _averaged_value(stored: Stored, found: StoredAverage, name: str) -> LazyValue:
     """Return the average of one tensor, with the model's dtype for it if that was recorded."""
-    info = found.described[name]
+    info = found.tensor_infos[name]
     lazy = stored_value(stored, found.flat_keys[name], info.names[0])
     dtype = dtype_named(info.dtype) if info.dtype else lazy.spec.dtype
     spec = lazy.spec._replace(dtype=dtype)
     return LazyValue(spec, lazy.read, is_average=True, is_buffer=info.buffer)
 
 
-def _average_alone(stored: Stored, found: StoredAverage) -> Values:
+def _average_alone(stored: Stored, found: StoredAverage) -> LazyValues:
     """Return only the averaged tensors, under the state dict's keys if our manifest has those."""
     sources = stored.models.sources.get(found.key)
     if not sources:
-        sources = {name: name for name in found.described}
+        sources = {name: name for name in found.tensor_infos}
     values = {}
     for name, source in refuse_computed(sources).items():
-        if source in found.described:
+        if source in found.tensor_infos:
             values[name] = _averaged_value(stored, found, source)
     return values
 
 
 def _name_in_average(found: StoredAverage, name: str, source: str) -> str | None:
     """Return the average's name for a value of a state dict, or None if it lacks the value."""
-    if source in found.described:
+    if source in found.tensor_infos:
         return source
-    if name in found.described:
+    if name in found.tensor_infos:
         return name
     return None
 
 
 def _average_in_model(
     stored: Stored, found: StoredAverage, model_key: str, tracked_only: bool
-) -> Values:
+) -> LazyValues:
     """Return the state dict at `model_key`, with the average in place of each tracked tensor.
 
     Raise unless every averaged tensor has a place of the same shape in that state dict.
@@ -244,7 +244,7 @@ def _average_in_model(
         elif not tracked_only:
             values[name] = live
 
-    unplaced = {info.names[0] for info in found.described.values()} - placed
+    unplaced = {info.names[0] for info in found.tensor_infos.values()} - placed
     if unplaced:
         raise EMAError(
             f"The average {found.key!r} has {listing(sorted(unplaced))}, which {model_key!r} lacks "

@@ -19,7 +19,7 @@ from ..errors import EMAError
 from .weight_files import read_json_object
 
 # The file that has the fingerprints, by file name.
-RECORD = "ema_fingerprints.json"
+RECORD_FILE = "ema_fingerprints.json"
 
 MODEL = "model"
 # The file names of each kind.
@@ -66,7 +66,7 @@ def _fingerprints(folder: Location) -> dict[str, str]:
 
 
 def record_for(folder: Location) -> str:
-    """Return the text of `RECORD` for a checkpoint that has just been saved."""
+    """Return the text of `RECORD_FILE` for a checkpoint that has just been saved."""
     return json.dumps(_fingerprints(folder), indent=2) + "\n"
 
 
@@ -75,10 +75,10 @@ def changed_kinds(folder: Location) -> set[str]:
 
     A deletion is no change. Without a readable record, nothing counts as changed.
     """
-    if not filesystem.is_file(folder / RECORD):
+    if not filesystem.is_file(folder / RECORD_FILE):
         return set()
     try:
-        recorded = read_json_object(folder / RECORD)
+        recorded = read_json_object(folder / RECORD_FILE)
     except EMAError:  # the run was killed while it wrote the record
         return set()
     kinds = set()
@@ -96,5 +96,5 @@ def refuse_stale_root(root: Location) -> None:
         raise EMAError(
             f"Another run seems to have saved over {folder}, so {root} belongs to the earlier run. "
             f"To export that all the same, give {root}. To go on with the later run, move it away. "
-            f"If both are of one run, delete {RECORD} there."
+            f"If both are of one run, delete {RECORD_FILE} there."
         )

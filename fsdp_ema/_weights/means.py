@@ -31,7 +31,7 @@ class WeightedMeans:
 
     def __init__(self, anchor: Tensor, count: int = 1) -> None:
         self._anchor = anchor
-        wide_dtype = tensors.widest(anchor)
+        wide_dtype = tensors.widest_dtype(anchor)
         self._sums = [tensors.host_buffer(anchor.shape, wide_dtype).zero_() for _ in range(count)]
 
     @np.errstate(all="ignore")  # a mask's infinities give NaN here, which `results` replaces

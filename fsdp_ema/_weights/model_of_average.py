@@ -68,7 +68,7 @@ def _is_ruled_out(stored: Stored, average_key: str, model_key: str) -> bool:
     does. `find_model_key` has tried that one first, so the other recorded models are ruled out.
     """
     recorded = stored.models
-    if average_key not in recorded.own_model:
+    if average_key not in recorded.model_of_average:
         return False
     return any(is_at_or_under(model_key, recorded_key) for recorded_key in recorded.sources)
 
@@ -97,7 +97,7 @@ def find_model_key(
         is_needed: Whether the caller cannot do without the model. If so, and no whole model fits,
             the submodules of larger models are tried too.
     """
-    recorded_key = stored.models.own_model.get(average_key)
+    recorded_key = stored.models.model_of_average.get(average_key)
     if recorded_key and names_at(stored, recorded_key):
         return recorded_key
 

@@ -31,7 +31,7 @@ def root_in(path: Location) -> Location:
     """Return our root inside a trainer's checkpoint or output folder, or else `path` itself."""
     if _is_root(path):
         return path
-    root = trainer_folders.last_checkpoint(path) / trainer_folders.ROOT
+    root = trainer_folders.last_checkpoint(path) / trainer_folders.ROOT_NAME
     return root if _is_root(root) else path
 
 
@@ -48,7 +48,7 @@ def locate(path: Location, prefers_checkpoint: bool = False) -> Location:
     if not listing or manifest.is_checkpoint(listing):  # a file has no listing
         return path
     # A folder with our root in it is a trainer's checkpoint, where the root goes before the model.
-    may_be_a_saved_model = not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT)
+    may_be_a_saved_model = not prefers_checkpoint and not _is_root(path / trainer_folders.ROOT_NAME)
     if may_be_a_saved_model and weight_files.find_in_folder(path, listing):
         return path
 

@@ -249,7 +249,7 @@ class Search:
                 return False
             tensor = self.stored.value(flat_key)
             other_tensor = self.stored.value(other_flat_key)
-            if dtensor.is_sharded(tensor) or not comparing.has_values(tensor, other_tensor):
+            if dtensor.is_dtensor(tensor) or not comparing.has_values(tensor, other_tensor):
                 return False
         return True
 

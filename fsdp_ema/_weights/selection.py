@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from .._export.huggingface.folder import ModelFolder
-from .._export.source import Values
+from .._export.source import LazyValues
 from . import checkpoint_keys, checkpoint_weights, marks, trainer_folders, without_a_model
 from .checkpoint_keys import STATE_DICT, TOP, USUAL_MODEL_KEYS, is_at_or_under
 from .stored import Stored, ValuesReader
@@ -25,7 +25,7 @@ class Selection(NamedTuple):
     stored: Stored
     key: str
     kind: Kind
-    values: Values
+    values: LazyValues
     # For an average, the stored model that gave the state dict's keys and the untracked values.
     model_key: str | None = None
 
@@ -45,7 +45,7 @@ class Selection(NamedTuple):
             # no record. Use the record of an average whose names they all have.
             our_keys = checkpoint_keys.our_average_keys(stored)
             for average_key in sorted(stored.models.libraries.keys() & our_keys):
-                average = checkpoint_weights.average(stored, average_key)
+                average = checkpoint_weights.stored_average(stored, average_key)
                 if average.flat_keys.keys() <= self.values.keys():
                     keys.append(average_key)
         return checkpoint_weights.recorded_folder(stored, *keys)
@@ -121,7 +121,7 @@ def select(
     if not treat_as_average:
         values = checkpoint_weights.model_values(stored, key)
         return Selection(stored, key, kind_of_model(stored, key), values)
-    average = checkpoint_weights.average(stored, key)
+    average = checkpoint_weights.stored_average(stored, key)
     completed = checkpoint_weights.averaged_model(stored, average, model_key, tracked_only)
     kind = Kind.AVERAGE if is_known_average else kind_of_model(stored, key)
     return Selection(stored, average.key, kind, completed.values, completed.model_key)

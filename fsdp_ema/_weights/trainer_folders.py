@@ -20,8 +20,8 @@ from ..checkpoint._root.folder_names import step_in
 from . import fingerprints
 from .weight_files import read_json_object
 
-ROOT = "ema"  # the name of our root
-LIVE = "model"  # the key of the live weights in that root's checkpoint
+ROOT_NAME = "ema"  # the name of our root
+LIVE_KEY = "model"  # the key of the live weights in that root's checkpoint
 AVERAGE_MARKER = "model_is_average.txt"
 _TRAINER_STATE = "trainer_state.json"
 # The name of a trainer's checkpoint, such as "checkpoint-800".
@@ -47,7 +47,7 @@ def last_checkpoint(path: Location) -> Location:
 def checkpoint_around(path: Location) -> Location | None:
     """Return `checkpoint-N` if `path` is `checkpoint-N/ema/step-N`, and else None."""
     folder = path.parent.parent
-    if path.parent.name == ROOT and filesystem.is_file(folder / _TRAINER_STATE):
+    if path.parent.name == ROOT_NAME and filesystem.is_file(folder / _TRAINER_STATE):
         return folder
     return None
 
@@ -73,7 +73,7 @@ def model_is_the_average(folder: Location) -> bool | None:
             return None
         return True
     # A checkpoint with our root and no marker may be of release 0.2, which wrote no marker.
-    if filesystem.children(folder / ROOT):
+    if filesystem.children(folder / ROOT_NAME):
         return None
     return False
 

@@ -15,7 +15,7 @@ from .._base.messages import cause, listing
 from .._core.torch import tensors
 from .._export.file_names import STEMS
 from .._export.safetensors_header import invalid_file_error, read_header
-from .._export.source import LazyValue, Spec, Values
+from .._export.source import LazyValue, LazyValues, Spec
 from .._storage import filesystem, unpickler
 from .._storage.interface import Listing
 from ..errors import Damaged, EMAError
@@ -57,7 +57,7 @@ def _read_tensor(file: Location, spec: Spec, start: int) -> Tensor:
     return tensor
 
 
-def safetensors_values(file: Location) -> Values:
+def safetensors_values(file: Location) -> LazyValues:
     """Return the tensors of a safetensors file as lazy values, by key."""
     # The safetensors library only validates the file, which it can do if the file is local. The
     # tensors are read by byte range, which also works in an object store, and maps no whole file

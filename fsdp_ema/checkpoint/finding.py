@@ -34,7 +34,7 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
         for candidate in reversed(catalog.saved):
             if tag is not None and tag not in candidate.tags:
                 continue
-            damage = candidate.damage()
+            damage = candidate.find_damage()
             if not damage:
                 newest = candidate
                 break
@@ -47,7 +47,7 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
         ) from error
 
     # A later checkpoint that we may not read could be sound, so it must not be passed over.
-    catalog.require_none_denied_after(newest.step if newest else -1)
+    catalog.require_readable_after(newest.step if newest else -1)
     if damages and not newest:
         raise EMAError(
             f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "

@@ -68,15 +68,15 @@ class _CheckpointLoad:
         ranks.together(lambda: self._plan_items(plan), f"load {path}")
         plan.run()
         if ranks.rank == 0:
-            report.done("Loaded", path, reader.step, reader.nbytes, began)
+            report.log_done("Loaded", path, reader.step, reader.nbytes, began)
 
         # Record where the run goes on from, so that its next save can name the checkpoint before.
         if reader.step is not None:
-            history = lineage.of_root[path.absolute().parent]
+            history = lineage.by_root[path.absolute().parent]
             if is_resume:
                 history.note_save_or_resume(reader.step)
             else:
-                history.note_load(plan.into.values(), reader.step)
+                history.note_load(plan.destinations.values(), reader.step)
         return reader.step
 
     def _open(self, path: Location, resumed_step: int | None) -> Reader:
@@ -121,8 +121,8 @@ class _CheckpointLoad:
             return
         record = by_rank.ByRank(*reader.value(by_rank.KEY))
         plan.by_rank = record
-        if plan.has_own_values:
-            reader.take_own_values(self._ranks.rank)
+        if plan.is_saved_world_size:
+            reader.use_values_of_rank(self._ranks.rank)
             return
         # The world size has changed. Warn only of the values that this load asks for.
         prefixes = tuple(f"{key}." for key in self._items)
@@ -209,11 +209,11 @@ def resume(
         while candidates and step is None:
             newest = candidates[-1]
             # A later checkpoint that we may not read could be sound, so it must not be passed over.
-            found.require_none_denied_after(newest.step)
+            found.require_readable_after(newest.step)
             try:
                 if newest.finite is False:  # None means that the checkpoint does not say
                     raise NotFinite(f"{newest.path} has values that are not finite.")
-                damage = ranks.on_rank_zero(newest.damage, doing)
+                damage = ranks.on_rank_zero(newest.find_damage, doing)
                 if damage:
                     raise damage
                 step = job.run(newest.path, newest.step)
@@ -221,7 +221,7 @@ def resume(
                 reasons.append(str(error))
                 candidates.pop()
         if step is None:
-            found.require_none_denied_after(-1)  # that is, at any step
+            found.require_readable_after(-1)  # that is, at any step
 
         foreign_folders = ranks.on_rank_zero(lambda: found.foreign_folders(step), doing)
         if foreign_folders:

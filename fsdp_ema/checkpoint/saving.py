@@ -52,7 +52,7 @@ class _CheckpointSave:
         self.capture = capture_items(ranks, items)
 
         # The manifest names the step that this run last saved or loaded in this root.
-        history = lineage.of_root[self._absolute_path.parent]
+        history = lineage.by_root[self._absolute_path.parent]
         self._previous_step = history.step_before(piece.value for piece in self.capture.pieces)
         history.note_save_or_resume(self._step)
 
@@ -73,7 +73,7 @@ class _CheckpointSave:
             # Free the host copy. The traceback of a failed future would keep it alive.
             self.capture.pieces = []
         if ranks.rank == 0:
-            report.done("Saved", self.path, self._step, written.nbytes, self._began)
+            report.log_done("Saved", self.path, self._step, written.nbytes, self._began)
         if written.not_finite:
             warn(
                 f"{self.path} was saved with values that are not finite, in "

@@ -124,7 +124,7 @@ class Referee:
         self._world_size = dist.get_world_size()
         # The clone has a connection of its own. A path that waits on the store would block the
         # shared connection. The stores are `Any`, since torch's stubs lack `clone` and `append`.
-        shared_store: Any = torch_internals.group_facts(dist.group.WORLD)[0]
+        shared_store: Any = torch_internals.group_facts(dist.group.WORLD).store
         store = shared_store.clone()
         # Each check in one process group gets keys of its own.
         check_number = store.add(f"fsdp_ema/check/runs of rank {self._rank}", 1)

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from .._base import arguments, dtypes
 from .._core.average.step_rule import Position
-from .._export.file_names import is_folder
+from .._export.file_names import names_a_folder
 from .._export.huggingface.folder import ModelFolder
-from .._export.source import LazyWeights, Values
-from .._export.writer import ExportWriter, write_alone
+from .._export.source import LazyValues, LazyWeights
+from .._export.writer import ExportWriter, write_in_one_process
 from .._process import report
 from ..errors import EMAError
 from .config_sandbox import describe_by_config
@@ -36,14 +36,14 @@ class Destination:
         self._paths = [arguments.path("out", path) for path in paths]
         self._dtype = arguments.float_dtype(args.dtype)
         self._max_shard_bytes = arguments.byte_size("--max-shard-size", args.max_shard_size)
-        self._is_folder = is_folder(self._paths[0])
+        self._is_folder = names_a_folder(self._paths[0])
         self._like = arguments.path("--like", args.like) if args.like else None
         if self._like and not self._is_folder:
             raise ValueError(f"--like is for a folder, but {self._paths[0]} names a file.")
 
     def write(
         self,
-        values_by_path: Sequence[Values],
+        values_by_path: Sequence[LazyValues],
         step: int | None,
         input_folder: InputFolder,
         position: Position | None = None,
@@ -64,10 +64,10 @@ class Destination:
             ExportWriter(path, specs, self._max_shard_bytes, folder, self._dtype, position)
             for path in self._paths
         ]
-        write_alone(writers, sources)
+        write_in_one_process(writers, sources)
 
         for path in self._paths:
-            report.done("Exported", path, step, writers[0].nbytes, self._began)
+            report.log_done("Exported", path, step, writers[0].nbytes, self._began)
         lines = [f"Wrote {len(writers[0].specs)} tensors to {path}" for path in self._paths]
         if self._is_folder and not folder.files and not folder.metadata:
             lines.append(
@@ -76,7 +76,7 @@ class Destination:
             )
         return "\n".join(lines)
 
-    def _output_folder(self, input_folder: InputFolder, values: Values) -> ModelFolder:
+    def _output_folder(self, input_folder: InputFolder, values: LazyValues) -> ModelFolder:
         """Return the config, file names and keys of the output. A single file gets the defaults."""
         if self._like:
             specs = LazyWeights(values, None).specs
@@ -85,7 +85,7 @@ class Destination:
         return ModelFolder() if folder is None else folder
 
     def _keys_kept_in_float32(
-        self, folder: ModelFolder, input_folder: InputFolder, values: Values
+        self, folder: ModelFolder, input_folder: InputFolder, values: LazyValues
     ) -> set[str]:
         """Return the keys that the model's library keeps in float32 under a narrow `--dtype`."""
         if self._dtype is None or self._dtype.itemsize > 2:

@@ -36,9 +36,9 @@ def resolve_key(stored: Stored, key: str | None) -> str | None:
     folder = _model_folder_path(stored)
     if folder is None or not trainer_folders.is_checkpoint(folder):
         return key
-    if key == trainer_folders.LIVE:
+    if key == trainer_folders.LIVE_KEY:
         return TOP
-    if key == trainer_folders.ROOT and trainer_folders.model_is_the_average(folder):
+    if key == trainer_folders.ROOT_NAME and trainer_folders.model_is_the_average(folder):
         return TOP
     return key
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from .._base.dtypes import dtype_name
 from .._comm import health
 from .._core.torch import finiteness, tensors
-from .._export.source import Values
+from .._export.source import LazyValues
 from .._process import report
 from .._weights import checkpoint_keys, checkpoint_weights, selection, without_a_model
 from .._weights.checkpoint_keys import is_at_or_under
@@ -71,7 +71,7 @@ class _LiveModel(NamedTuple):
     """The stored model of an average."""
 
     key: str
-    values: Values  # by the keys of its state dict, and also by the names of its tensors
+    values: LazyValues  # by the keys of its state dict, and also by the names of its tensors
 
 
 class _Distance(NamedTuple):
@@ -133,7 +133,7 @@ def _live_model(stored: Stored, average: StoredAverage) -> _LiveModel | None:
         return None
     by_tensor_name = {lazy.spec.source: lazy for lazy in by_key.values()}
     live = by_key | by_tensor_name
-    for info in average.described.values():
+    for info in average.tensor_infos.values():
         name = info.names[0]
         spec = stored.spec(average.flat_keys[name])
         if name not in live or spec is None or live[name].spec.shape != spec.shape:
@@ -142,13 +142,17 @@ def _live_model(stored: Stored, average: StoredAverage) -> _LiveModel | None:
 
 
 def _distance(
-    stored: Stored, average: StoredAverage, names: list[str], live: Values, bar: "tqdm[NoReturn]"
+    stored: Stored,
+    average: StoredAverage,
+    names: list[str],
+    live: LazyValues,
+    bar: "tqdm[NoReturn]",
 ) -> _Distance:
     """Read the average's tensors with these `names`, and return their distance from `live`."""
     totals = torch.zeros(3, dtype=torch.float64, device="cpu")
     for name in names:
         tensor = stored.value(average.flat_keys[name])
-        is_buffer = average.described[name].buffer
+        is_buffer = average.tensor_infos[name].buffer
         totals += health.squared_distance(tensor, live[name].read(), is_buffer)
         bar.update(tensor.nbytes)
     squared_distance, squared_live_norm, _ = totals.tolist()
@@ -161,7 +165,7 @@ def _distance(
 def _average_report(stored: Stored, average: StoredAverage, bar: "tqdm[NoReturn]") -> AverageReport:
     """Return the report on `average`. This reads the average and its live weights."""
     # A tied tensor counts once, by its first name.
-    names = sorted({info.names[0] for info in average.described.values()})
+    names = sorted({info.names[0] for info in average.tensor_infos.values()})
     flat_keys = [average.flat_keys[name] for name in names]
     model = _live_model(stored, average)
     distance = _distance(stored, average, names, model.values, bar) if model else _Distance()
@@ -205,7 +209,7 @@ def _count_nonfinite(stored: Stored, bar: "tqdm[NoReturn]") -> dict[str, dict[st
         if chunk is not None and finiteness.find_nonfinite(chunk):
             counts = counts_by_key.setdefault(flat_key, {"nan": 0, "inf": 0})
             for (segment,) in tensors.zip_segments(chunk):
-                wide = segment.to(tensors.widest(segment))
+                wide = segment.to(tensors.widest_dtype(segment))
                 counts["nan"] += int(wide.isnan().sum())
                 counts["inf"] += int(wide.isinf().sum())
         bar.update(nbytes)
@@ -224,7 +228,7 @@ def _top_level_sizes(stored: Stored) -> dict[str, Sizes]:
 def make_report(stored: Stored) -> Report:
     """Read all of `stored`, and return the report on it."""
     average_keys = without_a_model.average_keys(stored)
-    averages = [checkpoint_weights.average(stored, key) for key in average_keys]
+    averages = [checkpoint_weights.stored_average(stored, key) for key in average_keys]
     # The progress bar counts everything once, and then each average again for its distance.
     bytes_to_read = stored.nbytes
     for average in averages:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from .._base.locations import Location
 from .._base.messages import listing
 from .._export import safetensors_header
-from .._export.huggingface.conversion import Conversion, renaming
+from .._export.huggingface.conversion import Conversion, renaming_recipe
 from .._export.huggingface.folder import ModelFolder
 from .._export.source import Spec
 from .._storage import filesystem
@@ -152,7 +152,7 @@ def _adapter_conversion(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -
             sources[key] = key
         elif len(fitting) == 1:
             sources[key] = fitting[0]
-    return renaming(sources)
+    return renaming_recipe(sources)
 
 
 def _whole_model_conversion(
@@ -175,4 +175,4 @@ def _whole_model_conversion(
             f"The weights have {listing(lost)}, which --like {path} has no place for. Give a "
             "folder of the same model; for one of transformers, that package has to be installed."
         )
-    return renaming({key: key for key in given if key in wanted})
+    return renaming_recipe({key: key for key in given if key in wanted})

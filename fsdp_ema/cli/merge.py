@@ -17,8 +17,8 @@ from .._base import arguments
 from .._base.locations import Location
 from .._base.messages import listing
 from .._core.torch import finiteness, tensors
-from .._export.huggingface.conversion import Conversion, Known
-from .._export.source import LazyValue, LazyWeights, Spec, Values
+from .._export.huggingface.conversion import Conversion, ReplayValues
+from .._export.source import LazyValue, LazyValues, LazyWeights, Spec
 from .._weights import checkpoint_keys, opening, selection, trainer_folders
 from .._weights.checkpoint_keys import TOP
 from .._weights.means import Term, WeightedMeans
@@ -38,7 +38,7 @@ class _Input(NamedTuple):
     """One opened checkpoint, weight file or model folder."""
 
     selected: Selection
-    values: Values  # those of `selected`, or what `_convert_to_folder_keys` has made of them
+    values: LazyValues  # those of `selected`, or what `_convert_to_folder_keys` has made of them
     step: int | None
     folder: InputFolder
 
@@ -58,15 +58,19 @@ def _step_in_path(path: Location) -> int | None:
 def _open_input(given: Location, args: Namespace) -> _Input:
     """Open one input, and select its weights at `--key`, which by default are the live ones."""
     # In a trainer's output folder, "ema" and "model" ask for the checkpoint, and not a saved model.
-    is_key_of_our_trainer = args.key in (trainer_folders.ROOT, trainer_folders.LIVE)
+    is_key_of_our_trainer = args.key in (trainer_folders.ROOT_NAME, trainer_folders.LIVE_KEY)
     path = opening.locate(given, prefers_checkpoint=is_key_of_our_trainer)
     stored = opening.open_located(path)
 
     # Release 0.1 has the live weights only in the trainer's own model files. So those files are
     # read if our checkpoint inside the trainer's lacks the key, unless the key is the average's.
     trainers_checkpoint = trainer_folders.checkpoint_around(path)
-    wanted = args.key or trainer_folders.LIVE
-    if trainers_checkpoint and wanted != trainer_folders.ROOT and not stored.at_or_below(wanted):
+    wanted = args.key or trainer_folders.LIVE_KEY
+    if (
+        trainers_checkpoint
+        and wanted != trainer_folders.ROOT_NAME
+        and not stored.at_or_below(wanted)
+    ):
         path = trainers_checkpoint
         stored = opening.open_located(path)
 
@@ -93,7 +97,9 @@ def _convert_to_folder_keys(opened: _Input) -> _Input:
     conversion = Conversion(folder.conversion, LazyWeights(opened.values, None).specs)
 
     def compute(key: str) -> Tensor:
-        sources: Known = {name: opened.values[name].read() for name in conversion.sources(key)}
+        sources: ReplayValues = {
+            name: opened.values[name].read() for name in conversion.sources(key)
+        }
         return conversion.compute(key, sources)
 
     values = {key: LazyValue(spec, partial(compute, key)) for key, spec in conversion.specs.items()}
@@ -172,7 +178,7 @@ def _require_same_model(opened: _Input, last: _Input) -> None:
             )
 
 
-def _merged_values(all_inputs: Sequence[_Input], shares: Sequence[float]) -> Values:
+def _merged_values(all_inputs: Sequence[_Input], shares: Sequence[float]) -> LazyValues:
     """Return the weighted mean of each floating-point tensor, and the last input's other values."""
     last_values = all_inputs[-1].values
 

@@ -36,9 +36,9 @@ def _values_to_check(stored: Stored) -> dict[str, bool]:
             for flat_key in checkpoint_keys.names_at(stored, key).values():
                 allows_infinity[flat_key] = True  # any of them may be a buffer
     for key in without_a_model.average_keys(stored):
-        average = checkpoint_weights.average(stored, key)
+        average = checkpoint_weights.stored_average(stored, key)
         for name, flat_key in average.flat_keys.items():
-            is_buffer = average.described[name].buffer
+            is_buffer = average.tensor_infos[name].buffer
             if not (was_checked_by_save and is_buffer):
                 allows_infinity[flat_key] = is_buffer
     for flat_key in stored.keys:
@@ -104,7 +104,7 @@ def _checkpoints_in(root: Location) -> dict[Location, bool]:
         is_unfinished = folder_names.UNFINISHED + name in present
         if manifest.NAME in files:
             has_manifest[root / name] = True
-        elif any(manifest.is_ours(file) for file in files) and not is_unfinished:
+        elif any(manifest.is_checkpoint_file(file) for file in files) and not is_unfinished:
             has_manifest[root / name] = False
     return has_manifest
 

@@ -27,9 +27,9 @@ from .._weights import fingerprints, trainer_folders
 from ..checkpoint._format.reader import Reader
 from ..ema import EMA
 
-EMA_FOLDER = trainer_folders.ROOT
+EMA_FOLDER = trainer_folders.ROOT_NAME
 # The key of the live weights in the checkpoint under `EMA_FOLDER`.
-LIVE_KEY = trainer_folders.LIVE
+LIVE_KEY = trainer_folders.LIVE_KEY
 _MARKER_TEXT = "The model in this folder is the average of the trained weights.\n"
 
 
@@ -90,7 +90,7 @@ def mark_model_files(folder: Path, are_the_average: bool) -> None:
     model.
     """
     # Any earlier record has the fingerprints of files that are about to be overwritten.
-    (folder / fingerprints.RECORD).unlink(missing_ok=True)
+    (folder / fingerprints.RECORD_FILE).unlink(missing_ok=True)
     marker = folder / trainer_folders.AVERAGE_MARKER
     if are_the_average:
         folder.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ def mark_model_files(folder: Path, are_the_average: bool) -> None:
 def record_fingerprints(folder: Path) -> None:
     """Record fingerprints of the files just saved, so that a later overwrite can be detected."""
     with suppress(OSError):  # the checkpoint is complete without the record
-        (folder / fingerprints.RECORD).write_text(fingerprints.record_for(folder))
+        (folder / fingerprints.RECORD_FILE).write_text(fingerprints.record_for(folder))
 
 
 def is_checkpoint(folder: str, output_dir: str) -> bool:

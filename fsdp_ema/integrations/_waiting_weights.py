@@ -47,7 +47,7 @@ def _fits(entry: Entry | None, value: Tensor) -> bool:
     """Return whether `entry` has a tensor that is not quantized and has the layout of `value`."""
     if entry is None:
         return False
-    tensor = entry.present
+    tensor = entry.tensor_or_none
     if tensor is None or dtensor.is_quantized(tensor):
         return False
     return layouts.layout(tensor) == layouts.layout(value)
@@ -119,7 +119,7 @@ class WaitingWeights:
         return self._obstacle_in(Scan(self._parts))
 
     def _obstacle_in(self, scan: Scan) -> str | None:
-        if swap.over(scan.modules):
+        if swap.open_swaps_on(scan.modules):
             return "an average is applied to the model. Leave apply_to_model(), or call restore()."
         return self._describe_misfit(scan)
 

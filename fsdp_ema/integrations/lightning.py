@@ -19,7 +19,7 @@ from .._base import arguments
 from .._base.messages import stable_repr
 from .._core.average.holder import average_of
 from .._core.average.step_rule import StepRule
-from .._core.hooks.optimizers import holding_averaged
+from .._core.hooks.optimizers import optimizers_of_averaged_parameters
 from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.model.filters import Selection
 from .._core.model.scan import Scan
@@ -269,7 +269,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             if trainer.global_step == self._global_step:
                 return False
             average = average_of(self._find_or_make_run(pl_module).ema)
-            return not holding_averaged(average, trainer.optimizers)
+            return not optimizers_of_averaged_parameters(average, trainer.optimizers)
 
         if self._steps:
             self._steps.end_batch(has_stepped_master_copies)
@@ -318,7 +318,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if self._steps:
             # The swap holds back the optimizers' `eval()` and `train()`, so it must know the
             # present optimizers. The trainer may have replaced them since training started.
-            self._steps.follow(optimizers_of(pl_module))
+            self._steps.set_optimizers(optimizers_of(pl_module))
         run = self._find_run(pl_module)
         if run:
             self._evaluation.enter_context(run.showing_final())

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.dtypes import dtype_named
 from .._base.locations import Location
 from .._core.average.step_rule import Position
-from .._export.source import LazyValue, Values
+from .._export.source import LazyValue, LazyValues
 from .._weights import checkpoint_weights
 from ..checkpoint._format.reader import Reader
 from .fitting import Mixture
@@ -28,7 +28,7 @@ class Synthesized(NamedTuple):
         position: The step and the origin of the averages.
     """
 
-    values: list[Values]
+    values: list[LazyValues]
     reader: Reader
     position: Position
 
@@ -78,10 +78,10 @@ def from_directory(
     last_point = mixtures[0].points[-1]
     last = open_snapshot(last_point.folder)
     last_label = list(last_point.gammas)[-1]
-    averaged = checkpoint_weights.average(last.reader, last_label).described
+    averaged = checkpoint_weights.stored_average(last.reader, last_label).tensor_infos
     tensor_names = checkpoint_weights.refuse_computed(last.reader.models.sources["model"])
 
-    def values_for(index: int) -> Values:
+    def values_for(index: int) -> LazyValues:
         """Return the values of the export for `mixtures[index]`, by their state dict keys."""
         values = {}
         for key, name in tensor_names.items():

@@ -118,7 +118,7 @@ class PostHocEMA(Item, Stateful):
         self._averages = {label: average_of(ema) for label, ema in self._by_label.items()}
         # All the averages have the same counters and tensor names, so the first stands for all.
         self._first = next(iter(self._averages.values()))
-        self._first.on_step_set(self._history.forget_after)
+        self._first.set_step_listener(self._history.forget_after)
 
     @property
     def step(self) -> int:

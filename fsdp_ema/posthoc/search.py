@@ -66,7 +66,7 @@ def well_fitted(mixtures: Sequence[Mixture], kept: Container[float] = ()) -> lis
 def _leaving_no_trace(parts: Sequence[nn.Module]) -> Iterator[None]:
     """Turn gradients off. On exit, restore the random states and each module's `training` flag."""
     modes = [(module, module.training) for part in parts for module in part.modules()]
-    device = dtensor.home_device(parameter for part in parts for parameter in part.parameters())
+    device = dtensor.compute_device(parameter for part in parts for parameter in part.parameters())
     try:
         with same_random_state(device), torch.no_grad():
             yield
@@ -127,7 +127,7 @@ class Trials:
                 outcome = float(self._loss())
                 average = average_of(ema)
                 scan = average.scan()
-                refitted = _refitted(scan, {**swap.unswapped(scan), **average.tensors})
+                refitted = _refitted(scan, {**swap.live_tensors_by_name(scan), **average.tensors})
         except Exception as error:
             outcome = error
 

@@ -149,7 +149,7 @@ def fuzz_metadata(seed, rounds, growth, folder):
         _, data = fuzzer.next_pickle()
 
         def read(data=data):
-            dcp_metadata.file_ends(dcp_metadata.parse_metadata([data], is_bounded=True))
+            dcp_metadata.required_file_sizes(dcp_metadata.parse_metadata([data], is_bounded=True))
 
         loaded += is_read(read, data, growth)
     assert shared_state(shared) == before

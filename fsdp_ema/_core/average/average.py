@@ -242,7 +242,7 @@ class Average:
             )
         attachment.end()
 
-    def on_step_set(self, listener: Callable[[int], None]) -> None:
+    def set_step_listener(self, listener: Callable[[int], None]) -> None:
         """Call `listener` after each reset or load, with the new step, which may be earlier."""
         self._step_listener = listener
 
@@ -276,7 +276,7 @@ class Average:
         self.tracker.prepare_teacher()
         return scan
 
-    def entries_that_follow_the_model(self) -> list[Entry]:
+    def entries_whose_average_is_live(self) -> list[Entry]:
         """Return the tracked entries whose average is still the live tensor.
 
         These are the entries in the phase FOLLOWING, and also those in the phase WAITING.
@@ -300,7 +300,7 @@ class Average:
         given_ids = [id(part) for part in parts_of(model)]
         return given_ids == [id(part) for part in self.shadow.parts]
 
-    def require_own(self, model: Model | None) -> None:
+    def require_same_model(self, model: Model | None) -> None:
         """Raise if `model` is given, and is not the model that this average is of."""
         if model is not None and not self.is_for(model):
             raise ValueError(
@@ -310,7 +310,7 @@ class Average:
 
     def require_manual_update(self, model: Model | None) -> None:
         """Raise if a user's `update(model)` names another model, or the average is attached."""
-        self.require_own(model)
+        self.require_same_model(model)
         if self.is_attached:
             raise EMAError(
                 "This EMA is attached to an optimizer, so update() would count the step twice. "
@@ -542,11 +542,11 @@ class Average:
         if self.has_teacher and self.rule.was_never_stepped and self.tracker.holds_given_weights():
             user_warnings.warn_of_overwritten_teacher()
 
-    def warn_if_left_behind(self, scan: Scan) -> None:
+    def warn_if_changed_without_updates(self, scan: Scan) -> None:
         """Warn if the model's weights have changed, but the average is not being stepped."""
         if not self.rule.was_never_stepped or self.is_attached:
             return
-        if swap.over(scan.modules):
+        if swap.open_swaps_on(scan.modules):
             return  # the model does not hold its live weights now
         user_warnings.warn_if_weights_moved(self.shadow, self.tracker.life_cycle, scan)
 
@@ -562,7 +562,7 @@ class Average:
             # refitted one of its tensors, such as a statistic, so the values come from the model.
             return {entry.name: entry.tensor for entry in scan.entries}
 
-        values = swap.unswapped(scan)
+        values = swap.live_tensors_by_name(scan)
         for record in self.shadow.records:
             name = record.names[0]
             if not self.tracker.life_cycle.average_is_live(name):
@@ -578,7 +578,7 @@ class Average:
         The live weights are backed up on `backup_device`, or with None on their own devices.
         """
         scan = self.scan()
-        self.warn_if_left_behind(scan)
+        self.warn_if_changed_without_updates(scan)
         values = self.model_values(scan)
         open_swap = Swap(self, scan, values, self.shadow.tensors, backup_device)
         attachment = self.attachment
@@ -586,12 +586,12 @@ class Average:
             # A schedule-free optimizer's `eval()` and `train()` move the weights, so those calls
             # are held back until the live weights have returned.
             held_switches = HeldModeSwitches(attachment.optimizers)
-            open_swap.afterwards.append(held_switches.release)
+            open_swap.on_close.append(held_switches.release)
         return open_swap
 
     def finish_interrupted_swaps(self) -> None:
         """Finish each swap on the model whose `restore` was cut short, the innermost first."""
-        for open_swap in reversed(swap.over(self._model_modules())):
+        for open_swap in reversed(swap.open_swaps_on(self._model_modules())):
             if open_swap.is_ending:
                 open_swap.restore()
 
@@ -609,7 +609,7 @@ class Average:
         average_is_live = self.tracker.life_cycle.average_is_live
         live_records = [each for each in self.shadow.records if average_is_live(each.names[0])]
         if live_records:
-            live_values = swap.unswapped(scan)
+            live_values = swap.live_tensors_by_name(scan)
             for record in live_records:
                 live = live_values[record.names[0]]
                 value = _live_tensor_as_average(live, record.shadow_tensor, use)

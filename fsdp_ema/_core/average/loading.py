@@ -75,7 +75,7 @@ class AverageLoad:
 
     Attributes:
         scan: The model as it was when the load was planned.
-        into: The shadow tensor to fill, by the saved name that is to be read into it.
+        destinations: The shadow tensor to fill, by the saved name that is to be read into it.
         used: The names that this load accounts for. The other saved names would be lost. The caller
             must refuse those, since only the caller knows what the other pipeline stages use.
     """
@@ -115,13 +115,14 @@ class AverageLoad:
         untracked = [entry for entry in entries if entry.name not in shadow.tensors]
         self._newly_tracked = dict(zip(untracked, shadow.new_tensors(untracked), strict=True))
 
-        self.into: dict[str, Tensor] = {}
-        self._stored_in_teacher: set[str] = set()  # the names in `into` that the teacher stores
+        self.destinations: dict[str, Tensor] = {}
+        # The names in `destinations` whose shadow tensor is one of the teacher's own tensors.
+        self._stored_in_teacher: set[str] = set()
         for saved_name, entry in entry_by_saved_name.items():
             if entry in self._newly_tracked:
-                self.into[saved_name] = self._newly_tracked[entry]
+                self.destinations[saved_name] = self._newly_tracked[entry]
             else:
-                self.into[saved_name] = shadow.tensors[entry.name]
+                self.destinations[saved_name] = shadow.tensors[entry.name]
             if shadow.is_stored_in_teacher(entry):
                 self._stored_in_teacher.add(saved_name)
 
@@ -191,7 +192,7 @@ class AverageLoad:
         """Load the average, and then warn of any differences from the saved run.
 
         Args:
-            fill: Writes the saved values into the tensors of `into`.
+            fill: Writes the saved values into the tensors of `destinations`.
             kept_in_teacher: The names for which the weights that were just loaded into the teacher
                 win over the saved average.
         """
@@ -227,10 +228,10 @@ class AverageLoad:
     def run_from_shards(
         self, shards: Mapping[str, Tensor], kept_in_teacher: Collection[str]
     ) -> None:
-        """Call `run` with `shards`, which has this rank's shard for each name of `into`."""
+        """Call `run` with `shards`, which has this rank's shard for each name of `destinations`."""
 
         def fill() -> None:
-            for name, shadow_tensor in self.into.items():
+            for name, shadow_tensor in self.destinations.items():
                 # Writing this shadow tensor would overwrite the teacher's values that are to stay.
                 if name in kept_in_teacher and name in self._stored_in_teacher:
                     continue
@@ -248,7 +249,7 @@ class AverageLoad:
         """
         average = self._average
         loaded_into_teacher = average.recently_loaded_into_teacher()
-        averaged = {*average.tensors, *self.into} - self._joining
+        averaged = {*average.tensors, *self.destinations} - self._joining
         fingerprints_before = average.teacher_fingerprints(loaded_into_teacher)
         self.run(fill, kept_in_teacher=loaded_into_teacher - averaged)
         return average.teacher_fingerprints(loaded_into_teacher) != fingerprints_before
@@ -309,13 +310,13 @@ def _plan_from_memory(
         saved_names &= load.scan.by_name.keys()
     refuse_unused(saved_names - load.used)
 
-    for name in load.into:
+    for name in load.destinations:
         value = given[name]
         if not isinstance(value, Tensor) or value.is_meta or dtensor.is_quantized(value):
             raise EMAError(f"The given {name} is not a tensor with plain values. Load it first.")
 
     shards = {}
-    for name, shadow_tensor in load.into.items():
+    for name, shadow_tensor in load.destinations.items():
         shards[name] = chunking.shard_of(name, given[name], shadow_tensor)
     return partial(load.run_from_shards, shards, kept_in_teacher)
 

@@ -173,7 +173,7 @@ class Tracker:
     def _on_teacher_load(self, module: nn.Module, slot_ids: list[SlotId]) -> None:
         """Make the weights that `load_state_dict` has written into the teacher the average."""
         # A load inside a swap is ignored, because the end of the swap undoes it.
-        if self.teacher and not swap.over([module]):
+        if self.teacher and not swap.open_swaps_on([module]):
             self._take_from_teacher(self.teacher.pairs_at(slot_ids))
 
     def notice_teacher_loads(self) -> None:
@@ -239,7 +239,7 @@ class Tracker:
     def _on_model_load(self, module: nn.Module, slot_ids: list[SlotId]) -> None:
         """Copy the tensors that `load_state_dict` has written, if they follow the model."""
         # A load inside a swap is ignored, because the end of the swap undoes it.
-        if self._start is None or swap.over([module]):
+        if self._start is None or swap.open_swaps_on([module]):
             return
         self._start.end_training_step()
         copied = self._make_copies(Event.MODEL_LOADED, self._start.entries_at(slot_ids))

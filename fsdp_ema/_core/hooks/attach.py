@@ -24,7 +24,12 @@ from ..average.attachment import Attachment
 from ..average.average import Average, all_averages
 from ..torch import step_internals
 from .dummy_steps import closure_of, is_dummy_step
-from .optimizers import each_optimizer, holding_averaged, unwrap_optimizer, with_proxies
+from .optimizers import (
+    each_optimizer,
+    optimizers_of_averaged_parameters,
+    unwrap_optimizer,
+    with_proxies,
+)
 
 
 class Handle:
@@ -208,7 +213,7 @@ def _require_averaged_parameter(average: Average, optimizers: Sequence[Optimizer
     The steps of such optimizers give no sign of when the model has its new weights.
     """
     has_nothing_to_average = not average.tensors  # as in a frozen stage of a pipeline
-    if has_nothing_to_average or holding_averaged(average, optimizers):
+    if has_nothing_to_average or optimizers_of_averaged_parameters(average, optimizers):
         return
     raise ValueError(
         "The optimizer holds none of the averaged parameters, so attach() cannot know when the "

@@ -62,7 +62,9 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def holding_averaged(average: Average, optimizers: Sequence[object]) -> list[object]:
+def optimizers_of_averaged_parameters(
+    average: Average, optimizers: Sequence[object]
+) -> list[object]:
     """Return the `optimizers` that train a parameter which is averaged, or will be if unfrozen."""
     averaged_ids = {id(tensor) for tensor in average.live_tensors_to_average()}
     return [optimizer for optimizer in optimizers if _holds_any(optimizer, averaged_ids)]

@@ -19,7 +19,7 @@ class TrainerSteps:
         self._attachment = Attachment(with_proxies(optimizers), is_by_trainer=True)
         average.attach(self._attachment)
 
-    def follow(self, optimizers: Sequence[object]) -> None:
+    def set_optimizers(self, optimizers: Sequence[object]) -> None:
         """Replace the attached optimizers with those that the trainer has now."""
         self._attachment.set_optimizers(with_proxies(optimizers))
 

@@ -77,7 +77,7 @@ class Backup:
                 self._write_into(parameter)
 
         if successor is not None:
-            if can_be_cast(successor) and not dtensor.is_sharded(successor):
+            if can_be_cast(successor) and not dtensor.is_dtensor(successor):
                 successor.data = successor.data.to(self.values.dtype)
             self._write_into(successor)
 
@@ -146,7 +146,7 @@ class Backup:
         layout_before = layouts.layout(self.values)
         if layout_now == layout_before:
             source = dtensor.local(self.values)
-        elif layout_now.shape == layout_before.shape and not dtensor.is_sharded(self.values):
+        elif layout_now.shape == layout_before.shape and not dtensor.is_dtensor(self.values):
             # The tensor was sharded inside the swap, so it takes only its part of the backup.
             source = chunking.shard_of(self.entry.name, self.values, tensor)
         else:
@@ -158,4 +158,4 @@ class Backup:
         # A backup is never written again, so a copy from the host needs no wait.
         destination = dtensor.local(tensor)
         overwriting.overwrite(destination, source, non_blocking=not destination.is_cpu)
-        overwriting.set_scale(tensor, self.scale)
+        overwriting.set_float8_scale(tensor, self.scale)

@@ -49,7 +49,7 @@ class CastGuard:
         self._parts = scan.parts
         self._originals: dict[Entry, _Original] = {}
         for entry in scan.entries:
-            if entry.is_buffer or not can_be_cast(entry.present):
+            if entry.is_buffer or not can_be_cast(entry.tensor_or_none):
                 continue
             grad = _grad_of(entry.tensor)
             grad_data = grad.data if grad is not None and can_be_cast(grad) else None
@@ -61,7 +61,7 @@ class CastGuard:
         Return None for an entry that is gone, or whose memory this guard does not hold.
         """
         original = self._originals.get(entry)
-        current = entry.present
+        current = entry.tensor_or_none
         if original is None or current is None:
             return None
         uncast = _without_cast(current, original.data, original.data.dtype, has_backup=False)
@@ -165,7 +165,7 @@ def _set_data(tensor: Tensor, data: Tensor, dtensor_replacements: dict[int, Tens
     A DTensor that needs another dtype is not changed here. `data` is added to
     `dtensor_replacements` under the `id` of that DTensor, and the caller makes the replacement.
     """
-    if not dtensor.is_sharded(tensor):
+    if not dtensor.is_dtensor(tensor):
         tensor.data = data
     elif tensor.dtype != data.dtype:
         dtensor_replacements[id(tensor)] = data

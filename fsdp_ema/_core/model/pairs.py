@@ -19,7 +19,7 @@ class Pair(NamedTuple):
 def pair_up(
     originals: Mapping[str, Entry],
     copies: Iterable[Entry],
-    what: str,
+    module_label: str,
     buffers_may_differ: bool = False,
 ) -> list[Pair]:
     """Pair each tensor of a second module with the model's tensor of the same name.
@@ -27,7 +27,7 @@ def pair_up(
     Args:
         originals: The model's entries, by name. The second module need not have them all.
         copies: The second module's entries.
-        what: What error messages call the second module, such as "The target".
+        module_label: What error messages call the second module, such as "The target".
         buffers_may_differ: Whether a persistent buffer may have another shape than the model's.
 
     Raises:
@@ -43,24 +43,26 @@ def pair_up(
         missing_names = [name for name in copy.names if name not in originals]
         if original is None or missing_names:
             raise EMAError(
-                f"{what} has {missing_names[0]}, which the model lacks. Give it the model's names, "
-                f"which are: {listing(originals)}."
+                f"{module_label} has {missing_names[0]}, which the model lacks. "
+                f"Give it the model's names, which are: {listing(originals)}."
             )
         if any(originals[name] is not original for name in copy.names):
             raise EMAError(
-                f"{what} ties {listing(copy.names)}, which are separate in the model. Untie them."
+                f"{module_label} ties {listing(copy.names)}, which are separate in the model. "
+                "Untie them."
             )
         require_values(copy)
         if dtensor.is_quantized(copy.tensor) != dtensor.is_quantized(original.tensor):
             raise EMAError(
-                f"{copy.name} is quantized in only one of the model and {what.lower()}. Build the "
-                "two alike, or copy into an unquantized module and quantize that afterwards."
+                f"{copy.name} is quantized in only one of the model and {module_label.lower()}. "
+                "Build the two alike, or copy into an unquantized module and quantize that "
+                "afterwards."
             )
         shape_may_differ = buffers_may_differ and copy.is_buffer
         if not has_same_shape and not shape_may_differ:
             raise EMAError(
-                f"{what} has {copy.name} with shape {tuple(copy.tensor.shape)}, but the model's "
-                f"has {tuple(original.tensor.shape)}. Build the two alike."
+                f"{module_label} has {copy.name} with shape {tuple(copy.tensor.shape)}, but the "
+                f"model's has {tuple(original.tensor.shape)}. Build the two alike."
             )
         pairs.append(Pair(copy, original))
     return pairs

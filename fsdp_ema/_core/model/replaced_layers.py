@@ -37,7 +37,7 @@ def find_successors(before: Scan, now: Scan) -> dict[str, Tensor]:
 
 
 def _have_same_shape(old_entry: Entry, new_entry: Entry) -> bool:
-    old_tensor = old_entry.present
+    old_tensor = old_entry.tensor_or_none
     return old_tensor is not None and old_tensor.shape == new_entry.tensor.shape
 
 

@@ -103,7 +103,7 @@ class Entry:
         return any(tensor.requires_grad for tensor in self.tensors)
 
     @property
-    def present(self) -> Tensor | None:
+    def tensor_or_none(self) -> Tensor | None:
         """The tensor, or None if it has been removed or is on the meta device.
 
         A caller may skip such an entry, because the next scan reports what is wrong.
@@ -263,7 +263,7 @@ class Scan:
                 found[key] = by_memory.get(aliasing.key_of(value))
         return found
 
-    def sources(self, state: Mapping[str, object]) -> dict[str, str | None]:
+    def entry_names_by_key(self, state: Mapping[str, object]) -> dict[str, str | None]:
         """Return the name of the entry behind each key of a state dict, or None if there is none.
 
         This is `entries_by_key` for a reader that has no model. Extra state is left out.
@@ -364,7 +364,7 @@ def _tie_key(tensor: Tensor) -> object:
     tied only if they are one object: FSDP2 moves uneven shards to padded memory on just some ranks,
     and all ranks have to find the same ties.
     """
-    return id(tensor) if dtensor.is_sharded(tensor) else aliasing.key_of(tensor)
+    return id(tensor) if dtensor.is_dtensor(tensor) else aliasing.key_of(tensor)
 
 
 def _is_running_statistic(entry: Entry) -> bool:

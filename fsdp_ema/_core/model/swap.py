@@ -37,7 +37,7 @@ _open_swaps: WeakValueDictionary[int, "Swap"] = WeakValueDictionary()
 _serial_numbers = count()
 
 
-def over(modules: Iterable[nn.Module]) -> list["Swap"]:
+def open_swaps_on(modules: Iterable[nn.Module]) -> list["Swap"]:
     """Return the open swaps that have backed up a tensor of any of `modules`, outermost first."""
     if not _open_swaps:
         return []
@@ -58,17 +58,17 @@ def refuse_if_applied(parts: Sequence[nn.Module], action: str) -> None:
     # Each optimizer step calls this, so with no open swap it does not even begin to walk the model.
     if not _open_swaps:
         return
-    if over(module for part in parts for module in part.modules()):
+    if open_swaps_on(module for part in parts for module in part.modules()):
         raise EMAError(
             f"Cannot {action} while averaged weights are applied to the model: they would be "
             "taken for the training weights. Leave apply_to_model(), or call restore(), first."
         )
 
 
-def unswapped(scan: Scan) -> dict[str, Tensor]:
+def live_tensors_by_name(scan: Scan) -> dict[str, Tensor]:
     """Return the live value of each entry by name: its backup if it is swapped, else its tensor."""
     live_values = {entry.name: entry.tensor for entry in scan.entries}
-    swaps = over(scan.modules)
+    swaps = open_swaps_on(scan.modules)
     if not swaps:
         return live_values
 
@@ -85,7 +85,7 @@ def unswapped(scan: Scan) -> dict[str, Tensor]:
 
 def applied_by(modules: Iterable[nn.Module]) -> object:
     """Return the `applier` of the innermost open swap on `modules`, or None if no swap is open."""
-    swaps = over(modules)
+    swaps = open_swaps_on(modules)
     return swaps[-1].applier if swaps else None
 
 
@@ -117,7 +117,7 @@ class Swap:
     Attributes:
         backups: The backup of each entry that has one, by the entry's `slot_id`.
         owner_ids: The `id`s of the modules that hold those entries.
-        afterwards: Functions to call, in order, once the live weights are back.
+        on_close: Functions to call, in order, once the live weights are back.
         is_ending: Whether `restore()` has been called. If the swap is still open, that call is
             under way, was interrupted, or has failed.
     """
@@ -133,7 +133,7 @@ class Swap:
         self.applier = applier
         self.backups: dict[SlotId, Backup] = {}
         self.owner_ids: set[int] = set()
-        self.afterwards: list[Callable[[], object]] = []
+        self.on_close: list[Callable[[], object]] = []
         self.is_ending = False
         self._scan = scan
 
@@ -193,7 +193,7 @@ class Swap:
             self._add_backup(entry, copy)
 
     def _add_backup(self, entry: Entry, values: Tensor) -> None:
-        scale = overwriting.scale_of(entry.tensor)
+        scale = overwriting.float8_scale_of(entry.tensor)
         self.backups[entry.slot_id] = Backup(entry, entry.tensors, values, scale)
 
     def _open(self) -> None:
@@ -201,7 +201,7 @@ class Swap:
         vars(self._scan.parts[0])[self._anchor_name] = _Anchor(self)
         _open_swaps[self._serial_number] = self
         stop_listening = adapters.listen_for_merges(self._scan.modules, self._back_up_base_layers)
-        self.afterwards.append(stop_listening)
+        self.on_close.append(stop_listening)
 
     def _write(self, writes: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Copy the value of each `(tensor, value)` into the tensor."""
@@ -378,8 +378,8 @@ class Swap:
         vars(self._scan.parts[0]).pop(self._anchor_name, None)
         self.backups = {}
         self._cast_guard = None
-        while self.afterwards:
-            callback = self.afterwards.pop(0)
+        while self.on_close:
+            callback = self.on_close.pop(0)
             callback()
 
 

@@ -52,8 +52,8 @@ class Watch:
 
     def __init__(self, scan: Scan, entries: Sequence[Entry], frozen: Sequence[Entry] = ()) -> None:
         # DTensors come first, so that one slice of the list covers all of them.
-        sharded = [entry for entry in entries if dtensor.is_sharded(entry.tensor)]
-        plain = [entry for entry in entries if not dtensor.is_sharded(entry.tensor)]
+        sharded = [entry for entry in entries if dtensor.is_dtensor(entry.tensor)]
+        plain = [entry for entry in entries if not dtensor.is_dtensor(entry.tensor)]
         self._dtensor_count = sum(len(entry.slots) for entry in sharded)
         self.index: dict[str, int] = {}
         self._watched_slots = _Slots()

@@ -210,7 +210,7 @@ class Shadow:
 
     # Making shadow tensors
 
-    def would_make(self, tensor: Tensor, entry: Entry) -> bool:
+    def has_dtype_and_memory_for(self, tensor: Tensor, entry: Entry) -> bool:
         """Return whether `tensor` has the dtype and the memory of a new average of `entry`."""
         return tensor.dtype == self.dtype_for(entry) and self._is_in_right_memory(tensor, entry)
 
@@ -308,7 +308,7 @@ class Shadow:
         copies = []
         for entry in entries:
             shadow_tensor = self.tensors.get(entry.name)
-            live = entry.present
+            live = entry.tensor_or_none
             if shadow_tensor is None or live is None:
                 continue
             if sharded_alike(shadow_tensor, live):

@@ -131,7 +131,7 @@ class CopyPlan:
 
         self._frozen_counters: list[Tensor] = []
         for entry in frozen_in_model:
-            self._frozen_counters += version_counters.with_versions(entry.tensor)
+            self._frozen_counters += version_counters.counting_tensors(entry.tensor)
         self._frozen_versions = version_counters.versions(self._frozen_counters)
 
     def _record_teacher_versions(self) -> None:
@@ -142,7 +142,7 @@ class CopyPlan:
         self._spans: dict[Pair, slice] = {}
         for pair in self.parameter_pairs:
             start = len(self._counters)
-            self._counters += version_counters.with_versions(pair.copy.tensor)
+            self._counters += version_counters.counting_tensors(pair.copy.tensor)
             self._spans[pair] = slice(start, len(self._counters))
         self._versions = version_counters.versions(self._counters)
 
@@ -152,7 +152,7 @@ class CopyPlan:
         self._refreshed_tensors: list[Tensor] = []
         for pair in refreshed_pairs:
             # The first item is the tensor itself. There is none if the tensor has no counter.
-            self._refreshed_tensors += version_counters.with_versions(pair.copy.tensor)[:1]
+            self._refreshed_tensors += version_counters.counting_tensors(pair.copy.tensor)[:1]
 
         if self.teacher_scan.modes.may_rewrite(self.teacher_scan.modules):
             # The change of mode around an update may write any tensor.
@@ -201,7 +201,7 @@ class CopyPlan:
         for pair in self._spans.keys() & pairs:
             span = self._spans[pair]
             # Look the counters up again, because a load with assign=True replaces the tensor.
-            counters = version_counters.with_versions(pair.copy.tensor)
+            counters = version_counters.counting_tensors(pair.copy.tensor)
             if len(counters) == len(self._counters[span]):
                 self._counters[span] = counters
             self._versions[span] = version_counters.versions(self._counters[span])

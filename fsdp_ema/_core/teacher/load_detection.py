@@ -44,7 +44,7 @@ def fingerprint_parameters(entries: Iterable[Entry]) -> dict[SlotId, Fingerprint
     for entry in entries:
         if entry.is_buffer:
             continue
-        tensor = entry.present
+        tensor = entry.tensor_or_none
         if tensor is not None and not dtensor.is_quantized(tensor):
             shards[entry.slot_id] = dtensor.local(tensor)
 

@@ -206,7 +206,7 @@ def _require_sharded_alike(pair: Pair) -> None:
     """Raise if the two tensors have different layouts. An unsharded buffer may differ in shape."""
     teacher_tensor = pair.copy.tensor
     model_tensor = pair.original.tensor
-    is_either_sharded = dtensor.is_sharded(teacher_tensor) or dtensor.is_sharded(model_tensor)
+    is_either_sharded = dtensor.is_dtensor(teacher_tensor) or dtensor.is_dtensor(model_tensor)
     if pair.copy.is_buffer and not is_either_sharded:
         return
     if not sharded_alike(teacher_tensor, model_tensor):

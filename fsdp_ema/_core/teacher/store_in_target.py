@@ -35,7 +35,7 @@ def can_store(pair: Pair, teacher: Scan, shadow: Shadow, store_in_target: bool |
             return False
         if teacher.modes.may_rewrite(teacher_entry.owners):
             return False  # A change of mode may write the tensor. See [Note: derived weights].
-        return shadow.would_make(teacher_entry.tensor, model_entry)
+        return shadow.has_dtype_and_memory_for(teacher_entry.tensor, model_entry)
 
     if not shadow.wants(model_entry):
         return True  # The tensor is not averaged for now, so there is nothing to refuse yet.

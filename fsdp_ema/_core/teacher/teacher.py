@@ -241,7 +241,7 @@ class Teacher:
         precision. A resume depends on that, because it may load the teacher after the average.
         """
         shadow_tensor = self._shadow.tensors[pair.original.name]
-        teacher_tensor = pair.copy.present
+        teacher_tensor = pair.copy.tensor_or_none
         if teacher_tensor is None or aliasing.is_same(shadow_tensor, teacher_tensor):
             return
         if not sharded_alike(shadow_tensor, teacher_tensor):
@@ -306,7 +306,7 @@ class Teacher:
         """Copy these tensors of the model into the teacher."""
         pairs = self._writable_pairs(originals)
         if pairs:
-            self._write({pair: pair.original.present for pair in pairs})
+            self._write({pair: pair.original.tensor_or_none for pair in pairs})
 
     def write_all(self, following: Sequence[Entry]) -> None:
         """Write the teacher anew, as after a reset or a load of the average.
@@ -319,7 +319,7 @@ class Teacher:
         for pair in self._plan.tracked_from_live.pairs:
             sources[pair] = averages[pair.original.name]
         for pair in self._writable_pairs(following):
-            sources[pair] = pair.original.present
+            sources[pair] = pair.original.tensor_or_none
         self._write(sources)
         self._load_detector.forget_all()
         self.remember_values(following)
@@ -332,7 +332,7 @@ class Teacher:
         copies = []
         with self.rewriting():
             for pair, source in sources.items():
-                destination = pair.copy.present
+                destination = pair.copy.tensor_or_none
                 if source is None or destination is None:
                     continue
                 if sharded_alike(destination, source):
@@ -349,7 +349,7 @@ class Teacher:
         lagging = {}
         for teacher_entry, model_entry in self._pairs_by_slot.values():
             is_tracked = model_entry.name in self._shadow.tensors
-            if is_tracked or not teacher_entry.persistent or model_entry.present is None:
+            if is_tracked or not teacher_entry.persistent or model_entry.tensor_or_none is None:
                 continue
             if model_entry.is_buffer or model_entry.requires_grad:
                 lagging[model_entry.name] = teacher_entry.tensor
@@ -376,16 +376,18 @@ class Teacher:
             yield
         self._plan.note_update()
 
-    def refresh_from_shadow(self, but_for: Collection[str], kept_frozen: Collection[str]) -> None:
+    def refresh_from_shadow(
+        self, already_copied: Collection[str], kept_frozen: Collection[str]
+    ) -> None:
         """Copy the averages, and the model's untracked tensors, into the teacher.
 
         Args:
-            but_for: The names of averages to skip, because a fused kernel has copied them already.
+            already_copied: The names of averages to skip, because a fused kernel has copied them.
             kept_frozen: The names of frozen tensors that were loaded into the teacher. Each keeps
                 its loaded values until the model's tensor changes after this update.
         """
         self._shadow.finish()
-        self._plan.tracked_from_shadow.run(skipped_names=but_for)
+        self._plan.tracked_from_shadow.run(skipped_names=already_copied)
         self._plan.untracked_from_live.run()
         self._refresh_frozen(kept_frozen)
 
@@ -423,7 +425,7 @@ def _source_state(pair: Pair) -> object:
     """Return a value that changes when the model's tensor of `pair` is replaced or written."""
     tensor = pair.original.tensor
     memory = aliasing.key_of(tensor)
-    versions = version_counters.versions(version_counters.with_versions(tensor))
+    versions = version_counters.versions(version_counters.counting_tensors(tensor))
     return memory, versions
 
 

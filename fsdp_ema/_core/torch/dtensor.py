@@ -34,7 +34,7 @@ shard_of_dtensor = attrgetter("_local_tensor")
 FLOAT8_SCALE = "_precomputed_scale"
 
 
-def is_sharded(tensor: object) -> bool:
+def is_dtensor(tensor: object) -> bool:
     """Return whether `tensor` is a DTensor, even one whose placements only replicate."""
     return isinstance(tensor, DTensor)
 
@@ -112,7 +112,7 @@ def memory_of(tensor: Tensor) -> list[Tensor]:
     return plain_tensors
 
 
-def home_device(tensors: Iterable[Tensor]) -> torch.device:
+def compute_device(tensors: Iterable[Tensor]) -> torch.device:
     """Return the device on which a model with these tensors computes.
 
     The first tensor that belongs to an accelerator decides. A DTensor belongs to its mesh's device,

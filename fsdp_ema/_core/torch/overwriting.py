@@ -112,15 +112,15 @@ def needs_care_before_a_write(tensor: Tensor) -> bool:
     return hasattr(shard, FLOAT8_SCALE) or (has_accelerator_mesh and shard.is_cpu)
 
 
-def scale_of(tensor: Tensor) -> Tensor | None:
+def float8_scale_of(tensor: Tensor) -> Tensor | None:
     """Return the cached float8 scale that `prepare_to_overwrite` would drop, if there is one.
 
-    A caller that will put the old values back can then restore their scale with `set_scale`.
+    A caller that will put the old values back can then restore their scale with `set_float8_scale`.
     """
     return getattr(inner_tensor(tensor), FLOAT8_SCALE, None)
 
 
-def set_scale(tensor: Tensor, scale: Tensor | None) -> None:
+def set_float8_scale(tensor: Tensor, scale: Tensor | None) -> None:
     """Set the cached scale of a float8 weight. Any other tensor is left alone."""
     shard = inner_tensor(tensor)
     if hasattr(shard, FLOAT8_SCALE):

@@ -90,7 +90,7 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def widest(tensor: Tensor) -> torch.dtype:
+def widest_dtype(tensor: Tensor) -> torch.dtype:
     """Return the most precise dtype for computing with the values: float64 or complex128."""
     return torch.complex128 if tensor.is_complex() else torch.float64
 

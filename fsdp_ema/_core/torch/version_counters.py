@@ -20,7 +20,7 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(_version_of, tensors))  # hot path: a teacher's update reads every counter
 
 
-def with_versions(tensor: Tensor) -> list[Tensor]:
+def counting_tensors(tensor: Tensor) -> list[Tensor]:
     """Return the tensors whose version counters count the writes to `tensor`.
 
     These are `tensor` and its shard: a write through a DTensor counts on the DTensor, and a write

@@ -98,7 +98,7 @@ _MAX_GROWTH = 4
 Step = str | list[Any]
 # What a replay has in memory: each source under its key, and each operation's result (a tensor, or
 # several) under the number of the operation's first step.
-Known = dict[str | int, Any]
+ReplayValues = dict[str | int, Any]
 
 
 class PlannedKey(NamedTuple):
@@ -117,7 +117,7 @@ def unsupported_operation(operation: object) -> EMAError:
     )
 
 
-def renaming(sources: Mapping[str, str]) -> dict[str, Any]:
+def renaming_recipe(sources: Mapping[str, str]) -> dict[str, Any]:
     """Return a recipe that only renames. `sources` maps each key in the files to its source."""
     return {
         "steps": list(sources.values()),
@@ -147,7 +147,7 @@ class Conversion:
 
     def __init__(self, recipe: Mapping[str, Any] | None, source_specs: Mapping[str, Spec]) -> None:
         if not recipe:
-            recipe = renaming({key: key for key in source_specs})
+            recipe = renaming_recipe({key: key for key in source_specs})
         self._steps: list[Step] = recipe["steps"]
         self._source_specs = source_specs
 
@@ -161,7 +161,7 @@ class Conversion:
             if all(source in source_specs for source in self._sources_by_step[number]):
                 self._step_by_key[key] = number
 
-        meta_tensors: Known = {}
+        meta_tensors: ReplayValues = {}
         self.specs = {key: self._infer_spec(key, meta_tensors) for key in self._step_by_key}
 
     def _find_sources(self, step: Step) -> tuple[str, ...]:
@@ -174,7 +174,7 @@ class Conversion:
             sources += self._sources_by_step[number]
         return tuple(dict.fromkeys(sources))  # each source once, in order
 
-    def _infer_spec(self, key: str, meta_tensors: Known) -> Spec:
+    def _infer_spec(self, key: str, meta_tensors: ReplayValues) -> Spec:
         """Return the spec of `key`. Unless it is only renamed, replay its steps on meta tensors."""
         if renamed_source := self.unchanged_from(key):
             return self._source_specs[renamed_source]
@@ -222,7 +222,7 @@ class Conversion:
                 in_memory = sources
                 yield PlannedKey(key, sources)
 
-    def compute(self, key: str, known: Known, device: str = "cpu") -> Tensor:
+    def compute(self, key: str, known: ReplayValues, device: str = "cpu") -> Tensor:
         """Replay the steps that make `key`, and return its tensor.
 
         Args:
@@ -241,7 +241,9 @@ class Conversion:
 class _Replay:
     """The evaluation of one key's steps. No operation may make more than `max_values` values."""
 
-    def __init__(self, steps: Sequence[Step], known: Known, device: str, max_values: int) -> None:
+    def __init__(
+        self, steps: Sequence[Step], known: ReplayValues, device: str, max_values: int
+    ) -> None:
         self._steps = steps
         self._known = known
         self._device = device

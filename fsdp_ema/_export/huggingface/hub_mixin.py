@@ -12,7 +12,7 @@ from typing import Any
 from ..._base.messages import listing
 from ..source import Spec
 from . import configs
-from .conversion import renaming
+from .conversion import renaming_recipe
 from .folder import ModelFolder
 from .model_info import defined_by, files_written_by
 
@@ -83,4 +83,4 @@ def _keep_one_name_of_each_tie(folder: ModelFolder, specs: Mapping[str, Spec]) -
         if kept_key != key:
             folder.metadata[key] = kept_key
     if len(kept_keys) < len(specs):
-        folder.conversion = renaming({key: key for key in kept_keys.values()})
+        folder.conversion = renaming_recipe({key: key for key in kept_keys.values()})

@@ -56,7 +56,7 @@ def parse_metadata(parts: Sequence[bytes], is_bounded: bool) -> metadata.Metadat
     return merged
 
 
-def file_ends(described: metadata.Metadata) -> dict[str, int]:
+def required_file_sizes(described: metadata.Metadata) -> dict[str, int]:
     """Return the size that each data file needs in order to hold all its pieces.
 
     Raises `ValueError` for a negative byte range, and for a tensor that claims more values than

@@ -59,12 +59,12 @@ class Models:
             it. Tied keys have the same name. The name is None if a hook computes the value.
         libraries: The fields of the `ModelFolder` that the model's library wants, or
             `{"error": why they could not be found}`.
-        own_model: The key of each average's model, or None if the state did not hold that model.
+        model_of_average: The key of each average's model, or None if the state lacked that model.
     """
 
     sources: dict[str, dict[str, str | None]] = field(default_factory=dict)
     libraries: dict[str, dict[str, Any]] = field(default_factory=dict)
-    own_model: dict[str, str | None] = field(default_factory=dict)
+    model_of_average: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -134,7 +134,7 @@ class Manifest:
             "after": self.after,
             "sources": self.models.sources,
             "libraries": self.models.libraries,
-            "models": self.models.own_model,
+            "models": self.models.model_of_average,
             "files": self.files,
             "index": self.metadata_file,
             "index_crc32": self.metadata_crc32,
@@ -267,7 +267,7 @@ def is_checkpoint(present: Collection[str]) -> bool:
     return NAME in present or bool(metadata_files(present))
 
 
-def is_ours(name: str) -> bool:
+def is_checkpoint_file(name: str) -> bool:
     """Return whether a file in a checkpoint's folder belongs to the checkpoint, not to the user."""
     return name == NAME or name.startswith(METADATA) or name.endswith((".distcp", METADATA))
 

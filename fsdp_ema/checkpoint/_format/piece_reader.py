@@ -118,7 +118,7 @@ class PieceReader(Contents):
 
         try:
             metadata = dcp_metadata.parse_metadata(parts, self._trust is Trust.UNTRUSTED)
-            data_sizes = dcp_metadata.file_ends(metadata)
+            data_sizes = dcp_metadata.required_file_sizes(metadata)
         except Exception as error:  # a pickle can raise anything
             raise self._damaged_error(listing(metadata_files), cause(error)) from error
         manifest.require_sizes(self.path, data_sizes, present)
@@ -157,7 +157,7 @@ class PieceReader(Contents):
     def _damaged_error(self, name: str, how: str) -> Damaged:
         return Damaged(f"{self.path / name} is damaged ({how}). Use another copy or checkpoint.")
 
-    def take_own_values(self, rank: int) -> None:
+    def use_values_of_rank(self, rank: int) -> None:
         """Make each flat key whose value differed by rank lead to the value that `rank` stored.
 
         Call this before reading any value but the `ByRank` record. See

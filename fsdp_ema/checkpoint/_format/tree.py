@@ -59,7 +59,7 @@ def is_weight(value: object) -> bool:
 
     A model holds the memory of such a tensor, so a load has to fill it, and cannot replace it.
     """
-    return dtensor.is_sharded(value) or isinstance(value, nn.Parameter)
+    return dtensor.is_dtensor(value) or isinstance(value, nn.Parameter)
 
 
 def holds_weights(mapping: Mapping[Any, object]) -> bool:

@@ -64,7 +64,7 @@ class AverageItem(Item):
             self._average, shadow_keys, meta.counters(step, num_updates), meta, plan.reset_missing
         )
         buffer_names = {name for name, info in meta.by_name().items() if info.buffer}
-        for name, tensor in load.into.items():
+        for name, tensor in load.destinations.items():
             plan.read_later(shadow_keys[name], tensor, is_buffer=name in buffer_names)
 
         # `target` has those of the teacher's tensors that are not averaged, and lag the model.
@@ -78,7 +78,7 @@ class AverageItem(Item):
         plan.mark_used(shadow_keys[name] for name in load.used if name in shadow_keys)
         plan.report_unused_keys(f"{key}.shadow", refuse=loading.refuse_unused)
         # The average is read last, so that it wins over a teacher that is loaded too.
-        fill = plan.fill_separately(shadow_keys[name] for name in load.into)
+        fill = plan.fill_separately(shadow_keys[name] for name in load.destinations)
         plan.last_steps.append(partial(self._run_load, key, load, fill, plan))
 
     def _run_load(

@@ -97,7 +97,7 @@ def _digest(key: str, value: object) -> int:
 
         def persistent_id(self, item: object) -> str | bytes | None:
             """Return what to hash in place of `item`, or None to pickle `item` as usual."""
-            if dtensor.is_sharded(item):
+            if dtensor.is_dtensor(item):
                 raise EMAError(
                     f"{key} is a {type(value).__name__} with a DTensor inside, so only one rank's "
                     "shard would be stored. Keep DTensors in dicts and lists, outside any PerRank."
@@ -119,7 +119,7 @@ def _digest(key: str, value: object) -> int:
 
 def _has_replicas(value: object) -> bool:
     """Return whether `value` is a DTensor of which this rank and another hold the same shard."""
-    if not isinstance(value, Tensor) or not dtensor.is_sharded(value) or not layouts.is_held(value):
+    if not isinstance(value, Tensor) or not dtensor.is_dtensor(value) or not layouts.is_held(value):
         return False
     _, replica_count = layouts.replica(value)
     return replica_count > 1
@@ -128,7 +128,7 @@ def _has_replicas(value: object) -> bool:
 def _is_writing_replica(key: str, tensor: Tensor, role: Role) -> bool:
     """Return whether this rank writes its shard, of all ranks in the tensor's mesh that hold it."""
     if role in (Role.WEIGHT, Role.SHARD_STATE):
-        return replicas.chosen_replica(key, tensor)  # the replicas are equal, and take turns
+        return replicas.is_chosen_replica(key, tensor)  # the replicas are equal, and take turns
     # Buffers and plain values may differ between replicas, and the first replica's values count.
     replica_index, _ = layouts.replica(tensor)
     return replica_index == 0
@@ -146,7 +146,7 @@ class Capture:
 
     Attributes:
         paths: The path of each flat key.
-        tensors: The whole shape and the dtype of each tensor that this rank holds, by flat key.
+        tensor_specs: The whole shape and the dtype of each tensor on this rank, by flat key.
         pieces: What this rank may write, and after `settle`, what it has to write.
         described_models: The manifest's record of the models. `settle` fills it on rank 0.
         may_be_infinite: The flat keys that the writer checks for divergence, each with whether it
@@ -159,7 +159,7 @@ class Capture:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.paths: dict[str, KeyPath] = {}
-        self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        self.tensor_specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.pieces: list[Piece] = []
         self.described_models = Models()
         self.may_be_infinite: dict[str, bool] = {}
@@ -217,7 +217,7 @@ class Capture:
 
         `owner` is as in `Label`. By default, the value is its own owner.
         """
-        label = Label(role, owner or tree.flat(path), dtensor.is_sharded(value))
+        label = Label(role, owner or tree.flat(path), dtensor.is_dtensor(value))
         key = self._new_key(path, label)
         if not _is_dense(value):
             self._claim_pickled(key, value)
@@ -235,7 +235,7 @@ class Capture:
     def _add_chunks(self, key: str, tensor: Tensor, role: Role) -> None:
         """Add a piece for each chunk that this rank holds, unless another replica writes it."""
         chunks = dict(chunking.chunks(key, tensor))
-        self.tensors[key] = (tuple(tensor.shape), tensor.dtype)
+        self.tensor_specs[key] = (tuple(tensor.shape), tensor.dtype)
         if not _is_writing_replica(key, tensor, role):
             return
         self.pieces += [Piece(key, chunk, values) for chunk, values in chunks.items()]
@@ -252,7 +252,7 @@ class Capture:
             # `replicas.claims` does not hash a quantized tensor. But this one is stored for each
             # rank if the ranks differ, so it has to be compared. Hash its inner tensors.
             digest = hash(tuple(comparing.fingerprints(dtensor.memory_of(tensor))))
-            self._claims[key] = Claims(self.tensors[key], dict.fromkeys(chunks, digest))
+            self._claims[key] = Claims(self.tensor_specs[key], dict.fromkeys(chunks, digest))
         else:
             self._tensors_to_claim[key] = Held(tensor, chunks, compare=True)
 
@@ -263,7 +263,7 @@ class Capture:
 
         def store_leaf(leaf_path: KeyPath, leaf: object, among_weights: bool) -> Node:
             """Add one leaf. In a plain value, a model's tensors get a role of their own."""
-            belongs_to_model = _is_dense(leaf) and (among_weights or dtensor.is_sharded(leaf))
+            belongs_to_model = _is_dense(leaf) and (among_weights or dtensor.is_dtensor(leaf))
             if role is Role.PLAIN and belongs_to_model:
                 # In a user's wrapper, a model's buffers cannot be told from its parameters.
                 weight_keys.append(tree.flat(leaf_path))
@@ -367,7 +367,9 @@ class Capture:
         metas = {key: meta.json for key, meta in self._metas.items()}
         models = {}
         for key, model in self._models.items():
-            models[key] = StageModel(model.scan.sources(model.state), specs_of(model.state))
+            models[key] = StageModel(
+                model.scan.entry_names_by_key(model.state), specs_of(model.state)
+            )
         return [stage for _, stage in self.ranks.distinct(_StageInfo(metas, models))]
 
     def _add_merged_metas(self, stages: Sequence[_StageInfo]) -> None:
@@ -416,17 +418,17 @@ class Capture:
         key = by_rank.key_for_rank(self.ranks.rank, piece.key)
         self.paths[key] = (key,)
         if piece.chunk:
-            self.tensors[key] = self.tensors[piece.key]
+            self.tensor_specs[key] = self.tensor_specs[piece.key]
         if piece.key in self.may_be_infinite:
             self.may_be_infinite[key] = self.may_be_infinite[piece.key]
         self.pieces.append(piece._replace(key=key))
 
     def copy_to_host(self) -> None:
         """Replace each piece's tensor with a copy in host memory, so that training may go on."""
-        self.pieces = on_host(self.pieces)
+        self.pieces = copied_to_host(self.pieces)
 
 
-def on_host(pieces: list[Piece]) -> list[Piece]:
+def copied_to_host(pieces: list[Piece]) -> list[Piece]:
     """Return the pieces with copies of their values in host memory.
 
     Tied pieces, which are views of the same memory, share one copy. A quantized tensor has no plain

@@ -74,7 +74,7 @@ def describe_models(
     """
     described = Models()
     for key, scan in averages.items():
-        described.own_model[key] = _key_of_averaged_model(scan, models, averages)
+        described.model_of_average[key] = _key_of_averaged_model(scan, models, averages)
 
     specs: dict[str, dict[str, Spec]] = {}
     for stage in stages:
@@ -93,7 +93,7 @@ def describe_models(
             folders[cache_key] = _describe_folder(model, specs[key])
         folder = folders[cache_key]
         # A folder is not recorded if it is the default, or if an average's model has the same one.
-        model_key = described.own_model.get(key) or ""
+        model_key = described.model_of_average.get(key) or ""
         is_recorded_for_model = folder == described.libraries.get(model_key)
         if folder != vars(ModelFolder()) and not is_recorded_for_model:
             described.libraries[key] = folder

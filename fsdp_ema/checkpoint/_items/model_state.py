@@ -121,7 +121,7 @@ class ModelState(Item, Stateful):
         restorer = Restorer(plan, in_place=False)
         rebuilt: dict[str, Deferred] = {}
         for name, value in state.items():
-            if f"{key}.{name}" not in plan.into:
+            if f"{key}.{name}" not in plan.destinations:
                 rebuilt[name] = restorer.restore(f"{key}.{name}", value)
 
         _check_ties(key, weights, entries, plan)
@@ -155,7 +155,7 @@ def _load_into_parts(scan: Scan, state: Mapping[str, Any]) -> None:
     for _, part_state, bare_names in parts:
         for key, present in part_state.items():
             value = state[bare_names[key]]
-            if dtensor.is_sharded(present):
+            if dtensor.is_dtensor(present):
                 value = dtensor.wrap(chunking.shard_of(bare_names[key], value, present), present)
             part_state[key] = value
 

@@ -219,7 +219,7 @@ class OptimizerState(Item, Stateful):
         """Raise unless this rank owns the parameters that it did. See [Note: split optimizers]."""
         size = plan.by_rank.world_size
         groups_key = by_rank.groups_key(plan.ranks.rank, key)
-        was_on_this_rank = plan.has_own_values and groups_key in plan.reader
+        was_on_this_rank = plan.is_saved_world_size and groups_key in plan.reader
         if not was_on_this_rank or plan.reader.value(groups_key) != self._hash_of_groups():
             raise EMAError(
                 f"The optimizer {key!r} had different state on the {size} ranks that saved it. It "
@@ -279,7 +279,7 @@ def _state_of_no_parameter(packed: dict[str, Any]) -> dict[Any, Any]:
 def _capture_parameter(key: str, parameter: OptimizedParameter, capture: Capture) -> None:
     """Add one parameter's state and settings to `capture`. `key` is that of the optimizer item."""
     path = (key, "state", parameter.name)
-    is_sharded = dtensor.is_sharded(parameter.tensor)
+    is_sharded = dtensor.is_dtensor(parameter.tensor)
     role = Role.SHARD_STATE if is_sharded else Role.OPTIMIZER_STATE
     capture.add_optimizer_state(path, state_to_save(parameter), role)
 
@@ -300,7 +300,7 @@ def _unsharded_tensor_keys(path: KeyPath, state: ParameterState) -> list[str]:
     """Return the flat keys of the tensors in `state` that are neither sharded nor scalars."""
     keys = []
     for leaf_path, leaf in tree.stored_values(state, path):
-        if isinstance(leaf, Tensor) and leaf.dim() > 0 and not dtensor.is_sharded(leaf):
+        if isinstance(leaf, Tensor) and leaf.dim() > 0 and not dtensor.is_dtensor(leaf):
             keys.append(tree.flat(leaf_path))
     return keys
 

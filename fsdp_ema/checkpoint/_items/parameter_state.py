@@ -145,7 +145,7 @@ def _needs_a_trial_step(
     # Any other optimizer goes without a trial only if it is of the saved class, it is known how its
     # state is sharded, and no stored tensor is a subclass.
     is_split = key in plan.by_rank.split_optimizers
-    layout_is_known = not dtensor.is_sharded(parameter.tensor) or is_split
+    layout_is_known = not dtensor.is_dtensor(parameter.tensor) or is_split
     if not is_same_kind or not layout_is_known:
         return True
     return not all(reader.all_pieces_known_plain(flat_key) for flat_key in tensor_keys)
@@ -191,7 +191,7 @@ def _new_tensor(
         return dtensor.empty_like(parameter.tensor, dtype)
     if not shape:  # a scalar
         return torch.empty(shape, dtype=dtype, device="cpu")
-    if dtensor.is_sharded(parameter.tensor) and not was_unsharded:
+    if dtensor.is_dtensor(parameter.tensor) and not was_unsharded:
         raise EMAError(
             f"{key} has shape {shape}, and {parameter.name} has {tuple(parameter.tensor.shape)}, "
             "so it is not known how to shard it. Use the optimizer and model of the saved run."

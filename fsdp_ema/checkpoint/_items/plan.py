@@ -34,10 +34,10 @@ from .._format.uploader import Uploader
 _Refusal = Callable[[list[str]], None]
 
 
-def _lossy_casts(reader: Reader, into: Mapping[str, Tensor]) -> list[str]:
-    """Describe each tensor in `into` whose dtype may not keep every bit of the stored values."""
+def _lossy_casts(reader: Reader, destinations: Mapping[str, Tensor]) -> list[str]:
+    """Describe each destination whose dtype may not keep every bit of the stored values."""
     descriptions = []
-    for key, tensor in into.items():
+    for key, tensor in destinations.items():
         spec = reader.spec(key)
         if spec is None or spec.dtype == tensor.dtype:
             continue
@@ -60,7 +60,7 @@ class LoadPlan:
 
     Attributes:
         by_rank: The record of what differed between the ranks of the save. The caller sets it.
-        into: The tensor to fill for each flat key.
+        destinations: The tensor to fill for each flat key.
         differences: Sentences on how the loaded state is going to differ from the saved state. A
             load that succeeds warns of them.
         steps: The functions to call once the tensors are filled.
@@ -75,7 +75,7 @@ class LoadPlan:
         self.reader = reader
         self.reset_missing = reset_missing
         self.by_rank = ByRank(ranks.size)
-        self.into: dict[str, Tensor] = {}
+        self.destinations: dict[str, Tensor] = {}
         self.differences: list[str] = []
         self.steps: list[Callable[[], object]] = []
         self.last_steps: list[Callable[[], object]] = []
@@ -90,13 +90,13 @@ class LoadPlan:
         self._watched_prefixes: dict[str, _Refusal | None] = {}
         # The tensors and containers that this load is going to write into.
         self._reserved: MemoryIndex[None] = MemoryIndex()
-        # The parts of `into` that were given to `fill_separately`.
+        # The parts of `destinations` that were given to `fill_separately`.
         self._separate_fills: list[dict[str, Tensor]] = []
         # The check makes these: one for the main fill, and then one for each separate fill.
         self._fillings: list[Filling] = []
 
     @property
-    def has_own_values(self) -> bool:
+    def is_saved_world_size(self) -> bool:
         """True if each rank gets back its own version of the values that differed by rank.
 
         That is so at the world size of the save. See [Note: values that differ by rank].
@@ -118,7 +118,7 @@ class LoadPlan:
         """
         self.reader.require_shape(key, tensor)
         self._used_keys.add(key)
-        self.into[key] = tensor
+        self.destinations[key] = tensor
         self._reserved.add(tensor, None)
         if is_buffer is not None and self._checks_divergence:
             self._must_be_finite[key] = is_buffer
@@ -128,7 +128,7 @@ class LoadPlan:
 
         Returns the function that fills their tensors, for one of the steps to call.
         """
-        self._separate_fills.append({key: self.into[key] for key in keys})
+        self._separate_fills.append({key: self.destinations[key] for key in keys})
         index = len(self._separate_fills)  # in `_fillings`, where the main fill has index 0
         return lambda: self._fillings[index].run()
 
@@ -187,11 +187,13 @@ class LoadPlan:
         return unused
 
     def _main_fill(self) -> dict[str, Tensor]:
-        """Return the part of `into` that is filled before the steps."""
+        """Return the part of `destinations` that is filled before the steps."""
         separate_keys: set[str] = set()
         for fill in self._separate_fills:
             separate_keys.update(fill)
-        return {key: tensor for key, tensor in self.into.items() if key not in separate_keys}
+        return {
+            key: tensor for key, tensor in self.destinations.items() if key not in separate_keys
+        }
 
     def _check(
         self,
@@ -201,7 +203,7 @@ class LoadPlan:
     ) -> None:
         """Raise for anything that would stop the load on this rank, and prepare the fills."""
         self._check_unused_keys(unused_by_stage)
-        lossy_casts = _lossy_casts(self.reader, self.into)
+        lossy_casts = _lossy_casts(self.reader, self.destinations)
         if lossy_casts:
             self.differences.append(
                 f"Loading rounds {listing(lossy_casts, 3)}. The saved dtypes keep every bit."
@@ -232,7 +234,7 @@ class LoadPlan:
 
     def _change(self, main_fill: dict[str, Tensor], uploader: Uploader) -> None:
         """Fill the tensors, and call the steps."""
-        overwriting.prepare_to_overwrite(self.into.values())
+        overwriting.prepare_to_overwrite(self.destinations.values())
         self._fillings[0].run()
         # The fill goes around torch's version counters, by which a teacher notices a load.
         version_counters.count_write(main_fill.values())

@@ -73,7 +73,7 @@ class Restorer:
         """
         if prefix not in self._plan.by_rank.pipeline_values:
             return True
-        if not self._plan.has_own_values:
+        if not self._plan.is_saved_world_size:
             return False
         saved_keys = set(tree.leaf_keys(outline))
         for path, value in tree.stored_values(current, (prefix,)):
@@ -278,7 +278,7 @@ class Restorer:
             # A DTensor was saved, and no present tensor shows how to shard it. That happens with an
             # optimizer's own `state_dict()`, which is empty at first. Its state is sharded as the
             # weights are, so copy the layout of a planned tensor with this shape and placements.
-            for planned in self._plan.into.values():
+            for planned in self._plan.destinations.values():
                 if (planned.shape, layouts.placements_text(planned)) == (shape, placements):
                     return dtensor.empty_like(planned, dtype)
             self._plan.differences.append(

@@ -37,7 +37,7 @@ class SavedCheckpoint(NamedTuple):
     def from_manifest(cls, path: Location, record: Manifest) -> "SavedCheckpoint":
         return cls(record.order, path, record.step, record.finite, record.tags)
 
-    def damage(self) -> Damaged | None:
+    def find_damage(self) -> Damaged | None:
         """Return the damage that the manifest and the sizes of the files reveal, or None.
 
         The contents of the data files are not read.
@@ -160,7 +160,7 @@ class Catalog:
         except Damaged as error:
             self.damaged.append(error)
 
-    def require_none_denied_after(self, step: int) -> None:
+    def require_readable_after(self, step: int) -> None:
         """Raise if a checkpoint with a higher step than `step` could not be read.
 
         An unreadable checkpoint is not known to be damaged, so no older checkpoint may be used in
@@ -223,7 +223,7 @@ class Catalog:
                 continue
             with suppress(PermissionError):  # a folder such as lost+found may not be listed
                 files = filesystem.children(self.root / name)
-                if any(map(manifest.is_ours, files)):
+                if any(map(manifest.is_checkpoint_file, files)):
                     names.append(name)
         return names
 

@@ -104,7 +104,7 @@ class CheckpointCommit(ABC, Generic[Where]):
         storage = filesystem.storage_for(self.path)
         # A file is in the way only where a rename has to give the folder the file's name.
         is_link_or_file = storage.is_link(self.path) or (
-            storage.renames and storage.is_file(self.path)
+            storage.can_rename and storage.is_file(self.path)
         )
         is_foreign_folder = bool(present) and manifest.NAME not in present
         if is_link_or_file or is_foreign_folder:
@@ -164,7 +164,7 @@ class _DiskCommit(CheckpointCommit[Path]):
             return
         # Files that a user put into the old checkpoint, such as an export, move to the new one.
         for name in filesystem.children(moved_aside):
-            if not manifest.is_ours(name) and not (original_path / name).exists():
+            if not manifest.is_checkpoint_file(name) and not (original_path / name).exists():
                 (moved_aside / name).rename(original_path / name)
                 disk.flush(original_path)
         self.delete(moved_aside)
@@ -281,7 +281,9 @@ class _StoreCommit(CheckpointCommit[Url]):
     def _delete_unnamed_files(self, folder: Url, record: Manifest, present: Listing) -> None:
         """Delete our files that the manifest does not name. A user's own files stay."""
         needed = {manifest.NAME, manifest.METADATA, *record.files}
-        unnamed = [name for name in present if manifest.is_ours(name) and name not in needed]
+        unnamed = [
+            name for name in present if manifest.is_checkpoint_file(name) and name not in needed
+        ]
         filesystem.remove(folder, unnamed)
 
     def _delete_contents(self, folder: Url, present: Listing) -> None:
@@ -297,6 +299,6 @@ class _StoreCommit(CheckpointCommit[Url]):
 def open_commit(path: Location) -> CheckpointCommit[Any]:
     """Take the root's lock, and return the kind of commit that suits the storage of `path`."""
     commit_class: type[CheckpointCommit[Any]] = (
-        _DiskCommit if filesystem.storage_for(path).renames else _StoreCommit
+        _DiskCommit if filesystem.storage_for(path).can_rename else _StoreCommit
     )
     return commit_class(path)

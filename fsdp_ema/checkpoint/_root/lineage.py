@@ -50,4 +50,4 @@ class Lineage:
 
 
 # This process's lineage in each root, by the root's absolute location.
-of_root: dict[Location, Lineage] = defaultdict(Lineage)
+by_root: dict[Location, Lineage] = defaultdict(Lineage)

@@ -24,7 +24,7 @@ _NUM_CHECKED = 10
 def _is_complete(checkpoint: SavedCheckpoint) -> bool:
     """Return whether a checkpoint has a sound manifest, and all its files at their full size."""
     try:
-        return checkpoint.damage() is None
+        return checkpoint.find_damage() is None
     except OSError:
         return False
 

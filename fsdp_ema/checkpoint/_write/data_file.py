@@ -19,7 +19,7 @@ from ..._storage.torch_save import torch_save
 from ...errors import EMAError
 from .._format import uploader
 from .._format.tree import KeyPath
-from .._items.capture import Capture, Piece, on_host
+from .._items.capture import Capture, Piece, copied_to_host
 
 # Roughly how many bytes a `torch.save` archive takes on top of its tensor's values.
 _ARCHIVE_OVERHEAD = 2048
@@ -79,8 +79,8 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPi
     summed_stream = _ChecksumStream(stream)
     has_diverged = False
     if isinstance(value, bytes):
-        # The piece is an archive already. That is so for a chunk only if `on_host` has archived a
-        # quantized tensor.
+        # The piece is an archive already. That is so for a chunk only if `copied_to_host` has
+        # archived a quantized tensor.
         summed_stream.write(value)
         is_quantized = chunk is not None
     elif dtensor.is_quantized(value):
@@ -96,7 +96,7 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPi
     return WrittenPiece(
         key=key,
         path=capture.paths[key],
-        spec=capture.tensors.get(key),
+        spec=capture.tensor_specs.get(key),
         chunk=chunk,
         length=summed_stream.length,
         checksum=summed_stream.checksum.intdigest(),
@@ -167,7 +167,7 @@ def _fetch_from_devices(pieces: list[Piece]) -> Iterator[Piece]:
         batch.append(piece)
         batch_bytes += piece.value.nbytes
         if batch_bytes >= uploader.DEVICE_BATCH_BYTES:
-            yield from on_host(batch)
+            yield from copied_to_host(batch)
             batch = []
             batch_bytes = 0
-    yield from on_host(batch)
+    yield from copied_to_host(batch)

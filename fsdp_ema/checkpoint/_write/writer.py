@@ -96,7 +96,7 @@ def _commit_and_prune(
     Rank 0 calls this when all ranks have written their pieces, which `by_rank` describes.
     """
     folder = commit.root / staging.folder
-    metadata_bytes, data_file_sizes = build_metadata(staging, by_rank, capture.tensors)
+    metadata_bytes, data_file_sizes = build_metadata(staging, by_rank, capture.tensor_specs)
     _require_data_files(folder, data_file_sizes)
 
     diverged_keys = _diverged_keys(by_rank)

@@ -277,7 +277,7 @@ def _warn_of_restarted_averages(
 ) -> None:
     """Warn of the tensors whose averages start again, because they were edited or not loaded."""
     restarted = []
-    for entry in average.entries_that_follow_the_model():
+    for entry in average.entries_whose_average_is_live():
         if entry.name in edited or as_stored.isdisjoint(entry.names):
             restarted.append(entry.name)
     if restarted:
