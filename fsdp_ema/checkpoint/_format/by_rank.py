@@ -36,7 +36,7 @@ class ByRank(NamedTuple):
         split_optimizers: The keys of optimizers that load only at this world size. See
             [Note: split optimizers].
         pipeline_values: The keys of values in which the ranks had different weights, as pipeline
-            stages do.
+            stages do. At another world size, each rank loads the leaves that its value has now.
     """
 
     world_size: int

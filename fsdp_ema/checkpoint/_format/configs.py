@@ -12,7 +12,11 @@ OmegaConf is never imported here. If the user has not imported it, no value can 
 import copy
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
+
+# A `DictConfig` or a `ListConfig`. The functions below index both kinds with keys of any type,
+# which OmegaConf's own annotations do not allow.
+_Config: TypeAlias = Any
 
 
 def _omegaconf() -> Any:
@@ -36,7 +40,7 @@ def as_plain_data(value: Any) -> Any:
         return _resolve_entry_by_entry(value)
 
 
-def _resolve_entry_by_entry(config: Any) -> Any:
+def _resolve_entry_by_entry(config: _Config) -> Any:
     """Return as plain data a config in which some interpolation cannot be resolved.
 
     `to_container(resolve=True)` fails as a whole on one such interpolation. So this starts from the
@@ -58,7 +62,7 @@ def _can_hold(config: object, values: object) -> bool:
     return isinstance(values, list) and isinstance(config, _omegaconf().ListConfig)
 
 
-def _literal_value(config: Any, key: object) -> Any:
+def _literal_value(config: _Config, key: object) -> Any:
     """Return the value at `key`, or None if that value is missing or an interpolation."""
     omegaconf = _omegaconf().OmegaConf
     if omegaconf.is_missing(config, key) or omegaconf.is_interpolation(config, key):
@@ -66,7 +70,7 @@ def _literal_value(config: Any, key: object) -> Any:
     return config[key]
 
 
-def _assign(config: Any, key: object, value: object) -> None:
+def _assign(config: _Config, key: object, value: object) -> None:
     """Do `config[key] = value`, also where the field's type refuses a plain dict or list."""
     try:
         config[key] = value
@@ -80,7 +84,7 @@ def _assign(config: Any, key: object, value: object) -> None:
         _fill(config[key], value, as_plain_data(config[key]))
 
 
-def _update_entry(config: Any, key: object, value: object, old_value: object) -> None:
+def _update_entry(config: _Config, key: object, value: object, old_value: object) -> None:
     """Give `value` to a key that `config` already has. `old_value` is its value as plain data."""
     # Assigning a text that contains "${" makes an interpolation of it. If the entry already reads
     # as that text, as an escaped text does, the entry is left alone.
@@ -92,7 +96,7 @@ def _update_entry(config: Any, key: object, value: object, old_value: object) ->
         _assign(config, key, value)
 
 
-def _move_to_the_end(config: Any, key: object) -> None:
+def _move_to_the_end(config: _Config, key: object) -> None:
     """Make `key` the last key of a `DictConfig`, with its value unchanged.
 
     OmegaConf cannot reorder keys, so the entry is deleted and added again. Both ways to add an
@@ -110,7 +114,7 @@ def _move_to_the_end(config: Any, key: object) -> None:
         config.merge_with(config_with_only_this_key)
 
 
-def _reorder_keys(config: Any, wanted_order: list[object]) -> None:
+def _reorder_keys(config: _Config, wanted_order: list[object]) -> None:
     """Put a config's keys in the wanted order, which matters if they list a pipeline's steps."""
     if _omegaconf().OmegaConf.get_type(config) is not dict:  # a dataclass has its own order
         return
@@ -123,7 +127,7 @@ def _reorder_keys(config: Any, wanted_order: list[object]) -> None:
             _move_to_the_end(config, key)
 
 
-def _fill(config: Any, values: Any, old_values: Any) -> None:
+def _fill(config: _Config, values: Any, old_values: Any) -> None:
     """Give `config` exactly the `values`, even if it is read-only or in struct mode.
 
     `old_values` is the config as plain data, taken before any change.
@@ -135,7 +139,7 @@ def _fill(config: Any, values: Any, old_values: Any) -> None:
             _fill_dict(config, values, old_values)
 
 
-def _fill_list(config: Any, values: list[object], old_values: list[object]) -> None:
+def _fill_list(config: _Config, values: list[object], old_values: list[object]) -> None:
     """Give a writable `ListConfig` exactly the items in `values`."""
     if len(values) != len(old_values):
         config.merge_with(values)  # this replaces the items, and builds their dataclasses
@@ -144,7 +148,9 @@ def _fill_list(config: Any, values: list[object], old_values: list[object]) -> N
         _update_entry(config, index, value, old_values[index])
 
 
-def _fill_dict(config: Any, values: dict[object, object], old_values: dict[object, object]) -> None:
+def _fill_dict(
+    config: _Config, values: dict[object, object], old_values: dict[object, object]
+) -> None:
     """Give a writable `DictConfig` exactly the entries of `values`, in their order."""
     for key in old_values.keys() - values.keys():
         del config[key]

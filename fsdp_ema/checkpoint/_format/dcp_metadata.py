@@ -84,6 +84,8 @@ def is_tiled(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> bool:
     where they meet. The chunks tile the tensor exactly if what remains is +1 at the tensor's start
     and -1 at its end. In more dimensions, a corner's sign is the product of these signs, as in
     inclusion and exclusion.
+
+    The result is False for a tensor that is cut along more than `_MAX_CUT_DIMENSIONS` dimensions.
     """
     if not all(_is_well_formed(chunk, len(shape)) for chunk in chunks):
         return False

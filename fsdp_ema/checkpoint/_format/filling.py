@@ -86,11 +86,11 @@ class Filling:
             assert overlap
             yield overlap.cut(local.values, local.chunk), overlap.cut(stored, piece.chunk)
 
-    def check(self, must_be_finite: Mapping[str, bool]) -> None:
+    def check(self, may_be_infinite: Mapping[str, bool]) -> None:
         """Read every piece, and raise for anything that could stop `run`. No tensor is changed.
 
-        `must_be_finite` has the flat keys whose values are checked for divergence, each with
-        whether it is a buffer. A buffer may hold infinities, but no NaN.
+        `may_be_infinite` has the flat keys to check for divergence, each with whether it may hold
+        infinities. NaN always counts as divergence. A quantized tensor is not checked for either.
         """
         bytes_left_to_keep = KEPT_BYTES if self._is_remote else 0
         for piece, data in self._reader.fetch(self._destinations):
@@ -98,15 +98,15 @@ class Filling:
                 self._kept_bytes[piece] = memoryview(bytearray(data))  # `fetch` reuses its buffer
                 bytes_left_to_keep -= len(data)
             into_quantized = dtensor.is_quantized(self._destinations[piece][0].values)
-            checks_values = piece.key in must_be_finite
-            if self._reader.is_known_plain(piece) and not into_quantized and not checks_values:
+            checks_divergence = piece.key in may_be_infinite
+            if self._reader.is_known_plain(piece) and not into_quantized and not checks_divergence:
                 continue  # `fetch` has verified the checksum, and such a piece needs no more
             stored = self._reader.tensor(piece, data)
             if into_quantized or dtensor.is_quantized(stored):
                 self._try_quantized_copy(piece, stored)
-            elif checks_values:
-                is_buffer = must_be_finite[piece.key]
-                if finiteness.shows_divergence(finiteness.find_nonfinite(stored), is_buffer):
+            elif checks_divergence:
+                nonfinite = finiteness.find_nonfinite(stored)
+                if finiteness.shows_divergence(nonfinite, may_be_infinite[piece.key]):
                     raise NotFinite(f"{piece.key} in {self._reader.path} is not finite.")
 
     def _try_quantized_copy(self, piece: StoredPiece, stored: Tensor) -> None:
@@ -127,18 +127,19 @@ class Filling:
                 "and layout of the saved run."
             ) from error
 
-    def run(self, check: bool = False) -> None:
+    def run(self, was_checked: bool = True) -> None:
         """Copy the stored values into the tensors.
 
-        With `check`, this verifies checksums and tries quantized copies first. That is for a caller
-        who has not called the method `check`.
+        A caller who has not called `check` passes `was_checked=False`. Then each piece's checksum
+        is verified, and a quantized piece's copy is tried, just before the piece is copied.
         """
         # Bytes that come over a network a second time are checked a second time.
-        check = check or self._is_remote
+        verifies = not was_checked or self._is_remote
         unread = [piece for piece in self._destinations if piece not in self._kept_bytes]
-        for piece, data in chain(self._kept_bytes.items(), self._reader.fetch(unread, check)):
+        fetched = self._reader.fetch(unread, check=verifies)
+        for piece, data in chain(self._kept_bytes.items(), fetched):
             stored = self._reader.tensor(piece, data)
-            if check and dtensor.is_quantized(stored):
+            if verifies and dtensor.is_quantized(stored):
                 self._try_quantized_copy(piece, stored)
             for destination, source in self._overlaps(piece, stored):
                 self._uploader.copy(destination, source)

@@ -60,6 +60,7 @@ class Models:
         libraries: The fields of the `ModelFolder` that the model's library wants, or
             `{"error": why they could not be found}`.
         model_of_average: The key of each average's model, or None if the state lacked that model.
+            For a submodule of a saved model, it is a flat key such as "model.encoder".
     """
 
     sources: dict[str, dict[str, str | None]] = field(default_factory=dict)
@@ -94,7 +95,8 @@ class SnapshotInfo:
 class Manifest:
     """The contents of a manifest file.
 
-    `to_bytes` shows the stored name of each field. Format 1 has only the `_REQUIRED_FIELDS`.
+    `to_bytes` shows the stored name of each field. Format 1 has only the `_REQUIRED_FIELDS`, and in
+    a snapshot those of `SnapshotInfo`.
 
     Attributes:
         step: The step that the save was given.
@@ -195,6 +197,7 @@ def decode(data: bytes, folder: Location) -> Manifest:
     if header and not data.startswith(header):
         raise damaged("its checksum is wrong")
     record = parse_json(data, f"{folder / NAME}", max(_HEADERS), _REQUIRED_FIELDS)
+    # Format 1 has no checksum. A file that says "1" and has one is a later format with damage.
     needs_checksum = record["format"] != 1 or "crc32" in record
     if needs_checksum and not header:
         raise damaged("its checksum is wrong")

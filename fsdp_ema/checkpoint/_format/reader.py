@@ -29,7 +29,8 @@ class Reader(PieceReader):
     def prefetch(self, prefix: str) -> None:
         """Read the outlines and the non-tensor values at or below `prefix`, all at once.
 
-        `value` then takes their bytes from memory, until the next call of `prefetch`.
+        Neighbours in a file then take one read, not one each. `value` takes their bytes from memory
+        until the next call of `prefetch`.
         """
         keys = self.at_or_below(prefix) + self.at_or_below(tree.OUTLINES + prefix)
         pieces = [StoredPiece(key, None) for key in keys if not self.spec(key)]
@@ -48,7 +49,7 @@ class Reader(PieceReader):
         else:
             self.require_shape(key, like)
             tensor = dtensor.empty_like(like, spec.dtype, "cpu")
-        Filling(self, {key: tensor}).run(check=True)
+        Filling(self, {key: tensor}).run(was_checked=False)
         return tensor
 
     def _unpickle(self, key: str) -> object:

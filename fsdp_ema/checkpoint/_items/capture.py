@@ -79,7 +79,8 @@ def _warn_unless_it_loads(key: str, archive: bytes) -> None:
 def _is_dense(value: object) -> TypeGuard[Tensor]:
     """Return whether `value` is a tensor that is stored in chunks.
 
-    Sparse tensors and tensors of torch's quantized dtypes are pickled whole, as other values are.
+    Sparse tensors, and those of a dtype such as `torch.qint8`, are pickled whole. A tensor subclass
+    that is quantized, in the sense of `dtensor.is_quantized`, is stored in chunks.
     """
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
@@ -121,8 +122,7 @@ def _has_replicas(value: object) -> bool:
     """Return whether `value` is a DTensor of which this rank and another hold the same shard."""
     if not isinstance(value, Tensor) or not dtensor.is_dtensor(value) or not layouts.is_held(value):
         return False
-    _, replica_count = layouts.replica(value)
-    return replica_count > 1
+    return layouts.replica(value).total > 1
 
 
 def _is_writing_replica(key: str, tensor: Tensor, role: Role) -> bool:
@@ -130,8 +130,7 @@ def _is_writing_replica(key: str, tensor: Tensor, role: Role) -> bool:
     if role in (Role.WEIGHT, Role.SHARD_STATE):
         return replicas.is_chosen_replica(key, tensor)  # the replicas are equal, and take turns
     # Buffers and plain values may differ between replicas, and the first replica's values count.
-    replica_index, _ = layouts.replica(tensor)
-    return replica_index == 0
+    return layouts.replica(tensor).number == 0
 
 
 class Capture:
@@ -143,6 +142,7 @@ class Capture:
 
     A rank makes a *claim* on a piece that other ranks may hold too. `settle` compares the claims of
     all ranks, and gives each claimed piece to one of them. A piece with no claim is simply written.
+    See [Note: who writes a chunk].
 
     Attributes:
         paths: The path of each flat key.
@@ -170,7 +170,7 @@ class Capture:
         self._claims: dict[str, Claims] = {}
         # Tensors whose claims `settle` has yet to make. It hashes them all at once.
         self._tensors_to_claim: dict[str, Held] = {}
-        # The digests of the archives that have been tried with the unpickler.
+        # The digests of the values whose archives have been tried with the unpickler.
         self._tried_digests: set[int | None] = set()
         # Outlines that say no more than the flat keys do. They are stored only if ranks differ.
         self._redundant_outlines: dict[str, Node] = {}
@@ -207,7 +207,7 @@ class Capture:
         """Add a piece with the archive of a claimed value, and warn if a load would fail on it."""
         archive = _to_archive(value)
         self.pieces.append(Piece(key, None, archive))
-        digest = self._claims[key].chunks[None]
+        digest = self._claims[key].chunks[None]  # a pickled value has the one chunk None
         if digest not in self._tried_digests:  # equal values are tried only once
             _warn_unless_it_loads(key, archive)
             self._tried_digests.add(digest)
@@ -223,7 +223,7 @@ class Capture:
             self._claim_pickled(key, value)
             self._add_archive(key, value)
             return tree.LEAF, key, None
-        if role in (Role.WEIGHT, Role.BUFFER, Role.WEIGHT_OR_BUFFER):
+        if role in (Role.WEIGHT, Role.STATISTIC, Role.WEIGHT_OR_BUFFER):
             self.may_be_infinite[key] = role is not Role.WEIGHT
         if dtensor.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
@@ -247,7 +247,7 @@ class Capture:
     def _claim_chunks(self, key: str, tensor: Tensor, chunks: dict[Chunk, Tensor]) -> None:
         """Claim the chunks of a tensor, or leave it to `settle` to hash and claim them."""
         label = self._labels[key]
-        may_differ = label.role in (Role.PLAIN, Role.OPTIMIZER_STATE) and not label.is_sharded
+        may_differ = label.role in (Role.PLAIN, Role.OPTIMIZER_STATE) and not label.has_dtensor
         if may_differ and hasattr(tensor, "__tensor_flatten__"):
             # `replicas.claims` does not hash a quantized tensor. But this one is stored for each
             # rank if the ranks differ, so it has to be compared. Hash its inner tensors.
@@ -285,10 +285,10 @@ class Capture:
         _, _, entries = outline
         is_flat = all(isinstance(name, str) and tree.is_leaf(node) for name, node in entries)
         # The outline differs by rank if only some ranks have state for this parameter. With
-        # `is_sharded`, the save refuses that. It has to for a DTensor with replicas, because the
+        # `has_dtensor`, the save refuses that. It has to for a DTensor with replicas, because the
         # replica whose turn it is to write may be one that has no state.
         has_replicas = any(_has_replicas(value) for value in state.values())
-        label = Label(Role.OPTIMIZER_STATE, owner, is_sharded=has_replicas)
+        label = Label(Role.OPTIMIZER_STATE, owner, has_dtensor=has_replicas)
         self._add_outline(path, outline, label, is_redundant=is_flat)
 
     def _add_outline(self, path: KeyPath, outline: Node, label: Label, is_redundant: bool) -> None:
@@ -389,10 +389,13 @@ class Capture:
         for key in sorted(per_rank_keys & self._redundant_outlines.keys()):
             self._add_archive(key, self._redundant_outlines[key])
 
+        # Set these aside first. This rank may have to store them under its own keys, even if a
+        # lower rank writes them under the usual keys.
         per_rank_pieces = [piece for piece in self.pieces if piece.key in per_rank_keys]
         pieces_to_write = []
         for piece in self.pieces:
-            if piece.key not in self._claims or piece.chunk in assignment.own.get(piece.key, ()):
+            is_claimed = piece.key in self._claims
+            if not is_claimed or piece.chunk in assignment.own.get(piece.key, ()):
                 pieces_to_write.append(piece)
         self.pieces = pieces_to_write
         self.has_values_by_rank = bool(per_rank_keys)

@@ -57,8 +57,8 @@ def check_options(
     """
     first_name, saved = next(iter(saved_by_name.items()))
 
-    # A new release may add options to an optimizer, and a scheduler adds rates such as
-    # `initial_lr`. So the optimizers count as different only if each has options that the other
+    # A new release of a library may add options to its optimizer, and a scheduler adds rates such
+    # as `initial_lr`. So the optimizers count as different only if each has options that the other
     # lacks.
     defaults = getattr(optimizer, "defaults", {})  # torch's PostLocalSGDOptimizer has none
     only_present = [key for key in defaults if key not in saved and key not in _MAY_BE_MISSING]

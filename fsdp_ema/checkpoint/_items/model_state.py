@@ -98,7 +98,7 @@ class ModelState(Item, Stateful):
         reader = plan.reader
         state = scan.state_dict()
         entries = scan.entries_by_key(state)
-        weights = {}
+        weights = {}  # parameters, buffers, and tensors that a state-dict hook has computed
         for name, value in state.items():
             if isinstance(value, Tensor) and not is_extra_state(name):
                 weights[name] = value
@@ -108,8 +108,9 @@ class ModelState(Item, Stateful):
                 listing(missing), "Load a checkpoint of the same model and state."
             )
 
+        reader.prefetch(key)  # the extra state, and any other value that is stored as a pickle
+
         # Dense weights are filled in place.
-        reader.prefetch(key)
         for name, tensor in weights.items():
             entry = entries[name]
             is_resized = _is_resized_by_load(entry, tensor, reader.spec(f"{key}.{name}"))
@@ -201,7 +202,8 @@ def _check_ties(
     """
     reader = plan.reader
     saved_sources = reader.models.sources.get(key, {})  # empty if the manifest has no record
-    # Tied names have the same identity.
+    # Tied names have the same identity: now their entry, and in the manifest their source's name. A
+    # tensor that a hook computes has neither.
     identity_now: dict[str, object] = {}
     identity_saved: dict[str, object] = {}
     for name, tensor in weights.items():

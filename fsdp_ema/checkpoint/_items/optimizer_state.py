@@ -360,7 +360,7 @@ def _load_optimizer(
 
     zero_redundancy.load_state_dict(optimizer, packed)
     local_optimizer = zero_redundancy.local_optimizer(optimizer)
-    if not is_torch_optimizer(local_optimizer):
+    if not is_torch_optimizer(local_optimizer):  # torch's own optimizers rely on the casts
         _undo_casts(local_optimizer, saved_states)
 
 

@@ -55,18 +55,21 @@ def is_torch_optimizer(optimizer: Optimizer) -> bool:
 
 
 def state_or_placeholders(parameter: OptimizedParameter) -> ParameterState:
-    """Return the parameter's state, or placeholders if it is trainable and has no state yet."""
+    """Return the parameter's state, or placeholders on its device, for an optimizer of any class.
+
+    A frozen parameter gets no placeholders.
+    """
     if parameter.state or not parameter.tensor.requires_grad:
         return parameter.state
     return blank_state(parameter.optimizer, parameter.group, parameter.tensor)
 
 
 def state_to_save(parameter: OptimizedParameter) -> ParameterState:
-    """Return the parameter's state, or placeholders if one of torch's optimizers has none yet.
+    """Return the parameter's state, or placeholders if it is trainable and has no state yet.
 
-    With placeholders, `dcp.load` opens the checkpoint too. Other optimizers get no placeholders,
-    because making them takes a trial step, and their `step` may wait for ranks that take none. See
-    [Note: trial steps].
+    With placeholders, `dcp.load` opens the checkpoint too. Making them takes a trial step, so only
+    an optimizer whose `step` is torch's gets them. Any other `step` may wait for ranks that take
+    none. See [Note: trial steps].
     """
     optimizer = parameter.optimizer
     uses_torch_step = type(optimizer).step.__module__.startswith("torch.optim")

@@ -80,10 +80,10 @@ class LoadPlan:
         self.steps: list[Callable[[], object]] = []
         self.last_steps: list[Callable[[], object]] = []
 
-        # A manifest says whether the values are finite, unless it is of format 1.
+        # Only format 1 and other tools' checkpoints do not say whether their values are finite.
         self._checks_divergence = finite_only and reader.finite is None
-        # The flat keys to check for divergence, each with whether it is a buffer.
-        self._must_be_finite: dict[str, bool] = {}
+        # The flat keys to check for divergence, each with whether it may hold infinities.
+        self._may_be_infinite: dict[str, bool] = {}
         # The flat keys that this rank has a place for.
         self._used_keys: set[str] = set()
         # The prefixes under which unused keys are reported, each with its refusal if it has one.
@@ -121,12 +121,13 @@ class LoadPlan:
         self.destinations[key] = tensor
         self._reserved.add(tensor, None)
         if is_buffer is not None and self._checks_divergence:
-            self._must_be_finite[key] = is_buffer
+            self._may_be_infinite[key] = is_buffer  # a buffer may be a mask
 
     def fill_separately(self, keys: Iterable[str]) -> Callable[[], None]:
-        """Take keys that `read_later` was given out of the main fill.
+        """Put off filling the tensors of these keys, which `read_later` has been given.
 
-        Returns the function that fills their tensors, for one of the steps to call.
+        They are left out of the *main fill*, which comes before all steps. Returns the function
+        that fills them, for one of the steps to call.
         """
         self._separate_fills.append({key: self.destinations[key] for key in keys})
         index = len(self._separate_fills)  # in `_fillings`, where the main fill has index 0
@@ -211,7 +212,7 @@ class LoadPlan:
         for fill in (main_fill, *self._separate_fills):
             filling = Filling(self.reader, fill, uploader)
             self._fillings.append(filling)
-            filling.check(self._must_be_finite)
+            filling.check(self._may_be_infinite)
         uploader.allocate()
 
     def _check_unused_keys(self, unused_by_stage: Sequence[Mapping[str, list[str]]]) -> None:

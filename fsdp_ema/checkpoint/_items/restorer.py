@@ -14,8 +14,8 @@ from .._format.contents import StoredSpec
 from .._format.tree import LeafSlot, Node
 from .plan import LoadPlan
 
-# A function that returns a loaded value. It may be called only once the plan's tensors are filled.
-Deferred = Callable[[], Any]
+# A function that returns a loaded value. Call it only after the plan's tensors are filled.
+Deferred = Callable[[], object]
 
 _SAME_STATE_ADVICE = "Load a checkpoint of the same model and state."
 
@@ -54,8 +54,8 @@ class Restorer:
     def _stored_prefix(self, prefix: str) -> str:
         """Return `prefix`, with a "~" at its end if the value was stored so.
 
-        A stored state may have had both `{"a.b": ...}` and `{"a": {"b": ...}}`. The nested value
-        then has the flat key "a.b", and the top-level value has "a.b~".
+        `save` refuses a state with both `{"a.b": ...}` and `{"a": {"b": ...}}`, but an earlier
+        version stored it: the nested value under the flat key "a.b", and the other under "a.b~".
         """
         paths = self._reader.keys
         belongs_to_nested_value = prefix in paths and paths[prefix] != (prefix,)
@@ -165,7 +165,8 @@ class Restorer:
         # present mapping can be refilled only if it has the result's type.
         container = empty_mapping
         result_type = None if empty_mapping is None else type(empty_mapping)
-        if isinstance(current, Mapping) and result_type in (None, type(current)):
+        can_have_present_type = result_type in (None, type(current))
+        if isinstance(current, Mapping) and can_have_present_type:
             result_type = type(current)
             if self._may_refill(current):
                 container = current
@@ -224,7 +225,10 @@ class Restorer:
         return self._plan_tensor(key, spec, placements, current_tensor)
 
     def _is_filled_by_another_key(self, current: Tensor, spec: StoredSpec) -> bool:
-        """Return whether `current` is an already reserved, plain tensor of the saved shape."""
+        """Return whether `current` could take the saved tensor, but another key fills its memory.
+
+        That happens with tied tensors. A quantized tensor never counts.
+        """
         return (
             _has_saved_shape(current, spec)
             and self._plan.is_reserved(current)

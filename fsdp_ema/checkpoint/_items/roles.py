@@ -14,15 +14,16 @@ from .._format.tree import OUTLINES
 class Role(Enum):
     """The kind of a stored value, which decides what a save does if it differs or is not finite.
 
-    A value *differs* if ranks hold different values under its flat key. If a value has *diverged*,
-    the save still writes it, but marks the checkpoint as not finite.
+    A value *differs* if ranks that hold the same chunk of it have different values there. Replicas
+    within one mesh are not compared: see [Note: who writes a chunk]. If a value has *diverged*, the
+    save still writes it, but marks the checkpoint as not finite.
     """
 
     # A parameter, or its average. The save refuses if it differs. NaN or infinity is divergence.
     WEIGHT = auto()
-    # A normalization statistic. It may differ, as BatchNorm's do, and rank 0's value is stored. NaN
-    # is divergence.
-    BUFFER = auto()
+    # A normalization statistic. It may differ, as BatchNorm's do, and the lowest rank's value is
+    # stored. NaN is divergence.
+    STATISTIC = auto()
     # Any other buffer, or a record of ours. If it differs, the lowest rank's value is stored.
     UNCHECKED = auto()
     # Optimizer state of a sharded parameter. The save refuses if it differs.
@@ -42,7 +43,7 @@ def role_of(entry: Entry) -> Role:
     if not entry.is_buffer:
         return Role.WEIGHT
     # A buffer may hold NaN on purpose. Only in a normalization statistic does NaN show divergence.
-    return Role.BUFFER if entry.statistic_of else Role.UNCHECKED
+    return Role.STATISTIC if entry.statistic_of else Role.UNCHECKED
 
 
 class Label(NamedTuple):
@@ -51,14 +52,14 @@ class Label(NamedTuple):
     Attributes:
         role: The role of the value.
         owner: The key of the optimizer, or of the whole nested value, that the value is a part of.
-        is_sharded: Whether the value is a DTensor, or is the outline of optimizer state that has a
-            DTensor with replicas. The save refuses such a value in place of storing it by rank.
+        has_dtensor: Whether the value is a DTensor, or is the outline of optimizer state that has a
+            DTensor with replicas. If such a value differs, it cannot be stored by rank.
         weight_keys: For an outline, the flat keys of the model's tensors in it.
     """
 
     role: Role
     owner: str
-    is_sharded: bool = False
+    has_dtensor: bool = False
     weight_keys: tuple[str, ...] = ()
 
 
@@ -101,17 +102,17 @@ def judge_differing_keys(
     """
     refused = {}
     per_rank_keys = set()
-    # The owners of the `per_rank_keys`, as the fields of `ByRank` sort them.
+    # The owner of each key in `per_rank_keys` goes into one of these fields of `ByRank`.
     values = set()
     split_optimizers = set()
     pipeline_values = set()
     for key, key_labels in _gather_labels(ranks, labels, differing).items():
         role = key_labels[0].role
         owner = key_labels[0].owner
-        if role in (Role.BUFFER, Role.UNCHECKED):
+        if role in (Role.STATISTIC, Role.UNCHECKED):
             continue  # only the lowest rank's value is stored
-        is_sharded = any(label.is_sharded for label in key_labels)
-        if role in (Role.WEIGHT, Role.SHARD_STATE) or is_sharded:
+        has_dtensor = any(label.has_dtensor for label in key_labels)
+        if role in (Role.WEIGHT, Role.SHARD_STATE) or has_dtensor:
             refused[key.removeprefix(OUTLINES)] = differing[key]
             continue
         per_rank_keys.add(key)

@@ -36,7 +36,7 @@ class ValueItem(Item):
     data, which a load refills in place, or else replaces in `state`.
     """
 
-    def __init__(self, state: Any, key: str) -> None:
+    def __init__(self, state: Mapping[str, Any], key: str) -> None:
         self._state = state
         self._value = state[key]
         self._is_stateful = isinstance(self._value, Stateful)
@@ -80,6 +80,7 @@ class ValueItem(Item):
                 return
             loaded = build()
             if loaded is not self._value:
+                assert isinstance(self._state, MutableMapping)
                 self._state[key] = loaded
 
         plan.steps.append(load)
