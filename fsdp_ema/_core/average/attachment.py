@@ -22,7 +22,7 @@ class Attachment:
     Attributes:
         number: The position among all attachments of the process. A later one has a higher number.
         has_warned_of_replacement: Whether the user was warned that these averages stand still
-            because a newer average has replaced them. See [Note: the steps].
+            because a newer average has replaced them. See [Note: the global hook].
     """
 
     def __init__(

@@ -89,7 +89,7 @@ class Average:
         shadow: Holds the averaged tensors.
         tracker: Carries out each event of the life cycle on the shadow and any teacher.
         optimizer_log: Counts the optimizers' steps since the average's own last step. See
-            [Note: the steps].
+            [Note: the global hook].
     """
 
     def __init__(self, rule: StepRule, shadow: Shadow, teacher: TeacherSettings | None) -> None:
@@ -100,7 +100,8 @@ class Average:
         self.optimizer_log = OptimizerLog(shadow)
         self._attachment: Attachment | None = None
         self._revision = 0
-        # Whether `advance` has counted a step since the average was made, reset or loaded.
+        # Whether `advance` has counted a step since the average was made, reset or loaded. The
+        # steps of a saved run do not count here, as they do for `rule.was_never_stepped`.
         self._has_stepped = False
         self._step_listener: Callable[[int], None] | None = None
         # The untracked tensors that were given to `refit`. They last until the average changes.
@@ -188,7 +189,7 @@ class Average:
             yield from part.modules()
 
     def averaged_steps(self, step: int) -> int:
-        """Return how many steps since the `origin` the average has taken in by `step`."""
+        """Return `step` minus the `origin`, rounded down to a multiple of `update_every`."""
         return self.rule.averaged_steps(step)
 
     def next_step(self, step: int | None) -> int:
@@ -386,7 +387,9 @@ class Average:
         self.optimizer_log.forget_steps()
 
     def _prepare_step(self, step: int, given_decay: float | None) -> float | None:
-        """Make the checks of the schedule and the teacher that can refuse the move to `step`.
+        """Find the decay of the move to `step`, and get the teacher and the phases ready for it.
+
+        A bad schedule, or a teacher that no longer fits, is refused here, before the step counts.
 
         Returns:
             The decay of the step. That is None before `start_step`, between the steps that
@@ -395,9 +398,11 @@ class Average:
         rule = self.rule
         tracker = self.tracker
         decay = rule.decay_for(step, given_decay)
+        # Other steps with no decay go on below. A step during the wait writes the teacher, and the
+        # first step of a new, reset or loaded average looks for given weights, to warn about them.
         is_skipped_in_mid_run = decay is None and self._has_stepped and not rule.is_waiting
         if is_skipped_in_mid_run:
-            return None  # nothing below applies to such a step
+            return None
         tracker.prepare_teacher()
 
         if rule.jumps_over_start_step(step):
@@ -432,7 +437,7 @@ class Average:
         self._after_reset_or_load()
 
     def restart(self, names: Collection[str]) -> None:
-        """Let these tensors start from the model, as if the load just made had lacked them."""
+        """Right after a load, let these tensors start from the model, as if it had lacked them."""
         self.scan_to_load()
         self.tracker.restart(names)
         self._revision += 1
@@ -464,7 +469,7 @@ class Average:
         teacher = self.tracker.teacher
         return teacher.recently_loaded_names() if teacher else set()
 
-    def loaded_into_teacher_along_with(self, state: Mapping[str, Any]) -> set[str]:
+    def loaded_into_teacher_along_with(self, state: Mapping[str, object]) -> set[str]:
         """Return the names whose teacher tensors were loaded by the same `dcp.load` as `state`.
 
         `dcp.load` takes our `state_dict()`, fills all tensors in place, and hands the state back to

@@ -97,10 +97,11 @@ class AverageLoad:
         self.scan = average.scan_to_load()
         shadow = average.shadow
 
-        # The saved values of joining tensors are live values and no averages, so they are not read.
+        # The saved run had yet to track the names in `Meta.joining`. Their saved values are live
+        # values and no averages, so they are not read.
         self._joining = set(meta.joining if meta else ())
         self.used = set(self._joining)
-        entry_by_saved_name = self._match_saved_names(saved)
+        entry_by_saved_name = self._match_saved_names(saved)  # this adds to `used`
         self._lacking = shadow.tensors.keys() - self.used
         self._check_lacking(reset_missing)
 
@@ -181,9 +182,9 @@ class AverageLoad:
             saved: The names of the saved lagging tensors. A name that the model lacks is ignored.
             read: `read(name, like)` returns the saved tensor of that name, sharded as `like` is.
         """
+        if not self._average.has_teacher:
+            return
         for name in saved:
-            if not self._average.has_teacher:
-                continue
             entry = self.scan.by_name.get(name)
             if entry is not None:
                 self._lagging[name] = read(name, entry.tensor)
@@ -199,15 +200,15 @@ class AverageLoad:
         # A copy of the rule shows where the average will be in its schedule after the load.
         rule_after_load = replace(self._average.rule)
         rule_after_load.load(self._counters, self._schedule)
-        average_is_live = self._leaves_average_live(rule_after_load)
+        is_before_averaging = self._is_before_averaging(rule_after_load)
         # The teacher lags behind the model only if averaging has begun, and steps are skipped.
-        teacher_lags = rule_after_load.skips_steps and not average_is_live
+        teacher_lags = rule_after_load.skips_steps and not is_before_averaging
         loaded = LoadedTensors(
             newly_tracked=self._newly_tracked,
             joining=self._joining,
             lacking=self._lacking,
             is_whole_state=self._meta is not None,
-            average_is_live=average_is_live,
+            is_before_averaging=is_before_averaging,
             lagging=self._lagging if teacher_lags else {},
             kept_in_teacher=kept_in_teacher,
         )
@@ -215,7 +216,7 @@ class AverageLoad:
         if self._differences:
             warn(" ".join(self._differences))
 
-    def _leaves_average_live(self, rule_after_load: StepRule) -> bool:
+    def _is_before_averaging(self, rule_after_load: StepRule) -> bool:
         """Return whether the average is the live model after this load, and not the saved values.
 
         That is so if the saved run had not begun to average. It is also so if the saved run had

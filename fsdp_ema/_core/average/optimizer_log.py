@@ -36,7 +36,9 @@ class _CachedKey(NamedTuple):
 
 
 class OptimizerLog:
-    """Counts the steps of each optimizer since the average's last step. See [Note: the steps].
+    """Counts the steps of each optimizer since the average's last step.
+
+    See [Note: the global hook] for who counts, and why.
 
     Every optimizer step of the process may call `key_of`, so the keys are cached. An optimizer's
     parameters are searched once, and again only when it has gained parameters or a tracked tensor

@@ -6,14 +6,23 @@
   reset. The schedule's argument `n` is the number of steps since the origin.
 - The *first copy* is the step at which the shadow becomes a copy of the live weights. Until then
   the average is *waiting*, and is the live model itself. The first copy is at the origin, and an
-  average that is made or reset there does not wait.
+  average that is made or reset there does not wait. Only the counters decide whether an average
+  is waiting. `Phase.WAITING` is narrower: a tensor enters it when a step is taken during the wait.
 - An *update* is a step that moves the shadow towards the live weights. With `update_every=k`, only
   a step whose `n` is a multiple of `k` is an update, and its decay is the product of the schedule's
   last `k` decays. The other steps are *skipped*.
 
-A `Window` schedule differs in three ways. Its origin is always `start_step`, so a reset does not
-move the windows. Its first copy is the first update inside a window, and counts as an update. The
-steps between two windows are skipped.
+A `Window` schedule repeats a *period*, which is a *gap* and then a window. It differs in three
+ways:
+
+- Its origin is always `start_step`, so a reset does not move the windows.
+- Its first copy is the first update that falls inside a window, after any reset. This copy counts
+  as an update.
+- The steps of a gap are skipped, unless the first copy is over and the caller gives a decay.
+
+For example, `Window(4, every=10)` has the gap n = 1 to 6, and the window n = 7 to 10. With
+`update_every=2`, the first copy is at n = 8. After a reset at 8 it is at 10, and after a reset at
+10 it is at 18.
 """
 
 import math
@@ -58,7 +67,8 @@ class Position(NamedTuple):
 
     Attributes:
         step: The number of steps that the average has counted.
-        origin: The step from which the schedule counts: `start_step`, or that of a later reset.
+        origin: `start_step`, or the step of a later reset. Unlike `StepRule.origin`, this shows
+            the reset under a `Window` too.
     """
 
     step: int
@@ -153,13 +163,15 @@ class StepRule:
         """The step at which the average stops being the live model."""
         if not isinstance(self.schedule, Window):
             return self.origin
-        # The first copy is the first update inside a window since the last reset. Each period of
-        # the schedule is a gap and then a window.
+        # Go from the last reset to the end of any gap that it fell into, and then to the next
+        # update. A gap ends on a multiple of `update_every`: see `_require_window_fits`.
         gap = self.schedule.gap
         period = gap + self.schedule.steps
         n_at_reset = self.averaged_steps(self.reset_step)
-        rest_of_gap = max(gap - n_at_reset % period, 0)
-        return self.origin + n_at_reset + rest_of_gap + self.update_every
+        steps_into_period = n_at_reset % period
+        rest_of_gap = max(gap - steps_into_period, 0)
+        n_of_first_copy = n_at_reset + rest_of_gap + self.update_every
+        return self.origin + n_of_first_copy
 
     @property
     def skips_steps(self) -> bool:
@@ -180,9 +192,10 @@ class StepRule:
         return self.step == self.reset_step
 
     def averaged_steps(self, step: int) -> int:
-        """Return how many steps since the origin the shadow has taken in by `step`.
+        """Return the `n` of `step`, rounded down to a multiple of `update_every`.
 
-        That is the `n` of `step`, rounded down to a multiple of `update_every`.
+        That is the number of steps that the shadow has taken in by `step`. Under a `Window`, it
+        also counts the gaps, the earlier windows and the steps before a reset.
         """
         n = max(step - self.origin, 0)
         return n // self.update_every * self.update_every
@@ -233,7 +246,7 @@ class StepRule:
             return given_decay
         if isinstance(self.schedule, Window):
             n_at_reset = self.averaged_steps(self.reset_step)
-            decay = self.schedule.decay_over(old_n, new_n, n_at_reset)
+            decay = self.schedule.decay_over(after=old_n, until=new_n, since=n_at_reset)
             return None if decay == 1 else decay  # the decay is 1 between windows
         # One update stands for the last `update_every` steps, however far `step` has jumped.
         steps_of_update = range(new_n - self.update_every + 1, new_n + 1)

@@ -33,17 +33,19 @@ class LoadedTensors(NamedTuple):
             shadow tensors are dropped, so that they join at the next update in this run too.
         lacking: The tracked names for which the load has nothing.
         is_whole_state: Whether the load is of the stored form, as opposed to bare weights.
-        average_is_live: Whether averaging had yet to begin, so that the average is the live model.
-        lagging: The saved values of the teacher's lagging tensors. See `Teacher.lagging`.
-        kept_in_teacher: The names for which the weights that were just loaded into the teacher win
-            over this load.
+        is_before_averaging: Whether averaging has yet to begin after this load. The average is then
+            the live model, and not the saved values.
+        lagging: The saved values of the teacher's *lagging* tensors. Those are untracked, and are
+            copied from the model at each update, so they fall behind while steps are skipped.
+        kept_in_teacher: The names whose teacher tensors keep their values, because the same call,
+            such as `dcp.load` or `checkpoint.load`, has just loaded them.
     """
 
     newly_tracked: Mapping[Entry, Tensor]
     joining: Collection[str]
     lacking: Collection[str]
     is_whole_state: bool
-    average_is_live: bool
+    is_before_averaging: bool
     lagging: Mapping[str, Tensor]
     kept_in_teacher: Collection[str]
 
@@ -182,7 +184,11 @@ class Tracker:
             self._take_from_teacher(self.teacher.find_loads())
 
     def _take_from_teacher(self, pairs: Sequence[Pair]) -> None:
-        """Copy the teacher's tensors of these pairs into the shadow, and mark them as GIVEN."""
+        """Copy the teacher's tensors of these pairs into the shadow, and mark them as GIVEN.
+
+        The shadow tensor of a name that is FOLLOWING or WAITING becomes an exact copy. Any other
+        keeps each value that rounds to the teacher's, since a teacher may have a narrower dtype.
+        """
         if self.teacher and pairs:
             self.teacher.take_loaded(pairs, shadow_is_stale=self.life_cycle.average_is_live)
             model_entries = [pair.original for pair in pairs]
@@ -191,7 +197,7 @@ class Tracker:
     # The start: the model is loaded, or an optimizer is about to step
 
     def _open_start(self, scan: Scan) -> None:
-        """Replace the `Start`. There is a new one only if some tensor follows the model."""
+        """Drop any `Start`, and make a new one if some tensor follows the model."""
         self._drop_start()
         if self.life_cycle.has_phase(Phase.FOLLOWING):
             # A teacher also holds copies of the tensors that are not tracked.
@@ -282,6 +288,8 @@ class Tracker:
 
         self.prepare_teacher()
         scan = self.rescan()
+        # If the whole average is starting, a tensor that was unfrozen or added starts with it.
+        # Otherwise that tensor joins at the next update.
         if self.life_cycle.usual_phase is Phase.FOLLOWING:
             joined = self.shadow.join(scan)
             self.life_cycle.apply_to(Event.JOINED_AT_START, _all_names(joined))
@@ -392,7 +400,7 @@ class Tracker:
         self.shadow.add(loaded.newly_tracked)
         self.shadow.drop(loaded.joining)
 
-        if loaded.average_is_live:
+        if loaded.is_before_averaging:
             # A state that was saved before averaging began is the state of a new average.
             self.life_cycle.apply_to_all(Event.MADE_OR_RESET)
         else:
@@ -409,9 +417,11 @@ class Tracker:
     def _given_names_that_outlast(self, loaded: LoadedTensors) -> set[str]:
         """Return the names that were loaded into the teacher earlier, and may stay after `loaded`.
 
-        Bare weights replace only tracked tensors, which `_load_teacher` takes out of the result. A
-        whole state spares only frozen tensors, because in the saved run, the last update had copied
-        all other tensors from the model into the teacher.
+        After bare weights, any of them may stay. After a whole state only the frozen ones may,
+        because the saved run's last update had overwritten all others in its teacher.
+
+        A tracked tensor never stays. `_load_teacher` sees to that, since the load may change which
+        tensors are tracked.
         """
         if self.teacher is None:
             return set()
@@ -424,7 +434,13 @@ class Tracker:
     ) -> None:
         """Decide what each of the teacher's tensors holds after a load of the average.
 
-        Each of the four rules below overrides the rules before it.
+        Each of the four rules below overrides the rules before it. Afterwards, `_start_again`
+        writes the tensors that follow the model, and the other averages, into the teacher.
+
+        Args:
+            teacher: This tracker's teacher.
+            loaded: The load. `LoadedTensors` explains "lagging" and `kept_in_teacher`.
+            given_earlier: The result of `_given_names_that_outlast`, from before the load.
         """
         if teacher.shadow_has_changed():
             self._replan_teacher(teacher)
@@ -438,14 +454,14 @@ class Tracker:
         # 2. An untracked tensor that was loaded into the teacher earlier keeps those values.
         self.life_cycle.apply_to(Event.TEACHER_LOADED, given_earlier - tracked.keys())
 
-        # 3. An untracked tensor that the saved state has, as a lagging tensor, gets those values.
+        # 3. A lagging tensor gets its saved values.
         lagging = {name: saved for name, saved in loaded.lagging.items() if name not in kept}
         written_names = teacher.write_lagging(lagging)
         self.life_cycle.apply_to(Event.AVERAGE_LOADED, written_names)
 
-        # 4. A tensor that the same call has loaded into the teacher keeps those values, even if it
-        # is tracked. Its phase is set first, so that `_take_from_teacher` does not take the loaded
-        # shadow for stale, and the shadow keeps its extra precision.
+        # 4. A tensor in `kept` keeps the teacher's values, and any average of it takes them over.
+        # The tensor is marked as GIVEN first, so that the average just loaded is not overwritten
+        # where it only has more precision than the teacher.
         self.life_cycle.apply_to(Event.TEACHER_LOADED, kept)
         self._take_from_teacher([pair for pair in teacher.pairs if pair.original.name in kept])
 

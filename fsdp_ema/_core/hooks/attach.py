@@ -9,7 +9,10 @@ The update comes at one of three moments:
 A dummy step, and a step that `GradScaler` has skipped, cause no update. A subclass's call of
 `super().step()` fires the hooks a second time, and that *nested* step is ignored.
 
-The hook on all optimizers runs as well. See [Note: the steps].
+The top of `optimizers.py` defines a *real* optimizer, a *container* and a *proxy*.
+
+The hooks here are only on the given optimizers. For the other hook that runs at their steps, see
+[Note: the global hook].
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -119,8 +122,8 @@ class Handle:
             self._must_recheck_parameters = False
 
         # An average that follows the model must hear of the step before the weights change. The
-        # hook on all optimizers reports the step, unless the optimizers hold no tracked tensor, but
-        # only new or unfrozen layers. In that case the report is made here.
+        # hook on all optimizers reports only the step of an optimizer that holds a tracked tensor.
+        # If none of ours does, because they all train new or unfrozen layers, report the step here.
         for average in self._averages:
             if average.follows_the_model and not self._holds_tracked_tensor(average):
                 average.before_optimizer_step(id(optimizer))

@@ -1,6 +1,6 @@
 """The hook on all optimizers, which checks and counts each step that writes tracked weights.
 
-[Note: the steps]
+[Note: the global hook]
 An attached average steps after the last optimizer that was given to `attach()`. The average *stands
 still* if some optimizer steps its tracked weights `MOST_STEPS_UNAVERAGED` times, and the average
 takes no step in between. That happens, for example, when the user makes a new optimizer and does
@@ -148,9 +148,10 @@ def _refuse_or_warn(average: Average, key: OptimizerKey, optimizer: Optimizer) -
 
 
 def _stands_still(average: Average, key: OptimizerKey, optimizer: Optimizer) -> bool:
-    """Return whether `average` stands still while `optimizer` steps. See [Note: the steps].
+    """Return whether `average` stands still while `optimizer` steps.
 
-    An average that a trainer steps never counts. A replaced average counts until its one warning.
+    See [Note: the global hook]. The result is False for an average that a trainer steps, and for a
+    replaced average that has had its one warning.
     """
     if average.optimizer_log.steps_of(key) < MOST_STEPS_UNAVERAGED:
         return False

@@ -6,7 +6,6 @@ or Lightning's, passes its calls on to the one optimizer in its attribute `optim
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 from ..average.average import Average
 
 
-def unwrap_optimizer(optimizer: object) -> Any:
+def unwrap_optimizer(optimizer: object) -> object:
     """Return the object inside any proxies, or `optimizer` itself if it is no proxy.
 
     A wrapper that has `param_groups` of its own does not count as a proxy.

@@ -11,7 +11,7 @@ class TrainerSteps:
     """Attaches an average to a trainer, which reports each batch and may change its optimizers.
 
     The optimizers get no hooks of their own. The hook on all optimizers counts their steps, and
-    `end_batch` reads that count. See [Note: the steps].
+    `end_batch` reads that count. See [Note: the global hook].
     """
 
     def __init__(self, average: Average, optimizers: Sequence[object]) -> None:

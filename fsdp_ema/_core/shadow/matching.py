@@ -6,6 +6,7 @@ An *entry* is one tensor of the model in the new scan. Two rules pair entries wi
 
 1. By memory. An entry gets the record that has its memory, whatever the entry is called now. This
    rule follows pruning, parametrization, wrapping in an adapter, and layers that are renumbered.
+   A later tensor that only gets the same address does not count: see `MemoryView`.
 2. By name. An entry whose memory is new, as after `to()`, gets the record that has its name.
 
 A record that neither rule pairs is *lost*, unless a tensor with another average has taken its name.
@@ -118,7 +119,8 @@ def _match_by_memory(scan: Scan, records: list[ShadowRecord]) -> dict[Entry, Sha
 def _has_become_a_factor(entry: Entry, record: ShadowRecord) -> bool:
     """Return whether `entry` is only one factor of the weight that `record` has averaged.
 
-    Such a factor keeps the memory of the weight, but the weight's average is not the factor's.
+    Such a factor, like the `weight_v` of `weight_norm`, keeps the memory of the weight, but the
+    weight's average is not the factor's.
     """
     if not _FACTOR_NAME.search(entry.name):
         return False
