@@ -71,8 +71,9 @@ def _add_dtypes(table: Table) -> None:
 def _refused_dtype(code: str, *_: object) -> str | None:
     """Return the dtype class that the type `code` needs, unless the user has allowed that class.
 
-    An array of objects ("O") holds addresses, and a record ("V") can hold objects. So the user has
-    to allow these two kinds with `add_safe_globals`. For objects, allowing `numpy.dtype` is enough.
+    An array of objects ("O") holds addresses. A *record*, which is an item of a structured dtype
+    ("V"), can hold objects. So the user has to allow these two kinds with `add_safe_globals`. For
+    objects, allowing `numpy.dtype` is enough.
     """
     added = torch_internals.added_globals()
     if code.startswith("O") and "numpy.dtype" not in added:
@@ -114,7 +115,8 @@ def _set_dtype(dtype: Any, state: tuple) -> None:
         has_record_parts = any(part is not None for part in state[2:5])
         # The size, alignment and flags must be those that NumPy gave this dtype. Forged flags
         # could claim that the dtype holds objects, and a forged size that an item is larger.
-        if has_record_parts or state[5:8] != dtype.__reduce__()[2][5:8]:
+        _, _, true_state = dtype.__reduce__()
+        if has_record_parts or state[5:8] != true_state[5:8]:
             raise ValueError("it has a forged dtype")
         has_unit = len(state) == 9 and isinstance(state[8], tuple)
         needs_unit = dtype.kind in "mM"  # timedelta64 and datetime64
@@ -265,8 +267,8 @@ def _is_random_state(state: Any) -> bool:
     outer_fields = [value for value in state.values() if value is not inner]
     if not all(map(is_plain_field, [*outer_fields, *inner.values()])):
         return False
-    # NumPy takes two positions unchecked, and the next draw would read the memory there: that of
-    # MT19937 in its 624 words, and that of Philox in its buffer of 4 words.
+    # MT19937 has a position in its 624 words, and Philox a position in its buffer of 4 words. NumPy
+    # checks neither, and the next draw would read whatever memory lies at that position.
     word_position = inner.get("pos", 0)
     buffer_position = state.get("buffer_pos", 0)
     return _is_count_up_to(word_position, 624) and _is_count_up_to(buffer_position, 4)

@@ -53,7 +53,7 @@ def add_python_values(table: Table) -> None:
     _add_mappings(table)
     _add_times(table)
     _add_objects(table)
-    _add_records(table)
+    _add_attribute_holders(table)
 
 
 def _add_numbers_and_texts(table: Table) -> None:
@@ -152,14 +152,14 @@ def _is_uuid_number(number: Any) -> bool:
     return INTEGER(number) and 0 <= number < 1 << 128
 
 
-def _add_records(table: Table) -> None:
+def _add_attribute_holders(table: Table) -> None:
     """Allow the classes whose state is only attributes: two namespaces, and our schedules."""
     namespace_state = attributes_of(types.SimpleNamespace)
     table.add(types.SimpleNamespace, Rule(call=NO_ARGUMENTS, state=namespace_state))
 
-    record_classes: list[type] = [argparse.Namespace]
+    holder_classes: list[type] = [argparse.Namespace]
     for value in vars(schedules).values():
         if isinstance(value, type) and dataclasses.is_dataclass(value):
-            record_classes.append(value)
-    for record_class in record_classes:
-        table.add(record_class, Rule(new=NO_ARGUMENTS, state=attributes_of(record_class)))
+            holder_classes.append(value)
+    for kind in holder_classes:
+        table.add(kind, Rule(new=NO_ARGUMENTS, state=attributes_of(kind)))

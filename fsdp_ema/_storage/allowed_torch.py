@@ -96,13 +96,13 @@ def _is_tensor_class(kind: object) -> bool:
 def _is_tensor_attributes(state: Any) -> bool:
     """Return whether `state` is a dict of attributes that are safe to set on a tensor.
 
-    torch restores the attributes with `setattr`. So an attribute that has a setter, such as `data`
-    or `real`, would change the tensor's values.
+    torch restores the attributes with `setattr`, so `data` or `real` would change the tensor's
+    values. Therefore no attribute may have the name of any property of `Tensor`.
     """
     if not attributes_of(Tensor)(state):
         return False
-    has_setter = any(isdatadescriptor(getattr(Tensor, name, None)) for name in state)
-    if has_setter:
+    names_a_property = any(isdatadescriptor(getattr(Tensor, name, None)) for name in state)
+    if names_a_property:
         return False
     return not state.keys() & {"__class__", "__dict__"}
 
@@ -115,7 +115,7 @@ _TENSOR_STATE = either(_ATTRIBUTES, tuple_of(_ATTRIBUTES, _ATTRIBUTES))
 def add_torch_values(table: Table) -> None:
     """Add torch's value types, and all that `weights_only=True` allows by default, to `table`.
 
-    A name that is already in the table keeps its rule.
+    A default name that is already in the table, such as `collections.OrderedDict`, keeps its rule.
     """
     table.add(torch.Size, SIZE_RULE)
     table.add(torch.device, Rule(call=tuple_of(STR, optional=(INT,))))

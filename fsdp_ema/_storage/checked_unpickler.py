@@ -269,8 +269,9 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
     def _check_form(self, form: Form, given: object, verb: str, subject: object) -> bool:
         """Pay for a copy of the `given` arguments or state, and return True if they have `form`.
 
-        If they do not, return False if they are a tuple with an `Ignored` in it, which may be the
-        cause. Otherwise raise, saying that the pickle would `verb` the `subject`.
+        A mismatch raises `ValueError`, whose message says that the pickle would `verb` the
+        `subject`. But if `given` is a tuple with an `Ignored` in it, the placeholder may be what
+        does not match. Then the result is False, and the caller skips the step.
         """
         self.budget.spend_on_copy(given)
         if form(given):

@@ -108,12 +108,12 @@ _STACK_EFFECTS = {opcode.name: _stack_effect(opcode) for opcode in pickletools.o
 def check_pickle(data: bytes) -> None:
     """Raise `ValueError` for a pickle that would exhaust the unpickler itself.
 
-    The unpickler allocates its memo, the table of values that a pickle can refer back to, as long
-    as the largest index that the pickle names. It also hashes every tuple that is a key, through
-    all its levels, and nothing can interrupt that.
+    An unpickler hashes every tuple that is a key, through all its levels, and nothing can interrupt
+    that. So this function first simulates the unpickler's stack and memo, with a size in place of
+    each value. The *memo* is the table of values that a pickle can refer back to. Only tuples and
+    frozensets are measured. Any other value counts as a leaf.
 
-    This function simulates the unpickler's stack and memo, with a size in place of each value.
-    Only tuples and frozensets are measured. Any other value counts as a leaf.
+    A pickle that takes a value which it never made may raise `KeyError` or `IndexError` instead.
     """
     leaf = _ExpandedSize()
     stack: list[_ExpandedSize] = []
@@ -127,6 +127,7 @@ def check_pickle(data: bytes) -> None:
         elif name == "MEMOIZE":
             memo[len(memo)] = stack[-1]
         elif name in {"PUT", "BINPUT", "LONG_BINPUT"}:
+            # No pickler writes such an index. Python's C unpickler would allocate a memo that long.
             if not isinstance(argument, int) or argument > len(data):
                 raise ValueError("it names more objects than it has bytes")
             memo[argument] = stack[-1]

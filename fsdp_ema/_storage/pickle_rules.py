@@ -194,6 +194,8 @@ def attributes_of(kind: type, **fields: Form) -> Form:
     An attribute that is named in `fields` must have the form that is given there. Any other
     attribute may have any value, but may not replace a method with another callable. The method's
     callers would then call, unchecked, whatever the file chose.
+
+    Each key must be a string or an `Ignored`, so a state of this form may have keys of both kinds.
     """
 
     def fits(state: object) -> bool:

@@ -14,7 +14,7 @@ class S3(ObjectStore):
     advice_if_not_installed = "Install the extra fsdp-ema[s3]."
 
     def remove(self, folder: Url, names: Sequence[str]) -> None:
-        """Delete several files in one batch, and then delete each file that is left by itself."""
+        """Delete several files in one batch, and then, one by one, any files that remain."""
         if len(names) > 1:
             with suppress(FileNotFoundError), self.client(folder) as (client, path):
                 client.rm([f"{path}/{name}" for name in names])

@@ -50,8 +50,8 @@ def _listed_table() -> Table:
 def _current_module(module: str, name: str) -> str:
     """Return the module in which a pickled class is defined today.
 
-    A saved state may hold the `Url` that an earlier save has returned. Such a pickle may name any
-    module of this package for `Url`, and still loads.
+    A user's state may hold a `Url`, which is what a save to an object store returns. That state has
+    to load even if the class has moved since, so any module of this package is accepted for `Url`.
     """
     is_our_url = name == "Url" and module.startswith("fsdp_ema.")
     return Url.__module__ if is_our_url else module

@@ -7,12 +7,12 @@ by reading the file and finding its own name.
 
 Where the file system has locks, a second writer waits for the first. Elsewhere, as in an object
 store, the second writer takes over at once, and the first finds that out when it next confirms.
-So a writer confirms at two points:
+So a writer confirms several times during a write. Two of those times settle who came first:
 
 - Between listing the leftovers of earlier writes and deleting them. If the name is still its own,
   the listing has no files of a newer writer.
-- After its commit. If the name is still its own, any other writer comes later, and sees the
-  finished work.
+- After its commit in a store. If the name is still its own, any other writer comes later, and sees
+  the finished work.
 """
 
 import os

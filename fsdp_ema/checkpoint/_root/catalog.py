@@ -77,7 +77,8 @@ class Catalog:
         is_quick: On a disk, read only the head of each manifest, unchecked. A save does this.
 
     Attributes:
-        saved: The checkpoints that have a manifest, oldest first.
+        saved: The checkpoints that have a manifest, in the order of their saving. That may differ
+            from the order of their steps.
         damaged: The error for each checkpoint whose manifest is damaged.
         is_one_checkpoint: True if `root` is itself a checkpoint, and not a folder of checkpoints.
     """
@@ -90,7 +91,8 @@ class Catalog:
         self.damaged: list[Damaged] = []
         # The checkpoints whose manifest could not be read, by name. They may well be sound.
         self._denied: dict[str, OSError] = {}
-        # The names of the folders that `save` did not write, or that were changed since.
+        # The folders that are not checkpoints of ours, by name. A renamed copy is among them, and
+        # so is a checkpoint that has lost its manifest.
         self._other_folders: list[str] = []
 
         summarized = self._read_summary() if pattern == CHECKPOINT else {}
@@ -129,7 +131,7 @@ class Catalog:
         return SavedCheckpoint.from_manifest(path, head)
 
     def _add_by_manifest(self, name: str, data: bytes | None) -> None:
-        """File the folder `name` as saved, damaged, denied or other, according to its manifest.
+        """Add the folder `name` to `saved`, `damaged`, `_denied` or `_other_folders`.
 
         `data` is the result of a first read of the manifest, or None if that read failed. If the
         first read gave no sound manifest, the file is read again, and the second read decides.
@@ -145,12 +147,13 @@ class Catalog:
             if record is None:
                 data = filesystem.read(path / manifest.NAME)
             assert data is not None
-            # A manifest that states another step than its folder's name is in a renamed copy.
-            if manifest.stated_step(data) not in (step_in(name), None):
+            stated_step = manifest.stated_step(data)
+            is_renamed_copy = stated_step is not None and stated_step != step_in(name)
+            if is_renamed_copy:
                 self._other_folders.append(name)
                 return
             if record is None:
-                record = manifest.decode(data, path)
+                record = manifest.decode(data, path)  # the result of the second read
             self.saved.append(SavedCheckpoint.from_manifest(path, record))
         except FileNotFoundError:
             # This is another tool's checkpoint, or one of ours that has lost its manifest.

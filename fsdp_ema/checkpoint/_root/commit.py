@@ -19,7 +19,8 @@ which comes last, is the commit.
 
 - Before a save or a deletion changes the folder, it writes the *marker* `.unfinished-step-N`.
 - Afterwards it *tidies* the folder: it deletes our files that the manifest does not name, updates
-  the root's summary, and removes the marker. The next save tidies any folder that is still marked.
+  the root's summary (see `catalog.py`), and removes the marker. A folder without a manifest is
+  emptied, a user's files included. The next save tidies any folder that is still marked.
 - To delete a checkpoint, we first delete its manifest.
 
 In a store, a new job takes the lock over from an old job at once. The old job may still have a
@@ -238,7 +239,7 @@ class _StoreCommit(CheckpointCommit[Url]):
             self._tidy(self.path, manifest.decode(manifest_bytes, self.path))
 
     def abort(self) -> None:
-        # Without our marker, the folder is not ours to clear.
+        # Without a marker, the folder may be another tool's, which `begin` has refused to replace.
         if filesystem.is_file(self._marker_of(self.path)):
             self._tidy(self.path)
 

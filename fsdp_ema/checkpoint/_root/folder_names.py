@@ -4,7 +4,8 @@ import re
 
 # The first four are regular expressions.
 
-# A checkpoint. It has the suffix while a new one replaces it. See [Note: committing a checkpoint].
+# A checkpoint. On a disk, an old checkpoint has the suffix `.replaced` while a new one takes its
+# name. See [Note: committing a checkpoint].
 CHECKPOINT = r"step-(\d+)(?:\.replaced)?"
 # A snapshot of post-hoc averages.
 SNAPSHOT = r"step-(\d+)-[0-9a-f]{8}"

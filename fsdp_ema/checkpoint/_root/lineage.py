@@ -15,7 +15,7 @@ from ..._core.torch import aliasing
 
 
 def _storages(values: Iterable[object]) -> set[StorageWeakRef]:
-    """Return weak references to the storages of those `values` that are plain tensors."""
+    """Return weak references to the local storages of the `values` that have plain memory."""
     views = map(aliasing.view_of, values)
     return {view.storage for view in views if view}
 

@@ -122,8 +122,9 @@ def _is_safe_to_delete(checkpoint: SavedCheckpoint) -> bool:
 def _prunable(catalog: Catalog, step: int) -> list[SavedCheckpoint]:
     """Return the checkpoints that `keep` applies to after the save of `step`, newest first.
 
-    A fault of the storage can make `resume` miss the run's best progress. So a checkpoint that may
-    be finite is left out, and therefore stays, until the run has reached its step.
+    A fault of the storage can make `resume` miss the newest checkpoint, and go on from an older
+    one. The missed checkpoint is then the run's best progress. So `keep` does not apply to a
+    checkpoint with a higher step than `step`, unless that checkpoint is known not to be finite.
     """
     ahead_of_run = set()
     for checkpoint in catalog.saved:

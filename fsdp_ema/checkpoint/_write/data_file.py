@@ -90,7 +90,8 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPi
         value = _compact_on_host(value)
         torch_save(value, cast(IO[bytes], summed_stream))
         is_quantized = False
-        if key in capture.may_be_infinite:
+        is_checked_for_divergence = key in capture.may_be_infinite
+        if is_checked_for_divergence:
             nonfinite = finiteness.find_nonfinite(value)
             has_diverged = finiteness.shows_divergence(nonfinite, capture.may_be_infinite[key])
     return WrittenPiece(
@@ -148,7 +149,7 @@ def _require_visible(folder: Location) -> None:
     if not storage.has_stale_listings:
         return
     try:
-        filesystem.retry_once(lambda: storage.size(folder))
+        filesystem.retry_once(lambda: storage.size(folder))  # called only for its error
     except FileNotFoundError:
         raise not_shared_error(folder) from None
 

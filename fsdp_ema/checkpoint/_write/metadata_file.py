@@ -31,8 +31,8 @@ def build_metadata(
     Args:
         staging: The staging folder, which has the name of each rank's data file.
         by_rank: Each rank's pieces, in the order of its data file.
-        first_keys: Flat keys that set the order of the tensors in the metadata, whichever ranks
-            wrote them. Any other tensors follow.
+        first_keys: The flat keys of rank 0's tensors. The metadata lists these tensors in this
+            order, whichever ranks wrote them. Any other tensors follow.
     """
     result = metadata.Metadata({}, {}, {}, version="1.0.0")
     byte_range_class = torch_internals.dcp_byte_range_class()
@@ -45,7 +45,7 @@ def build_metadata(
             offset_in_file = file_sizes.get(file, 0)
             file_sizes[file] = offset_in_file + piece.length
             byte_range = byte_range_class(file, offset_in_file, piece.length)
-            # `xxh3` and `encoded` are attributes that we add to DCP's record.
+            # We add two attributes to DCP's record: `xxh3`, and `encoded` for a quantized piece.
             byte_range.xxh3 = piece.checksum
             if piece.is_quantized:
                 byte_range.encoded = True
