@@ -6,7 +6,7 @@ adapted layer wraps a *base layer*. A *merge* adds the adapter into the weight o
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary, WeakMethod
 
 from torch import nn
@@ -15,17 +15,27 @@ from torch import nn
 _listeners: WeakKeyDictionary[nn.Module, list[WeakMethod]] = WeakKeyDictionary()
 
 
+class AdaptedLayer(Protocol):
+    """The methods that we call on a layer that peft has given an adapter."""
+
+    def modules(self) -> Iterable[nn.Module]: ...
+
+    def get_base_layer(self) -> nn.Module: ...
+
+    def unmerge(self) -> None: ...
+
+
 def _is_tuner(module: nn.Module) -> bool:
     """Return whether `module` holds a model with adapters, as peft's `LoraModel` does."""
     return "peft_config" in vars(module)
 
 
-def merged_layers(modules: Iterable[nn.Module]) -> list[Any]:
+def merged_layers(modules: Iterable[nn.Module]) -> list[AdaptedLayer]:
     """Return peft's layers whose adapter is added into the base weight."""
-    return [module for module in modules if vars(module).get("merged_adapters")]
+    return [cast(AdaptedLayer, module) for module in modules if vars(module).get("merged_adapters")]
 
 
-def merged_layers_around(modules: Iterable[nn.Module], owner_ids: Set[int]) -> list[Any]:
+def merged_layers_around(modules: Iterable[nn.Module], owner_ids: Set[int]) -> list[AdaptedLayer]:
     """Return the merged layers that contain a module whose `id` is in `owner_ids`."""
     found = []
     for layer in merged_layers(modules):
@@ -36,10 +46,9 @@ def merged_layers_around(modules: Iterable[nn.Module], owner_ids: Set[int]) -> l
 
 def unmerged_base_layers(tuner: nn.Module) -> set[nn.Module]:
     """Return the base layers that a merge of this tuner would write for the first time."""
-    unmerged_layers: list[Any] = [
-        module for module in tuner.modules() if vars(module).get("merged_adapters") == []
-    ]
-    return {layer.get_base_layer() for layer in unmerged_layers}
+    # Only an adapted layer has `merged_adapters`. The list is empty while nothing is merged.
+    unmerged = [module for module in tuner.modules() if vars(module).get("merged_adapters") == []]
+    return {cast(AdaptedLayer, layer).get_base_layer() for layer in unmerged}
 
 
 def permanently_merged_modules(

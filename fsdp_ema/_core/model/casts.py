@@ -9,7 +9,7 @@ This restores the exact values of frozen parameters and of gradients, which have
 matters for parameters that do have a backup, because a pending backward pass, or DeepSpeed's flat
 buffer, still uses the original memory.
 
-Buffers are not handled here. They all have a backup, and `Backup` undoes their casts.
+Buffers are not handled here. Each buffer's `Backup` undoes its cast.
 """
 
 from collections.abc import Container

@@ -154,18 +154,19 @@ class Selection:
 
     def _includes_statistic(self, entry: Entry) -> bool:
         """Return whether a running statistic belongs to a layer that the filters allow."""
-        # A layer with no parameters goes with the parameters of a module above it, as its
-        # neighbours may. To tell it from those layers, `include` must match the statistic's name.
+        # If the layer has no parameters, `statistic_of` has those of a module above it, which may
+        # belong to other layers. So a given `include` must also match the statistic's own name.
         needs_name_match = not self._picks_by_requires_grad and not _layer_has_parameters(entry)
         if needs_name_match and not self._include.matches(entry):
             return False
         return any(map(self.allows, entry.statistic_of))
 
     def waits_for_unfreezing(self, entry: Entry) -> bool:
-        """Return whether `entry` is tracked only once it is unfrozen, or a loaded average has it.
+        """Return whether `entry` counts as frozen, which keeps the filters from picking it.
 
-        A running statistic counts as frozen while none of its parameters is picked, and always if
-        there is a teacher.
+        Such an entry is tracked only once it is unfrozen, or if a loaded average has it. With
+        `include`, no parameter counts as frozen. A running statistic counts as frozen while none of
+        its parameters is picked, and always if there is a teacher.
         """
         if self.is_default_statistic(entry):
             return self._has_teacher or not any(map(self.picks, entry.statistic_of))

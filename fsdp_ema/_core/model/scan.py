@@ -23,7 +23,8 @@ from .eval_caches import ModuleModes
 
 # A module, or the list of this rank's pipeline parts.
 Model = nn.Module | Sequence[nn.Module]
-# The dictionary in which a module keeps its own parameters, or its own buffers.
+# The dictionary in which a module keeps its own parameters, or its own buffers. The values are
+# tensors or None. They are typed `Any`, so that reading an entry's slot needs no check for None.
 Table = dict[str, Any]
 # A table and a key in it: the place where a module keeps one tensor.
 Slot = tuple[Table, str]

@@ -111,7 +111,7 @@ class Swap:
         values: What each entry is to hold during the swap, by name. An entry whose value is its own
             tensor is not written.
         tracked: The shadow tensors, by name. These entries get a backup even if they are not
-            written, as does every buffer.
+            written, as does every buffer that `can_be_copied`.
         backup_device: The device of the backups. None is the device of each tensor.
 
     Attributes:
@@ -259,8 +259,9 @@ class Swap:
     def _undo(self) -> None:
         """Put the live weights back and close the swap.
 
-        This method can be interrupted anywhere and run again. A step that fails does not stop the
-        later steps, so that as many tensors as possible get their live values back.
+        While the swap is open, this method can be interrupted anywhere and run again. A second run
+        does not finish an interrupted `_close`. A step that fails does not stop the later steps, so
+        that as many tensors as possible get their live values back.
         """
         if not self.is_open:
             return
@@ -274,7 +275,7 @@ class Swap:
         scan_now = self._scan
         with _collecting_errors(failures):
             self._scan.fsdp.forget_interrupted_pass()
-            scan_now = Scan(self._scan.parts)
+            scan_now = Scan(self._scan.parts)  # This also reshards the model.
 
         # A model that `merge_and_unload()` has made keeps the average. Its base weights contain
         # the averaged adapter, so live values in its other tensors would give a mix of the two.
@@ -291,7 +292,7 @@ class Swap:
             assert self._cast_guard
             self._cast_guard.undo_casts(self.backups, skipped_modules=permanently_merged)
         self._put_back(backups, scan_now, failures)
-        if not permanently_merged:
+        if not permanently_merged:  # Such a merge removes the adapter's parameters on purpose.
             with _collecting_errors(failures):
                 self._refuse_rebuilt_layers(scan_now)
         with _collecting_errors(failures):
@@ -326,7 +327,8 @@ class Swap:
 
     def _unmerge_and_drop_derived(self, scan_now: Scan) -> None:
         """Undo what peft's merges and eval mode have computed from the averaged weights."""
-        # Unmerging subtracts the adapter, so the layer must still hold the one that was merged.
+        # Unmerging subtracts the adapter that the layer holds now. So this has to come before
+        # `_put_back`, which replaces the averaged adapter by the live one.
         for layer in adapters.merged_layers_around(scan_now.modules, self.owner_ids):
             layer.unmerge()
         # Note the user's modes only once. A second attempt would see the modes that we have set.
@@ -373,7 +375,7 @@ class Swap:
         self._scan.modes.switch_to(final_modes)
 
     def _close(self) -> None:
-        """Unregister this swap, free its memory, and make the calls in `afterwards`."""
+        """Unregister this swap, free its memory, and call the functions in `on_close`."""
         del _open_swaps[self._serial_number]
         vars(self._scan.parts[0]).pop(self._anchor_name, None)
         self.backups = {}
