@@ -1,6 +1,7 @@
 """Cutting a list of tensors into batches that fit a bounded scratch buffer.
 
 A *batch* is a list of tensors, or of segments of large tensors, that a kernel works on at once.
+A *row* is working memory with one value for each value of a batch, such as a cast copy of it.
 """
 
 from collections.abc import Sequence
@@ -84,7 +85,11 @@ class Scratch:
         return len(self._bytes)
 
     def limit(self, dtype: torch.dtype, rows: int) -> int:
-        """Return the most values in a batch that needs `rows` working copies in `dtype`."""
+        """Return the most values in a batch, so that `rows` rows of `dtype` fit the working memory.
+
+        On an accelerator that memory is `DEVICE_SCRATCH_BYTES`, and `rows` may also count rows that
+        do not come from `take`. On the host the limit is always `HOST_BATCH`.
+        """
         if self.device.type == "cpu":
             return HOST_BATCH
         return DEVICE_SCRATCH_BYTES // (dtype.itemsize * rows)

@@ -31,9 +31,14 @@ def make(
         return _WideningKernel(shadows, live_dtype, scratch, are_buffers=buffers)
     if live_dtype == shadow_dtype:
         return _SameDtypeKernel(shadows, scratch)
-    if fused and all(shadow.numel() > 1 and shadow.is_contiguous() for shadow in shadows):
+    if fused and all(map(_fits_compiled_kernel, shadows)):
         return CompiledKernel(shadows, live_dtype)
     return _CastingKernel(shadows, scratch)
+
+
+def _fits_compiled_kernel(shadow: Tensor) -> bool:
+    """Return whether `shadow` has a flat view, of a size that the compiler won't specialise on."""
+    return shadow.numel() > 1 and shadow.is_contiguous()
 
 
 class _SameDtypeKernel:
@@ -41,6 +46,8 @@ class _SameDtypeKernel:
 
     def __init__(self, shadows: Sequence[Tensor], scratch: Scratch) -> None:
         self._shadows = list(shadows)
+        # Only a dithered update works in batches. It needs one row, a temporary that is not in the
+        # scratch memory. `rows=2` holds that temporary to half of `DEVICE_SCRATCH_BYTES`.
         self._batches = Batches(shadows, scratch.limit(shadows[0].dtype, rows=2))
         self._shadow_batches = self._batches.of(shadows)
 
@@ -48,8 +55,8 @@ class _SameDtypeKernel:
         if move.gain == 1:
             foreach.foreach_lerp(self._shadows, lives, move.weight)
             return
-        # Scaling the live values makes a temporary, so work in batches. The temporary gets no name,
-        # so that it is freed before the next batch.
+        # Dither scales the live values: see [Note: slow decays]. That makes a temporary, so work in
+        # batches. The temporary gets no name, so that it is freed before the next batch.
         live_batches = self._batches.of(lives)
         for shadows, live_batch in zip(self._shadow_batches, live_batches, strict=True):
             foreach.foreach_lerp(shadows, foreach.foreach_mul(live_batch, move.gain), move.weight)
@@ -116,6 +123,8 @@ class _WideningKernel:
         wide_dtype = torch.promote_types(shadows[0].dtype, torch.float32)
         self._are_buffers = are_buffers
         self._needs_live_copy = are_buffers or live_dtype != wide_dtype
+        # Two rows hold the average and the live values. The third is room for the repeated noise
+        # table of a 16-bit shadow, which `Rounding` makes about as long as the largest batch.
         self._batches = Batches(shadows, scratch.limit(wide_dtype, rows=3))
         rows = scratch.take(wide_dtype, rows=2, size=self._batches.largest)
         rounding = Rounding(shadows[0], live_dtype, self._batches.largest, scratch)

@@ -61,7 +61,7 @@ class Rounding:
         if example.itemsize == 2:
             table = _noise_table(example.dtype, example.device)
             self._table_length = len(table)
-            # Repeat the table so often that the largest batch fits behind any start in the first.
+            # Repeat the table until the largest batch fits, from any start in the first copy.
             self._repeated_table = scratch.repeated(table, largest_batch // self._table_length + 2)
         # A NaN that a GPU makes has all its low bits set. Adding noise to those bits would carry
         # through, and turn the NaN into zero. Only with bfloat16 weights on a CPU can no such NaN
