@@ -1,11 +1,11 @@
 """The plan of one refresh of a teacher: its tensors, sorted by where their values come from.
 
 A *refresh* is the copy into the teacher that each update makes. In each `Pair`, `copy` is the
-teacher's entry and `original` is the model's.
+teacher's entry and `original` is the model's. [Note: the teacher] defines *load* and *fill*.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -60,7 +60,7 @@ class CopyPlan:
         model_scan: The scan of the model that the plan was made from.
         teacher_scan: The scan of the teacher that the plan was made from.
         shadow_tensors: The shadow tensors that the plan was made for, by the model's names.
-        pairs: Each tensor of the teacher that we write, with the model's tensor.
+        pairs: Each tensor of the teacher that the plan covers, with the model's tensor.
         parameter_pairs: The pairs in which the teacher's tensor is a parameter.
         pairs_by_model_slot: The pairs of each entry of the model, by its `slot_id`. An entry has
             several pairs if it is tied in the model and not in the teacher.
@@ -163,7 +163,7 @@ class CopyPlan:
             ]
 
     def teacher_copies(self) -> dict[str, Tensor]:
-        """Return the teacher's shard for each average that is copied to just one, by name."""
+        """Return, by name, the destination of each average that has one tensor in the teacher."""
         copies = self.tracked_from_shadow
         single_copies = {}
         for pair, destination in zip(copies.pairs, copies.destinations, strict=True):
@@ -177,10 +177,10 @@ class CopyPlan:
             return False
         return version_counters.versions(self._frozen_counters) == self._frozen_versions
 
-    def filled_parameters(self, among: Iterable[Pair] | None) -> list[Pair]:
+    def filled_parameters(self, among: Sequence[Pair] | None) -> list[Pair]:
         """Return the pairs whose teacher parameter has a newer version than the recorded one.
 
-        `among` has the pairs to check. None means all pairs.
+        `among` has the pairs to check. None, or an empty list, means all pairs.
         """
         # Each update takes this path, which compares all counters at once.
         if among is None and version_counters.versions(self._counters) == self._versions:

@@ -19,7 +19,7 @@ A forward pass writes buffers, and that is not a load. So the average of a buffe
 the teacher, and a fill of buffers counts only together with a fill of parameters.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -99,7 +99,7 @@ class LoadDetector:
         return None
 
     def find_loaded(
-        self, plan: CopyPlan, by_fingerprint: bool, among: Iterable[Pair] | None
+        self, plan: CopyPlan, by_fingerprint: bool, among: Sequence[Pair] | None
     ) -> list[Pair]:
         """Return the pairs whose teacher tensors a fill has written.
 

@@ -28,8 +28,8 @@ class PairedTensors(NamedTuple):
     Attributes:
         teacher_scan: The scan of the teacher.
         pairs: The pairs whose teacher tensors we are to write.
-        shared: The model's frozen tensors that the teacher uses too, over the same memory. They
-            need no copy.
+        shared: The model's tensors that the teacher uses too, over the same memory. They need no
+            copy. Each is a buffer or a frozen parameter, and is not averaged.
         reserved: If the teacher is inside the model, the model's names for the teacher's paired
             tensors. These tensors must not be averaged.
     """
@@ -98,10 +98,10 @@ class Pairing:
             _require_sharded_alike(pair)
             teacher_entry, model_entry = pair
             overlapped = live_memory.overlapping(teacher_entry.tensor)
-            stays_frozen = not model_entry.requires_grad and not is_averaged(model_entry)
+            may_be_shared = not model_entry.requires_grad and not is_averaged(model_entry)
             if not overlapped:
                 pairs_to_write.append(pair)
-            elif stays_frozen and aliasing.is_same(teacher_entry.tensor, model_entry.tensor):
+            elif may_be_shared and aliasing.is_same(teacher_entry.tensor, model_entry.tensor):
                 shared.append(model_entry)  # such as a frozen encoder that both modules use
             else:
                 raise EMAError(
@@ -143,6 +143,7 @@ class Pairing:
                 continue
             teacher_entry = teacher.by_name.get(teacher_name) if teacher_name else None
             if teacher_entry is None:
+                # Keep the name, because the error of `pair_up` lists all that the model offers.
                 model_entries.setdefault(teacher_name, model_entry)
                 continue
             if is_inside and teacher_entry.slot_id == model_entry.slot_id:

@@ -4,6 +4,9 @@ If weights are loaded into the teacher, the average takes them over. See [Note: 
 
 In each `Pair`, `copy` is the teacher's entry and `original` is the model's. An argument that is
 named `originals` also holds entries of the model.
+
+A *frozen* tensor here is an untracked tensor of the model that seldom changes, or the teacher's
+copy of one. `CopyPlan.frozen_pairs` lists them. The teacher's own `requires_grad` plays no part.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
@@ -32,7 +35,7 @@ class TeacherSettings(NamedTuple):
     Attributes:
         pairing: The teacher, and the rule that pairs its tensors with the model's.
         stores_average: `store_in_target`, which says whether the teacher's tensors serve as the
-            shadow tensors. None means wherever that loses no precision.
+            shadow tensors. None means those that have the dtype and memory of a shadow tensor.
         starts_from_target: Whether the average starts from the teacher's weights, and not from the
             model's.
     """
@@ -76,12 +79,16 @@ class Teacher:
 
     @property
     def pairs(self) -> Sequence[Pair]:
-        """Each tensor of the teacher that we write, with the model's tensor that it stands for."""
+        """The teacher's tensors that the last `replan` paired, each with the model's tensor.
+
+        Tensors that the teacher shares with the model are left out, as are buffers that it keeps
+        for itself. The pairs stay after `give_up`, although we then no longer write them.
+        """
         return self._plan.pairs
 
     @property
     def slot_ids(self) -> KeysView[SlotId]:
-        """The slots of the teacher that we write."""
+        """The slots of the teacher that we write. There are none after `give_up`."""
         return self._pairs_by_slot.keys()
 
     def pairs_at(self, slot_ids: Iterable[SlotId]) -> list[Pair]:
@@ -141,7 +148,9 @@ class Teacher:
     def replan(self, model: Scan) -> None:
         """Pair the teacher with a new scan of the model, and plan the copies.
 
-        The teacher's tensors that are paired for the first time are frozen.
+        This also writes. The teacher's buffers take the shapes of the model's, and its tensors in
+        newly paired slots stop requiring grad. An averaged parameter that has new memory in the
+        teacher is copied into the shadow.
         """
         paired = self._pair_with(model)
         for pair in paired.pairs:
@@ -155,7 +164,7 @@ class Teacher:
             slot_id: pair for pair in plan.pairs for slot_id in pair.copy.slot_ids
         }
 
-        # Freeze only the new tensors, because peft may have unfrozen the others on purpose.
+        # Leave the slots of earlier plans alone: peft may have set `requires_grad` on purpose.
         for pair in plan.pairs:
             if pair.copy.slot_id not in earlier_views:
                 for tensor in pair.copy.tensors:
@@ -193,7 +202,7 @@ class Teacher:
     # Loads into the teacher
 
     def find_loads(
-        self, by_fingerprint: bool = True, among: Iterable[Pair] | None = None
+        self, by_fingerprint: bool = True, among: Sequence[Pair] | None = None
     ) -> list[Pair]:
         """Return the pairs whose teacher tensors were filled in place.
 
@@ -207,7 +216,7 @@ class Teacher:
         return self._load_detector.find_loaded(plan, by_fingerprint, among)
 
     def find_loads_before_writing(self, originals: Iterable[Entry]) -> list[Pair]:
-        """Return the filled pairs, for a caller that is about to call `copy_live(originals)`.
+        """Return the pairs that were filled in place, just before a `copy_live(originals)`.
 
         Unlike `find_loads`, this does not check the whole teacher for each module of one load.
         """
@@ -411,8 +420,8 @@ class Teacher:
             slot_id = teacher_entry.slot_id
             state = _source_state(pair)
             # A tensor that is new in the teacher has no loaded values to keep.
-            is_new = slot_id not in self._source_states
-            keeps_loaded_values = model_entry.name in kept_frozen and not is_new
+            is_new_in_teacher = slot_id not in self._source_states
+            keeps_loaded_values = model_entry.name in kept_frozen and not is_new_in_teacher
             source_has_changed = self._source_states.get(slot_id) != state
             if source_has_changed and not keeps_loaded_values:
                 overwriting.overwrite(
