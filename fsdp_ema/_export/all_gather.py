@@ -87,7 +87,7 @@ class StreamTransfer:
         self._keys = keys
         # Results are held back until together they have this size. With 0, none is held back.
         self._read_ahead_bytes = DEVICE_BATCH_BYTES if reads_ahead else 0
-        # The destinations and sources of the copies between devices that may still be running.
+        # The tensors at both ends of each copy between devices that may still be running.
         self._tensors_in_transit: list[Tensor] = []
 
         for key in set(keys):
@@ -123,7 +123,7 @@ class StreamTransfer:
             ready_bytes += ready[-1].nbytes
             is_last = count == len(self._keys)
             if ready_bytes >= self._read_ahead_bytes or is_last:
-                self._wait_for_copies()  # the caller may change the sources, or read the results
+                self._wait_for_copies()  # the caller may change the shards, or read the results
                 ready_bytes = 0
                 while ready:
                     yield ready.popleft()

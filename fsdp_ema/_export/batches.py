@@ -165,14 +165,14 @@ class Message:
 
     def pack(self, local_chunks: LocalChunks, buffer: Tensor) -> None:
         """Copy this rank's fragments into `buffer`, cast to the dtypes of their slices."""
-        sources = []
+        originals = []
         for slice_index, held_chunk, chunk, start in self._parts:
             key, _, dtype = self._batch[slice_index]
-            source = chunk.cut(local_chunks[key][held_chunk], held_chunk)
-            sources.append(source)
+            original = chunk.cut(local_chunks[key][held_chunk], held_chunk)
+            originals.append(original)
             destination = view_in_buffer(buffer, start, chunk, dtype)
-            tensors.bounded_copy(destination, source, non_blocking=True)
-        overwriting.wait_for_transfers([buffer, *sources])
+            tensors.bounded_copy(destination, original, non_blocking=True)
+        overwriting.wait_for_transfers([buffer, *originals])
 
     def add_packed_fragments(self, fragments: BatchFragments, buffer: Tensor) -> None:
         """Add the message's fragments to `fragments`, as views of the packed `buffer`."""

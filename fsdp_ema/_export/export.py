@@ -23,13 +23,14 @@ class Export:
     Then `write` makes the files. An export in the background calls `copy_to_host` in between.
 
     Args:
-        source: An average, or for a trainer's `save_model`, a model with the values that it has.
+        subject: What to export: an average, or for a trainer's `save_model`, a model with the
+            values that it has.
     """
 
     def __init__(
         self,
         ranks: Ranks,
-        source: Average | ModelValues,
+        subject: Average | ModelValues,
         path: StrPath,
         max_shard_size: int | str,
         options: ExportOptions,
@@ -48,12 +49,12 @@ class Export:
         self._doing = f"export to {self.path}"
 
         self._position = None  # the step count for the files' headers; only an average has one
-        if isinstance(source, Average):
-            self._position = source.position
-            model = averaged_values(ranks, source, self._doing)
-            source.warn_if_mostly_the_start()
+        if isinstance(subject, Average):
+            self._position = subject.position
+            model = averaged_values(ranks, subject, self._doing)
+            subject.warn_if_mostly_the_start()
         else:
-            model = source
+            model = subject
 
         state = AveragedState(ranks, model, options, self._doing)
         self._folder = state.describe_folder() if names_a_folder(self.path) else ModelFolder()

@@ -1,4 +1,4 @@
-"""The source of an export: whole weights, live or stored, in the form that the writer takes."""
+"""The weights that an export writes, live or stored: their specs, and the way to read them."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -18,7 +18,9 @@ _SEGMENT_VALUES = 1 << 20
 class Spec(NamedTuple):
     """The shape and dtype of the whole value under one key, and what that value is tied to."""
 
-    source: str  # the tensor's identity: keys with the same `source` hold one tied tensor
+    # A name that identifies the tensor: keys with the same `source` hold one tied tensor. This is
+    # not a source in the sense of [Note: conversions].
+    source: str
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None  # None for a value that is not a tensor
 

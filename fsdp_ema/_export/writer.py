@@ -1,6 +1,7 @@
-"""Writing a source of weights as safetensors files or as a pickle, in one process.
+"""Writing `Weights` as safetensors files or as a pickle, in one process.
 
-The keys of the source may differ from the keys in the files. See [Note: conversions].
+Each tensor of the `Weights` is a *source*, from which the tensors in the files are made, perhaps
+under other keys. See [Note: conversions].
 """
 
 import json
@@ -56,9 +57,9 @@ def _split_into_files(
 
 
 class _SourceReader:
-    """Takes one tensor after another from the bytes that a `Weights` streams.
+    """Takes one source after another from the bytes that a `Weights` streams.
 
-    The tensors must be asked for in the order in which `stream` has them. `report_bytes` is told
+    The sources must be asked for in the order in which `stream` has them. `report_bytes` is told
     the size of each segment that has been consumed.
     """
 
@@ -97,7 +98,7 @@ class ExportWriter:
     Call `begin`, `write` and `commit`, and whatever happens, `discard` in the end.
 
     Args:
-        specs: The source's keys, with the dtypes to write.
+        specs: The specs of the `Weights` that `write` will get, with the dtypes to write.
         max_shard_size: The most bytes of tensors in one file of a folder.
         folder: How the model's library lays out the export.
         dtype: The dtype that the user asked for, which goes into the model's config.
@@ -184,7 +185,7 @@ class ExportWriter:
             seen_ties.add(spec.source)
 
     def keys_to_read(self) -> list[str]:
-        """Return the keys of the source, in the order in which `write` streams them."""
+        """Return the keys of the sources, in the order in which `write` streams them."""
         keys: list[str] = []
         for planned in self._reading_plan():
             keys += planned.to_read
@@ -223,7 +224,7 @@ class ExportWriter:
         self, file: IO[bytes], plan: Iterator[PlannedKey], reader: _SourceReader
     ) -> Iterator[None]:
         """Read all values into memory, yielding after each key, and then `torch.save` them."""
-        values: dict[str, object] = {}  # by `Spec.source`, so that tied keys share one tensor
+        values: dict[str, object] = {}  # by tie, so that tied keys share one tensor
         for key, to_read in plan:
             tie = self.specs[key].source
             if tie not in values:
@@ -276,14 +277,14 @@ class ExportWriter:
         self._commit.discard()
 
 
-def write_in_one_process(outputs: Sequence[ExportWriter], sources: Sequence[Weights]) -> None:
-    """Write and commit one export for each of `sources`, which need no other rank.
+def write_in_one_process(outputs: Sequence[ExportWriter], all_weights: Sequence[Weights]) -> None:
+    """Write and commit one export for each of `all_weights`, which need no other rank.
 
     The exports take turns, one key at a time.
     """
     with ExitStack() as stack:
         writes: list[Iterator[None]] = []
-        for output, weights in zip(outputs, sources, strict=True):
+        for output, weights in zip(outputs, all_weights, strict=True):
             stack.callback(output.discard)
             output.begin()
             is_first = not writes
