@@ -3,6 +3,7 @@
     python scripts/sweep_digits.py runs/demo
 
 The run must have had --posthoc. One plain process reads its snapshots, whatever sharded them.
+The length of an average is given as its width, `sigma_rel`, which is a share of the run.
 """
 
 import argparse

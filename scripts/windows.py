@@ -123,7 +123,10 @@ def train_annealed_branch(
 
 
 def run(args: argparse.Namespace) -> Losses:
-    """Train, and return the held-out losses of the live weights, the windows and the branches."""
+    """Train, and return the held-out losses of the live weights, the windows and the branches.
+
+    `main` has checked that `args.every` is a multiple of 10, and is greater than `args.window`.
+    """
     torch.manual_seed(args.seed)
     text = Text()
     model = LanguageModel()

@@ -27,7 +27,8 @@ from .batches import Batch, BatchFragments, Fragment, Message
 
 # Batches are small on the host, to suit its caches, and large on a device, to suit its collectives.
 # On either, a tensor is cut only if it is larger than DEVICE_BATCH_BYTES. Beyond the results, a
-# pass needs at most 1.5 times that size, plus one batch of results if it reads ahead.
+# pass needs a buffer of 1.5 times that size at most, plus one batch of results if it reads ahead.
+# An all-to-all among three ranks or more also makes a copy of this rank's message for each peer.
 HOST_BATCH_BYTES = 16 << 20
 DEVICE_BATCH_BYTES = 256 << 20
 # The device types that exchange with an all-to-all. gloo's all-gather copies everything twice more,
@@ -58,13 +59,13 @@ def has_to_upload(shards: Shards, device: torch.device) -> bool:
 class StreamTransfer:
     """One pass over the batches of a stream.
 
-    The constructor allocates all memory but that of the results. Then a rank that `receives`
-    iterates over `whole_tensors()`, and any other rank calls `send_without_receiving()`.
+    The constructor allocates the buffer for the exchanges. Then a rank that `receives` iterates
+    over `whole_tensors()`, and any other rank calls `send_without_receiving()`.
 
     Args:
         keys: The keys of the results, in order. A key may come more than once.
         device: Where the results go.
-        rank0_only: Only rank 0 puts results together.
+        rank0_only: Only rank 0 puts results together. The messages still travel to all ranks.
         reads_ahead: Put a batch of results together before handing out the first of them, so that
             the host waits once for all their uploads. This changes between which results the
             collectives run, so it must be the same on all ranks.
@@ -191,7 +192,7 @@ class StreamTransfer:
         messages = [Message(batch, chunks) for chunks in self._shards.chunks_by_rank]
         fragments: BatchFragments = [[] for _ in batch]
         messages[rank].add_local_fragments(fragments, to_send)
-        if len(messages) == 1:
+        if len(messages) == 1:  # there is no other rank
             return fragments
 
         sizes = [message.nbytes for message in messages]

@@ -85,6 +85,8 @@ class _LocalShards(NamedTuple):
 class AveragedState:
     """One rank's part of the averaged model's state dict. Its tensors are still sharded.
 
+    A DTensor whose mesh does not include this rank is left out, as `layouts.is_held` decides.
+
     The constructor and every public method are collective. Call `describe_folder` if the export
     follows a library's layout, then `select`, and then `assign_shards`. `doing` names the
     operation in error messages.
@@ -193,7 +195,8 @@ class AveragedState:
                 tensors[key] = _exportable_tensor(key, exported)
                 shards.append((dtensor.local(tensors[key]), exported.dtype))
 
-        # This clears most shards on a device with a single wait. The rest are checked one by one.
+        # A quick check finds most shards on a device finite, without a wait for each. The other
+        # shards are checked one by one.
         known_finite = finiteness.finite_on_device(shards)
         for key, (shard, dtype), is_finite in zip(tensors, shards, known_finite, strict=True):
             if not is_finite:
@@ -222,6 +225,7 @@ class AveragedState:
         The transform gets copies, so its in-place changes reach neither the model nor the average.
         """
         copies = self._copy_state_dict()
+        # A copy that the transform returns, under any name, keeps its entry. A new tensor has none.
         entries_by_id = {id(copies[key]): exported.entry for key, exported in self._state.items()}
         with torch.no_grad():
             result = transform(dict(copies))

@@ -2,9 +2,10 @@
 
 [Note: committing an export]
 An export is *sharded* if its weights are in several files. It then has an *index*, a JSON file that
-names the weight file of each key. A library looks for the index, or else for the only weight file,
-so that file appears last. *Stale* files are weight files or an index of an earlier export, which
-the new export does not overwrite. A `WriterLock` keeps two jobs from writing to one path.
+names the weight file of each key. A library finds a sharded export by its index, and any other by
+its only weight file, so that file appears last. *Stale* files are weight files or an index of an
+earlier export, which the new export does not overwrite. A `WriterLock` keeps two jobs from writing
+to one path.
 
 On a disk, all files are first written into a hidden *staging* folder.
 - An export that is one file, or a new folder, is committed by one rename.
@@ -153,6 +154,9 @@ class _DiskExportCommit(ExportCommit[Path]):
         """
         if self.path.is_dir():
             return _WorkArea(self.path, ".export")
+        return self._work_area_next_to_path()
+
+    def _work_area_next_to_path(self) -> _WorkArea:
         return _WorkArea(self.path.parent, f".{self.path.name}")
 
     def begin(self) -> None:
@@ -182,8 +186,9 @@ class _DiskExportCommit(ExportCommit[Path]):
         leftovers = _staging_folders_in(area)
         if area.folder == self.path:
             # An export that began before the folder existed had its work area next to the folder.
-            leftovers += _staging_folders_in(_WorkArea(self.path.parent, f".{self.path.name}"))
-        self.require_sole_writer()  # or the list may have the folder of a job that is running
+            leftovers += _staging_folders_in(self._work_area_next_to_path())
+        # If another job has taken over the lock, the list may have that job's staging folder.
+        self.require_sole_writer()
         for leftover in leftovers:
             with suppress(OSError):
                 disk.discard_folder(leftover, f"{area.prefix}.partial-")
@@ -275,6 +280,8 @@ class _StoreExportCommit(ExportCommit[Url]):
         self._open_upload = ExitStack()
         # The weight files of a sharded export that `discard` has to delete.
         self._uncommitted_files: list[str] = []
+        # The names in the path, as `begin` lists them once it has the lock.
+        self._present: Collection[str] = ()
 
     @property
     def _directory(self) -> Url:
@@ -291,7 +298,7 @@ class _StoreExportCommit(ExportCommit[Url]):
         # finished. If we are refused now, `discard` also clears a lock that a killed job has left.
         self._present = filesystem.children(path)
         self._check_destination(self._present)
-        self._require_replaceable(self._present.keys())
+        self._require_replaceable(self._present)
         filesystem.storage_for(path).abort_uploads(self._directory, self._weights_and_index)
 
     def _require_replaceable(self, present: Collection[str]) -> None:
@@ -324,7 +331,7 @@ class _StoreExportCommit(ExportCommit[Url]):
         filesystem.remove(self._directory, self._stale_files(self._present))
 
         self._uncommitted_files = []  # from here on, `discard` leaves the weight files alone
-        self._open_upload.close()
+        self._open_upload.close()  # this commits an export that is not sharded
         if self._is_sharded:
             index = self._directory / self._folder.index_name
             filesystem.write(index, self._index_text("").encode())

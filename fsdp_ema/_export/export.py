@@ -19,8 +19,10 @@ from .writer import ExportWriter
 class Export:
     """One rank's part in one export.
 
-    The constructor is collective, and checks all that can be checked before a file is touched.
-    Then `write` makes the files. An export in the background calls `copy_to_host` in between.
+    The constructor is collective. It checks the arguments and the values, and runs the transform.
+    Then `write` checks the destination and that the file format can hold each value, and makes the
+    files. An export in the background calls `copy_to_host` in between, and only the errors of
+    `write` go to its future.
 
     Args:
         subject: What to export: an average, or for a trainer's `save_model`, a model with the
@@ -44,6 +46,7 @@ class Export:
                 **options.checked(),
             }
 
+        # The values come back in the order of that dict, where `dtype` is the first of the options.
         self.path, self._max_shard_size, self._dtype, *_ = ranks.agree_on(read_arguments)
         self._absolute_path = self.path.absolute()
         self._doing = f"export to {self.path}"

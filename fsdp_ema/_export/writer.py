@@ -99,7 +99,8 @@ class ExportWriter:
 
     Args:
         specs: The specs of the `Weights` that `write` will get, with the dtypes to write.
-        max_shard_size: The most bytes of tensors in one file of a folder.
+        max_shard_size: The most bytes of tensors in one file of a folder. A larger tensor gets a
+            file to itself.
         folder: How the model's library lays out the export.
         dtype: The dtype that the user asked for, which goes into the model's config.
         position: The step count for the headers. It is None for weights with no step, such as the
@@ -228,7 +229,7 @@ class ExportWriter:
         for key, to_read in plan:
             tie = self.specs[key].source
             if tie not in values:
-                if to_read:
+                if to_read:  # only a folder has a conversion, so this is a single source
                     values[tie] = reader.read_whole(*to_read)
                 else:
                     values[tie] = reader.weights.non_tensor(key)
@@ -244,9 +245,9 @@ class ExportWriter:
         for key, to_read in plan:
             if to_read:
                 reader.known.clear()  # free the earlier sources before the next ones are read
-            if self._conversion.unchanged_from(key):
+            if unchanged_source := self._conversion.unchanged_from(key):
                 # The bytes go straight to the file, so the tensor is not put together here.
-                for segment in reader.read_segments(*to_read):
+                for segment in reader.read_segments(unchanged_source):
                     file.write(segment.numpy().data)
             else:
                 for source_key in to_read:

@@ -17,6 +17,7 @@ from ..._base.messages import listing
 from ...errors import EMAError
 from ..source import Spec
 from . import fsdp_subclasses, recording
+from .conversion import Recipe
 from .folder import ModelFolder
 from .model_info import files_written_by, generation_config_file, is_library_class
 
@@ -82,9 +83,7 @@ def describe_adapter(
     return folder
 
 
-def _record_adapter(
-    model: Any, name: str, specs: Mapping[str, Spec], prefix: str
-) -> dict[str, Any]:
+def _record_adapter(model: Any, name: str, specs: Mapping[str, Spec], prefix: str) -> Recipe:
     """Return the recipe by which peft picks and renames an adapter's keys, each after `prefix`.
 
     See [Note: conversions].

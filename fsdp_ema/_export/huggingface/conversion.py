@@ -94,7 +94,8 @@ CONSTANT_TYPES = (torch.dtype, torch.memory_format, torch.layout)
 # result is small anyway.
 _MAX_GROWTH = 4
 
-# One step of a recipe, as JSON. See [Note: conversions].
+# A recipe and one of its steps, as JSON. See [Note: conversions].
+Recipe = dict[str, Any]
 Step = str | list[Any]
 # What a replay has in memory: each source under its key, and each operation's result (a tensor, or
 # several) under the number of the operation's first step.
@@ -117,7 +118,7 @@ def unsupported_operation(operation: object) -> EMAError:
     )
 
 
-def renaming_recipe(sources: Mapping[str, str]) -> dict[str, Any]:
+def renaming_recipe(sources: Mapping[str, str]) -> Recipe:
     """Return a recipe that only renames. `sources` maps each key in the files to its source."""
     return {
         "steps": list(sources.values()),
@@ -239,7 +240,10 @@ class Conversion:
 
 
 class _Replay:
-    """The evaluation of one key's steps. No operation may make more than `max_values` values."""
+    """The evaluation of one key's steps.
+
+    `max_values` limits the size of the result of each of `OPERATIONS` that returns one tensor.
+    """
 
     def __init__(
         self, steps: Sequence[Step], known: ReplayValues, device: str, max_values: int

@@ -18,6 +18,7 @@ from ..._core.torch import module_internals
 from ..source import Spec
 from . import configs, fsdp_subclasses, hub_mixin, recording
 from .adapters import averaged_adapter_name, describe_adapter
+from .conversion import Recipe
 from .folder import ModelFolder
 from .model_info import (
     defined_by,
@@ -41,7 +42,7 @@ class _CachedRecipe(NamedTuple):
     """The recipe by which transformers converts a model's keys, and the specs it was made for."""
 
     specs: dict[str, Spec]
-    recipe: dict[str, Any]
+    recipe: Recipe
 
 
 # Each save needs the recipe, and for a mixture of experts it takes seconds to record.
@@ -55,7 +56,7 @@ def kept_in_float32(model: nn.Module, keys: Iterable[str]) -> dict[str, list[str
     """
     patterns: dict[str, list[str]] = {"float16": [], "bfloat16": []}
     for path, module in model.named_modules():
-        # Both lists have globs over the names below this module.
+        # Both lists have globs, which may match anywhere in a key after this module's path.
         for_both_dtypes = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
         for_float16 = list(getattr(module, "_keep_in_fp32_modules", None) or ())
         if not for_both_dtypes and not for_float16:
@@ -107,7 +108,7 @@ def describe(
 def _describe_by_library(
     model: Any, specs: Mapping[str, Spec] | None, tracked: Collection[str]
 ) -> ModelFolder:
-    """Return the folder of the first library below that `model` belongs to, or a generic folder."""
+    """Return the folder of the model's library, or a generic one. The first check to pass wins."""
     if has_adapter(model) and specs is not None:
         return describe_adapter(model, averaged_adapter_name(model, tracked), specs, tracked)
     if is_library_class(model, "peft", "PeftModel"):

@@ -1,14 +1,20 @@
 """Recording what a library does to a state dict when it saves. See [Note: conversions]."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..source import Spec
 from . import torch_internals
-from .conversion import CONSTANT_TYPES, OPERATIONS, Step, operation_name, unsupported_operation
+from .conversion import (
+    CONSTANT_TYPES,
+    OPERATIONS,
+    Recipe,
+    Step,
+    operation_name,
+    unsupported_operation,
+)
 
 
 class _Recorder:
@@ -64,7 +70,9 @@ class _Recorder:
             has_many_results = False
             tensors = [result] if isinstance(result, Tensor) else []
         if not any(tensor.is_meta for tensor in tensors):
-            return  # whatever is made from the weights is a meta tensor, so this is something else
+            # Whatever is made from a source is a meta tensor, so this result is not. If a later
+            # operation uses it, `step_of` records it as a constant.
+            return
 
         name = operation_name(operation)
         if name not in OPERATIONS:
@@ -78,7 +86,7 @@ class _Recorder:
 
 def record(
     convert: Callable[[dict[str, object]], Mapping[str, Tensor]], specs: Mapping[str, Spec]
-) -> dict[str, Any]:
+) -> Recipe:
     """Return the recipe of what `convert` does to a state dict with these `specs`."""
     placeholders: dict[str, object] = {}
     for key, (_, shape, dtype) in specs.items():
