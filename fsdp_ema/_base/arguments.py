@@ -20,7 +20,7 @@ from .messages import nearest
 
 # A path as a user may give it. `path` turns it into a `Location`.
 StrPath = str | os.PathLike[str] | Url
-# The ranks that make a collective call. None is all.
+# The ranks that make a collective call. None stands for the default group.
 Group = dist.ProcessGroup | None
 # A user's function that rewrites the state dict of an export.
 Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -144,7 +144,7 @@ def words(name: str, value: object) -> tuple[str, ...]:
 
 
 def path(name: str, value: object) -> Location:
-    """Return `value` as the `Url` of a store, or as a local `Path` with any "~" expanded."""
+    """Return `value` as an object store's `Url`, or as a local `Path` with any "~" expanded."""
     if isinstance(value, Url):
         return value
     if value is None:

@@ -54,7 +54,7 @@ def _require_agreement(key: str, summaries: dict[int, RankSummary]) -> None:
     # which no single rank could tell.
     has_match = {glob: bool(count) for glob, count in match_counts.items()}
     tracks_any = any(is_tracked.values())
-    filters.require_matches(has_match, is_tracked, tracks_any)
+    filters.require_matches(has_match, is_tracked.keys(), tracks_any)
 
 
 def require_one_average(ranks: Ranks, averages: Mapping[str, tuple[Average, Scan]]) -> None:
@@ -76,8 +76,6 @@ def scan_together(
     ranks: Ranks, average: Average, action: str, live: bool = False, allow_lost: bool = False
 ) -> Scan:
     """Collective. Scan the model on every rank, and check that the ranks hold one average.
-
-    Every collective call that reads one average begins with these two steps.
 
     Args:
         action: What the caller is about to do, for errors, such as "save the average".

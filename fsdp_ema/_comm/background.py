@@ -20,7 +20,7 @@ MOST_PENDING = 2
 
 _THREAD_NAME = "fsdp_ema_background"
 _executor = futures.ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
-# The jobs that nobody has waited for yet, oldest first.
+# The pending jobs, oldest first. A finished job stays here until `wait_for_background` drops it.
 _pending: deque[futures.Future[None]] = deque()
 
 

@@ -60,7 +60,9 @@ def _training_group(name: str, process_group: Group) -> Group:
 def _exchange_call_names(
     ranks: Ranks, connection: Connection, name: str
 ) -> list[tuple[list[int], str]]:
-    """Collective. Return the names of the calls that the ranks are in, as `Ranks.distinct` does.
+    """Collective. Return `(holders, name)` for each different call that the ranks are in.
+
+    `holders` lists the ranks that are in that call. Rank 0's call comes first.
 
     Open the connection if needed, and again if another rank has closed it and promised to return.
     Raise `RanksAbsent` if a rank has ended, or does not come in time.
@@ -111,7 +113,7 @@ def call(name: str, process_group: Group, purpose: str = "foreground") -> Iterat
 
     Args:
         name: The name of the call, which the ranks compare and errors show.
-        process_group: The ranks that make the call. None is all.
+        process_group: The ranks that make the call. None stands for the default group.
         purpose: Which of the training group's connections to use. See [Note: the connection].
     """
     training = _training_group(name, process_group)

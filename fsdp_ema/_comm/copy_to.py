@@ -30,6 +30,8 @@ def _must_gather(source: Scan, destination: Scan | None) -> bool:
         return False
     if destination is None:
         return True
+    # A plain module needs a gather. Say so even if it has none of the model's names, so that this
+    # rank joins the others' call, and its error is raised on all.
     if not any(dtensor.is_dtensor(entry.tensor) for entry in destination.entries):
         return True
     for original in sharded:
@@ -92,7 +94,8 @@ def _copy_values(
 ) -> None:
     """Write `values`, which has the model's names, into the destination's tensors of `pairs`.
 
-    This is collective on the mesh of each tensor in `names_to_gather`, even with no destination.
+    `names_to_gather` has the tensors that any rank needs whole. This is collective on the mesh of
+    each of them, even with no destination.
     """
     copies_by_name: dict[str, list[Entry]] = defaultdict(list)
     for copy, original in pairs:
@@ -112,7 +115,8 @@ def _copy_values(
                     shard = chunking.shard_of(copy.name, value, copy.tensor)
                 overwriting.overwrite(dtensor.local(copy.tensor), shard)
 
-    # Count the write on the frozen parameters, so that a teacher learns of it.
+    # The destination may be an average's teacher, whose parameters are frozen. Raise their version
+    # counters, so that the average takes this write for a load. See [Note: the teacher].
     frozen = [copy for copy in copies if not copy.is_buffer and not copy.requires_grad]
     version_counters.count_write(copy.tensor for copy in frozen)
 

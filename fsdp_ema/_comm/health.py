@@ -65,8 +65,8 @@ def _batched_squared_distance(pairs: list[tuple[Tensor, Tensor]], is_buffer: boo
     shadow_tensors, live_tensors = zip(*pairs, strict=True)
     scratch = Scratch(live_tensors[0].device)
     dtype = torch.result_type(shadow_tensors[0], live_tensors[0])
-    batches = Batches(live_tensors, scratch.limit(dtype, 1))
-    shadow_row, live_row = scratch.take(dtype, 2, batches.largest)
+    batches = Batches(live_tensors, scratch.limit(dtype, rows=1))
+    shadow_row, live_row = scratch.take(dtype, rows=2, size=batches.largest)
 
     total = torch.zeros(3, dtype=torch.float64, device=scratch.device)
     shadow_batches = batches.of(shadow_tensors)
@@ -97,7 +97,8 @@ def _local_squared_norms(
     for entry in entries:
         live = dtensor.local(live_tensors[entry.name]).detach()
         shadow_tensor = dtensor.local(shadow_tensors[entry.name]).detach()
-        # Divide by the number of replicas, so that each shard counts once in the sum over ranks.
+        # Each shard must count once in the sum over ranks. With 2 shards on 8 ranks, say, each
+        # shard has 4 replicas, and each replica adds a quarter.
         share = layouts.shard_count(entry.tensor) / holder_counts[entry.name]
         key = _BatchKey(share, entry.is_buffer, live.device, live.dtype, shadow_tensor.dtype)
         pairs_by_key[key].append((shadow_tensor, live))
@@ -117,10 +118,11 @@ def health(ranks: Ranks, average: Average) -> dict[str, float]:
     held = [entry for entry in tracked if layouts.is_held(entry.tensor)]
     holder_counts = _count_holders(ranks, held)
 
-    local_norms = ranks.together(
+    local_squares = ranks.together(
         lambda: _local_squared_norms(average, scan, held, holder_counts), _DOING
     )
-    difference_squared, live_squared, average_squared = ranks.reduce(local_norms, dist.ReduceOp.SUM)
+    totals = ranks.reduce(local_squares, dist.ReduceOp.SUM)
+    difference_squared, live_squared, average_squared = totals
     if live_squared != 0:
         distance = math.sqrt(difference_squared / live_squared)
     elif difference_squared != 0:

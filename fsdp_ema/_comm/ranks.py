@@ -197,15 +197,18 @@ class Ranks:
     def _send_value(self, value: object, to: int) -> None:
         """Send `value` to the rank `to`, and wait until it is sent."""
         data = _pack(value)
-        self.send(_length_tensor(len(data)), to)()
-        self.send(data, to)()
+        for message in (_length_tensor(len(data)), data):
+            wait = self.send(message, to)
+            wait()
 
     def _receive_value(self, source: int) -> Any:
         """Wait for the value that the rank `source` sends, and return it."""
         length = _length_tensor()
-        self.receive(length, source)()
+        wait = self.receive(length, source)
+        wait()
         data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-        self.receive(data, source)()
+        wait = self.receive(data, source)
+        wait()
         return _unpack(data)
 
     def broadcast(self, value: T, source: int = 0) -> T:

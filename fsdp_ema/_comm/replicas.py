@@ -104,7 +104,7 @@ def claims(ranks: Ranks, held: Mapping[Name, Held]) -> dict[Name, Claims]:
 
 
 class _ClaimTable(Generic[Name]):
-    """The claims of all ranks, as rank 0 has gathered them, sorted by chunk.
+    """The claims of all ranks, as rank 0 has gathered them, grouped by chunk.
 
     Attributes:
         differing: For each name, the first rank whose form or hash differs from a lower rank's.
@@ -149,14 +149,16 @@ class _ClaimTable(Generic[Name]):
         return by_rank
 
 
-def assign(ranks: Ranks, held: Mapping[Name, Claims], shares: bool = False) -> Assignment[Name]:
-    """Collective. Give each chunk to one of the ranks that claim it. `held` is this rank's claims.
+def assign(
+    ranks: Ranks, own_claims: Mapping[Name, Claims], shares: bool = False
+) -> Assignment[Name]:
+    """Collective. Give each chunk to one of the ranks that claim it.
 
     A chunk goes to its lowest claimant. With `shares`, the claimants of a tensor's chunk share the
     work if their hashes are equal: the chunk goes to the claimant that has got the least so far.
     """
     # Only rank 0 gathers any claims. On the other ranks, the table and `by_rank` are empty.
-    table = _ClaimTable(ranks.gather(held))
+    table = _ClaimTable(ranks.gather(own_claims))
     by_rank = table.chunks_by_rank(shares)
     replies = [(chunks_of_rank, table.differing) for chunks_of_rank in by_rank]
     chunks_of_this_rank, differing = ranks.scatter(replies)

@@ -18,7 +18,7 @@ def raise_limit_for(count: int) -> str | None:
         return f"A rank needs {needed} file descriptors, and may have {hard}. Raise ulimit -n."
     # Add all of `count` to the limit, so that the user's program keeps the room that it had.
     new_soft = max(needed, soft + count)
-    if hard > 0:  # RLIM_INFINITY is -1 on Linux
+    if hard > 0:  # no hard limit is RLIM_INFINITY, which is -1 on Linux
         new_soft = min(new_soft, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (new_soft, hard))
     return None

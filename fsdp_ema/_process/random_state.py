@@ -14,7 +14,8 @@ def same_random_state(device: torch.device) -> Iterator[None]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     if device.type in ("cpu", "meta"):
-        # `fork_rng` always restores the CPU's generator. "cuda" is only its default device type.
+        # With no devices, `fork_rng` restores only the CPU's generator, and any accelerator's type
+        # will do. With "meta", it would restore nothing.
         accelerators = []
         device_type = "cuda"
     else:

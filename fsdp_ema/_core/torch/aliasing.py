@@ -126,6 +126,7 @@ class MemoryIndex(Generic[Label]):
         last = bisect_left(regions, (view.end + 1,))
         found = []
         for region in regions[first:last]:
+            # Equal views of an empty tensor share no byte, and still count.
             if region.view == view or _share_a_byte(region.view, view):
                 found.append(self._labels[region.label_index])
         return found

@@ -1,8 +1,9 @@
-"""Working out which chunks of a whole tensor a rank holds, and cutting them out.
+"""Working out which chunks of a whole tensor a rank holds, and getting their values.
 
 [Note: from placements to chunks]
 - A *chunk* is a box within a whole tensor.
 - A *cut* is what one dimension of the mesh does to the dimension of the tensor that it shards.
+  (The method `Chunk.cut` is unrelated: it takes a view.)
 - A *span* is a run of consecutive indices along one dimension of the tensor.
 
 A rank begins with every index of a dimension, and each cut in turn leaves it fewer. `Shard` divides
@@ -91,7 +92,7 @@ class _LocatedChunk(NamedTuple):
 class _ShardGeometry(NamedTuple):
     """The shape that this rank's shard must have, and the chunks that make it up."""
 
-    shard: Chunk  # covers all of the shard, so its offsets are 0
+    shard_shape: tuple[int, ...]
     chunks: list[_LocatedChunk]
 
 
@@ -122,8 +123,10 @@ def _total_length(spans: list[range]) -> int:
 def _in_order_of_cutting(cuts: list[_Cut]) -> list[_Cut]:
     """Return the cuts of one dimension of a tensor, in the order in which they were made.
 
-    Over tensor parallel, FSDP cuts last, but its dimension comes first in the mesh. Its split
-    factor is then the number of shards that the other cuts make, and only records that order.
+    FSDP shards what tensor parallel has already sharded, but its dimension comes first in the mesh.
+    Its split factor is then the number of shards that the other cuts make, and only records that
+    order. With 2 ranks of tensor parallel, `(_StridedShard(0, split_factor=2), Shard(0))` means a
+    plain cut by the second mesh dimension, and then a plain cut by the first.
     """
     while cuts:
         first, *others = cuts
@@ -171,8 +174,8 @@ def _shard_geometry(shape: tuple[int, ...], cuts: tuple[_Cut, ...]) -> _ShardGeo
         in_shard = Chunk(tuple(offsets_in_shard), in_whole.sizes)
         located.append(_LocatedChunk(in_whole, in_shard))
 
-    shard_shape = [_total_length(spans) for spans in spans_by_dim]
-    return _ShardGeometry(Chunk.whole(shard_shape), located)
+    shard_shape = tuple(_total_length(spans) for spans in spans_by_dim)
+    return _ShardGeometry(shard_shape, located)
 
 
 def _cuts_of(name: str, tensor: DTensor) -> tuple[_Cut, ...]:
@@ -191,7 +194,7 @@ def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
     """Return each chunk of the whole tensor that this rank holds, with a view of its values.
 
     Most shards are one chunk. An empty shard has none, and an interleaved shard has several. A
-    plain tensor, or a tensor with no values on any rank, is one whole chunk. `name` is for errors.
+    plain tensor, or a tensor with a 0 in its shape, is one whole chunk. `name` is for errors.
     """
     require_known_sharding(name, tensor)
     shard = local(tensor).detach()
@@ -199,15 +202,16 @@ def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
     if not isinstance(tensor, DTensor) or 0 in shape:
         return [(Chunk.whole(shape), shard)]
 
-    expected, located = _shard_geometry(shape, _cuts_of(name, tensor))
-    if expected.sizes != shard.shape:
-        both_are_empty = expected.numel == 0 and shard.numel() == 0
+    expected_shape, located = _shard_geometry(shape, _cuts_of(name, tensor))
+    if expected_shape != shard.shape:
+        both_are_empty = 0 in expected_shape and shard.numel() == 0
         if not both_are_empty:
             raise EMAError(
-                f"{name} has {layout(tensor)}, which gives this rank {expected.sizes}, but its "
+                f"{name} has {layout(tensor)}, which gives this rank {expected_shape}, but its "
                 f"shard is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
             )
-    return [(in_whole, in_shard.cut(shard, expected)) for in_whole, in_shard in located]
+    all_of_shard = Chunk.whole(expected_shape)
+    return [(in_whole, in_shard.cut(shard, all_of_shard)) for in_whole, in_shard in located]
 
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
@@ -226,7 +230,8 @@ def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
             f"{tuple(like.shape)} in the model. Load weights of the same model."
         )
     values = local(given).detach()
-    if values.shape == given.shape:
+    is_whole = values.shape == given.shape
+    if is_whole:
         return _cut_shard_from_whole(name, values, like)
     _require_same_shard(name, given, like)
     return values

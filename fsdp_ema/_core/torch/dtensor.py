@@ -78,7 +78,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def _wrapped_tensor(shard: Tensor) -> Tensor | None:
-    """Return the tensor inside a subclass, if there is only one and it has the same form."""
+    """Return the tensor inside a subclass, if it has just one, of its own shape and dtype."""
     if not hasattr(shard, "__tensor_flatten__"):
         return None
     attribute_names = shard.__tensor_flatten__()[0]

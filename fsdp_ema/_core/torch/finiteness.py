@@ -49,7 +49,8 @@ def find_nonfinite(tensor: Tensor, dtype: torch.dtype | None = None) -> str | No
     """Return the worst kind of non-finite value that `tensor` has after a cast to `dtype`, if any.
 
     The kinds, from the worst: "nan"; "overflow", for a finite value that the cast makes infinite;
-    and "inf". With no `dtype`, there is no cast.
+    and "inf". With no `dtype`, there is no cast. If the cast makes the extreme value of the
+    tensor's own dtype infinite, that counts as "inf", since masks often use it for infinity.
     """
     if not is_inexact(tensor.dtype):
         return None
@@ -62,14 +63,12 @@ def find_nonfinite(tensor: Tensor, dtype: torch.dtype | None = None) -> str | No
         return None
 
     worst = None
-    for segment in flat_segments(tensor):
+    for segment in flat_segments(tensor):  # real, also for a complex tensor
         values = segment.float() if segment.itemsize < 2 else segment  # widen float8
         if _is_finite_after_cast(values, dtype):
             continue
         if values.isnan().any():
             return "nan"
-        # Count the dtype's extreme value as infinity, and not as an overflow. Masks are often
-        # filled with that value in place of infinity.
         means_infinity = values.abs() >= torch.finfo(segment.dtype).max
         overflows = (values.to(dtype).isinf() & ~means_infinity).any()
         if overflows:

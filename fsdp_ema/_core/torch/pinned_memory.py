@@ -2,8 +2,8 @@
 
 Torch rounds each pinned allocation up to a power of two, which would nearly double a shadow. So we
 make a few allocations of about such sizes, called *slabs*, and cut the tensors from them.
-Neighbours in a slab also cross the bus in one transfer. Torch keeps a slab that is freed, and hands
-it out again for the next slab of its size.
+An offloaded update can also move neighbours in a slab with one transfer. Torch keeps a slab that is
+freed, and hands it out again for the next slab of its size.
 """
 
 from collections.abc import Sequence
@@ -60,7 +60,10 @@ def pack_slabs(sizes: Sequence[int]) -> list[list[int]]:
 
 
 def pinned_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """Return a pinned copy for each `(tensor, dtype)`, in that dtype and the tensor's layout."""
+    """Return a pinned copy for each `(tensor, dtype)`, in that dtype and sharded as the tensor is.
+
+    Each copy is contiguous, and is filled by the time that this returns.
+    """
     indices_by_dtype: dict[torch.dtype, list[int]] = {}
     for index, (_, dtype) in enumerate(wanted):
         indices_by_dtype.setdefault(dtype, []).append(index)
@@ -70,9 +73,10 @@ def pinned_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
     copies: dict[int, Tensor] = {}
     transfers = []
     for dtype, indices in indices_by_dtype.items():
-        for positions in pack_slabs([shards[index].numel() for index in indices]):
+        sizes_of_dtype = [shards[index].numel() for index in indices]
+        for positions in pack_slabs(sizes_of_dtype):
             slab_indices = [indices[position] for position in positions]
-            sizes = [shards[index].numel() for index in slab_indices]
+            sizes = [sizes_of_dtype[position] for position in positions]
             # Leave any inference mode, since an inference tensor could not be updated afterwards.
             with torch.inference_mode(False):
                 slab = torch.empty(sum(sizes), dtype=dtype, device="cpu", pin_memory=True)
@@ -90,7 +94,7 @@ def _has_values_on_a_device(tensor: Tensor) -> bool:
 
 
 def host_copies(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """Return a host copy for each `(tensor, dtype)`, in that dtype and the tensor's layout.
+    """Return a host copy for each `(tensor, dtype)`, in that dtype and sharded as the tensor is.
 
     A copy is pinned only if its values come from a device.
     """

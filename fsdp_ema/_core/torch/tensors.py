@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# The most values in a segment on the host, where the work may cast them to the `widest` dtype.
+# The most values in a segment on the host, where the work may cast them to `widest_dtype`.
 HOST_SEGMENT = 1 << 17
 # The most values in a segment on a device, where the work needs a temporary.
 DEVICE_SEGMENT = 1 << 22
