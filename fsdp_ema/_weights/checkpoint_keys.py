@@ -52,7 +52,7 @@ def start_of_children(key: str) -> str:
 
 
 def is_at_or_under(key: str, outer_key: str) -> bool:
-    """Return whether `key` is `outer_key`, or continues it after a dot."""
+    """Return whether `key` is `outer_key`, or continues it after a dot. No key is under `TOP`."""
     return f"{key}.".startswith(f"{outer_key}.")
 
 
@@ -122,7 +122,8 @@ def names_at(stored: Stored, key: str) -> dict[str, str]:
         if not (flat_key.startswith(before) and flat_key.endswith(after)):
             continue
         name = flat_key[len(before) : len(flat_key) - len(after)]
-        # If the name spans more than the path's last part, there is a container in between.
+        # If the name spans more than the path's last part, there is a container in between: the
+        # name "fc.bias" may have the path ("model", "fc.bias"), or ("model", "fc", "bias").
         is_in_inner_container = not is_pattern and len(str(path[-1])) < len(name)
         if is_in_inner_container:
             # The only container that belongs to a state dict is a module's extra state.
@@ -195,8 +196,8 @@ def live_model_keys(stored: Stored) -> list[str]:
 def default_model_key(stored: Stored) -> str:
     """Return the key of the model that is meant when the user names none.
 
-    That is the live model at a usual key, or else the only model. If there is no model at all, the
-    result is "model", which fails when it is read.
+    That is `TOP` for a plain state dict. Otherwise it is the live model at a usual key, or else the
+    only model. If nothing looks like a model, the result is "model", even if nothing is there.
     """
     is_plain_state_dict = isinstance(stored, ValuesReader) and not has_nested_tensors(stored)
     if is_plain_state_dict:
@@ -208,6 +209,6 @@ def default_model_key(stored: Stored) -> str:
         return "model"
     if len(keys) == 1 or keys[0] in USUAL_MODEL_KEYS:
         return keys[0]
-    if names_at(stored, "model"):
+    if names_at(stored, "model"):  # such as a top-level "model.fc.bias", which is in no container
         return "model"
     raise EMAError(f"{stored.path} has several models: {listing(keys, 20)}. Choose one with --key.")

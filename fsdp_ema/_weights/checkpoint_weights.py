@@ -50,14 +50,14 @@ def read_counter(stored: Stored, key: str, name: str) -> int:
 
 
 def stored_average(stored: Stored, key: str) -> StoredAverage:
-    """Return the average at `key`, or else the only one under `key`.
+    """Return the average at `key`, or else the one that `Search.choose` picks under `key`.
 
     If the search knows no average there, the tensors at `key` are taken as the average.
     """
     if key in our_average_keys(stored):
         meta = _read_meta(stored, key)
         flat_keys = stored.under(child_key(key, "shadow"))
-        # A plain dcp.save keeps the 'meta' of only one pipeline stage. These defaults describe
+        # A plain dcp.save keeps the "meta" of only one pipeline stage. These defaults describe
         # the tensors of the other stages.
         defaults = {name: TensorInfo([name], dtype=None, buffer=False) for name in flat_keys}
         return StoredAverage(key, flat_keys, defaults | meta.by_name(), meta)
@@ -178,7 +178,7 @@ def averaged_model(
     if model_key is None or is_missing_default:
         model_key = model_key_of(stored, found, needs_a_model)
     if model_key is not None and tracked_only and not names_at(stored, model_key):
-        model_key = None
+        model_key = None  # nothing is stored there, and the tracked tensors can do without it
 
     if model_key is not None:
         return AveragedModel(_average_in_model(stored, found, model_key, tracked_only), model_key)

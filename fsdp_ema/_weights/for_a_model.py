@@ -134,17 +134,23 @@ class ModelSearch:
 
     def _marked_copies(self) -> list[Copy]:
         """Return the marked copies that have all the required entries, and the lists that fit."""
-        # If the model itself has a marked key as a name, the marked copy may be a teacher inside
-        # the model, and no average.
-        if self._marked and self._unmarked and self._marked[0].has_dots:
-            first_key = self._marked[0].key_for(self._required[0].name)
-            if first_key in self._scan.by_name:
-                raise _several_prefixes_error([*self._marked, *self._unmarked])
+        if self._unmarked and self._marked_copy_may_be_a_submodule():
+            raise _several_prefixes_error([*self._marked, *self._unmarked])
         copies = [self._copy_under(pattern) for pattern in self._marked]
         for key in self._search.marked_lists:
             if copy := self._copy_from_list(key):
                 copies.append(copy)
         return copies
+
+    def _marked_copy_may_be_a_submodule(self) -> bool:
+        """Return whether the first marked copy has a key that is also one of the model's names.
+
+        That copy may then be a teacher inside the model, and no average.
+        """
+        if not self._marked or not self._marked[0].has_dots:
+            return False
+        first_key = self._marked[0].key_for(self._required[0].name)
+        return first_key in self._scan.by_name
 
     def _choose_marked(self, copies: list[Copy]) -> Copy | None:
         """Return the average among the marked `copies`, or None if there are no copies.
@@ -183,10 +189,10 @@ class ModelSearch:
         return None
 
     def _refuse_unfit_lists(self) -> None:
-        """Raise if a marked list seems to be meant as the average. No list has fitted the model.
+        """Raise if a marked list seems to be meant as the average, given that none fits the model.
 
-        A list inside a checkpoint that has the shape of none of the model's matrices is something
-        else, such as losses.
+        That is so if the list is all that was given, or has a tensor in the shape of one of the
+        model's matrices. Any other list is something else, such as losses.
         """
         matrix_shapes = {shape for shape in self._shapes.values() if len(shape) > 1}
         for key, flat_keys in self._search.marked_lists.items():

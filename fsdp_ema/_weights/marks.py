@@ -57,7 +57,7 @@ COMPOSER_EXCHANGE_FLAG = "ema_weights_active"
 
 
 def _to_snake_case(text: str) -> str:
-    """Turn "OnlineEMA" into "online_ema". Capitals in a row stay one word, as in "emacallback"."""
+    """Turn "OnlineEMA" into "online_ema". No break follows a capital: "EMAModel" is one word."""
     return _CAMEL_CASE_BREAK.sub("_", text).lower()
 
 
@@ -119,23 +119,30 @@ def _is_marked_and_no_teacher(text: str) -> bool:
 def mark_rule_for(keys: Collection[str], has_other_average: bool = False) -> Callable[[str], bool]:
     """Return the function that tells which of `keys` are marked as averages.
 
-    That is `is_marked`, unless one of the keys is a student's. A teacher then counts as its
-    student's average, if no separate average is stored. Beside a separate average, the teacher may
-    be a frozen network, as in distillation.
+    That is `is_marked`, unless one of the keys is a student's. A teacher is its student's average
+    in self-distillation, but a frozen network in plain distillation. So a teacher with no mark
+    counts only if nothing else mentions an average. For example:
+
+        keys                                          what counts
+        student, teacher                              teacher
+        student, teacher, ema                         ema
+        ema.student, ema.teacher                      ema.teacher
+        student, teacher, student_ema, teacher_ema    student_ema
 
     Args:
         keys: The keys or patterns of the candidates.
-        has_other_average: Whether a separate average is stored outside of `keys`.
+        has_other_average: Whether something that is stored outside of `keys` mentions an average.
     """
     students = [key for key in keys if _is_student(key)]
     if not students:
         return is_marked
-    has_separate_average = has_other_average or any(is_inside_an_average(key) for key in keys)
-    if not has_separate_average:
+    has_named_average = has_other_average or any(is_inside_an_average(key) for key in keys)
+    if not has_named_average:
         return _is_teacher
     averaged_students = [key for key in students if is_inside_an_average(key)]
-    # With both "model.student" and "ema.student", the student has an average of its own. Then
-    # "ema.teacher" does not count, though it has a mark.
+    # With a student both outside and inside an average, the average may be of a module that holds
+    # both networks. Its teacher is then no average of the student, though it has a mark. With
+    # "model.student", "ema.student" and "ema.teacher", nothing counts: see `is_marked`.
     if 0 < len(averaged_students) < len(students):
         return _is_marked_and_no_teacher
     return is_marked

@@ -28,7 +28,10 @@ class _FittingModels(NamedTuple):
 def _has_shapes(
     stored: Stored, flat_keys: Mapping[str, str], pattern: Pattern, shapes: TiedShapes
 ) -> bool:
-    """Return whether the copy under `pattern`, in a model with `flat_keys`, has these `shapes`."""
+    """Return whether a stored model's tensors under `pattern` have an average's `shapes`.
+
+    `flat_keys` has the flat key of each of the model's tensors, by name.
+    """
     for names, shape in shapes.items():
         spec = None
         for name in names:
@@ -92,10 +95,13 @@ def find_model_key(
     That is the model that our manifest records, or else the only live model that fits. Of several
     that fit, one at a usual key is taken with a warning. Otherwise several are refused.
 
+    The result may not fit. If none does, a known average gets a model that shares a name with it,
+    so that the caller can refuse that model, and does not take the average for complete.
+
     Args:
         shapes: The shapes of the average's tensors.
-        is_needed: Whether the caller cannot do without the model. If so, and no whole model fits,
-            the submodules of larger models are tried too.
+        is_needed: Whether the caller cannot do without the model. Its only effect is that the
+            submodules of larger models are tried too, if no whole model fits.
     """
     recorded_key = stored.models.model_of_average.get(average_key)
     if recorded_key and names_at(stored, recorded_key):
@@ -107,8 +113,8 @@ def find_model_key(
         candidates = fitting.submodules
     candidates = [key for key in candidates if not _is_ruled_out(stored, average_key, key)]
     # A teacher beside its student is an average itself, and so is no candidate.
-    is_marked = marks.mark_rule_for(candidates)
-    candidates = [key for key in candidates if not is_marked(key)]
+    counts_as_average = marks.mark_rule_for(candidates)
+    candidates = [key for key in candidates if not counts_as_average(key)]
     is_ours = average_key in checkpoint_keys.our_average_keys(stored)
     is_known_average = is_ours or marks.is_marked(average_key)
     if not is_known_average:
@@ -119,8 +125,7 @@ def find_model_key(
     if candidates:
         return _choose(stored, average_key, candidates)
     if is_known_average:
-        # No model fits: a hook may have changed some names, or the shapes differ. Return a model
-        # that fits in part, so that the caller refuses it.
+        # No model fits: a hook may have changed some names, or the shapes differ.
         return _model_with_a_shared_name(stored, average_key, shapes)
     return None
 

@@ -14,13 +14,14 @@ flat key
     The dotted place of one stored value: `trainer.ema.fc.bias`.
 prefix
     The dotted start of flat keys. It names a container, such as `trainer.ema`, or a submodule
-    inside a state dict, such as `model.fc`.
+    inside a state dict, such as `model.fc`. `Stored.has` and `Stored.under` know only containers.
 pattern
     The text that stands before and after each name in one set of flat keys, written with a star
     for the name: `trainer.ema.*`, or `ema.state.*.value`.
 key
     The place of a set of weights, as `--key` takes it: a prefix, "." for the top level, or a
-    pattern that has text after the star.
+    pattern that has text after the star. Where the code looks at single tensors, as `key_patterns`
+    does, a key is a flat key without wrappers such as `_orig_mod`.
 copy
     The stored tensors whose flat keys are a model's names under one pattern, whatever their values.
     The state above has two copies. A copy may have only some of the model's tensors.
@@ -78,7 +79,7 @@ class Copy(NamedTuple):
     key: str
     flat_keys: dict[str, str]  # by the model's name for each tensor
     extra_keys: Sequence[str] = ()  # its other tensors, for which the model has no name
-    # These two fields are those of the copy's `Pattern`.
+    # These two fields come from the copy's `Pattern`, which explains them.
     submodule_prefix: str = ""
     has_dots: bool = True
 
@@ -92,8 +93,9 @@ class Search:
     """The tensors of stored weights, indexed for finding copies of a model among them.
 
     Attributes:
-        tensors: The flat key of each tensor that is not in a list. Each is stored under the same
-            flat key without wrappers such as "_orig_mod", which is what patterns are matched to.
+        tensors: The flat key of each tensor that is not in a list, by that flat key without
+            wrappers: `{"ema.fc.bias": "ema._orig_mod.fc.bias"}`. Patterns are matched to the keys
+            of this dict, and its values are for reading from `stored`.
         marked_lists: The flat keys in each list of tensors that has a mark, by the list's key. If
             the weights are themselves a list, that list counts as marked.
     """
@@ -215,6 +217,8 @@ class Search:
 
     def averages_of_any_part(self, shapes: Shapes) -> list[Copy]:
         """Return the marked copies that have some or all of a model's tensors, and no others."""
+        # A state dict may hold its own average, as latent diffusion's has "model_ema" beside
+        # "model". Those names are left out, so that the rest share the live submodule's prefix.
         names = [name for name in shapes if not marks.mentions_an_average(name)]
         if not names:
             return []

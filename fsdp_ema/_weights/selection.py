@@ -89,9 +89,10 @@ def _is_complete_model(stored: Stored, key: str) -> bool:
 
 
 def _is_known_average(stored: Stored, key: str) -> bool:
-    """Return whether the search finds an average at `key`, or under a `key` that is no live model.
+    """Return whether `key` is an average that the search finds, or a container around one.
 
-    Lightning's "state_dict" never counts. It has the whole module, so it needs no completing.
+    A live model with an average inside does not count. Nor does Lightning's "state_dict", which
+    has the whole module and so needs no completing.
     """
     if key == STATE_DICT:
         return False
@@ -112,8 +113,10 @@ def select(
 
     Args:
         model_key: The model that completes an average, or None to look for the average's own.
+            It is ignored for other weights.
         tracked_only: Leave an average without the untracked values.
-        expects_average: Treat weights that may be either a model or an average as an average.
+        expects_average: Also complete weights that the search does not know as an average. Weights
+            that are known to be a whole model are then completed only from a given `model_key`.
     """
     is_known_average = _is_known_average(stored, key)
     may_need_a_model = model_key is not None or not _is_complete_model(stored, key)

@@ -112,7 +112,7 @@ class ValuesReader(Contents):
         self.require_readable(key)
         return self._values[key].read()
 
-    def subtree(self, prefix: str) -> Any:
+    def subtree(self, prefix: str) -> object:
         """Return the value at `prefix`, or the container there with all of its values."""
         return tree.build(self.guessed_outline(prefix), self.value)
 

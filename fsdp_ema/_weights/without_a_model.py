@@ -61,7 +61,7 @@ def _pair_with_model(copy: Copy, model_key: str) -> ForeignAverage:
 
 
 def _averages_of_live_models(search: Search) -> Iterator[ForeignAverage]:
-    """Yield the marked copies of each live model, as "ema" is one of "model" in a checkpoint."""
+    """Yield the marked copies with the names of a live model, such as "ema" beside "model"."""
     for model_key in checkpoint_keys.live_model_keys(search.stored):
         flat_keys_of_model = set(tensors_at(search.stored, model_key).values())
         for copy in search.averages_of_any_part(_shapes_at(search, model_key)):
@@ -79,10 +79,10 @@ def _submodules(stored: Stored, key: str) -> _Submodules:
     for name in tensors_at(stored, key):
         if "." in name:
             tensor_counts[name.partition(".")[0]] += 1
-    is_marked = marks.mark_rule_for(tensor_counts)
+    counts_as_average = marks.mark_rule_for(tensor_counts.keys())
     submodules = _Submodules(live=[], marked=[])
     for child, _ in tensor_counts.most_common():
-        if is_marked(child):
+        if counts_as_average(child):
             submodules.marked.append(child_key(key, child))
         else:
             submodules.live.append(child_key(key, child))
@@ -127,7 +127,7 @@ def _averages_among_submodules(search: Search, key: str) -> list[ForeignAverage]
             average = _pair_with_model(copy, model_key)
             if copy.has_dots:
                 # A copy whose names have their dots is a whole module by itself, and so takes
-                # nothing from the live submodule.
+                # nothing from the live submodule. A copy without dots keeps its model.
                 average = average._replace(model_key=None)
             averages.append(average)
     if unexplained:
@@ -190,7 +190,7 @@ def _no_average_error(search: Search, wanted: str) -> EMAError:
 
 
 def _averages_known_only_by_mark(search: Search) -> list[Copy]:
-    """Return the state dicts that have a mark, for weights in which no live model fits them."""
+    """Return the state dicts that have a mark. This is the last resort, when no copy was found."""
     stored = search.stored
     keys = [key for key in checkpoint_keys.model_keys(stored) if marks.is_marked(key)]
     if checkpoint_keys.live_model_keys(stored):

@@ -117,9 +117,7 @@ class _Report:
         else:
             self.print_line(f"All {total} paths passed on {device}.")
         if self._as_json and self._is_rank_0:
-            times = (
-                dict.fromkeys(check_timing.NAMES) | self.times
-            )  # None for a time that is missing
+            times = {name: self.times.get(name) for name in check_timing.NAMES}
             report = {"ok": not failed, **self._setup, "failures": self._failures, **times}
             print(json.dumps(report, indent=2), flush=True)
         # Only one rank of each machine exits with 1, since torchrun prints a paragraph for each.

@@ -5,7 +5,8 @@ needs a model to tell. But a config can name code to run, another model to downl
 layers. So there are three guards:
 
 - The class must be one of the installed transformers.
-- The config keeps only numbers and plain words. See `_sanitize`.
+- The config loses each entry whose text is no plain word, or whose key loads something. A text that
+  is an item of a list is kept. See `_sanitize`.
 - While the model is built, the network is closed, since some classes go to the hub for their
   defaults. The number of modules is limited too. See `_confined`.
 """
@@ -31,8 +32,8 @@ from .._export.source import Spec, specs_of
 _KEY_THAT_LOADS = re.compile(
     r"auto_map|remote_code|implementation|quantization|pretrained|kernels|name_or_path|^backbone$"
 )
-# A text of only letters, digits, "_" and "-", such as "gelu_new". A path, a URL and a name on the
-# hub do not match, since they have a slash, a dot or a colon.
+# A text of only letters, digits, "_" and "-", such as "gelu_new". A path, a URL or a name on the
+# hub does not match if it has a slash, a dot or a colon. A bare name, such as "gpt2", does match.
 _PLAIN_WORD = re.compile(r"[\w-]*")
 # A config's key whose number may become the length of a list in the config: "num_hidden_layers",
 # "num_labels", "depth", "num_blocks".

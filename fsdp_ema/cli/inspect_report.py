@@ -128,7 +128,9 @@ def _live_model(stored: Stored, average: StoredAverage) -> _LiveModel | None:
     """Return an average's model, or None unless one is stored with all its tensors and shapes."""
     try:
         model_key = checkpoint_weights.model_key_of(stored, average, is_needed=True)
-        by_key = checkpoint_weights.model_values(stored, model_key) if model_key else {}
+        if not model_key:
+            return None
+        by_key = checkpoint_weights.model_values(stored, model_key)
     except EMAError:
         return None
     by_tensor_name = {lazy.spec.source: lazy for lazy in by_key.values()}
@@ -138,7 +140,7 @@ def _live_model(stored: Stored, average: StoredAverage) -> _LiveModel | None:
         spec = stored.spec(average.flat_keys[name])
         if name not in live or spec is None or live[name].spec.shape != spec.shape:
             return None
-    return _LiveModel(model_key, live) if model_key else None
+    return _LiveModel(model_key, live)
 
 
 def _distance(

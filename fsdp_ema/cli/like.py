@@ -27,7 +27,7 @@ from .config_sandbox import describe_by_config
 _COPIED_FILE = re.compile(r"(adapter_|generation_)?config\.json|\w+\.py")
 # A config with one of these keys is that of a transformers or a diffusers model.
 _LIBRARY_KEYS = ("architectures", "model_type", "_class_name")
-# The stems of a whole model's files. The other stems are those of adapters.
+# The names of a whole model's weight files, without ".safetensors". Any other stem is an adapter's.
 _WHOLE_MODEL_STEMS = ("model", "diffusion_pytorch_model")
 _PEFT_PREFIX = "base_model.model."
 
@@ -56,7 +56,8 @@ def folder_like(
 ) -> ModelFolder:
     """Return the description with which the `given` weights make a folder like the one at `path`.
 
-    Raise if they are not the weights of that folder's model.
+    Raise if they are not the weights of that folder's model. A given tensor that the folder has no
+    place for is refused for a whole model, but is left out for an adapter.
 
     Args:
         may_lack_keys: Allow weights that have only some of the folder's keys.

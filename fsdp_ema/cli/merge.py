@@ -66,11 +66,8 @@ def _open_input(given: Location, args: Namespace) -> _Input:
     # read if our checkpoint inside the trainer's lacks the key, unless the key is the average's.
     trainers_checkpoint = trainer_folders.checkpoint_around(path)
     wanted = args.key or trainer_folders.LIVE_KEY
-    if (
-        trainers_checkpoint
-        and wanted != trainer_folders.ROOT_NAME
-        and not stored.at_or_below(wanted)
-    ):
+    wants_the_average = wanted == trainer_folders.ROOT_NAME
+    if trainers_checkpoint and not wants_the_average and not stored.at_or_below(wanted):
         path = trainers_checkpoint
         stored = opening.open_located(path)
 
@@ -237,6 +234,7 @@ def run_merge(args: Namespace) -> Result:
         shares = _shares_for_decay(len(paths), args.decay)
     else:
         shares = _shares_for_weights(len(paths), args.weights)
+    # With `--decay`, this may reorder the inputs. Those shares go by position, so they still apply.
     all_inputs = _open_inputs(paths, args)
 
     # An input with no share must not reach the sums, where 0 times infinity is NaN.

@@ -65,8 +65,8 @@ def _require_one_run(root: Location, steps: Sequence[int]) -> None:
     checkpoints = [saved for saved in Catalog(root).saved if saved.step in steps]
     steps_and_orders = sorted((saved.step, saved.order) for saved in checkpoints)
 
-    # A manifest names the step that the run had last saved or loaded. Any checkpoint between that
-    # step and the manifest's own was given up.
+    # A manifest's `after` is the step that the run had last saved or loaded. Any checkpoint between
+    # that step and the manifest's own was given up.
     for saved in checkpoints:
         record = manifest.read(saved.path)
         if record is None or record.after is None:
@@ -78,7 +78,8 @@ def _require_one_run(root: Location, steps: Sequence[int]) -> None:
                 f"{listing(abandoned)} is of a run that was given up. Move that away."
             )
 
-    # Within one run, a higher step is saved later.
+    # Within one run, a higher step is saved later. `order` is a checkpoint's position in the order
+    # of saving.
     for (step, order), (next_step, next_order) in pairwise(steps_and_orders):
         if next_order < order:
             raise EMAError(

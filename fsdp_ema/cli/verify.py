@@ -21,11 +21,11 @@ from . import inputs
 from .result import Result
 
 
-def _values_to_check(stored: Stored) -> dict[str, bool]:
-    """Return the flat keys of the weights and the optimizer state, none of which may hold NaN.
+def _infinity_rules(stored: Stored) -> dict[str, bool]:
+    """Return, by flat key, whether each weight and each optimizer state may hold infinities.
 
-    The result says for each whether it may hold infinities, as a buffer that is a mask does. Plain
-    values are left out: a best loss may be anything.
+    A buffer that is a mask may. None of these values may hold NaN. Plain values are left out, and
+    so go unchecked: a best loss may be anything.
     """
     # If the manifest says "finite", the save has checked the models and the averages' buffers. The
     # save knew which tensors are buffers, so those are not checked again.
@@ -52,7 +52,7 @@ def _diverged_keys(stored: Stored, label: str) -> list[str]:
 
     Reading a DCP folder also checks its checksums. `label` is for the progress bar.
     """
-    allows_infinity = _values_to_check(stored)
+    allows_infinity = _infinity_rules(stored)
     diverged: dict[str, None] = {}  # as an ordered set
     with report.progress(stored.nbytes, label) as bar:
         for flat_key, chunk, nbytes in stored.each_chunk():
