@@ -5,9 +5,10 @@ either the second model `trainer.ref_model`, or under LoRA a second adapter in t
 The reference becomes the teacher of an average.
 """
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +16,9 @@ from torch import nn
 from .._core.model.scan import unwrap
 from .._process.random_state import same_random_state
 from ..ema import EMA
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 # Under LoRA, TRL uses the adapter of this name as the reference. If the model has no such adapter,
 # TRL uses the base model.
@@ -26,7 +30,7 @@ _CONFLICTS = {
 }
 
 
-def prepare_reference(trainer: Any, options: dict[str, Any]) -> None:
+def prepare_reference(trainer: Any, options: Mapping[str, object]) -> None:
     """Check the trainer and `options`, and add a reference adapter if the trainer needs one.
 
     Call this before the trainer shards its model.
@@ -69,7 +73,7 @@ def _name_in_reference(active_adapter: str, name: str) -> str:
 
 
 @torch.no_grad()
-def _add_reference_adapter(model: Any) -> None:
+def _add_reference_adapter(model: "PeftModel") -> None:
     """Add the reference adapter to a peft model, as a frozen copy of the active adapter."""
     active_adapter = model.active_adapter
     # `add_adapter` draws random initial values, which are overwritten below. Restore the random

@@ -28,6 +28,7 @@ from ..errors import EMAError, warn
 from ..schedules import Schedule
 from . import _rehearsal, missing_extra
 from ._lightning import connector, loading, saving
+from ._lightning.annotations import LightningModule, Trainer
 from ._lightning.connector import Checkpoint
 from ._lightning.keys import AVERAGE_KEY
 from ._lightning.strategies import keep_optimizer_proxies, on_any_rank, optimizers_of, saves_shards
@@ -126,7 +127,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 'there, or load "current_model_state" of a checkpoint.'
             )
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Connect the callback to the trainer, at the start of `fit` or of an evaluation."""
         self._find_place_among_callbacks(trainer)
         self._adopt_earlier_run(trainer, pl_module)
@@ -140,7 +141,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         else:
             keep_optimizer_proxies(trainer, pl_module)
 
-    def _find_place_among_callbacks(self, trainer: Any) -> None:
+    def _find_place_among_callbacks(self, trainer: Trainer) -> None:
         """Set `_suffix` and `_validating`. Raise if more than one EMACallback validates."""
         callbacks = _callbacks_of(trainer)
         validating = [callback for callback in callbacks if callback.validate]
@@ -156,7 +157,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         else:
             self._validating = None
 
-    def _adopt_earlier_run(self, trainer: Any, pl_module: Any) -> None:
+    def _adopt_earlier_run(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Take over the module's run, if this callback has replaced another one in the trainer.
 
         A module's `configure_callbacks` makes a new callback for each `fit`, `validate` and `test`.
@@ -181,7 +182,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if self._options["decay"] is not None:
             run.ema.decay = self._options["decay"]
 
-    def _comparable_settings(self, pl_module: Any) -> dict[str, object]:
+    def _comparable_settings(self, pl_module: LightningModule) -> dict[str, object]:
         """Return the settings that must be equal for one callback to adopt another's run."""
         settings = self._options | {"validate": self.validate}
         # The new callback may bring another decay. Compare only whether a decay was given.
@@ -206,13 +207,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         """Return the key of this callback's average in a checkpoint."""
         return f"{AVERAGE_KEY}{self._suffix}"
 
-    def _find_run(self, pl_module: Any) -> Run | None:
+    def _find_run(self, pl_module: LightningModule) -> Run | None:
         """Return this callback's run, or None if it has none or its run is of another module."""
         if self._run and self._run.is_for(pl_module):
             return self._run
         return None
 
-    def _find_or_make_run(self, pl_module: Any, is_loaded: bool = False) -> Run:
+    def _find_or_make_run(self, pl_module: LightningModule, is_loaded: bool = False) -> Run:
         """Return the module's run, or make a new average and its run.
 
         Call this only after `configure_model` has sharded the module. A new run replaces the run
@@ -241,11 +242,11 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     # Training
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Make the average, unless an earlier `fit` or a checkpoint's load has made it."""
         self._find_or_make_run(pl_module)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check that saves and validations can work, and attach the average to the optimizers."""
         run = self._find_or_make_run(pl_module)
         _rehearse(trainer, run.ema)
@@ -253,7 +254,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._steps = TrainerSteps(average_of(run.ema), optimizers_of(pl_module))
         self._global_step = trainer.global_step
 
-    def _end_batch(self, trainer: Any, pl_module: Any) -> None:
+    def _end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Step the average once if an optimizer has stepped tracked weights in this batch.
 
         Steps of other weights, such as those of a GAN's untracked critic, do not count. A second
@@ -279,7 +280,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         """Return `metrics` under this callback's names, such as "ema_1/decay" for "ema/decay"."""
         return {name.replace("/", f"{self._suffix}/"): value for name, value in metrics.items()}
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
+    ) -> None:
         """Step the average, and log `ema.metrics()`."""
         self._end_batch(trainer, pl_module)
         ema = self._find_or_make_run(pl_module).ema
@@ -289,7 +292,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         tensors = {name: torch.tensor(value, device="cpu") for name, value in metrics.items()}
         pl_module.log_dict(tensors)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Detach the average. The module keeps the live weights until `_end_training`."""
         if self._steps:
             self._steps.remove()
@@ -297,13 +300,15 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if self._run:
             self._run.stop()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         """End any evaluation's swap, and stop any training."""
         self._evaluation.close()
         if _is_fitting(trainer):
             self.on_train_end(trainer, pl_module)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Return to the earlier ending, if this `fit` has left before it began to train."""
         if self._run and stage == "fit":
             # Lightning's Tuner loads back the checkpoint that it saved before its search, and then
@@ -313,7 +318,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     # Evaluation
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Put the final weights into the module, for a validation, a test or a prediction."""
         if self._steps:
             # The swap holds back the optimizers' `eval()` and `train()`, so it must know the
@@ -323,13 +328,13 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         if run:
             self._evaluation.enter_context(run.showing_final())
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Log `ema.health()`, unless the run has ended or this is the sanity check."""
         run = self._find_run(pl_module)
         if run and not run.has_ended and not trainer.sanity_checking:
             pl_module.log_dict(self._with_suffix(run.ema.health()), sync_dist=True)
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Give the module back the weights that it held before the evaluation."""
         self._evaluation.close()
 
@@ -340,7 +345,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     # Checkpoints
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
         """Refuse a save by a trainer that has never called `setup`.
 
         This hook stores nothing. `_dump_checkpoint` does that, once `setup` has installed it.
@@ -351,7 +358,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 "live weights. Save with the Trainer that has trained the module."
             )
 
-    def _catch_up_for_a_save(self, trainer: Any) -> None:
+    def _catch_up_for_a_save(self, trainer: Trainer) -> None:
         """Make the average and count the last batch, if our own hooks have yet to do so.
 
         A callback that is earlier in the trainer's list may save before our hook of the same name.
@@ -365,15 +372,15 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             self._end_batch(trainer, pl_module)
 
 
-def _callbacks_of(trainer: Any) -> list[EMACallback]:
+def _callbacks_of(trainer: Trainer) -> list[EMACallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
 
 
-def _is_fitting(trainer: Any) -> bool:
+def _is_fitting(trainer: Trainer) -> bool:
     return bool(trainer.state.fn == "fit")
 
 
-def _end_training(trainer: Any) -> None:
+def _end_training(trainer: Trainer) -> None:
     """Write the average into the module, if the loop that has just ended was that of `fit`.
 
     No hook of a callback runs at the right time for this. Our `on_train_end` comes before the
@@ -388,7 +395,7 @@ def _end_training(trainer: Any) -> None:
         run.end_training(optimizers_of(pl_module))
 
 
-def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> Checkpoint:
+def _dump_checkpoint(trainer: Trainer, weights_only: bool | None = None) -> Checkpoint:
     """Collective. Return a checkpoint, in place of the connector's `dump_checkpoint`.
 
     One call serves all EMACallbacks of the trainer.
@@ -410,7 +417,7 @@ def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> Checkpoi
     return saving.dump_full(trainer, runs, validating_state_key)
 
 
-def _load_checkpoint(trainer: Any) -> None:
+def _load_checkpoint(trainer: Trainer) -> None:
     """Collective. Load the weights and the averages, in place of the connector's `restore_model`.
 
     One call serves all EMACallbacks of the trainer.
@@ -447,7 +454,7 @@ def _validates(callback: EMACallback) -> bool:
     return bool(callback.validate)
 
 
-def _rehearse(trainer: Any, ema: EMA) -> None:
+def _rehearse(trainer: Trainer, ema: EMA) -> None:
     """Collective. Try what the first validation and the first full checkpoint will need."""
     saves = any(_saves_full_checkpoints(callback) for callback in trainer.checkpoint_callbacks)
     if saves:

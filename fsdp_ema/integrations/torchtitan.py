@@ -67,8 +67,8 @@ def _watch_checkpoint_managers() -> None:
 
     @wraps(original_save)
     def register_and_save(
-        manager: checkpointer.BaseCheckpointManager, *args: Any, **kwargs: Any
-    ) -> Any:
+        manager: checkpointer.BaseCheckpointManager, *args: object, **kwargs: object
+    ) -> object:
         averages = manager.states.get(checkpointer.EMA)
         if isinstance(averages, EMA):
             _managers_by_ema_id[id(averages)] = manager

@@ -5,16 +5,17 @@ module calls the run from the trainer's methods. `_transformers_files.py` has th
 to a checkpoint, and `_trl_reference.py` has `reference_ema=`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from .. import checkpoint
 from .._core.average.holder import average_of
@@ -34,7 +35,12 @@ if not (find_spec("transformers") and find_spec("accelerate")):
 
 from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import (
+    PREFIX_CHECKPOINT_DIR,
+    EvalLoopOutput,
+    PredictionOutput,
+    TrainOutput,
+)
 
 from ._transformers_files import (
     EMA_FOLDER,
@@ -105,7 +111,9 @@ class EMATrainerMixin:
         EMAError: The trainer uses DeepSpeed.
     """
 
-    def __init__(self, *args: Any, ema: object = True, reference_ema: object = None, **kwargs: Any):
+    def __init__(
+        self, *args: Any, ema: object = True, reference_ema: object = None, **kwargs: Any
+    ) -> None:
         # The parsed settings of each average, or None if that average is off.
         self._ema_options = parse(ema)
         self._reference_options = parse(reference_ema)
@@ -137,14 +145,14 @@ class EMATrainerMixin:
         self._trainer.callback_handler.callbacks.insert(0, hooks)
 
     @property
-    def _trainer(self) -> Any:
-        """Return `self` without a type, since the mixin does not inherit from `Trainer`."""
-        return self
+    def _trainer(self) -> Trainer:
+        """Return `self` with the type `Trainer`, from which the mixin does not inherit."""
+        return cast(Trainer, self)
 
     @property
-    def _base(self) -> Any:
-        """Return `super()` without a type, for calling the trainer class's own methods."""
-        return super()
+    def _base(self) -> Trainer:
+        """Return `super()` with the type `Trainer`, for calling the trainer class's own methods."""
+        return cast(Trainer, super())
 
     @property
     def _emas(self) -> dict[str, EMA]:
@@ -183,7 +191,7 @@ class EMATrainerMixin:
 
     # Training
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train the model, and then write the average into it.
 
         A later call goes on from the live weights, unless you have changed the model since. The
@@ -290,9 +298,8 @@ class EMATrainerMixin:
             # peft unfreezes the reference adapter while it is active. Without this call, `self.ema`
             # would then begin to track that adapter.
             average_of(self.ema).ignore_teacher_of(average_of(self.reference_ema))
-        _avoid_evaluating_the_reference(
-            self.ema, self._ema_options, getattr(self, "ref_model", None)
-        )
+        teacher = self._ema_options.get("target")
+        _avoid_evaluating_the_reference(self.ema, teacher, getattr(self, "ref_model", None))
 
     def _stop_averaging(self) -> None:
         """Detach the averages from the optimizer."""
@@ -480,7 +487,7 @@ class EMATrainerMixin:
             if weights_may_change:
                 self._expire_generation_weights()
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Evaluate the average. During training, also log `ema.health()`.
 
         The arguments and the result are those of `Trainer.evaluate`.
@@ -497,12 +504,14 @@ class EMATrainerMixin:
         with self._showing(Run.showing_final):
             return self._base.evaluate(*args, **kwargs)
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, *args: Any, **kwargs: Any) -> PredictionOutput:
         """Predict with the average. The arguments and the result are those of `Trainer.predict`."""
         with self._showing(Run.showing_final):
             return self._base.predict(*args, **kwargs)
 
-    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self, dataloader: DataLoader, description: str, *args: Any, **kwargs: Any
+    ) -> EvalLoopOutput:
         """Run the trainer's loop on the average, and for `validation: both` on the live weights.
 
         Args:
@@ -525,7 +534,7 @@ class EMATrainerMixin:
             output.metrics.update(live_metrics)
         return output
 
-    def _live_metrics(self, loop: Callable[[], Any]) -> dict[str, float]:
+    def _live_metrics(self, loop: Callable[[], EvalLoopOutput]) -> dict[str, float]:
         """Collective. Run `loop` on the live weights, and return its metrics as `eval_live_*`.
 
         If any rank's model cannot take the live weights, warn and return no metrics.
@@ -576,19 +585,18 @@ class EMATrainer(EMATrainerMixin, Trainer):
 
 
 def _avoid_evaluating_the_reference(
-    ema: EMA, options: Mapping[str, Any], reference: nn.Module | None
+    ema: EMA, teacher: nn.Module | None, reference: nn.Module | None
 ) -> None:
     """Turn `ema.validation` off, with a warning, if the teacher of `ema` is TRL's reference model.
 
     Args:
         ema: The trainer's average.
-        options: The settings from which `ema` was made.
+        teacher: The `target` of `ema`, or None if it has none.
         reference: The trainer's `ref_model`, or None if it has none.
     """
-    target = options.get("target")
-    if not ema.validation or not target or not reference:
+    if not ema.validation or not teacher or not reference:
         return
-    if unwrap(target) is unwrap(reference):
+    if unwrap(teacher) is unwrap(reference):
         ema.validation = False
         warn(
             "The average's target is the reference model, so evaluating the average would "

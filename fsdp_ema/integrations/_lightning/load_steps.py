@@ -39,6 +39,7 @@ from ...errors import warn
 from .._run import Run, tracked_by_any
 from .._waiting_weights import host_copies, write_into
 from . import connector
+from .annotations import LightningModule, Trainer
 from .foreign_entries import foreign_entries
 from .keys import AVERAGE_KEY, LIVE_KEY
 from .origins import StateDict, is_plain
@@ -86,7 +87,7 @@ class Load(ABC):
         resumes_an_ending: Whether `fit` was given a checkpoint that was saved after training.
     """
 
-    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks, validates: bool) -> None:
         self.trainer = trainer
         self.ranks = ranks
         self.module = trainer.lightning_module
@@ -287,7 +288,7 @@ def _warn_of_restarted_averages(
         )
 
 
-def _end_run(run: Run, pl_module: Any, final: Mapping[str, Tensor]) -> None:
+def _end_run(run: Run, pl_module: LightningModule, final: Mapping[str, Tensor]) -> None:
     """End the run, with the values of `final` in place of the average's.
 
     The optimizers are looked up only in this call, because `fit` makes them after the load.

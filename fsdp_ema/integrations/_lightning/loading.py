@@ -6,16 +6,16 @@ and loads the weights. See [Note: loading a Lightning checkpoint].
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from .._run import Run
+from .annotations import Trainer
 from .model_parallel_load import ModelParallelLoad
 from .strategies import is_model_parallel, ranks_of
 from .whole_load import WholeLoad
 
 
 def load_checkpoint(
-    trainer: Any, get_runs: Callable[[], Mapping[str, Run]], validates: bool
+    trainer: Trainer, get_runs: Callable[[], Mapping[str, Run]], validates: bool
 ) -> None:
     """Collective. Load the checkpoint that the trainer has read.
 

@@ -4,7 +4,6 @@ See [Note: loading a Lightning checkpoint].
 """
 
 from functools import partial
-from typing import Any
 
 from ..._base import arguments
 from ..._comm.ranks import Ranks
@@ -20,6 +19,7 @@ from ...checkpoint._items.average_item import AverageItem
 from ...checkpoint._items.plan import LoadPlan
 from .._waiting_weights import host_copies
 from . import connector
+from .annotations import Trainer
 from .keys import LIVE_KEY, NOT_IN_STATE_DICT_KEY
 from .load_steps import LOADING, Load, LoadedNames
 from .origins import StateDict
@@ -32,7 +32,7 @@ class ModelParallelLoad(Load):
     the entry. So the hook gets no "state_dict", and can edit weights only in the module itself.
     """
 
-    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks, validates: bool) -> None:
         # None if the checkpoint is one file. The base class's `__init__` needs the reader already.
         self._reader = _open_shards(ranks, trainer.ckpt_path)
         super().__init__(trainer, ranks, validates)

@@ -6,7 +6,7 @@ A checkpoint hook may nest these containers as it likes.
 from collections import UserDict
 from collections.abc import Callable, Set
 from copy import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,6 +15,8 @@ from ..._core.torch import aliasing
 # The mappings that are searched. Other mappings are skipped: a hook may have stored a config, and
 # reading all values of a config can raise.
 _DICTS = dict | UserDict
+
+T = TypeVar("T")
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -73,8 +75,8 @@ def with_tensors_replaced(
 
 
 def with_copies(
-    value: object, make_copy: Callable[[Tensor], Tensor], is_wanted: Callable[[Tensor], bool]
-) -> Any:
+    value: T, make_copy: Callable[[Tensor], Tensor], is_wanted: Callable[[Tensor], bool]
+) -> T:
     """Return `value` with `make_copy(tensor)` in place of each tensor for which `is_wanted` holds.
 
     Tied tensors get one copy, so they stay tied.

@@ -27,6 +27,7 @@ from ..._core.torch.module_internals import without_wrappers
 from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from .._run import Run, tracked_by_any
 from . import connector
+from .annotations import Trainer
 from .connector import Checkpoint
 from .keys import LIVE_KEY, NOT_IN_STATE_DICT_KEY
 from .nested import tensors_in, with_copies, with_tensors_replaced
@@ -70,7 +71,7 @@ def _validated_run(runs: Mapping[str, Run]) -> Run | None:
     return None
 
 
-def dump_weights_only(trainer: Any, runs: Mapping[str, Run]) -> Checkpoint:
+def dump_weights_only(trainer: Trainer, runs: Mapping[str, Run]) -> Checkpoint:
     """Return a checkpoint that has the final weights alone."""
     run = _validated_run(runs)
     if run is None or not run.has_separate_live_weights:
@@ -100,7 +101,7 @@ def _detach_from_the_module(checkpoint: Checkpoint, run: Run) -> None:
     checkpoint.update(deepcopy(entries, memo=memo))
 
 
-def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> Checkpoint:
+def dump_full(trainer: Trainer, runs: Mapping[str, Run], state_key: str | None) -> Checkpoint:
     """Collective. Return a checkpoint to resume from.
 
     Args:
@@ -150,7 +151,7 @@ def dump_full(trainer: Any, runs: Mapping[str, Run], state_key: str | None) -> C
     return checkpoint
 
 
-def _read_weights(trainer: Any, run: Run | None, in_validation: bool) -> _Weights:
+def _read_weights(trainer: Trainer, run: Run | None, in_validation: bool) -> _Weights:
     """Collective. Read the module's state dict with each set of weights.
 
     A set is copied to the host if the module will hold the other set when Lightning writes the
@@ -178,7 +179,7 @@ def _read_weights(trainer: Any, run: Run | None, in_validation: bool) -> _Weight
     return _Weights(final, live)
 
 
-def _copy_swappable_to_host(state: StateDict, run: Run) -> dict[str, Any]:
+def _copy_swappable_to_host(state: StateDict, run: Run) -> StateDict:
     """Return `state` with host copies of the tensors that a change of weights may overwrite.
 
     The end of a `Run.showing_*` block may overwrite the module's tracked tensors and its buffers.
@@ -197,7 +198,7 @@ def _copy_swappable_to_host(state: StateDict, run: Run) -> dict[str, Any]:
 
 
 def _stored_averages(
-    trainer: Any, runs: Mapping[str, Run], is_sharded: bool
+    trainer: Trainer, runs: Mapping[str, Run], is_sharded: bool
 ) -> dict[str, dict[str, Any]]:
     """Collective. Return the stored form of each run's average, by its key in the checkpoint."""
     with ranks_of(trainer, "Trainer.save_checkpoint") as ranks:
@@ -262,7 +263,7 @@ def _find_hook_edits(
     return _HookEdits(origins, moved, sorted(moved_or_rewritten))
 
 
-def _edits_of_rank_zero(trainer: Any, edits: _HookEdits) -> _HookEdits:
+def _edits_of_rank_zero(trainer: Trainer, edits: _HookEdits) -> _HookEdits:
     """Collective. Return `edits` with the keys that rank 0 has found.
 
     All ranks must store the same keys. But a rank may find other origins, because an empty shard

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ..._comm import collective
 from ..._comm.ranks import Ranks
 from ..._core.model.optimizer_modes import has_modes
 from ...errors import EMAError
+from .annotations import LightningModule, Trainer
 
 
 def is_model_parallel(strategy: object) -> bool:
@@ -32,13 +32,13 @@ def saves_shards(strategy: object) -> bool:
     return flag
 
 
-def on_any_rank(trainer: Any, flag: bool) -> bool:
+def on_any_rank(trainer: Trainer, flag: bool) -> bool:
     """Collective. Return whether any rank of the trainer's process group has set `flag`."""
     return bool(trainer.strategy.reduce_boolean_decision(flag, all=False))
 
 
 @contextmanager
-def ranks_of(trainer: Any, call: str) -> Iterator[Ranks]:
+def ranks_of(trainer: Trainer, call: str) -> Iterator[Ranks]:
     """Enter a collective call of the trainer's ranks. `call` is its name in error messages."""
     if trainer.world_size == 1:
         # A trainer with one device works alone, even inside a job that has more ranks.
@@ -48,13 +48,13 @@ def ranks_of(trainer: Any, call: str) -> Iterator[Ranks]:
         yield ranks
 
 
-def optimizers_of(pl_module: Any) -> list[object]:
+def optimizers_of(pl_module: LightningModule) -> list[object]:
     """Return Lightning's proxies of the optimizers, which the module's own hooks get too."""
     proxies = pl_module.optimizers()
     return proxies if isinstance(proxies, list) else [proxies]
 
 
-def keep_optimizer_proxies(trainer: Any, pl_module: Any) -> None:
+def keep_optimizer_proxies(trainer: Trainer, pl_module: LightningModule) -> None:
     """Keep an evaluation from making new proxies of optimizers that have `eval()` and `train()`.
 
     After training, `WaitingWeights` holds those calls back on the present proxies. A call through a

@@ -14,7 +14,7 @@ from ..._core.model.scan import Entry, Scan, SlotId, unwrap
 from ..._core.torch.module_internals import without_wrappers
 
 
-def teacher_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
+def teacher_options(pl_module: nn.Module, options: Mapping[str, object]) -> dict[str, Any]:
     """Return the keywords of `EMA` that describe the teacher, to be laid over `options`.
 
     The result always has `target`, as a module or None. If the teacher is a submodule of
@@ -30,7 +30,7 @@ def teacher_options(pl_module: nn.Module, options: Mapping[str, Any]) -> dict[st
     is_a_submodule = is_inside(target, pl_module) and target is not pl_module
     if not is_a_submodule or options.get("target_names") is not None:
         return {"target": target}
-    assert target is not None
+    assert isinstance(target, nn.Module)
     prefix = _student_prefix(Scan(pl_module), Scan(target))
     return {"target": target, "target_names": partial(_without_prefix, prefix)}
 

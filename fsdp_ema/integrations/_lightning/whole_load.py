@@ -22,6 +22,7 @@ from ..._core.model.scan import Scan
 from ..._core.torch.module_internals import without_wrappers
 from .._waiting_weights import write_into
 from . import connector
+from .annotations import Trainer
 from .keys import LIVE_KEY
 from .load_steps import Load, LoadedNames
 from .nested import with_copies
@@ -79,7 +80,7 @@ def _has_undone_a_rewriting(before: object, after: object, average: Tensor) -> b
 class WholeLoad(Load):
     """A load on one device or under DDP, where the hook gets whole tensors and may edit them."""
 
-    def __init__(self, trainer: Any, ranks: Ranks, validates: bool) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks, validates: bool) -> None:
         super().__init__(trainer, ranks, validates)
         # The stored "state_dict" and the stored live weights. If the checkpoint has no separate
         # live weights, "state_dict" is both.
@@ -92,7 +93,7 @@ class WholeLoad(Load):
         # The stored keys for which the hook has got the live weight, in place of the stored value.
         self._keys_given_live: set[str] = set()
         # The value that was loaded for each module key.
-        self._loaded: dict[str, Any] = {}
+        self._loaded: StateDict = {}
         # The stored key of the live weight that belongs to each module key.
         self._origins: Origins = {}
         # The live weights that differ from the loaded values, by module key.
@@ -185,7 +186,8 @@ class WholeLoad(Load):
             given: The weights for the hook, as they were before it ran.
             seen_by_hook: The clones of `given` that the hook has got.
         """
-        sources = [{key: value for key, value in given.items() if key in self._live}]
+        given_with_a_live_weight = {key: value for key, value in given.items() if key in self._live}
+        sources: list[StateDict] = [given_with_a_live_weight]
         # Where the hook did not get the live weight, it may have undone a rewriting, or fetched the
         # weight from where the save hook had moved it. The loaded value then equals the live weight
         # or an average.
@@ -292,5 +294,5 @@ class WholeLoad(Load):
         return final
 
 
-def _without_keys(state: StateDict, keys: Container[str]) -> dict[str, Any]:
+def _without_keys(state: StateDict, keys: Container[str]) -> StateDict:
     return {key: value for key, value in state.items() if key not in keys}
