@@ -3,9 +3,10 @@
 The Lightning callback and the transformers trainer both follow this rule.
 
 [Note: when training ends]
-The *live* weights are the weights that the optimizer steps. The *final* weights are the weights
-that a trainer evaluates and saves as the model. The *ending* is the moment at which the average is
-written into the model. From then on the live weights are *waiting*: they are kept on the host.
+A *run* is one average under a trainer, through any number of trainings and evaluations. The *live*
+weights are the weights that the optimizer steps. The *final* weights are the weights that a trainer
+evaluates and saves as the model. The *ending* is the moment at which the average is written into
+the model. From then on the live weights are *waiting*: they are kept on the host.
 
 - While training runs, and after an exception has stopped it, the model holds the live weights. The
   final weights are the average, which is swapped in for each evaluation or save.
@@ -100,6 +101,7 @@ class Run:
 
         A Lightning module may have several runs, one for each callback.
         """
+        # If `ema.validation` is turned off after the ending, the model still holds the average.
         return bool(self.ema.validation) or self.has_separate_live_weights
 
     def is_for(self, model: nn.Module) -> bool:
@@ -341,14 +343,14 @@ class Run:
             return self._waiting.model_holding(live=False)
         self.refuse_if_rebuilt_after_a_stop()
         if self.has_separate_live_weights:
-            return self._average_applied(True)
+            return self._keeping_swap(is_open=True)
         return nullcontext()
 
     @contextmanager
     def showing_live(self) -> Iterator[None]:
         """Let the model hold the live weights inside the block."""
         waiting = self._waiting
-        with self._average_applied(False):
+        with self._keeping_swap(is_open=False):
             if waiting:
                 with waiting.model_holding(live=True):
                     yield
@@ -356,12 +358,12 @@ class Run:
                 yield
 
     @contextmanager
-    def showing_start_of_training(self, on_any_rank: OnAnyRank) -> Iterator[None]:
+    def showing_weights_to_resume_from(self, on_any_rank: OnAnyRank) -> Iterator[None]:
         """Collective. Let the model hold the weights that more training would start from.
 
         These are the live weights, or the model as it stands if it has changed since the ending.
         """
-        with self._average_applied(False):
+        with self._keeping_swap(is_open=False):
             if self.has_ended and self._model_has_changed_on_any_rank(on_any_rank):
                 yield
             else:
@@ -369,11 +371,11 @@ class Run:
                     yield
 
     @contextmanager
-    def _average_applied(self, wanted: bool) -> Iterator[None]:
-        """Keep the swap of `apply_shadow()` open inside the block, or closed if not `wanted`."""
+    def _keeping_swap(self, is_open: bool) -> Iterator[None]:
+        """Keep the swap of `apply_shadow()` open or closed inside the block, as `is_open` says."""
         was_applied = self._average.is_applied
-        if wanted != was_applied:
-            self._set_applied(wanted)
+        if is_open != was_applied:
+            self._set_applied(is_open)
         # Check that the switch has worked: `restore()` does not end a swap that the user has opened
         # as `with ema.apply_to_model()`.
         has_switched = self._average.is_applied != was_applied

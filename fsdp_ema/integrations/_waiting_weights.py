@@ -195,7 +195,7 @@ class WaitingWeights:
 
     @contextmanager
     def model_holding(self, live: bool) -> Iterator[None]:
-        """Let the model hold the live weights inside the block, or if not `live` the final ones."""
+        """Let the model hold one set inside the block: the live weights, or the final weights."""
         model_has_live = not self._host_has_live
         if model_has_live == live:
             yield

@@ -69,9 +69,9 @@ def _watch_checkpoint_managers() -> None:
     def register_and_save(
         manager: checkpointer.BaseCheckpointManager, *args: object, **kwargs: object
     ) -> object:
-        averages = manager.states.get(checkpointer.EMA)
-        if isinstance(averages, EMA):
-            _managers_by_ema_id[id(averages)] = manager
+        job_ema = manager.states.get(checkpointer.EMA)
+        if isinstance(job_ema, EMA):
+            _managers_by_ema_id[id(job_ema)] = manager
         return original_save(manager, *args, **kwargs)
 
     checkpointer.BaseCheckpointManager.save = register_and_save
@@ -423,13 +423,13 @@ class Validator(validator.Validator):
         Raises:
             EMAError: The model has no `EMA` of this module.
         """
-        averages = _emas_by_model_id.get(id(model_parts[0]))
-        if averages is None:
+        job_ema = _emas_by_model_id.get(id(model_parts[0]))
+        if job_ema is None:
             raise EMAError(
                 "This Validator needs an average of fsdp_ema. Set optim.ema to the EMA.Config of "
                 "fsdp_ema.integrations.torchtitan, or use torchtitan's own Validator."
             )
-        with averages.applied(self.config.average, step):
+        with job_ema.applied(self.config.average, step):
             super().validate(model_parts, step)
 
 
@@ -458,10 +458,10 @@ class CheckpointManager(checkpointer.CheckpointManager):
         Returns:
             Whether a checkpoint was loaded.
         """
-        averages = self.states.get(checkpointer.EMA)
-        if isinstance(averages, EMA) and not self.load_only:
+        job_ema = self.states.get(checkpointer.EMA)
+        if isinstance(job_ema, EMA) and not self.load_only:
             with _rehearsal.rehearsing("the export at its last step") as ranks:
-                for ema in averages.averages.values():
+                for ema in job_ema.averages.values():
                     _rehearsal.try_reading(ranks, ema)
                 _rehearsal.try_writing(ranks, self.folder)
         return super().load(step)
@@ -476,15 +476,15 @@ class CheckpointManager(checkpointer.CheckpointManager):
         Returns:
             Whether a checkpoint was saved.
         """
-        averages = self.states.get(checkpointer.EMA)
-        if not (last_step and curr_step > 0 and isinstance(averages, EMA)):
+        job_ema = self.states.get(checkpointer.EMA)
+        if not (last_step and curr_step > 0 and isinstance(job_ema, EMA)):
             return super().save(curr_step, last_step)
-        if averages.validated and self.last_save_model_only:
-            weights_to_save = averages.applied(averages.validated, curr_step)
+        if job_ema.validated and self.last_save_model_only:
+            weights_to_save = job_ema.applied(job_ema.validated, curr_step)
         else:
             weights_to_save = nullcontext()  # the model keeps the live weights
         with weights_to_save:
             has_saved = super().save(curr_step, last_step)
         if has_saved:
-            averages.export(f"{self.folder}/ema", self.sd_adapter, dtype=self.export_dtype)
+            job_ema.export(f"{self.folder}/ema", self.sd_adapter, dtype=self.export_dtype)
         return has_saved

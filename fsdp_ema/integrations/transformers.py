@@ -120,7 +120,7 @@ class EMATrainerMixin:
         self.ema: EMA | None = None
         self.reference_ema: EMA | None = None
         # One for each average, from the beginning of a training to its end.
-        self._ema_handles: list[TrainerSteps] = []
+        self._ema_trainer_steps: list[TrainerSteps] = []
         # The checkpoint of a resume, until `_begin_averaging` loads the averages from it.
         self._ema_resumes_from: str | None = None
         # The run of `self.ema`. The reference's average has no run.
@@ -255,7 +255,7 @@ class EMATrainerMixin:
         if self._ema_run:
             self._ema_run.commit_to_training()
         self._expire_generation_weights()
-        self._ema_handles = [
+        self._ema_trainer_steps = [
             TrainerSteps(average_of(ema), [self._trainer.optimizer]) for ema in self._emas.values()
         ]
 
@@ -278,7 +278,7 @@ class EMATrainerMixin:
         def accelerate_has_stepped() -> bool:
             return not self._trainer.accelerator.optimizer_step_was_skipped
 
-        for steps in self._ema_handles:
+        for steps in self._ema_trainer_steps:
             steps.end_batch(accelerate_has_stepped)
 
     def _make_averages(self, model: nn.Module) -> None:
@@ -303,8 +303,8 @@ class EMATrainerMixin:
 
     def _stop_averaging(self) -> None:
         """Detach the averages from the optimizer."""
-        while self._ema_handles:
-            self._ema_handles.pop().remove()
+        while self._ema_trainer_steps:
+            self._ema_trainer_steps.pop().remove()
 
     def _end_training(self) -> None:
         """Write the average into the model, at `on_train_end`."""
@@ -318,7 +318,8 @@ class EMATrainerMixin:
     def _load_averages(self, folder: str, is_resume: bool) -> None:
         """Collective. Load the averages from the checkpoint `folder`, after its model.
 
-        If the checkpoint lacks `self.ema`, that average starts from the loaded model.
+        If the checkpoint lacks `self.ema`, that average starts from the loaded model. If it lacks
+        `self.reference_ema`, that average keeps the values and the counters that it has.
 
         Args:
             folder: A checkpoint of the trainer.
@@ -340,6 +341,7 @@ class EMATrainerMixin:
                 warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
         if self._ema_run and "ema" not in saved_emas:
             if has_only_the_model:
+                # The model files of such a checkpoint count as the average.
                 self._ema_run.take_model_as_average(step_of(folder))
             else:
                 self._ema_run.ema.reset(self._trainer.state.global_step)
@@ -412,7 +414,7 @@ class EMATrainerMixin:
             mark_model_files(folder, are_the_average=model_is_the_average)
 
         if self._ema_folder_is_wanted():
-            with self._showing(lambda run: run.showing_start_of_training(self._on_any_rank)):
+            with self._showing(lambda run: run.showing_weights_to_resume_from(self._on_any_rank)):
                 # Save our files first, so that every checkpoint which the trainer finishes has its
                 # average.
                 checkpoint.save(self._state_to_save(), folder / EMA_FOLDER, step=step)

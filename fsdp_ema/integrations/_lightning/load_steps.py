@@ -56,8 +56,8 @@ class LoadedNames(NamedTuple):
 
     Attributes:
         as_stored: The tensors that now have values which the checkpoint has stored for them.
-        final: The part of `as_stored` that counts as final weights. It is used only if
-            `Load.keeps_state_dict` is set.
+        final: The part of `as_stored` that holds the average, as far as the load can tell. It is
+            used only if `Load.hook_gets_final_weights` is set.
         edited: The tensors that the checkpoint has, and to which the hook has given other values.
     """
 
@@ -82,8 +82,9 @@ class Load(ABC):
         has_hook: Whether the module overrides `on_load_checkpoint`.
         is_from_weight_averaging: Whether Lightning's own WeightAveraging has saved the checkpoint.
             That callback stores the live weights as we do, and its average only as "state_dict".
-        keeps_state_dict: Whether the module is to end up with the checkpoint's own "state_dict". If
-            so, the hook gets that "state_dict", and otherwise it gets the live weights.
+        hook_gets_final_weights: Whether the hook gets the checkpoint's own "state_dict", and not
+            the live weights. This is so for the evaluation of an average, where the module is to
+            end up with that "state_dict".
         resumes_an_ending: Whether `fit` was given a checkpoint that was saved after training.
     """
 
@@ -97,7 +98,7 @@ class Load(ABC):
         self.has_hook = self.module.on_load_checkpoint.__module__ not in _DEFAULT_HOOK_MODULES
         self.is_from_weight_averaging = LIVE_KEY in self.stored and not self._stored_averages()
         state_dict_is_final = self.has_live_weights() or MODEL_IS_AVERAGE in self.stored
-        self.keeps_state_dict = validates and not self.is_fit and state_dict_is_final
+        self.hook_gets_final_weights = validates and not self.is_fit and state_dict_is_final
         self.resumes_an_ending = self.is_fit and AFTER_TRAINING_KEY in self.stored
 
     def _stored_averages(self) -> dict[str, Mapping[str, Any]]:
@@ -150,9 +151,9 @@ class Load(ABC):
         # 2. Copy what the next steps would overwrite.
         scan = Scan(self.module)
         edited_entries = _entries_named(scan, loaded.edited)
-        edited = host_copies([entry for entry in edited_entries if is_plain(entry.tensor)])
+        edited_weights = host_copies([entry for entry in edited_entries if is_plain(entry.tensor)])
         final: dict[str, Tensor] = {}
-        if self.keeps_state_dict:
+        if self.hook_gets_final_weights:
             final = self._copy_final_weights_from_module(scan, loaded, runs)
         elif self.resumes_an_ending:
             names = loaded.as_stored & tracked_by_any(runs.values())
@@ -165,10 +166,10 @@ class Load(ABC):
 
         # 4. Load the averages.
         for key, run in runs.items():
-            self._load_average(key, run, loaded.as_stored, edited.keys())
+            self._load_average(key, run, loaded.as_stored, edited_weights.keys())
 
         # 5. Restore the hook's edits.
-        self._write_edits_again(edited)
+        self._write_edits_again(edited_weights)
 
         # 6. End the runs.
         for run in runs.values():

@@ -59,7 +59,7 @@ class ModelParallelLoad(Load):
         # The module holds the stored "state_dict" now.
         if self.is_from_weight_averaging or self.resumes_an_ending:
             self._final_weights = host_copies(self._persistent_entries())
-        if not self.keeps_state_dict:
+        if not self.hook_gets_final_weights:
             self._load_live_weights()
         edited = self._run_hook_and_find_edits()
 
@@ -96,7 +96,7 @@ class ModelParallelLoad(Load):
 
     def load_remaining_live_weights(self) -> None:
         """Collective. Load the live weights, unless they were loaded before the hook."""
-        if self.keeps_state_dict:
+        if self.hook_gets_final_weights:
             self._load_live_weights()
 
     def _load_live_weights(self) -> None:

@@ -1,19 +1,21 @@
 """Finding out what checkpoint hooks did to a state dict, so that its other copies can follow.
 
 [Note: checkpoint hooks]
-The *hooks* are `on_save_checkpoint` and `on_load_checkpoint`. A checkpoint has up to three *copies*
-of a weight: the final weight in "state_dict", the live weight, and the shadow tensor. Hooks run
-once, and see only "state_dict". So we compare "state_dict" before and after the hooks, and then
-make the same edits in the other two copies.
+The *hooks* are the *save hook* `on_save_checkpoint` and the *load hook* `on_load_checkpoint`. A
+checkpoint has up to three *copies* of a weight: the final weight in "state_dict", the live weight,
+and the shadow tensor. Hooks run once, and see only "state_dict". So we compare "state_dict" before
+and after the hooks, and then make the same changes in the other two copies.
 
 - The *origin* of a key after the hooks is the key that its value had before the hooks. A value
-  keeps its origin if a hook renames it, copies it, moves it to another device or casts it.
-- A key is *dropped* if it is the origin of no key. The other copies drop the keys that were
-  dropped, and rename the keys that were renamed.
-- A key is *computed* if it has no origin.
+  keeps its origin if a hook renames it, or replaces it by a clone, on any device and in any
+  floating-point dtype. The other copies rename the keys that were renamed.
+- A key is *computed* if it has no origin. A clone that a hook adds under a new key, next to the
+  original, counts as computed too.
+- A weight is *gone* if its key is the origin of no key. It was then moved, rewritten or dropped.
 - A weight is *moved* if a hook has put it into another entry of the checkpoint. It is *rewritten*
   if a hook has replaced it by computed keys, as by splitting or transposing it. We cannot repeat
-  such an edit. So the other copies keep a moved or rewritten weight as the model has it.
+  such a change. So the other copies keep a moved or rewritten weight as the model has it.
+- Any other weight that is gone was *dropped*, and the other copies drop it too.
 """
 
 from collections import defaultdict
@@ -117,7 +119,7 @@ def _first_key_with_value(
 
 
 def has_value_under_key(states: Sequence[StateDict], key: str, value: object) -> bool:
-    """Return whether one of `states` has, under `key`, the original of `value`."""
+    """Return whether one of `states` has, under `key`, the same values as `value`."""
     return any(key in state and has_same_values(value, state[key]) for state in states)
 
 

@@ -8,7 +8,7 @@ For the words used here, see [Note: when training ends] and [Note: checkpoint ho
 """
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ class _Weights(NamedTuple):
 
 
 class _HookEdits(NamedTuple):
-    """The edits that the save hooks have made in "state_dict".
+    """The changes that the save hooks have made in "state_dict". See [Note: checkpoint hooks].
 
     Attributes:
         origins: The origin of each key that "state_dict" has after the hooks.
@@ -111,20 +111,23 @@ def dump_full(trainer: Trainer, runs: Mapping[str, Run], state_key: str | None) 
     """
     if not runs:
         return connector.dump(trainer, weights_only=False)
-    run = _validated_run(runs)
+    validated = _validated_run(runs)
     is_sharded = saves_shards(trainer.strategy)
-    in_validation = run is not None and average_of(run.ema).is_applied
+    in_validation = validated is not None and average_of(validated.ema).is_applied
 
     # Let the hooks find in the module what they would find with no callback. During training that
     # is the live weights, even if this save comes inside a validation.
-    weights_for_hooks = run.showing_live() if run and not run.has_ended else nullcontext()
+    if validated and not validated.has_ended:
+        weights_for_hooks: AbstractContextManager[None] = validated.showing_live()
+    else:
+        weights_for_hooks = nullcontext()
     with weights_for_hooks:
-        weights = _read_weights(trainer, run, in_validation)
+        weights = _read_weights(trainer, validated, in_validation)
         stored_averages = _stored_averages(trainer, runs, is_sharded)
         checkpoint = connector.dump_full_with(trainer, weights.final)
         after_hooks = checkpoint.get("state_dict") or {}
         edits = _find_hook_edits(checkpoint, after_hooks, weights, runs)
-        if run and edits.moved:
+        if validated and edits.moved:
             _give_final_values(checkpoint, edits.moved, weights.final)
     if is_sharded:
         edits = _edits_of_rank_zero(trainer, edits)
@@ -132,17 +135,18 @@ def dump_full(trainer: Trainer, runs: Mapping[str, Run], state_key: str | None) 
     # In a sharded checkpoint only "state_dict" goes through DCP, and rank 0 pickles the rest. So
     # our sharded entries must go inside "state_dict".
     container = checkpoint["state_dict"] if is_sharded else checkpoint
-    if run:
+    if validated:
         live = _as_hooks_would_leave(weights.live, after_hooks, edits.origins)
         for key in edits.moved_or_rewritten:
             live[key] = weights.live[key]
-        # A hook may have filled "state_dict" from the module, which held the live weights.
+        # A hook may have filled "state_dict" from the module, which held the live weights. So write
+        # the final weights into `after_hooks`, which is the checkpoint's own "state_dict".
         after_hooks.update(_as_hooks_would_leave(weights.final, after_hooks, edits.origins))
         container[LIVE_KEY] = live
         absent_keys = [key for key in edits.moved_or_rewritten if key not in after_hooks]
         if absent_keys:
             checkpoint[NOT_IN_STATE_DICT_KEY] = absent_keys
-        if run.has_ended:
+        if validated.has_ended:
             checkpoint[AFTER_TRAINING_KEY] = True
         # This entry makes Lightning warn anyone who resumes without the callback.
         checkpoint.setdefault("callbacks", {})[state_key] = {MODEL_IS_AVERAGE: True}
@@ -168,7 +172,7 @@ def _read_weights(trainer: Trainer, run: Run | None, in_validation: bool) -> _We
         state = read_state_dict()
         return _Weights(final=state, live=state)
     if run.has_ended:
-        with run.showing_start_of_training(partial(on_any_rank, trainer)):
+        with run.showing_weights_to_resume_from(partial(on_any_rank, trainer)):
             live = _copy_swappable_to_host(read_state_dict(), run)
         return _Weights(final=read_state_dict(), live=live)
     with run.showing_final():
@@ -250,7 +254,7 @@ def _find_hook_edits(
     both_sets = [weights.final, weights.live]
     origins = find_origins(after_hooks, before=both_sets, seen_by_hooks=both_sets)
     averaged_keys = _averaged_keys(weights.live, runs)
-    gone_keys = averaged_keys - set(origins.values())  # dropped, moved or rewritten
+    gone_keys = averaged_keys - set(origins.values())
     moved = _find_moved_weights(checkpoint, gone_keys, weights)
 
     # In two cases, no key that is gone counts as dropped. If every averaged weight is gone, a hook

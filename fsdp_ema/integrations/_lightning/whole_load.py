@@ -7,6 +7,10 @@ and after the hook, to find the live weight and the average that belong to each 
 Three kinds of string identify a tensor here. A *stored key* is a key in the checkpoint's
 "state_dict" or live weights. A *module key* is a key of `module.state_dict()`. A *name* is the
 tensor's name in a `Scan` and in an average. With no hooks and no wrappers, all three are equal.
+
+The *given* weights are the "state_dict" that we hand to the hook. A *loaded value* is what a module
+key has got once the hook has run. Its *origin* is the stored key of the live weight that belongs to
+it, even if the value itself is a final weight.
 """
 
 from collections.abc import Container, Iterable, Mapping
@@ -49,8 +53,8 @@ def _names_by_key(module: nn.Module) -> dict[str, str]:
 def _has_undone_a_rewriting(before: object, after: object, average: Tensor) -> bool:
     """Return whether the load hook has undone the save hook's rewriting of one weight.
 
-    Two edits count. The hook has decoded a sparse or quantized tensor. Or the hook has only
-    reordered the values, and has so brought them much nearer to their average.
+    Two cases count as an undoing. The hook has decoded a sparse or quantized tensor. Or the hook
+    has only reordered the values, and has so brought them much nearer to their average.
 
     Args:
         before: The stored value, which the hook has got.
@@ -90,11 +94,11 @@ class WholeLoad(Load):
         self._names = _names_by_key(self.module)
 
         # `load_through_hook` fills the rest.
-        # The stored keys for which the hook has got the live weight, in place of the stored value.
+        # The keys whose given weight is the live weight, in place of the value in "state_dict".
         self._keys_given_live: set[str] = set()
-        # The value that was loaded for each module key.
+        # The loaded value of each module key.
         self._loaded: StateDict = {}
-        # The stored key of the live weight that belongs to each module key.
+        # The origin of each module key that has one.
         self._origins: Origins = {}
         # The live weights that differ from the loaded values, by module key.
         self._remaining_live: dict[str, Tensor] = {}
@@ -127,15 +131,18 @@ class WholeLoad(Load):
             self._take_undone_rewritings_as_live()
         self._origins = self._find_origins(given, seen_by_hook)
         self._names = _names_by_key(self.module)  # the hook may have changed the module
+
+        # Classify the keys now, while only those with a value from the checkpoint have an origin.
         as_stored_keys = set(self._origins)
         keys_from_hook = after_hook.keys() & self._loaded.keys()
         edited_keys = [key for key in keys_from_hook if self._is_edited(key)]
 
-        # A moved or rewritten weight is stored among the live weights under its module key.
+        # A moved or rewritten weight has no origin yet, but its live weight is to be loaded too.
+        # That is stored under the module key.
         for key in self._moved_or_rewritten_keys():
             self._origins[key] = key
         self._remaining_live = self._live_weights_that_differ()
-        final_keys = self._final_keys(as_stored_keys) if self.keeps_state_dict else set()
+        final_keys = self._final_keys(as_stored_keys) if self.hook_gets_final_weights else set()
         return LoadedNames(
             as_stored=self._names_of(as_stored_keys),
             final=self._names_of(final_keys),
@@ -144,7 +151,7 @@ class WholeLoad(Load):
 
     def _choose_keys_to_give_live(self) -> set[str]:
         """Return the keys of "state_dict" for which the hook is to get the live weight."""
-        if self.keeps_state_dict:
+        if self.hook_gets_final_weights:
             return set()
         keys = self._state_dict.keys() & self._live.keys()
         if not self.has_hook or self.is_from_weight_averaging:
@@ -180,7 +187,7 @@ class WholeLoad(Load):
         self._keys_given_live -= undone.keys()
 
     def _find_origins(self, given: StateDict, seen_by_hook: StateDict) -> Origins:
-        """Return the stored key of the live weight that belongs to each loaded value.
+        """Return the origin of each loaded value that has one.
 
         Args:
             given: The weights for the hook, as they were before it ran.
@@ -224,8 +231,9 @@ class WholeLoad(Load):
         The save hook has moved or rewritten these weights. Or the save hook has dropped them, and
         release 0.2 has stored their live weights all the same.
         """
-        keys = (self._live.keys() & self._loaded.keys()) - self._state_dict.keys()
-        keys -= {*self._origins, *self._origins.values()}
+        only_among_live = self._live.keys() - self._state_dict.keys()
+        already_matched = {*self._origins, *self._origins.values()}
+        keys = (only_among_live & self._loaded.keys()) - already_matched
         averaged_keys: set[str] = set()
         for shadow in self._stored_shadows():
             averaged_keys.update(shadow)
@@ -243,9 +251,10 @@ class WholeLoad(Load):
         return differing
 
     def _final_keys(self, keys: set[str]) -> set[str]:
-        """Return the `keys` whose loaded value differs from the live weight, or is the average.
+        """Return the `keys` whose loaded value counts as an average, and not as a live weight.
 
-        The second test is needed because in 16 bits the rounded average may equal the live weight.
+        Such a value differs from the live weight, or equals a shadow tensor. The second test is
+        needed because in 16 bits the rounded average may equal the live weight.
         """
         final_keys = keys & self._remaining_live.keys()
         for shadow in self._stored_shadows():
@@ -282,7 +291,11 @@ class WholeLoad(Load):
         return stored_form.renamed(state, follow_names(names, self._live, self._origins))
 
     def stored_final_weights(self) -> StateDict:
-        """Return the loaded values by name, with the stored value for each live weight given."""
+        """Return the checkpoint's own "state_dict", by the model's names.
+
+        These are the loaded values, except where the hook was given a live weight. There the value
+        is the one that the live weight has replaced.
+        """
         final = {}
         for key, loaded_value in self._loaded.items():
             name = self._names.get(key, key)
