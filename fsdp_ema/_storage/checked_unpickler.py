@@ -54,7 +54,7 @@ class _Unfinished(NamedTuple):
     """An object that the pickle has made, and may still give items and then one state."""
 
     value: object  # kept alive, so that no other object gets its id
-    rule: Rule  # the rule of the call that made the object
+    made_by: Rule  # the rule of the call that made the object
 
 
 @dataclass(eq=False)
@@ -298,7 +298,7 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         unfinished = self._unfinished.pop(id(target), None)
         if unfinished is None:
             raise ValueError(f"it would change {_name_of(target)}, which takes no state here")
-        rule = unfinished.rule
+        rule = unfinished.made_by
         if not self._check_form(rule.state, state, "restore", target):
             return Ignored()
         if type(target) is _Unbuilt:
@@ -359,7 +359,7 @@ class CheckedUnpickler(pickle._Unpickler):  # noqa: SLF001
         if is_ignored(target):
             return False
         unfinished = self._unfinished.get(id(target))
-        takes_items = unfinished is not None and unfinished.rule.takes_items
+        takes_items = unfinished is not None and unfinished.made_by.takes_items
         if not takes_items or isinstance(target, Tensor):
             raise ValueError(f"it would put items into {_name_of(target)}")
         if self._nesting is not None:
