@@ -90,7 +90,7 @@ class Handle:
             if step_internals.takes_step_hooks(optimizer):
                 hooks += _register_step_hooks(optimizer, self._before_step, self._after_step)
 
-        last_given = _last_item(given)
+        last_given = _flatten_lists(given)[-1]
         is_container = last_given is not self._optimizers[-1]
         if is_container and step_internals.takes_step_hooks(last_given):
             assert isinstance(last_given, Optimizer)
@@ -175,12 +175,15 @@ class Handle:
             self._after_update()
 
 
-def _last_item(given: Sequence[object]) -> object:
-    """Return the last optimizer or container in nested lists, without any proxies around it."""
-    last: object = given
-    while isinstance(last, list | tuple):
-        last = unwrap_optimizer(last[-1])
-    return last
+def _flatten_lists(given: Sequence[object]) -> list[object]:
+    """Return the optimizers and containers in nested lists, without any proxies around them."""
+    items = []
+    for item in map(unwrap_optimizer, given):
+        if isinstance(item, list | tuple):
+            items += _flatten_lists(item)
+        else:
+            items.append(item)
+    return items
 
 
 def _register_step_hooks(

@@ -30,6 +30,16 @@ def test_accumulating_4_over_12_batches_makes_3_updates():
     assert_close(ema.weights(), reference.average)
 
 
+@pytest.mark.parametrize("no_optimizers", [[], (), [[]]])
+def test_an_empty_list_beside_an_optimizer_changes_nothing(no_optimizers):
+    model = Net()
+    optimizer, ema, reference = adam(model), EMA(model, 0.5), Reference(model, 0.5)
+    ema.attach(optimizer, no_optimizers)
+    train(model, optimizer, range(3), reference.update)
+    assert ema.step == 3
+    assert_close(ema.weights(), reference.average)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_that_grad_scaler_skips_does_not_count(fused):
     model = Net()
