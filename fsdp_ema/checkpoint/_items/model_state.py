@@ -119,11 +119,11 @@ class ModelState(Item, Stateful):
                 plan.read_later(f"{key}.{name}", tensor, is_buffer=is_buffer)
 
         # The rest is built anew: sparse weights, resized buffers and extra state.
-        restorer = Restorer(plan, in_place=False)
         rebuilt: dict[str, Deferred] = {}
         for name, value in state.items():
             if f"{key}.{name}" not in plan.destinations:
-                rebuilt[name] = restorer.restore(f"{key}.{name}", value)
+                restorer = Restorer(plan, f"{key}.{name}", in_place=False)
+                rebuilt[name] = restorer.restore(value)
 
         _check_ties(key, weights, entries, plan)
         plan.report_unused_keys(key, refuse=_refuse_unused)

@@ -30,19 +30,20 @@ class Restorer:
 
     Args:
         plan: The plan to add the reads to.
+        prefix: Where the value was saved.
         in_place: Whether to refill the present lists and mappings, to which the user may hold
             references. Otherwise new containers are made. Tensors that fit are filled either way.
     """
 
-    def __init__(self, plan: LoadPlan, in_place: bool) -> None:
+    def __init__(self, plan: LoadPlan, prefix: str, in_place: bool) -> None:
         self._plan = plan
         self._reader = plan.reader
         self._in_place = in_place
-        self._prefix = ""  # that of the latest call of `restore`, for messages
-
-    def restore(self, prefix: str, current: object) -> Deferred:
-        """Plan to load the value that was saved at `prefix`, whose present value is `current`."""
         self._prefix = prefix
+
+    def restore(self, current: object) -> Deferred:
+        """Plan to load the saved value, whose present value is `current`."""
+        prefix = self._prefix
         outline = self._reader.outline(prefix)
         if outline and self._outline_fits_this_stage(prefix, outline, current):
             return self._plan_node(outline, current)

@@ -72,7 +72,7 @@ class ValueItem(Item):
         plan.report_unused_keys(key)
         # A `Stateful` gets new containers. Its `state_dict()` may have returned the object's own
         # containers, which the object is about to read from in `load_state_dict()`.
-        build = Restorer(plan, in_place=not self._is_stateful).restore(key, data)
+        build = Restorer(plan, key, in_place=not self._is_stateful).restore(data)
 
         def load() -> None:
             if self._is_stateful:

@@ -179,6 +179,27 @@ def test_a_mapping_whose_class_cannot_be_made_comes_back_as_a_dict_and_says_so(p
     assert state == {"settings": {"size": 3}}
 
 
+class WithExtraState(torch.nn.Linear):
+    def __init__(self, extra):
+        super().__init__(2, 2)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def test_the_warning_names_the_module_whose_extra_state_lost_its_class(tmp_path):
+    saved = torch.nn.Sequential(WithExtraState(Settings(size=3)), WithExtraState(7))
+    loaded = torch.nn.Sequential(WithExtraState(None), WithExtraState(0))
+    checkpoint.save({"model": saved}, tmp_path, step=1)
+    with pytest.warns(EMAWarning, match="in model.0._extra_state comes back as plain data"):
+        checkpoint.resume({"model": loaded}, tmp_path)
+    assert [layer.extra for layer in loaded] == [{"size": 3}, 7]
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(
     ("make_state", "words"),
