@@ -161,6 +161,14 @@ def test_a_narrower_dtype_leaves_in_float32_what_transformers_keeps_so(tmp_path)
         assert {key for key, value in result.items() if value.dtype == torch.float32} == kept
 
 
+def test_what_a_module_keeps_in_float32_says_nothing_of_one_with_a_longer_name(tmp_path):
+    model = torch.nn.ModuleDict({"encoder": llama(), "encoder_2": llama()})
+    model["encoder"]._keep_in_fp32_modules_strict = ["lm_head"]
+    written = read_export(EMA(model).export(tmp_path / "a.safetensors", dtype=torch.bfloat16))
+    assert written["encoder.lm_head.weight"].dtype == torch.float32
+    assert written["encoder_2.lm_head.weight"].dtype == torch.bfloat16
+
+
 def test_a_peft_model_is_saved_and_exported_with_no_network(tmp_path, monkeypatch):
     llama().save_pretrained(tmp_path / "base")
     monkeypatch.setattr(peft.utils.save_and_load, "check_file_exists_on_hf_hub", None)

@@ -83,9 +83,11 @@ def _whole_word_pattern(word: str) -> str:
     return rf"(?<![^.]){re.escape(word)}(?![^.])"
 
 
-def _key_patterns(prefix: str, globs: list[str]) -> list[str]:
-    """Return a regular expression for each glob: keys that start with `prefix` and then have it."""
-    return [f"{re.escape(prefix)}.*{glob.replace('*', '.*')}" for glob in globs]
+def _key_patterns(path: str, globs: list[str]) -> list[str]:
+    """Return a regular expression for each glob: keys of the module `path` that have it."""
+    # A dot must follow the path, so that "encoder" does not stand for "encoder_2".
+    start = rf"{re.escape(path)}(?=\.)" if path else ""
+    return [f"{start}.*{glob.replace('*', '.*')}" for glob in globs]
 
 
 def describe(
