@@ -6,7 +6,7 @@ folder, each by key. A *conversion* says how the wanted keys are made from the g
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from .._base.locations import Location
 from .._base.messages import listing
@@ -30,6 +30,8 @@ _LIBRARY_KEYS = ("architectures", "model_type", "_class_name")
 # The names of a whole model's weight files, without ".safetensors". Any other stem is an adapter's.
 _WHOLE_MODEL_STEMS = ("model", "diffusion_pytorch_model")
 _PEFT_PREFIX = "base_model.model."
+# The adapter's name in a peft model's key: "default" in "q.lora_A.default.weight".
+_ADAPTER_NAME = re.compile(r"\.(?:modules_to_save|lora_\w+|ia3_\w+)\.([^.]+)")
 
 
 def _as_in_an_adapter_file(key: str) -> str:
@@ -56,8 +58,8 @@ def folder_like(
 ) -> ModelFolder:
     """Return the description with which the `given` weights make a folder like the one at `path`.
 
-    Raise if they are not the weights of that folder's model. A given tensor that the folder has no
-    place for is refused for a whole model, but is left out for an adapter.
+    Raise if they are not the weights of that folder's model, or if the folder has no place for one
+    of them. An adapter's folder needs no place for the base model, or for other adapters.
 
     Args:
         may_lack_keys: Allow weights that have only some of the folder's keys.
@@ -82,7 +84,7 @@ def folder_like(
     if files.stem in _WHOLE_MODEL_STEMS:
         folder.conversion = _whole_model_conversion(config, wanted, given, path)
     else:
-        folder.conversion = _adapter_conversion(wanted, given)
+        folder.conversion = _adapter_conversion(wanted, given, path)
     _require_wanted_tensors(folder, wanted, given, path, may_lack_keys)
     return folder
 
@@ -138,10 +140,12 @@ def _require_wanted_tensors(
         )
 
 
-def _adapter_conversion(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -> dict[str, object]:
-    """Return the conversion for a peft folder, which only renames.
+def _adapter_conversion(
+    wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
+) -> dict[str, object]:
+    """Return the conversion for a peft folder, or raise if a part of the adapter would be lost.
 
-    A wanted key is left out if no given key fits it, or if several do.
+    The conversion only renames. A wanted key is left out if no given key fits it, or if several do.
     """
     given_keys_by_file_key: dict[str, list[str]] = {}
     for key in given:
@@ -153,7 +157,35 @@ def _adapter_conversion(wanted: Mapping[str, Spec], given: Mapping[str, Spec]) -
             sources[key] = key
         elif len(fitting) == 1:
             sources[key] = fitting[0]
+
+    is_from_an_adapter_file = bool(sources) and all(key in given for key in sources)
+    if is_from_an_adapter_file:
+        adapter_keys = list(given)
+    else:
+        # A peft model also has the base model's weights, and perhaps other adapters.
+        kept_adapters = {_adapter_of(key) for key in sources.values()} - {None}
+        adapter_keys = [key for key in given if _adapter_of(key) in kept_adapters]
+    lost = _lost_keys(adapter_keys, sources.values(), given)
+    if lost:
+        raise EMAError(
+            f"The weights have {listing(lost)}, which --like {path} has no place for. Give a "
+            "folder of an adapter with the same config."
+        )
     return renaming_recipe(sources)
+
+
+def _adapter_of(key: str) -> str | None:
+    """Return the name of the adapter in a peft model's key, or None for a key of the base model."""
+    match = _ADAPTER_NAME.search(key)
+    return match[1] if match else None
+
+
+def _lost_keys(
+    keys: Iterable[str], kept_keys: Iterable[str], given: Mapping[str, Spec]
+) -> list[str]:
+    """Return those of the given `keys` that are neither kept, nor tied to a key that is kept."""
+    kept_sources = {given[key].source for key in kept_keys}
+    return [key for key in keys if given[key].source not in kept_sources]
 
 
 def _whole_model_conversion(
@@ -168,9 +200,7 @@ def _whole_model_conversion(
     conversion = described.conversion if described else None
     if conversion and conversion["keys"].keys() == wanted.keys():
         return conversion
-    # A given key that the folder lacks is not lost if it is tied to a key that the folder has.
-    kept_sources = {given[key].source for key in wanted if key in given}
-    lost = [key for key, spec in given.items() if spec.source not in kept_sources]
+    lost = _lost_keys(given, wanted.keys() & given.keys(), given)
     if lost:
         raise EMAError(
             f"The weights have {listing(lost)}, which --like {path} has no place for. Give a "

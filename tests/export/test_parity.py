@@ -228,6 +228,35 @@ def test_the_command_never_leaves_a_folder_that_opens_with_other_weights(tmp_pat
     assert "no place for" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("stored_as", ["checkpoint", "folder"])
+@pytest.mark.parametrize(
+    "more", [{"target_modules": ["q_proj", "v_proj"]}, {"modules_to_save": ["norm"]}]
+)
+def test_like_refuses_to_leave_out_a_part_of_an_adapter(more, stored_as, tmp_path, capsys):
+    smaller = {"r": 2, "target_modules": ["q_proj"]}
+    get_peft_model(llama(), LoraConfig(**smaller)).save_pretrained(tmp_path / "smaller")
+    model = get_peft_model(llama(), LoraConfig(**smaller | more))
+    if stored_as == "folder":
+        model.save_pretrained(tmp_path / "given")
+    else:
+        checkpoint.save({"model": model}, tmp_path / "given", step=1)
+    command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/smaller"
+    assert cli.main(command.split()) == 1
+    assert "no place for" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_like_leaves_out_another_adapter(tmp_path):
+    model = get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "library")
+    model.add_adapter("other", LoraConfig(r=2, target_modules=["v_proj"]))
+    checkpoint.save({"model": model}, tmp_path / "given", step=1)
+    command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/library"
+    assert cli.main(command.split()) == 0
+    file = "adapter_model.safetensors"
+    assert contents(tmp_path / "out")[file] == contents(tmp_path / "library")[file]
+
+
 @on_shared_ranks(0)
 def test_a_lora_average_is_shipped_merged_as_the_manual_says(tmp_path):
     pytest.MonkeyPatch().chdir(tmp_path)
