@@ -58,6 +58,12 @@ from ._transformers_files import (
 
 __all__ = ["EMATrainer", "EMATrainerMixin"]
 
+# What becomes of each average when a checkpoint lacks it, in the words of the warning.
+_IF_NOT_SAVED = {
+    "ema": "it starts from the loaded weights",
+    "reference_ema": "the reference keeps its present weights",
+}
+
 
 class _TrainingHooks(TrainerCallback):
     """A callback that forwards three events of the training loop to the mixin.
@@ -338,13 +344,15 @@ class EMATrainerMixin:
         has_only_the_model = not has_scheduler or self._stores_the_model_alone
         if is_resume or not has_only_the_model:
             for key in self._emas.keys() - saved_emas.keys():
-                warn(f"{folder} holds no average {key!r}, so it starts from the loaded weights.")
+                warn(f"{folder} holds no average {key!r}, so {_IF_NOT_SAVED[key]}.")
         if self._ema_run and "ema" not in saved_emas:
             if has_only_the_model:
                 # The model files of such a checkpoint count as the average.
                 self._ema_run.take_model_as_average(step_of(folder))
             else:
-                self._ema_run.ema.reset(self._trainer.state.global_step)
+                # Only a resume sets the trainer's own count to that of the checkpoint.
+                step = self._trainer.state.global_step if is_resume else step_of(folder)
+                self._ema_run.ema.reset(step)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Extend the trainer's method, to note the checkpoint of a resume.
@@ -354,8 +362,9 @@ class EMATrainerMixin:
         self._base._load_optimizer_and_scheduler(checkpoint)
         self._ema_resumes_from = checkpoint
 
-    def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         """Extend the trainer's method, which loads only the model files of a checkpoint."""
+        folder = resume_from_checkpoint  # the trainer's name for it, which callers may use
         self._base._load_from_checkpoint(folder, *args, **kwargs)
         # `is_in_train` is not enough, because it stays set after an exception.
         is_resume = self._trainer.is_in_train and not self._ema_train_has_exited

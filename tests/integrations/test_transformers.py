@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -114,6 +115,23 @@ def test_a_run_that_had_no_average_can_turn_it_on(tmp_path):
     assert_close(trainer.ema.weights(), follow.reference.average)
     trainer.restore_live_weights()
     assert_same(trainer.model, without.model)
+
+    with pytest.warns(UserWarning, match="holds no average"):
+        trainer._load_from_checkpoint(resume_from_checkpoint=f"{tmp_path}/checkpoint-2")
+    assert trainer.ema.step == 2
+    assert_same(trainer.ema.weights(), opened("whole", tmp_path / "checkpoint-2"))
+
+
+@on_ranks(0)
+def test_a_reference_that_the_checkpoint_lacks_keeps_its_weights_and_says_so(tmp_path):
+    class WithReference(EMATrainer):
+        ref_model = llama(seed=5)
+
+    start(tmp_path, 0, ema=False).train()
+    kind = partial(WithReference, reference_ema={"decay": 0.9})
+    with pytest.warns(UserWarning, match="'reference_ema', so the reference keeps its present"):
+        start(tmp_path, 1, kind=kind, ema=False).train(resume_from_checkpoint=True)
+    assert_same(WithReference.ref_model, llama(seed=5))
 
 
 @on_ranks(0)
