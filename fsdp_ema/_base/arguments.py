@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from .locations import Location, Url
 from .messages import nearest
+
+_Option = TypeVar("_Option")
 
 # A path as a user may give it. `path` turns it into a `Location`.
 StrPath = str | os.PathLike[str] | Url
@@ -77,12 +79,12 @@ def positive(name: str, value: object, *, or_zero: bool = False) -> float:
     return number
 
 
-def choice(name: str, value: object, *options: object) -> Any:
+def choice(name: str, value: object, *options: _Option) -> _Option:
     """Return `value`, which must equal one of `options`."""
     if value not in options:
         allowed = " or ".join(map(repr, options))
         raise ValueError(f"{name} must be {allowed}, not {value!r}.")
-    return value
+    return cast(_Option, value)
 
 
 def float_dtype(value: object) -> torch.dtype | None:

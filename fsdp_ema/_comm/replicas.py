@@ -134,13 +134,13 @@ class _ClaimTable(Generic[Name]):
                 if digest != claimants.digest:
                     self.differing.setdefault(name, rank)
 
-    def chunks_by_rank(self, shares: bool) -> list[dict[Name, list[Chunk | None]]]:
-        """Return the chunks that each rank is to write. `assign` explains `shares`."""
+    def chunks_by_rank(self, balanced: bool) -> list[dict[Name, list[Chunk | None]]]:
+        """Return the chunks that each rank is to write. `assign` explains `balanced`."""
         by_rank: list[dict[Name, list[Chunk | None]]] = [{} for _ in range(self._rank_count)]
         shared_numel = [0] * self._rank_count  # the values that sharing has given to each rank
         for (name, chunk), claimants in self._claimants.items():
             are_known_equal = claimants.digest is not None and name not in self.differing
-            if shares and chunk is not None and are_known_equal:
+            if balanced and chunk is not None and are_known_equal:
                 writer = min(claimants.ranks, key=shared_numel.__getitem__)
                 shared_numel[writer] += chunk.numel
             else:
@@ -150,16 +150,16 @@ class _ClaimTable(Generic[Name]):
 
 
 def assign(
-    ranks: Ranks, own_claims: Mapping[Name, Claims], shares: bool = False
+    ranks: Ranks, own_claims: Mapping[Name, Claims], balanced: bool = False
 ) -> Assignment[Name]:
     """Collective. Give each chunk to one of the ranks that claim it.
 
-    A chunk goes to its lowest claimant. With `shares`, the claimants of a tensor's chunk share the
+    A chunk goes to its lowest claimant. If `balanced`, the claimants of a tensor's chunk share the
     work if their hashes are equal: the chunk goes to the claimant that has got the least so far.
     """
     # Only rank 0 gathers any claims. On the other ranks, the table and `by_rank` are empty.
     table = _ClaimTable(ranks.gather(own_claims))
-    by_rank = table.chunks_by_rank(shares)
+    by_rank = table.chunks_by_rank(balanced)
     replies = [(chunks_of_rank, table.differing) for chunks_of_rank in by_rank]
     chunks_of_this_rank, differing = ranks.scatter(replies)
     return Assignment(chunks_of_this_rank, by_rank, differing)

@@ -158,7 +158,7 @@ class StreamTransfer:
         while missing_values:
             received = next(slices)
             for chunk, values in received.fragments:
-                self._start_copy(chunk.cut(result, whole_chunk), values)
+                self._start_copy(chunk.view_in(result, whole_chunk), values)
             missing_values -= received.chunk.numel
         return result
 

@@ -168,7 +168,7 @@ class Message:
         originals = []
         for slice_index, held_chunk, chunk, start in self._parts:
             key, _, dtype = self._batch[slice_index]
-            original = chunk.cut(local_chunks[key][held_chunk], held_chunk)
+            original = chunk.view_in(local_chunks[key][held_chunk], held_chunk)
             originals.append(original)
             destination = view_in_buffer(buffer, start, chunk, dtype)
             tensors.bounded_copy(destination, original, non_blocking=True)
@@ -184,7 +184,7 @@ class Message:
         """Add this rank's fragments to `fragments`, as views of its shards with no cast."""
         for slice_index, held_chunk, chunk, _ in self._parts:
             held_values = local_chunks[self._batch[slice_index].key][held_chunk]
-            fragments[slice_index].append(Fragment(chunk, chunk.cut(held_values, held_chunk)))
+            fragments[slice_index].append(Fragment(chunk, chunk.view_in(held_values, held_chunk)))
 
 
 def require_complete(key: str, expected_values: int, chunks: Iterable[Chunk]) -> None:

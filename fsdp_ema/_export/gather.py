@@ -188,7 +188,7 @@ class GatheredWeights:
             self._assembly_buffer, 0, tensor_slice.chunk, tensor_slice.dtype
         )
         for chunk, values in fragments:
-            chunk.cut(assembled, tensor_slice.chunk).copy_(values)
+            chunk.view_in(assembled, tensor_slice.chunk).copy_(values)
         yield self._assembly_buffer[: tensor_slice.nbytes]
 
     def stop(self) -> None:

@@ -18,9 +18,8 @@ _SEGMENT_VALUES = 1 << 20
 class Spec(NamedTuple):
     """The shape and dtype of the whole value under one key, and what that value is tied to."""
 
-    # A name that identifies the tensor: keys with the same `source` hold one tied tensor. This is
-    # not a source in the sense of [Note: conversions].
-    source: str
+    # A name that identifies the tensor: keys with the same `tie` hold one tied tensor.
+    tie: str
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None  # None for a value that is not a tensor
 
@@ -45,13 +44,13 @@ class Spec(NamedTuple):
 
 
 def specs_of(state: Mapping[str, object]) -> dict[str, Spec]:
-    """Return the spec of each value in `state`. A tensor's `source` is its first key."""
+    """Return the spec of each value in `state`. A tensor's `tie` is its first key."""
     first_keys: dict[int, str] = {}  # by the id of the tensor
     specs = {}
     for key, value in state.items():
         if isinstance(value, Tensor):
-            source = first_keys.setdefault(id(value), key)
-            specs[key] = Spec(source, tuple(value.shape), value.dtype)
+            first_key = first_keys.setdefault(id(value), key)
+            specs[key] = Spec(first_key, tuple(value.shape), value.dtype)
         else:
             specs[key] = Spec(key)
     return specs

@@ -181,9 +181,9 @@ class ExportWriter:
         seen_ties = set()  # a pickle holds a tied tensor once, so the tensor is read once
         for key in keys:
             spec = self.specs[key]
-            is_new_tensor = spec.dtype is not None and spec.source not in seen_ties
+            is_new_tensor = spec.dtype is not None and spec.tie not in seen_ties
             yield PlannedKey(key, self._conversion.sources(key) if is_new_tensor else ())
-            seen_ties.add(spec.source)
+            seen_ties.add(spec.tie)
 
     def keys_to_read(self) -> list[str]:
         """Return the keys of the sources, in the order in which `write` streams them."""
@@ -227,14 +227,14 @@ class ExportWriter:
         """Read all values into memory, yielding after each key, and then `torch.save` them."""
         values: dict[str, object] = {}  # by tie, so that tied keys share one tensor
         for key, to_read in plan:
-            tie = self.specs[key].source
+            tie = self.specs[key].tie
             if tie not in values:
                 if to_read:  # only a folder has a conversion, so this is a single source
                     values[tie] = reader.read_whole(*to_read)
                 else:
                     values[tie] = reader.weights.non_tensor(key)
             yield
-        torch_save({key: values[spec.source] for key, spec in self.specs.items()}, file)
+        torch_save({key: values[spec.tie] for key, spec in self.specs.items()}, file)
 
     def _write_safetensors(
         self, file: IO[bytes], keys: list[str], plan: Iterator[PlannedKey], reader: _SourceReader

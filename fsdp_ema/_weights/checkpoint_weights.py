@@ -75,13 +75,13 @@ def stored_position(stored: Stored, key: str) -> Position | None:
     return meta.position(read_counter(stored, key, "step"))
 
 
-def stored_value(stored: Stored, key: str, source: str) -> LazyValue:
-    """Return the tensor, other value or container at `key` as a lazy value with this `source`."""
+def stored_value(stored: Stored, key: str, tie: str) -> LazyValue:
+    """Return the tensor, other value or container at `key` as a lazy value with this `tie`."""
     read = partial(stored.subtree, key)
     spec = stored.spec(key)
     if spec is None:
-        return LazyValue(Spec(source), read)
-    return LazyValue(Spec(source, spec.shape, spec.dtype), read)
+        return LazyValue(Spec(tie), read)
+    return LazyValue(Spec(tie, spec.shape, spec.dtype), read)
 
 
 def _all_tensors_below(stored: ValuesReader, key: str) -> dict[str, str]:
@@ -233,11 +233,11 @@ def _average_in_model(
     values = {}
     placed = set()  # the sources of the averaged tensors that have found their place
     for name, live in model_values(stored, model_key).items():
-        name_in_average = _name_in_average(found, name, live.spec.source)
+        name_in_average = _name_in_average(found, name, live.spec.tie)
         if name_in_average and not is_extra_state(name):
             averaged = _averaged_value(stored, found, name_in_average)
             if averaged.spec.shape == live.spec.shape:
-                placed.add(averaged.spec.source)
+                placed.add(averaged.spec.tie)
             spec = averaged.spec._replace(dtype=live.spec.dtype)
             read = live.read if follows_live else averaged.read
             values[name] = averaged._replace(spec=spec, read=read)

@@ -116,7 +116,7 @@ class ValuesReader(Contents):
         """Return the value at `prefix`, or the container there with all of its values."""
         return tree.build(self.guessed_outline(prefix), self.value)
 
-    def each_chunk(self) -> Iterator[tuple[str, Tensor | None, int]]:
+    def each_piece(self) -> Iterator[tuple[str, Tensor | None, int]]:
         """Yield the flat key, the values and the byte count of each tensor, which is one chunk."""
         for flat_key, lazy in self._values.items():
             if lazy.spec.dtype:

@@ -133,7 +133,7 @@ def _live_model(stored: Stored, average: StoredAverage) -> _LiveModel | None:
         by_key = checkpoint_weights.model_values(stored, model_key)
     except EMAError:
         return None
-    by_tensor_name = {lazy.spec.source: lazy for lazy in by_key.values()}
+    by_tensor_name = {lazy.spec.tie: lazy for lazy in by_key.values()}
     live = by_key | by_tensor_name
     for info in average.tensor_infos.values():
         name = info.names[0]
@@ -207,7 +207,7 @@ def _count_nonfinite(stored: Stored, bar: "tqdm[NoReturn]") -> dict[str, dict[st
     This reads every piece of a DCP folder, and so also checks every checksum there.
     """
     counts_by_key: dict[str, dict[str, int]] = {}
-    for flat_key, chunk, nbytes in stored.each_chunk():
+    for flat_key, chunk, nbytes in stored.each_piece():
         if chunk is not None and finiteness.find_nonfinite(chunk):
             counts = counts_by_key.setdefault(flat_key, {"nan": 0, "inf": 0})
             for (segment,) in tensors.zip_segments(chunk):

@@ -184,8 +184,8 @@ def _lost_keys(
     keys: Iterable[str], kept_keys: Iterable[str], given: Mapping[str, Spec]
 ) -> list[str]:
     """Return those of the given `keys` that are neither kept, nor tied to a key that is kept."""
-    kept_sources = {given[key].source for key in kept_keys}
-    return [key for key in keys if given[key].source not in kept_sources]
+    kept_ties = {given[key].tie for key in kept_keys}
+    return [key for key in keys if given[key].tie not in kept_ties]
 
 
 def _whole_model_conversion(

@@ -55,7 +55,7 @@ def _diverged_keys(stored: Stored, label: str) -> list[str]:
     allows_infinity = _infinity_rules(stored)
     diverged: dict[str, None] = {}  # as an ordered set
     with report.progress(stored.nbytes, label) as bar:
-        for flat_key, chunk, nbytes in stored.each_chunk():
+        for flat_key, chunk, nbytes in stored.each_piece():
             if chunk is not None and flat_key in allows_infinity:
                 nonfinite = finiteness.find_nonfinite(chunk)
                 if finiteness.shows_divergence(nonfinite, allows_infinity[flat_key]):

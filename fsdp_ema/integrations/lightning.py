@@ -184,7 +184,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def _comparable_settings(self, pl_module: LightningModule) -> dict[str, object]:
         """Return the settings that must be equal for one callback to adopt another's run."""
-        settings = self._options | {"validate": self.validate}
+        settings: dict[str, Any] = self._options | {"validate": self.validate}
         # The new callback may bring another decay. Compare only whether a decay was given.
         settings["decay"] = settings["decay"] is None
 

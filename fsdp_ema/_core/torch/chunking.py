@@ -3,7 +3,6 @@
 [Note: from placements to chunks]
 - A *chunk* is a box within a whole tensor.
 - A *cut* is what one dimension of the mesh does to the dimension of the tensor that it shards.
-  (The method `Chunk.cut` is unrelated: it takes a view.)
 - A *span* is a run of consecutive indices along one dimension of the tensor.
 
 A rank begins with every index of a dimension, and each cut in turn leaves it fewer. `Shard` divides
@@ -64,7 +63,7 @@ class Chunk(NamedTuple):
             sizes.append(end - start)
         return Chunk(tuple(offsets), tuple(sizes))
 
-    def cut(self, values: Tensor, outer: "Chunk") -> Tensor:
+    def view_in(self, values: Tensor, outer: "Chunk") -> Tensor:
         """Return a view of this chunk's values. `values` holds `outer`, a chunk around this one."""
         dimensions = zip(self.offsets, self.sizes, outer.offsets, outer.sizes, strict=True)
         for dim, (offset, size, outer_offset, outer_size) in enumerate(dimensions):
@@ -211,7 +210,7 @@ def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
                 f"shard is {tuple(shard.shape)}. Cut uneven shards as torch.chunk does."
             )
     all_of_shard = Chunk.whole(expected_shape)
-    return [(in_whole, in_shard.cut(shard, all_of_shard)) for in_whole, in_shard in located]
+    return [(in_whole, in_shard.view_in(shard, all_of_shard)) for in_whole, in_shard in located]
 
 
 def shard_of(name: str, given: Tensor, like: Tensor) -> Tensor:
@@ -257,8 +256,8 @@ def _cut_shard_from_whole(name: str, whole: Tensor, like: Tensor) -> Tensor:
     held = chunks(name, like)
     if len(held) == 1:
         chunk, _ = held[0]
-        return chunk.cut(whole, whole_chunk)
+        return chunk.view_in(whole, whole_chunk)
     joined = empty_like(like, whole.dtype, whole.device)
     for chunk, into in chunks(name, joined):
-        into.copy_(chunk.cut(whole, whole_chunk))
+        into.copy_(chunk.view_in(whole, whole_chunk))
     return local(joined)

@@ -125,11 +125,11 @@ def _averages_left_out(
     model: Any, folder: ModelFolder, specs: Mapping[str, Spec], tracked: Collection[str]
 ) -> list[str]:
     """Return the tracked keys of the base model whose tensors are not in the adapter's folder."""
-    # Compare by `Spec.source`, so that a tied tensor counts as written under all of its names.
-    written = {specs[key].source for key in folder.sources() or ()}
+    # Compare by `Spec.tie`, so that a tied tensor counts as written under all of its names.
+    written = {specs[key].tie for key in folder.sources() or ()}
     left_out = []
     for key in tracked:
-        if key not in specs or specs[key].source in written:
+        if key not in specs or specs[key].tie in written:
             continue
         belongs_to_an_adapter = any(word in model.peft_config for word in key.split("."))
         if not belongs_to_an_adapter:

@@ -77,9 +77,9 @@ def _keep_one_name_of_each_tie(folder: ModelFolder, specs: Mapping[str, Spec]) -
 
     The name that sorts first is kept. The file's header maps each other name to that one.
     """
-    kept_keys: dict[str, str] = {}  # by `Spec.source`, which tied keys share
+    kept_keys: dict[str, str] = {}  # by `Spec.tie`, which tied keys share
     for key in sorted(specs):
-        kept_key = kept_keys.setdefault(specs[key].source, key)
+        kept_key = kept_keys.setdefault(specs[key].tie, key)
         if kept_key != key:
             folder.metadata[key] = kept_key
     if len(kept_keys) < len(specs):

@@ -211,7 +211,7 @@ def _specs_that_transformers_saves(model: Any, specs: Mapping[str, Spec]) -> dic
     dropped = set()
     declared_ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     for key, tied_to in declared_ties.items():
-        if key in specs and tied_to in specs and specs[key].source == specs[tied_to].source:
+        if key in specs and tied_to in specs and specs[key].tie == specs[tied_to].tie:
             dropped.add(key)
     dropped.update(model._keys_to_ignore_on_save or ())
     return {key: spec for key, spec in specs.items() if key not in dropped}

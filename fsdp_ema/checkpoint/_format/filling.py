@@ -84,13 +84,13 @@ class Filling:
         for local in self._destinations[piece]:
             overlap = local.chunk.overlap(piece.chunk)
             assert overlap
-            yield overlap.cut(local.values, local.chunk), overlap.cut(stored, piece.chunk)
+            yield overlap.view_in(local.values, local.chunk), overlap.view_in(stored, piece.chunk)
 
-    def check(self, may_be_infinite: Mapping[str, bool]) -> None:
+    def check(self, divergence_checks: Mapping[str, bool]) -> None:
         """Read every piece, and raise for anything that could stop `run`. No tensor is changed.
 
-        `may_be_infinite` has the flat keys to check for divergence, each with whether it may hold
-        infinities. NaN always counts as divergence. A quantized tensor is not checked for either.
+        `divergence_checks` has the flat keys to check for divergence, each with whether it may
+        hold infinities. NaN always counts as divergence. A quantized tensor is never checked.
         """
         bytes_left_to_keep = KEPT_BYTES if self._is_remote else 0
         for piece, data in self._reader.fetch(self._destinations):
@@ -98,7 +98,7 @@ class Filling:
                 self._kept_bytes[piece] = memoryview(bytearray(data))  # `fetch` reuses its buffer
                 bytes_left_to_keep -= len(data)
             into_quantized = dtensor.is_quantized(self._destinations[piece][0].values)
-            checks_divergence = piece.key in may_be_infinite
+            checks_divergence = piece.key in divergence_checks
             if self._reader.is_known_plain(piece) and not into_quantized and not checks_divergence:
                 continue  # `fetch` has verified the checksum, and such a piece needs no more
             stored = self._reader.tensor(piece, data)
@@ -106,7 +106,7 @@ class Filling:
                 self._try_quantized_copy(piece, stored)
             elif checks_divergence:
                 nonfinite = finiteness.find_nonfinite(stored)
-                if finiteness.shows_divergence(nonfinite, may_be_infinite[piece.key]):
+                if finiteness.shows_divergence(nonfinite, divergence_checks[piece.key]):
                     raise NotFinite(f"{piece.key} in {self._reader.path} is not finite.")
 
     def _try_quantized_copy(self, piece: StoredPiece, stored: Tensor) -> None:

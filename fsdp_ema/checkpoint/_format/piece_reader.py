@@ -322,7 +322,7 @@ class PieceReader(Contents):
             return None
         return None if dtensor.is_quantized(tensor) else tensor
 
-    def each_chunk(self) -> Iterator[tuple[str, Tensor | None, int]]:
+    def each_piece(self) -> Iterator[tuple[str, Tensor | None, int]]:
         """Check every stored piece, and yield its key, `plain_tensor` and length in bytes."""
         for piece, data in self.fetch(self.all_pieces()):
             yield piece.key, self.plain_tensor(piece, data), len(data)

@@ -149,8 +149,8 @@ class Capture:
         tensor_specs: The whole shape and the dtype of each tensor on this rank, by flat key.
         pieces: What this rank may write, and after `settle`, what it has to write.
         described_models: The manifest's record of the models. `settle` fills it on rank 0.
-        may_be_infinite: The flat keys that the writer checks for divergence, each with whether it
-            may hold infinities, as a mask does. NaN always counts as divergence.
+        divergence_checks: The flat keys to check for divergence, each with whether it may hold
+            infinities, as a mask does. NaN always counts as divergence.
         has_values_by_rank: Whether `settle` found values that each rank has to store for itself.
         optimizer_groups: The hash of each optimizer item's classes and groups, by the item's key.
             It is stored only for a split optimizer. See [Note: split optimizers].
@@ -162,7 +162,7 @@ class Capture:
         self.tensor_specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.pieces: list[Piece] = []
         self.described_models = Models()
-        self.may_be_infinite: dict[str, bool] = {}
+        self.divergence_checks: dict[str, bool] = {}
         self.has_values_by_rank = False
         self.optimizer_groups: dict[str, int] = {}
 
@@ -224,7 +224,7 @@ class Capture:
             self._add_archive(key, value)
             return tree.LEAF, key, None
         if role in (Role.WEIGHT, Role.STATISTIC, Role.WEIGHT_OR_BUFFER):
-            self.may_be_infinite[key] = role is not Role.WEIGHT
+            self.divergence_checks[key] = role is not Role.WEIGHT
         if dtensor.local(value).is_meta:
             raise EMAError(f"{key} is on the meta device and has no values. Leave it out.")
         if layouts.is_held(value):
@@ -384,7 +384,7 @@ class Capture:
         self._claims |= ranks.together(
             lambda: replicas.claims(ranks, self._tensors_to_claim), "hash the state"
         )
-        assignment = replicas.assign(ranks, self._claims, shares=True)
+        assignment = replicas.assign(ranks, self._claims, balanced=True)
         per_rank_keys, record = judge_differing_keys(ranks, self._labels, assignment.differing)
         for key in sorted(per_rank_keys & self._redundant_outlines.keys()):
             self._add_archive(key, self._redundant_outlines[key])
@@ -422,8 +422,8 @@ class Capture:
         self.paths[key] = (key,)
         if piece.chunk:
             self.tensor_specs[key] = self.tensor_specs[piece.key]
-        if piece.key in self.may_be_infinite:
-            self.may_be_infinite[key] = self.may_be_infinite[piece.key]
+        if piece.key in self.divergence_checks:
+            self.divergence_checks[key] = self.divergence_checks[piece.key]
         self.pieces.append(piece._replace(key=key))
 
     def copy_to_host(self) -> None:

@@ -286,7 +286,7 @@ def _capture_parameter(key: str, parameter: OptimizedParameter, capture: Capture
     # Only real state is checked for divergence. Placeholders are never loaded, and may be anything.
     for state_name in parameter.state:
         flat_key = tree.flat((*path, str(state_name)))
-        capture.may_be_infinite[flat_key] = may_be_infinite(flat_key)
+        capture.divergence_checks[flat_key] = may_be_infinite(flat_key)
 
     capture.add((key, "settings", parameter.name), tuple(parameter.settings), Role.PLAIN)
     if is_sharded:

@@ -83,7 +83,7 @@ class LoadPlan:
         # Only format 1 and other tools' checkpoints do not say whether their values are finite.
         self._checks_divergence = finite_only and reader.finite is None
         # The flat keys to check for divergence, each with whether it may hold infinities.
-        self._may_be_infinite: dict[str, bool] = {}
+        self._divergence_checks: dict[str, bool] = {}
         # The flat keys that this rank has a place for.
         self._used_keys: set[str] = set()
         # The prefixes under which unused keys are reported, each with its refusal if it has one.
@@ -121,7 +121,7 @@ class LoadPlan:
         self.destinations[key] = tensor
         self._reserved.add(tensor, None)
         if is_buffer is not None and self._checks_divergence:
-            self._may_be_infinite[key] = is_buffer  # a buffer may be a mask
+            self._divergence_checks[key] = is_buffer  # a buffer may be a mask
 
     def fill_separately(self, keys: Iterable[str]) -> Callable[[], None]:
         """Put off filling the tensors of these keys, which `read_later` has been given.
@@ -212,7 +212,7 @@ class LoadPlan:
         for fill in (main_fill, *self._separate_fills):
             filling = Filling(self.reader, fill, uploader)
             self._fillings.append(filling)
-            filling.check(self._may_be_infinite)
+            filling.check(self._divergence_checks)
         uploader.allocate()
 
     def _check_unused_keys(self, unused_by_stage: Sequence[Mapping[str, list[str]]]) -> None:

@@ -90,10 +90,10 @@ def _write_piece(capture: Capture, piece: Piece, stream: IO[bytes]) -> WrittenPi
         value = _compact_on_host(value)
         torch_save(value, cast(IO[bytes], summed_stream))
         is_quantized = False
-        is_checked_for_divergence = key in capture.may_be_infinite
+        is_checked_for_divergence = key in capture.divergence_checks
         if is_checked_for_divergence:
             nonfinite = finiteness.find_nonfinite(value)
-            has_diverged = finiteness.shows_divergence(nonfinite, capture.may_be_infinite[key])
+            has_diverged = finiteness.shows_divergence(nonfinite, capture.divergence_checks[key])
     return WrittenPiece(
         key=key,
         path=capture.paths[key],

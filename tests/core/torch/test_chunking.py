@@ -27,7 +27,7 @@ def test_blocks_are_where_torch_puts_the_values():
             chunks = chunking.chunks("a", tensor)
             assert sum(chunk.numel for chunk, _ in chunks) == tensor.to_local().numel()
             for chunk, own in chunks:
-                assert torch.equal(own, chunk.cut(values, chunking.Chunk.whole(shape)))
+                assert torch.equal(own, chunk.view_in(values, chunking.Chunk.whole(shape)))
 
 
 @on_ranks(2)
