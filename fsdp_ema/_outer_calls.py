@@ -1,8 +1,8 @@
 """The methods of `EMA` that need files or other ranks. This is the core's one way out.
 
 `ema.py` imports this file inside those methods. This file imports the layers of all of them at
-once. So if the package is upgraded on disk during a long job, a final export does not mix the new
-files with the old ones that are already loaded.
+once. So if the package is upgraded on disk after that first import, a long job's final export does
+not mix the new files with the old ones that are already loaded.
 """
 
 from collections.abc import Iterator

@@ -45,6 +45,9 @@ else:
 class EMA(HasAverage, Stateful):
     """An exponential moving average of a model's weights, sharded as the model is.
 
+    Every rank must call a method that is marked "Collective". Such a method checks that the ranks
+    *hold one average*: that they agree on the settings, the counters and the averaged names.
+
     Args:
         model: The model, after `fully_shard`; or a list of this rank's pipeline parts.
         decay: A number, or a schedule from `fsdp_ema.schedules`. None means `Rational(0.9999)`,
@@ -54,7 +57,7 @@ class EMA(HasAverage, Stateful):
         mode: Whether `weights()` and `state_dict()` return this rank's shards ("local_shard") or
             whole CPU tensors ("full").
         dtype: The average's dtype. None means float32, or the tensor's own dtype if that is wider.
-        start_step: The step at which averaging starts. Until then, the average is the live model.
+        start_step: The step after which averaging starts. Up to it, the average is the live model.
         update_every: Update the average only once in so many steps. The decay is adjusted, so the
             average covers as many steps as with 1.
         include: Globs, or a function of a name and a tensor, that pick the parameters to average.
@@ -194,12 +197,12 @@ class EMA(HasAverage, Stateful):
 
     @property
     def num_updates(self) -> int:
-        """The number of updates that have averaged, since the start or the last reset."""
+        """The number of updates since the start or the last reset. Skipped steps do not count."""
         return self._average.counters.num_updates
 
     @property
     def last_decay(self) -> float | None:
-        """The decay of the latest update, or None if there has been no update."""
+        """The decay of the latest update, or None if none is known, as after a reset."""
         return self._average.counters.last_decay
 
     def metrics(self) -> dict[str, float]:
@@ -257,13 +260,14 @@ class EMA(HasAverage, Stateful):
         Args:
             model: If given, it must be the model of this average.
             step: The caller's own count of optimizer steps. None means one more than the last. A
-                second call with the same step does nothing.
-            decay: A decay to use for this call, in place of the schedule's.
+                second call with the same step does nothing, and a jump ahead is at most one update.
+            decay: A decay to use in place of the schedule's, if this step makes an update.
 
         Raises:
             ValueError: `step` goes back, `decay` is not between 0 and 1, or `model` is another.
-            EMAError: The average is attached or applied, the model was resharded, or a CUDA graph
-                is being captured.
+            EMAError: The average is attached, an average is applied to the model, the model's
+                sharding or tensors have changed (see `reset_changed`), the schedule gives no number
+                between 0 and 1, or a CUDA graph is being captured.
         """
         self._average.require_manual_update(model)
         if decay is not None:
@@ -317,7 +321,8 @@ class EMA(HasAverage, Stateful):
     def reset_changed(self) -> list[str]:
         """Give up the averages of tensors that were removed or resized, and keep all the others.
 
-        A resized or new tensor starts as a copy. The counters and the schedule go on.
+        Updates, swaps and exports refuse such a model until this call. A resized or new tensor
+        starts as a copy. The counters and the schedule go on.
 
         Returns:
             The names whose averages were given up.
@@ -343,7 +348,7 @@ class EMA(HasAverage, Stateful):
 
         Raises:
             ValueError: `model` is another.
-            EMAError: The model is in a forward pass, or was resharded.
+            EMAError: The model is in a forward pass, or its sharding or tensors have changed.
         """
         self._average.require_same_model(model)
         applied = self._average.swap_in(self._backup_device)
@@ -356,7 +361,7 @@ class EMA(HasAverage, Stateful):
         """Put the average into the model until `restore()`. A second call does nothing.
 
         Raises:
-            EMAError: The model is in a forward pass, or was resharded.
+            EMAError: The model is in a forward pass, or its sharding or tensors have changed.
         """
         if self._applied and self._applied.is_open and not self._applied.is_ending:
             return
@@ -385,10 +390,10 @@ class EMA(HasAverage, Stateful):
 
         Returns:
             The average of each tracked tensor, under all its names. In mode "local_shard" these
-            are the shadow's own tensors, and later updates change them.
+            are no copies once averaging has begun, so later updates change them.
 
         Raises:
-            EMAError: The model was resharded, or the ranks do not hold one average.
+            EMAError: The model's sharding has changed, or the ranks do not hold one average.
         """
         if self._mode == "full":
             from . import _outer_calls
@@ -410,7 +415,8 @@ class EMA(HasAverage, Stateful):
 
         Raises:
             ValueError: `module` is neither a module nor None.
-            EMAError: `module` does not fit, or the ranks do not hold one average.
+            EMAError: `module` does not fit or has an average applied to it, or the ranks do not
+                hold one average.
         """
         from . import _outer_calls
 
@@ -497,8 +503,9 @@ class EMA(HasAverage, Stateful):
         Args:
             dtype: Casts the floating-point tensors. None means the model's own dtypes.
             tracked_only: Leave out what is not averaged.
-            transform: Gets a copy of the averaged state dict, still sharded, and returns the state
-                dict to stream. It runs on every rank: now, and again for each iteration.
+            transform: Gets a copy of the averaged state dict, still sharded and in the dtypes to
+                stream, and returns the one to stream. It runs on every rank: now, and again for
+                each iteration.
             rank0_only: Only rank 0 receives tensors. The other ranks iterate too, and get no item.
             process_group: The ranks that make the call. None means all.
 
@@ -527,8 +534,8 @@ class EMA(HasAverage, Stateful):
             "shadow" as `weights()` gives it, "step", "num_updates" and "meta".
 
         Raises:
-            EMAError: An average is applied to the model, the model was resharded, or the ranks do
-                not hold one average.
+            EMAError: An average is applied to the model, the model's sharding has changed, or the
+                ranks do not hold one average.
         """
         if self._mode == "full":
             from . import _outer_calls
@@ -562,16 +569,17 @@ class EMA(HasAverage, Stateful):
             weights: Names with tensors; tensors in the order of `parameters()`; what another
                 library or trainer saved, in which one set of weights is marked as the average; or
                 the path of a weights file, a model folder, a checkpoint or a root of checkpoints.
-            step: How many optimizer steps that average has seen. "saved" is the count that came
-                with the weights, as in the path of a safetensors export. None takes the count of a
-                checkpoint of ours or of diffusers' `EMAModel`, and otherwise leaves this average's
-                counters as they are.
+            step: How many optimizer steps that average has seen. "saved" takes the count that is
+                stored with the weights, such as in the header of a safetensors export. None takes
+                the count of a checkpoint of ours or of diffusers' `EMAModel`, and otherwise leaves
+                this average's counters as they are.
 
         Raises:
-            ValueError: `weights` is none of these, has no count for "saved", or would be erased by
-                the next update.
-            EMAError: No set of weights fits, several do, or the one that fits may be the live
-                model. Nothing has changed.
+            ValueError: An argument is none of these, or `weights` has no count for "saved" or would
+                be erased by the next update.
+            EMAError: The path cannot be read, or an average is applied to the model. Or no set of
+                weights fits, several do, or the one that fits may be the live model. Nothing has
+                changed.
         """
         from . import _outer_calls
 

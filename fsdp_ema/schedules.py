@@ -133,9 +133,10 @@ def _gamma_for(sigma_rel: float) -> float:
 
 @dataclass(frozen=True)
 class Power:
-    """The decay `(1 - 1/n)^(gamma+1)`, whose average spans a fixed share of the run so far.
+    """The decay `(1 - 1/n)^(gamma+1)`, whose average has a width in proportion to the run so far.
 
-    Give that share as `sigma_rel`, or give `gamma`. The other is filled in, by
+    The width is the standard deviation of the step number, with each step weighted by its share of
+    the average. Give the width as `sigma_rel`, or give `gamma`. The other is filled in, by
     `sigma_rel^2 = (gamma+1) / ((gamma+2)^2 (gamma+3))` (Karras et al. 2024).
 
     Args:
@@ -143,7 +144,7 @@ class Power:
         gamma: Step `t` has a share of the average that is proportional to `t^gamma`. 0 or more.
 
     Raises:
-        ValueError: An argument is out of range.
+        ValueError: An argument is out of range, or both or neither are given.
 
     >>> round(Power(sigma_rel=0.1).gamma, 3)
     6.937
@@ -342,7 +343,8 @@ class Window:
         anneal: "linear", "1-sqrt", "cosine", or a function falling from `f(0) = 1` to `f(1) = 0`.
 
     Raises:
-        ValueError: `steps` is above `every`, or the curve rises or has other ends.
+        ValueError: An argument is bad: `steps` is below 1 or above `every`, or the curve is
+            unknown, rises or has other ends.
 
     >>> [round(Window(3, every=4)(n), 3) for n in (1, 2, 3, 4, 5)]
     [1.0, 0.0, 0.5, 0.667, 1.0]

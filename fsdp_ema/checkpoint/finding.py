@@ -11,7 +11,7 @@ from ._root.catalog import open_root
 def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
     """Find the complete checkpoint that was saved last. It does not communicate.
 
-    This checks that the files are there, and warns of each later checkpoint that it passes over.
+    This checks that the files are there, and warns of each checkpoint that it passes over.
     `resume` checks more: the files' bytes, and that the values are finite.
 
     Args:
@@ -19,11 +19,12 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
         tag: Look only at checkpoints that were saved with this tag.
 
     Returns:
-        The checkpoint's `Path` or URL, or None if there is none yet.
+        The checkpoint's `Path` or URL. None if `save` has written none there, or none with `tag`.
 
     Raises:
-        ValueError: `root` is itself a checkpoint.
-        EMAError: `root` cannot be listed, or has only damaged checkpoints or a newer format.
+        ValueError: An argument is bad, or `root` is itself a checkpoint.
+        EMAError: `root` cannot be listed, or has a checkpoint of a newer format; a checkpoint that
+            may be the newest cannot be read; or some are damaged, and no complete one is found.
     """
     if tag is not None and not isinstance(tag, str):
         raise ValueError(f"tag must be one string, not {tag!r}.")
@@ -46,7 +47,7 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
             f"Could not read the checkpoints in {catalog.root}: {cause(error)}"
         ) from error
 
-    # A later checkpoint that we may not read could be sound, so it must not be passed over.
+    # A later checkpoint that cannot be read may be undamaged, so it must not be passed over.
     catalog.require_readable_after(newest.step if newest else -1)
     if damages and not newest:
         raise EMAError(

@@ -72,11 +72,11 @@ class _CheckpointLoad:
 
         # Record where the run goes on from, so that its next save can name the checkpoint before.
         if reader.step is not None:
-            history = lineage.by_root[path.absolute().parent]
+            root_lineage = lineage.by_root[path.absolute().parent]
             if is_resume:
-                history.note_save_or_resume(reader.step)
+                root_lineage.note_save_or_resume(reader.step)
             else:
-                history.note_load(plan.destinations.values(), reader.step)
+                root_lineage.note_load(plan.destinations.values(), reader.step)
         return reader.step
 
     def _open(self, path: Location, resumed_step: int | None) -> Reader:
@@ -164,7 +164,8 @@ def load(
 
     Raises:
         ValueError: An argument is bad, or differs between ranks.
-        EMAError: The checkpoint is missing, damaged, of a newer format, or does not fit `state`.
+        EMAError: The checkpoint is missing, damaged, of a newer format, or does not fit `state`; or
+            an average is applied to the model.
     """
     background.wait_for_background()
     with collective.call("checkpoint.load", process_group) as ranks:
@@ -181,7 +182,7 @@ def resume(
     weights_only: bool = True,
     process_group: Group = None,
 ) -> int:
-    """Collective. Load the newest checkpoint in `root` that is sound and finite.
+    """Collective. Load the last saved checkpoint in `root` that is undamaged and finite.
 
     This warns of each checkpoint that it passes over. The other arguments are those of `load`.
 
@@ -192,9 +193,10 @@ def resume(
         That checkpoint's step, or 0 if `root` has no checkpoint at all.
 
     Raises:
-        ValueError: An argument is bad, or differs between ranks.
-        EMAError: `root` has checkpoints, ours or another tool's, but none can be used; or the
-            newest sound one does not fit `state`, which is no reason to take an older one.
+        ValueError: An argument is bad or differs between ranks, or `root` is itself a checkpoint.
+        EMAError: `root` has checkpoints, ours or another tool's, but none can be used. Or a
+            checkpoint is of a newer format, may be the newest but cannot be read, or does not fit
+            `state`. None of these three is a reason to take an older one.
     """
     background.wait_for_background()
     with collective.call("checkpoint.resume", process_group) as ranks:
@@ -208,7 +210,7 @@ def resume(
         candidates = list(found.saved)
         while candidates and step is None:
             newest = candidates[-1]
-            # A later checkpoint that we may not read could be sound, so it must not be passed over.
+            # A later checkpoint that cannot be read may be undamaged, so it is not passed over.
             found.require_readable_after(newest.step)
             try:
                 if newest.finite is False:  # None means that the checkpoint does not say

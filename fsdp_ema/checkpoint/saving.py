@@ -52,9 +52,10 @@ class _CheckpointSave:
         self.capture = capture_items(ranks, items)
 
         # The manifest names the step that this run last saved or loaded in this root.
-        history = lineage.by_root[self._absolute_path.parent]
-        self._previous_step = history.step_before(piece.value for piece in self.capture.pieces)
-        history.note_save_or_resume(self._step)
+        root_lineage = lineage.by_root[self._absolute_path.parent]
+        values = (piece.value for piece in self.capture.pieces)
+        self._previous_step = root_lineage.step_before(values)
+        root_lineage.note_save_or_resume(self._step)
 
     def _make_manifest(self, finite: bool) -> Manifest:
         """Make the checkpoint's manifest. `finite` says whether all its weights are finite."""
@@ -100,7 +101,7 @@ def save(
         step: The checkpoint's number. A checkpoint that already has this step is replaced.
         keep: How many checkpoints to keep, counting from the last saved. The others are deleted
             once this one is stored, except for the newest with each tag, the newest with finite
-            values, and any of a higher step. None deletes nothing.
+            values, and any finite one of a higher step. None deletes nothing.
         tag: One or more names for the checkpoint, such as "best".
         process_group: The ranks that make the call. None means all.
 
@@ -109,8 +110,9 @@ def save(
 
     Raises:
         ValueError: An argument is bad, or differs between ranks.
-        EMAError: The ranks' values do not belong together, an average is applied to the model, or
-            the write failed. Earlier checkpoints are untouched.
+        EMAError: The ranks' values do not belong together, a value cannot be pickled, an average is
+            applied to the model, values that are not finite would replace the only finite
+            checkpoint, or the write failed. Earlier checkpoints are untouched.
     """
     background.wait_for_background()
     with collective.call("checkpoint.save", process_group) as ranks:
@@ -138,8 +140,8 @@ def async_save(
 
     Raises:
         ValueError: An argument is bad, or differs between ranks.
-        EMAError: The ranks' values do not belong together, an average is applied to the model, or
-            gloo cannot connect the ranks.
+        EMAError: The ranks' values do not belong together, a value cannot be pickled, an average is
+            applied to the model, or gloo cannot connect the ranks.
     """
     background.wait_for_room()
     with collective.call("checkpoint.async_save", process_group) as ranks:

@@ -38,9 +38,9 @@ class StopSignal:
     def requested(self, *, process_group: Group = None) -> bool:
         """Collective. Return whether any rank has caught a signal.
 
-        This does not wait for the device, or for the other ranks to reach this call: it starts an
-        exchange, and returns the result of the previous call's exchange. So with several ranks, the
-        answer comes one call after the signal.
+        The first call waits for all ranks, to connect them. A later call waits neither for the
+        device nor for the other ranks to reach it: it starts an exchange, and returns the result of
+        the previous call's exchange. So with several ranks, the answer comes one call late.
 
         Args:
             process_group: The ranks that make the call. None means all.
