@@ -67,16 +67,16 @@ def _fit_profiles(stored: Sequence[Profile], wanted: Profile) -> _Fit:
 def _points_to_fit(points: Sequence[Point]) -> list[Point]:
     """Choose the points that a fit uses. `points` are in order, up to the last one needed."""
     origin = points[-1].origin
-    by_length: dict[int, Point] = {}
+    by_end: dict[int, Point] = {}
     for point in points:
         # A point with another origin is from before a reset, so it belongs to another average.
         if point.origin != origin:
             continue
         # With `update_every`, several points can hold the same averages. Keep the last of them.
-        length = point.averaged_steps(point.step)
-        if length:
-            by_length[length] = point
-    chosen = list(by_length.values())
+        end = point.averaged_steps(point.step)
+        if end:
+            by_end[end] = point
+    chosen = list(by_end.values())
     if len(chosen) <= 2 * _RECENT:
         return chosen
     older = chosen[:-_RECENT]
@@ -119,14 +119,14 @@ class Mixture(NamedTuple):
                 "Ask for that step or an earlier one."
             )
         last = points[last_index]
-        length = last.averaged_steps(step)
-        if not length:
+        end = last.averaged_steps(step)
+        if not end:
             raise ValueError(
                 f"Nothing was averaged by step {step}: averaging starts after step "
                 f"{last.origin}. Ask for a later step."
             )
         chosen = _points_to_fit(points[: last_index + 1])
-        wanted = Profile(length, gamma=Power(sigma_rel).exponent - 1)
+        wanted = Profile(end, gamma=Power(sigma_rel).exponent - 1)
         fit = _fit_profiles(_profiles_of(chosen), wanted)
         return cls(sigma_rel, step, chosen, fit.shares, wanted, fit.error)
 

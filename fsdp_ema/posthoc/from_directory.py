@@ -74,25 +74,26 @@ def from_directory(
 
     shared_mix = _SharedMix(mixtures, open_average)
 
-    # The last snapshot says which tensors the model has, and supplies those that are not averaged.
+    # The last snapshot that is mixed in is the first one at or after `step`. It says which tensors
+    # the model has, and supplies those that are not averaged.
     last_point = mixtures[0].points[-1]
     last = open_snapshot(last_point.folder)
     last_label = list(last_point.gammas)[-1]
     averaged = checkpoint_weights.stored_average(last.reader, last_label).tensor_infos
-    tensor_names = checkpoint_weights.refuse_computed(last.reader.models.sources["model"])
+    names_by_key = checkpoint_weights.refuse_computed(last.reader.models.sources["model"])
 
     def values_for(index: int) -> LazyValues:
         """Return the values of the export for `mixtures[index]`, by their state dict keys."""
         values = {}
-        for key, name in tensor_names.items():
+        for key, name in names_by_key.items():
             stored = checkpoint_weights.stored_value(*last.find(name, last_label), name)
             description = averaged.get(name)
             if description:
                 # The run's own average is at least float32, whatever its snapshots are.
-                dtype = torch.promote_types(stored.spec.dtype or torch.float32, torch.float32)
-                model_dtype = dtype_named(description.dtype) if description.dtype else dtype
-                spec = stored.spec._replace(dtype=model_dtype)
-                read = partial(shared_mix.take, index, name, dtype)
+                mixed_dtype = torch.promote_types(stored.spec.dtype or torch.float32, torch.float32)
+                model_dtype = dtype_named(description.dtype) if description.dtype else mixed_dtype
+                spec = stored.spec._replace(dtype=model_dtype)  # the export's default dtype
+                read = partial(shared_mix.take, index, name, mixed_dtype)
                 values[key] = LazyValue(spec, read, is_average=True, is_buffer=description.buffer)
             elif not tracked_only:
                 values[key] = stored

@@ -2,8 +2,8 @@
 
 [Note: a run's snapshots]
 
-    token     A random word that ends a snapshot's name. A run takes a new token whenever it resumes
-              or goes back to an earlier step.
+    token     A random word that ends a snapshot's name. A run takes a new token after each load or
+              reset, since those can take it back to an earlier step.
     stretch   A series of snapshots with one token, stored as (token, first step, last step, count).
 
 A run that goes back to an earlier checkpoint leaves snapshots of later steps in the directory. They
@@ -51,12 +51,12 @@ class History:
     Attributes:
         directory: The folder that holds the snapshots.
         names: The snapshots' folder names, in the order of their steps.
-        frozen: The name of the folder that has the frozen parameters, once one was written.
+        frozen_folder: The name of the folder with the frozen parameters, once one was written.
     """
 
     directory: Location
     names: list[str] = field(default_factory=list)
-    frozen: str | None = None
+    frozen_folder: str | None = None
     _token: str | None = None  # None until the first snapshot of a stretch is written
     _order: int | None = None  # the last snapshot's place in the directory's order of saving
     _fingerprints: dict[str, int] | None = None  # of this rank's frozen shards, when last checked
@@ -93,7 +93,10 @@ class History:
         self._token = None
 
     def continue_from(self, loaded: "History") -> None:
-        """Take over all the fields of `loaded`. Averages hold a method of this very object."""
+        """Take over all the fields of `loaded`.
+
+        This object cannot be replaced by `loaded`, since an average holds its `forget_after`.
+        """
         vars(self).update(vars(loaded))
 
     def points(self) -> list[Point]:
@@ -128,6 +131,7 @@ class History:
 
         point = ranks.together(capture_averages, "take a snapshot")
         capture.settle()
+        # A new token names any new folder of frozen parameters, and any new stretch.
         new_token = ranks.broadcast(uuid4().hex[:8])
         self._store_frozen(ranks, frozen, f"frozen-{new_token}", point.step)
         token = self._token or new_token
@@ -138,7 +142,11 @@ class History:
                 self._order = Catalog(self.directory, folder_names.SNAPSHOT).next_order - 1
             self._order += 1
             info = SnapshotInfo(
-                point.origin, point.update_every, point.gammas, self._stretches(), self.frozen
+                point.origin,
+                point.update_every,
+                point.gammas,
+                self._stretches(),
+                self.frozen_folder,
             )
             return Manifest(point.step, self._order, snapshot=info)
 
@@ -169,21 +177,24 @@ class History:
             writer.write_checkpoint(
                 ranks, capture, self.directory / folder_name, lambda _: Manifest(step, order=0)
             )
-            self.frozen = folder_name
+            self.frozen_folder = folder_name
         self._fingerprints = fingerprints
 
     def _has_stored(self, frozen: Mapping[str, Tensor], fingerprints: dict[str, int]) -> bool:
-        """Return whether the folder `self.frozen` has this rank's present `frozen` shards."""
+        """Return whether `frozen_folder` has this rank's present `frozen` shards."""
         if not frozen:
             return True
-        if not self.frozen or not filesystem.is_file(self.directory / self.frozen / manifest.NAME):
+        if not self.frozen_folder:
+            return False
+        folder = self.directory / self.frozen_folder
+        if not filesystem.is_file(folder / manifest.NAME):
             return False
         if self._fingerprints is not None:
             return fingerprints.items() <= self._fingerprints.items()
 
         # After a resume there are no fingerprints, since the shards may be cut differently now.
         # Read the stored values, and compare those.
-        reader = Reader(self.directory / self.frozen)
+        reader = Reader(folder)
         for name, tensor in frozen.items():
             key = f"frozen.{name}"
             fits = reader.spec(key) == (tuple(tensor.shape), tensor.dtype)
@@ -199,7 +210,7 @@ def _capture_snapshot(
 ) -> dict[str, Tensor]:
     """Add the averages and the rest of the model to `capture`, but for the frozen parameters.
 
-    Return those, which are stored apart, once for many snapshots.
+    Return the frozen parameters, which are stored apart, once for many snapshots.
     """
     narrow = _as_float16 if dtype == torch.float16 else None
     for label, average in averages.items():

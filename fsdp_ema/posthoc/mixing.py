@@ -1,6 +1,6 @@
 """Mixing stored averages into the wanted one, with the shares that a fit has found."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
@@ -15,15 +15,15 @@ Opener = Callable[[Point, str], TensorReader]
 
 
 def mix(
-    mixtures: Sequence[Mixture], names: Iterable[str], open_average: Opener
+    mixtures: Sequence[Mixture], names: Collection[str], open_average: Opener
 ) -> list[dict[str, Tensor]]:
     """Return the tensors `names` of each wanted average, in float64.
 
     All `mixtures` must have the same points, as they do if they are for one step. Each snapshot is
     read once for all of them. See [Note: post-hoc averages].
     """
-    # Go from the last stored average back to the first, so that the last is the anchor of the sums.
-    # Each item here is for one stored average: its share in each of the wanted averages.
+    # Go from the last stored average back to the first, so that the last is the anchor of each
+    # `WeightedMeans`. Each item here is for one stored average: its share in each wanted average.
     shares_from_last = zip(*(reversed(mixture.shares) for mixture in mixtures), strict=True)
     means: dict[str, WeightedMeans] = {}
     for point in reversed(mixtures[0].points):

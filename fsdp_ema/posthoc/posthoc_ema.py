@@ -143,26 +143,27 @@ class PostHocEMA(Item, Stateful):
 
         Raises:
             ValueError: `step` goes back, `model` is another, or `decay` is given.
-            EMAError: An average is attached or applied, the model was resharded, a CUDA graph is
-                being captured, or a snapshot failed.
+            EMAError: An average is attached or applied, the model's sharding or tensors have
+                changed, a CUDA graph is being captured, or a snapshot failed.
         """
         if decay is not None:
             raise ValueError("A post-hoc average must follow its Power schedule. Leave decay out.")
         # Check every average before any moves, so that a refusal leaves them at one step.
         for average in self._averages.values():
             average.require_manual_update(model)
-            average.next_step(step)
+            average.next_step(step)  # raises if `step` goes back
         first = self._first
         step_before = self.step
-        old_length = first.averaged_steps(step_before)
-        new_length = first.averaged_steps(first.next_step(step))
-        skips_updates = new_length - old_length > first.settings["update_every"]
+        # These are the ends of the averages' profiles, before and after this call.
+        old_end = first.averaged_steps(step_before)
+        new_end = first.averaged_steps(first.next_step(step))
+        skips_updates = new_end - old_end > first.settings["update_every"]
         for width, average in zip(self.emas, self._averages.values(), strict=True):
             # If `step` jumps over updates, use the product of all the decays in the jump. Only that
             # keeps the profile that the fit assumes. None means the schedule's own decay.
             jump_decay = None
             if skips_updates:
-                jump_decay = (old_length / new_length) ** Power(width).exponent
+                jump_decay = (old_end / new_end) ** Power(width).exponent
             average.advance(step, jump_decay)
         self._snapshot_if_due(step_before)
 
@@ -227,7 +228,8 @@ class PostHocEMA(Item, Stateful):
             A new `EMA` of the model, to swap in or export.
 
         Raises:
-            ValueError: `sigma_rel` is out of range, or nothing was averaged by `step`.
+            ValueError: `sigma_rel` is out of range, `step` is past the present step, or nothing was
+                averaged by `step`.
             EMAError: A snapshot is damaged, or an average is applied to the model.
         """
         group = process_group or self._group
@@ -260,9 +262,9 @@ class PostHocEMA(Item, Stateful):
             model, such as batch norm statistics, the best average keeps those changes.
 
         Raises:
-            ValueError: An argument is bad, or nothing was averaged yet.
-            EMAError: A snapshot is damaged, an average is applied to the model, or `loss` failed or
-                was never finite.
+            ValueError: An argument is bad, nothing was averaged yet, or `loss` raised a ValueError.
+            EMAError: A snapshot is damaged, an average is applied to the model, or `loss` raised
+                another error or was never finite.
         """
         group = process_group or self._group
         with collective.call("PostHocEMA.search", group) as ranks:
@@ -327,7 +329,7 @@ class PostHocEMA(Item, Stateful):
             )
 
     def _as_ema(self, mixture: Mixture, mixed: Mapping[str, Tensor]) -> EMA:
-        """Return a new `EMA` of the model that holds the shards `mixed`, with fitting counters."""
+        """Return a new `EMA` of the model that holds the shards `mixed`, with counters to match."""
         options = dict(self._options)
         if options.get("include") is None:
             # Include every tensor that was averaged, also if it has been frozen since.
@@ -371,8 +373,8 @@ class PostHocEMA(Item, Stateful):
             The state of each average, and the list of the snapshots that led to them.
 
         Raises:
-            EMAError: An average is applied to the model, the model was resharded, or the ranks do
-                not hold one average.
+            EMAError: An average is applied to the model, the model's sharding has changed, or the
+                ranks do not hold one average.
         """
         states = {}
         for label, ema in self._by_label.items():
@@ -386,7 +388,7 @@ class PostHocEMA(Item, Stateful):
             state: What `state_dict()` gave.
 
         Raises:
-            EMAError: `state` does not fit. Nothing has changed.
+            EMAError: `state` does not fit, or an average is applied. Nothing has changed.
         """
         missing = [key for key in (*self._averages, _RECORD) if key not in state]
         if missing:
@@ -429,7 +431,7 @@ class PostHocEMA(Item, Stateful):
                 "format": _RECORD_FORMAT,
                 "averages": list(self._averages),
                 "snapshots": self._history.names,
-                "frozen": self._history.frozen,
+                "frozen": self._history.frozen_folder,
             }
         )
 

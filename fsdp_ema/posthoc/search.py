@@ -145,6 +145,7 @@ class Trials:
             self._best = Candidate(mixture, shards, refitted)
 
     def best(self) -> Candidate:
+        """Return the candidate with the lowest loss. Raise if no loss was finite."""
         if self._best is None:
             raise EMAError(f"The loss is not finite for any width: {self.losses}. Check loss().")
         return self._best

@@ -23,7 +23,10 @@ from ..errors import Damaged, EMAError
 
 
 class Profile(NamedTuple):
-    """The shares of the steps in a `Power` average: `t ** gamma` for `t` up to `end`, rescaled."""
+    """The shares of the steps in a `Power` average: `t ** gamma` for `t` up to `end`, rescaled.
+
+    `t` and `end` count from the step after which averaging began, and not from step 0.
+    """
 
     end: int
     gamma: float
