@@ -68,7 +68,8 @@ def sharded_net(seed=0, **options):
 def adam(model, **options):
     """Return an AdamW optimizer with a high learning rate, so that a few steps move the weights."""
     meshes = {getattr(parameter, "device_mesh", None) for parameter in model.parameters()}
-    is_on_one_cpu_mesh = len(meshes) == 1 and getattr(*meshes, "device_type", None) == "cpu"
+    device_types = [getattr(each, "device_type", None) for each in meshes]
+    is_on_one_cpu_mesh = device_types == ["cpu"]
     if is_on_one_cpu_mesh and not options:
         options = {"foreach": True}  # fewer calls: DTensor's dispatch is most of a tiny step
     return torch.optim.AdamW(model.parameters(), lr=0.05, **options)

@@ -42,7 +42,7 @@ class State:
     bus_copies = 0  # copies between the host and the device
     capturing = False  # streams report that a CUDA graph is being captured
     allocated: ClassVar = []  # the size of each allocation on the device
-    ignored_wait = None  # (file, line): a wait that is made there has no effect
+    ignored_wait = None  # (file, line) of a wait to skip, to show that a test fails without it
 
 
 def _is_ignored():
@@ -235,7 +235,8 @@ def _empty(make, *args, dtype=None, memory_format=None, **_):
 def _temporary_of_a_transfer(into, values, non_blocking):
     """Return the bytes that CUDA takes on the device for a copy to or from the host.
 
-    Only one run of bytes can cross the bus. A copy that does not block casts on the device.
+    A transfer moves one contiguous run of bytes, so other strides need a temporary. A cast needs
+    one too if the copy does not block, since only a blocking copy casts on the host.
     """
     on_device, on_host = (values, into) if into.is_cpu else (into, values)
     is_dense = torch.empty_like(on_device, device="meta").stride() == on_device.stride()
@@ -277,7 +278,7 @@ def _each(convert, values):
 
 
 def _any_other(op, *args, **kwargs):
-    """Be the kernel of all other operations: find the results' shapes, and queue the CPU's."""
+    """Be the kernel of all other operations: allocate any results, and queue the CPU kernel."""
     if op.is_view or op.overloadpacket is aten.set_:
         return op._op_dk(CPU, *args, **kwargs)
     schema = op._schema
