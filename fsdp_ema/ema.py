@@ -475,12 +475,13 @@ class EMA(HasAverage, Stateful):
 
         Returns:
             A future of the path, which will have the average as it is at this call. If the write
-            fails, its `result()` raises on every rank.
+            fails, its `result()` raises `EMAError` on every rank. That includes a destination or a
+            file format that cannot take the weights, and a `process_group` that lacks some shards.
 
         Raises:
             ValueError: An argument is bad, or differs between ranks.
             EMAError: The average is not finite or overflows `dtype`, the ranks do not hold one
-                average, or gloo cannot connect the ranks.
+                average, `transform` failed, or gloo cannot connect the ranks.
         """
         from . import _outer_calls
 
