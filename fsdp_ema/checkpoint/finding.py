@@ -49,6 +49,12 @@ def latest(root: StrPath, *, tag: str | None = None) -> Location | None:
 
     # A later checkpoint that cannot be read may be undamaged, so it must not be passed over.
     catalog.require_readable_after(newest.step if newest else -1)
+    if damages and not newest and tag is not None:
+        # The checkpoints without the tag may be sound, so the advice below would be harmful.
+        raise EMAError(
+            f"No complete checkpoint in {catalog.root} has the tag {tag!r}, but a damaged one may "
+            f"have it. Repair that one, or move it away. {damages[0]}"
+        )
     if damages and not newest:
         raise EMAError(
             f"Every checkpoint in {catalog.root} is damaged; to start afresh, move them away. "

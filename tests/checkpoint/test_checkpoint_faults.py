@@ -225,3 +225,12 @@ def test_an_async_failure_reaches_every_rank_through_the_future(tmp_path):
         raise checkpoint.async_save(job.state, tmp_path, step=1).exception()
     follow(job.model, [0], job.ema)
     assert checkpoint.async_save(job.state, tmp_path, step=2).result() == tmp_path / "step-2"
+
+
+def test_a_search_by_tag_does_not_call_the_untagged_checkpoints_damaged(tmp_path):
+    best = checkpoint.save({"step": 1}, tmp_path, step=1, tag="best")
+    last = checkpoint.save({"step": 2}, tmp_path, step=2)
+    (best / ".metadata").unlink()
+    with pytest.raises(EMAError, match=r"No complete checkpoint .* has the tag 'best'"):
+        checkpoint.latest(tmp_path, tag="best")
+    assert checkpoint.latest(tmp_path) == last
