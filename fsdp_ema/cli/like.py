@@ -165,12 +165,8 @@ def _adapter_conversion(
         # A peft model also has the base model's weights, and perhaps other adapters.
         kept_adapters = {_adapter_of(key) for key in sources.values()} - {None}
         adapter_keys = [key for key in given if _adapter_of(key) in kept_adapters]
-    lost = _lost_keys(adapter_keys, sources.values(), given)
-    if lost:
-        raise EMAError(
-            f"The weights have {listing(lost)}, which --like {path} has no place for. Give a "
-            "folder of an adapter with the same config."
-        )
+    advice = "Give a folder of an adapter with the same config."
+    _require_none_lost(adapter_keys, sources.values(), given, path, advice)
     return renaming_recipe(sources)
 
 
@@ -180,12 +176,20 @@ def _adapter_of(key: str) -> str | None:
     return match[1] if match else None
 
 
-def _lost_keys(
-    keys: Iterable[str], kept_keys: Iterable[str], given: Mapping[str, Spec]
-) -> list[str]:
-    """Return those of the given `keys` that are neither kept, nor tied to a key that is kept."""
+def _require_none_lost(
+    keys: Iterable[str],
+    kept_keys: Iterable[str],
+    given: Mapping[str, Spec],
+    path: Location,
+    advice: str,
+) -> None:
+    """Raise, with `advice`, if one of `keys` is neither kept nor tied to a key that is kept."""
     kept_ties = {given[key].tie for key in kept_keys}
-    return [key for key in keys if given[key].tie not in kept_ties]
+    lost = [key for key in keys if given[key].tie not in kept_ties]
+    if lost:
+        raise EMAError(
+            f"The weights have {listing(lost)}, which --like {path} has no place for. {advice}"
+        )
 
 
 def _whole_model_conversion(
@@ -200,10 +204,9 @@ def _whole_model_conversion(
     conversion = described.conversion if described else None
     if conversion and conversion["keys"].keys() == wanted.keys():
         return conversion
-    lost = _lost_keys(given, wanted.keys() & given.keys(), given)
-    if lost:
-        raise EMAError(
-            f"The weights have {listing(lost)}, which --like {path} has no place for. Give a "
-            "folder of the same model; for one of transformers, that package has to be installed."
-        )
+    advice = (
+        "Give a folder of the same model; for one of transformers, that package has to be "
+        "installed."
+    )
+    _require_none_lost(given, wanted.keys() & given.keys(), given, path, advice)
     return renaming_recipe({key: key for key in given if key in wanted})

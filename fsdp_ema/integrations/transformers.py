@@ -350,7 +350,7 @@ class EMATrainerMixin:
                 # The model files of such a checkpoint count as the average.
                 self._ema_run.take_model_as_average(step_of(folder))
             else:
-                # Only a resume sets the trainer's own count to that of the checkpoint.
+                # Outside a resume, `global_step` is still that of the last training.
                 step = self._trainer.state.global_step if is_resume else step_of(folder)
                 self._ema_run.ema.reset(step)
 
