@@ -59,7 +59,8 @@ def folder_like(
     """Return the description with which the `given` weights make a folder like the one at `path`.
 
     Raise if they are not the weights of that folder's model, or if the folder has no place for one
-    of them. An adapter's folder needs no place for the base model, or for other adapters.
+    of them. An adapter's folder needs a place for all of an adapter's file, but of a whole peft
+    model only for that adapter.
 
     Args:
         may_lack_keys: Allow weights that have only some of the folder's keys.
@@ -145,7 +146,8 @@ def _adapter_conversion(
 ) -> dict[str, object]:
     """Return the conversion for a peft folder, or raise if a part of the adapter would be lost.
 
-    The conversion only renames. A wanted key is left out if no given key fits it, or if several do.
+    The conversion only renames. It has no step for a wanted key that no given key fits, or that
+    several fit. `_require_wanted_tensors` decides whether the output may lack such a key.
     """
     given_keys_by_file_key: dict[str, list[str]] = {}
     for key in given:
@@ -163,17 +165,37 @@ def _adapter_conversion(
         adapter_keys = list(given)
     else:
         # A peft model also has the base model's weights, and perhaps other adapters.
-        kept_adapters = {_adapter_of(key) for key in sources.values()} - {None}
-        adapter_keys = [key for key in given if _adapter_of(key) in kept_adapters]
-    advice = "Give a folder of an adapter with the same config."
+        name = _only_adapter_among(sources.values(), path)
+        adapter_keys = [key for key in given if name and _belongs_to_adapter(key, name)]
+    advice = (
+        "Give a folder of an adapter with the same config and the same save_embedding_layers. "
+        "From a peft model's own keys, --like takes only LoRA, IA3 and modules_to_save."
+    )
     _require_none_lost(adapter_keys, sources.values(), given, path, advice)
     return renaming_recipe(sources)
 
 
-def _adapter_of(key: str) -> str | None:
-    """Return the name of the adapter in a peft model's key, or None for a key of the base model."""
-    match = _ADAPTER_NAME.search(key)
-    return match[1] if match else None
+def _only_adapter_among(keys: Iterable[str], path: Location) -> str | None:
+    """Return the name of the adapter in a peft model's `keys`, or None. Raise for several names."""
+    names = {name for key in keys for name in _ADAPTER_NAME.findall(key)}
+    if len(names) > 1:
+        raise EMAError(
+            f"--like {path} would mix the adapters {listing(sorted(names))}. Give the folder of "
+            "one of them."
+        )
+    return names.pop() if names else None
+
+
+def _belongs_to_adapter(key: str, name: str) -> bool:
+    """Return whether a peft model's key has a tensor that the folder of the adapter `name` needs.
+
+    This also finds the keys of methods that we cannot rename, since peft puts the name last or
+    next to last in them: "q.hada_w1_a.default", "q.oft_R.default.weight".
+    """
+    last_parts = key.split(".")[-2:]
+    if last_parts == ["ranknum", name]:
+        return False  # AdaLoRA's rank, which peft does not save
+    return name in last_parts or name in _ADAPTER_NAME.findall(key)
 
 
 def _require_none_lost(

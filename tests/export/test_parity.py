@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 
 import diffusers
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import AdaLoraConfig, IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed._composable import replicate
@@ -230,7 +231,12 @@ def test_the_command_never_leaves_a_folder_that_opens_with_other_weights(tmp_pat
 
 @pytest.mark.parametrize("stored_as", ["checkpoint", "folder"])
 @pytest.mark.parametrize(
-    "more", [{"target_modules": ["q_proj", "v_proj"]}, {"modules_to_save": ["norm"]}]
+    "more",
+    [
+        {"target_modules": ["q_proj", "v_proj"]},
+        {"modules_to_save": ["norm"]},
+        {"trainable_token_indices": [1]},
+    ],
 )
 def test_like_refuses_to_leave_out_a_part_of_an_adapter(more, stored_as, tmp_path, capsys):
     smaller = {"r": 2, "target_modules": ["q_proj"]}
@@ -246,7 +252,18 @@ def test_like_refuses_to_leave_out_a_part_of_an_adapter(more, stored_as, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
-def test_like_leaves_out_another_adapter(tmp_path):
+@pytest.mark.parametrize("kind", [LoraConfig, partial(AdaLoraConfig, total_step=9)])
+def test_like_takes_a_whole_adapter_from_a_checkpoint(kind, tmp_path):
+    model = get_peft_model(llama(), kind(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "library")
+    checkpoint.save({"model": model}, tmp_path / "given", step=1)
+    command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/library"
+    assert cli.main(command.split()) == 0
+    file = "adapter_model.safetensors"
+    assert contents(tmp_path / "out")[file] == contents(tmp_path / "library")[file]
+
+
+def test_like_leaves_out_another_adapter_and_never_mixes_two(tmp_path, capsys):
     model = get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj"]))
     model.save_pretrained(tmp_path / "library")
     model.add_adapter("other", LoraConfig(r=2, target_modules=["v_proj"]))
@@ -255,6 +272,11 @@ def test_like_leaves_out_another_adapter(tmp_path):
     assert cli.main(command.split()) == 0
     file = "adapter_model.safetensors"
     assert contents(tmp_path / "out")[file] == contents(tmp_path / "library")[file]
+
+    both = LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
+    get_peft_model(llama(), both).save_pretrained(tmp_path / "library")
+    assert cli.main(command.split()) == 1
+    assert "would mix the adapters" in capsys.readouterr().err
 
 
 @on_shared_ranks(0)
