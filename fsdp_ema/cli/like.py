@@ -31,7 +31,9 @@ _LIBRARY_KEYS = ("architectures", "model_type", "_class_name")
 _WHOLE_MODEL_STEMS = ("model", "diffusion_pytorch_model")
 _PEFT_PREFIX = "base_model.model."
 # The adapter's name in a peft model's key: "default" in "q.lora_A.default.weight".
-_ADAPTER_NAME = re.compile(r"\.(?:modules_to_save|lora_\w+|ia3_\w+)\.([^.]+)")
+_ADAPTER_NAME = re.compile(
+    r"\.(?:modules_to_save|lora_\w+|ia3_\w+|trainable_tokens_delta)\.([^.]+)"
+)
 
 
 def _as_in_an_adapter_file(key: str) -> str:
@@ -59,8 +61,8 @@ def folder_like(
     """Return the description with which the `given` weights make a folder like the one at `path`.
 
     Raise if they are not the weights of that folder's model, or if the folder has no place for one
-    of them. An adapter's folder needs a place for all of an adapter's file, but of a whole peft
-    model only for that adapter.
+    of them. If they are a whole peft model and the folder is an adapter's, only the tensors of
+    that adapter need a place.
 
     Args:
         may_lack_keys: Allow weights that have only some of the folder's keys.
@@ -85,7 +87,7 @@ def folder_like(
     if files.stem in _WHOLE_MODEL_STEMS:
         folder.conversion = _whole_model_conversion(config, wanted, given, path)
     else:
-        folder.conversion = _adapter_conversion(wanted, given, path)
+        folder.conversion = _adapter_conversion(wanted, given, path, may_lack_keys)
     _require_wanted_tensors(folder, wanted, given, path, may_lack_keys)
     return folder
 
@@ -142,12 +144,12 @@ def _require_wanted_tensors(
 
 
 def _adapter_conversion(
-    wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
+    wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location, may_lack_keys: bool
 ) -> dict[str, object]:
     """Return the conversion for a peft folder, or raise if a part of the adapter would be lost.
 
-    The conversion only renames. It has no step for a wanted key that no given key fits, or that
-    several fit. `_require_wanted_tensors` decides whether the output may lack such a key.
+    The conversion only renames. A wanted key is skipped unless exactly one given key matches it.
+    `_require_wanted_tensors` decides whether the output may lack such a key.
     """
     given_keys_by_file_key: dict[str, list[str]] = {}
     for key in given:
@@ -160,18 +162,22 @@ def _adapter_conversion(
         elif len(fitting) == 1:
             sources[key] = fitting[0]
 
+    # If no key needed renaming, assume that the weights came from an adapter's file.
     is_from_an_adapter_file = bool(sources) and all(key in given for key in sources)
     if is_from_an_adapter_file:
-        adapter_keys = list(given)
+        keys_to_keep = list(given)
     else:
         # A peft model also has the base model's weights, and perhaps other adapters.
-        name = _only_adapter_among(sources.values(), path)
-        adapter_keys = [key for key in given if name and _belongs_to_adapter(key, name)]
+        adapter = _only_adapter_among(sources.values(), path)
+        keys_to_keep = [key for key in given if adapter in _ADAPTER_NAME.findall(key)]
+        if may_lack_keys:
+            # Nothing else would notice that the tensors of a method such as LoHa are missing.
+            keys_to_keep += [key for key in given if _may_be_of_another_method(key, adapter)]
     advice = (
         "Give a folder of an adapter with the same config and the same save_embedding_layers. "
-        "From a peft model's own keys, --like takes only LoRA, IA3 and modules_to_save."
+        "From a training checkpoint, --like supports only LoRA, IA3 and modules_to_save."
     )
-    _require_none_lost(adapter_keys, sources.values(), given, path, advice)
+    _require_none_lost(keys_to_keep, sources.values(), given, path, advice)
     return renaming_recipe(sources)
 
 
@@ -180,22 +186,23 @@ def _only_adapter_among(keys: Iterable[str], path: Location) -> str | None:
     names = {name for key in keys for name in _ADAPTER_NAME.findall(key)}
     if len(names) > 1:
         raise EMAError(
-            f"--like {path} would mix the adapters {listing(sorted(names))}. Give the folder of "
-            "one of them."
+            f"--like {path} would mix the adapters {listing(sorted(names))}. Give a folder that "
+            "was saved from only one of them."
         )
     return names.pop() if names else None
 
 
-def _belongs_to_adapter(key: str, name: str) -> bool:
-    """Return whether a peft model's key has a tensor that the folder of the adapter `name` needs.
+def _may_be_of_another_method(key: str, adapter: str | None) -> bool:
+    """Return whether `key` may be a tensor of `adapter`, of a peft method that we cannot rename.
 
-    This also finds the keys of methods that we cannot rename, since peft puts the name last or
-    next to last in them: "q.hada_w1_a.default", "q.oft_R.default.weight".
+    peft puts the adapter's name last or next to last in such keys: "q.hada_w1_a.default",
+    "q.oft_R.default.weight". A base module that is named like the adapter matches too.
     """
+    if _ADAPTER_NAME.search(key):
+        return False
     last_parts = key.split(".")[-2:]
-    if last_parts == ["ranknum", name]:
-        return False  # AdaLoRA's rank, which peft does not save
-    return name in last_parts or name in _ADAPTER_NAME.findall(key)
+    is_adalora_rank = last_parts == ["ranknum", adapter]  # which peft does not save
+    return adapter in last_parts and not is_adalora_rank
 
 
 def _require_none_lost(
@@ -205,7 +212,10 @@ def _require_none_lost(
     path: Location,
     advice: str,
 ) -> None:
-    """Raise, with `advice`, if one of `keys` is neither kept nor tied to a key that is kept."""
+    """Raise, with `advice`, if one of `keys` would be missing from the output.
+
+    A tied tensor needs only one of its keys among the `kept_keys`.
+    """
     kept_ties = {given[key].tie for key in kept_keys}
     lost = [key for key in keys if given[key].tie not in kept_ties]
     if lost:

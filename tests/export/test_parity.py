@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from peft import AdaLoraConfig, IA3Config, LoraConfig, get_peft_model
+from peft import AdaLoraConfig, IA3Config, LoHaConfig, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed._composable import replicate
@@ -261,6 +261,34 @@ def test_like_takes_a_whole_adapter_from_a_checkpoint(kind, tmp_path):
     assert cli.main(command.split()) == 0
     file = "adapter_model.safetensors"
     assert contents(tmp_path / "out")[file] == contents(tmp_path / "library")[file]
+
+
+@pytest.mark.parametrize("name", ["classifier", "dense", "LayerNorm", "bias"])
+def test_like_takes_an_adapter_that_is_named_like_a_part_of_the_base(name, tmp_path):
+    base = made("BertForSequenceClassification", **TEXT, max_position_embeddings=4)()
+    model = get_peft_model(base, LoraConfig(r=2, target_modules=["query"]), adapter_name=name)
+    model.save_pretrained(tmp_path / "library")
+    checkpoint.save({"model": model}, tmp_path / "given", step=1)
+    command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/library/{name}"
+    assert cli.main(command.split()) == 0
+    file = "adapter_model.safetensors"
+    assert contents(tmp_path / "out")[file] == contents(tmp_path / "library" / name)[file]
+
+
+@pytest.mark.parametrize("key", ["ema", "model"])
+def test_like_with_tracked_only_takes_lora_and_refuses_to_drop_loha(key, tmp_path, capsys):
+    def export(config, folder):
+        model = get_peft_model(llama(), config(target_modules=["q_proj"], modules_to_save=["norm"]))
+        model.save_pretrained(folder / "library")
+        checkpoint.save({"model": model, "ema": EMA(model, 0.5)}, folder / "given", step=1)
+        options = f"--like {folder}/library --key {key} --tracked-only"
+        return cli.main(f"export {folder}/given {folder}/out {options}".split())
+
+    assert export(LoraConfig, tmp_path / "lora") == 0
+    file = "adapter_model.safetensors"
+    assert contents(tmp_path / "lora/out")[file] == contents(tmp_path / "lora/library")[file]
+    assert export(LoHaConfig, tmp_path / "loha") == 1
+    assert "supports only LoRA" in capsys.readouterr().err
 
 
 def test_like_leaves_out_another_adapter_and_never_mixes_two(tmp_path, capsys):
