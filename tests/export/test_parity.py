@@ -229,6 +229,10 @@ def test_the_command_never_leaves_a_folder_that_opens_with_other_weights(tmp_pat
     assert "no place for" in capsys.readouterr().err
 
 
+def adapter_file(folder):
+    return contents(folder)["adapter_model.safetensors"]
+
+
 @pytest.mark.parametrize("stored_as", ["checkpoint", "folder"])
 @pytest.mark.parametrize(
     "more",
@@ -259,8 +263,7 @@ def test_like_takes_a_whole_adapter_from_a_checkpoint(kind, tmp_path):
     checkpoint.save({"model": model}, tmp_path / "given", step=1)
     command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/library"
     assert cli.main(command.split()) == 0
-    file = "adapter_model.safetensors"
-    assert contents(tmp_path / "out")[file] == contents(tmp_path / "library")[file]
+    assert adapter_file(tmp_path / "out") == adapter_file(tmp_path / "library")
 
 
 @pytest.mark.parametrize("name", ["classifier", "dense", "LayerNorm", "bias"])
@@ -271,8 +274,7 @@ def test_like_takes_an_adapter_that_is_named_like_a_part_of_the_base(name, tmp_p
     checkpoint.save({"model": model}, tmp_path / "given", step=1)
     command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/library/{name}"
     assert cli.main(command.split()) == 0
-    file = "adapter_model.safetensors"
-    assert contents(tmp_path / "out")[file] == contents(tmp_path / "library" / name)[file]
+    assert adapter_file(tmp_path / "out") == adapter_file(tmp_path / "library" / name)
 
 
 @pytest.mark.parametrize("key", ["ema", "model"])
@@ -285,8 +287,7 @@ def test_like_with_tracked_only_takes_lora_and_refuses_to_drop_loha(key, tmp_pat
         return cli.main(f"export {folder}/given {folder}/out {options}".split())
 
     assert export(LoraConfig, tmp_path / "lora") == 0
-    file = "adapter_model.safetensors"
-    assert contents(tmp_path / "lora/out")[file] == contents(tmp_path / "lora/library")[file]
+    assert adapter_file(tmp_path / "lora/out") == adapter_file(tmp_path / "lora/library")
     assert export(LoHaConfig, tmp_path / "loha") == 1
     assert "supports only LoRA" in capsys.readouterr().err
 
@@ -298,8 +299,7 @@ def test_like_leaves_out_another_adapter_and_never_mixes_two(tmp_path, capsys):
     checkpoint.save({"model": model}, tmp_path / "given", step=1)
     command = f"merge {tmp_path}/given --out {tmp_path}/out --like {tmp_path}/library"
     assert cli.main(command.split()) == 0
-    file = "adapter_model.safetensors"
-    assert contents(tmp_path / "out")[file] == contents(tmp_path / "library")[file]
+    assert adapter_file(tmp_path / "out") == adapter_file(tmp_path / "library")
 
     both = LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
     get_peft_model(llama(), both).save_pretrained(tmp_path / "library")
