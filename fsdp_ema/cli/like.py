@@ -146,10 +146,10 @@ def _require_wanted_tensors(
 def _adapter_conversion(
     wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location, may_lack_keys: bool
 ) -> dict[str, object]:
-    """Return the conversion for a peft folder, or raise if a part of the adapter would be lost.
+    """Return the conversion for a peft folder. Raise if it would drop tensors or mix adapters.
 
-    The conversion only renames. A wanted key is skipped unless exactly one given key matches it.
-    `_require_wanted_tensors` decides whether the output may lack such a key.
+    Each wanted key comes from the same given key, or else from its only match, or is skipped.
+    `_require_wanted_tensors` decides whether the output may lack a skipped key.
     """
     given_keys_by_file_key: dict[str, list[str]] = {}
     for key in given:
@@ -171,7 +171,8 @@ def _adapter_conversion(
         adapter = _only_adapter_among(sources.values(), path)
         keys_to_keep = [key for key in given if adapter in _ADAPTER_NAME.findall(key)]
         if may_lack_keys:
-            # Nothing else would notice that the tensors of a method such as LoHa are missing.
+            # We cannot rename the keys of a method such as LoHa, so the output lacks them. With
+            # `may_lack_keys`, `_require_wanted_tensors` allows that, so refuse it here.
             keys_to_keep += [key for key in given if _may_be_of_another_method(key, adapter)]
     advice = (
         "Give a folder of an adapter with the same config and the same save_embedding_layers. "
@@ -193,10 +194,10 @@ def _only_adapter_among(keys: Iterable[str], path: Location) -> str | None:
 
 
 def _may_be_of_another_method(key: str, adapter: str | None) -> bool:
-    """Return whether `key` may be a tensor of `adapter`, of a peft method that we cannot rename.
+    """Return whether `key` may belong to `adapter` under a method whose keys we cannot rename.
 
     peft puts the adapter's name last or next to last in such keys: "q.hada_w1_a.default",
-    "q.oft_R.default.weight". A base module that is named like the adapter matches too.
+    "q.oft_R.default.weight". The guess is wrong for a base module that has the adapter's name.
     """
     if _ADAPTER_NAME.search(key):
         return False

@@ -84,7 +84,10 @@ def _whole_word_pattern(word: str) -> str:
 
 
 def _key_patterns(path: str, globs: list[str]) -> list[str]:
-    """Return a regular expression for each glob, which finds that glob in the module's keys."""
+    """Return a regular expression for each glob, to match keys under `path` that contain it.
+
+    Only `*` is translated. The rest of a glob is read as a regular expression.
+    """
     # A dot must follow the path, so that "encoder" does not stand for "encoder_2".
     start = rf"{re.escape(path)}(?=\.)" if path else ""
     return [f"{start}.*{glob.replace('*', '.*')}" for glob in globs]
