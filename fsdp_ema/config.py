@@ -2,15 +2,17 @@
 
 Each key has a *reader*: a function that takes the key's name, for messages, and the value as it was
 written. The reader converts text to the type that `EMA` expects. `EMA` checks the value itself.
+
+A trainer's `posthoc=` is read in the same way, into the keywords of `PostHocEMA`.
 """
 
 import inspect
 import re
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import schedules
 from ._base import arguments
@@ -86,6 +88,14 @@ def _read_number(name: str, value: object) -> object:
     if isinstance(value, float) and value.is_integer():  # people write 1e4 for a count
         return int(value)
     return value
+
+
+def _read_numbers(name: str, value: object) -> tuple[object, ...]:
+    """Read a list of numbers, a single number, or text such as "0.05,0.1" or "(0.05, 0.1)"."""
+    if isinstance(value, str):
+        value = value.strip("()[] ").replace(",", " ").split()
+    items = value if isinstance(value, Iterable) else [value]
+    return tuple(_read_number(name, item) for item in items)
 
 
 def _read_word(name: str, value: object) -> object:
@@ -186,6 +196,30 @@ _READERS: dict[str, _Reader] = {
     "start_from": _read_word,
 }
 
+# The keys of `EMA` that post-hoc averages can have too. The others set a decay or a teacher.
+_SHARED_WITH_POSTHOC = (
+    "device",
+    "mode",
+    "dtype",
+    "start_step",
+    "update_after_step",
+    "update_every",
+    "include",
+    "exclude",
+    "buffers",
+    "fused",
+    "backup_device",
+)
+_POSTHOC_READERS: dict[str, _Reader] = {
+    "enabled": _read_boolean,
+    "directory": arguments.path,
+    "snapshot_every": _read_number,
+    "sigma_rels": _read_numbers,
+    "snapshot_dtype": _read_dtype,
+    "process_group": _keep_unchanged,
+    **{key: _READERS[key] for key in _SHARED_WITH_POSTHOC},
+}
+
 # What to tell a user who wrote another library's key. We accept none of these keys, since the value
 # needs a conversion, or another place in the config.
 _INTERVAL = (
@@ -199,20 +233,59 @@ _ADVICE = {
     "beta": "Use decay. ema-pytorch's beta is for each update, so with update_every=k the same "
     "average takes beta ** (1 / k).",
     "sigma_rel": "Use decay: {type: power, sigma_rel: ...}.",
+    "validate": "Use validation.",
+    "posthoc": "That is an argument of its own, of the transformers trainer and of the Lightning "
+    "callback. In a loop of your own, make a PostHocEMA.",
+}
+_POSTHOC_ADVICE = {
+    "decay": "Post-hoc averages follow Power schedules, whose widths are sigma_rels.",
 }
 
 
-def _refuse_unknown_keys(settings: Mapping[str, object]) -> None:
+class _Section(NamedTuple):
+    """One kind of config: that of an average, or that of post-hoc averages.
+
+    Attributes:
+        name: What error messages call the config.
+        example: A short config of this kind, for an error message.
+        readers: The reader of each known key.
+        advice: What to tell a user who wrote one of these unknown keys.
+    """
+
+    name: str
+    example: Mapping[str, object]
+    readers: Mapping[str, _Reader]
+    advice: Mapping[str, str]
+
+
+_EMA = _Section("The EMA config", {"decay": 0.999}, _READERS, _ADVICE)
+_POSTHOC = _Section("posthoc", {"snapshot_every": 100}, _POSTHOC_READERS, _POSTHOC_ADVICE)
+
+# The keys by which Hydra and jsonargparse name a class to build. Hydra's others look like its
+# `_target_`, such as `_partial_`.
+_KEY_OF_A_CONFIG_TOOL = re.compile(r"_[a-z]+_|class_path|init_args")
+
+
+def _advice_for(key: object, section: _Section) -> str:
+    """Return what to tell a user who wrote this unknown key, which may be nothing."""
+    if _KEY_OF_A_CONFIG_TOOL.fullmatch(str(key)):
+        return (
+            "That key asks a tool such as Hydra to build an object, and we build this one "
+            "ourselves. Give only the settings, without that key."
+        )
+    return section.advice.get(str(key)) or guess(key, section.readers)
+
+
+def _refuse_unknown_keys(settings: Mapping[str, object], section: _Section) -> None:
     """Raise if a key has no reader. The message has advice or a guess for each such key."""
     notes = []
     for key in settings:
-        if key not in _READERS:
-            advice = _ADVICE.get(key) or guess(key, _READERS)
-            notes.append(f"{key!r}. {advice}".strip())
+        if key not in section.readers:
+            notes.append(f"{key!r}. {_advice_for(key, section)}".strip())
     if notes:
         raise ValueError(
-            f"The EMA config has the unknown key {' It also has '.join(notes)} "
-            f"Known: {listing(_READERS, len(_READERS))}."
+            f"{section.name} has the unknown key {' It also has '.join(notes)} "
+            f"Known: {listing(section.readers, len(section.readers))}."
         )
 
 
@@ -231,17 +304,41 @@ def _without_alias(config: Mapping[str, object]) -> dict[str, object]:
     return settings
 
 
-def _as_mapping(config: object) -> Mapping[str, object]:
+def _as_mapping(config: object, section: _Section) -> Mapping[str, object]:
     """Return a whole config as a mapping. A bare boolean is the value of the key `enabled`."""
     config = _record_as_dict(config)
     if isinstance(config, Mapping):
         return config
     if not _is_boolean(config):
         raise ValueError(
-            f"An EMA config is a mapping such as {{'decay': 0.999}}, a boolean or None, "
+            f"{section.name} must be a mapping such as {section.example}, a boolean or None, "
             f"not {config!r}."
         )
     return {"enabled": config}
+
+
+def _read_section(
+    section: _Section, config: object, overrides: Mapping[str, object]
+) -> dict[str, Any] | None:
+    """Return the value of each key that is given, or None if the config says to turn it off."""
+    if _is_absent(config):
+        return None
+    settings = _without_alias(_as_mapping(config, section)) | _without_alias(overrides)
+    enabled = settings.pop("enabled", None)
+    if not _is_absent(enabled) and not _read_boolean("enabled", enabled):
+        return None
+    _refuse_unknown_keys(settings, section)
+
+    options: dict[str, Any] = {}
+    for key, value in settings.items():
+        if not _is_absent(value):
+            options[key] = section.readers[key](key, value)
+    # Check the values that need no model now. A trainer parses its config long before it has a
+    # sharded model to build the EMA on.
+    StepRule.checked(
+        options.get("decay", 0), options.get("start_step", 0), options.get("update_every", 1)
+    )
+    return options
 
 
 def parse(config: object, **overrides: object) -> dict[str, Any] | None:
@@ -250,21 +347,9 @@ def parse(config: object, **overrides: object) -> dict[str, Any] | None:
     The result may also have the key `validation`, which the caller must take out, since it is an
     attribute of `EMA` and no keyword. `overrides` replace the values of `config`.
     """
-    if _is_absent(config):
-        return None
-    settings = _without_alias(_as_mapping(config)) | _without_alias(overrides)
-    enabled = settings.pop("enabled", None)
-    if not _is_absent(enabled) and not _read_boolean("enabled", enabled):
-        return None
-    _refuse_unknown_keys(settings)
+    return _read_section(_EMA, config, overrides)
 
-    options: dict[str, Any] = {}
-    for key, value in settings.items():
-        if not _is_absent(value):
-            options[key] = _READERS[key](key, value)
-    # Check the values that need no model now. A trainer parses its config long before it has a
-    # sharded model to build the EMA on.
-    StepRule.checked(
-        options.get("decay", 0), options.get("start_step", 0), options.get("update_every", 1)
-    )
-    return options
+
+def parse_posthoc(config: object) -> dict[str, Any] | None:
+    """Return the keywords of `PostHocEMA` that `config` gives, or None if it turns them off."""
+    return _read_section(_POSTHOC, config, overrides={})
