@@ -32,6 +32,7 @@ With no training group, or a group of one rank, there is no connection and only 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch.distributed as dist
 
@@ -43,9 +44,15 @@ from .watchdog import warning_if_late
 
 _ADVICE = "It is collective: every rank must make it, in the same order."
 
+# A value for `process_group=` with which this rank makes the call alone, whatever other ranks the
+# job has. A real group of one rank would have to be made by all ranks together.
+THIS_RANK_ALONE = cast(Group, object())
+
 
 def _training_group(name: str, process_group: Group) -> Group:
-    """Return `process_group`, or else the default group, or None if there is neither."""
+    """Return `process_group`, or else the default group. Return None if this rank is alone."""
+    if process_group is THIS_RANK_ALONE:
+        return None
     if process_group is None:
         return dist.group.WORLD if dist.is_initialized() else None
     # On a rank outside the new group, `new_group` returns a number in place of a group.

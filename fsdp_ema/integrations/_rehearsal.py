@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from uuid import uuid4
 
 from .._base import arguments
-from .._base.arguments import StrPath
+from .._base.arguments import Group, StrPath
 from .._comm import agreement, collective
 from .._comm.ranks import Ranks
 from .._core.average.holder import average_of
@@ -23,16 +23,17 @@ from ..errors import EMAError
 
 
 @contextmanager
-def rehearsing(needed_for: str) -> Iterator[Ranks]:
+def rehearsing(needed_for: str, process_group: Group = None) -> Iterator[Ranks]:
     """Collective. Connect the ranks for a block of `try_*` calls.
 
     An error from the block is reworded to say why it comes before training.
 
     Args:
         needed_for: The words for what would fail later, such as "its checkpoints".
+        process_group: The ranks that make the call. None means all.
     """
     try:
-        with collective.call("the start of training", None) as ranks:
+        with collective.call("the start of training", process_group) as ranks:
             yield ranks
     except (EMAError, ValueError) as error:
         raise EMAError(f"Training does not start, since {needed_for} would fail. {error}") from None

@@ -13,10 +13,11 @@ command, which has no checkpoint, each snapshot's manifest also lists the stretc
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
@@ -26,7 +27,7 @@ from .._base.locations import Location
 from .._base.messages import listing
 from .._comm.ranks import Ranks
 from .._core.average.average import Average
-from .._core.model.scan import is_extra_state
+from .._core.model.scan import Entry, Scan, is_extra_state
 from .._core.torch import comparing, dtensor, finiteness
 from .._storage import filesystem
 from ..checkpoint._format import manifest
@@ -221,26 +222,71 @@ def _capture_snapshot(
         if is_extra_state(key):
             capture.add_nested(("extra", key), value, Role.UNCHECKED)
 
-    frozen = {}
+    rest = _rest_of_the_model(average, scan)
+    for entry in rest.changing:
+        capture.add(("untracked", entry.name), entry.tensor, role_of(entry))
+    return {entry.name: entry.tensor for entry in rest.frozen}
+
+
+class _RestOfTheModel(NamedTuple):
+    """The tensors of a model's state that are not averaged."""
+
+    changing: list[Entry]  # stored in each snapshot
+    frozen: list[Entry]  # stored apart, and all of them again whenever one has changed
+
+
+def _rest_of_the_model(average: Average, scan: Scan) -> _RestOfTheModel:
+    rest = _RestOfTheModel([], [])
     for entry in scan.entries:
-        if not entry.persistent or entry.name in tracked:
+        if not entry.persistent or entry.name in average.tensors:
             continue
-        if entry.is_buffer or entry.requires_grad:
-            capture.add(("untracked", entry.name), entry.tensor, role_of(entry))
+        # A teacher's parameters require no grad, but they change with every step.
+        if entry.is_buffer or entry.requires_grad or average.is_written_by_a_teacher(entry.name):
+            rest.changing.append(entry)
         else:
-            frozen[entry.name] = entry.tensor
-    return frozen
+            rest.frozen.append(entry)
+    return rest
 
 
-def _as_float16(name: str, average: Tensor) -> Tensor:
-    """Return the tensor that a float16 snapshot stores for an average. Refuse an overflow."""
-    shard = dtensor.local(average)
+class SnapshotSize(NamedTuple):
+    """The bytes of the tensors that snapshots store, summed over all ranks."""
+
+    each: int
+    frozen: int  # these are stored once
+
+
+def snapshot_size(averages: Collection[Average], dtype: torch.dtype) -> SnapshotSize:
+    """Return the size that snapshots of these averages of one model will have."""
+    each = 0
+    for average in averages:
+        scan = average.scan()
+        for name, tensor in average.tensors.items():
+            is_weight = role_of(scan.by_name[name]) is Role.WEIGHT
+            is_narrowed = dtype == torch.float16 and is_weight and _is_worth_narrowing(tensor)
+            each += tensor.numel() * (dtype.itemsize if is_narrowed else tensor.itemsize)
+    rest = _rest_of_the_model(average, scan)
+    each += _whole_bytes(rest.changing)
+    return SnapshotSize(each, _whole_bytes(rest.frozen))
+
+
+def _whole_bytes(entries: list[Entry]) -> int:
+    return sum(entry.tensor.numel() * entry.tensor.itemsize for entry in entries)
+
+
+def _is_worth_narrowing(average: Tensor) -> bool:
+    """Return whether a float16 snapshot stores this average of a parameter in float16."""
     # Short vectors stay as they are, and take next to no room. Among them are the gains of norm
     # layers, which sit near 1 and move by less than float16 can tell there.
     longest_side = max(average.shape, default=1)
     is_short_vector = average.numel() == longest_side and longest_side <= _LONGEST_VECTOR
-    if shard.is_complex() or is_short_vector:
+    return not average.is_complex() and not is_short_vector
+
+
+def _as_float16(name: str, average: Tensor) -> Tensor:
+    """Return the tensor that a float16 snapshot stores for an average. Refuse an overflow."""
+    if not _is_worth_narrowing(average):
         return average
+    shard = dtensor.local(average)
     narrow = dtensor.clone(average, torch.float16, "cpu")
     if finiteness.find_nonfinite(dtensor.local(narrow)) and not finiteness.find_nonfinite(shard):
         raise EMAError(

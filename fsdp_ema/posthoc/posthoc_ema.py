@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from .._base import arguments, versioned_json
 from .._base.arguments import Group, StrPath
+from .._base.locations import Location
 from .._base.messages import listing
 from .._comm import agreement, background, collective
 from .._core.average import loading
@@ -40,8 +41,10 @@ from .search import COARSE_WIDTHS, Search, Trials, checked_search_arguments, wel
 from .snapshot import Point, Snapshot
 
 # A `PostHocEMA` is stored as {label: an EMA's state, ..., "record": JSON that lists the snapshots}.
-_RECORD = "record"
+RECORD = "record"
 _RECORD_FORMAT = 1
+
+DEFAULT_SIGMA_RELS = (0.05, 0.10)
 
 
 def _check_sigma_rels(sigma_rels: object) -> None:
@@ -50,6 +53,8 @@ def _check_sigma_rels(sigma_rels: object) -> None:
         raise ValueError(
             f"sigma_rels must be different numbers, such as (0.05, 0.10), not {sigma_rels!r}."
         )
+    for width in sigma_rels:
+        Power(width)  # raises if the width is out of range
 
 
 def _check_ema_options(options: Mapping[str, object]) -> None:
@@ -66,6 +71,19 @@ def _check_ema_options(options: Mapping[str, object]) -> None:
             "16-bit averages are too coarse to combine. Leave dtype out; for smaller "
             "snapshots, pass snapshot_dtype=torch.float16."
         )
+
+
+def _checked_snapshot_dtype(value: object) -> torch.dtype:
+    dtype = arguments.float_dtype(value)
+    return arguments.choice("snapshot_dtype", dtype, torch.float32, torch.float16)
+
+
+def check_keywords(keywords: Mapping[str, object]) -> None:
+    """Check those of these keywords of `PostHocEMA` that can be checked without a model."""
+    arguments.integer("snapshot_every", keywords.get("snapshot_every", 1), 1)
+    _check_sigma_rels(keywords.get("sigma_rels", DEFAULT_SIGMA_RELS))
+    _checked_snapshot_dtype(keywords.get("snapshot_dtype", torch.float32))
+    _check_ema_options(keywords)
 
 
 class PostHocEMA(Item, Stateful):
@@ -94,19 +112,16 @@ class PostHocEMA(Item, Stateful):
         directory: StrPath,
         *,
         snapshot_every: int,
-        sigma_rels: Sequence[float] = (0.05, 0.10),
+        sigma_rels: Sequence[float] = DEFAULT_SIGMA_RELS,
         snapshot_dtype: torch.dtype = torch.float32,
         process_group: Group = None,
         **ema_options: Any,
     ) -> None:
-        self._directory = arguments.path("directory", directory)
-        self._history = History(self._directory.absolute())
+        self._history = History(arguments.path("directory", directory).absolute())
         self._snapshot_every = arguments.integer("snapshot_every", snapshot_every, 1)
         _check_sigma_rels(sigma_rels)
         _check_ema_options(ema_options)
-        self._snapshot_dtype: torch.dtype = arguments.choice(
-            "snapshot_dtype", arguments.float_dtype(snapshot_dtype), torch.float32, torch.float16
-        )
+        self._snapshot_dtype = _checked_snapshot_dtype(snapshot_dtype)
         self._model = model
         self._options = ema_options
         self._group = process_group
@@ -125,10 +140,15 @@ class PostHocEMA(Item, Stateful):
         """The number of optimizer steps that the averages have counted."""
         return self._first.counters.step
 
+    @property
+    def directory(self) -> Location:
+        """The folder that holds the snapshots, as an absolute path or a URL."""
+        return self._history.directory
+
     def __repr__(self) -> str:
         return (
             f"PostHocEMA(sigma_rels={tuple(self.emas)}, step={self.step}, "
-            f"{len(self._history.names)} snapshots in {self._directory})"
+            f"{len(self._history.names)} snapshots in {self.directory})"
         )
 
     def update(
@@ -210,7 +230,7 @@ class PostHocEMA(Item, Stateful):
         background.wait_for_background()  # a background save may be writing into the same folder
         with collective.call("PostHocEMA.update", self._group) as ranks:
             ranks.agree_on(
-                lambda: {"directory": self._directory, "snapshot_dtype": self._snapshot_dtype}
+                lambda: {"directory": self.directory, "snapshot_dtype": self._snapshot_dtype}
             )
             self._history.write(ranks, self._averages, self._snapshot_dtype)
 
@@ -379,7 +399,7 @@ class PostHocEMA(Item, Stateful):
         states = {}
         for label, ema in self._by_label.items():
             states[label] = ema.state_dict(process_group=self._group)
-        return {**states, _RECORD: self._record()}
+        return {**states, RECORD: self._record()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the averages, and go on from their snapshots.
@@ -390,31 +410,41 @@ class PostHocEMA(Item, Stateful):
         Raises:
             EMAError: `state` does not fit, or an average is applied. Nothing has changed.
         """
-        missing = [key for key in (*self._averages, _RECORD) if key not in state]
-        if missing:
+        load = self._plan_state(state, reset_missing=False)
+        load()
+
+    def _plan_state(self, state: Mapping[str, Any], reset_missing: bool) -> Callable[[], None]:
+        """Check a state, and return the call that loads it. `reset_missing` is `AverageLoad`'s."""
+        # The record comes first, since its error is the better one for a state of other widths.
+        history = self._parse_record(state[RECORD]) if RECORD in state else None
+        missing = [key for key in (*self._averages, RECORD) if key not in state]
+        if missing or history is None:
             raise EMAError(
                 f"This is not the state of this PostHocEMA: it lacks {listing(missing)}."
             )
-        history = self._parse_record(state[_RECORD])
         # Check every average before any is loaded, so that a refusal changes nothing.
-        loads = [
-            loading.plan_state(average, state[label]) for label, average in self._averages.items()
-        ]
-        for load in loads:
-            load()
-        self._history.continue_from(history)
+        loads = []
+        for label, average in self._averages.items():
+            loads.append(loading.plan_state(average, state[label], reset_missing))
+
+        def load_all() -> None:
+            for load in loads:
+                load()
+            self._history.continue_from(history)
+
+        return load_all
 
     def capture(self, key: str, capture: Capture) -> None:
         """Add this rank's shards and the record to `capture`. `checkpoint.save` calls this."""
         for label, average in self._averages.items():
             capture.add_average((key, label), average)
-        capture.add((key, _RECORD), self._record(), Role.UNCHECKED)
+        capture.add((key, RECORD), self._record(), Role.UNCHECKED)
 
     def plan_load(self, key: str, plan: LoadPlan) -> None:
         """Check the stored averages, and add their reads to `plan`. `checkpoint.load` calls it."""
         history = History(self._history.directory)
-        if f"{key}.{_RECORD}" in plan.reader:
-            history = self._parse_record(plan.read(f"{key}.{_RECORD}"))
+        if f"{key}.{RECORD}" in plan.reader:
+            history = self._parse_record(plan.read(f"{key}.{RECORD}"))
         elif plan.reader.has(key):
             raise EMAError(
                 f"{key!r} in {plan.reader.path} is not the state of a PostHocEMA. Give that a key "

@@ -182,7 +182,12 @@ class Average:
     @property
     def is_applied(self) -> bool:
         """True if the innermost swap that is open on the model is a swap of this average."""
-        return swap.applied_by(self._model_modules()) is self
+        return self.applied_average is self
+
+    @property
+    def applied_average(self) -> "Average | None":
+        """The average of the innermost swap that is open on the model, which may be another."""
+        return cast("Average | None", swap.applied_by(self._model_modules()))
 
     def _model_modules(self) -> Iterator[nn.Module]:
         for part in self.shadow.parts:
@@ -225,6 +230,10 @@ class Average:
     def ignore_teacher_of(self, other: "Average") -> None:
         """Never track the tensors of the model that `other` writes as its teacher."""
         self.shadow.selection.reserve(other.shadow.selection.reserved)
+
+    def is_written_by_a_teacher(self, name: str) -> bool:
+        """Return whether this tensor of the model is a part of a teacher that we know of."""
+        return name in self.shadow.selection.reserved
 
     def attach(self, attachment: Attachment) -> None:
         """Record that `attachment` steps this average from now on. The caller sets up the hooks."""
