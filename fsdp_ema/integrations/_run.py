@@ -17,6 +17,8 @@ the model. From then on the live weights are *waiting*: they are kept on the hos
 - A trainer may prepare for more training and then never train, as with a mistyped checkpoint path.
   So `prepare_to_train` records how to return to the ending. `commit_to_training` discards that
   record, and `stop` uses the record if it is still there.
+- While the user has applied another average of the model, as a post-hoc search does with each
+  candidate, that average is the final weights.
 
 If `ema.validation` is False, the model always holds the live weights, and they are also final.
 """
@@ -38,6 +40,7 @@ from .._core.model import swap
 from .._core.model.scan import Entry, Scan
 from ..ema import EMA
 from ..errors import EMAError, warn
+from ._posthoc import TrainerPostHoc
 from ._waiting_weights import WaitingWeights, host_copies, write_into
 
 # A collective on the trainer's own process group. It takes this rank's flag, and returns whether
@@ -75,11 +78,13 @@ class Run:
     Attributes:
         ema: The average.
         status: Whether training is under way, was stopped or has ended.
+        posthoc: The post-hoc averages of the same model, or None if there are none.
     """
 
     def __init__(self, ema: EMA, status: RunStatus = RunStatus.TRAINING) -> None:
         self.ema = ema
         self.status = status
+        self.posthoc: TrainerPostHoc | None = None
         self._average = average_of(ema)
         self._waiting: WaitingWeights | None = None  # set only after an ending
         self._preparation: _Preparation | None = None
@@ -104,8 +109,32 @@ class Run:
         # If `ema.validation` is turned off after the ending, the model still holds the average.
         return bool(self.ema.validation) or self.has_separate_live_weights
 
+    @property
+    def another_average_is_applied(self) -> bool:
+        """Return whether the user has put another average of the same model into the model."""
+        applied = self._average.applied_average
+        if applied is None or applied is self._average:
+            return False
+        return applied.is_for(self._average.model_parts)
+
     def is_for(self, model: nn.Module) -> bool:
         return self._average.is_for(model)
+
+    def set_posthoc(self, posthoc: TrainerPostHoc) -> None:
+        """Make `posthoc` the post-hoc averages of this run's model."""
+        self.posthoc = posthoc
+        posthoc.ignore_teacher_of(self.ema)
+        posthoc.check_before_choosing = self._refuse_a_choice_after_a_stop
+
+    def _refuse_a_choice_after_a_stop(self) -> None:
+        """Raise if the trainer would save this run's average in place of a post-hoc average."""
+        if self.status is RunStatus.STOPPED and self.has_separate_live_weights:
+            raise EMAError(
+                "An exception has stopped the training, so the trainer would still save its own "
+                "average, whatever you copy into the model. First call restore_live_weights(), on "
+                "the transformers trainer or the Lightning callback. The trainer then evaluates "
+                "and saves the model as it stands."
+            )
 
     def can_be_saved(self, on_any_rank: OnAnyRank) -> bool:
         """Collective. Return whether a checkpoint can include the average, and warn if not."""
@@ -339,6 +368,8 @@ class Run:
 
     def showing_final(self) -> AbstractContextManager[None]:
         """Return a block in which the model holds the weights to evaluate and save."""
+        if self.another_average_is_applied:
+            return nullcontext()
         if self._waiting:
             return self._waiting.model_holding(live=False)
         self.refuse_if_rebuilt_after_a_stop()
@@ -393,6 +424,8 @@ class Run:
 
     def warn_if_final_is_mostly_the_start(self) -> None:
         """Warn, as an export does, if the final weights are an average that has barely moved."""
+        if self.another_average_is_applied:
+            return
         if not self.has_separate_live_weights or not self._average.is_mostly_the_start():
             return
         if self._waiting and self._waiting.model_has_changed():

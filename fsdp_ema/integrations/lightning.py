@@ -5,7 +5,6 @@ module calls the run from Lightning's hooks. `_lightning/` has the saving and lo
 checkpoints, and the search for a teacher inside the module.
 """
 
-import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -18,21 +17,30 @@ import torch
 from .._base import arguments
 from .._base.messages import stable_repr
 from .._core.average.holder import average_of
-from .._core.average.step_rule import StepRule
 from .._core.hooks.optimizers import optimizers_of_averaged_parameters
 from .._core.hooks.trainer_steps import TrainerSteps
+from .._core.model import swap
 from .._core.model.filters import Selection
 from .._core.model.scan import Scan
+from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
-from ..schedules import Schedule
+from ..posthoc import PostHocEMA
 from . import _rehearsal, missing_extra
 from ._lightning import connector, loading, saving
 from ._lightning.annotations import LightningModule, Trainer
 from ._lightning.connector import Checkpoint
 from ._lightning.keys import AVERAGE_KEY
-from ._lightning.strategies import keep_optimizer_proxies, on_any_rank, optimizers_of, saves_shards
+from ._lightning.strategies import (
+    group_of,
+    keep_optimizer_proxies,
+    on_any_rank,
+    optimizers_of,
+    planned_steps,
+    saves_shards,
+)
 from ._lightning.teacher import is_inside, teacher_options
+from ._posthoc import SNAPSHOTS_FOLDER, TrainerPostHoc, checked_options
 from ._run import Run, RunStatus
 
 __all__ = ["EMACallback"]
@@ -64,39 +72,94 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     During `fit` the module holds the live weights. When `fit` ends, the module holds the average.
     Apart from `restore_live_weights`, the methods are Lightning's hooks, for the trainer to call.
 
+    Each keyword is read as the key of that name in a config for `EMA.from_config`. So a value may
+    be text, None stands for the default, and `EMACallback(**config)` works. The keywords that are
+    not explained here are those of `EMA`.
+
     Args:
-        decay: A number, or a schedule from `fsdp_ema.schedules`. None is the default of `EMA`.
-        validate: Whether validation sees the average. The average is then also the `state_dict` of
-            each checkpoint, and what the module holds after `fit`. With False, all three are the
-            live weights. Only one callback of a trainer may have True.
-        **ema_options: Further keywords of `EMA`. `target` may be a submodule of the
-            LightningModule, or the name of that submodule.
+        decay: A number, a schedule, or a mapping such as `{"type": "power", "sigma_rel": 0.1}`.
+            None is the default of `EMA`.
+        validate: Whether validation sees the average, which it does by default. The average is then
+            also the `state_dict` of each checkpoint, and what the module holds after `fit`. With
+            False, all three are the live weights. Only one callback of a trainer may validate.
+        validation: The name that `validate` has in a config. "both" is refused.
+        enabled: With False, the callback keeps no averages at all. It still takes the live weights
+            from a checkpoint whose `state_dict` is the average.
+        posthoc: The arguments of `PostHocEMA` as a mapping, or True for the defaults, to choose the
+            length of an average after training. By default `directory` is `snapshots` in
+            `trainer.log_dir`, and `snapshot_every` is 1/32 of the run.
+        target: The keyword of `EMA`. It may be a submodule of the LightningModule, or the name of
+            that submodule.
 
     Attributes:
-        validate: The argument `validate`.
+        validate: Whether validation sees the average.
         ema: The average. It is None until `fit` begins or a checkpoint is loaded.
 
     Raises:
-        ValueError: `decay` or `validate` is bad.
-        TypeError: A keyword is not an argument of `EMA`.
+        ValueError: A keyword is unknown, or a value is bad.
     """
 
+    # LightningCLI accepts only the keywords that are listed here, and would check each value
+    # against its annotation before we can read it. So all are listed, and all are `Any`.
     def __init__(
-        self, decay: float | Schedule | None = None, *, validate: bool = True, **ema_options: Any
+        self,
+        decay: Any = None,
+        *,
+        validate: Any = None,
+        validation: Any = None,
+        enabled: Any = None,
+        posthoc: Any = None,
+        start_step: Any = None,
+        update_after_step: Any = None,
+        update_every: Any = None,
+        device: Any = None,
+        backup_device: Any = None,
+        dtype: Any = None,
+        mode: Any = None,
+        fused: Any = None,
+        include: Any = None,
+        exclude: Any = None,
+        buffers: Any = None,
+        target: Any = None,
+        target_names: Any = None,
+        target_buffers: Any = None,
+        store_in_target: Any = None,
+        start_from: Any = None,
+        **unknown: Any,
     ) -> None:
         super().__init__()
-        self._options = {"decay": decay, **ema_options}
-        # The average is made only once the module is sharded. Check now what needs no module: the
-        # names of the keywords, and the step rule.
-        inspect.signature(EMA).bind(None, **self._options)
-        start_step = ema_options.get("start_step", 0)
-        update_every = ema_options.get("update_every", 1)
-        StepRule.checked(decay, start_step, update_every)
-
-        self.validate = arguments.choice("validate", validate, True, False)
+        config = {
+            "decay": decay,
+            "validation": validation,
+            "enabled": enabled,
+            "start_step": start_step,
+            "update_after_step": update_after_step,
+            "update_every": update_every,
+            "device": device,
+            "backup_device": backup_device,
+            "dtype": dtype,
+            "mode": mode,
+            "fused": fused,
+            "include": include,
+            "exclude": exclude,
+            "buffers": buffers,
+            "target": target,
+            "target_names": target_names,
+            "target_buffers": target_buffers,
+            "store_in_target": store_in_target,
+            "start_from": start_from,
+        }
+        # The averages are made only once the module is sharded. This checks what needs no module.
+        options = parse(config | unknown)
+        self._is_enabled = options is not None
+        self._options = options or {}  # the keywords of `EMA` that were given
+        self._posthoc_options = checked_options(posthoc)
+        validation = self._options.pop("validation", None)
+        self.validate = self._is_enabled and _should_validate(validate, validation)
         self.ema: EMA | None = None
         self._run: Run | None = None
-        self._steps: TrainerSteps | None = None  # set from the start of a training to its end
+        # What each batch advances, from the start of a training to its end.
+        self._steps: list[TrainerSteps | TrainerPostHoc] = []
         self._global_step = 0  # the trainer's step at the end of the last batch
         # "" for a trainer's first EMACallback, then "_1" and so on. It keeps their checkpoint keys
         # and their logged names apart.
@@ -105,6 +168,11 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self._validating: EMACallback | None = None
         # Holds the block of `Run.showing_final` open from the start of an evaluation to its end.
         self._evaluation = ExitStack()
+
+    @property
+    def posthoc(self) -> PostHocEMA | None:
+        """The result of `posthoc=`. It is None until `fit` begins or a checkpoint is loaded."""
+        return self._run.posthoc if self._run else None
 
     def restore_live_weights(self) -> None:
         """Put the live weights back into the module after `fit`, in place of the average.
@@ -143,7 +211,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def _find_place_among_callbacks(self, trainer: Trainer) -> None:
         """Set `_suffix` and `_validating`. Raise if more than one EMACallback validates."""
-        callbacks = _callbacks_of(trainer)
+        # Count the disabled callbacks too, so that turning one off changes no other's keys.
+        callbacks = [each for each in trainer.callbacks if isinstance(each, EMACallback)]
         validating = [callback for callback in callbacks if callback.validate]
         if len(validating) > 1:
             raise ValueError(
@@ -179,14 +248,16 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             return
         self.ema = run.ema
         self._run = run
-        if self._options["decay"] is not None:
+        if "decay" in self._options:
             run.ema.decay = self._options["decay"]
 
     def _comparable_settings(self, pl_module: LightningModule) -> dict[str, object]:
         """Return the settings that must be equal for one callback to adopt another's run."""
         settings: dict[str, Any] = self._options | {"validate": self.validate}
+        settings["enabled"] = self._is_enabled
+        settings["posthoc"] = stable_repr(self._posthoc_options)
         # The new callback may bring another decay. Compare only whether a decay was given.
-        settings["decay"] = settings["decay"] is None
+        settings["decay"] = "decay" in settings
 
         # A function may be defined anew for each callback, and two functions are never equal. So
         # compare the filters by the tensors that they pick, and `target_names` by its code.
@@ -236,22 +307,42 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             self._run.give_up_waiting_weights()
         status = RunStatus.TRAINING if _is_fitting(pl_module.trainer) else RunStatus.ENDED
         run = Run(ema, status)
+        if self._posthoc_options is not None:
+            run.set_posthoc(self._make_posthoc(pl_module, self._posthoc_options))
         self.ema = ema
         self._run = run
         return run
+
+    def _make_posthoc(
+        self, pl_module: LightningModule, options: Mapping[str, object]
+    ) -> TrainerPostHoc:
+        """Collective. Return new post-hoc averages of the module."""
+        trainer = pl_module.trainer
+        # A logger that writes no files has no folder.
+        folder = arguments.path("log_dir", trainer.log_dir or trainer.default_root_dir)
+        directory = folder / f"{SNAPSHOTS_FOLDER}{self._suffix}"
+        return TrainerPostHoc(pl_module, {"process_group": group_of(trainer), **options}, directory)
 
     # Training
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Make the average, unless an earlier `fit` or a checkpoint's load has made it."""
-        self._find_or_make_run(pl_module)
+        if self._is_enabled:
+            self._find_or_make_run(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check that saves and validations can work, and attach the average to the optimizers."""
+        if not self._is_enabled:
+            return
         run = self._find_or_make_run(pl_module)
         _rehearse(trainer, run.ema)
+        optimizers = optimizers_of(pl_module)
+        if run.posthoc:
+            run.posthoc.begin_training(optimizers, planned_steps(trainer), trainer.global_step)
         run.commit_to_training()
-        self._steps = TrainerSteps(average_of(run.ema), optimizers_of(pl_module))
+        self._steps = [TrainerSteps(average_of(run.ema), optimizers)]
+        if run.posthoc:
+            self._steps.append(run.posthoc)
         self._global_step = trainer.global_step
 
     def _end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -272,9 +363,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
             average = average_of(self._find_or_make_run(pl_module).ema)
             return not optimizers_of_averaged_parameters(average, trainer.optimizers)
 
-        if self._steps:
-            self._steps.end_batch(has_stepped_master_copies)
-            self._global_step = trainer.global_step
+        for steps in self._steps:
+            steps.end_batch(has_stepped_master_copies)
+        self._global_step = trainer.global_step
 
     def _with_suffix(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Return `metrics` under this callback's names, such as "ema_1/decay" for "ema/decay"."""
@@ -284,6 +375,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
     ) -> None:
         """Step the average, and log `ema.metrics()`."""
+        if not self._is_enabled:
+            return
         self._end_batch(trainer, pl_module)
         ema = self._find_or_make_run(pl_module).ema
         metrics = self._with_suffix(ema.metrics())
@@ -294,9 +387,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Detach the average. The module keeps the live weights until `_end_training`."""
-        if self._steps:
-            self._steps.remove()
-        self._steps = None
+        while self._steps:
+            self._steps.pop().remove()
         if self._run:
             self._run.stop()
 
@@ -320,10 +412,10 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Put the final weights into the module, for a validation, a test or a prediction."""
-        if self._steps:
+        for steps in self._steps:
             # The swap holds back the optimizers' `eval()` and `train()`, so it must know the
             # present optimizers. The trainer may have replaced them since training started.
-            self._steps.set_optimizers(optimizers_of(pl_module))
+            steps.set_optimizers(optimizers_of(pl_module))
         run = self._find_run(pl_module)
         if run:
             self._evaluation.enter_context(run.showing_final())
@@ -373,7 +465,29 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
 
 def _callbacks_of(trainer: Trainer) -> list[EMACallback]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
+    """Return the trainer's EMACallbacks, apart from those that are turned off."""
+    return [
+        each for each in trainer.callbacks if isinstance(each, EMACallback) and each._is_enabled
+    ]
+
+
+def _should_validate(validate: object, validation: bool | str | None) -> bool:
+    """Return whether a callback validates its average, given the two names of that setting.
+
+    Args:
+        validate: The keyword `validate`, as it was written.
+        validation: The keyword `validation`, as `parse` has read it.
+    """
+    read = parse({"validation": validate}) or {}
+    given = {read.get("validation"), validation} - {None}
+    if "both" in given:
+        raise ValueError(
+            'validation="both" is only for the transformers trainer. Lightning validates one set '
+            "of weights: give true for the average, or false for the live weights."
+        )
+    if len(given) > 1:
+        raise ValueError("validation stands for validate, and they differ. Give one.")
+    return False not in given
 
 
 def _is_fitting(trainer: Trainer) -> bool:
@@ -427,6 +541,8 @@ def _load_checkpoint(trainer: Trainer) -> None:
         return
     callbacks = _callbacks_of(trainer)
     pl_module = trainer.lightning_module
+    # A post-hoc search may call `trainer.validate()` with no module, which loads a checkpoint.
+    swap.refuse_if_applied([pl_module], f"load {trainer.ckpt_path}")
 
     has_only_weights = "lr_schedulers" not in checkpoint
     has_a_trained_average = any(callback.ema and callback.ema.step for callback in callbacks)

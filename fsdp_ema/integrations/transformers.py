@@ -2,7 +2,7 @@
 
 `Run` decides which weights the model holds at each moment. See [Note: when training ends]. This
 module calls the run from the trainer's methods. `_transformers_files.py` has the files that we add
-to a checkpoint, and `_trl_reference.py` has `reference_ema=`.
+to a checkpoint, `_trl_reference.py` has `reference_ema=`, and `_posthoc.py` has `posthoc=`.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,6 +27,7 @@ from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
 from . import _rehearsal, missing_extra
+from ._posthoc import SNAPSHOTS_FOLDER, TrainerPostHoc, checked_options
 from ._run import Run
 from ._trl_reference import make_reference_ema, prepare_reference
 
@@ -42,6 +43,7 @@ from transformers.trainer_utils import (
     TrainOutput,
 )
 
+from ._hub_upload import uploading_without_snapshots
 from ._transformers_files import (
     EMA_FOLDER,
     LIVE_KEY,
@@ -63,6 +65,8 @@ _IF_NOT_SAVED = {
     "ema": "it starts from the loaded weights",
     "reference_ema": "the reference keeps its present weights",
 }
+# The key of the post-hoc averages in the checkpoint under `EMA_FOLDER`.
+_POSTHOC_KEY = "posthoc"
 
 
 class _TrainingHooks(TrainerCallback):
@@ -105,11 +109,16 @@ class EMATrainerMixin:
             model, or under LoRA its reference adapter, then becomes an average of the policy. The
             keys are those of `ema`, except `target`, `target_names` and `validation`. None leaves
             the reference alone.
+        posthoc: The arguments of `PostHocEMA` as a mapping, or True for the defaults, to choose the
+            length of an average after training. By default `directory` is `snapshots` in
+            `args.output_dir`, and `snapshot_every` is 1/32 of the run. None or False keeps no
+            post-hoc averages.
         **kwargs: Keyword arguments of the trainer class, passed on unchanged.
 
     Attributes:
         ema: The average. It is None until training begins.
         reference_ema: The average that moves the reference. It is None until training begins.
+        posthoc: The `PostHocEMA`, to search after training. It is None until training begins.
 
     Raises:
         ValueError: A config has an unknown key or a bad value, or the trainer has no reference
@@ -118,15 +127,22 @@ class EMATrainerMixin:
     """
 
     def __init__(
-        self, *args: Any, ema: object = True, reference_ema: object = None, **kwargs: Any
+        self,
+        *args: Any,
+        ema: object = True,
+        reference_ema: object = None,
+        posthoc: object = None,
+        **kwargs: Any,
     ) -> None:
         # The parsed settings of each average, or None if that average is off.
         self._ema_options = parse(ema)
         self._reference_options = parse(reference_ema)
+        self._posthoc_options = checked_options(posthoc)
         self.ema: EMA | None = None
         self.reference_ema: EMA | None = None
-        # One for each average, from the beginning of a training to its end.
-        self._ema_trainer_steps: list[TrainerSteps] = []
+        self.posthoc: TrainerPostHoc | None = None
+        # What each optimizer step advances, from the beginning of a training to its end.
+        self._ema_trainer_steps: list[TrainerSteps | TrainerPostHoc] = []
         # The checkpoint of a resume, until `_begin_averaging` loads the averages from it.
         self._ema_resumes_from: str | None = None
         # The run of `self.ema`. The reference's average has no run.
@@ -139,7 +155,8 @@ class EMATrainerMixin:
         self._ema_health: dict[str, float] = {}
         super().__init__(*args, **kwargs)
 
-        if self._ema_options is None and self._reference_options is None:
+        all_options = (self._ema_options, self._reference_options, self._posthoc_options)
+        if all(options is None for options in all_options):
             return
         if self._trainer.is_deepspeed_enabled:
             raise EMAError("The average does not work under DeepSpeed. Use FSDP2 or DDP.")
@@ -165,6 +182,12 @@ class EMATrainerMixin:
         """Return the averages that exist, by their keys in a checkpoint."""
         both = {"ema": self.ema, "reference_ema": self.reference_ema}
         return {key: ema for key, ema in both.items() if ema}
+
+    def _has_averages_of(self, model: nn.Module) -> bool:
+        emas = list(self._emas.values())
+        if self.posthoc:
+            emas += self.posthoc.emas.values()
+        return any(average_of(ema).is_for(model) for ema in emas)
 
     @property
     def _run_of_the_model(self) -> Run | None:
@@ -248,9 +271,9 @@ class EMATrainerMixin:
         """Collective. Make, load and attach the averages, at `on_train_begin`."""
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
-        has_averages = any(average_of(ema).is_for(model) for ema in self._emas.values())
-        if not has_averages:
+        if not self._has_averages_of(model):
             self._make_averages(model)
+            self._make_posthoc(model)
 
         resume_folder = self._ema_resumes_from
         self._ema_resumes_from = None
@@ -258,12 +281,17 @@ class EMATrainerMixin:
             self._load_averages(resume_folder, is_resume=True)
 
         self._rehearse()
+        optimizers = [self._trainer.optimizer]
+        if self.posthoc:
+            state = self._trainer.state
+            self.posthoc.begin_training(optimizers, state.max_steps, state.global_step)
+            self._ema_trainer_steps.append(self.posthoc)
         if self._ema_run:
             self._ema_run.commit_to_training()
         self._expire_generation_weights()
-        self._ema_trainer_steps = [
-            TrainerSteps(average_of(ema), [self._trainer.optimizer]) for ema in self._emas.values()
-        ]
+        for ema in self._emas.values():
+            # The post-hoc averages stay last, so that a snapshot that fails skips no other's step.
+            self._ema_trainer_steps.insert(0, TrainerSteps(average_of(ema), optimizers))
 
     def _rehearse(self) -> None:
         """Collective. Try what the first checkpoint and the first evaluation will need."""
@@ -307,6 +335,19 @@ class EMATrainerMixin:
         teacher = self._ema_options.get("target")
         _avoid_evaluating_the_reference(self.ema, teacher, getattr(self, "ref_model", None))
 
+    def _make_posthoc(self, model: nn.Module) -> None:
+        """Make the post-hoc averages, if they are wanted. Call this after `_make_averages`."""
+        if self._posthoc_options is None:
+            return
+        # Each trial of a hyperparameter search has a folder of its own.
+        folder = self._trainer._get_output_dir(getattr(self, "_trial", None))
+        directory = Path(folder, SNAPSHOTS_FOLDER)
+        self.posthoc = TrainerPostHoc(model, self._posthoc_options, directory)
+        if self._ema_run:
+            self._ema_run.set_posthoc(self.posthoc)
+        if self.reference_ema:
+            self.posthoc.ignore_teacher_of(self.reference_ema)
+
     def _stop_averaging(self) -> None:
         """Detach the averages from the optimizer."""
         while self._ema_trainer_steps:
@@ -325,7 +366,8 @@ class EMATrainerMixin:
         """Collective. Load the averages from the checkpoint `folder`, after its model.
 
         If the checkpoint lacks `self.ema`, that average starts from the loaded model. If it lacks
-        `self.reference_ema`, that average keeps the values and the counters that it has.
+        `self.reference_ema`, that average keeps the values and the counters that it has. If it
+        lacks `self.posthoc`, those averages start again on a resume, and are otherwise left alone.
 
         Args:
             folder: A checkpoint of the trainer.
@@ -337,6 +379,11 @@ class EMATrainerMixin:
         saved_emas = {key: ema for key, ema in self._emas.items() if key in saved_keys}
         if path and saved_emas:
             checkpoint.load(dict(saved_emas), path, missing_ema="reset")
+        if self.posthoc and path and _POSTHOC_KEY in saved_keys:
+            checkpoint.load({_POSTHOC_KEY: self.posthoc}, path, missing_ema="reset")
+        elif self.posthoc and is_resume:
+            reason = f"{folder} holds no post-hoc averages"
+            self.posthoc.start_again(reason, self._trainer.state.global_step)
 
         # `save_only_model` saves no scheduler. But an overwritten checkpoint may still have the
         # scheduler of the run before, so this trainer's own setting counts too.
@@ -377,7 +424,7 @@ class EMATrainerMixin:
     def _load_best_model(self) -> None:
         """Extend the trainer's method, so that the run ends at the best checkpoint."""
         self._base._load_best_model()
-        if self._emas:
+        if self._emas or self.posthoc:
             self._ema_rewind_to(self._trainer.state.best_model_checkpoint)
 
     def _ema_rewind_to(self, folder: str) -> None:
@@ -397,13 +444,16 @@ class EMATrainerMixin:
     def _state_to_save(self) -> dict[str, object]:
         """Return the state for our `ema` folder: the averages and the live weights."""
         state: dict[str, object] = dict(self._emas)
+        if self.posthoc:
+            state[_POSTHOC_KEY] = self.posthoc
         if self.ema:
             state[LIVE_KEY] = live_weights_to_save(self.ema)
         return state
 
     def _ema_folder_is_wanted(self) -> bool:
         """Collective. Return whether the coming checkpoint is to have our `ema` folder."""
-        if not self._emas or self._stores_the_model_alone:
+        has_averages = bool(self._emas or self.posthoc)
+        if not has_averages or self._stores_the_model_alone:
             return False
         if self._ema_run:
             return self._ema_run.can_be_saved(self._on_any_rank)
@@ -471,6 +521,18 @@ class EMATrainerMixin:
             tokenizer = getattr(trainer.data_collator, "tokenizer", None)
         if trainer.args.should_save and tokenizer:
             tokenizer.save_pretrained(folder)
+
+    # The Hub
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> object:
+        """Upload as `Trainer.push_to_hub` does, but leave out the post-hoc snapshots."""
+        with uploading_without_snapshots():
+            return self._base.push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Extend the trainer's upload at each checkpoint, to leave out the post-hoc snapshots."""
+        with uploading_without_snapshots():
+            self._base._push_from_checkpoint(*args, **kwargs)
 
     # Evaluation
     #
@@ -551,6 +613,8 @@ class EMATrainerMixin:
         If any rank's model cannot take the live weights, warn and return no metrics.
         """
         assert self._ema_run
+        if self._ema_run.another_average_is_applied:
+            return {}  # this evaluation is about that average, as in a post-hoc search
         obstacle = self._obstacle_to_live_weights(self._ema_run)
         if self._on_any_rank(obstacle is not None):
             reason = obstacle or "another rank has changed its model."
@@ -591,7 +655,8 @@ class EMATrainerMixin:
 class EMATrainer(EMATrainerMixin, Trainer):
     """A `Trainer` that keeps an average of the weights, and evaluates and saves it as the model.
 
-    The arguments are those of `EMATrainerMixin`: `ema`, `reference_ema`, and those of `Trainer`.
+    The arguments are those of `EMATrainerMixin`: `ema`, `reference_ema`, `posthoc`, and those of
+    `Trainer`.
     """
 
 

@@ -1,40 +1,33 @@
-"""The recipes for accelerate, under its FSDP2 path."""
+"""`prepare_ema`, in one process, under DDP and under accelerate's FSDP2 path."""
 
-import os
+import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
-from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
-from diffusers.training_utils import EMAModel
-from torch import nn
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import ProjectConfiguration
 from torch.distributed.tensor import DTensor
 
-from fsdp_ema import EMA, schedules
-from huggingface import TOKENS, as_launched, llama
+from fsdp_ema import EMA, EMAError, EMAWarning, checkpoint, schedules
+from fsdp_ema.integrations.accelerate import prepare_ema
+from huggingface import TOKENS, llama, make_accelerator
 from manual import run_example
-from models import adam, drift, follow, whole
-from ranks import barrier, on_ranks, rank
+from models import adam, whole
+from ranks import on_ranks, rank, run, world_size
 from reference import Reference, assert_close, assert_same
 
 
-def start(recipe, seed):
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=False)
-    accelerator = Accelerator(gradient_accumulation_steps=4, fsdp_plugin=plugin)
+def prepared(layout="plain", seed=0, **options):
+    """Return an accelerator that steps after every fourth batch, its model and its optimizer."""
+    accelerator = make_accelerator(layout, gradient_accumulation_steps=4, **options)
     model = llama(seed)
-    if recipe == "hooks":
-        given = {"accelerator": accelerator, "model": model, "optimizer": adam(model)}
-        names = run_example("docs/integrations.md", "accelerate", **given)
-        return accelerator, names["model"], names["optimizer"], names["ema"]
-    model, optimizer = accelerator.prepare(model, adam(model))
-    ema = EMA(model, 0.99, mode="full")
-    ema.attach(optimizer)
-    accelerator.register_for_checkpointing(ema)
-    return accelerator, model, optimizer, ema
+    return accelerator, *accelerator.prepare(model, adam(model))
 
 
-def train(accelerator, model, optimizer, ema, *after_each_step):
-    for tokens in TOKENS[rank() :: 2, None]:
+def train(accelerator, model, optimizer, *after_each_step):
+    """Take three steps."""
+    for tokens in TOKENS[rank() :: world_size(), None][:12]:
         with accelerator.accumulate(model):
             accelerator.backward(model(tokens, labels=tokens).loss)
             optimizer.step()
@@ -43,90 +36,175 @@ def train(accelerator, model, optimizer, ema, *after_each_step):
             call()
 
 
-@pytest.mark.parametrize("recipe", ["hooks", "register_for_checkpointing"])
-@on_ranks(2)
-def test_accumulation_save_state_and_load_state(recipe, tmp_path):
-    as_launched(fsdp=True)
-    accelerator, model, _, ema = first = start(recipe, seed=0)
-    assert isinstance(model.lm_head.weight, DTensor)
-    reference = Reference(model, 0.99)
+def follow(accelerator, model, decay):
+    return Reference(accelerator.unwrap_model(model), decay)
+
+
+def save_and_resume(layout, folder):
+    accelerator, model = make_accelerator(layout, gradient_accumulation_steps=4), llama()
+    given = {"accelerator": accelerator, "model": model, "optimizer": adam(model)}
+    names = run_example("docs/integrations.md", "accelerate", **given)
+    first, ema = (accelerator, names["model"], names["optimizer"]), names["ema"]
+    assert isinstance(model.lm_head.weight, DTensor) == (layout == "fsdp")
+    reference = follow(accelerator, model, schedules.Rational(0.9999))
     train(*first, reference.update)
     assert ema.num_updates == 3
     assert_close(ema.weights(), reference.average)
-    accelerator.save_state(tmp_path)
+    saved = whole(ema.weights())
+    accelerator.save_state(folder)
     accelerator.wait_for_everyone()
     train(*first)
 
-    resumed = start(recipe, seed=1)
-    resumed[0].load_state(tmp_path)
-    train(*resumed)
-    assert_same(resumed[1], model)
-    assert_same(resumed[3].weights(), ema.weights())
-    assert resumed[3].step == 6
+    second = prepared(layout, seed=1)
+    resumed = prepare_ema(*second)
+    second[0].load_state(folder)
+    train(*second)
+    assert_same(second[1], first[1])
+    assert_same(resumed.weights(), ema.weights())
+    assert resumed.step == 6
+    return saved
 
 
-def unet(seed):
-    torch.manual_seed(seed)
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    sizes = {"block_out_channels": [4], "norm_num_groups": 2, "layers_per_block": 1}
-    return UNet2DModel(sample_size=4, attention_head_dim=2, **blocks, **sizes)
+def load_the_average(layout, folder):
+    accelerator, *rest = prepared(layout, seed=2)
+    ema = prepare_ema(accelerator, *rest)
+    accelerator.load_state(folder)
+    return whole(ema.weights())
 
 
-@pytest.mark.parametrize("after", [0, 2])
-@pytest.mark.parametrize("warmup", [False, True])
-def test_the_manuals_settings_give_the_average_of_diffusers(warmup, after):
-    model = nn.Linear(3, 3)
-    shape = {"inv_gamma": 2, "power": 0.75, "min_decay": 0.3 * warmup}
-    theirs = EMAModel(
-        model.parameters(), 0.5, update_after_step=after, use_ema_warmup=warmup, **shape
-    )
-    if warmup:
-        ours = EMA(model, schedules.Warmup(0.5, **shape), start_step=after)
-    else:
-        ours = EMA(model, schedules.Rational(0.5), start_step=after + 1)
-    for step in range(15):
-        follow(model, [step], ours), theirs.step(model.parameters())
-        assert_close(
-            ours.weights(), dict(zip(["weight", "bias"], theirs.shadow_params, strict=True))
-        )
+@pytest.mark.parametrize(
+    ("layout", "world", "other"), [("plain", 0, 2), ("ddp", 2, 0), ("fsdp", 2, 3)]
+)
+def test_it_resumes_bit_for_bit_and_at_another_world_size(layout, world, other, tmp_path):
+    saved = run(world, save_and_resume, layout, tmp_path)[0]
+    other_layout = {"plain": "ddp", "ddp": "plain", "fsdp": "fsdp"}[layout]
+    for loaded in run(other, load_the_average, other_layout, tmp_path):
+        assert_same(loaded, saved)
 
 
-@pytest.mark.parametrize("old_run", [None, "old"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 @on_ranks(2)
-def test_the_diffusers_recipe_goes_on_from_their_folder_and_ends_in_a_pipeline(old_run, tmp_path):
-    as_launched(fsdp=True)
-    os.chdir(tmp_path)
-    plain, scheduler = unet(0), DDPMScheduler(10)
-    theirs = EMAModel(plain.parameters(), 0.9999, model_cls=UNet2DModel, model_config=plain.config)
-    for step in range(5) if old_run else ():
-        drift(plain, step), theirs.step(plain.parameters())
-    if old_run and rank() == 0:
-        theirs.save_pretrained("old/unet_ema")
-    barrier()
+def test_a_state_with_no_average_starts_one_from_the_loaded_weights(layout, tmp_path):
+    old = prepared(layout)
+    train(*old)
+    old[0].save_state(tmp_path)
+    old[0].wait_for_everyone()
 
-    def train_both(model, optimizer):
-        assert isinstance(model.conv_in.weight, DTensor)
-        for _ in range(3):
-            accelerator.backward(model(torch.ones(2, 3, 4, 4), 1).sample.square().mean())
-            optimizer.step(), optimizer.zero_grad()
-            plain.load_state_dict(whole(model)), theirs.step(plain.parameters())
-        torch.manual_seed(0)
+    new = prepared(layout, seed=1)
+    ema = prepare_ema(*new, {"decay": "0.9"})
+    train(*new)  # the load must discard what was averaged before it
+    with pytest.warns(EMAWarning, match="holds no average 'ema'"):
+        new[0].load_state(tmp_path)
+    reference = follow(*old[:2], 0.9)
+    train(*old, reference.update)
+    train(*new)
+    assert_close(ema.weights(), reference.average)
+    assert ema.step == 3
 
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=False)
-    accelerator, model = Accelerator(fsdp_plugin=plugin), unet(1)
-    given = {
-        "accelerator": accelerator,
-        "unet": model,
-        "optimizer": adam(model),
-        "train": train_both,
-    }
-    given |= {"DDPMPipeline": DDPMPipeline, "UNet2DModel": UNet2DModel, "scheduler": scheduler}
-    images = run_example("docs/integrations.md", "diffusers", old_run=old_run, **given)["images"]
-    barrier()
-    shipped = DDPMPipeline.from_pretrained("pipeline")
-    theirs.copy_to(plain.parameters())
-    assert_close(shipped.unet, plain)
-    torch.manual_seed(0)
-    assert shipped(num_inference_steps=10, output_type="np").images == pytest.approx(
-        images, abs=1e-4
-    )
+
+@pytest.mark.parametrize("recipe", ["hooks", "register_for_checkpointing"])
+@on_ranks(2)
+def test_the_recipes_of_release_0_2_still_work(recipe, tmp_path):
+    def start(seed):
+        accelerator, model, optimizer = objects = prepared("fsdp", seed)
+        if recipe == "hooks" and seed:
+            return objects, prepare_ema(*objects, {"decay": 0.99})
+        ema = EMA(model, 0.99, mode="local_shard" if recipe == "hooks" else "full")
+        ema.attach(optimizer)
+        if recipe == "hooks":
+            accelerator.register_save_state_pre_hook(
+                lambda _, __, folder: checkpoint.save({"ema": ema}, f"{folder}/ema", step=ema.step)
+            )
+        else:
+            accelerator.register_for_checkpointing(ema)
+        return objects, ema
+
+    first, ema = start(seed=0)
+    train(*first)
+    first[0].save_state(tmp_path)
+    first[0].wait_for_everyone()
+    train(*first)
+    second, resumed = start(seed=1)
+    second[0].load_state(tmp_path)
+    train(*second)
+    assert_same(resumed.weights(), ema.weights())
+    assert resumed.step == 6
+
+
+@on_ranks(0)
+def test_two_averages_need_two_names_and_automatic_naming_finds_both(tmp_path):
+    def start(seed):
+        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
+        objects = prepared(seed=seed, project_config=project)
+        slow = prepare_ema(*objects, {"decay": 0.9})
+        with pytest.raises(ValueError, match="named 'ema' already"):
+            prepare_ema(*objects)
+        return objects, slow, prepare_ema(*objects, {"decay": 0.5}, name="fast")
+
+    first, *saved = start(seed=0)
+    for _ in range(2):
+        train(*first)
+        first[0].save_state()
+    second, *loaded = start(seed=1)
+    second[0].load_state()
+    for ema, expected in zip(loaded, saved, strict=True):
+        assert_same(ema.weights(), expected.weights())
+
+
+@on_ranks(0)
+def test_a_detached_average_or_that_of_a_freed_model_gives_its_name_up(tmp_path):
+    accelerator, *rest = prepared()
+    prepare_ema(accelerator, *rest).detach()
+    prepare_ema(accelerator, *rest, {"decay": 0.5})
+    accelerator.free_memory()
+    model = llama(seed=1)
+    rest = accelerator.prepare(model, adam(model))
+    accelerator.save_state(tmp_path / "none")
+    assert not (tmp_path / "none/ema").exists()
+
+    ema = prepare_ema(accelerator, *rest)
+    train(accelerator, *rest)
+    accelerator.save_state(tmp_path / "state")
+    assert [path.name for path in tmp_path.glob("state/ema/step-*")] == ["step-3"]
+    assert_same(load_the_average("plain", tmp_path / "state"), ema.weights())
+
+
+@on_ranks(0)
+def test_a_state_whose_average_is_unfinished_is_refused(tmp_path):
+    accelerator, *rest = prepared()
+    prepare_ema(accelerator, *rest)
+    accelerator.save_state(tmp_path)
+    shutil.move(tmp_path / "ema/step-0", tmp_path / "ema/.saving-step-0")
+    with pytest.raises(EMAError, match="no finished average"):
+        accelerator.load_state(tmp_path)
+
+
+@on_ranks(0)
+def test_a_teacher_that_the_accelerator_loads_afterwards_keeps_the_averages_bits(tmp_path):
+    def start(seed):
+        objects = prepared(seed=seed)
+        teacher = objects[0].prepare(llama(seed + 5).to(torch.bfloat16).requires_grad_(False))
+        return objects, prepare_ema(*objects, {"decay": 0.9, "target": teacher})
+
+    first, ema = start(seed=0)
+    train(*first)
+    first[0].save_state(tmp_path)
+    second, resumed = start(seed=1)
+    second[0].load_state(tmp_path)
+    train(*first), train(*second)
+    assert_same(resumed.weights(), ema.weights())
+
+
+@on_ranks(0)
+def test_what_cannot_work_is_refused_and_a_config_can_turn_it_off():
+    accelerator, model, optimizer = objects = prepared()
+    assert prepare_ema(*objects, {"enabled": False}) is None
+    with pytest.raises(ValueError, match=r"after accelerator\.prepare"):
+        prepare_ema(accelerator, llama(), optimizer)
+    with pytest.raises(ValueError, match="holds none of the averaged"):
+        prepare_ema(accelerator, model, adam(llama()))
+    with pytest.raises(ValueError, match="name of one folder"):
+        prepare_ema(*objects, name="../ema")
+    deepspeed = patch.object(Accelerator, "distributed_type", DistributedType.DEEPSPEED)
+    with deepspeed, pytest.raises(EMAError, match='the recipe "DeepSpeed"'):
+        prepare_ema(*objects)

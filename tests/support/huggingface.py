@@ -3,7 +3,7 @@
 import os
 
 import torch
-from accelerate import DistributedType
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -43,3 +43,14 @@ def as_launched(fsdp):
             state.fsdp_plugin = fsdp_plugin
 
     AcceleratorState.__init__ = take_the_fsdp_path
+
+
+def make_accelerator(layout, **options):
+    """Return an accelerator for "plain", "ddp" or "fsdp". This sets up the process for good."""
+    if layout != "plain":
+        as_launched(fsdp=layout == "fsdp")
+    if layout == "fsdp":
+        options["fsdp_plugin"] = FullyShardedDataParallelPlugin(
+            fsdp_version=2, cpu_ram_efficient_loading=False
+        )
+    return Accelerator(cpu=True, **options)

@@ -23,7 +23,7 @@ def arguments(folder, fsdp=None, **options):
         options |= {"fsdp": True, "fsdp_config": {"state_dict_type": fsdp}}
     return Seq2SeqTrainingArguments(
         folder,
-        per_device_train_batch_size=2 // world_size(),
+        per_device_train_batch_size=max(2 // world_size(), 1),
         gradient_accumulation_steps=4,
         learning_rate=0.05,
         disable_tqdm=True,
@@ -42,11 +42,11 @@ class Follow(TrainerCallback):
         self.live = whole(model)
 
 
-def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, **options):
+def start(folder, seed, *callbacks, kind=EMATrainer, ema=None, posthoc=None, **options):
     """Return a trainer of the class `kind` for a new model, ready for `train()`."""
     ema = {"decay": {"type": "rational"}} if ema is None else ema
-    data = {"train_dataset": DATA, "eval_dataset": DATA}
-    return kind(llama(seed), arguments(folder, **options), callbacks=[*callbacks], ema=ema, **data)
+    given = {"train_dataset": DATA, "eval_dataset": DATA, "ema": ema, "posthoc": posthoc}
+    return kind(llama(seed), arguments(folder, **options), callbacks=[*callbacks], **given)
 
 
 def plain(state):

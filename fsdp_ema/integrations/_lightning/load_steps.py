@@ -13,12 +13,13 @@ the averages and the final weights. So `Load.execute` takes these steps:
 2. Copy to the host what the next steps would overwrite: the edited weights, and any final weights
    that the module is to get back.
 3. Load the live weights that the hook did not get. The module now holds the live weights.
-4. Load the averages. The average of an edited weight starts again.
+4. Load the averages. The average of an edited weight starts again, and so do all post-hoc averages.
 5. Write the edited weights into the module again, so that the hook's edits hold.
 6. For an evaluation, end the runs, which writes the final weights into the module. For a `fit` from
    a checkpoint that was saved after training, do that only if there is no step left to train.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -36,12 +37,13 @@ from ..._core.torch import dtensor, version_counters
 from ..._weights import load_weights
 from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from ...errors import warn
+from .._posthoc import TrainerPostHoc
 from .._run import Run, tracked_by_any
 from .._waiting_weights import host_copies, write_into
 from . import connector
 from .annotations import LightningModule, Trainer
 from .foreign_entries import foreign_entries
-from .keys import AVERAGE_KEY, LIVE_KEY
+from .keys import AVERAGE_KEY, LIVE_KEY, POSTHOC_ENDING
 from .origins import StateDict, is_plain
 from .strategies import optimizers_of
 
@@ -105,8 +107,9 @@ class Load(ABC):
         """Return the stored form of each average of ours in `stored`, by its key."""
         averages = {}
         for key, entry in self.stored.items():
-            # Some flags and lists of ours have keys with the same prefix.
-            if str(key).startswith(AVERAGE_KEY) and isinstance(entry, Mapping):
+            # Our post-hoc averages, and some flags and lists, have keys with the same prefix.
+            is_an_averages_key = re.fullmatch(rf"{AVERAGE_KEY}(_\d+)?", str(key))
+            if is_an_averages_key and isinstance(entry, Mapping):
                 averages[key] = entry
         return averages
 
@@ -132,15 +135,32 @@ class Load(ABC):
             return False
 
         def plan() -> Callable[[], None]:
-            return plan_state(average, self.stored_average(key), reset_missing=True)
+            return plan_state(
+                average, self.under_loaded_names(self.stored[key]), reset_missing=True
+            )
 
         load = self.ranks.together(plan, LOADING)
         load()
         return True
 
-    def stored_average(self, key: str) -> Mapping[str, Any]:
-        """Return the stored form of the average under `key`."""
-        return self.stored[key]
+    def load_our_posthoc(self, key: str, posthoc: TrainerPostHoc) -> bool:
+        """Collective. Load the post-hoc averages under `key`. Return whether there are any."""
+        if key not in self.stored:
+            return False
+
+        def plan() -> Callable[[], None]:
+            state = dict(self.stored[key])
+            for label in state.keys() & posthoc.averages.keys():
+                state[label] = self.under_loaded_names(state[label])
+            return posthoc.plan_state(state)
+
+        load = self.ranks.together(plan, LOADING)
+        load()
+        return True
+
+    def under_loaded_names(self, stored_average: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return an average's stored form, with the names that its weights were loaded under."""
+        return stored_average
 
     def execute(self, get_runs: Callable[[], Mapping[str, Run]]) -> None:
         """Collective. Take the six steps of the load. `get_runs` is that of `load_checkpoint`."""
@@ -167,6 +187,11 @@ class Load(ABC):
         # 4. Load the averages.
         for key, run in runs.items():
             self._load_average(key, run, loaded.as_stored, edited_weights.keys())
+            if run.posthoc:
+                posthoc_key = key + POSTHOC_ENDING
+                self._load_posthoc(
+                    posthoc_key, run.posthoc, loaded.as_stored, edited_weights.keys()
+                )
 
         # 5. Restore the hook's edits.
         self._write_edits_again(edited_weights)
@@ -240,6 +265,30 @@ class Load(ABC):
         else:
             average.reset(step, from_loaded_teacher=True)
 
+    def _load_posthoc(
+        self, key: str, posthoc: TrainerPostHoc, as_stored: set[str], edited: Collection[str]
+    ) -> None:
+        """Collective. Load one run's post-hoc averages. The arguments are as in `_load_average`.
+
+        If the checkpoint has none, they start again for `fit`, and an evaluation leaves them alone.
+        """
+        if not self.load_our_posthoc(key, posthoc):
+            if self.is_fit:
+                reason = f"{self.trainer.ckpt_path} holds no post-hoc averages"
+                posthoc.start_again(reason, self.stored.get("global_step", 0))
+            return
+        # One tensor cannot start again by itself, because the snapshots have its old values.
+        average = next(iter(posthoc.averages.values()))
+        changed = {
+            *_restarted_names(average, as_stored, edited),
+            *(average.tensors.keys() & edited),
+        }
+        if changed:
+            posthoc.start_again(
+                f"The checkpoint lacks {listing(sorted(changed))}, or a hook has dropped or "
+                "changed them"
+            )
+
     def _load_foreign_average(self, average: Average, step: int) -> bool:
         """Collective. Load another library's average, and return whether the checkpoint has one."""
 
@@ -274,14 +323,19 @@ class Load(ABC):
         version_counters.count_write(scan.by_name[name].tensor for name in edited)
 
 
-def _warn_of_restarted_averages(
-    average: Average, as_stored: set[str], edited: Collection[str]
-) -> None:
-    """Warn of the tensors whose averages start again, because they were edited or not loaded."""
+def _restarted_names(average: Average, as_stored: set[str], edited: Collection[str]) -> list[str]:
+    """Return the tensors whose averages start again, because they were edited or not loaded."""
     restarted = []
     for entry in average.entries_whose_average_is_live():
         if entry.name in edited or as_stored.isdisjoint(entry.names):
             restarted.append(entry.name)
+    return restarted
+
+
+def _warn_of_restarted_averages(
+    average: Average, as_stored: set[str], edited: Collection[str]
+) -> None:
+    restarted = _restarted_names(average, as_stored, edited)
     if restarted:
         warn(
             f"The checkpoint lacks {listing(restarted)}, or a hook has dropped or changed them. "

@@ -16,7 +16,9 @@ from ...checkpoint import ModelState
 from ...checkpoint._format import manifest
 from ...checkpoint._format.reader import Reader
 from ...checkpoint._items.average_item import AverageItem
+from ...checkpoint._items.item import Item
 from ...checkpoint._items.plan import LoadPlan
+from .._posthoc import TrainerPostHoc
 from .._waiting_weights import host_copies
 from . import connector
 from .annotations import Trainer
@@ -47,7 +49,7 @@ class ModelParallelLoad(Load):
         # A sharded save puts our entries inside "state_dict".
         return self._reader is not None and self._reader.has(f"state_dict.{key}")
 
-    def _load_from_shards(self, key: str, item: ModelState | AverageItem) -> None:
+    def _load_from_shards(self, key: str, item: Item) -> None:
         """Collective. Load our entry `key` of the DCP folder into `item`."""
         assert self._reader
         plan = LoadPlan(self.ranks, self._reader, reset_missing=True)
@@ -116,6 +118,13 @@ class ModelParallelLoad(Load):
         if not self._in_shards(key):
             return super().load_our_average(key, average)
         self._load_from_shards(key, AverageItem(average))
+        return True
+
+    def load_our_posthoc(self, key: str, posthoc: TrainerPostHoc) -> bool:
+        """Collective. Load the post-hoc averages under `key`, from a DCP folder that has them."""
+        if not self._in_shards(key):
+            return super().load_our_posthoc(key, posthoc)
+        self._load_from_shards(key, posthoc)
         return True
 
     def stored_final_weights(self) -> StateDict:

@@ -29,7 +29,7 @@ from .._run import Run, tracked_by_any
 from . import connector
 from .annotations import Trainer
 from .connector import Checkpoint
-from .keys import LIVE_KEY, NOT_IN_STATE_DICT_KEY
+from .keys import LIVE_KEY, NOT_IN_STATE_DICT_KEY, POSTHOC_ENDING
 from .nested import tensors_in, with_copies, with_tensors_replaced
 from .origins import Origins, StateDict, find_origins, follow_names
 from .strategies import on_any_rank, ranks_of, saves_shards
@@ -150,8 +150,14 @@ def dump_full(trainer: Trainer, runs: Mapping[str, Run], state_key: str | None) 
             checkpoint[AFTER_TRAINING_KEY] = True
         # This entry makes Lightning warn anyone who resumes without the callback.
         checkpoint.setdefault("callbacks", {})[state_key] = {MODEL_IS_AVERAGE: True}
-    for key, stored_average in stored_averages.items():
-        container[key] = _renamed_as_by_hooks(stored_average, weights.live, edits)
+
+    def stored_form_of(average: Average) -> dict[str, Any]:
+        return _renamed_as_by_hooks(stored_averages[average], weights.live, edits)
+
+    for key, run in runs.items():
+        container[key] = stored_form_of(average_of(run.ema))
+        if run.posthoc:
+            container[key + POSTHOC_ENDING] = run.posthoc.state_with(stored_form_of)
     return checkpoint
 
 
@@ -203,13 +209,15 @@ def _copy_swappable_to_host(state: StateDict, run: Run) -> StateDict:
 
 def _stored_averages(
     trainer: Trainer, runs: Mapping[str, Run], is_sharded: bool
-) -> dict[str, dict[str, Any]]:
-    """Collective. Return the stored form of each run's average, by its key in the checkpoint."""
+) -> dict[Average, dict[str, Any]]:
+    """Collective. Return the stored form of each of the runs' averages, post-hoc ones included."""
+    averages = []
+    for run in runs.values():
+        averages.append(average_of(run.ema))
+        if run.posthoc:
+            averages += run.posthoc.averages.values()
     with ranks_of(trainer, "Trainer.save_checkpoint") as ranks:
-        return {
-            key: _stored_average(ranks, average_of(run.ema), is_sharded)
-            for key, run in runs.items()
-        }
+        return {average: _stored_average(ranks, average, is_sharded) for average in averages}
 
 
 def _stored_average(ranks: Ranks, average: Average, is_sharded: bool) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Access to a trainer's strategy: its way of saving, its ranks and its optimizers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from contextlib import AbstractContextManager
 
+from ..._base.arguments import Group
 from ..._comm import collective
 from ..._comm.ranks import Ranks
 from ..._core.model.optimizer_modes import has_modes
@@ -37,15 +38,21 @@ def on_any_rank(trainer: Trainer, flag: bool) -> bool:
     return bool(trainer.strategy.reduce_boolean_decision(flag, all=False))
 
 
-@contextmanager
-def ranks_of(trainer: Trainer, call: str) -> Iterator[Ranks]:
+def group_of(trainer: Trainer) -> Group:
+    """Return the `process_group=` for a collective call of the trainer's ranks."""
+    # A trainer with one device works alone, even inside a job that has more ranks.
+    return collective.THIS_RANK_ALONE if trainer.world_size == 1 else None
+
+
+def ranks_of(trainer: Trainer, call: str) -> AbstractContextManager[Ranks]:
     """Enter a collective call of the trainer's ranks. `call` is its name in error messages."""
-    if trainer.world_size == 1:
-        # A trainer with one device works alone, even inside a job that has more ranks.
-        yield Ranks()
-        return
-    with collective.call(call, None) as ranks:
-        yield ranks
+    return collective.call(call, group_of(trainer))
+
+
+def planned_steps(trainer: Trainer) -> int | None:
+    """Return the number of steps that the whole `fit` is set to take, or None if it is unknown."""
+    steps = trainer.estimated_stepping_batches  # -1 or infinity if there is no limit
+    return int(steps) if 0 <= steps < math.inf else None
 
 
 def optimizers_of(pl_module: LightningModule) -> list[object]:

@@ -282,13 +282,12 @@ class WholeLoad(Load):
             state.update(remaining)
             self.module.load_state_dict(state, strict=False)
 
-    def stored_average(self, key: str) -> Mapping[str, Any]:
-        """Return the stored average under `key`, with the hook's renames and drops."""
-        state = self.stored[key]
+    def under_loaded_names(self, stored_average: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return an average's stored form, with the hook's renames and drops."""
         # Refuse a newer format before reading the state, because that format may have other keys.
-        stored_form.meta_of(state)
-        names = set(stored_form.tensor_names(state))
-        return stored_form.renamed(state, follow_names(names, self._live, self._origins))
+        stored_form.meta_of(stored_average)
+        names = set(stored_form.tensor_names(stored_average))
+        return stored_form.renamed(stored_average, follow_names(names, self._live, self._origins))
 
     def stored_final_weights(self) -> StateDict:
         """Return the checkpoint's own "state_dict", by the model's names.

@@ -1,0 +1,239 @@
+"""`posthoc=`: a `PostHocEMA` that a trainer steps, and whose settings the trainer completes.
+
+[Note: the folder of a trainer's snapshots]
+A run keeps all of its snapshots in one folder. With no `directory`, that is `snapshots` in the
+trainer's own folder. But a resumed run often has another folder than the run that saved the
+checkpoint: Lightning's loggers make a new `version_N` for each start. So a checkpoint records where
+its snapshots are. If the user has given no `directory`, and the trainer's own folder lacks the
+snapshots, the run goes on in the recorded folder.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from tqdm import tqdm
+
+from .._base import arguments
+from .._base.arguments import Group, StrPath
+from .._base.locations import Location, Url
+from .._base.messages import listing
+from .._core.average.average import Average
+from .._core.average.holder import average_of
+from .._core.hooks.trainer_steps import TrainerSteps
+from .._process.report import log
+from .._storage import filesystem
+from ..config import parse_posthoc
+from ..ema import EMA
+from ..errors import EMAError, warn
+from ..posthoc import PostHocEMA, Search
+from ..posthoc.history import History, snapshot_size
+from ..posthoc.posthoc_ema import RECORD, check_keywords
+from . import _rehearsal
+
+# The name of the default folder, inside the trainer's own.
+SNAPSHOTS_FOLDER = "snapshots"
+# With no `snapshot_every`, a run writes at least this many snapshots, if it has as many steps.
+_SNAPSHOTS_IN_A_RUN = 32
+
+
+def checked_options(config: object) -> dict[str, Any] | None:
+    """Return the keywords that a trainer's `posthoc=` gives, or None if it is turned off."""
+    options = parse_posthoc(config)
+    if options is not None:
+        check_keywords(options)
+    return options
+
+
+class TrainerPostHoc(PostHocEMA):
+    """The `PostHocEMA` of a trainer, which users know as `trainer.posthoc` or `callback.posthoc`.
+
+    Args:
+        model: The trainer's model, after it is sharded.
+        options: The result of `checked_options`.
+        default_directory: The folder for the snapshots, if `options` name none.
+
+    Attributes:
+        check_before_choosing: Raises if the trainer could not save an average that is chosen now.
+            `Run.set_posthoc` sets it.
+    """
+
+    def __init__(
+        self, model: nn.Module, options: Mapping[str, Any], default_directory: StrPath
+    ) -> None:
+        # Only `begin_training` learns the length of the run, and replaces this `snapshot_every`.
+        defaults = {"directory": default_directory, "snapshot_every": 1}
+        super().__init__(model, **{**defaults, **options})
+        self._given_keywords = set(options)
+        self._own_directory = self._history.directory
+        self._trainer_steps: list[TrainerSteps] = []  # one for each average, during a training
+        self.check_before_choosing: Callable[[], None] = lambda: None
+
+    @property
+    def averages(self) -> Mapping[str, Average]:
+        """The averages that are kept, by their labels in the state."""
+        return self._averages
+
+    def ignore_teacher_of(self, ema: EMA) -> None:
+        """Never track the tensors of the model that `ema` writes as its teacher."""
+        for average in self._averages.values():
+            average.ignore_teacher_of(average_of(ema))
+
+    # Training
+
+    def begin_training(
+        self, optimizers: Sequence[object], steps_in_all: int | None, steps_done: int
+    ) -> None:
+        """Collective. Try the snapshots' folder, log their size, and attach the averages.
+
+        Args:
+            optimizers: The trainer's optimizers.
+            steps_in_all: The number of steps that the training will have, or None if unknown.
+            steps_done: How many of those steps came before a resume.
+        """
+        if "snapshot_every" not in self._given_keywords:
+            self._snapshot_every = _default_interval(steps_in_all)
+        self._start_again_if_layers_have_changed()
+        with _rehearsal.rehearsing("its snapshots", self._group) as ranks:
+            _rehearsal.try_reading(ranks, next(iter(self.emas.values())))
+            _rehearsal.try_folder(ranks, self.directory)
+            if ranks.rank == 0:
+                steps_left = None if steps_in_all is None else max(steps_in_all - steps_done, 0)
+                # Python hides the level INFO by default, and users must see this line.
+                log.warning(self._describe_disk_use(steps_left))
+        self._trainer_steps = [TrainerSteps(each, optimizers) for each in self._averages.values()]
+
+    def _start_again_if_layers_have_changed(self) -> None:
+        """Reset the averages if a tensor was removed or resized since an earlier training."""
+        try:
+            self._first.scan()
+        except EMAError:
+            self.start_again("Averaged tensors were removed or resized after training")
+
+    def start_again(self, reason: str, step: int | None = None) -> None:
+        """Reset the averages, with a warning that begins with `reason`."""
+        self.reset(step)
+        warn(
+            f"{reason}, so the post-hoc averages start from the model's present weights. A search "
+            f"will cover only the steps after step {self.step}."
+        )
+
+    def _describe_disk_use(self, steps_left: int | None) -> str:
+        """Return the log's line on the snapshots to come. None stands for an unknown length."""
+        every = self._snapshot_every
+        size = snapshot_size(self._averages.values(), self._snapshot_dtype)
+        frozen_bytes = 0 if self._history.frozen_folder else size.frozen
+
+        text = f"Post-hoc snapshots go to {self.directory}, with snapshot_every={every}. "
+        text += f"Each takes {_as_size(size.each)}"
+        if frozen_bytes:
+            text += f", and the frozen parameters take {_as_size(frozen_bytes)} once"
+        text += "."
+        if steps_left is not None:
+            # There is a snapshot at each multiple of `every` at which something has been averaged.
+            first_step = max(self.step, self._first.origin)
+            count = max((self.step + steps_left) // every - first_step // every, 0)
+            total_bytes = count * size.each + frozen_bytes if count else 0
+            text += f" This training will write {count}, with {_as_size(total_bytes)} in all."
+        if isinstance(self.directory, Path):
+            text += f" The disk has {_as_size(shutil.disk_usage(self.directory).free)} free."
+        return text
+
+    def end_batch(self, otherwise: Callable[[], bool]) -> None:
+        """Step the averages as `TrainerSteps.end_batch` does. Collective if a snapshot is due."""
+        step_before = self.step
+        for steps in self._trainer_steps:
+            steps.end_batch(otherwise)
+        self._snapshot_if_due(step_before)
+
+    def set_optimizers(self, optimizers: Sequence[object]) -> None:
+        """Replace the attached optimizers with those that the trainer has now."""
+        for steps in self._trainer_steps:
+            steps.set_optimizers(optimizers)
+
+    def remove(self) -> None:
+        """Detach the averages from the trainer."""
+        while self._trainer_steps:
+            self._trainer_steps.pop().remove()
+
+    # After training
+
+    def synthesize(
+        self, sigma_rel: float, step: int | None = None, *, process_group: Group = None
+    ) -> EMA:
+        self.check_before_choosing()
+        return super().synthesize(sigma_rel, step, process_group=process_group)
+
+    def search(
+        self,
+        loss: Callable[[], float],
+        sigma_rels: Sequence[float] | None = None,
+        *,
+        at_once: int = 4,
+        process_group: Group = None,
+    ) -> Search:
+        self.check_before_choosing()
+        return super().search(loss, sigma_rels, at_once=at_once, process_group=process_group)
+
+    # State. See [Note: the folder of a trainer's snapshots].
+
+    def state_with(self, stored_form_of: Callable[[Average], object]) -> dict[str, Any]:
+        """Return the entries of `state_dict()`, with each average as the caller stores it."""
+        states = {label: stored_form_of(average) for label, average in self._averages.items()}
+        return {**states, RECORD: self._record()}
+
+    def plan_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        """Check a state, and return the call that loads it. What it lacks starts from the model."""
+        return self._plan_state(state, reset_missing=True)
+
+    def _record(self) -> str:
+        # `format` leaves the password out of a URL.
+        return json.dumps(json.loads(super()._record()) | {"directory": format(self.directory)})
+
+    def _parse_record(self, text: str) -> History:
+        saved = super()._parse_record(text)
+        candidates = [self._own_directory]
+        recorded = json.loads(text).get("directory")
+        if recorded and "directory" not in self._given_keywords:
+            recorded = arguments.path("the checkpoint's folder of snapshots", recorded)
+            # A checkpoint must not be able to send us to a kind of store that the run does not use.
+            if _scheme_of(recorded) == _scheme_of(self._own_directory):
+                candidates.append(recorded)
+
+        def missing_in(directory: Location) -> list[str]:
+            present = filesystem.children(directory)
+            return [name for name in saved.names if name not in present]
+
+        # Of two candidates that lack as many, `min` takes the trainer's own.
+        directory = min(candidates, key=lambda each: len(missing_in(each)))
+        missing = missing_in(directory)
+        if missing:
+            # Warn now. The search would warn too, but only when the run is over.
+            warn(
+                f"The checkpoint's snapshots {listing(missing, 3)} are not in {directory}, so a "
+                "search will fit less well. If they were moved, give their folder as "
+                'posthoc={"directory": ...}.'
+            )
+        return History(directory, saved.names, saved.frozen_folder)
+
+
+def _default_interval(steps_in_all: int | None) -> int:
+    """Return the `snapshot_every` for a training of this length. Raise if that is unknown."""
+    if steps_in_all is None:
+        raise ValueError(
+            "The trainer does not know how many steps it will take, so posthoc needs "
+            f"'snapshot_every'. Give about 1/{_SNAPSHOTS_IN_A_RUN} of the steps that you expect."
+        )
+    return max(steps_in_all // _SNAPSHOTS_IN_A_RUN, 1)
+
+
+def _scheme_of(location: Location) -> str | None:
+    return location.scheme if isinstance(location, Url) else None
+
+
+def _as_size(nbytes: int) -> str:
+    """Return a count of bytes as text, such as "21.0GB"."""
+    return str(tqdm.format_sizeof(nbytes, "B"))
