@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import world
 from fsdp_ema import EMA, schedules
+from text_rows import read_rows
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,17 +38,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def sequences(path: Path, tokenizer: PreTrainedTokenizerBase, length: int) -> tuple[Tensor, Tensor]:
     """Cut a text into rows of `length` tokens. Return the rows to train on, and those held out."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
-    if len(tokens) < 10 * length:
-        raise SystemExit(
-            f"{path} has {len(tokens)} tokens, and {10 * length} are needed. Give more text, or "
-            "a smaller --length."
-        )
-    rows = tokens.unfold(0, length, length)
+    rows = read_rows(path, tokenizer, length, at_least=10)
     num_held_out = len(rows) // 10
     return rows[:-num_held_out], rows[-num_held_out:]
 

@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import benchmark
+import choose_length
 import finetune
 import ranks
 import windows
@@ -33,6 +34,7 @@ from huggingface import llama
 from manual import ROOT
 from models import mesh
 from reference import assert_same
+from text_rows import read_rows
 
 
 def main_of(script, *arguments):
@@ -198,12 +200,7 @@ def test_a_window_and_an_annealed_branch_beat_the_live_language_model(tmp_path, 
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_fine_tuned_export_has_the_perplexity_that_was_reported(lora, tmp_path):
-    base, out, text = tmp_path / "base", tmp_path / "out", tmp_path / "text.txt"
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(11)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(base)
-    llama().save_pretrained(base)
-    text.write_text(40 * "1 2 3 5 8 ")
+    base, out, text = tiny_model_and_text(tmp_path)
     options = "--model", base, "--out", out, "--length=6", "--steps=6", "--lr=0.03"
     printed = run(2, "finetune", text, *options, *lora * ["--lora"])
     before, live, averaged = figures(":", printed)
@@ -215,6 +212,30 @@ def test_a_fine_tuned_export_has_the_perplexity_that_was_reported(lora, tmp_path
     with torch.no_grad():
         loss = model(input_ids=held_out, labels=held_out).loss
     assert loss.exp().item() == pytest.approx(averaged, abs=0.01)
+
+
+def test_the_chosen_average_has_the_loss_that_was_reported(tmp_path):
+    base, out, text = tiny_model_and_text(tmp_path)
+    options = "--model", base, "--out", out, "--length=6", "--steps=6", "--lr=0.03", "--held-out=4"
+    printed = run(0, "choose_length", text, *options)
+    losses = dict(re.findall(r"Held-out loss, (.*): (.*)", printed))
+    assert len(set(losses.values())) == 3
+
+    rows = read_rows(text, AutoTokenizer.from_pretrained(out / "final"), 6, at_least=1)
+    report_on = torch.stack([each["labels"] for each in choose_length.split(rows, 4)[2]])
+    loss = AutoModelForCausalLM.from_pretrained(out / "final")(report_on, labels=report_on).loss
+    assert loss.item() == pytest.approx(float(losses["searched average"]), abs=1e-4)
+
+
+def tiny_model_and_text(folder):
+    """Return the paths of a saved model with its tokenizer, of an output folder, and of a text."""
+    base, text = folder / "base", folder / "text.txt"
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(11)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(base)
+    llama().save_pretrained(base)
+    text.write_text(40 * "1 2 3 5 8 ")
+    return base, folder / "out", text
 
 
 def test_the_benchmark_runs_and_checks_its_results(tmp_path, monkeypatch):
