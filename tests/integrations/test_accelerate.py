@@ -1,6 +1,5 @@
 """`prepare_ema`, in one process, under DDP and under accelerate's FSDP2 path."""
 
-import shutil
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +13,7 @@ from fsdp_ema.integrations.accelerate import prepare_ema
 from huggingface import TOKENS, llama, make_accelerator
 from manual import run_example
 from models import adam, whole
+from posthoc_runs import kill_all_ranks, run_until_killed
 from ranks import on_ranks, rank, run, world_size
 from reference import Reference, assert_close, assert_same
 
@@ -169,14 +169,32 @@ def test_a_detached_average_or_that_of_a_freed_model_gives_its_name_up(tmp_path)
     assert_same(load_the_average("plain", tmp_path / "state"), ema.weights())
 
 
-@on_ranks(0)
-def test_a_state_whose_average_is_unfinished_is_refused(tmp_path):
-    accelerator, *rest = prepared()
-    prepare_ema(accelerator, *rest)
-    accelerator.save_state(tmp_path)
-    shutil.move(tmp_path / "ema/step-0", tmp_path / "ema/.saving-step-0")
-    with pytest.raises(EMAError, match="no finished average"):
-        accelerator.load_state(tmp_path)
+def killed_while_saving(layout, folder, is_automatic):
+    """Save a state, train on, and be killed in the next save, just before the average's turn."""
+    project = ProjectConfiguration(folder, automatic_checkpoint_naming=is_automatic)
+    accelerator, *rest = prepared(layout, project_config=project)
+    accelerator.register_save_state_pre_hook(lambda *_: kill_all_ranks() if ema.step else None)
+    ema = prepare_ema(accelerator, *rest)
+    accelerator.save_state(folder)
+    train(accelerator, *rest)
+    accelerator.save_state(folder)
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_state_that_a_kill_has_cut_short_is_refused(is_automatic, tmp_path):
+    run_until_killed(2, killed_while_saving, "fsdp", tmp_path, is_automatic)
+    folder = tmp_path / "checkpoints/checkpoint_1" if is_automatic else tmp_path
+    with pytest.raises(pytest.fail.Exception, match=r"EMAError: .*Load an earlier state"):
+        run(2, load_the_average, "fsdp", folder)
+
+
+@on_ranks(2)
+def test_a_save_inside_a_swap_is_refused_before_anything_is_written(tmp_path):
+    accelerator, *rest = prepared("fsdp")
+    ema = prepare_ema(accelerator, *rest)
+    with ema.apply_to_model(), pytest.raises(EMAError, match=r"Cannot call save_state\(\)"):
+        accelerator.save_state(tmp_path)
+    assert list(tmp_path.iterdir()) == []
 
 
 @on_ranks(0)
@@ -203,6 +221,8 @@ def test_what_cannot_work_is_refused_and_a_config_can_turn_it_off():
         prepare_ema(accelerator, llama(), optimizer)
     with pytest.raises(ValueError, match="holds none of the averaged"):
         prepare_ema(accelerator, model, adam(llama()))
+    with pytest.raises(ValueError, match="not its parameters"):
+        prepare_ema(accelerator, model.parameters(), optimizer)
     with pytest.raises(ValueError, match="name of one folder"):
         prepare_ema(*objects, name="../ema")
     deepspeed = patch.object(Accelerator, "distributed_type", DistributedType.DEEPSPEED)

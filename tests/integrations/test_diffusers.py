@@ -2,6 +2,8 @@
 
 import json
 import os
+import warnings
+from ast import literal_eval
 
 import pytest
 import torch
@@ -143,6 +145,63 @@ def test_only_the_one_average_of_this_model_is_taken_from_their_state(tmp_path):
     with pytest.raises(EMAError, match=r"wide_ema is an average of diffusers.*cannot be used"):
         load()
     drift(model, 0), save_theirs("unet_ema", model)
-    with pytest.raises(EMAError, match=r"several averages.*unet_ema, wide_ema.*name="):
+    with pytest.raises(EMAError, match=r"unet_ema, wide_ema .*unclear.*name="):
         load()
     assert_same(load(name="unet_ema").weights(), model)
+
+
+def old_state(folder, *models, **settings):
+    """Save the state of a script whose `EMAModel` has averaged the first model, and return that."""
+    accelerator = make_accelerator("plain")
+    accelerator.prepare(*models)
+    accelerator.save_state(folder)
+    first = models[0]
+    theirs = EMAModel(
+        first.parameters(), model_cls=UNet2DModel, model_config=first.config, **settings
+    )
+    for step in range(5):
+        drift(first, step), theirs.step(first.parameters())
+    theirs.save_pretrained(folder / "unet_ema")
+    return theirs
+
+
+@on_ranks(0)
+def test_a_second_model_of_the_same_class_never_gets_the_first_ones_average(tmp_path):
+    def load(generators_name):
+        accelerator = make_accelerator("plain")
+        generator, critic = accelerator.prepare(unet(2), unet(3))
+        generators = prepare_ema(accelerator, generator, adam(generator), name=generators_name)
+        critics = prepare_ema(accelerator, critic, adam(critic), name="critic_ema")
+        accelerator.load_state(tmp_path)
+        return generators, critics
+
+    old_state(tmp_path, unet(0), unet(1))
+    with pytest.raises(EMAError, match="unclear which model"):
+        load("ema")
+    with pytest.warns(EMAWarning, match="no average 'critic_ema'"):
+        generators, critics = load("unet_ema")
+    assert_same(generators.weights(), UNet2DModel.from_pretrained(tmp_path / "unet_ema"))
+    assert_same(critics.weights(), unet(1))
+
+
+@pytest.mark.parametrize("warmup", [False, True])
+@on_ranks(0)
+def test_other_settings_get_a_warning_with_the_config_that_goes_on_as_they_did(warmup, tmp_path):
+    def load(config):
+        accelerator = make_accelerator("plain")
+        model = accelerator.prepare(unet(1))
+        ema = prepare_ema(accelerator, model, optimizer := adam(model), config)
+        accelerator.load_state(tmp_path)
+        return model, optimizer, ema
+
+    settings = {"decay": 0.99, "update_after_step": 1, "use_ema_warmup": warmup, "power": 0.75}
+    theirs = old_state(tmp_path, unet(0), **settings)
+    with pytest.warns(EMAWarning, match="To go on as that run did") as caught:
+        load(True)
+    advice = str(caught.pop(EMAWarning).message).partition("prepare_ema() ")[2]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", EMAWarning)
+        model, optimizer, ema = load(literal_eval(advice.removesuffix(".")))
+    optimizer.step(), theirs.step(model.parameters())
+    names = [name for name, _ in model.named_parameters()]
+    assert_close(ema.weights(), dict(zip(names, theirs.shadow_params, strict=True)))
