@@ -25,4 +25,6 @@ def run_posthoc(args: Namespace) -> Result:
         directory, widths, step, args.tracked_only
     )
     input_folder = partial(checkpoint_weights.recorded_folder, last_snapshot, "model")
-    return Result(destination.write(values_by_width, position.step, input_folder, position))
+    written = destination.write(values_by_width, position.step, input_folder, position)
+    source = f"Read the snapshots up to {last_snapshot.path}, for step {position.step}"
+    return Result(f"{source}\n{written}")

@@ -11,11 +11,16 @@ from unittest.mock import patch
 
 from transformers.utils.hub import hf_api
 
+from ..checkpoint._format import manifest
+
 _TOKEN = "[0-9a-f]" * 8
-# Globs for the files that a `PostHocEMA` writes, in any folder: snapshots, frozen parameters, and a
-# snapshot that is being written. They go by our names, and not by `posthoc.directory`, because the
-# snapshots may be those of an earlier process.
-_SNAPSHOT_FILES = [f"*step-[0-9]*-{_TOKEN}/*", f"*frozen-{_TOKEN}/*", "*.saving-*"]
+# Globs for the folders that a `PostHocEMA` writes, at any depth: snapshots, frozen parameters, and
+# a snapshot that is being written. They go by our names, and not by `posthoc.directory`, because
+# the snapshots may be those of an earlier process.
+_FOLDERS = (f"*step-[0-9]*-{_TOKEN}", f"*frozen-{_TOKEN}", "*.saving-*")
+# A user's folder may have such a name too, as `step-500-20260101` has. So match only our files.
+_FILES = ("*.distcp", manifest.METADATA, manifest.NAME)
+_SNAPSHOT_FILES = [f"{folder}/{file}" for folder in _FOLDERS for file in _FILES]
 
 
 @contextmanager

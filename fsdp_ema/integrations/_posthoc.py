@@ -1,16 +1,22 @@
 """`posthoc=`: a `PostHocEMA` that a trainer steps, and whose settings the trainer completes.
 
 [Note: the folder of a trainer's snapshots]
-A run keeps all of its snapshots in one folder. With no `directory`, that is `snapshots` in the
-trainer's own folder. But a resumed run often has another folder than the run that saved the
-checkpoint: Lightning's loggers make a new `version_N` for each start. So a checkpoint records where
-its snapshots are. If the user has given no `directory`, and the trainer's own folder lacks the
-snapshots, the run goes on in the recorded folder.
+A run keeps all of its snapshots in one folder, so that the command finds them. The run's *own*
+folder is `directory`, or by default `snapshots` in the trainer's folder. But a resumed run often
+has another folder than the run that saved the checkpoint: Lightning's loggers make a new
+`version_N` for each start. So with no `directory`, two things happen:
+
+1. A load looks for the checkpoint's snapshots: in the own folder, then near the checkpoint, and
+   then in the folder that the checkpoint has recorded.
+2. If they are elsewhere, training begins by giving the own folder hard links to them. The earlier
+   run's folder is then never written. Where links are impossible, as in an object store, the run
+   goes on in the earlier run's folder, since a copy could take hours.
 """
 
 import json
+import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +42,7 @@ from . import _rehearsal
 
 # The name of the default folder, inside the trainer's own.
 SNAPSHOTS_FOLDER = "snapshots"
-# With no `snapshot_every`, a run writes at least this many snapshots, if it has as many steps.
+# The default `snapshot_every` cuts the trainer's planned steps into this many parts.
 _SNAPSHOTS_IN_A_RUN = 32
 
 
@@ -48,8 +54,18 @@ def checked_options(config: object) -> dict[str, Any] | None:
     return options
 
 
+def warn_of_dropped_posthoc(checkpoint_path: object) -> None:
+    """Warn that a resume with no `posthoc=` leaves the checkpoint's post-hoc averages behind."""
+    warn(
+        f"{checkpoint_path} has post-hoc averages, but this run has no posthoc=, so they end "
+        "there. To search the whole run later, resume with posthoc= as before."
+    )
+
+
 class TrainerPostHoc(PostHocEMA):
     """The `PostHocEMA` of a trainer, which users know as `trainer.posthoc` or `callback.posthoc`.
+
+    It has the methods of a `TrainerSteps` too, for a trainer to step it in the same way.
 
     Args:
         model: The trainer's model, after it is sharded.
@@ -59,6 +75,7 @@ class TrainerPostHoc(PostHocEMA):
     Attributes:
         check_before_choosing: Raises if the trainer could not save an average that is chosen now.
             `Run.set_posthoc` sets it.
+        checkpoint_path: The trainer's checkpoint that is about to be loaded. The trainer sets it.
     """
 
     def __init__(
@@ -71,11 +88,21 @@ class TrainerPostHoc(PostHocEMA):
         self._own_directory = self._history.directory
         self._trainer_steps: list[TrainerSteps] = []  # one for each average, during a training
         self.check_before_choosing: Callable[[], None] = lambda: None
+        self.checkpoint_path: StrPath | None = None
+        self._training_has_begun = False  # set from `begin_training` to `end_training`
 
     @property
     def averages(self) -> Mapping[str, Average]:
         """The averages that are kept, by their labels in the state."""
         return self._averages
+
+    @property
+    def tracked_names(self) -> Set[str]:
+        """The names of the tensors that the averages track."""
+        return self._first.tensors.keys()
+
+    def is_for(self, model: nn.Module) -> bool:
+        return self._first.is_for(model)
 
     def ignore_teacher_of(self, ema: EMA) -> None:
         """Never track the tensors of the model that `ema` writes as its teacher."""
@@ -99,12 +126,28 @@ class TrainerPostHoc(PostHocEMA):
         self._start_again_if_layers_have_changed()
         with _rehearsal.rehearsing("its snapshots", self._group) as ranks:
             _rehearsal.try_reading(ranks, next(iter(self.emas.values())))
+            if ranks.on_rank_zero(self._link_into_own_directory, "link the earlier snapshots"):
+                self._history.directory = self._own_directory
             _rehearsal.try_folder(ranks, self.directory)
             if ranks.rank == 0:
                 steps_left = None if steps_in_all is None else max(steps_in_all - steps_done, 0)
                 # Python hides the level INFO by default, and users must see this line.
                 log.warning(self._describe_disk_use(steps_left))
         self._trainer_steps = [TrainerSteps(each, optimizers) for each in self._averages.values()]
+        self._training_has_begun = True
+
+    def _link_into_own_directory(self) -> bool:
+        """Link the run's snapshots into the own folder, and return whether that has worked."""
+        own = self._own_directory
+        if self.directory == own or not self._history.names:
+            return True
+        if not isinstance(own, Path) or not isinstance(self.directory, Path):
+            return False
+        try:
+            self._history.link_into(own)
+        except OSError:  # the two are on different file systems, or theirs has no hard links
+            return False
+        return True
 
     def _start_again_if_layers_have_changed(self) -> None:
         """Reset the averages if a tensor was removed or resized since an earlier training."""
@@ -134,16 +177,23 @@ class TrainerPostHoc(PostHocEMA):
         text += "."
         if steps_left is not None:
             # There is a snapshot at each multiple of `every` at which something has been averaged.
+            # The last step has one too, so its quotient is rounded up.
             first_step = max(self.step, self._first.origin)
-            count = max((self.step + steps_left) // every - first_step // every, 0)
+            last_step = self.step + steps_left
+            count = 0
+            if last_step > first_step:
+                count = math.ceil(last_step / every) - first_step // every
             total_bytes = count * size.each + frozen_bytes if count else 0
-            text += f" This training will write {count}, with {_as_size(total_bytes)} in all."
+            text += f" The planned steps will write {count}, with {_as_size(total_bytes)} in all."
         if isinstance(self.directory, Path):
             text += f" The disk has {_as_size(shutil.disk_usage(self.directory).free)} free."
         return text
 
     def end_batch(self, otherwise: Callable[[], bool]) -> None:
-        """Step the averages as `TrainerSteps.end_batch` does. Collective if a snapshot is due."""
+        """Step the averages if the batch had a step. Collective if a snapshot is due.
+
+        `otherwise` returns whether it had one, in case no torch optimizer has seen the weights.
+        """
         step_before = self.step
         for steps in self._trainer_steps:
             steps.end_batch(otherwise)
@@ -156,15 +206,41 @@ class TrainerPostHoc(PostHocEMA):
 
     def remove(self) -> None:
         """Detach the averages from the trainer."""
+        self._first.remember_optimizers()  # the evaluations of a search may call their `eval()`
         while self._trainer_steps:
             self._trainer_steps.pop().remove()
 
+    def end_training(self) -> None:
+        """Collective. Write a snapshot of the step at which the run has ended, if it has none.
+
+        The command has only the snapshots, and goes by the one that was written last. So this is
+        needed too if the run has gone back to its best checkpoint.
+        """
+        has_trained = self._training_has_begun
+        self._training_has_begun = False
+        if not has_trained or self._history.has_just_written(self.step):
+            return
+        self._history.forget_after(self.step - 1)
+        try:
+            self._write_snapshot()
+        except EMAError as error:
+            # Only warn: after an exception, the script would not reach its search and its saves.
+            warn(f"The last step has no snapshot, which only the command would need. {error}")
+
     # After training
+
+    def _refuse_if_no_choice_is_possible(self) -> None:
+        self.check_before_choosing()
+        if self.step == 0:
+            raise ValueError(
+                "These post-hoc averages have seen no step. Train first, or load a full checkpoint "
+                "of a run with posthoc=. A checkpoint with only the weights has no such averages."
+            )
 
     def synthesize(
         self, sigma_rel: float, step: int | None = None, *, process_group: Group = None
     ) -> EMA:
-        self.check_before_choosing()
+        self._refuse_if_no_choice_is_possible()
         return super().synthesize(sigma_rel, step, process_group=process_group)
 
     def search(
@@ -175,7 +251,7 @@ class TrainerPostHoc(PostHocEMA):
         at_once: int = 4,
         process_group: Group = None,
     ) -> Search:
-        self.check_before_choosing()
+        self._refuse_if_no_choice_is_possible()
         return super().search(loss, sigma_rels, at_once=at_once, process_group=process_group)
 
     # State. See [Note: the folder of a trainer's snapshots].
@@ -195,21 +271,14 @@ class TrainerPostHoc(PostHocEMA):
 
     def _parse_record(self, text: str) -> History:
         saved = super()._parse_record(text)
-        candidates = [self._own_directory]
-        recorded = json.loads(text).get("directory")
-        if recorded and "directory" not in self._given_keywords:
-            recorded = arguments.path("the checkpoint's folder of snapshots", recorded)
-            # A checkpoint must not be able to send us to a kind of store that the run does not use.
-            if _scheme_of(recorded) == _scheme_of(self._own_directory):
-                candidates.append(recorded)
-
-        def missing_in(directory: Location) -> list[str]:
-            present = filesystem.children(directory)
-            return [name for name in saved.names if name not in present]
-
-        # Of two candidates that lack as many, `min` takes the trainer's own.
-        directory = min(candidates, key=lambda each: len(missing_in(each)))
-        missing = missing_in(directory)
+        directory = self._own_directory
+        missing = _missing_in(directory, saved.names)
+        for other in self._other_places(recorded=json.loads(text).get("directory")):
+            if not missing:
+                break
+            missing_there = _missing_in(other, saved.names)
+            if len(missing_there) < len(missing):
+                directory, missing = other, missing_there
         if missing:
             # Warn now. The search would warn too, but only when the run is over.
             warn(
@@ -218,6 +287,31 @@ class TrainerPostHoc(PostHocEMA):
                 'posthoc={"directory": ...}.'
             )
         return History(directory, saved.names, saved.frozen_folder)
+
+    def _other_places(self, recorded: str | None) -> list[Location]:
+        """Return the folders, besides the own, that may have the snapshots of a checkpoint."""
+        if "directory" in self._given_keywords:
+            return []
+        places = []
+        if self.checkpoint_path:
+            # That is `output/checkpoint-N`, or Lightning's `version_N/checkpoints/last.ckpt`.
+            around = arguments.path("the checkpoint", self.checkpoint_path).absolute().parent
+            places += [folder / self._own_directory.name for folder in (around, around.parent)]
+        if recorded:
+            place = arguments.path("the checkpoint's folder of snapshots", recorded)
+            # A checkpoint must not be able to send us to a kind of store that the run does not use.
+            if _scheme_of(place) == _scheme_of(self._own_directory):
+                places.append(place)
+        return places
+
+
+def _missing_in(directory: Location, names: list[str]) -> list[str]:
+    """Return the `names` that `directory` lacks. A folder that cannot be read lacks all."""
+    try:
+        present = filesystem.children(directory)
+    except OSError:
+        return names
+    return [name for name in names if name not in present]
 
 
 def _default_interval(steps_in_all: int | None) -> int:

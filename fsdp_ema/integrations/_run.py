@@ -130,10 +130,10 @@ class Run:
         """Raise if the trainer would save this run's average in place of a post-hoc average."""
         if self.status is RunStatus.STOPPED and self.has_separate_live_weights:
             raise EMAError(
-                "An exception has stopped the training, so the trainer would still save its own "
-                "average, whatever you copy into the model. First call restore_live_weights(), on "
-                "the transformers trainer or the Lightning callback. The trainer then evaluates "
-                "and saves the model as it stands."
+                "Training has stopped but not ended, so the trainer would still save its own "
+                "average, whatever you copy into the model. After an exception, first call "
+                "restore_live_weights(), on the transformers trainer or the Lightning callback. In "
+                "place of Lightning's on_train_end, use on_fit_end."
             )
 
     def can_be_saved(self, on_any_rank: OnAnyRank) -> bool:
@@ -305,12 +305,17 @@ class Run:
         """Return the values that turn the live model into the averaged model, by name."""
         scan = self._average.scan_live("write the average into the model")
         values = self._average.model_values(scan)
+        # The live values of the tensors that only the post-hoc averages track must wait too, or
+        # `copy_to(model)` with a chosen average would destroy them.
+        tracked_names = set(self._average.tensors)
+        if self.posthoc:
+            tracked_names.update(self.posthoc.tracked_names)
         averaged = {}
         for entry in scan.entries:
             value = values[entry.name]
             # An untracked tensor has a value of its own if a post-hoc search has refitted it to
             # the average, as it may with a normalization statistic.
-            if entry.name in self._average.tensors or value is not entry.tensor:
+            if entry.name in tracked_names or value is not entry.tensor:
                 averaged[entry.name] = value
         return averaged
 

@@ -10,28 +10,30 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from .._base import arguments
 from .._base.messages import stable_repr
 from .._core.average.holder import average_of
 from .._core.hooks.optimizers import optimizers_of_averaged_parameters
 from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.model import swap
-from .._core.model.filters import Selection
+from .._core.model.filters import Filter, Selection
 from .._core.model.scan import Scan
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
 from ..posthoc import PostHocEMA
+from ..schedules import Schedule
 from . import _rehearsal, missing_extra
 from ._lightning import connector, loading, saving
 from ._lightning.annotations import LightningModule, Trainer
 from ._lightning.connector import Checkpoint
 from ._lightning.keys import AVERAGE_KEY
 from ._lightning.strategies import (
+    folder_of_the_run,
     group_of,
     keep_optimizer_proxies,
     on_any_rank,
@@ -86,8 +88,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         enabled: With False, the callback keeps no averages at all. It still takes the live weights
             from a checkpoint whose `state_dict` is the average.
         posthoc: The arguments of `PostHocEMA` as a mapping, or True for the defaults, to choose the
-            length of an average after training. By default `directory` is `snapshots` in
-            `trainer.log_dir`, and `snapshot_every` is 1/32 of the run.
+            length of an average after training. By default `directory` is `snapshots` in the
+            logger's folder for the run, and `snapshot_every` is 1/32 of the run.
         target: The keyword of `EMA`. It may be a submodule of the LightningModule, or the name of
             that submodule.
 
@@ -99,16 +101,17 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         ValueError: A keyword is unknown, or a value is bad.
     """
 
-    # LightningCLI accepts only the keywords that are listed here, and would check each value
-    # against its annotation before we can read it. So all are listed, and all are `Any`.
+    # LightningCLI accepts only the keywords that are listed here, and checks each value against
+    # its annotation before we can read it. So all are listed, and most are `Any`. The others need
+    # their types for an override such as `--decay.sigma_rel=0.1`, or for a function's import path.
     def __init__(
         self,
-        decay: Any = None,
+        decay: float | dict[str, Any] | Schedule | str | None = None,
         *,
         validate: Any = None,
         validation: Any = None,
         enabled: Any = None,
-        posthoc: Any = None,
+        posthoc: bool | dict[str, Any] | str | None = None,
         start_step: Any = None,
         update_after_step: Any = None,
         update_every: Any = None,
@@ -117,9 +120,9 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         dtype: Any = None,
         mode: Any = None,
         fused: Any = None,
-        include: Any = None,
-        exclude: Any = None,
-        buffers: Any = None,
+        include: list[str] | Filter | None = None,
+        exclude: list[str] | Filter | None = None,
+        buffers: list[str] | Filter | None = None,
         target: Any = None,
         target_names: Any = None,
         target_buffers: Any = None,
@@ -128,6 +131,10 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         **unknown: Any,
     ) -> None:
         super().__init__()
+        if isinstance(decay, dict) and "class_path" in decay:
+            # This is LightningCLI's way to name an object. It leaves the building to us, because
+            # the annotation allows a dict.
+            decay = resolve_name(decay["class_path"])(**decay.get("init_args", {}))
         config = {
             "decay": decay,
             "validation": validation,
@@ -219,6 +226,10 @@ class EMACallback(*_BASES):  # type: ignore[misc]
                 "Validation can see one average only. Pass validate=False to the other "
                 "EMACallbacks."
             )
+        keeps_posthoc = self._is_enabled and self._posthoc_options is not None
+        if keeps_posthoc and validating and not self.validate:
+            # That callback decides what the trainer saves, and keeps the live weights.
+            raise ValueError("Give posthoc= to the EMACallback that validates, and to no other.")
         index = callbacks.index(self)
         self._suffix = f"_{index}" if index else ""
         if validating and validating[0] is not self:
@@ -318,9 +329,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     ) -> TrainerPostHoc:
         """Collective. Return new post-hoc averages of the module."""
         trainer = pl_module.trainer
-        # A logger that writes no files has no folder.
-        folder = arguments.path("log_dir", trainer.log_dir or trainer.default_root_dir)
-        directory = folder / f"{SNAPSHOTS_FOLDER}{self._suffix}"
+        directory = folder_of_the_run(trainer) / f"{SNAPSHOTS_FOLDER}{self._suffix}"
         return TrainerPostHoc(pl_module, {"process_group": group_of(trainer), **options}, directory)
 
     # Training
@@ -338,6 +347,8 @@ class EMACallback(*_BASES):  # type: ignore[misc]
         _rehearse(trainer, run.ema)
         optimizers = optimizers_of(pl_module)
         if run.posthoc:
+            for callback in _callbacks_of(trainer):
+                run.posthoc.ignore_teacher_of(callback._find_or_make_run(pl_module).ema)
             run.posthoc.begin_training(optimizers, planned_steps(trainer), trainer.global_step)
         run.commit_to_training()
         self._steps = [TrainerSteps(average_of(run.ema), optimizers)]
@@ -478,7 +489,10 @@ def _should_validate(validate: object, validation: bool | str | None) -> bool:
         validate: The keyword `validate`, as it was written.
         validation: The keyword `validation`, as `parse` has read it.
     """
-    read = parse({"validation": validate}) or {}
+    try:
+        read = parse({"validation": validate}) or {}
+    except ValueError:
+        raise ValueError(f"validate must be true or false, not {validate!r}.") from None
     given = {read.get("validation"), validation} - {None}
     if "both" in given:
         raise ValueError(
@@ -487,7 +501,7 @@ def _should_validate(validate: object, validation: bool | str | None) -> bool:
         )
     if len(given) > 1:
         raise ValueError("validation stands for validate, and they differ. Give one.")
-    return False not in given
+    return bool(given.pop()) if given else True
 
 
 def _is_fitting(trainer: Trainer) -> bool:
@@ -506,6 +520,8 @@ def _end_training(trainer: Trainer) -> None:
     pl_module = trainer.lightning_module
     for callback in _callbacks_of(trainer):
         run = callback._find_or_make_run(pl_module)
+        if run.posthoc:
+            run.posthoc.end_training()
         run.end_training(optimizers_of(pl_module))
 
 
@@ -541,8 +557,12 @@ def _load_checkpoint(trainer: Trainer) -> None:
         return
     callbacks = _callbacks_of(trainer)
     pl_module = trainer.lightning_module
-    # A post-hoc search may call `trainer.validate()` with no module, which loads a checkpoint.
-    swap.refuse_if_applied([pl_module], f"load {trainer.ckpt_path}")
+    if swap.open_swaps_on(pl_module.modules()):
+        raise EMAError(
+            f"Cannot load {trainer.ckpt_path} while averaged weights are applied to the module, as "
+            "they are in a post-hoc search. Call validate(module, ...) with no ckpt_path. With no "
+            "module, Lightning loads its best checkpoint."
+        )
 
     has_only_weights = "lr_schedulers" not in checkpoint
     has_a_trained_average = any(callback.ema and callback.ema.step for callback in callbacks)

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from .. import checkpoint
+from .._base.locations import Location
 from .._core.average.holder import average_of
 from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.model.scan import unwrap
@@ -27,7 +28,7 @@ from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
 from . import _rehearsal, missing_extra
-from ._posthoc import SNAPSHOTS_FOLDER, TrainerPostHoc, checked_options
+from ._posthoc import SNAPSHOTS_FOLDER, TrainerPostHoc, checked_options, warn_of_dropped_posthoc
 from ._run import Run
 from ._trl_reference import make_reference_ema, prepare_reference
 
@@ -141,8 +142,8 @@ class EMATrainerMixin:
         self.ema: EMA | None = None
         self.reference_ema: EMA | None = None
         self.posthoc: TrainerPostHoc | None = None
-        # What each optimizer step advances, from the beginning of a training to its end.
-        self._ema_trainer_steps: list[TrainerSteps | TrainerPostHoc] = []
+        # One for each of `_emas`, from the beginning of a training to its end.
+        self._ema_trainer_steps: list[TrainerSteps] = []
         # The checkpoint of a resume, until `_begin_averaging` loads the averages from it.
         self._ema_resumes_from: str | None = None
         # The run of `self.ema`. The reference's average has no run.
@@ -183,11 +184,12 @@ class EMATrainerMixin:
         both = {"ema": self.ema, "reference_ema": self.reference_ema}
         return {key: ema for key, ema in both.items() if ema}
 
-    def _has_averages_of(self, model: nn.Module) -> bool:
-        emas = list(self._emas.values())
-        if self.posthoc:
-            emas += self.posthoc.emas.values()
-        return any(average_of(ema).is_for(model) for ema in emas)
+    @property
+    def _posthoc_of_the_model(self) -> TrainerPostHoc | None:
+        """Return the post-hoc averages, or None if they are not of the present `trainer.model`."""
+        if self.posthoc and self.posthoc.is_for(self._trainer.model):
+            return self.posthoc
+        return None
 
     @property
     def _run_of_the_model(self) -> Run | None:
@@ -271,8 +273,11 @@ class EMATrainerMixin:
         """Collective. Make, load and attach the averages, at `on_train_begin`."""
         self._stop_averaging()  # the last train() may have ended in an exception
         model = unwrap(self._trainer.model)
-        if not self._has_averages_of(model):
+        has_averages = any(average_of(ema).is_for(model) for ema in self._emas.values())
+        if not has_averages:
             self._make_averages(model)
+        # Ask separately: an earlier attempt may have run out of memory between the two.
+        if not self._posthoc_of_the_model:
             self._make_posthoc(model)
 
         resume_folder = self._ema_resumes_from
@@ -280,18 +285,17 @@ class EMATrainerMixin:
         if resume_folder:
             self._load_averages(resume_folder, is_resume=True)
 
-        self._rehearse()
         optimizers = [self._trainer.optimizer]
         if self.posthoc:
+            # This comes before the rehearsal, which would refuse averages of resized layers.
             state = self._trainer.state
             self.posthoc.begin_training(optimizers, state.max_steps, state.global_step)
-            self._ema_trainer_steps.append(self.posthoc)
+        self._rehearse()
         if self._ema_run:
             self._ema_run.commit_to_training()
         self._expire_generation_weights()
         for ema in self._emas.values():
-            # The post-hoc averages stay last, so that a snapshot that fails skips no other's step.
-            self._ema_trainer_steps.insert(0, TrainerSteps(average_of(ema), optimizers))
+            self._ema_trainer_steps.append(TrainerSteps(average_of(ema), optimizers))
 
     def _rehearse(self) -> None:
         """Collective. Try what the first checkpoint and the first evaluation will need."""
@@ -314,6 +318,8 @@ class EMATrainerMixin:
 
         for steps in self._ema_trainer_steps:
             steps.end_batch(accelerate_has_stepped)
+        if self.posthoc:
+            self.posthoc.end_batch(accelerate_has_stepped)
 
     def _make_averages(self, model: nn.Module) -> None:
         """Make the averages and the run for a model that has none."""
@@ -352,10 +358,14 @@ class EMATrainerMixin:
         """Detach the averages from the optimizer."""
         while self._ema_trainer_steps:
             self._ema_trainer_steps.pop().remove()
+        if self.posthoc:
+            self.posthoc.remove()
 
     def _end_training(self) -> None:
         """Write the average into the model, at `on_train_end`."""
         self._stop_averaging()
+        if self.posthoc:
+            self.posthoc.end_training()
         if self._ema_run:
             self._ema_run.end_training([self._trainer.optimizer])
             self._expire_generation_weights()
@@ -366,8 +376,7 @@ class EMATrainerMixin:
         """Collective. Load the averages from the checkpoint `folder`, after its model.
 
         If the checkpoint lacks `self.ema`, that average starts from the loaded model. If it lacks
-        `self.reference_ema`, that average keeps the values and the counters that it has. If it
-        lacks `self.posthoc`, those averages start again on a resume, and are otherwise left alone.
+        `self.reference_ema`, that average keeps the values and the counters that it has.
 
         Args:
             folder: A checkpoint of the trainer.
@@ -379,11 +388,7 @@ class EMATrainerMixin:
         saved_emas = {key: ema for key, ema in self._emas.items() if key in saved_keys}
         if path and saved_emas:
             checkpoint.load(dict(saved_emas), path, missing_ema="reset")
-        if self.posthoc and path and _POSTHOC_KEY in saved_keys:
-            checkpoint.load({_POSTHOC_KEY: self.posthoc}, path, missing_ema="reset")
-        elif self.posthoc and is_resume:
-            reason = f"{folder} holds no post-hoc averages"
-            self.posthoc.start_again(reason, self._trainer.state.global_step)
+        self._load_posthoc(folder, path if _POSTHOC_KEY in saved_keys else None, is_resume)
 
         # `save_only_model` saves no scheduler. But an overwritten checkpoint may still have the
         # scheduler of the run before, so this trainer's own setting counts too.
@@ -401,6 +406,22 @@ class EMATrainerMixin:
                 step = self._trainer.state.global_step if is_resume else step_of(folder)
                 self._ema_run.ema.reset(step)
 
+    def _load_posthoc(self, folder: str, path: Location | None, is_resume: bool) -> None:
+        """Collective. Load the post-hoc averages from `path`, our checkpoint inside `folder`.
+
+        `path` is None if `folder` has no post-hoc averages. They then start again on a resume, and
+        are otherwise left alone.
+        """
+        posthoc = self._posthoc_of_the_model
+        if posthoc and path:
+            posthoc.checkpoint_path = folder
+            checkpoint.load({_POSTHOC_KEY: posthoc}, path, missing_ema="reset")
+        elif posthoc and is_resume:
+            reason = f"{folder} holds no post-hoc averages"
+            posthoc.start_again(reason, self._trainer.state.global_step)
+        elif path and is_resume:
+            warn_of_dropped_posthoc(folder)
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Extend the trainer's method, to note the checkpoint of a resume.
 
@@ -415,9 +436,10 @@ class EMATrainerMixin:
         self._base._load_from_checkpoint(folder, *args, **kwargs)
         # `is_in_train` is not enough, because it stays set after an exception.
         is_resume = self._trainer.is_in_train and not self._ema_train_has_exited
+        has_averages = self._run_of_the_model or self._posthoc_of_the_model
         if is_resume:
             load_live_weights(self._trainer.model, folder)
-        elif self._run_of_the_model and is_checkpoint(folder, self._trainer.args.output_dir):
+        elif has_averages and is_checkpoint(folder, self._trainer.args.output_dir):
             # Users call this method themselves, to evaluate a checkpoint.
             self._ema_rewind_to(folder)
 
@@ -501,12 +523,16 @@ class EMATrainerMixin:
         """
         trainer = self._trainer
         run = self._ema_run
+        # With `ema=None`, a chosen post-hoc average must be saved all the same.
+        ema = self.ema
+        if ema is None and self.posthoc:
+            ema = next(iter(self.posthoc.emas.values()))
         with self._showing(Run.showing_final):
-            if run and not self._ema_in_checkpoint:
-                if run is self._run_of_the_model:
+            if ema and not self._ema_in_checkpoint:
+                if run and run is self._run_of_the_model:
                     run.warn_if_final_is_mostly_the_start()
                 if trainer.is_fsdp_enabled and not saves_whole_weights(trainer):
-                    self._ema_export_model(run.ema, output_dir or trainer.args.output_dir)
+                    self._ema_export_model(ema, output_dir or trainer.args.output_dir)
             self._base.save_model(output_dir, *args, **kwargs)
 
     def _ema_export_model(self, ema: EMA, folder: str) -> None:

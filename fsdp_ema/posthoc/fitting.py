@@ -140,7 +140,7 @@ class Mixture(NamedTuple):
         wanted_width = Power(gamma=self.wanted.gamma).sigma_rel
         warn(
             f"The fit for sigma_rel={wanted_width:.4g} is poor: its profile "
-            f"error is {self.error:.2g}, where {POOR_FIT} or less is good. It has "
+            f"error is {self.error:.3g}, where {POOR_FIT} or less is good. It has "
             f"{len(times)} snapshot times of sigma_rels {widths}. Ask for a "
             "sigma_rel nearer to those and for the step of a snapshot, or train with a smaller "
             "snapshot_every."

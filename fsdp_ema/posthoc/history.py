@@ -12,11 +12,14 @@ are not deleted, but they must never be mixed in, since the run's weights took a
 command, which has no checkpoint, each snapshot's manifest also lists the stretches before it.
 """
 
+import os
 import re
+import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -92,6 +95,31 @@ class History:
         """Drop the snapshots after `step`, to which the run has gone back, and end the stretch."""
         self.names = [name for name in self.names if step_of(name) <= step]
         self._token = None
+
+    def has_just_written(self, step: int) -> bool:
+        """Return whether the last snapshot is of `step`, with no load or reset since."""
+        return self._token is not None and step_of(self.names[-1]) == step
+
+    def link_into(self, directory: Path) -> None:
+        """Give the local folder `directory` hard links to these snapshots, or raise `OSError`.
+
+        The links take no room. A snapshot's files never change, so two folders can share them.
+        """
+        assert isinstance(self.directory, Path)
+        present = filesystem.children(self.directory)
+        # The frozen parameters come first, so that no snapshot is ever there without them.
+        names = [name for name in present if re.fullmatch(folder_names.FROZEN, name)]
+        names += [name for name in self.names if name in present]
+        for name in names:
+            if (directory / name).exists():
+                continue
+            # After a kill, the next snapshot's commit deletes a folder of this name.
+            staging = directory / f".saving-{uuid4().hex}"
+            try:
+                shutil.copytree(self.directory / name, staging, copy_function=os.link)
+                staging.rename(directory / name)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
 
     def continue_from(self, loaded: "History") -> None:
         """Take over all the fields of `loaded`.
@@ -309,7 +337,10 @@ def _finished_snapshots(directory: Location) -> dict[str, SnapshotManifest]:
     present = filesystem.children(directory)
     names = sorted(name for name in present if re.fullmatch(folder_names.SNAPSHOT, name))
     if not names:
-        raise EMAError(f"{directory} holds no snapshots. Give the directory of a PostHocEMA.")
+        raise EMAError(
+            f"{directory} holds no snapshots. Give the directory of a PostHocEMA, which under a "
+            "trainer is by default the subfolder `snapshots` of the run's folder."
+        )
     finished = {}
     for name, manifest_bytes in zip(names, _read_manifests(directory, names), strict=True):
         is_unfinished = manifest_bytes is None and folder_names.UNFINISHED + name in present

@@ -225,7 +225,12 @@ class PostHocEMA(Item, Stateful):
     def _snapshot_if_due(self, step_before: int) -> None:
         """Write a snapshot if the steps since `step_before` reached a multiple of the interval."""
         is_due = self.step // self._snapshot_every > step_before // self._snapshot_every
-        if not is_due or not self._first.averaged_steps(self.step):
+        if is_due:
+            self._write_snapshot()
+
+    def _write_snapshot(self) -> None:
+        """Collective. Write a snapshot of the present step, unless nothing has been averaged."""
+        if not self._first.averaged_steps(self.step):
             return
         background.wait_for_background()  # a background save may be writing into the same folder
         with collective.call("PostHocEMA.update", self._group) as ranks:

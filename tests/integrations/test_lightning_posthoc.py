@@ -84,9 +84,10 @@ def test_a_killed_run_resumes_on_other_ranks_and_ships_what_the_search_reported(
     world = 3 if strategy == "fsdp_sharded" else 1
     sigma_rel, losses = run(world, the_manuals_run, tmp_path, strategy, kept)[0]
 
-    # The resumed run has logged to version_1. The killed run's steps 7 and 8 must not be mixed in.
+    # The resumed run has its own folder, with the killed run's snapshots up to the checkpoint.
     assert [path.name for path in logs.glob("version_1/checkpoints/*")] == ["epoch=2-step=9.ckpt"]
-    assert snapshot_steps(logs / "version_0/snapshots") == [1, 2, 3, 4, 5, 6, 7, 7, 8, 8, 9]
+    assert snapshot_steps(logs / "version_0/snapshots") == list(range(1, 9))
+    assert snapshot_steps(logs / "version_1/snapshots") == list(range(1, 10))
     assert len(losses) > 2
     for width, loss in losses.items():
         expected = power_average(tmp_path, width, range(1, 10))
@@ -152,23 +153,46 @@ def test_a_callback_that_is_made_anew_goes_on_with_the_same_averages(tmp_path):
     assert snapshot_steps(tmp_path / "snapshots") == [2, 4]
 
 
-def test_a_teacher_inside_the_module_is_not_averaged_again(tmp_path):
-    module, callback = self_supervised(0), EMACallback(0.5, target="teacher", posthoc=True)
-    fit(tmp_path, module, callback)
+@pytest.mark.parametrize("is_of_another_callback", [False, True])
+def test_a_teacher_inside_the_module_is_not_averaged_again(is_of_another_callback, tmp_path):
+    module, callbacks = self_supervised(0), [EMACallback(0.5, target="teacher", posthoc=True)]
+    if is_of_another_callback:
+        callbacks = [EMACallback(0.5, target="teacher", validate=False), EMACallback(posthoc=True)]
+    make_trainer(tmp_path, *callbacks).fit(module, batches(3))
+    callback = callbacks[-1]
     teacher = whole(module.teacher)
     found = callback.posthoc.synthesize(0.1)
     assert all(name.startswith("net.") for name in found.weights())
     found.copy_to(module)
     assert_same(module.teacher, teacher)
-    assert list(tmp_path.glob("snapshots/frozen-*")) == []
+    assert list(tmp_path.glob("snapshots*/frozen-*")) == []
 
 
 def test_the_interval_is_a_32nd_of_the_run_and_must_be_given_if_that_has_no_end(tmp_path):
     options = {"accumulate_grad_batches": 2, "limit_val_batches": 0}
     make_trainer(tmp_path, EMACallback(posthoc=True), **options).fit(Tiny(), batches(130))
-    assert snapshot_steps(tmp_path / "snapshots") == list(range(2, 65, 2))
+    assert snapshot_steps(tmp_path / "snapshots") == [*range(2, 65, 2), 65]
     with pytest.raises(ValueError, match="needs 'snapshot_every'"):
         make_trainer(tmp_path, EMACallback(posthoc=True), max_epochs=-1).fit(Tiny(), batches(1))
+
+
+def test_a_search_with_nothing_to_search_or_on_the_wrong_callback_says_so(tmp_path):
+    fit(tmp_path, scored_module(tmp_path), EMACallback())
+    module, callback = scored_module(tmp_path), EMACallback(posthoc=True)
+    trainer = make_trainer(tmp_path, callback)
+    trainer.validate(module, batches(1), ckpt_path=tmp_path / "1.ckpt", verbose=False)
+    with pytest.raises(ValueError, match="load a full checkpoint of a run with posthoc="):
+        search(callback, trainer, module)
+
+    trainer = make_trainer(tmp_path, EMACallback(), EMACallback(validate=False, posthoc=True))
+    with pytest.raises(ValueError, match="to the EMACallback that validates"):
+        trainer.fit(module, batches(1))
+
+
+def test_a_resume_that_leaves_them_out_is_warned(tmp_path):
+    fit(tmp_path, scored_module(tmp_path), EMACallback(posthoc=True))
+    with pytest.warns(EMAWarning, match="this run has no posthoc="):
+        fit(tmp_path, scored_module(tmp_path), EMACallback(), 2, tmp_path / "1.ckpt")
 
 
 class Tiny(pl.LightningModule):

@@ -16,6 +16,7 @@ from fsdp_ema.integrations.lightning import EMACallback
 from lightning_runs import batches, make_module, make_trainer
 from manual import ROOT
 from models import Net, adam, loss, whole
+from posthoc_runs import snapshot_steps
 from reference import Reference, assert_close, assert_same, pick
 
 TEXT = """
@@ -61,7 +62,7 @@ def test_a_config_as_keywords_gives_the_average_of_the_clean_keywords(read, tmp_
         ({"validation": "both"}, "only for the transformers trainer"),
         ({"validate": "both"}, "only for the transformers trainer"),
         ({"validate": True, "validation": False}, "they differ"),
-        ({"validate": "often"}, "true, false"),
+        ({"validate": "often"}, "validate must be true or false"),
         ({"decya": 0.9}, "Did you mean 'decay'"),
         ({"decay": {"type": "powr"}}, "Did you mean 'power'"),
         ({"posthoc": {"every": 5}}, "posthoc has the unknown key"),
@@ -117,10 +118,14 @@ class Module(pl.LightningModule):
             self.live = whole(self)
 
 
-def test_lightning_cli_reads_the_manuals_file_and_the_file_that_it_saves(tmp_path, monkeypatch):
+def write_the_manuals_file(folder, monkeypatch):
     page = (ROOT / "docs/integrations.md").read_text()
-    (tmp_path / "config.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
-    monkeypatch.chdir(tmp_path)
+    (folder / "config.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    monkeypatch.chdir(folder)
+
+
+def test_lightning_cli_reads_the_manuals_file_and_the_file_that_it_saves(tmp_path, monkeypatch):
+    write_the_manuals_file(tmp_path, monkeypatch)
     defaults = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False}
 
     for file in ("config.yaml", "lightning_logs/version_0/config.yaml"):
@@ -130,4 +135,31 @@ def test_lightning_cli_reads_the_manuals_file_and_the_file_that_it_saves(tmp_pat
         biases = [name for name in module.live if name.endswith(".bias")]
         assert_close(module, module.reference.state() | pick(module.live, biases))
         (callback,) = [each for each in cli.trainer.callbacks if isinstance(each, EMACallback)]
-        assert callback.posthoc.step == 6 and not list(callback.posthoc.directory.glob("step-*"))
+        assert snapshot_steps(callback.posthoc.directory) == [6]
+
+
+def my_schedule(step):
+    return 0.5
+
+
+def test_lightning_cli_takes_overrides_of_single_keys_and_a_functions_import_path(
+    tmp_path, monkeypatch
+):
+    def callback_with(*overrides):
+        arguments = ["--config=config.yaml", *(f"--trainer.callbacks.{each}" for each in overrides)]
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        trainer = LightningCLI(Module, run=False, seed_everything_default=False).trainer
+        return next(each for each in trainer.callbacks if isinstance(each, EMACallback))
+
+    write_the_manuals_file(tmp_path, monkeypatch)
+    changed = callback_with("decay.sigma_rel=0.05", "posthoc.sigma_rels=0.2", "exclude+=*.gate.*")
+    assert changed._options["decay"] == schedules.Power(0.05)
+    assert changed._options["exclude"] == ["*.bias", "*.gate.*"]
+    assert changed._posthoc_options == {"snapshot_every": 1000, "sigma_rels": (0.2,)}
+    for text, decay in [
+        (f"{__name__}.my_schedule", my_schedule),
+        ("uniform", schedules.Uniform()),
+        ("9e-1", 0.9),
+        ("{class_path: fsdp_ema.schedules.Power, init_args: {gamma: 3}}", schedules.Power(gamma=3)),
+    ]:
+        assert callback_with(f"decay={text}")._options["decay"] == decay

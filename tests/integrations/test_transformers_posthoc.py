@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor
@@ -18,11 +19,12 @@ from transformers.utils.hub import hf_api
 from fsdp_ema import EMAError, EMAWarning, cli
 from fsdp_ema._process.report import log
 from fsdp_ema.integrations.transformers import EMATrainer
+from fsdp_ema.posthoc import PostHocEMA
 from huggingface import TOKENS, as_launched, llama
 from manual import run_example
 from posthoc_runs import kill_all_ranks, power_average, record, run_until_killed, snapshot_steps
 from ranks import on_ranks, run
-from reference import assert_close, assert_same, read_export
+from reference import assert_close, assert_same, files, read_export
 from transformers_runs import DATA, arguments, plain, start
 
 
@@ -114,7 +116,7 @@ def test_after_an_interrupt_the_search_waits_for_restore_live_weights(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     for choose in (lambda: search(trainer), lambda: trainer.posthoc.synthesize(0.1)):
-        with pytest.raises(EMAError, match=r"First call restore_live_weights\(\)"):
+        with pytest.raises(EMAError, match=r"first call restore_live_weights\(\)"):
             choose()
     trainer.restore_live_weights()
     search(trainer, sigma_rels=[0.1]).ema.copy_to(trainer.model)
@@ -123,25 +125,109 @@ def test_after_an_interrupt_the_search_waits_for_restore_live_weights(tmp_path):
     assert_close(shipped, power_average(tmp_path, 0.1, range(1, 6)))
 
 
+def by_the_command(folder):
+    """Return the average of width 0.1 that the command makes from a run's output folder."""
+    out = folder / "by-the-command.pt"
+    assert cli.main(["posthoc", f"{folder}/snapshots", "--sigma-rel=0.1", f"--out={out}"]) == 0
+    return read_export(out)
+
+
 @on_ranks(0)
-def test_a_resume_goes_on_where_its_snapshots_are_or_says_that_they_are_gone(tmp_path):
-    def resume(output, source, posthoc=True):
+def test_a_resume_into_another_folder_finds_its_snapshots_and_leaves_the_old_run_alone(tmp_path):
+    def resume(output, checkpoint, posthoc=True):
         trainer = start(tmp_path / output, 1, posthoc=posthoc, save_strategy="no")
-        trainer.train(resume_from_checkpoint=f"{tmp_path}/{source}/checkpoint-4")
+        trainer.train(resume_from_checkpoint=str(tmp_path / checkpoint))
         return trainer.posthoc
 
     first = start(tmp_path / "a", 0, posthoc=True)
     first.train()
     expected = first.posthoc.synthesize(0.08).weights()
-    shutil.copytree(tmp_path / "a", tmp_path / "copy")
-    for output, source, used in [("new", "a", "a"), ("copy", "copy", "copy")]:
-        posthoc = resume(output, source)
-        assert posthoc.directory == tmp_path / used / "snapshots"
-        assert_same(posthoc.synthesize(0.08).weights(), expected)
+    old_files = files(tmp_path / "a")
+    shutil.copytree(tmp_path / "a/checkpoint-4", tmp_path / "lone-checkpoint")
+    shutil.copytree(tmp_path / "a", tmp_path / "moved")
+    by_its_record = resume("b", "lone-checkpoint")
+    assert files(tmp_path / "a") == old_files
 
+    # This stands in for two file systems.
+    with patch.object(os, "link", side_effect=OSError("Invalid cross-device link")):
+        not_linked = resume("c", "a/checkpoint-4")
+    assert not_linked.directory == tmp_path / "a/snapshots"
+    assert_same(not_linked.synthesize(0.08).weights(), expected)
+
+    shutil.rmtree(tmp_path / "a")
+    for posthoc in (by_its_record, resume("d", "moved/checkpoint-4")):
+        assert snapshot_steps(posthoc.directory) == [1, 2, 3, 4, 5, 6]
+        assert_same(posthoc.synthesize(0.08).weights(), expected)
     with pytest.warns(EMAWarning, match=r"snapshots step-1-.* are not in .*chosen"):
-        posthoc = resume("new", "a", {"directory": tmp_path / "chosen"})
-    assert snapshot_steps(posthoc.directory) == [5, 6]
+        resume("e", "moved/checkpoint-4", {"directory": tmp_path / "chosen"})
+    with pytest.warns(EMAWarning, match="this run has no posthoc="):
+        resume("f", "moved/checkpoint-4", None)
+
+
+@on_ranks(0)
+def test_the_command_and_a_later_process_reach_the_last_step(tmp_path):
+    os.chdir(tmp_path)
+    start("run", 0, Record(tmp_path), posthoc={"snapshot_every": 4}).train()
+    expected = power_average(tmp_path, 0.1, range(1, 7))
+    assert_close(by_the_command(tmp_path / "run"), expected)
+
+    def distance(model):
+        return (model.lm_head.weight - expected["lm_head.weight"]).norm().item()
+
+    given = {"model": llama(1), "last_checkpoint": "run/checkpoint-6", "held_out_loss": distance}
+    run_example("docs/posthoc.md", "In a later process", **given)
+    assert_close(AutoModelForCausalLM.from_pretrained("chosen"), expected)
+
+
+@pytest.mark.parametrize("ema", [False, True])
+@on_ranks(0)
+def test_a_schedule_free_optimizer_does_not_move_the_candidates(ema, tmp_path):
+    options = {"optim": "schedule_free_adamw", "save_strategy": "no"}
+    trainer = start(tmp_path, 0, Record(tmp_path), ema=ema, posthoc=True, **options)
+    trainer.train()
+    trainer.restore_live_weights()
+    search(trainer, sigma_rels=[0.1]).ema.copy_to(trainer.model)
+    trainer.evaluate()
+    assert_close(trainer.model, power_average(tmp_path, 0.1, range(1, 7)))
+
+
+@on_ranks(0)
+def test_the_live_weights_outlast_a_choice_that_tracks_more_than_the_usual_average(tmp_path):
+    trainer = start(tmp_path, 0, Record(tmp_path), ema={"exclude": "*norm*"}, posthoc=True)
+    trainer.train()
+    trainer.posthoc.synthesize(0.1).copy_to(trainer.model)
+    trainer.restore_live_weights()
+    assert_same(trainer.model, torch.load(tmp_path / "live-6.pt"))
+
+
+@on_ranks(2)
+def test_with_no_usual_average_a_sharded_model_is_still_saved_and_rewound(tmp_path):
+    as_launched(fsdp=True)
+    options = {"fsdp": "SHARDED_STATE_DICT", "max_steps": 3}
+    trainer = start(tmp_path, 0, Record(tmp_path), ema=False, posthoc=True, **options)
+    trainer.train()
+    trainer._load_from_checkpoint(f"{tmp_path}/checkpoint-2")
+    trainer.posthoc.synthesize(0.1).copy_to(trainer.model)
+    trainer.save_model(tmp_path / "final")
+    shipped = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+    assert_close(shipped, power_average(tmp_path, 0.1, [1, 2]))
+
+
+@on_ranks(0)
+def test_a_retry_has_the_averages_and_a_resized_model_starts_them_again(tmp_path):
+    trainer = start(tmp_path, 0, posthoc=True, max_steps=2)
+    no_memory = patch.object(PostHocEMA, "__init__", side_effect=torch.OutOfMemoryError)
+    with no_memory, pytest.raises(torch.OutOfMemoryError):
+        trainer.train()
+    trainer.train()
+    assert trainer.posthoc.step == 2
+
+    trainer.model.resize_token_embeddings(13)
+    trainer.optimizer = trainer.lr_scheduler = None
+    trainer.add_callback(Record(tmp_path))
+    with pytest.warns(EMAWarning, match="resized after training, so the post-hoc averages start"):
+        trainer.train()
+    assert_close(trainer.posthoc.synthesize(0.1).weights(), power_average(tmp_path, 0.1, [1, 2]))
 
 
 @on_ranks(0)
@@ -166,6 +252,7 @@ def test_the_best_checkpoint_takes_the_averages_back_if_it_has_them(only_model, 
     assert trainer.state.best_global_step == 2
     steps = range(1, 7 if only_model else 3)
     assert_close(trainer.posthoc.synthesize(0.1).weights(), power_average(tmp_path, 0.1, steps))
+    assert_close(by_the_command(tmp_path), power_average(tmp_path, 0.1, steps))
 
 
 @pytest.mark.parametrize("kind", ["fp32", "fp16", "lora with a reference"])
@@ -185,7 +272,7 @@ def test_the_log_says_how_much_disk_the_snapshots_take(kind, tmp_path):
         WithReference(model, args, train_dataset=DATA, **options).train()
 
     ((line,),) = [call.args for call in logged.call_args_list]
-    megabytes = float(re.search(r"will write 2, with ([\d.]+)MB in all", line)[1])
+    megabytes = float(re.search(r"will write 3, with ([\d.]+)MB in all", line)[1])
     on_disk = sum(path.stat().st_size for path in tmp_path.glob("snapshots/*/*"))
     assert megabytes * 1e6 == pytest.approx(on_disk, rel=0.04)
     assert len(list(tmp_path.glob("snapshots/frozen-*"))) == kind.startswith("lora")
@@ -204,6 +291,8 @@ def test_the_snapshots_are_not_uploaded_to_the_hub(tmp_path):
     trainer = start(tmp_path, 0, posthoc=True, max_steps=2)
     trainer.model.model.norm.requires_grad_(False)
     trainer.train()
+    (tmp_path / "step-1-20260101").mkdir()
+    (tmp_path / "step-1-20260101/sample.png").touch()
     trainer.hub_model_id = "nobody/nothing"
     trainer.push_in_progress = None
     with (
@@ -213,7 +302,7 @@ def test_the_snapshots_are_not_uploaded_to_the_hub(tmp_path):
         trainer.push_to_hub()
         trainer._push_from_checkpoint(str(tmp_path / "checkpoint-2"))
     assert "model.safetensors" in uploaded and list(tmp_path.glob("snapshots/frozen-*"))
-    assert [name for name in uploaded if "/" in name] == []
+    assert [name for name in uploaded if "/" in name] == ["step-1-20260101/sample.png"]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from ..._base.messages import listing
 from ...errors import EMAError, warn
 from ...schedules import Schedule
 from ..model import swap
-from ..model.optimizer_modes import HeldModeSwitches
+from ..model.optimizer_modes import HeldModeSwitches, has_modes
 from ..model.scan import Entry, Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
@@ -99,6 +99,7 @@ class Average:
         self.tracker: Tracker = Tracker(shadow, teacher, other_trackers)
         self.optimizer_log = OptimizerLog(shadow)
         self._attachment: Attachment | None = None
+        self._remembered_optimizers: list[object] = []  # see `remember_optimizers`
         self._revision = 0
         # Whether `advance` has counted a step since the average was made, reset or loaded. The
         # steps of a saved run do not count here, as they do for `rule.was_never_stepped`.
@@ -239,6 +240,11 @@ class Average:
         """Record that `attachment` steps this average from now on. The caller sets up the hooks."""
         self._attachment = attachment
         self.optimizer_log.forget_steps()
+
+    def remember_optimizers(self) -> None:
+        """Let swaps hold back the attached optimizers' `eval()` and `train()` from now on."""
+        if self.attachment:
+            self._remembered_optimizers = list(filter(has_modes, self.attachment.optimizers))
 
     def detach(self) -> None:
         """End the attachment, if there is one. Raise if it is a trainer's."""
@@ -595,13 +601,25 @@ class Average:
         self.warn_if_changed_without_updates(scan)
         values = self.model_values(scan)
         open_swap = Swap(self, scan, values, self.shadow.tensors, backup_device)
-        attachment = self.attachment
-        if attachment:
-            # A schedule-free optimizer's `eval()` and `train()` move the weights, so those calls
-            # are held back until the live weights have returned.
-            held_switches = HeldModeSwitches(attachment.optimizers)
-            open_swap.on_close.append(held_switches.release)
+        # A schedule-free optimizer's `eval()` and `train()` move the weights, so those calls are
+        # held back until the live weights have returned.
+        held_switches = HeldModeSwitches(self._optimizers_of_the_model())
+        open_swap.on_close.append(held_switches.release)
         return open_swap
+
+    def _optimizers_of_the_model(self) -> list[object]:
+        """Return the optimizers that any average of this model knows of.
+
+        This average may know of none itself, as a post-hoc average that was just mixed does not.
+        """
+        optimizers: list[object] = []
+        for average in list(all_averages):
+            if not average.is_for(self.model_parts):
+                continue
+            optimizers += average._remembered_optimizers  # noqa: SLF001
+            if average.attachment:
+                optimizers += average.attachment.optimizers
+        return list({id(optimizer): optimizer for optimizer in optimizers}.values())
 
     def finish_interrupted_swaps(self) -> None:
         """Finish each swap on the model whose `restore` was cut short, the innermost first."""

@@ -37,7 +37,7 @@ from ..._core.torch import dtensor, version_counters
 from ..._weights import load_weights
 from ..._weights.checkpoint_keys import AFTER_TRAINING_KEY, MODEL_IS_AVERAGE
 from ...errors import warn
-from .._posthoc import TrainerPostHoc
+from .._posthoc import TrainerPostHoc, warn_of_dropped_posthoc
 from .._run import Run, tracked_by_any
 from .._waiting_weights import host_copies, write_into
 from . import connector
@@ -113,9 +113,13 @@ class Load(ABC):
                 averages[key] = entry
         return averages
 
+    def has_entry(self, key: str) -> bool:
+        """Return whether the checkpoint has our entry `key`."""
+        return key in self.stored
+
     def has_live_weights(self) -> bool:
         """Return whether the checkpoint stores the live weights apart from "state_dict"."""
-        return LIVE_KEY in self.stored
+        return self.has_entry(LIVE_KEY)
 
     @abstractmethod
     def load_through_hook(self) -> LoadedNames:
@@ -187,8 +191,10 @@ class Load(ABC):
         # 4. Load the averages.
         for key, run in runs.items():
             self._load_average(key, run, loaded.as_stored, edited_weights.keys())
+            posthoc_key = key + POSTHOC_ENDING
+            if self.is_fit and not run.posthoc and self.has_entry(posthoc_key):
+                warn_of_dropped_posthoc(self.trainer.ckpt_path)
             if run.posthoc:
-                posthoc_key = key + POSTHOC_ENDING
                 self._load_posthoc(
                     posthoc_key, run.posthoc, loaded.as_stored, edited_weights.keys()
                 )
@@ -272,6 +278,7 @@ class Load(ABC):
 
         If the checkpoint has none, they start again for `fit`, and an evaluation leaves them alone.
         """
+        posthoc.checkpoint_path = self.trainer.ckpt_path
         if not self.load_our_posthoc(key, posthoc):
             if self.is_fit:
                 reason = f"{self.trainer.ckpt_path} holds no post-hoc averages"
@@ -279,10 +286,8 @@ class Load(ABC):
             return
         # One tensor cannot start again by itself, because the snapshots have its old values.
         average = next(iter(posthoc.averages.values()))
-        changed = {
-            *_restarted_names(average, as_stored, edited),
-            *(average.tensors.keys() & edited),
-        }
+        dropped = _restarted_names(average, as_stored, edited=())
+        changed = {*dropped, *(posthoc.tracked_names & set(edited))}
         if changed:
             posthoc.start_again(
                 f"The checkpoint lacks {listing(sorted(changed))}, or a hook has dropped or "

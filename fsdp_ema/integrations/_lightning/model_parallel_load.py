@@ -41,8 +41,8 @@ class ModelParallelLoad(Load):
         # Host copies of the stored "state_dict", made only if a later step needs them.
         self._final_weights: StateDict = {}
 
-    def has_live_weights(self) -> bool:
-        return self._in_shards(LIVE_KEY) or LIVE_KEY in self.stored
+    def has_entry(self, key: str) -> bool:
+        return self._in_shards(key) or super().has_entry(key)
 
     def _in_shards(self, key: str) -> bool:
         """Return whether the checkpoint is a DCP folder that has our entry `key`."""

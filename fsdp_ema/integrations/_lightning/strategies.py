@@ -3,7 +3,9 @@
 import math
 from contextlib import AbstractContextManager
 
+from ..._base import arguments
 from ..._base.arguments import Group
+from ..._base.locations import Location
 from ..._comm import collective
 from ..._comm.ranks import Ranks
 from ..._core.model.optimizer_modes import has_modes
@@ -47,6 +49,23 @@ def group_of(trainer: Trainer) -> Group:
 def ranks_of(trainer: Trainer, call: str) -> AbstractContextManager[Ranks]:
     """Enter a collective call of the trainer's ranks. `call` is its name in error messages."""
     return collective.call(call, group_of(trainer))
+
+
+def folder_of_the_run(trainer: Trainer) -> Location:
+    """Collective. Return the folder in which Lightning makes `checkpoints` by default.
+
+    `trainer.log_dir` is that folder only for some loggers. For the others, all runs share it.
+    """
+    folder = arguments.path("default_root_dir", trainer.default_root_dir)
+    logger = trainer.logger
+    if logger is not None:
+        if logger.save_dir:
+            folder = arguments.path("the logger's save_dir", logger.save_dir)
+        version = logger.version
+        version_name = version if isinstance(version, str) else f"version_{version}"
+        for name in filter(None, [str(logger.name), version_name]):
+            folder = folder / name
+    return trainer.strategy.broadcast(folder)  # only rank 0's logger knows its version
 
 
 def planned_steps(trainer: Trainer) -> int | None:
