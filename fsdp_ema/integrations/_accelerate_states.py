@@ -11,7 +11,7 @@ would then go on with an older average, or with none. So a load refuses an unfin
 it knows by one of two signs:
 
 - The folder has our marker file, which is there for as long as `save_state(folder)` runs.
-- The folder has no average, and lacks the file of random states that accelerate writes after our
+- The folder has no average, and lacks the files of random states that accelerate writes after our
   hook. This sign covers automatic naming, where accelerate must make the folder itself, so that it
   can have no marker.
 """
@@ -161,8 +161,8 @@ class StateHooks:
             _diffusers_states.load(average.ema, theirs)
             return
 
-        random_states = f"{RNG_STATE_NAME}_0.pkl"
-        if not (folder / random_states).exists():
+        random_states = f"{RNG_STATE_NAME}_*.pkl"  # a node may have only its own ranks' files
+        if not any(folder.glob(random_states)):
             raise EMAError(
                 f"{folder} has neither the average {name!r} nor {random_states}, as if a kill had "
                 "cut save_state() short. Load an earlier state. If this one never had an average, "

@@ -49,7 +49,13 @@ def load(ema: EMA, folder: Path) -> None:
             "without it, move it out of the state folder."
         ) from error
 
-    config = _as_our_config(weight_files.read_json_object(folder / "config.json"))
+    theirs = weight_files.read_json_object(folder / "config.json")
+    if theirs.get("min_decay") and not theirs.get("use_ema_warmup"):
+        warn(
+            f"The average in {folder} has min_decay={theirs['min_decay']}, which our schedule "
+            "`rational` lacks. The two differ for as long as the decay is below that."
+        )
+    config = _as_our_config(theirs)
     saved = parse(config)
     assert saved is not None
     start_step = average_of(ema).settings["start_step"]

@@ -17,6 +17,7 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,12 @@ from .._base import arguments
 from .._base.arguments import Group, StrPath
 from .._base.locations import Location, Url
 from .._base.messages import listing
+from .._comm.ranks import Ranks
 from .._core.average.average import Average
 from .._core.average.holder import average_of
+from .._core.hooks.optimizers import unwrap_optimizer
 from .._core.hooks.trainer_steps import TrainerSteps
+from .._core.model.optimizer_modes import has_modes
 from .._process.report import log
 from .._storage import filesystem
 from ..config import parse_posthoc
@@ -128,13 +132,28 @@ class TrainerPostHoc(PostHocEMA):
             _rehearsal.try_reading(ranks, next(iter(self.emas.values())))
             if ranks.on_rank_zero(self._link_into_own_directory, "link the earlier snapshots"):
                 self._history.directory = self._own_directory
-            _rehearsal.try_folder(ranks, self.directory)
+            self._try_directory(ranks)
             if ranks.rank == 0:
                 steps_left = None if steps_in_all is None else max(steps_in_all - steps_done, 0)
                 # Python hides the level INFO by default, and users must see this line.
                 log.warning(self._describe_disk_use(steps_left))
         self._trainer_steps = [TrainerSteps(each, optimizers) for each in self._averages.values()]
         self._training_has_begun = True
+
+    def _try_directory(self, ranks: Ranks) -> None:
+        """Collective. Check that the folder can be written, and warn if it is another run's."""
+        if self.directory == self._own_directory:
+            _rehearsal.try_folder(ranks, self.directory)
+            return
+        not_linked = (
+            f"The earlier snapshots cannot be linked into {self._own_directory}, so this run goes "
+            f"on in {self.directory}. To give it a folder of its own, copy them there first."
+        )
+        try:
+            _rehearsal.try_folder(ranks, self.directory)
+        except EMAError as error:
+            raise EMAError(f"{error} {not_linked}") from None
+        warn(not_linked)
 
     def _link_into_own_directory(self) -> bool:
         """Link the run's snapshots into the own folder, and return whether that has worked."""
@@ -206,7 +225,13 @@ class TrainerPostHoc(PostHocEMA):
 
     def remove(self) -> None:
         """Detach the averages from the trainer."""
-        self._first.remember_optimizers()  # the evaluations of a search may call their `eval()`
+        attachment = self._first.attachment
+        if attachment:
+            # The evaluations of a search may call a schedule-free optimizer's `eval()`. Keep no
+            # other optimizer, so that the user can free its state before the search.
+            self._first.remember_optimizers(
+                [each for each in attachment.optimizers if has_modes(unwrap_optimizer(each))]
+            )
         while self._trainer_steps:
             self._trainer_steps.pop().remove()
 
@@ -293,16 +318,15 @@ class TrainerPostHoc(PostHocEMA):
         if "directory" in self._given_keywords:
             return []
         places = []
-        if self.checkpoint_path:
-            # That is `output/checkpoint-N`, or Lightning's `version_N/checkpoints/last.ckpt`.
+        # A checkpoint's URL may be one that we cannot use, such as a signed link.
+        with suppress(ValueError):
+            # The path is `output/checkpoint-N`, or Lightning's `version_N/checkpoints/last.ckpt`.
             around = arguments.path("the checkpoint", self.checkpoint_path).absolute().parent
             places += [folder / self._own_directory.name for folder in (around, around.parent)]
         if recorded:
-            place = arguments.path("the checkpoint's folder of snapshots", recorded)
-            # A checkpoint must not be able to send us to a kind of store that the run does not use.
-            if _scheme_of(place) == _scheme_of(self._own_directory):
-                places.append(place)
-        return places
+            places.append(arguments.path("the checkpoint's folder of snapshots", recorded))
+        # The run may go on writing there, so leave out any kind of store that it does not use.
+        return [place for place in places if _scheme_of(place) == _scheme_of(self._own_directory)]
 
 
 def _missing_in(directory: Location, names: list[str]) -> list[str]:

@@ -103,7 +103,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
 
     # LightningCLI accepts only the keywords that are listed here, and checks each value against
     # its annotation before we can read it. So all are listed, and most are `Any`. The others need
-    # their types for an override such as `--decay.sigma_rel=0.1`, or for a function's import path.
+    # their types for an override such as `--decay.sigma_rel=0.1`, or for a decay's import path.
     def __init__(
         self,
         decay: float | dict[str, Any] | Schedule | str | None = None,
@@ -132,9 +132,7 @@ class EMACallback(*_BASES):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         if isinstance(decay, dict) and "class_path" in decay:
-            # This is LightningCLI's way to name an object. It leaves the building to us, because
-            # the annotation allows a dict.
-            decay = resolve_name(decay["class_path"])(**decay.get("init_args", {}))
+            decay = _build_named_object(decay)
         config = {
             "decay": decay,
             "validation": validation,
@@ -480,6 +478,22 @@ def _callbacks_of(trainer: Trainer) -> list[EMACallback]:
     return [
         each for each in trainer.callbacks if isinstance(each, EMACallback) and each._is_enabled
     ]
+
+
+def _build_named_object(entry: Mapping[str, Any]) -> Any:
+    """Build the object that LightningCLI's `{class_path: ..., init_args: ...}` stands for.
+
+    LightningCLI leaves that to us where an annotation allows a dict. It adds each override from the
+    command line as a further key, such as "sigma_rel" or "init_args.sigma_rel".
+    """
+    overrides = dict(entry)
+    make = resolve_name(overrides.pop("class_path"))
+    keywords = {}
+    for key in ("init_args", "dict_kwargs"):
+        keywords.update(overrides.pop(key, None) or {})
+    for key, value in overrides.items():
+        keywords[key.removeprefix("init_args.")] = value
+    return make(**keywords)
 
 
 def _should_validate(validate: object, validation: bool | str | None) -> bool:

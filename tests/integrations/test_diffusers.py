@@ -205,3 +205,8 @@ def test_other_settings_get_a_warning_with_the_config_that_goes_on_as_they_did(w
     optimizer.step(), theirs.step(model.parameters())
     names = [name for name, _ in model.named_parameters()]
     assert_close(ema.weights(), dict(zip(names, theirs.shadow_params, strict=True)))
+
+    if not warmup:
+        old_state(tmp_path, unet(0), min_decay=0.9)
+        with pytest.warns(EMAWarning, match=r"has min_decay=0\.9"):
+            load({"start_step": 1})

@@ -163,3 +163,9 @@ def test_lightning_cli_takes_overrides_of_single_keys_and_a_functions_import_pat
         ("{class_path: fsdp_ema.schedules.Power, init_args: {gamma: 3}}", schedules.Power(gamma=3)),
     ]:
         assert callback_with(f"decay={text}")._options["decay"] == decay
+
+    named = "decay={class_path: fsdp_ema.schedules.Power, init_args: {sigma_rel: 0.1}}"
+    for override in ("decay.sigma_rel=0.05", "decay.init_args.sigma_rel=0.05"):
+        assert callback_with(named, override)._options["decay"] == schedules.Power(0.05)
+    with pytest.raises(TypeError, match="init_arg"):
+        EMACallback({"class_path": "fsdp_ema.schedules.Rational", "init_arg": {"max_decay": 0.5}})

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import warnings
+import weakref
 from pathlib import Path
 from unittest.mock import patch
 
@@ -149,7 +150,8 @@ def test_a_resume_into_another_folder_finds_its_snapshots_and_leaves_the_old_run
     assert files(tmp_path / "a") == old_files
 
     # This stands in for two file systems.
-    with patch.object(os, "link", side_effect=OSError("Invalid cross-device link")):
+    no_links = patch.object(os, "link", side_effect=OSError("Invalid cross-device link"))
+    with no_links, pytest.warns(EMAWarning, match="cannot be linked into"):
         not_linked = resume("c", "a/checkpoint-4")
     assert not_linked.directory == tmp_path / "a/snapshots"
     assert_same(not_linked.synthesize(0.08).weights(), expected)
@@ -189,6 +191,17 @@ def test_a_schedule_free_optimizer_does_not_move_the_candidates(ema, tmp_path):
     search(trainer, sigma_rels=[0.1]).ema.copy_to(trainer.model)
     trainer.evaluate()
     assert_close(trainer.model, power_average(tmp_path, 0.1, range(1, 7)))
+
+
+@on_ranks(0)
+def test_the_optimizer_can_be_freed_before_the_search(tmp_path):
+    trainer = start(tmp_path, 0, ema=False, posthoc=True, max_steps=1, save_strategy="no")
+    trainer.train()
+    optimizer = weakref.ref(trainer.optimizer.optimizer)
+    for holder in (trainer, trainer.callback_handler):
+        holder.optimizer = holder.lr_scheduler = None
+    trainer.accelerator.free_memory()  # this collects garbage too
+    assert optimizer() is None
 
 
 @on_ranks(0)

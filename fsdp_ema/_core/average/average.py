@@ -18,7 +18,7 @@ from ..._base.messages import listing
 from ...errors import EMAError, warn
 from ...schedules import Schedule
 from ..model import swap
-from ..model.optimizer_modes import HeldModeSwitches, has_modes
+from ..model.optimizer_modes import HeldModeSwitches
 from ..model.scan import Entry, Model, Scan, parts_of
 from ..model.swap import Swap
 from ..shadow.shadow import Shadow
@@ -241,10 +241,9 @@ class Average:
         self._attachment = attachment
         self.optimizer_log.forget_steps()
 
-    def remember_optimizers(self) -> None:
-        """Let swaps hold back the attached optimizers' `eval()` and `train()` from now on."""
-        if self.attachment:
-            self._remembered_optimizers = list(filter(has_modes, self.attachment.optimizers))
+    def remember_optimizers(self, optimizers: Sequence[object]) -> None:
+        """Let swaps hold back these optimizers' `eval()` and `train()`, with no attachment too."""
+        self._remembered_optimizers = list(optimizers)
 
     def detach(self) -> None:
         """End the attachment, if there is one. Raise if it is a trainer's."""
