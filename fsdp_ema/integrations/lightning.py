@@ -488,7 +488,7 @@ def _build_named_object(entry: Mapping[str, Any]) -> Any:
     """
     overrides = dict(entry)
     make = resolve_name(overrides.pop("class_path"))
-    keywords = {}
+    keywords: dict[str, object] = {}
     for key in ("init_args", "dict_kwargs"):
         keywords.update(overrides.pop(key, None) or {})
     for key, value in overrides.items():

@@ -23,6 +23,7 @@ from fsdp_ema.integrations.transformers import EMATrainer
 from fsdp_ema.posthoc import PostHocEMA
 from huggingface import TOKENS, as_launched, llama
 from manual import run_example
+from models import drift
 from posthoc_runs import kill_all_ranks, power_average, record, run_until_killed, snapshot_steps
 from ranks import on_ranks, run
 from reference import assert_close, assert_same, files, read_export
@@ -41,6 +42,14 @@ class Record(TrainerCallback):
             self.stop()
 
 
+class GoAstray(TrainerCallback):
+    """Spoils the weights after the checkpoint of step 6, so that any later snapshot would show."""
+
+    def on_step_begin(self, args, state, control, model, **_):
+        if state.global_step == 6:
+            drift(model, step=0)
+
+
 def loss_of(model):
     return model(TOKENS, labels=TOKENS).loss.item()
 
@@ -57,7 +66,10 @@ def the_manuals_run(folder, resume_from):
     args.per_device_eval_batch_size = 4
     recorder = Record(folder, None if resume_from else 8, kill_all_ranks)
     given = {"model": llama(seed=bool(resume_from)), "train": DATA, "held_out": DATA}
-    with patch("transformers.trainer.DEFAULT_CALLBACKS", [*DEFAULT_CALLBACKS, recorder]):
+    callbacks = [*DEFAULT_CALLBACKS, recorder]
+    if not resume_from:
+        callbacks.append(GoAstray())
+    with patch("transformers.trainer.DEFAULT_CALLBACKS", callbacks):
         names = run_example(
             "docs/posthoc.md", "In a trainer", args=args, resume_from=resume_from, **given
         )
