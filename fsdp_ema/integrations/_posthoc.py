@@ -25,7 +25,7 @@ from torch import nn
 from tqdm import tqdm
 
 from .._base import arguments
-from .._base.arguments import Group, StrPath
+from .._base.arguments import StrPath
 from .._base.locations import Location, Url
 from .._base.messages import listing
 from .._comm.ranks import Ranks
@@ -39,7 +39,7 @@ from .._storage import filesystem
 from ..config import parse_posthoc
 from ..ema import EMA
 from ..errors import EMAError, warn
-from ..posthoc import PostHocEMA, Search
+from ..posthoc import PostHocEMA
 from ..posthoc.history import History, snapshot_size
 from ..posthoc.posthoc_ema import RECORD, check_keywords
 from . import _rehearsal
@@ -156,7 +156,7 @@ class TrainerPostHoc(PostHocEMA):
         warn(not_linked)
 
     def _link_into_own_directory(self) -> bool:
-        """Link the run's snapshots into the own folder, and return whether that has worked."""
+        """Link the snapshots into the run's own folder, and return whether that has worked."""
         own = self._own_directory
         if self.directory == own or not self._history.names:
             return True
@@ -211,7 +211,8 @@ class TrainerPostHoc(PostHocEMA):
     def end_batch(self, otherwise: Callable[[], bool]) -> None:
         """Step the averages if the batch had a step. Collective if a snapshot is due.
 
-        `otherwise` returns whether it had one, in case no torch optimizer has seen the weights.
+        `otherwise` returns whether the batch had a step, for when no torch optimizer holds the
+        tracked weights.
         """
         step_before = self.step
         for steps in self._trainer_steps:
@@ -236,10 +237,10 @@ class TrainerPostHoc(PostHocEMA):
             self._trainer_steps.pop().remove()
 
     def end_training(self) -> None:
-        """Collective. Write a snapshot of the step at which the run has ended, if it has none.
+        """Collective. Write a snapshot of the step at which the run has ended, unless just written.
 
-        The command has only the snapshots, and goes by the one that was written last. So this is
-        needed too if the run has gone back to its best checkpoint.
+        `fsdp-ema posthoc` makes its average for the step of the snapshot that was written last. So
+        a run that has gone back to its best checkpoint writes that step's snapshot again.
         """
         has_trained = self._training_has_begun
         self._training_has_begun = False
@@ -254,30 +255,14 @@ class TrainerPostHoc(PostHocEMA):
 
     # After training
 
-    def _refuse_if_no_choice_is_possible(self) -> None:
+    def _refuse_if_not_ready_to_mix(self) -> None:
+        """Raise if the trainer could not save a chosen average, or nothing was trained."""
         self.check_before_choosing()
         if self.step == 0:
             raise ValueError(
                 "These post-hoc averages have seen no step. Train first, or load a full checkpoint "
                 "of a run with posthoc=. A checkpoint with only the weights has no such averages."
             )
-
-    def synthesize(
-        self, sigma_rel: float, step: int | None = None, *, process_group: Group = None
-    ) -> EMA:
-        self._refuse_if_no_choice_is_possible()
-        return super().synthesize(sigma_rel, step, process_group=process_group)
-
-    def search(
-        self,
-        loss: Callable[[], float],
-        sigma_rels: Sequence[float] | None = None,
-        *,
-        at_once: int = 4,
-        process_group: Group = None,
-    ) -> Search:
-        self._refuse_if_no_choice_is_possible()
-        return super().search(loss, sigma_rels, at_once=at_once, process_group=process_group)
 
     # State. See [Note: the folder of a trainer's snapshots].
 
@@ -314,11 +299,11 @@ class TrainerPostHoc(PostHocEMA):
         return History(directory, saved.names, saved.frozen_folder)
 
     def _other_places(self, recorded: str | None) -> list[Location]:
-        """Return the folders, besides the own, that may have the snapshots of a checkpoint."""
+        """Return where a checkpoint's snapshots may be, if the run's own folder lacks them."""
         if "directory" in self._given_keywords:
             return []
         places = []
-        # A checkpoint's URL may be one that we cannot use, such as a signed link.
+        # There may be no `checkpoint_path`, or a URL that we cannot use, such as a signed link.
         with suppress(ValueError):
             # The path is `output/checkpoint-N`, or Lightning's `version_N/checkpoints/last.ckpt`.
             around = arguments.path("the checkpoint", self.checkpoint_path).absolute().parent

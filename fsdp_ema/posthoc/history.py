@@ -32,7 +32,7 @@ from .._comm.ranks import Ranks
 from .._core.average.average import Average
 from .._core.model.scan import Entry, Scan, is_extra_state
 from .._core.torch import comparing, dtensor, finiteness
-from .._storage import filesystem
+from .._storage import disk, filesystem
 from ..checkpoint._format import manifest
 from ..checkpoint._format.manifest import Manifest, SnapshotInfo
 from ..checkpoint._format.reader import Reader
@@ -117,7 +117,7 @@ class History:
             staging = directory / f".saving-{uuid4().hex}"
             try:
                 shutil.copytree(self.directory / name, staging, copy_function=os.link)
-                staging.rename(directory / name)
+                disk.publish(staging, directory / name)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
@@ -264,6 +264,7 @@ class _RestOfTheModel(NamedTuple):
 
 
 def _rest_of_the_model(average: Average, scan: Scan) -> _RestOfTheModel:
+    """Sort the stored tensors that `average` does not track by whether they may change."""
     rest = _RestOfTheModel([], [])
     for entry in scan.entries:
         if not entry.persistent or entry.name in average.tensors:

@@ -79,7 +79,7 @@ def _checked_snapshot_dtype(value: object) -> torch.dtype:
 
 
 def check_keywords(keywords: Mapping[str, object]) -> None:
-    """Check those of these keywords of `PostHocEMA` that can be checked without a model."""
+    """Check the snapshots' interval, widths and dtype, and refuse unsuitable keywords of `EMA`."""
     arguments.integer("snapshot_every", keywords.get("snapshot_every", 1), 1)
     _check_sigma_rels(keywords.get("sigma_rels", DEFAULT_SIGMA_RELS))
     _checked_snapshot_dtype(keywords.get("snapshot_dtype", torch.float32))
@@ -257,6 +257,7 @@ class PostHocEMA(Item, Stateful):
                 averaged by `step`.
             EMAError: A snapshot is damaged, or an average is applied to the model.
         """
+        self._refuse_if_not_ready_to_mix()
         group = process_group or self._group
         mixtures = self._fit([sigma_rel], step, group)
         (mixed,) = self._mix(mixtures, group)
@@ -291,6 +292,7 @@ class PostHocEMA(Item, Stateful):
             EMAError: A snapshot is damaged, an average is applied to the model, or `loss` raised
                 another error or was never finite.
         """
+        self._refuse_if_not_ready_to_mix()
         group = process_group or self._group
         with collective.call("PostHocEMA.search", group) as ranks:
             given_widths, at_once = ranks.agree_on(
@@ -320,6 +322,9 @@ class PostHocEMA(Item, Stateful):
         best_ema = self._as_ema(best.mixture, best.shards)
         average_of(best_ema).refit(best.refitted)
         return Search(best_ema, best.mixture.sigma_rel, dict(sorted(trials.losses.items())))
+
+    def _refuse_if_not_ready_to_mix(self) -> None:
+        """Do nothing. A trainer's subclass raises here, before any rank waits for another."""
 
     def _fit(self, sigma_rels: Sequence[float], step: int | None, group: Group) -> list[Mixture]:
         """Collective. Return the mixture for each width at `step`. None means the present step."""

@@ -242,7 +242,7 @@ class Average:
         self.optimizer_log.forget_steps()
 
     def remember_optimizers(self, optimizers: Sequence[object]) -> None:
-        """Let swaps hold back these optimizers' `eval()` and `train()`, with no attachment too."""
+        """Make swaps hold back these optimizers' `eval()` and `train()`, even when detached."""
         self._remembered_optimizers = list(optimizers)
 
     def detach(self) -> None:
@@ -609,7 +609,7 @@ class Average:
     def _optimizers_of_the_model(self) -> list[object]:
         """Return the optimizers that any average of this model knows of.
 
-        This average may know of none itself, as a post-hoc average that was just mixed does not.
+        The other averages count because the result of a post-hoc search is attached to nothing.
         """
         optimizers: list[object] = []
         for average in list(all_averages):

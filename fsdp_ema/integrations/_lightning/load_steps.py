@@ -133,10 +133,8 @@ class Load(ABC):
     def stored_final_weights(self) -> StateDict:
         """Return the checkpoint's own "state_dict", by the model's names."""
 
-    def load_our_average(self, key: str, average: Average) -> bool:
-        """Collective. Load the average under `key`, and return whether the checkpoint has one."""
-        if key not in self.stored:
-            return False
+    def load_our_average(self, key: str, average: Average) -> None:
+        """Collective. Load the average from the checkpoint's entry `key`."""
 
         def plan() -> Callable[[], None]:
             return plan_state(
@@ -145,12 +143,9 @@ class Load(ABC):
 
         load = self.ranks.together(plan, LOADING)
         load()
-        return True
 
-    def load_our_posthoc(self, key: str, posthoc: TrainerPostHoc) -> bool:
-        """Collective. Load the post-hoc averages under `key`. Return whether there are any."""
-        if key not in self.stored:
-            return False
+    def load_our_posthoc(self, key: str, posthoc: TrainerPostHoc) -> None:
+        """Collective. Load the post-hoc averages from the checkpoint's entry `key`."""
 
         def plan() -> Callable[[], None]:
             state = dict(self.stored[key])
@@ -160,7 +155,6 @@ class Load(ABC):
 
         load = self.ranks.together(plan, LOADING)
         load()
-        return True
 
     def under_loaded_names(self, stored_average: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return an average's stored form, with the names that its weights were loaded under."""
@@ -191,13 +185,7 @@ class Load(ABC):
         # 4. Load the averages.
         for key, run in runs.items():
             self._load_average(key, run, loaded.as_stored, edited_weights.keys())
-            posthoc_key = key + POSTHOC_ENDING
-            if self.is_fit and not run.posthoc and self.has_entry(posthoc_key):
-                warn_of_dropped_posthoc(self.trainer.ckpt_path)
-            if run.posthoc:
-                self._load_posthoc(
-                    posthoc_key, run.posthoc, loaded.as_stored, edited_weights.keys()
-                )
+            self._load_posthoc(key + POSTHOC_ENDING, run, loaded.as_stored, edited_weights.keys())
 
         # 5. Restore the hook's edits.
         self._write_edits_again(edited_weights)
@@ -254,7 +242,10 @@ class Load(ABC):
         """
         average = average_of(run.ema)
         step = self.stored.get("global_step", 0)
-        if self.load_our_average(key, average) or self._load_foreign_average(average, step):
+        has_ours = self.has_entry(key)
+        if has_ours:
+            self.load_our_average(key, average)
+        if has_ours or self._load_foreign_average(average, step):
             if edited:
                 average.restart(edited)
             _warn_of_restarted_averages(average, as_stored, edited)
@@ -272,27 +263,24 @@ class Load(ABC):
             average.reset(step, from_loaded_teacher=True)
 
     def _load_posthoc(
-        self, key: str, posthoc: TrainerPostHoc, as_stored: set[str], edited: Collection[str]
+        self, key: str, run: Run, as_stored: set[str], edited: Collection[str]
     ) -> None:
         """Collective. Load one run's post-hoc averages. The arguments are as in `_load_average`.
 
         If the checkpoint has none, they start again for `fit`, and an evaluation leaves them alone.
         """
-        posthoc.checkpoint_path = self.trainer.ckpt_path
-        if not self.load_our_posthoc(key, posthoc):
-            if self.is_fit:
-                reason = f"{self.trainer.ckpt_path} holds no post-hoc averages"
-                posthoc.start_again(reason, self.stored.get("global_step", 0))
-            return
-        # One tensor cannot start again by itself, because the snapshots have its old values.
-        average = next(iter(posthoc.averages.values()))
-        dropped = _restarted_names(average, as_stored, edited=())
-        changed = {*dropped, *(posthoc.tracked_names & set(edited))}
-        if changed:
-            posthoc.start_again(
-                f"The checkpoint lacks {listing(sorted(changed))}, or a hook has dropped or "
-                "changed them"
-            )
+        posthoc = run.posthoc
+        path = self.trainer.ckpt_path
+        is_saved = self.has_entry(key)
+        if posthoc and is_saved:
+            posthoc.checkpoint_path = path
+            self.load_our_posthoc(key, posthoc)
+            _start_again_if_weights_changed(posthoc, as_stored, edited)
+        elif posthoc and self.is_fit:
+            step = self.stored.get("global_step", 0)
+            posthoc.start_again(f"{path} holds no post-hoc averages", step)
+        elif is_saved and self.is_fit:
+            warn_of_dropped_posthoc(path)
 
     def _load_foreign_average(self, average: Average, step: int) -> bool:
         """Collective. Load another library's average, and return whether the checkpoint has one."""
@@ -340,11 +328,29 @@ def _restarted_names(average: Average, as_stored: set[str], edited: Collection[s
 def _warn_of_restarted_averages(
     average: Average, as_stored: set[str], edited: Collection[str]
 ) -> None:
+    """Warn of the tensors that `_restarted_names` finds."""
     restarted = _restarted_names(average, as_stored, edited)
     if restarted:
         warn(
             f"The checkpoint lacks {listing(restarted)}, or a hook has dropped or changed them. "
             "Their averages start anew from the weights that the module has now."
+        )
+
+
+def _start_again_if_weights_changed(
+    posthoc: TrainerPostHoc, as_stored: set[str], edited: Collection[str]
+) -> None:
+    """Reset all of `posthoc` if a tracked tensor was edited or not loaded.
+
+    One tensor cannot start again by itself, because the snapshots have its old values.
+    """
+    average = next(iter(posthoc.averages.values()))
+    dropped = _restarted_names(average, as_stored, edited=())
+    changed = {*dropped, *(posthoc.tracked_names & set(edited))}
+    if changed:
+        posthoc.start_again(
+            f"The checkpoint lacks {listing(sorted(changed))}, or a hook has dropped or "
+            "changed them"
         )
 
 

@@ -113,19 +113,19 @@ class ModelParallelLoad(Load):
             state = {key: live.get(key, current) for key, current in model.state_dict().items()}
             self.ranks.together(partial(model.load_state_dict, state), LOADING)
 
-    def load_our_average(self, key: str, average: Average) -> bool:
+    def load_our_average(self, key: str, average: Average) -> None:
         """Collective. Load the average under `key`, from the DCP folder if that has it."""
-        if not self._in_shards(key):
-            return super().load_our_average(key, average)
-        self._load_from_shards(key, AverageItem(average))
-        return True
+        if self._in_shards(key):
+            self._load_from_shards(key, AverageItem(average))
+        else:
+            super().load_our_average(key, average)
 
-    def load_our_posthoc(self, key: str, posthoc: TrainerPostHoc) -> bool:
+    def load_our_posthoc(self, key: str, posthoc: TrainerPostHoc) -> None:
         """Collective. Load the post-hoc averages under `key`, from a DCP folder that has them."""
-        if not self._in_shards(key):
-            return super().load_our_posthoc(key, posthoc)
-        self._load_from_shards(key, posthoc)
-        return True
+        if self._in_shards(key):
+            self._load_from_shards(key, posthoc)
+        else:
+            super().load_our_posthoc(key, posthoc)
 
     def stored_final_weights(self) -> StateDict:
         return self._final_weights
