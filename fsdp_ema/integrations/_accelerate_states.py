@@ -11,7 +11,7 @@ would then go on with an older average, or with none. So a load refuses an unfin
 it knows by one of two signs:
 
 - The folder has our marker file, which is there for as long as `save_state(folder)` runs.
-- The folder has no average, and lacks the files of random states that accelerate writes after our
+- The folder has no average, and lacks the file of random states that accelerate writes after our
   hook. This sign covers automatic naming, where accelerate must make the folder itself, so that it
   can have no marker.
 """
@@ -110,12 +110,15 @@ class StateHooks:
         marker.unlink(missing_ok=True)  # with `save_on_each_node`, another node may come first
         return result
 
-    def _writes_the_model(self) -> bool:
-        """Return whether accelerate has this process write the files of an unsharded model."""
+    def _rank_of_the_writer(self) -> int:
+        """Return the rank that writes the files of an unsharded model for this process's node."""
         accelerator = self._accelerator
         if accelerator.project_configuration.save_on_each_node:
-            return bool(accelerator.is_local_main_process)
-        return bool(accelerator.is_main_process)
+            return int(accelerator.process_index - accelerator.local_process_index)
+        return 0
+
+    def _writes_the_model(self) -> bool:
+        return bool(self._accelerator.process_index == self._rank_of_the_writer())
 
     def _save_averages(self, models: object, weights: object, folder: str) -> None:
         """Write the averages into the state folder. Collective if a model is sharded."""
@@ -161,8 +164,9 @@ class StateHooks:
             _diffusers_states.load(average.ema, theirs)
             return
 
-        random_states = f"{RNG_STATE_NAME}_*.pkl"  # a node may have only its own ranks' files
-        if not any(folder.glob(random_states)):
+        # Only the writer's file counts. Another rank does not wait for the average before its own.
+        random_states = f"{RNG_STATE_NAME}_{self._rank_of_the_writer()}.pkl"
+        if not (folder / random_states).exists():
             raise EMAError(
                 f"{folder} has neither the average {name!r} nor {random_states}, as if a kill had "
                 "cut save_state() short. Load an earlier state. If this one never had an average, "

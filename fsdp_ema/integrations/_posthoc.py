@@ -28,7 +28,6 @@ from .._base import arguments
 from .._base.arguments import StrPath
 from .._base.locations import Location, Url
 from .._base.messages import listing
-from .._comm.ranks import Ranks
 from .._core.average.average import Average
 from .._core.average.holder import average_of
 from .._core.hooks.optimizers import unwrap_optimizer
@@ -132,28 +131,19 @@ class TrainerPostHoc(PostHocEMA):
             _rehearsal.try_reading(ranks, next(iter(self.emas.values())))
             if ranks.on_rank_zero(self._link_into_own_directory, "link the earlier snapshots"):
                 self._history.directory = self._own_directory
-            self._try_directory(ranks)
+            else:
+                warn(
+                    f"The earlier snapshots cannot be linked into {self._own_directory}, so this "
+                    f"run goes on in {self.directory}. To give it a folder of its own, copy that "
+                    'whole folder, and resume with the copy as posthoc={"directory": ...}.'
+                )
+            _rehearsal.try_folder(ranks, self.directory)
             if ranks.rank == 0:
                 steps_left = None if steps_in_all is None else max(steps_in_all - steps_done, 0)
                 # Python hides the level INFO by default, and users must see this line.
                 log.warning(self._describe_disk_use(steps_left))
         self._trainer_steps = [TrainerSteps(each, optimizers) for each in self._averages.values()]
         self._training_has_begun = True
-
-    def _try_directory(self, ranks: Ranks) -> None:
-        """Collective. Check that the folder can be written, and warn if it is another run's."""
-        if self.directory == self._own_directory:
-            _rehearsal.try_folder(ranks, self.directory)
-            return
-        not_linked = (
-            f"The earlier snapshots cannot be linked into {self._own_directory}, so this run goes "
-            f"on in {self.directory}. To give it a folder of its own, copy them there first."
-        )
-        try:
-            _rehearsal.try_folder(ranks, self.directory)
-        except EMAError as error:
-            raise EMAError(f"{error} {not_linked}") from None
-        warn(not_linked)
 
     def _link_into_own_directory(self) -> bool:
         """Link the snapshots into the run's own folder, and return whether that has worked."""

@@ -189,6 +189,18 @@ def test_a_state_that_a_kill_has_cut_short_is_refused(is_automatic, tmp_path):
 
 
 @on_ranks(2)
+def test_another_ranks_random_states_do_not_make_a_state_whole(tmp_path):
+    accelerator, *rest = prepared("ddp")
+    prepare_ema(accelerator, *rest)
+    if rank() == 1:  # as if rank 0 was killed before it wrote anything
+        accelerator.save_state(tmp_path)
+    accelerator.wait_for_everyone()
+    assert [path.name for path in tmp_path.iterdir()] == ["random_states_1.pkl"]
+    with pytest.raises(EMAError, match="Load an earlier state"):
+        accelerator.load_state(tmp_path)
+
+
+@on_ranks(2)
 def test_a_save_inside_a_swap_is_refused_before_anything_is_written(tmp_path):
     accelerator, *rest = prepared("fsdp")
     ema = prepare_ema(accelerator, *rest)
