@@ -1,10 +1,41 @@
 """The private parts of `torch.distributed.checkpoint` that reading and writing its files need."""
 
+import copyreg
+import io
+import pickle
 from collections.abc import Sequence
 from importlib import import_module
 from typing import IO, Any
 
+from torch.distributed.checkpoint.metadata import Metadata, TensorProperties
+
 from ..._core.torch.private_api import needed_for
+
+
+def empty_dcp_metadata() -> Metadata:
+    """Return metadata to fill and write, marked with the version of DCP's format that we write."""
+    metadata = Metadata({}, {}, {})
+    metadata.version = "1.0.0"  # the constructor takes this only from torch 2.9
+    return metadata
+
+
+def _reduce_properties(properties: TensorProperties) -> tuple[Any, ...]:
+    """Pickle a tensor's properties without the sixth field, which only torch 2.16 and later read.
+
+    That field is `strides`. We store every piece contiguous, and never set it.
+    """
+    reduced: Any = properties.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    constructor, arguments, state = reduced[:3]
+    return constructor, arguments, state[:5]
+
+
+def pickle_dcp_metadata(metadata: Metadata) -> bytes:
+    """Return the contents of a `.metadata` file, which `dcp.load` of an older torch also opens."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.dispatch_table = {**copyreg.dispatch_table, TensorProperties: _reduce_properties}
+    pickler.dump(metadata)
+    return file.getvalue()
 
 
 def dcp_byte_range_class() -> Any:

@@ -1,6 +1,5 @@
 """Building DCP's `.metadata` file from what each rank has written."""
 
-import pickle
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -34,7 +33,7 @@ def build_metadata(
         first_keys: The flat keys of rank 0's tensors. The metadata lists these tensors in this
             order, whichever ranks wrote them. Any other tensors follow.
     """
-    result = metadata.Metadata({}, {}, {}, version="1.0.0")
+    result = torch_internals.empty_dcp_metadata()
     byte_range_class = torch_internals.dcp_byte_range_class()
     file_sizes: dict[str, int] = {}
     pieces_by_tensor: dict[str, list[WrittenPiece]] = {key: [] for key in first_keys}
@@ -57,7 +56,7 @@ def build_metadata(
             else:
                 result.state_dict_metadata[piece.key] = metadata.BytesStorageMetadata()
     _add_tensors(result, pieces_by_tensor)
-    return BuiltMetadata(pickle.dumps(result), file_sizes)
+    return BuiltMetadata(torch_internals.pickle_dcp_metadata(result), file_sizes)
 
 
 def _add_tensors(
