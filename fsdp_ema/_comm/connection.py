@@ -13,7 +13,7 @@ This note continues [Note: a collective call], and adds three words:
 
 Why we have a group of our own. On it, a slow disk never trips NCCL's watchdog, and background work
 never meets FSDP's collectives. It connects only the pairs of ranks that we use: rank 0 with each
-other rank, the ring of an all-reduce, and the tree of a broadcast.
+other rank, the ring of an all-reduce, and the tree of a broadcast. (torch 2.7 connects all pairs.)
 
 Opening. The ranks meet, check their limits on file descriptors, meet, connect, and meet again. A
 rank writes any failure to the store, and all ranks read it after the next meeting. So either every
@@ -30,6 +30,7 @@ connection and goes on. If there is none, it assumes that a rank has ended, and 
 Exiting. gloo must have no work left when the process ends. See `Connection.finish_or_hang_up`.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -50,6 +51,8 @@ LONG_TIMEOUT = timedelta(hours=24)
 # The timeout for connecting. The ranks have just met through the store, so connecting is quick if
 # it works at all. gloo waits five times as long as it is told.
 CONNECT_TIMEOUT = timedelta(seconds=10)
+# Where gloo connects all pairs at once, it gets one `CONNECT_TIMEOUT` for each this many ranks.
+_RANKS_PER_CONNECT_TIMEOUT = 32
 # How long a rank that raises a refusal waits to learn that the others raise too. The ranks raise a
 # shared refusal straight after an exchange, and so at nearly the same moment.
 REFUSAL_TIMEOUT = timedelta(seconds=20)
@@ -161,7 +164,7 @@ class Connection:
         gloo aborts the process when it runs out of descriptors, so all ranks check beforehand.
         """
         needed = _SPARE_DESCRIPTORS
-        if self.rank == 0:
+        if self.rank == 0 or not torch_internals.GLOO_CONNECTS_LAZILY:
             needed += self.size
         shortage = descriptor_limit.raise_limit_for(needed)
         if shortage:
@@ -169,12 +172,13 @@ class Connection:
 
     def _connect(self, gloo_store: dist.Store) -> dist.ProcessGroup | None:
         """Collective. Return a connected group, or write a failure to the store and return None."""
+        timeout = CONNECT_TIMEOUT
+        if not torch_internals.GLOO_CONNECTS_LAZILY:
+            timeout *= math.ceil(self.size / _RANKS_PER_CONNECT_TIMEOUT)
         try:
             with forks.new_sockets_kept_from_forks():
-                group = torch_internals.lazy_gloo_group(
-                    gloo_store, self.rank, self.size, CONNECT_TIMEOUT
-                )
-                self._use_each_pair(group)
+                group = torch_internals.lazy_gloo_group(gloo_store, self.rank, self.size, timeout)
+                self._use_each_pair(group, 3 * timeout)
         except RuntimeError as error:
             advice = "Set GLOO_SOCKET_IFNAME to an interface that all machines share."
             # Only the first rank's failure is kept.
@@ -182,13 +186,12 @@ class Connection:
             return None
         return group
 
-    def _use_each_pair(self, group: dist.ProcessGroup) -> None:
+    def _use_each_pair(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         """Collective. Make one exchange of each kind, so that gloo opens all of its sockets now.
 
         The group connects a pair of ranks at its first use. If that came later, a failure would
         show late, and a forked worker would keep the socket.
         """
-        timeout = 3 * CONNECT_TIMEOUT
         number = torch.zeros(1, device="cpu")
         if self.rank == 0:
             for rank in range(1, self.size):

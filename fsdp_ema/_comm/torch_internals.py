@@ -12,6 +12,10 @@ from torch import Tensor
 
 from .._core.torch.private_api import needed_for
 
+# Whether gloo can connect a pair of ranks at the pair's first use. Before torch 2.8, a new group
+# connects each rank with every other at once.
+GLOO_CONNECTS_LAZILY = torch.__version__ >= "2.8"
+
 
 class GroupFacts(NamedTuple):
     """The private properties of a process group that we need."""
@@ -30,6 +34,22 @@ def group_facts(group: Any) -> GroupFacts:
     timeout = group._get_backend(torch.device(backend_device_type)).options._timeout
     store = dist.distributed_c10d._get_process_group_store(group)
     return GroupFacts(store, device_types, timeout)
+
+
+@needed_for("A second connection to the store")
+def unblocked_store(store: Any) -> dist.Store:
+    """Return a way into `store` that still answers while another thread waits on `store`.
+
+    The result may lack the key prefix of `store`, so use it only with keys that are new.
+    """
+    if hasattr(store, "clone"):
+        return store.clone()
+    # torch 2.7 has no `clone`. Only a TCPStore blocks, since its waits occupy its one socket.
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return dist.TCPStore(store.host, store.port, is_master=False)
+    return store
 
 
 def all_gather_single(everything: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> None:
@@ -64,7 +84,7 @@ def _environment_variable(name: str, value: str) -> Iterator[None]:
 def lazy_gloo_group(
     store: dist.Store, rank: int, size: int, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """Return a gloo group that connects each pair of ranks only at the pair's first use.
+    """Return a gloo group that connects each pair of ranks at its first use, if gloo can.
 
     The group is not registered with torch. So unlike a group from `new_group`, it is made by its
     members alone, and it outlives the default group.

@@ -122,15 +122,17 @@ class Referee:
     def __init__(self) -> None:
         self._rank = dist.get_rank()
         self._world_size = dist.get_world_size()
-        # The clone has a connection of its own. A path that waits on the store would block the
-        # shared connection. The stores are `Any`, since torch's stubs lack `clone` and `append`.
-        shared_store: Any = torch_internals.group_facts(dist.group.WORLD).store
-        store = shared_store.clone()
-        # Each check in one process group gets keys of its own.
-        check_number = store.add(f"fsdp_ema/check/runs of rank {self._rank}", 1)
-        self._store: Any = dist.PrefixStore(f"fsdp_ema/check/{check_number}", store)
-        # The first rank to get here sets the token, and the others get that token back.
-        self.token = self._store.compare_set("token", "", uuid4().hex[:8]).decode()
+        shared_store = torch_internals.group_facts(dist.group.WORLD).store
+        # Each check in one process group gets a token of its own. The first rank to get here sets
+        # the token, and the others get that token back.
+        check_number = shared_store.add(f"fsdp_ema/check/runs of rank {self._rank}", 1)
+        token_key = f"fsdp_ema/check/token {check_number}"
+        self.token = shared_store.compare_set(token_key, "", uuid4().hex[:8]).decode()
+        # The reporter cannot use the shared store, which a waiting path would block. The type is
+        # `Any`, since torch's stubs lack `append`.
+        self._store: Any = dist.PrefixStore(
+            f"fsdp_ema/check/{self.token}", torch_internals.unblocked_store(shared_store)
+        )
         self._path_thread_id = threading.get_ident()
         self._poll_seconds = max(_POLL_SECONDS, self._world_size / _POLLS_PER_SECOND)
         self._is_interrupted = False  # tells the reporter to stop after Ctrl-C
