@@ -1,4 +1,4 @@
-"""NumPy's plain arrays, scalars and random generators, as NumPy 1.26 and 2 pickle them.
+"""NumPy's plain arrays, scalars and random generators, as NumPy 1 and 2 pickle them.
 
 See [Note: one rule for each name]. A pickle rebuilds these values by calling private functions of
 NumPy, which differ between the two versions. The table maps the names of most of those functions to
@@ -219,7 +219,7 @@ def _add_bit_generators(table: Table) -> None:
     def is_listed_class(value: object) -> bool:
         return any(value is kind for kind in classes)
 
-    # NumPy 1.26 pickles the bit generator's name, and its state. NumPy 2 pickles the class, and
+    # NumPy 1 pickles the bit generator's name, and its state. NumPy 2 pickles the class, and
     # pairs the state with the seed sequence.
     name_or_class = either(equal_to(*_BIT_GENERATOR_MODULES), is_listed_class)
     state_and_seeds = tuple_of(_is_random_state, either(NONE, exactly(SeedSequence)))
@@ -280,7 +280,7 @@ def _is_count_up_to(value: Any, limit: int) -> bool:
 
 def _add_generators(table: Table) -> None:
     """Allow `Generator` and the legacy `RandomState`, each of which wraps a bit generator."""
-    # NumPy 1.26 passes the bit generator's name, and perhaps the function that makes a bit
+    # NumPy 1 passes the bit generator's name, and perhaps the function that makes a bit
     # generator. NumPy 2 passes the bit generator itself.
     by_name = tuple_of(equal_to(*_BIT_GENERATOR_MODULES), optional=(_is_bit_generator_factory,))
     by_instance = tuple_of(instance_of(BitGenerator))

@@ -11,6 +11,7 @@ import torch
 from .._core.torch.private_api import needed_for
 
 _FEATURE = "Reading a stored value"
+_READER_CHECKS_SIZES = torch.__version__ >= "2.11"  # see `_SizeCheckingReader`
 
 
 @needed_for(_FEATURE)
@@ -21,8 +22,17 @@ def default_globals() -> dict[str, object]:
 
 @needed_for(_FEATURE)
 def added_globals() -> dict[str, object]:
-    """Return what `torch.serialization.add_safe_globals` has allowed, by full name."""
-    return import_module("torch._weights_only_unpickler")._get_user_allowed_globals()
+    """Return what `torch.serialization.add_safe_globals` has allowed, by full name.
+
+    Nothing from the modules that torch never allows, such as `os`, is in the result. Only a newer
+    torch leaves those out by itself.
+    """
+    unpickler = import_module("torch._weights_only_unpickler")
+    return {
+        name: value
+        for name, value in unpickler._get_user_allowed_globals().items()
+        if getattr(value, "__module__", None) not in unpickler._blocklisted_modules
+    }
 
 
 @needed_for(_FEATURE)
@@ -47,6 +57,27 @@ def _open_archive(source: Path | IO[bytes]) -> Any:
     return open_archive(source)
 
 
+class _SizeCheckingReader:
+    """torch's reader for an archive, with the check of a storage's size that torch 2.11 has.
+
+    An older reader believes the size that the pickle claims. A forged size would give a tensor that
+    reads and writes the process's other memory.
+    """
+
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._reader, name)
+
+    def get_storage_from_record(self, name: str, nbytes: int, storage_class: type) -> object:
+        # The reader tells a size only by reading the record. `zipfile` cannot be asked in its
+        # place, because the two can find different records in a forged archive.
+        if len(self._reader.get_record(name)) != nbytes:
+            raise ValueError("it claims another size for a storage than the storage has")
+        return self._reader.get_storage_from_record(name, nbytes, storage_class)
+
+
 def load_archive(source: Path | IO[bytes], unpickler: type, **options: object) -> object:
     """Load a `torch.save` archive onto the CPU, with the class `unpickler`.
 
@@ -62,6 +93,8 @@ def load_archive(source: Path | IO[bytes], unpickler: type, **options: object) -
         mapped_file = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
     pickle_module = SimpleNamespace(Unpickler=unpickler)
     with _open_archive(source) as archive, torch.sparse.check_sparse_tensor_invariants():
+        if not _READER_CHECKS_SIZES:
+            archive = _SizeCheckingReader(archive)
         try:
             return load(archive, "cpu", pickle_module, overall_storage=mapped_file, **options)
         except Exception:

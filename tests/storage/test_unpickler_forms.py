@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 import enum
 import io
+import os
 import pickle
 import types
 import zoneinfo
@@ -19,6 +20,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed import AllreduceOptions
 from torch.distributed.checkpoint import metadata
 from torch.distributed.tensor import DeviceMesh, Shard
 
@@ -318,7 +320,9 @@ def forged_programs():
         yield b"(" + kind + pushed(HUGE) + b"o"  # OBJ
         yield b"(" + pushed(HUGE) + b"i" + kind[1:]  # INST
     yield b"\x96" + HUGE.to_bytes(8, "little")  # a bytearray of a claimed length
-    yield pushed(Shard) + b")\x81"  # uninitialized memory
+    yield pushed(AllreduceOptions) + b")\x81"  # a class from C++, so uninitialized memory
+    if not dataclasses.is_dataclass(Shard):  # in a newer torch, this class is from C++ too
+        yield pushed(Shard) + b")\x81"
     yield pushed(Color.RED) + pushed({"_value_": 2}) + b"b"
     for length in (HUGE, 2):
         first, second = (pushed(("storage", torch.ByteStorage, "0", "cpu", n)) for n in (4, length))
@@ -358,7 +362,7 @@ def test_an_allowed_name_in_a_form_that_no_save_writes_is_refused_before_it_cost
     files = [saved(value) for value in (*forged_values(), *repeats())]
     files += [archive_of(b"\x80\x02" + program + b".") for program in forged_programs()]
     growth = bound_time_and_memory()
-    torch.serialization.add_safe_globals([Color])
+    torch.serialization.add_safe_globals([Color, AllreduceOptions])
     for index, file in enumerate(files):
         for ignore_unsafe in (False, True):
             with pytest.raises(ValueError, match=r"^(it|its|expected \d+ bytes) "):
@@ -366,6 +370,24 @@ def test_an_allowed_name_in_a_form_that_no_save_writes_is_refused_before_it_cost
                 pytest.fail(f"file {index} loads")
         assert growth() < 256 << 20, index
     assert Color.RED.value == 1
+
+
+@pytest.mark.parametrize("is_bounded", [False, True])
+def test_a_tensor_cannot_reach_the_memory_behind_its_storage(is_bounded):
+    """Only a newer torch checks all of these itself."""
+    four_bytes_as_sixty = pushed(("storage", torch.ByteStorage, "0", "cpu", 60)) + b"Q"
+    files = [archive_of(b"\x80\x02" + four_bytes_as_sixty + b".")]
+    storage = torch.ones(4).__reduce_ex__(2)[1][0]
+    for view in ((0, (5,), (1,)), (2**62, (2,), (1,)), (0, (5,), (2**62,))):
+        files.append(saved(Call(torch._utils._rebuild_tensor, storage, *view)))
+    for file in files:
+        with pytest.raises((ValueError, RuntimeError), match="size"):
+            unpickler.load(file, is_bounded=is_bounded)
+
+
+def test_nothing_from_os_can_be_allowed(tmp_path):
+    with torch.serialization.safe_globals([os.mkdir]), pytest.raises(unpickler.UnsafeClass):
+        unpickler.load(saved(Call(os.mkdir, str(tmp_path / "ran"))))
 
 
 def test_a_refused_sparse_tensor_does_not_fail_the_next_load():
@@ -393,4 +415,4 @@ def test_untrusted_metadata_is_held_to_the_same_rules():
     for program in programs:
         with pytest.raises(ValueError, match=r"^it (would|has)"):
             parse_metadata([pickle.PROTO + b"\x02" + program + b"."], is_bounded=True)
-    assert metadata.Metadata.version is None and growth() < 256 << 20
+    assert vars(metadata.Metadata).get("version") is None and growth() < 256 << 20
