@@ -6,15 +6,18 @@ Both classes are private, so the code here types them as `Any`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ...errors import EMAError
 from . import module_internals, private_api
 
 _RESHARDING = "Reaching the shards of an FSDP2 module"
+_FSDP_MOVES_SHORT_SHARDS = torch.__version__ < "2.10"  # see `_keep_short_shards_in_place`
 
 
 def refuse_other_sharding(modules: Iterable[nn.Module]) -> None:
@@ -49,7 +52,7 @@ def _parameter_groups(state: Any) -> list[Any]:
     """Return the parameter groups of one FSDP state."""
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
-    # In torch 2.11, a state has at most one group.
+    # Up to torch 2.11, a state has at most one group.
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
@@ -84,13 +87,59 @@ def _set_idle(state: Any) -> None:
         state._state_ctx.iter_forward_root = None
 
 
+def _drop_interrupted_backward(state: Any) -> None:
+    """Remove what a backward pass that was cut short would add to the next one."""
+    # While this flag is set, FSDP2 does not finish any backward pass.
+    state._state_ctx.post_backward_final_callback_queued = False
+    # The gradients that FSDP2 has not reduced yet are out of the reach of `zero_grad()`.
+    for group in _parameter_groups(state):
+        for parameter in group.fsdp_params:
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+
+def _keep_short_shards_in_place(state: Any) -> None:
+    """Make FSDP2 leave a shard in its memory if nobody has replaced it, as torch 2.10 does.
+
+    FSDP2 pads the short shards of a tensor that does not divide evenly. Before torch 2.10, it pads
+    them again, into new memory, at the first forward pass and after each `load_state_dict`. We take
+    new memory for a replaced tensor. The ranks with short shards would see a replacement that the
+    others do not, and so, for example, overwrite only their part of a teacher's frozen weight.
+    """
+    for group in _parameter_groups(state):
+        for parameter in group.fsdp_params:
+            is_short = parameter.sharded_size != parameter.padded_sharded_param_size
+            if is_short:
+                parameter.reset_sharded_param = partial(_reset_if_replaced, parameter)
+
+
+def _reset_if_replaced(parameter: Any) -> None:
+    """Stand in for `FSDPParam.reset_sharded_param`. See `_keep_short_shards_in_place`."""
+    info = parameter._module_info
+    is_same_parameter = getattr(info.module, info.param_name) is parameter.sharded_param
+    shard = parameter.sharded_param._local_tensor
+    if is_same_parameter and _shares_memory(shard, parameter._sharded_param_data):
+        parameter._sharding_spec = parameter.sharded_param._spec
+    else:
+        type(parameter).reset_sharded_param(parameter)
+
+
+def _shares_memory(shard: Tensor, padded: Tensor) -> bool:
+    """Return whether `shard` is a part of `padded`. A meta tensor has no memory to share."""
+    if type(shard) is not Tensor or type(padded) is not Tensor or shard.is_meta:
+        return False
+    return shard.untyped_storage().data_ptr() == padded.untyped_storage().data_ptr()
+
+
 def _reshard_group(module: nn.Module, group: Any) -> None:
     """Drop the gathered parameters of one parameter group of `module`, if it has any."""
     if group._training_state.name == "FORWARD":
+        cure = "call reset_iter_state() on the root module first"
+        if not hasattr(module, "reset_iter_state"):
+            cure = "run one whole forward pass of the root module first, on every rank"
         raise EMAError(
-            f"{type(module).__name__} is in the middle of a forward pass, so its "
-            "shards are out of reach. Make this call outside forward; if an exception "
-            "ended the last one, call reset_iter_state() on the root module first."
+            f"{type(module).__name__} is in the middle of a forward pass, so its shards are out "
+            f"of reach. Make this call outside forward; if an exception ended the last one, {cure}."
         )
     # Finish a pending prefetch first. It would survive reshard() and bring back the old weights.
     if group._all_gather_result is not None:
@@ -126,6 +175,9 @@ class FSDPOwners:
             if _owns_a_parameter_of(other, module_ids):
                 self._modules.append(other)
         self._states = [module._get_fsdp_state() for module in self._modules]
+        if _FSDP_MOVES_SHORT_SHARDS:
+            for state in self._states:
+                _keep_short_shards_in_place(state)
 
     @private_api.needed_for(_RESHARDING)
     def reshard(self) -> None:
@@ -162,6 +214,10 @@ class FSDPOwners:
         """Make FSDP2 forget a forward or backward pass that an exception cut short, if any."""
         if not any(map(_is_in_a_pass, self._states)):
             return
+        for state in self._states:
+            was_in_backward = state._training_state.name == "PRE_BACKWARD"
+            if was_in_backward:
+                _drop_interrupted_backward(state)
         for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root and hasattr(module, "reset_iter_state"):
                 # Put the gradients back afterwards. From torch 2.16, reset_iter_state() also drops
@@ -170,6 +226,6 @@ class FSDPOwners:
                 module.reset_iter_state()
                 for shard, gradient in gradients:
                     shard.grad = gradient
-            # Reset the state ourselves too. That is needed in torch 2.11, and for a model whose
-            # root module owns none of its parameters.
+            # Reset the state ourselves too. That is needed where torch has no reset_iter_state(),
+            # and for a model whose root module owns none of its parameters.
             _set_idle(state)

@@ -68,6 +68,28 @@ def test_an_exception_in_the_middle_of_a_forward_leaves_no_trace():
     assert_same(ema.weights(), expected.weights())
 
 
+@pytest.mark.parametrize("where", ["blocks.1.down", "gate"])
+@on_ranks(2)
+def test_an_exception_in_the_middle_of_a_backward_leaves_every_later_gradient(where):
+    def fail(_):
+        raise KeyError("from the model")
+
+    def fail_in_backward(module, inputs, output):
+        output.register_hook(fail)
+
+    model, optimizer, ema, _ = trained()
+    hook = model.get_submodule(where).register_forward_hook(fail_in_backward)
+    with pytest.raises(KeyError, match="from the model"), ema.apply_to_model():
+        loss(model, 9).backward()
+    hook.remove()
+    optimizer.zero_grad()
+    train(model, optimizer, range(3, 5))
+    untouched, optimizer, expected, _ = trained()
+    train(untouched, optimizer, range(3, 5))
+    assert_same(model, untouched)
+    assert_same(ema.weights(), expected.weights())
+
+
 @on_shared_ranks(0, 2)
 def test_autocast_does_not_keep_casts_of_the_other_weights():
     model, _, ema, _ = trained()

@@ -1,5 +1,7 @@
 """FSDP2's private state: parameters that a module above owns, and the order of its streams."""
 
+from unittest.mock import patch
+
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -67,3 +69,18 @@ def test_a_write_drops_the_event_that_the_next_all_gather_would_wait_for_instead
         model.set_post_optim_event(torch.cpu.Event())
         write()
         assert context.post_optim_event is None
+
+
+@on_shared_ranks(2)
+def test_both_ends_of_a_swap_make_the_streams_that_fsdp_gathers_on_wait():
+    """A CPU's streams do nothing. But unlike the simulated device, they exist on each torch."""
+    model = sharded_net()
+    ema = EMA(model, 0.5)
+    train(model, adam(model), [0], ema.update)
+    state = model.blocks[0]._get_fsdp_state()
+    in_backward = type(state._training_state).PRE_BACKWARD
+    streams = state._comm_ctx.get_all_gather_streams(False, in_backward)
+    for write in (ema.apply_shadow, ema.restore):
+        with patch.object(torch.cpu.Stream, "wait_stream", autospec=True) as wait:
+            write()
+        assert {call.args[0] for call in wait.call_args_list} == set(streams)
