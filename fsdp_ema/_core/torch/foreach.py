@@ -7,15 +7,40 @@ from typing import cast
 import torch
 from torch import Tensor
 
+# On CUDA, an older `_foreach_copy_` has two faults. It writes all destinations in the dtype of the
+# first (pytorch/pytorch#173383), and it fails to cast a very large tensor (pytorch/pytorch#156261).
+_COPY_HAS_FAULTS = torch.__version__ < "2.12"
+_LARGEST_SAFE_COPY = 2**31 - 1  # values
+
 
 def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """Copy each of `values` into its tensor of `into`. The lists may be empty.
 
     A copy to or from the host may still be running afterwards. To wait for it, call
     `overwriting.wait_for_transfers`.
+
+    This is for one batch: `into` has one dtype, and no huge tensor. Otherwise use `copy_any`.
     """
     if into:
         torch._foreach_copy_(list(into), list(values), non_blocking=True)
+
+
+def copy_any(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Do what `foreach_copy` does, for tensors of any dtypes and sizes."""
+    if not _COPY_HAS_FAULTS:
+        foreach_copy(into, values)
+        return
+    lists_by_dtypes: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for destination, source in zip(into, values, strict=True):
+        if destination.numel() > _LARGEST_SAFE_COPY:
+            destination.copy_(source, non_blocking=True)
+            continue
+        dtypes = (destination.dtype, source.dtype)
+        destinations, sources = lists_by_dtypes.setdefault(dtypes, ([], []))
+        destinations.append(destination)
+        sources.append(source)
+    for destinations, sources in lists_by_dtypes.values():
+        foreach_copy(destinations, sources)
 
 
 def foreach_largest(values: list[Tensor]) -> Sequence[Tensor]:

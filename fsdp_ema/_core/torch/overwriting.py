@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .dtensor import FLOAT8_SCALE, inner_tensor
-from .foreach import foreach_copy
+from .foreach import copy_any
 from .tensors import bounded_copy
 
 _HOST = torch.device("cpu")
@@ -64,7 +64,7 @@ def copy_planned(into: Sequence[Tensor], values: Sequence[Tensor], crosses_devic
     if crosses_devices:
         overwrite_all(zip(into, values, strict=True))
     else:
-        foreach_copy(into, values)
+        copy_any(into, values)
 
 
 class WeightReader(Protocol):
