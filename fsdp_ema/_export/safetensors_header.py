@@ -76,7 +76,7 @@ def encode_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> byt
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def invalid_file_error(file: Location, error: Exception) -> EMAError:
+def _invalid_file_error(file: Location, error: Exception) -> EMAError:
     return EMAError(f"{file} is no sound safetensors file ({cause(error)}). Use another copy.")
 
 
@@ -87,7 +87,7 @@ def read_header(file: Location) -> Header:
     filesystem.read_into(memoryview(encoded_length), file, 0)
     length = int.from_bytes(encoded_length, "little")
     if length > min(_MAX_HEADER_BYTES, file_size - _LENGTH_BYTES):
-        raise invalid_file_error(file, ValueError("it has no header"))
+        raise _invalid_file_error(file, ValueError("it has no header"))
 
     text = bytearray(length)
     filesystem.read_into(memoryview(text), file, _LENGTH_BYTES)
@@ -95,7 +95,7 @@ def read_header(file: Location) -> Header:
         return _parse_header(bytes(text), file_size)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         # JSON of an unexpected form makes the parsing fail with any of these.
-        raise invalid_file_error(file, error) from error
+        raise _invalid_file_error(file, error) from error
 
 
 def _parse_header(text: bytes, file_size: int) -> Header:

@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .._base.locations import Location
 from .._base.messages import cause, listing
 from .._core.torch import tensors
 from .._export.file_names import STEMS
-from .._export.safetensors_header import invalid_file_error, read_header
+from .._export.safetensors_header import read_header
 from .._export.source import LazyValue, LazyValues, Spec
 from .._storage import filesystem, unpickler
 from .._storage.interface import Listing
@@ -59,14 +58,8 @@ def _read_tensor(file: Location, spec: Spec, start: int) -> Tensor:
 
 def safetensors_values(file: Location) -> LazyValues:
     """Return the tensors of a safetensors file as lazy values, by key."""
-    # The safetensors library only validates the file, which it can do if the file is local. The
-    # tensors are read by byte range, which also works in an object store, and maps no whole file
-    # into memory.
-    if local_path := filesystem.storage_for(file).local_path(file):
-        try:
-            safe_open(local_path, "np")
-        except SafetensorError as error:
-            raise invalid_file_error(file, error) from error
+    # The safetensors library is not used. Reading by byte range also works in an object store, maps
+    # no whole file into memory, and opens the dtypes that an older release of the library refuses.
     values = {}
     for key, (spec, start) in read_header(file).tensors.items():
         values[key] = LazyValue(spec, partial(_read_tensor, file, spec, start))

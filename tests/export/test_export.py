@@ -10,7 +10,9 @@ from contextlib import redirect_stderr
 from unittest.mock import patch
 
 import pytest
+import safetensors
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -229,12 +231,28 @@ def test_a_transform_gets_shards_and_cannot_harm_the_average(tmp_path):
         ema.export(tmp_path / "a.safetensors", transform=lambda state: None)
 
 
-def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_have(tmp_path):
+def with_buffers_of(dtype_names):
     model = nn.Linear(1, 1)
-    for name in safetensors_header._CODES:
+    for name in dtype_names:
         for shape in ((3,), (), (0, 2)):
             values = torch.ones(shape).to(getattr(torch, name))
             model.register_buffer(f"{name}_é{len(shape)}", values)
+    return model
+
+
+def test_an_export_with_any_dtype_loads_whichever_safetensors_is_installed(tmp_path):
+    model = with_buffers_of(safetensors_header._CODES)
+    loaded = EMA(with_buffers_of(safetensors_header._CODES))
+    loaded.load_weights(EMA(model).export(tmp_path / "a.safetensors"), step=0)
+    assert_same(loaded.weights(), dict(model.named_parameters()))
+
+
+def test_the_librarys_reader_opens_every_dtype_and_shape_that_the_header_can_have(tmp_path):
+    names = list(safetensors_header._CODES)
+    if Version(safetensors.__version__) < Version("0.8"):  # which first knew all of these
+        newer = ("complex", "uint16", "uint32", "uint64", "float8_e8")
+        names = [name for name in names if not name.startswith(newer) and "fnuz" not in name]
+    model = with_buffers_of(names)
     exported = load_file(EMA(model).export(tmp_path / "a.safetensors"))
     assert str(sorted(exported.items())) == str(sorted(model.state_dict().items()))
     with pytest.raises(EMAError, match=r"complex128, which safetensors lacks.*\.pt"):
