@@ -120,7 +120,10 @@ def _build_model(config: Mapping[str, object], max_modules: int) -> nn.Module | 
     class_name = str(architectures[0])
     if not _CLASS_NAME.fullmatch(class_name):
         return None
-    model_class = getattr(transformers, class_name, None)
+    try:
+        model_class = getattr(transformers, class_name, None)
+    except (ImportError, RuntimeError):  # the class needs a package that is missing
+        return None
     if not (
         isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
     ):

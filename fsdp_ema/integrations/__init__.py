@@ -3,6 +3,8 @@
 Importing this package imports no trainer. Only a trainer's own integration does.
 """
 
+from importlib import import_module
+
 # Import the code for exports now, so that the export at the end of a long run cannot fail on an
 # import.
 from .. import _outer_calls  # noqa: F401
@@ -14,3 +16,20 @@ def missing_extra(extra: str) -> ImportError:
         f"fsdp_ema.integrations.{extra} needs a package that is not installed. Install the extra "
         f"fsdp-ema[{extra}]; in a checkout, that is: pip install '.[{extra}]'"
     )
+
+
+def require_version(package: str, oldest: str) -> None:
+    """Raise `ImportError` if a trainer's package is older than its integration needs.
+
+    An integration overrides private methods of its trainer. In an older release, some of them do
+    not exist, and so would silently never be called.
+    """
+    from packaging.version import Version  # which comes with each trainer
+
+    installed = import_module(package).__version__
+    if Version(installed) < Version(oldest):
+        raise ImportError(
+            f"fsdp_ema.integrations.{package} needs {package} {oldest} or later, and {installed} "
+            f"is installed. Upgrade with: pip install '{package}>={oldest}'. Or keep {installed}, "
+            "and use fsdp_ema.EMA in a training loop of your own; its exports work there too."
+        )

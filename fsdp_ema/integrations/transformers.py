@@ -27,13 +27,15 @@ from ..checkpoint._format.reader import Reader
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
-from . import _rehearsal, missing_extra
+from . import _rehearsal, missing_extra, require_version
 from ._posthoc import SNAPSHOTS_FOLDER, TrainerPostHoc, checked_options, warn_of_dropped_posthoc
 from ._run import Run
 from ._trl_reference import make_reference_ema, prepare_reference
 
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise missing_extra("transformers")
+else:
+    require_version("transformers", "5.20")
 
 from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME

@@ -6,16 +6,17 @@ import os
 import peft
 import pytest
 import torch
+import transformers
 from diffusers import UNet2DModel
 from diffusers.loaders import PeftAdapterMixin
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, DeepseekV3Config, DeepseekV3ForCausalLM
+from transformers import AutoModelForCausalLM
 
 from fsdp_ema import EMA, checkpoint, cli
-from huggingface import llama, logits
+from huggingface import IS_TRANSFORMERS_4, llama, logits
 from manual import run_example
 from models import follow, mesh
 from ranks import barrier, on_shared_ranks, rank
@@ -64,10 +65,18 @@ def test_transformers(max_shard_size, tmp_path):
     torch.testing.assert_close(logits(opened), seen)
 
 
+def test_a_tie_that_the_config_does_not_know_loses_no_weight(tmp_path):
+    model = llama()
+    model.config.tie_word_embeddings = False
+    opened = AutoModelForCausalLM.from_pretrained(EMA(model).export(tmp_path))
+    assert torch.equal(opened.lm_head.weight, model.lm_head.weight)
+
+
 @on_shared_ranks(0)
 def test_a_cast_export_opens_in_its_own_dtype(tmp_path):
     EMA(llama()).export(tmp_path, dtype=torch.bfloat16)
-    assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
+    options = {"torch_dtype": "auto"} if IS_TRANSFORMERS_4 else {}  # its default is float32
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, **options).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("max_shard_size", ["5GB", 4000])
@@ -132,7 +141,17 @@ def test_the_lora_example_in_the_docs(tmp_path):
     torch.testing.assert_close(logits(PeftModel.from_pretrained(llama(), "adapter")), seen)
 
 
+def test_float16_leaves_in_float32_what_transformers_keeps_so():
+    config = transformers.T5Config(vocab_size=11, d_model=8, d_kv=2, d_ff=6, num_layers=1)
+    streamed = EMA(transformers.T5EncoderModel(config)).stream(dtype=torch.float16)
+    kept = [key for key, value in streamed if value.dtype == torch.float32]
+    assert kept == ["encoder.block.0.layer.1.DenseReluDense.wo.weight"]
+
+
+@pytest.mark.skipif(IS_TRANSFORMERS_4, reason="transformers 4 keeps none of DeepSeek in float32")
 def test_a_narrower_dtype_leaves_in_float32_what_transformers_keeps_so(tmp_path):
+    from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+
     sizes = {"vocab_size": 11, "hidden_size": 8, "moe_intermediate_size": 4, "num_hidden_layers": 1}
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     heads = {

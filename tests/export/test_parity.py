@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 from fsdp_ema import EMA, checkpoint, cli
 from fsdp_ema.posthoc import PostHocEMA
-from huggingface import llama
+from huggingface import llama, needs_class
 from manual import run_example
 from models import follow, mesh
 from ranks import barrier, on_ranks, on_shared_ranks, rank
@@ -41,8 +41,11 @@ HEADS = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 6}
 
 
 def made(name, **options):
-    kind = getattr(hf, name)
-    return lambda: kind(kind.config_class(**options))
+    def make():
+        kind = getattr(hf, name)
+        return kind(kind.config_class(**options))
+
+    return make
 
 
 def with_adapter():
@@ -135,7 +138,10 @@ def averaged_twins(make):
     return model, ema, plain
 
 
-@pytest.mark.parametrize("name", MODELS)
+MARKS = {"qwen3_moe": needs_class("Qwen3MoeForCausalLM")}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in MODELS])
 @on_ranks(2)
 def test_the_run_and_the_command_write_the_folder_of_save_pretrained(name, tmp_path):
     model, ema, plain = averaged_twins(MODELS[name])

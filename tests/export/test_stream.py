@@ -70,7 +70,7 @@ def test_every_layout_in_small_batches_to_all_ranks_or_to_the_first(as_on_a_gpu)
 def test_it_has_the_keys_that_the_models_library_publishes(tmp_path):
     from test_parity import MODELS  # here, so that this file's GPU tests need no model library
 
-    for name in ("qwen3_moe", "llama", "lora"):
+    for name in ("mixtral", "llava", "llama", "lora"):
         model = fully_shard(MODELS[name](), mesh=mesh())
         follow(model, range(2), ema := EMA(model, 0.5))
         (file,) = ema.export(tmp_path / name).glob("*.safetensors")

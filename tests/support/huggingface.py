@@ -2,14 +2,23 @@
 
 import os
 
+import pytest
 import torch
+import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from ranks import rank, world_size
 
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 TOKENS = torch.randint(11, (24, 6), generator=torch.Generator().manual_seed(0))
+
+
+def needs_class(name):
+    """Return a mark that skips a test if the installed transformers has no class `name`."""
+    is_missing = name not in dir(transformers)
+    return pytest.mark.skipif(is_missing, reason=f"this transformers has no {name}")
 
 
 def llama(seed=0):

@@ -144,7 +144,7 @@ def _peft_model_files(model: Any, config: Any) -> dict[str, str]:
     """
     base = model.get_base_model()
     config.inference_mode = True
-    if not config.base_model_name_or_path:
+    if config.base_model_name_or_path is None:
         config.base_model_name_or_path = vars(base).get("name_or_path") or None
 
     auto_mapping = None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,15 @@ from ..file_names import STEMS, stem_of
 _WARNINGS_KEY = "fsdp_ema.warnings"
 # The name of a file directly in a folder: it has no separator, and does not start with a dot.
 _PLAIN_FILE_NAME = re.compile(r"\w[\w.+ -]*")
+
+
+def dtype_fields(config: Collection[str]) -> list[str]:
+    """Return the fields in which a transformers config has the weights' dtype, or should get it.
+
+    transformers 4.56 renamed the field. An older release keeps both if it reads a newer config.
+    """
+    present = [name for name in ("torch_dtype", "dtype") if name in config]
+    return present if present else ["dtype"]
 
 
 @dataclass
@@ -86,8 +95,8 @@ class ModelFolder:
         if not dtype or not self.config_has_dtype:
             return self.files
         config = json.loads(self.files["config.json"])
-        dtype_field = "torch_dtype" if "torch_dtype" in config else "dtype"
-        config[dtype_field] = dtype_name(dtype)
+        for name in dtype_fields(config):
+            config[name] = dtype_name(dtype)
         return self.files | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
 
     def conflicting_files(self, present: Iterable[str]) -> list[str]:

@@ -16,10 +16,10 @@ from ..._base.dtypes import dtype_name
 from ..._base.messages import listing
 from ..._core.torch import module_internals
 from ..source import Spec
-from . import configs, fsdp_subclasses, hub_mixin, recording
+from . import configs, fsdp_subclasses, hub_mixin, recording, transformers_4
 from .adapters import averaged_adapter_name, describe_adapter
-from .conversion import Recipe
-from .folder import ModelFolder
+from .conversion import Recipe, renaming_recipe
+from .folder import ModelFolder, dtype_fields
 from .model_info import (
     defined_by,
     files_written_by,
@@ -177,32 +177,44 @@ def _warn_of_borrowed_config(folder: ModelFolder, model: nn.Module) -> None:
 
 def _describe_transformers_model(model: Any, specs: Mapping[str, Spec] | None) -> ModelFolder:
     """Return the folder that `PreTrainedModel.save_pretrained` would write."""
-    from transformers.core_model_loading import revert_weight_conversion
     from transformers.dynamic_module_utils import custom_object_save
 
     model_class = type(model)
     config = copy.deepcopy(model.config)
     config.architectures = [model_class.__name__]
-    config.dtype = dtype_name(model.dtype)
+    for name in dtype_fields(vars(config)):
+        setattr(config, name, dtype_name(model.dtype))
+    generation_config = None
+    if transformers_4.is_in_use():
+        generation_config = transformers_4.prepare_configs(model, config)
 
     def write_config(path: str) -> None:
         if getattr(model_class, "_auto_class", None):  # a custom model, whose code is saved too
             custom_object_save(model, path, config=config)
         config.save_pretrained(path)
 
-    folder = ModelFolder(
-        files=files_written_by(write_config) | generation_config_file(model),
-        index={"total_parameters": model.num_parameters()},
-        config_has_dtype=True,
-    )
+    files = files_written_by(write_config) | generation_config_file(model, generation_config)
+    folder = ModelFolder(files=files, config_has_dtype=True)
+    if transformers_4.index_has_parameter_count():
+        folder.index = {"total_parameters": model.num_parameters()}
     if specs is not None:
-        saved_specs = _specs_that_transformers_saves(model, specs)
-        cached = _recipe_cache.get(model)
-        if cached is None or cached.specs != saved_specs:
-            recipe = recording.record(partial(revert_weight_conversion, model), saved_specs)
-            _recipe_cache[model] = _CachedRecipe(saved_specs, recipe)
-        folder.conversion = _recipe_cache[model].recipe
+        folder.conversion = _transformers_recipe(model, specs)
     return folder
+
+
+def _transformers_recipe(model: Any, specs: Mapping[str, Spec]) -> Recipe:
+    """Return the recipe by which transformers makes its files' tensors from the model's."""
+    if transformers_4.is_in_use():
+        return renaming_recipe(transformers_4.sources_by_saved_key(model, specs))
+
+    from transformers.core_model_loading import revert_weight_conversion
+
+    saved_specs = _specs_that_transformers_saves(model, specs)
+    cached = _recipe_cache.get(model)
+    if cached is None or cached.specs != saved_specs:
+        recipe = recording.record(partial(revert_weight_conversion, model), saved_specs)
+        _recipe_cache[model] = _CachedRecipe(saved_specs, recipe)
+    return _recipe_cache[model].recipe
 
 
 def _specs_that_transformers_saves(model: Any, specs: Mapping[str, Spec]) -> dict[str, Spec]:

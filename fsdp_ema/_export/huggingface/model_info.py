@@ -44,9 +44,14 @@ def files_written_by(write: Callable[[str], object]) -> dict[str, str]:
         return texts
 
 
-def generation_config_file(model: Any) -> dict[str, str]:
-    """Return a transformers model's generation config by its file name, if the model generates."""
+def generation_config_file(model: Any, config: Any = None) -> dict[str, str]:
+    """Return a transformers model's generation config by its file name, if the model generates.
+
+    `config` is written in place of the model's own generation config.
+    """
     if not model.can_generate():
         return {}
+    if config is None:
+        config = model.generation_config
     # The config's `save_pretrained()` would refuse the whole export over an unused sampling flag.
-    return {"generation_config.json": model.generation_config.to_json_string()}
+    return {"generation_config.json": config.to_json_string()}
