@@ -1,12 +1,15 @@
 """Two stages on each of two pipeline ranks, each sharded over two more, on a real schedule."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
+from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B, schedules
 
 from fsdp_ema import EMA, EMAError, checkpoint, cli
 from layouts import grid
@@ -61,13 +64,29 @@ class Pipeline:
             self.ema.update()
         operations.assert_local()
 
+    def evaluate(self):
+        if hasattr(self.schedule, "eval"):
+            return self.run(self.schedule.eval)
+        result = self.run(self.schedule.step)  # before torch 2.9, a schedule can only train
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        return result
+
     def all_stages(self):
         found = [None, None]
         dist.all_gather_object(found, whole(self.parts[0]) | whole(self.parts[1]), self.group)
         return found[0] | found[1]
 
 
+def send_and_receive(operations, desc=None):
+    """Replace torch 2.7's `_batch_p2p`, which waits only for its last transfer. gloo then hangs."""
+    transfers = dist.batch_isend_irecv(operations) if operations else []
+    return SimpleNamespace(wait=lambda: [transfer.wait() for transfer in transfers])
+
+
 def pipeline_loop(root):
+    if torch.__version__ < "2.8":
+        patch.object(schedules, "_batch_p2p", send_and_receive).start()
     mesh = grid()
     job = Pipeline(mesh, seed=0)
     reference = Reference(job, 0.5, Pipeline.all_stages)
@@ -77,7 +96,7 @@ def pipeline_loop(root):
     plain = Layers(seed=1)
     plain.load_state_dict(reference.average)
     with job.ema.apply_to_model():
-        result = job.run(job.schedule.eval)
+        result = job.evaluate()
     if not job.first:
         torch.testing.assert_close(result, plain(torch.linspace(-1, 1, 20).view(4, 5)))
     assert_close(load_file(job.ema.export(root / "ema.safetensors")), reference.average)

@@ -31,6 +31,7 @@ from fsdp_ema.integrations.lightning import EMACallback
 from fsdp_ema.integrations.transformers import EMATrainer
 from huggingface import TOKENS, as_launched, llama
 from models import whole
+from older_torch import GLOO_CAN_AVERAGE
 from ranks import rank, run, world_size
 from reference import assert_close, assert_same, pick
 
@@ -64,7 +65,8 @@ class Module(lightning.pytorch.LightningModule):
 
     def training_step(self, *_):
         inputs = torch.arange(8.0).view(4, 2).sin() * (self.global_step + 1)
-        return self.net(inputs).sub(1).square().mean()
+        ranks_summed = 1 if GLOO_CAN_AVERAGE else world_size()
+        return self.net(inputs).sub(1).square().mean() / ranks_summed
 
     def validation_step(self, *_):
         self.validated = whole(self)

@@ -17,6 +17,7 @@ from fsdp_ema import EMA, EMAError, checkpoint, cli
 from fsdp_ema._storage import filesystem, writer_lock
 from fsdp_ema._storage.disk import Disk
 from models import sharded_net
+from older_torch import needs_torch
 from ranks import barrier, on_ranks, rank
 from reference import assert_same
 from spies import held_writes, no_warnings
@@ -223,6 +224,7 @@ def test_a_futures_callback_that_loads_is_refused_and_nothing_hangs(tmp_path):
     assert called.wait(30) and "callback cannot" in errors[0]
 
 
+@needs_torch("2.9", "dcp.save(use_collectives=False)")
 @on_ranks(2)
 def test_a_folder_that_each_rank_indexed_by_itself_is_read_and_must_be_whole(tmp_path):
     model, loaded = sharded_net(), sharded_net(1)

@@ -18,7 +18,8 @@ from models import mesh, shard
 from simulated_device import State
 
 needs_simulation = pytest.mark.skipif(
-    not simulated_device.IS_SUPPORTED, reason="the simulated device needs torch 2.13"
+    not simulated_device.IS_SUPPORTED,
+    reason="torch can simulate a device in Python only from 2.13",
 )
 SIMULATED = pytest.param("sim", marks=needs_simulation)
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

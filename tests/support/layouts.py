@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from models import mesh, shard
+from older_torch import GLOO_CAN_AVERAGE, HAS_UNEVEN_STRIDED_SHARDS
 
 
 @functools.cache  # on shared ranks, each new mesh would leave the threads of its groups behind
@@ -31,7 +32,26 @@ def split_blocks(model, across):
 def tensor_parallel(model):
     """Combine tensor parallelism on the inner mesh with FSDP2 on the outer."""
     both = grid()
-    return shard(split_blocks(model, both["inner"]), mesh=both["outer"])
+    if HAS_UNEVEN_STRIDED_SHARDS:
+        return shard(split_blocks(model, both["inner"]), mesh=both["outer"])
+    # Cut the layer of 8 rows twice, in place of the layer of 10.
+    plan = {
+        "up": RowwiseParallel(input_layouts=Replicate()),
+        "down": ColwiseParallel(output_layouts=Replicate()),
+    }
+    for block in model.blocks:
+        parallelize_module(block, both["inner"], plan)
+    return shard(model, mesh=both["outer"])
+
+
+def hybrid(model):
+    """Shard on the inner mesh, and replicate on the outer."""
+    if GLOO_CAN_AVERAGE:
+        return shard(model, mesh=grid())
+    # Such a torch was never meant to run HSDP on a CPU. It needs an event from the CPU's stream,
+    # and only in float16 does it reduce by a sum.
+    torch.cpu.Stream.record_event = lambda stream, event=None: torch.cpu.Event()
+    return shard(model, mesh=grid(), mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float16))
 
 
 def columns(model):
@@ -77,7 +97,7 @@ def compiled(model):
 
 LAYOUTS = {
     "fsdp": shard,
-    "hsdp": lambda model: shard(model, mesh=grid()),
+    "hsdp": hybrid,
     "fsdp_tp": tensor_parallel,
     "tp": lambda model: split_blocks(model, grid()["inner"]),
     "shard_1": columns,

@@ -42,6 +42,8 @@ def no_warnings():
     """Turn each `UserWarning` into an error."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        # In torch 2.7, `dcp.save` itself gives this warning.
+        warnings.filterwarnings("ignore", "TypedStorage", module="torch.distributed.checkpoint")
         yield
 
 

@@ -386,7 +386,13 @@ NEWER_SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("setting", [name for name in NEWER_SETTINGS if hasattr(FSDPModule, name)])
+def if_torch_has(setting):
+    is_missing = not hasattr(FSDPModule, setting)
+    mark = pytest.mark.skipif(is_missing, reason=f"this torch has no FSDPModule.{setting}")
+    return pytest.param(setting, marks=mark)
+
+
+@pytest.mark.parametrize("setting", list(map(if_torch_has, NEWER_SETTINGS)))
 @on_shared_ranks(2)
 def test_a_swap_is_right_under_the_settings_of_newer_torch(setting):
     def configure(model):

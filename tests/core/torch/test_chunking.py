@@ -11,6 +11,7 @@ from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._core.torch import chunking
 from layouts import grid
 from models import mesh
+from older_torch import HAS_UNEVEN_STRIDED_SHARDS
 from ranks import on_ranks, rank
 from reference import assert_same
 
@@ -22,6 +23,8 @@ def test_blocks_are_where_torch_puts_the_values():
     cases = [(grid(), each) for each in (*on_grid, (strided, Shard(0)))] + [(mesh(), [Shard(1)])]
     for over, placements in cases:
         for shape in ((8, 8), (5, 3), (1, 9), (12, 1)):
+            if strided in placements and shape[0] % 4 and not HAS_UNEVEN_STRIDED_SHARDS:
+                continue
             values = torch.arange(shape[0] * shape[1]).view(shape)
             tensor = distribute_tensor(values, over, placements, src_data_rank=None)
             chunks = chunking.chunks("a", tensor)

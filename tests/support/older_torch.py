@@ -1,0 +1,17 @@
+"""What an older torch lacks. A test takes another way for it, or else skips and names it."""
+
+import pytest
+import torch
+
+# Before torch 2.8, gloo has no `ReduceOp.AVG`. HSDP then raises unless it reduces in float16, and
+# FSDP2 sums the ranks' gradients where it should average them.
+GLOO_CAN_AVERAGE = torch.__version__ >= "2.8"
+# Before torch 2.8, a tensor that both tensor parallelism and FSDP2 cut by rows must divide evenly.
+HAS_UNEVEN_STRIDED_SHARDS = torch.__version__ >= "2.8"
+
+
+def needs_torch(version, feature):
+    """Return a mark that skips a test before `version`, in which torch gained `feature`."""
+    return pytest.mark.skipif(
+        torch.__version__ < version, reason=f"torch has {feature} only from {version}"
+    )
