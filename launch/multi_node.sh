@@ -7,7 +7,7 @@ set -euo pipefail
 # Keep the workers from sharing torchrun's own store. There, restarted workers would find the
 # addresses of the dead workers, and could hang on those addresses.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-# The seconds that workers get to save after a SIGTERM. torch 2.11 always gives 30.
+# The seconds that workers get to save after a SIGTERM. torch 2.11 and older always give 30.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE:-240}
 
 exec torchrun \
