@@ -6,10 +6,13 @@ These run on the mesh's process groups, and not on our connection.
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from .._core.average.stored_form import TENSOR_KEYS
+from .._core.torch import chunking, tensors
 from .._core.torch.dtensor import local, wrap
 from .._core.torch.layouts import require_known_sharding
 
@@ -35,9 +38,26 @@ def gather(name: str, tensor: Tensor) -> Tensor:
     require_known_sharding(name, tensor)
     if not isinstance(tensor, DTensor):
         return local(tensor).detach()
+    if chunking.may_be_gathered_wrongly(tensor):
+        return _gather_by_chunks(name, tensor)
     # Move an offloaded shard to the mesh's device, since NCCL cannot gather host tensors.
     shard = local(tensor).detach().to(tensor.device_mesh.device_type).contiguous()
     return wrap(shard, tensor).full_tensor()  # type: ignore[attr-defined]
+
+
+def _gather_by_chunks(name: str, tensor: DTensor) -> Tensor:
+    """Collective. Gather without `full_tensor()`: each rank fills in its chunks, and all add up.
+
+    Only one rank has each byte, and the others have zero there. So the sum keeps every bit.
+    """
+    mesh = tensor.device_mesh
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+    for chunk, values in chunking.chunks(name, tensor):
+        chunk.view_in(whole, chunking.Chunk.whole(whole.shape)).copy_(values)
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(tensors.as_bytes(whole), group=mesh.get_group(mesh_dim))
+    return whole
 
 
 def whole_tensors(shards: Mapping[str, Tensor], keep: bool = True) -> dict[str, Any]:

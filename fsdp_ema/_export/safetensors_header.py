@@ -6,6 +6,7 @@ in memory, and only read a local file.
 """
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ _CODES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 _DTYPE_NAMES = {code: name for name, code in _CODES.items()}
+_MAX_DIMENSIONS = 64
 _LENGTH_BYTES = 8  # the number at the start of the file
 _MAX_HEADER_BYTES = 100_000_000  # the specification's limit
 
@@ -105,6 +107,8 @@ def _parse_header(text: bytes, file_size: int) -> Header:
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata is not text")
 
+    "".join(descriptions).encode()  # raises for a key with half of a surrogate pair
+
     data_start = _LENGTH_BYTES + len(text)
     tensors = {}
     for key, description in descriptions.items():
@@ -126,6 +130,9 @@ def _parse_tensor(key: str, description: dict[str, Any], data_start: int) -> Sto
     start, end = description["data_offsets"]
     if not isinstance(shape, list) or not all(map(_is_non_negative_int, (*shape, start))):
         raise ValueError(f"{key} has the shape {shape} at the offset {start}")
+    # The offsets say nothing of the other sizes of an empty tensor, and torch multiplies those too.
+    if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 63:
+        raise ValueError(f"{key} has a shape that is too large")
     spec = Spec(key, tuple(shape), dtype_named(_DTYPE_NAMES[description["dtype"]]))
     if type(end) is not int or end - start != spec.nbytes:
         raise ValueError(f"the shape and dtype of {key} do not fit its offsets")

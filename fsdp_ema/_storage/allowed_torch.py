@@ -253,9 +253,11 @@ def _check_cast(
 
 
 def _check_sparse(budget: Budget, layout: torch.layout, parts: tuple) -> None:
-    """Pay for a sparse tensor's indices and values, and raise if its blocks are empty."""
+    """Pay for a sparse tensor's indices and values, and raise if torch's check would crash."""
     tensors = [part for part in parts if isinstance(part, Tensor)]
     _pay_for_values(budget, *tensors)
+    if layout != torch.sparse_coo:
+        _check_compressed_indices(*tensors[:2])
     if layout in (torch.sparse_bsr, torch.sparse_bsc):
         compressed_indices, _, values, _ = parts
         # In `values`, a block's two dimensions follow the batch dimensions and the list of blocks.
@@ -263,6 +265,16 @@ def _check_sparse(budget: Budget, layout: torch.layout, parts: tuple) -> None:
         block_shape = values.shape[first_block_dim : first_block_dim + 2]
         if 0 in block_shape:  # torch would divide by this size, which ends the process
             raise ValueError("it has a sparse tensor with empty blocks")
+
+
+def _check_compressed_indices(compressed: Tensor, plain: Tensor) -> None:
+    """Raise unless each of the `compressed` indices is a position within the `plain` indices.
+
+    torch reads the plain indices at these positions before it has checked all of them.
+    """
+    length = plain.shape[-1] if plain.dim() else 0
+    if ((compressed < 0) | (compressed > length)).any():
+        raise ValueError("it has a sparse tensor whose indices reach beyond its values")
 
 
 def _check_view(length: int, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> None:

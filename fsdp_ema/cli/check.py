@@ -69,16 +69,31 @@ def _world_mesh() -> Iterator[DeviceMesh]:
         yield init_device_mesh(device_type, (dist.get_world_size(),))
 
 
+@contextmanager
+def _stdout_sent_to_stderr() -> Iterator[None]:
+    """Send all that the process prints to stderr. In torch 2.8 and 2.9, gloo prints to stdout."""
+    real_stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(real_stdout, 1)
+        os.close(real_stdout)
+
+
 class _Report:
     """The results of the check. Every rank keeps them, and rank 0 prints them.
 
     With `--json`, the lines go to stderr, and one JSON report goes to stdout at the end.
+    `free_stdout` is called just before that.
 
     Attributes:
         times: The ratios that `check_timing.measure` has measured so far.
     """
 
-    def __init__(self, mesh: DeviceMesh, as_json: bool) -> None:
+    def __init__(self, mesh: DeviceMesh, as_json: bool, free_stdout: Callable[[], None]) -> None:
+        self._free_stdout = free_stdout
         self._as_json = as_json
         self._is_rank_0 = dist.get_rank() == 0
         self._failures: dict[str, dict[int, str]] = {}  # for each path, the cause by rank
@@ -119,6 +134,7 @@ class _Report:
         if self._as_json and self._is_rank_0:
             times = {name: self.times.get(name) for name in check_timing.NAMES}
             report = {"ok": not failed, **self._setup, "failures": self._failures, **times}
+            self._free_stdout()
             print(json.dumps(report, indent=2), flush=True)
         # Only one rank of each machine exits with 1, since torchrun prints a paragraph for each.
         is_first_on_its_machine = os.environ.get("LOCAL_RANK", "0") == "0"
@@ -189,9 +205,12 @@ def run_check(args: Namespace) -> Result:
     _refuse_unusable_gpu()
     # If a rank crashes, its stack names the path. 2 is the file descriptor of stderr.
     faulthandler.enable(sys.__stderr__ or 2)
-    with _world_mesh() as mesh, torch.enable_grad():
+    redirection = ExitStack()
+    if args.json:
+        redirection.enter_context(_stdout_sent_to_stderr())
+    with redirection, _world_mesh() as mesh, torch.enable_grad():
         referee = Referee()
-        report = _Report(mesh, args.json)
+        report = _Report(mesh, args.json, free_stdout=redirection.close)
         work_folder = folder / f".fsdp-ema-check-{referee.token}"
         report.print_line(f"It writes in {work_folder}")
         _run_paths(mesh, referee, report, work_folder)

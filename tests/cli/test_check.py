@@ -152,6 +152,19 @@ def each_fault_is_found(folder):
             assert "is off by" in report["failures"][name][str(guilty)], report
 
 
+def check_whose_path_prints_as_gloo_does(folder):
+    only({"printing": lambda mesh, folder: os.write(1, b"[Gloo] Rank 0 is connected\n")})
+    with open(folder / "stdout", "w") as file:
+        os.dup2(file.fileno(), 1)
+    with open(1, "w", closefd=False) as sys.stdout:
+        assert cli.main(["check", "--json", "--folder", str(folder)]) == 0
+
+
+def test_with_json_nothing_else_reaches_stdout(tmp_path):
+    run(1, check_whose_path_prints_as_gloo_does, tmp_path)
+    assert json.loads((tmp_path / "stdout").read_text())["ok"]
+
+
 @on_ranks(2)
 def test_a_fault_on_each_path_is_found(tmp_path):
     each_fault_is_found(tmp_path)

@@ -225,3 +225,12 @@ def test_a_config_neither_runs_the_folders_code_nor_reaches_for_the_network(tmp_
             shutil.rmtree(tmp_path / "out", ignore_errors=True)
             assert command("merge", folder, "--out", tmp_path / "out", *flags) is None
     assert not ran.exists() and not reached
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"), [("a", [0, 2**64]), ("a", [2**40, 2**40, 0]), ("\ud800", [0])], ids=ascii
+)
+def test_an_empty_tensor_that_safetensors_would_refuse_is_refused(key, shape, tmp_path):
+    header = json.dumps({key: {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (file := tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert "no sound safetensors file" in command("inspect", file)

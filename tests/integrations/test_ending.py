@@ -460,7 +460,10 @@ def test_the_parent_of_spawned_ranks_gets_the_average_and_has_no_live_weights(tm
     done = subprocess.run(
         [sys.executable, "-c", SPAWNED], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
-    assert done.stdout.startswith(f"{4 / 2 + 3 / 4 + 2 / 8 + 1 / 16} This callback"), done.stderr
+    last_line = done.stdout.strip().rpartition("\n")[
+        2
+    ]  # in some versions of torch, gloo prints too
+    assert last_line.startswith(f"{4 / 2 + 3 / 4 + 2 / 8 + 1 / 16} This callback"), done.stderr
 
 
 # transformers

@@ -53,7 +53,8 @@ dist.destroy_process_group()
 
 
 def test_a_training_loop_loads_only_the_core():
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", LOOP]))
+    printed = subprocess.check_output([sys.executable, "-c", LOOP])
+    loaded = json.loads(printed.splitlines()[-1])  # in some versions of torch, gloo prints too
     ours = {name.split(".")[1] for name in loaded if name.startswith("fsdp_ema.")}
     assert ours == CORE
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names

@@ -291,6 +291,8 @@ def forged_values():
     yield Call(torch._utils._rebuild_tensor, *quantized.__reduce_ex__(2)[1][:4])  # with no scale
     empty_blocks = (torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1, 0, 1), (1, 1))
     yield Call(torch._utils._rebuild_sparse_tensor, torch.sparse_bsr, empty_blocks)
+    far_row = (torch.tensor([0, 2**30, 0]), expanded[:0], torch.ones(0), (2, 2**31))
+    yield Call(torch._utils._rebuild_sparse_tensor, torch.sparse_csr, far_row)
     yield forged(by_channel, 1, with_item(4, one_scale))
     if "torch._utils._rebuild_nested_tensor" in torch_internals.default_globals():
         nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])

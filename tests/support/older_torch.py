@@ -6,8 +6,9 @@ import torch
 # Before torch 2.8, gloo has no `ReduceOp.AVG`. HSDP then raises unless it reduces in float16, and
 # FSDP2 sums the ranks' gradients where it should average them.
 GLOO_CAN_AVERAGE = torch.__version__ >= "2.8"
-# Before torch 2.8, a tensor that both tensor parallelism and FSDP2 cut by rows must divide evenly.
-HAS_UNEVEN_STRIDED_SHARDS = torch.__version__ >= "2.8"
+# A tensor that both tensor parallelism and FSDP2 cut by rows must divide evenly in torch 2.7. In
+# 2.8 and 2.9 it need not, but our references, `full_tensor` and `distribute_tensor`, misplace it.
+HAS_UNEVEN_STRIDED_SHARDS = torch.__version__ >= "2.10"
 
 
 def needs_torch(version, feature):

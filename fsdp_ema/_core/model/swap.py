@@ -136,6 +136,7 @@ class Swap:
         self.on_close: list[Callable[[], object]] = []
         self.is_ending = False
         self._scan = scan
+        self._began_in_accumulation = scan.fsdp.has_unreduced_gradients()
 
         # See [Note: derived weights].
         self._modes_at_start = scan.modes.current()
@@ -273,8 +274,11 @@ class Swap:
 
         # The model may have changed inside the swap. If it cannot be scanned, use the first scan.
         scan_now = self._scan
+        was_interrupted = False
         with _collecting_errors(failures):
-            self._scan.fsdp.forget_interrupted_pass()
+            was_interrupted = self._scan.fsdp.forget_interrupted_pass(
+                keep_unreduced_gradients=self._began_in_accumulation
+            )
             scan_now = Scan(self._scan.parts)  # This also reshards the model.
 
         # A model that `merge_and_unload()` has made keeps the average. Its base weights contain
@@ -310,6 +314,12 @@ class Swap:
         restored_names = {backup.entry.name for backup in backups}
         still_averaged = self._averaged_parameter_names - restored_names
         self._close()
+        if was_interrupted and self._began_in_accumulation:
+            warn(
+                "An exception ended a pass inside the swap, while FSDP2 held the gradients of "
+                "earlier microbatches. Those may now be lost, or mixed with that pass's. After the "
+                "last microbatch, call zero_grad() in place of this optimizer step."
+            )
         if still_averaged:
             warn(
                 "The adapter was merged and unloaded inside the swap, so the merged model stays "

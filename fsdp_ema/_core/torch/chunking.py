@@ -20,6 +20,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -32,6 +33,10 @@ from .layouts import (
     require_known_sharding,
     shard_position,
 )
+
+# Before torch 2.10, DTensor itself divides a `_StridedShard` into all of its spans at once. If the
+# tensor does not divide evenly, that is not where FSDP2 and tensor parallelism put the values.
+_DTENSOR_MISPLACES_UNEVEN_STRIDES = torch.__version__ < "2.10"
 
 
 class Chunk(NamedTuple):
@@ -189,6 +194,27 @@ def _cuts_of(name: str, tensor: DTensor) -> tuple[_Cut, ...]:
     return tuple(cuts)
 
 
+def may_be_gathered_wrongly(tensor: DTensor) -> bool:
+    """Return whether this torch's `full_tensor()` may put the tensor's values in a wrong order."""
+    is_strided = any(hasattr(placement, "split_factor") for placement in tensor.placements)
+    return is_strided and _DTENSOR_MISPLACES_UNEVEN_STRIDES
+
+
+def _refuse_uneven_interleaving(name: str, tensor: DTensor, cuts: tuple[_Cut, ...]) -> None:
+    """Raise for an uneven interleaved shard, whose values an older torch may place in two ways."""
+    for dim, length in enumerate(tensor.shape):
+        ordered_cuts = _in_order_of_cutting([cut for cut in cuts if cut.dim == dim])
+        parts = 1
+        for cut in ordered_cuts:
+            parts *= cut.rank_count * cut.split_factor
+            if cut.split_factor > 1 and length % parts:
+                raise EMAError(
+                    f"{name} has {layout(tensor)}, and does not divide evenly. torch "
+                    f"{torch.__version__} has no single order for such shards. Use torch 2.10 or "
+                    f"later, or a size that divides by {parts}."
+                )
+
+
 def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
     """Return each chunk of the whole tensor that this rank holds, with a view of its values.
 
@@ -201,7 +227,10 @@ def chunks(name: str, tensor: Tensor) -> list[tuple[Chunk, Tensor]]:
     if not isinstance(tensor, DTensor) or 0 in shape:
         return [(Chunk.whole(shape), shard)]
 
-    expected_shape, located = _shard_geometry(shape, _cuts_of(name, tensor))
+    cuts = _cuts_of(name, tensor)
+    if may_be_gathered_wrongly(tensor):
+        _refuse_uneven_interleaving(name, tensor, cuts)
+    expected_shape, located = _shard_geometry(shape, cuts)
     if expected_shape != shard.shape:
         both_are_empty = 0 in expected_shape and shard.numel() == 0
         if not both_are_empty:

@@ -12,7 +12,7 @@ from .tensors import flat_segments, is_inexact, read_all
 
 def _can_check_on_device(tensor: Tensor) -> bool:
     """Return whether `tensor` is on a device, and holds some real floats of at least 16 bits."""
-    if tensor.is_cpu or not tensor.is_floating_point():
+    if tensor.is_cpu or not tensor.is_floating_point() or foreach.is_too_large(tensor):
         return False
     return tensor.itemsize > 1 and tensor.numel() > 0
 

@@ -7,19 +7,23 @@ from typing import cast
 import torch
 from torch import Tensor
 
-# On CUDA, an older `_foreach_copy_` has two faults. It writes all destinations in the dtype of the
-# first (pytorch/pytorch#173383), and it fails to cast a very large tensor (pytorch/pytorch#156261).
-_COPY_HAS_FAULTS = torch.__version__ < "2.12"
-_LARGEST_SAFE_COPY = 2**31 - 1  # values
+# On CUDA, these operations have two faults in an older torch. `_foreach_copy_` writes all of its
+# destinations in the dtype of the first (pytorch/pytorch#173383). And positions are 32-bit numbers,
+# so that a larger tensor is written beyond its end (pytorch/pytorch#156261).
+_COPY_NEEDS_ONE_DTYPE = torch.__version__ < "2.12"
+_MAX_VALUES = 2**31 - 1 if torch.__version__ < "2.9" else math.inf
+
+
+def is_too_large(tensor: Tensor) -> bool:
+    """Return whether `tensor` may not be given to the functions named `foreach_*` in one piece."""
+    return tensor.numel() > _MAX_VALUES
 
 
 def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """Copy each of `values` into its tensor of `into`. The lists may be empty.
+    """Copy each of `values` into its tensor of `into`, which must all have one dtype.
 
-    A copy to or from the host may still be running afterwards. To wait for it, call
-    `overwriting.wait_for_transfers`.
-
-    This is for one batch: `into` has one dtype, and no huge tensor. Otherwise use `copy_any`.
+    The lists may be empty. A copy to or from the host may still be running afterwards. To wait for
+    it, call `overwriting.wait_for_transfers`.
     """
     if into:
         torch._foreach_copy_(list(into), list(values), non_blocking=True)
@@ -27,12 +31,12 @@ def foreach_copy(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 def copy_any(into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """Do what `foreach_copy` does, for tensors of any dtypes and sizes."""
-    if not _COPY_HAS_FAULTS:
+    if not _COPY_NEEDS_ONE_DTYPE:
         foreach_copy(into, values)
         return
     lists_by_dtypes: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
     for destination, source in zip(into, values, strict=True):
-        if destination.numel() > _LARGEST_SAFE_COPY:
+        if is_too_large(destination):
             destination.copy_(source, non_blocking=True)
             continue
         dtypes = (destination.dtype, source.dtype)

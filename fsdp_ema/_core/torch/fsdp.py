@@ -87,30 +87,44 @@ def _set_idle(state: Any) -> None:
         state._state_ctx.iter_forward_root = None
 
 
-def _drop_interrupted_backward(state: Any) -> None:
-    """Remove what a backward pass that was cut short would add to the next one."""
-    # While this flag is set, FSDP2 does not finish any backward pass.
-    state._state_ctx.post_backward_final_callback_queued = False
-    # The gradients that FSDP2 has not reduced yet are out of the reach of `zero_grad()`.
+def _fsdp_parameters(state: Any) -> Iterator[Any]:
+    """Yield torch's `FSDPParam` for each parameter of one FSDP state."""
     for group in _parameter_groups(state):
-        for parameter in group.fsdp_params:
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
+        yield from group.fsdp_params
+
+
+def _has_unreduced_gradient(parameter: Any) -> bool:
+    """Return whether FSDP2 holds a whole gradient for this `FSDPParam`, which is yet to be reduced.
+
+    Such a gradient is out of the reach of `zero_grad()`. It is on the gathered parameter, or under
+    mixed precision in a field of its own.
+    """
+    gathered = getattr(parameter, "_unsharded_param", None)
+    if gathered is not None and gathered.grad is not None:
+        return True
+    return parameter.unsharded_accumulated_grad is not None
+
+
+def _drop_unreduced_gradients(state: Any) -> None:
+    for parameter in filter(_has_unreduced_gradient, _fsdp_parameters(state)):
+        parameter._unsharded_param.grad = None
+        if parameter.unsharded_accumulated_grad is not None:
+            parameter.unsharded_accumulated_grad = None
 
 
 def _keep_short_shards_in_place(state: Any) -> None:
     """Make FSDP2 leave a shard in its memory if nobody has replaced it, as torch 2.10 does.
 
     FSDP2 pads the short shards of a tensor that does not divide evenly. Before torch 2.10, it pads
-    them again, into new memory, at the first forward pass and after each `load_state_dict`. We take
-    new memory for a replaced tensor. The ranks with short shards would see a replacement that the
-    others do not, and so, for example, overwrite only their part of a teacher's frozen weight.
+    them again, into new memory, at the first forward pass and after each `load_state_dict`.
+
+    We treat a tensor in new memory as replaced. So the ranks with short shards would see a
+    replacement that the others do not, and might overwrite just their part of a frozen weight.
     """
-    for group in _parameter_groups(state):
-        for parameter in group.fsdp_params:
-            is_short = parameter.sharded_size != parameter.padded_sharded_param_size
-            if is_short:
-                parameter.reset_sharded_param = partial(_reset_if_replaced, parameter)
+    for parameter in _fsdp_parameters(state):
+        is_short = parameter.sharded_size != parameter.padded_sharded_param_size
+        if is_short:
+            parameter.reset_sharded_param = partial(_reset_if_replaced, parameter)
 
 
 def _reset_if_replaced(parameter: Any) -> None:
@@ -152,9 +166,8 @@ def _reshard_group(module: nn.Module, group: Any) -> None:
 def _shards_under(root_state: Any) -> Iterator[nn.Parameter]:
     """Yield the sharded parameters of a root module and of all the FSDP modules inside it."""
     for state in root_state._state_ctx.all_states:
-        for group in _parameter_groups(state):
-            for parameter in group.fsdp_params:
-                yield parameter.sharded_param
+        for parameter in _fsdp_parameters(state):
+            yield parameter.sharded_param
 
 
 class FSDPOwners:
@@ -210,14 +223,29 @@ class FSDPOwners:
                 stream.wait_stream(current_stream)
 
     @private_api.needed_for(_RESHARDING)
-    def forget_interrupted_pass(self) -> None:
-        """Make FSDP2 forget a forward or backward pass that an exception cut short, if any."""
-        if not any(map(_is_in_a_pass, self._states)):
-            return
+    def has_unreduced_gradients(self) -> bool:
+        """Return whether gradients have accumulated under `set_requires_gradient_sync(False)`."""
         for state in self._states:
-            was_in_backward = state._training_state.name == "PRE_BACKWARD"
-            if was_in_backward:
-                _drop_interrupted_backward(state)
+            if any(map(_has_unreduced_gradient, _fsdp_parameters(state))):
+                return True
+        return False
+
+    @private_api.needed_for(_RESHARDING)
+    def forget_interrupted_pass(self, keep_unreduced_gradients: bool) -> bool:
+        """Make FSDP2 forget a pass that an exception cut short, and return whether there was one.
+
+        A backward pass that was cut short leaves unreduced gradients, which FSDP2 would add to the
+        next step's. They are dropped, unless the caller knows that earlier passes have a share.
+        """
+        if not any(map(_is_in_a_pass, self._states)):
+            return False
+        was_in_backward = any(each._training_state.name == "PRE_BACKWARD" for each in self._states)
+        if was_in_backward:
+            for state in self._states:
+                # While this flag is set, FSDP2 does not finish any backward pass.
+                state._state_ctx.post_backward_final_callback_queued = False
+                if not keep_unreduced_gradients:
+                    _drop_unreduced_gradients(state)
         for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root and hasattr(module, "reset_iter_state"):
                 # Put the gradients back afterwards. From torch 2.16, reset_iter_state() also drops
@@ -229,3 +257,4 @@ class FSDPOwners:
             # Reset the state ourselves too. That is needed where torch has no reset_iter_state(),
             # and for a model whose root module owns none of its parameters.
             _set_idle(state)
+        return True

@@ -46,13 +46,15 @@ class _SameDtypeKernel:
 
     def __init__(self, shadows: Sequence[Tensor], scratch: Scratch) -> None:
         self._shadows = list(shadows)
-        # Only a dithered update works in batches. It needs one row, a temporary that is not in the
-        # scratch memory. `rows=2` holds that temporary to half of `DEVICE_SCRATCH_BYTES`.
+        # Only a dithered update, or one with a huge tensor, works in batches. It needs one row, a
+        # temporary that is not in the scratch memory. `rows=2` holds that temporary to half of
+        # `DEVICE_SCRATCH_BYTES`.
         self._batches = Batches(shadows, scratch.limit(shadows[0].dtype, rows=2))
         self._shadow_batches = self._batches.of(shadows)
+        self._fits_one_call = not any(map(foreach.is_too_large, shadows))
 
     def __call__(self, lives: Sequence[Tensor], move: Move) -> None:
-        if move.gain == 1:
+        if move.gain == 1 and self._fits_one_call:
             foreach.foreach_lerp(self._shadows, lives, move.weight)
             return
         # Dither scales the live values: see [Note: slow decays]. That makes a temporary, so work in

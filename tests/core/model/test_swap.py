@@ -13,9 +13,11 @@ from torch.distributed.fsdp import fully_shard
 
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._core.torch import overwriting
+from layouts import LAYOUTS
 from models import Net, adam, follow, loss, mesh, outputs, plain_outputs, sharded_net, train, whole
 from ranks import on_ranks, on_shared_ranks
 from reference import Reference, assert_close, assert_same, averaged_by_default
+from spies import no_warnings
 
 
 def trained(decay=0.7, **options):
@@ -68,20 +70,50 @@ def test_an_exception_in_the_middle_of_a_forward_leaves_no_trace():
     assert_same(ema.weights(), expected.weights())
 
 
-@pytest.mark.parametrize("where", ["blocks.1.down", "gate"])
-@on_ranks(2)
-def test_an_exception_in_the_middle_of_a_backward_leaves_every_later_gradient(where):
+def fail_in_a_backward_inside_a_swap(model, ema, where):
     def fail(_):
         raise KeyError("from the model")
 
     def fail_in_backward(module, inputs, output):
         output.register_hook(fail)
 
-    model, optimizer, ema, _ = trained()
     hook = model.get_submodule(where).register_forward_hook(fail_in_backward)
     with pytest.raises(KeyError, match="from the model"), ema.apply_to_model():
         loss(model, 9).backward()
     hook.remove()
+
+
+@on_ranks(2)
+def test_a_failed_backward_under_mixed_precision_and_no_sync_leaves_no_gradient():
+    gradients = []
+    for has_failure in (False, True):
+        model = LAYOUTS["mixed_precision"](Net())
+        if has_failure:
+            model.set_requires_gradient_sync(False)
+            fail_in_a_backward_inside_a_swap(model, EMA(model), "blocks.1.down")
+            model.set_requires_gradient_sync(True)
+            model.zero_grad()
+        loss(model, 0).backward()
+        gradients.append({name: each.grad for name, each in model.named_parameters()})
+    assert_same(*gradients)
+
+
+@on_ranks(2)
+def test_a_failed_pass_in_the_middle_of_an_accumulation_gets_a_warning():
+    model, _, ema, _ = trained()
+    model.set_requires_gradient_sync(False)
+    loss(model, 3).backward()
+    with no_warnings(), ema.apply_to_model():
+        outputs(model)
+    with pytest.warns(UserWarning, match="gradients of earlier microbatches"):
+        fail_in_a_backward_inside_a_swap(model, ema, "blocks.1.down")
+
+
+@pytest.mark.parametrize("where", ["blocks.1.down", "gate"])
+@on_ranks(2)
+def test_an_exception_in_the_middle_of_a_backward_leaves_every_later_gradient(where):
+    model, optimizer, ema, _ = trained()
+    fail_in_a_backward_inside_a_swap(model, ema, where)
     optimizer.zero_grad()
     train(model, optimizer, range(3, 5))
     untouched, optimizer, expected, _ = trained()

@@ -1,5 +1,7 @@
 """Which chunks of a tensor a rank holds, against what torch itself distributes."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,9 +11,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from fsdp_ema import EMA, EMAError, checkpoint
 from fsdp_ema._core.torch import chunking
-from layouts import grid
-from models import mesh
-from older_torch import HAS_UNEVEN_STRIDED_SHARDS
+from layouts import grid, split_blocks
+from models import Net, mesh, outputs, shard
+from older_torch import HAS_UNEVEN_STRIDED_SHARDS, needs_torch
 from ranks import on_ranks, rank
 from reference import assert_same
 
@@ -31,6 +33,42 @@ def test_blocks_are_where_torch_puts_the_values():
             assert sum(chunk.numel for chunk, _ in chunks) == tensor.to_local().numel()
             for chunk, own in chunks:
                 assert torch.equal(own, chunk.view_in(values, chunking.Chunk.whole(shape)))
+
+
+@needs_torch("2.8", "uneven shards under FSDP2 with tensor parallelism")
+@on_ranks(4)
+def test_uneven_rows_that_are_cut_twice_keep_their_order(tmp_path):
+    """The reference is the model before sharding, since an older `full_tensor()` is wrong here."""
+
+    def cut_twice(model):
+        return shard(split_blocks(model, grid()["inner"]), mesh=grid()["outer"])
+
+    plain, copy = Net(), Net(1)
+    ema = EMA(cut_twice(Net()), mode="full")
+    assert_same(load_file(ema.export(tmp_path / "a.safetensors")), plain)
+    assert_same(dict(ema.stream()), plain)
+    ema.copy_to(copy)
+    assert_same(copy, plain)
+    assert_same(ema.weights(), EMA(plain).weights())
+
+    other = Net(2)
+    (saved := EMA(other)).update()
+    path = checkpoint.save({"ema": saved}, tmp_path, step=1)
+    checkpoint.load({"ema": ema}, path)
+    with ema.apply_to_model() as model:
+        torch.testing.assert_close(outputs(model), outputs(other))
+
+
+@on_ranks(2)
+def test_uneven_interleaved_shards_are_refused_where_torch_has_two_orders_for_them(tmp_path):
+    own = torch.zeros(6 - 2 * rank())
+    placements = [_StridedShard(0, split_factor=2)]
+    uneven = DTensor.from_local(own, mesh(), placements, shape=(10,), stride=(1,))
+    with (
+        patch.object(chunking, "_DTENSOR_MISPLACES_UNEVEN_STRIDES", True),
+        pytest.raises(EMAError, match=r"no single order.*divides by 4"),
+    ):
+        checkpoint.save({"uneven": uneven}, tmp_path, step=0)
 
 
 @on_ranks(2)

@@ -8,6 +8,7 @@ from torch import nn
 from accelerator import on_an_accelerator
 from fsdp_ema import EMA
 from fsdp_ema._core.torch import foreach
+from fsdp_ema._core.update import batching
 from models import follow
 from reference import Reference, assert_close
 
@@ -28,13 +29,15 @@ def test_a_teacher_of_two_dtypes_on_a_device(kind):
 
 def test_an_older_torch_gets_no_list_of_two_dtypes_and_no_huge_tensor():
     with (
-        patch.object(foreach, "_COPY_HAS_FAULTS", True),
-        patch.object(foreach, "_LARGEST_SAFE_COPY", 10),
+        patch.object(foreach, "_COPY_NEEDS_ONE_DTYPE", True),
+        patch.object(foreach, "_MAX_VALUES", 10),
+        patch.object(batching, "HOST_BATCH", 10),
+        patch.object(torch, "_foreach_lerp_", wraps=torch._foreach_lerp_) as lerp,
         patch.object(torch, "_foreach_copy_", wraps=torch._foreach_copy_) as copy,
     ):
         follow_with_a_teacher_of_two_dtypes("cpu")
-    assert copy.called
-    for call in copy.call_args_list:
+    assert copy.called and lerp.called
+    for call in copy.call_args_list + lerp.call_args_list:
         destinations = call.args[0]
         assert len({tensor.dtype for tensor in destinations}) == 1
         assert max(tensor.numel() for tensor in destinations) <= 10
