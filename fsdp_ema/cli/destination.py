@@ -80,7 +80,12 @@ class Destination:
         """Return the config, file names and keys of the output. A single file gets the defaults."""
         if self._like:
             specs = LazyWeights(values, None).specs
-            return folder_like(self._like, specs, may_lack_keys=self._tracked_only)
+            recorded = None
+            with suppress(EMAError):  # `--like` is also the cure for an input whose folder is bad
+                recorded = input_folder()
+            return folder_like(
+                self._like, specs, may_lack_keys=self._tracked_only, recorded=recorded
+            )
         folder = input_folder() if self._is_folder else None
         return ModelFolder() if folder is None else folder
 

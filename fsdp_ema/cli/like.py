@@ -57,6 +57,7 @@ def folder_like(
     *,
     may_lack_keys: bool,
     is_from_that_folder: bool = False,
+    recorded: ModelFolder | None = None,
 ) -> ModelFolder:
     """Return the description with which the `given` weights make a folder like the one at `path`.
 
@@ -68,6 +69,7 @@ def folder_like(
         may_lack_keys: Allow weights that have only some of the folder's keys.
         is_from_that_folder: The weights were read from `path`. If they still have its keys, they
             need no conversion.
+        recorded: The folder that the weights' checkpoint describes, whose conversion may fit.
     """
     present = filesystem.children(path)
     files = weight_files.find_in_folder(path, present)
@@ -85,7 +87,7 @@ def folder_like(
     if is_from_that_folder and given.keys() == wanted.keys():
         return folder
     if files.stem in _WHOLE_MODEL_STEMS:
-        folder.conversion = _whole_model_conversion(config, wanted, given, path)
+        folder.conversion = _whole_model_conversion(config, recorded, wanted, given, path)
     else:
         folder.conversion = _adapter_conversion(wanted, given, path, may_lack_keys)
     _require_wanted_tensors(folder, wanted, given, path, may_lack_keys)
@@ -139,7 +141,8 @@ def _require_wanted_tensors(
     if unfit or not converted:
         raise EMAError(
             f"--like {path} has {listing(unfit or wanted)}, which the weights lack or have in "
-            f"another shape; they have {listing(given)}. Give a folder of the same model."
+            f"another shape; they have {listing(given)}. Give a folder of the same model. An old "
+            "folder may have keys that the model no longer has: load it, and save it again."
         )
 
 
@@ -226,17 +229,22 @@ def _require_none_lost(
 
 
 def _whole_model_conversion(
-    config: dict[str, object], wanted: Mapping[str, Spec], given: Mapping[str, Spec], path: Location
+    config: dict[str, object],
+    recorded: ModelFolder | None,
+    wanted: Mapping[str, Spec],
+    given: Mapping[str, Spec],
+    path: Location,
 ) -> dict[str, object]:
     """Return the conversion for a whole model's folder, or raise if a given tensor would be lost.
 
-    The conversion of transformers is used if it gives exactly the wanted keys. Otherwise each
-    wanted key is taken from the given key of the same name.
+    The conversion of the installed transformers is used if it gives exactly the wanted keys. Next
+    comes the `recorded` one, since the run may have had a transformers with other modules.
+    Otherwise each wanted key is taken from the given key of the same name.
     """
-    described = describe_by_config(config, given)
-    conversion = described.conversion if described else None
-    if conversion and conversion["keys"].keys() == wanted.keys():
-        return conversion
+    for described in (describe_by_config(config, given), recorded):
+        conversion = described.conversion if described else None
+        if conversion and conversion["keys"].keys() == wanted.keys():
+            return conversion
     advice = (
         "Give a folder of the same model; for one of transformers, that package has to be "
         "installed."

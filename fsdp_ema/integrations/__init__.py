@@ -21,15 +21,15 @@ def missing_extra(extra: str) -> ImportError:
 def require_version(package: str, oldest: str) -> None:
     """Raise `ImportError` if a trainer's package is older than its integration needs.
 
-    An integration overrides private methods of its trainer. In an older release, some of them do
-    not exist, and so would silently never be called.
+    An integration relies on private parts of its trainer, and on how the trainer saves and loads.
+    With an older release it could go wrong without an error.
     """
     from packaging.version import Version  # which comes with each trainer
 
     installed = import_module(package).__version__
     if Version(installed) < Version(oldest):
         raise ImportError(
-            f"fsdp_ema.integrations.{package} needs {package} {oldest} or later, and {installed} "
-            f"is installed. Upgrade with: pip install '{package}>={oldest}'. Or keep {installed}, "
-            "and use fsdp_ema.EMA in a training loop of your own; its exports work there too."
+            f"This integration of fsdp_ema needs {package} {oldest} or later, and {installed} is "
+            f"installed. Upgrade with: pip install --upgrade {package}. Or keep {installed}, and "
+            "use fsdp_ema.EMA in a training loop of your own; its exports work there too."
         )

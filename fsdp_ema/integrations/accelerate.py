@@ -16,9 +16,11 @@ from .._core.torch import dtensor
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError
-from . import _rehearsal, missing_extra
+from . import _rehearsal, missing_extra, require_version
 
-if not find_spec("accelerate"):
+if find_spec("accelerate"):
+    require_version("accelerate", "1.16")
+else:
     raise missing_extra("accelerate")
 
 from accelerate import Accelerator, DistributedType

@@ -32,10 +32,11 @@ from ._posthoc import SNAPSHOTS_FOLDER, TrainerPostHoc, checked_options, warn_of
 from ._run import Run
 from ._trl_reference import make_reference_ema, prepare_reference
 
-if not (find_spec("transformers") and find_spec("accelerate")):
-    raise missing_extra("transformers")
-else:
+if find_spec("transformers") and find_spec("accelerate"):
     require_version("transformers", "5.20")
+    require_version("accelerate", "1.16")
+else:
+    raise missing_extra("transformers")
 
 from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME

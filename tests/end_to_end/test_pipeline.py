@@ -87,7 +87,7 @@ def send_and_receive(operations, desc=None):
 def let_an_older_schedule_run_on_gloo():
     if torch.__version__ < "2.8":
         patch.object(schedules, "_batch_p2p", send_and_receive).start()
-    elif "2.9" <= torch.__version__ < "2.11":
+    elif "2.9" <= torch.__version__ < "2.10":
         # These warm-up messages are larger than the receiver expects, which only NCCL allows.
         patch.object(PipelineStage, "_get_init_p2p_neighbors_ops", lambda stage: []).start()
 

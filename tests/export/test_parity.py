@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from unittest.mock import patch
 
 import diffusers
 import pytest
@@ -16,6 +17,7 @@ from torch.distributed._composable import replicate
 from torch.distributed.fsdp import fully_shard
 
 from fsdp_ema import EMA, checkpoint, cli
+from fsdp_ema.cli import like
 from fsdp_ema.posthoc import PostHocEMA
 from huggingface import llama, needs_class
 from manual import run_example
@@ -48,8 +50,8 @@ def made(name, **options):
     return make
 
 
-def with_adapter():
-    (model := llama()).add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+def with_adapter(make):
+    (model := make()).add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
     return model
 
 
@@ -96,7 +98,7 @@ MODELS = {
         llama(), LoraConfig(r=2, target_modules=["q_proj"], use_dora=True, modules_to_save=["norm"])
     ),
     "ia3": lambda: get_peft_model(llama(), IA3Config(task_type="CAUSAL_LM")),
-    "add_adapter": with_adapter,
+    "add_adapter": lambda: with_adapter(llama),
 }
 
 
@@ -166,6 +168,24 @@ def test_the_run_and_the_command_write_the_folder_of_save_pretrained(name, tmp_p
         assert_alike(
             contents(out), {k: v for k, v in expected.items() if k != "README.md" or not flags}
         )
+
+
+def test_an_adapter_of_a_model_whose_keys_transformers_renames(tmp_path):
+    model = with_adapter(MODELS["llava"])
+    model.save_pretrained(tmp_path / "library")
+    assert_alike(contents(EMA(model).export(tmp_path / "run")), contents(tmp_path / "library"))
+
+
+def test_like_takes_the_recorded_conversion_if_the_installed_transformers_has_none(tmp_path):
+    """As when the run had another major version of transformers, with other modules."""
+    model = MODELS["mixtral"]()
+    model.save_pretrained(tmp_path / "library")
+    checkpoint.save({"model": model, "ema": EMA(model)}, tmp_path / "run", step=0)
+    with patch.object(like, "describe_by_config", return_value=None):
+        assert (
+            cli.main(f"export {tmp_path}/run {tmp_path}/out --like {tmp_path}/library".split()) == 0
+        )
+    assert_alike(contents(tmp_path / "out"), contents(tmp_path / "library"))
 
 
 CODE = """

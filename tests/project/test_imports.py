@@ -34,13 +34,18 @@ def test_no_optional_package_is_imported_and_a_missing_one_names_its_extra():
         assert f"fsdp-ema[{trainer}]" in errors[trainer]
 
 
-@pytest.mark.parametrize("version", ["4.49.0", "4.57.6", "5.9.0", "5.19.0.dev0"])
-def test_the_trainer_refuses_an_older_transformers_by_its_version(version):
-    integration = "fsdp_ema.integrations.transformers"
-    with (
-        patch.object(import_module("transformers"), "__version__", version),
-        patch.dict(sys.modules),
-    ):
+@pytest.mark.parametrize(
+    ("package", "version", "oldest"),
+    [
+        ("transformers", "4.49.0", "5.20"),
+        ("transformers", "5.9.0", "5.20"),
+        ("transformers", "5.19.0.dev0", "5.20"),
+        ("accelerate", "1.6.0", "1.16"),
+    ],
+)
+def test_an_integration_refuses_an_older_trainer_by_its_version(package, version, oldest):
+    integration = f"fsdp_ema.integrations.{package}"
+    with patch.object(import_module(package), "__version__", version), patch.dict(sys.modules):
         sys.modules.pop(integration, None)
-        with pytest.raises(ImportError, match=f"transformers 5.20 or later, and {version} is"):
+        with pytest.raises(ImportError, match=f"{package} {oldest} or later, and {version} is"):
             import_module(integration)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._base.messages import listing
 from ...errors import EMAError
 from ..source import Spec
-from . import fsdp_subclasses, recording
+from . import fsdp_subclasses, recording, transformers_4
 from .conversion import Recipe
 from .folder import ModelFolder
 from .model_info import files_written_by, generation_config_file, is_library_class
@@ -69,6 +69,8 @@ def describe_adapter(
     # sets.
     config = copy.copy(model.peft_config[name])
     recipe = _record_adapter(model, name, specs, prefix)
+    if is_library_class(model, "transformers", "PreTrainedModel") and transformers_4.is_in_use():
+        recipe["keys"] = transformers_4.with_saved_keys(model, recipe["keys"])
     folder = ModelFolder("adapter_model", can_shard=False, conversion=recipe)
     folder.left_out = _averages_left_out(model, folder, specs, tracked)
 

@@ -7,10 +7,12 @@ inside `save_pretrained`, which needs all weights in memory. So this file repeat
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._core.torch import module_internals
 from ..source import Spec
+
+T = TypeVar("T")
 
 
 def _is_before(release: str) -> bool:
@@ -47,14 +49,18 @@ def prepare_configs(model: Any, config: Any) -> Any:
     return generation_config
 
 
+def with_saved_keys(model: Any, state: Mapping[str, T]) -> dict[str, T]:
+    """Return a state dict under the keys that a save gives it. Its values may be anything."""
+    renames = _renames_to_published_keys(model)
+    renamed = {_renamed(key, renames): value for key, value in state.items()}
+    for key in model._keys_to_ignore_on_save or ():
+        renamed.pop(key, None)
+    return model._fix_state_dict_keys_on_save(renamed)
+
+
 def sources_by_saved_key(model: Any, specs: Mapping[str, Spec]) -> dict[str, str]:
     """Return each key of the weight files, with the key of the model's state dict behind it."""
-    renames = _renames_to_published_keys(model)
-    sources = {_renamed(key, renames): key for key in specs}
-    for key in model._keys_to_ignore_on_save or ():
-        sources.pop(key, None)
-    # This method only renames and filters a state dict, so the sources can stand for the tensors.
-    sources = model._fix_state_dict_keys_on_save(sources)
+    sources = with_saved_keys(model, {key: key for key in specs})
     for key in _keys_that_a_load_ties(model, sources, specs):
         del sources[key]
     return sources
