@@ -81,7 +81,8 @@ class Destination:
         if self._like:
             specs = LazyWeights(values, None).specs
             recorded = None
-            with suppress(EMAError):  # `--like` is also the cure for an input whose folder is bad
+            # `--like` is also the cure for an input whose own folder cannot be read.
+            with suppress(EMAError, OSError, ValueError):
                 recorded = input_folder()
             return folder_like(
                 self._like, specs, may_lack_keys=self._tracked_only, recorded=recorded

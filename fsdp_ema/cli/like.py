@@ -90,8 +90,15 @@ def folder_like(
         folder.conversion = _whole_model_conversion(config, recorded, wanted, given, path)
     else:
         folder.conversion = _adapter_conversion(wanted, given, path, may_lack_keys)
+        if recorded and _makes_exactly(recorded, wanted) and not _makes_exactly(folder, wanted):
+            folder.conversion = recorded.conversion
     _require_wanted_tensors(folder, wanted, given, path, may_lack_keys)
     return folder
+
+
+def _makes_exactly(folder: ModelFolder, wanted: Mapping[str, Spec]) -> bool:
+    """Return whether the folder has a conversion that gives the wanted keys, and no others."""
+    return folder.conversion is not None and folder.conversion["keys"].keys() == wanted.keys()
 
 
 def _describe_files(
@@ -242,9 +249,8 @@ def _whole_model_conversion(
     Otherwise each wanted key is taken from the given key of the same name.
     """
     for described in (describe_by_config(config, given), recorded):
-        conversion = described.conversion if described else None
-        if conversion and conversion["keys"].keys() == wanted.keys():
-            return conversion
+        if described and described.conversion and _makes_exactly(described, wanted):
+            return described.conversion
     advice = (
         "Give a folder of the same model; for one of transformers, that package has to be "
         "installed."

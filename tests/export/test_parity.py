@@ -173,7 +173,11 @@ def test_the_run_and_the_command_write_the_folder_of_save_pretrained(name, tmp_p
 def test_an_adapter_of_a_model_whose_keys_transformers_renames(tmp_path):
     model = with_adapter(MODELS["llava"])
     model.save_pretrained(tmp_path / "library")
-    assert_alike(contents(EMA(model).export(tmp_path / "run")), contents(tmp_path / "library"))
+    expected = contents(tmp_path / "library")
+    assert_alike(contents((ema := EMA(model)).export(tmp_path / "run")), expected)
+    checkpoint.save({"model": model, "ema": ema}, tmp_path / "root", step=0)
+    assert cli.main(f"export {tmp_path}/root {tmp_path}/out --like {tmp_path}/library".split()) == 0
+    assert_alike(contents(tmp_path / "out"), expected)
 
 
 def test_like_takes_the_recorded_conversion_if_the_installed_transformers_has_none(tmp_path):

@@ -274,9 +274,10 @@ class Swap:
 
         # The model may have changed inside the swap. If it cannot be scanned, use the first scan.
         scan_now = self._scan
-        was_interrupted = False
+        has_mixed_gradients = False
         with _collecting_errors(failures):
-            was_interrupted = self._scan.fsdp.forget_interrupted_pass(
+            has_mixed_gradients = self._began_in_accumulation and self._scan.fsdp.is_in_backward()
+            self._scan.fsdp.forget_interrupted_pass(
                 keep_unreduced_gradients=self._began_in_accumulation
             )
             scan_now = Scan(self._scan.parts)  # This also reshards the model.
@@ -314,11 +315,11 @@ class Swap:
         restored_names = {backup.entry.name for backup in backups}
         still_averaged = self._averaged_parameter_names - restored_names
         self._close()
-        if was_interrupted and self._began_in_accumulation:
+        if has_mixed_gradients:
             warn(
-                "An exception ended a pass inside the swap, while FSDP2 held the gradients of "
-                "earlier microbatches. Those may now be lost, or mixed with that pass's. After the "
-                "last microbatch, call zero_grad() in place of this optimizer step."
+                "An exception ended a backward pass inside the swap, while FSDP2 held the "
+                "gradients of earlier microbatches. Those may now be lost, or mixed with that "
+                "pass's. After the last microbatch, call zero_grad() in place of this step."
             )
         if still_averaged:
             warn(

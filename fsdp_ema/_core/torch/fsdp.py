@@ -93,21 +93,32 @@ def _fsdp_parameters(state: Any) -> Iterator[Any]:
         yield from group.fsdp_params
 
 
-def _has_unreduced_gradient(parameter: Any) -> bool:
-    """Return whether FSDP2 holds a whole gradient for this `FSDPParam`, which is yet to be reduced.
+def _has_unreduced_gradients(state: Any) -> bool:
+    """Return whether `state` holds gradients that are not in the shards' `grad` yet.
 
-    Such a gradient is out of the reach of `zero_grad()`. It is on the gathered parameter, or under
-    mixed precision in a field of its own.
+    Those are out of the reach of `zero_grad()`. Under `set_requires_gradient_sync(False)` they are
+    on the gathered parameters, or with mixed precision in a field of their own. Under HSDP's
+    `set_requires_all_reduce(False)` they are on the parameter group.
     """
-    gathered = getattr(parameter, "_unsharded_param", None)
-    if gathered is not None and gathered.grad is not None:
+    if any(group._partial_reduce_output is not None for group in _parameter_groups(state)):
         return True
-    return parameter.unsharded_accumulated_grad is not None
+    for parameter in _fsdp_parameters(state):
+        gathered = getattr(parameter, "_unsharded_param", None)
+        if gathered is not None and gathered.grad is not None:
+            return True
+        if parameter.unsharded_accumulated_grad is not None:
+            return True
+    return False
 
 
 def _drop_unreduced_gradients(state: Any) -> None:
-    for parameter in filter(_has_unreduced_gradient, _fsdp_parameters(state)):
-        parameter._unsharded_param.grad = None
+    """Drop the gradients that `_has_unreduced_gradients` looks for."""
+    for group in _parameter_groups(state):
+        group._partial_reduce_output = None
+    for parameter in _fsdp_parameters(state):
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+        # From torch 2.16, this field only shows the gradient above, and cannot be set.
         if parameter.unsharded_accumulated_grad is not None:
             parameter.unsharded_accumulated_grad = None
 
@@ -170,6 +181,14 @@ def _shards_under(root_state: Any) -> Iterator[nn.Parameter]:
             yield parameter.sharded_param
 
 
+def _reset_iter_state(root: Any, root_state: Any) -> None:
+    """Call torch's `reset_iter_state()`, but keep the shards' gradients, which 2.16 would drop."""
+    gradients = [(shard, shard.grad) for shard in _shards_under(root_state)]
+    root.reset_iter_state()
+    for shard, gradient in gradients:
+        shard.grad = gradient
+
+
 class FSDPOwners:
     """The FSDP modules that own the parameters of some modules. No method runs a collective.
 
@@ -224,37 +243,39 @@ class FSDPOwners:
 
     @private_api.needed_for(_RESHARDING)
     def has_unreduced_gradients(self) -> bool:
-        """Return whether gradients have accumulated under `set_requires_gradient_sync(False)`."""
-        for state in self._states:
-            if any(map(_has_unreduced_gradient, _fsdp_parameters(state))):
-                return True
-        return False
+        """Return whether FSDP2 holds back the gradients of earlier microbatches."""
+        return any(map(_has_unreduced_gradients, self._states))
 
     @private_api.needed_for(_RESHARDING)
-    def forget_interrupted_pass(self, keep_unreduced_gradients: bool) -> bool:
-        """Make FSDP2 forget a pass that an exception cut short, and return whether there was one.
+    def is_in_backward(self) -> bool:
+        """Return whether a backward pass has begun and not ended."""
+        return any(state._training_state.name == "PRE_BACKWARD" for state in self._states)
+
+    @private_api.needed_for(_RESHARDING)
+    def forget_interrupted_pass(self, keep_unreduced_gradients: bool) -> None:
+        """Make FSDP2 forget a forward or backward pass that an exception cut short, if any.
 
         A backward pass that was cut short leaves unreduced gradients, which FSDP2 would add to the
         next step's. They are dropped, unless the caller knows that earlier passes have a share.
         """
         if not any(map(_is_in_a_pass, self._states)):
-            return False
-        was_in_backward = any(each._training_state.name == "PRE_BACKWARD" for each in self._states)
-        if was_in_backward:
-            for state in self._states:
+            return
+        was_in_backward = self.is_in_backward()
+        # torch's own reset is the most thorough, but it may drop unreduced gradients.
+        may_use_torchs_reset = was_in_backward or not keep_unreduced_gradients
+        states = list(self._states)
+        for module, state in zip(self._modules, self._states, strict=True):
+            if state._is_root:
+                states += state._state_ctx.all_states
+                if may_use_torchs_reset and hasattr(module, "reset_iter_state"):
+                    _reset_iter_state(module, state)
+
+        # Reset the states ourselves too. That is needed where torch has no reset_iter_state(), and
+        # for a model whose root module owns none of its parameters.
+        for state in states:
+            _set_idle(state)
+            if was_in_backward:
                 # While this flag is set, FSDP2 does not finish any backward pass.
                 state._state_ctx.post_backward_final_callback_queued = False
                 if not keep_unreduced_gradients:
                     _drop_unreduced_gradients(state)
-        for module, state in zip(self._modules, self._states, strict=True):
-            if state._is_root and hasattr(module, "reset_iter_state"):
-                # Put the gradients back afterwards. From torch 2.16, reset_iter_state() also drops
-                # the gradients of earlier, finished passes.
-                gradients = [(shard, shard.grad) for shard in _shards_under(state)]
-                module.reset_iter_state()
-                for shard, gradient in gradients:
-                    shard.grad = gradient
-            # Reset the state ourselves too. That is needed where torch has no reset_iter_state(),
-            # and for a model whose root module owns none of its parameters.
-            _set_idle(state)
-        return True

@@ -70,7 +70,7 @@ def describe_adapter(
     config = copy.copy(model.peft_config[name])
     recipe = _record_adapter(model, name, specs, prefix)
     if is_library_class(model, "transformers", "PreTrainedModel") and transformers_4.is_in_use():
-        recipe["keys"] = transformers_4.with_saved_keys(model, recipe["keys"])
+        recipe["keys"] = transformers_4.with_saved_adapter_keys(model, recipe["keys"])
     folder = ModelFolder("adapter_model", can_shard=False, conversion=recipe)
     folder.left_out = _averages_left_out(model, folder, specs, tracked)
 

@@ -5,6 +5,7 @@ inside `save_pretrained`, which needs all weights in memory. So this file repeat
 """
 
 import copy
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -49,7 +50,7 @@ def prepare_configs(model: Any, config: Any) -> Any:
     return generation_config
 
 
-def with_saved_keys(model: Any, state: Mapping[str, T]) -> dict[str, T]:
+def _with_saved_keys(model: Any, state: Mapping[str, T]) -> dict[str, T]:
     """Return a state dict under the keys that a save gives it. Its values may be anything."""
     renames = _renames_to_published_keys(model)
     renamed = {_renamed(key, renames): value for key, value in state.items()}
@@ -58,9 +59,21 @@ def with_saved_keys(model: Any, state: Mapping[str, T]) -> dict[str, T]:
     return model._fix_state_dict_keys_on_save(renamed)
 
 
+def with_saved_adapter_keys(model: Any, state: Mapping[str, T]) -> dict[str, T]:
+    """Return the state dict of an added adapter under the keys that a save gives it.
+
+    An older peft cannot undo the renames of a vision-language model, and would load an untrained
+    adapter. So beside such a peft, the keys stay as they are.
+    """
+    from peft import PeftModel
+
+    can_undo_renames = "key_mapping" in inspect.signature(PeftModel.from_pretrained).parameters
+    return _with_saved_keys(model, state) if can_undo_renames else dict(state)
+
+
 def sources_by_saved_key(model: Any, specs: Mapping[str, Spec]) -> dict[str, str]:
     """Return each key of the weight files, with the key of the model's state dict behind it."""
-    sources = with_saved_keys(model, {key: key for key in specs})
+    sources = _with_saved_keys(model, {key: key for key in specs})
     for key in _keys_that_a_load_ties(model, sources, specs):
         del sources[key]
     return sources

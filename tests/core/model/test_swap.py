@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -83,30 +84,58 @@ def fail_in_a_backward_inside_a_swap(model, ema, where):
     hook.remove()
 
 
-@on_ranks(2)
-def test_a_failed_backward_under_mixed_precision_and_no_sync_leaves_no_gradient():
-    gradients = []
-    for has_failure in (False, True):
-        model = LAYOUTS["mixed_precision"](Net())
-        if has_failure:
-            model.set_requires_gradient_sync(False)
-            fail_in_a_backward_inside_a_swap(model, EMA(model), "blocks.1.down")
-            model.set_requires_gradient_sync(True)
-            model.zero_grad()
-        loss(model, 0).backward()
-        gradients.append({name: each.grad for name, each in model.named_parameters()})
-    assert_same(*gradients)
-
-
-@on_ranks(2)
-def test_a_failed_pass_in_the_middle_of_an_accumulation_gets_a_warning():
-    model, _, ema, _ = trained()
-    model.set_requires_gradient_sync(False)
-    loss(model, 3).backward()
-    with no_warnings(), ema.apply_to_model():
+def fail_in_a_forward_inside_a_swap(model, ema):
+    hook = model.blocks[1].down.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError), ema.apply_to_model():
         outputs(model)
-    with pytest.warns(UserWarning, match="gradients of earlier microbatches"):
+    hook.remove()
+    model.train()
+
+
+each_way_to_accumulate = pytest.mark.parametrize(
+    ("layout", "setting"),
+    [
+        ("fsdp", "set_requires_gradient_sync"),
+        ("mixed_precision", "set_requires_gradient_sync"),
+        ("hsdp", "set_requires_all_reduce"),
+    ],
+)
+
+
+def gradients_after(layout, setting, while_accumulating):
+    """Return the gradients after `while_accumulating(model, ema)` and one last microbatch."""
+    model = LAYOUTS[layout](Net())
+    getattr(model, setting)(False)
+    while_accumulating(model, EMA(model))
+    getattr(model, setting)(True)
+    loss(model, 0).backward()
+    return {name: each.grad for name, each in model.named_parameters()}
+
+
+@each_way_to_accumulate
+@on_ranks(2)
+def test_failed_passes_inside_a_swap_while_gradients_accumulate(layout, setting):
+    def failed_backward(model, ema):
         fail_in_a_backward_inside_a_swap(model, ema, "blocks.1.down")
+        model.zero_grad()
+
+    def microbatch(model, ema):
+        loss(model, 1).backward()
+
+    def microbatch_and_failed_forward(model, ema):
+        microbatch(model, ema)
+        fail_in_a_forward_inside_a_swap(model, ema)
+
+    def microbatch_and_failed_backward(model, ema):
+        microbatch(model, ema)
+        failed_backward(model, ema)
+
+    after = partial(gradients_after, layout, setting)
+    with no_warnings():
+        assert_same(after(failed_backward), after(lambda model, ema: None))
+        assert_same(after(microbatch_and_failed_forward), after(microbatch))
+    with pytest.warns(UserWarning, match="gradients of earlier microbatches"):
+        after(microbatch_and_failed_backward)
 
 
 @pytest.mark.parametrize("where", ["blocks.1.down", "gate"])
