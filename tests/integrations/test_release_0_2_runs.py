@@ -31,7 +31,7 @@ from fsdp_ema.integrations.lightning import EMACallback
 from fsdp_ema.integrations.transformers import EMATrainer
 from huggingface import TOKENS, as_launched, llama
 from models import whole
-from older_torch import GLOO_CAN_AVERAGE
+from older_torch import FSDP_SUMS_GRADIENTS
 from ranks import rank, run, world_size
 from reference import assert_close, assert_same, pick
 
@@ -65,7 +65,7 @@ class Module(lightning.pytorch.LightningModule):
 
     def training_step(self, *_):
         inputs = torch.arange(8.0).view(4, 2).sin() * (self.global_step + 1)
-        ranks_summed = 1 if GLOO_CAN_AVERAGE else world_size()
+        ranks_summed = world_size() if FSDP_SUMS_GRADIENTS else 1
         return self.net(inputs).sub(1).square().mean() / ranks_summed
 
     def validation_step(self, *_):
@@ -114,6 +114,10 @@ def train_in_lightning(name, resume_from=None):
     return seen
 
 
+def divide_the_loss_by_the_ranks(model, inputs, output):
+    output.loss = output.loss / world_size()
+
+
 def train_in_transformers(name, resume_from=None):
     """The weights after each step. It saves into the working directory."""
     seen = {}
@@ -128,6 +132,8 @@ def train_in_transformers(name, resume_from=None):
         model = get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
     if name == "transformers-fsdp":
         as_launched(fsdp=True)
+        if FSDP_SUMS_GRADIENTS:
+            model.register_forward_hook(divide_the_loss_by_the_ranks)
         options |= {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
     arguments = TrainingArguments(".", use_cpu=True, disable_tqdm=True, **options)
     data = [{"input_ids": row, "labels": row} for row in TOKENS]

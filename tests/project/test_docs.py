@@ -32,7 +32,7 @@ from models import (
     train,
     whole,
 )
-from older_torch import GLOO_CAN_AVERAGE
+from older_torch import FSDP_SUMS_GRADIENTS
 from ranks import on_ranks, on_shared_ranks, rank, run
 from reference import Reference, assert_close, assert_same, pick, read_export
 
@@ -387,7 +387,7 @@ def test_a_reference_with_no_second_model():
     model, plain, tokens = sharded_net(), Net(), batch(0)[0]
     given = {"batch": tokens, "objective": lambda policy, reference: (policy * reference).sum()}
     run_example(TEACHERS, "A reference with no second model", model=model, torch=torch, **given)
-    ranks_summed = 1 if GLOO_CAN_AVERAGE else 2
+    ranks_summed = 2 if FSDP_SUMS_GRADIENTS else 1
     (plain(tokens).square().sum() / 2 * ranks_summed).backward()
     assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)
 
