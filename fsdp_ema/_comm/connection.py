@@ -51,7 +51,7 @@ LONG_TIMEOUT = timedelta(hours=24)
 # The timeout for connecting. The ranks have just met through the store, so connecting is quick if
 # it works at all. gloo waits five times as long as it is told.
 CONNECT_TIMEOUT = timedelta(seconds=10)
-# Where gloo connects all pairs at once, the timeout is multiplied by the ranks divided by this.
+# Connecting all pairs at once takes longer. Then 32 ranks get one timeout, 64 get two, and so on.
 _RANKS_PER_CONNECT_TIMEOUT = 32
 # How long a rank that raises a refusal waits to learn that the others raise too. The ranks raise a
 # shared refusal straight after an exchange, and so at nearly the same moment.

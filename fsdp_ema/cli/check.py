@@ -86,7 +86,7 @@ class _Report:
     """The results of the check. Every rank keeps them, and rank 0 prints them.
 
     With `--json`, the lines go to stderr, and one JSON report goes to stdout at the end.
-    `free_stdout` is called just before that.
+    Just before printing it, `end()` calls `free_stdout`, which undoes `_stdout_sent_to_stderr`.
 
     Attributes:
         times: The ratios that `check_timing.measure` has measured so far.

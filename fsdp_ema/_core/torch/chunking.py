@@ -196,8 +196,9 @@ def _cuts_of(name: str, tensor: DTensor) -> tuple[_Cut, ...]:
 
 def may_be_gathered_wrongly(tensor: DTensor) -> bool:
     """Return whether this torch's `full_tensor()` may put the tensor's values in a wrong order."""
-    is_strided = any(hasattr(placement, "split_factor") for placement in tensor.placements)
-    return is_strided and _DTENSOR_MISPLACES_UNEVEN_STRIDES
+    if not _DTENSOR_MISPLACES_UNEVEN_STRIDES:
+        return False
+    return any(hasattr(placement, "split_factor") for placement in tensor.placements)
 
 
 def _refuse_uneven_interleaving(name: str, tensor: DTensor, cuts: tuple[_Cut, ...]) -> None:

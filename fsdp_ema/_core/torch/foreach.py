@@ -15,7 +15,7 @@ _MAX_VALUES = 2**31 - 1 if torch.__version__ < "2.9" else math.inf
 
 
 def is_too_large(tensor: Tensor) -> bool:
-    """Return whether `tensor` may not be given to the functions named `foreach_*` in one piece."""
+    """Return whether `tensor` has too many values for this torch's operations on lists."""
     return tensor.numel() > _MAX_VALUES
 
 

@@ -58,14 +58,13 @@ def _parameter_groups(state: Any) -> list[Any]:
 
 def _owns_a_parameter_of(fsdp_module: FSDPModule, module_ids: set[int]) -> bool:
     """Return whether `fsdp_module` shards a parameter of any module whose id is in `module_ids`."""
-    for group in _parameter_groups(fsdp_module._get_fsdp_state()):
-        for parameter in group.fsdp_params:
-            info = parameter._module_info
-            if id(info.module) in module_ids:
-                return True
-            # The other modules that hold a tied parameter.
-            if not module_ids.isdisjoint(map(id, info.shared_modules)):
-                return True
+    for parameter in _fsdp_parameters(fsdp_module._get_fsdp_state()):
+        info = parameter._module_info
+        if id(info.module) in module_ids:
+            return True
+        # The other modules that hold a tied parameter.
+        if not module_ids.isdisjoint(map(id, info.shared_modules)):
+            return True
     return False
 
 

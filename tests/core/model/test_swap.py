@@ -29,6 +29,15 @@ def trained(decay=0.7, **options):
     return model, optimizer, ema, reference
 
 
+def assert_training_goes_on_undisturbed(model, optimizer, ema):
+    """Train a `trained()` run further, and compare it with a run that nothing has disturbed."""
+    train(model, optimizer, range(3, 5))
+    untouched, optimizer, expected, _ = trained()
+    train(untouched, optimizer, range(3, 5))
+    assert_same(model, untouched)
+    assert_same(ema.weights(), expected.weights())
+
+
 @on_shared_ranks(0, 3)
 def test_outputs_are_the_averages_inside_and_the_live_models_after():
     model, optimizer, ema, reference = trained()
@@ -64,11 +73,7 @@ def test_an_exception_in_the_middle_of_a_forward_leaves_no_trace():
     with pytest.raises(KeyError, match="from the model"), ema.apply_to_model():
         model(torch.arange(5))
     hook.remove()
-    train(model, optimizer, range(3, 5))
-    untouched, optimizer, expected, _ = trained()
-    train(untouched, optimizer, range(3, 5))
-    assert_same(model, untouched)
-    assert_same(ema.weights(), expected.weights())
+    assert_training_goes_on_undisturbed(model, optimizer, ema)
 
 
 def fail_in_a_backward_inside_a_swap(model, ema, where):
@@ -144,11 +149,7 @@ def test_an_exception_in_the_middle_of_a_backward_leaves_every_later_gradient(wh
     model, optimizer, ema, _ = trained()
     fail_in_a_backward_inside_a_swap(model, ema, where)
     optimizer.zero_grad()
-    train(model, optimizer, range(3, 5))
-    untouched, optimizer, expected, _ = trained()
-    train(untouched, optimizer, range(3, 5))
-    assert_same(model, untouched)
-    assert_same(ema.weights(), expected.weights())
+    assert_training_goes_on_undisturbed(model, optimizer, ema)
 
 
 @on_shared_ranks(0, 2)
