@@ -12,6 +12,7 @@ from ._base.annealing import check_curve, share_until
 from ._base.arguments import fraction, integer, positive
 
 Schedule = Callable[[int], float]
+"""Any function from `n` to a decay between 0 and 1."""
 
 __all__ = [
     "Constant",
@@ -39,8 +40,9 @@ class Constant:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> Constant(0.999)(7)
-    0.999
+    Examples:
+        >>> Constant(0.999)(7)
+        0.999
     """
 
     decay: float
@@ -65,8 +67,9 @@ class Warmup:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> [round(Warmup()(n), 3) for n in (1, 2, 3)]
-    [0.0, 0.37, 0.519]
+    Examples:
+        >>> [round(Warmup()(n), 3) for n in (1, 2, 3)]
+        [0.0, 0.37, 0.519]
     """
 
     max_decay: float = 0.9999
@@ -99,8 +102,9 @@ class Rational:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> Rational()(2)
-    0.25
+    Examples:
+        >>> Rational()(2)
+        0.25
     """
 
     max_decay: float = 0.9999
@@ -146,8 +150,9 @@ class Power:
     Raises:
         ValueError: An argument is out of range, or both or neither are given.
 
-    >>> round(Power(sigma_rel=0.1).gamma, 3)
-    6.937
+    Examples:
+        >>> round(Power(sigma_rel=0.1).gamma, 3)
+        6.937
     """
 
     sigma_rel: float | None = None
@@ -191,8 +196,9 @@ class HalfLife:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> HalfLife(steps=1)(5)
-    0.5
+    Examples:
+        >>> HalfLife(steps=1)(5)
+        0.5
     """
 
     steps: float
@@ -241,8 +247,9 @@ class LinearRamp:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> LinearRamp(rate=0.25, max_decay=0.9, flat=1)(3)
-    0.5
+    Examples:
+        >>> LinearRamp(rate=0.25, max_decay=0.9, flat=1)(3)
+        0.5
     """
 
     rate: float
@@ -270,8 +277,9 @@ class Cosine:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> [round(Cosine(0.5, 1.0, steps=2)(n), 3) for n in (1, 2, 3, 4)]
-    [0.5, 0.75, 1.0, 1.0]
+    Examples:
+        >>> [round(Cosine(0.5, 1.0, steps=2)(n), 3) for n in (1, 2, 3, 4)]
+        [0.5, 0.75, 1.0, 1.0]
     """
 
     start: float
@@ -301,8 +309,9 @@ class Debiased:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> round(Debiased(0.999)(2), 5)
-    0.49975
+    Examples:
+        >>> round(Debiased(0.999)(2), 5)
+        0.49975
     """
 
     decay: float
@@ -319,8 +328,9 @@ class Debiased:
 class Uniform:
     """The decay `1 - 1/n`: the plain mean of all steps, as in stochastic weight averaging.
 
-    >>> Uniform()(4)
-    0.75
+    Examples:
+        >>> Uniform()(4)
+        0.75
     """
 
     def __call__(self, n: int) -> float:
@@ -346,8 +356,9 @@ class Window:
         ValueError: An argument is bad: `steps` is below 1 or above `every`, or the curve is
             unknown, rises or has other ends.
 
-    >>> [round(Window(3, every=4)(n), 3) for n in (1, 2, 3, 4, 5)]
-    [1.0, 0.0, 0.5, 0.667, 1.0]
+    Examples:
+        >>> [round(Window(3, every=4)(n), 3) for n in (1, 2, 3, 4, 5)]
+        [1.0, 0.0, 0.5, 0.667, 1.0]
     """
 
     steps: int
@@ -414,8 +425,9 @@ class Shifted:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> Shifted(Uniform(), steps=3)(1)
-    0.75
+    Examples:
+        >>> Shifted(Uniform(), steps=3)(1)
+        0.75
     """
 
     schedule: Schedule

@@ -11,6 +11,7 @@ from .scan import Entry, Scan
 
 # A glob, a list of globs, or a function of a tensor's name and the tensor.
 Filter = str | Sequence[str] | Callable[[str, Tensor], bool]
+"""Picks tensors: a glob of their names, a list of globs, or a function of a name and a tensor."""
 
 # The kind of tensor that each argument applies to, as error messages call it.
 _KIND_BY_ARGUMENT = {
