@@ -11,7 +11,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt
 
-.PHONY: demo test test-gpu test-oldest test-transformers-4 test-trainers lint bench
+.PHONY: demo docs test test-gpu test-oldest test-transformers-4 test-trainers lint bench
 
 demo: $(VENV)/.demo
 	PATH="$(abspath $(BIN)):$$PATH" bash scripts/demo.sh runs/demo
@@ -55,6 +55,13 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
+# mkdocs.yml says why the files are copied.
+docs: $(VENV)/.docs
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -r README.md CHANGELOG.md docs scripts build/manual
+	$(BIN)/zensical build --strict --clean
+
 bench: $(VENV)/.bench
 	$(BIN)/python tools/benchmark.py --out runs/bench
 
@@ -65,7 +72,7 @@ $(VENV)/constraints.txt: $(CONSTRAINTS) | $(BIN)/python
 	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' $< \
 		| sed '$(if $(TORCHAO),s/^torchao==.*/torchao==$(TORCHAO)/)' > $@
 
-$(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/constraints.txt
+$(VENV)/.demo $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/constraints.txt
 	$(PIP) --editable '.[$*]'
 	touch $@
 

@@ -100,8 +100,7 @@ def _require_supported(accelerator: Accelerator) -> None:
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         raise EMAError(
             "prepare_ema() does not work under DeepSpeed, whose optimizer steps copies of the "
-            'weights. For ZeRO-1 and ZeRO-2, follow the recipe "DeepSpeed" in '
-            "docs/integrations.md."
+            "weights. For ZeRO-1 and ZeRO-2, follow the recipe in docs/deepspeed.md."
         )
     if accelerator.distributed_type == DistributedType.MEGATRON_LM:
         raise EMAError("prepare_ema() does not work under Megatron-LM. Use FSDP2 or DDP.")

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from fsdp_ema import EMA, checkpoint, cli
-from huggingface import IS_TRANSFORMERS_4, llama, logits
+from huggingface import IS_TRANSFORMERS_4, TOKENS, llama, logits
 from manual import run_example
 from models import follow, mesh
 from ranks import barrier, on_shared_ranks, rank
@@ -132,9 +132,15 @@ def test_peft(way, options, tmp_path):
 
 @on_shared_ranks(2)
 def test_the_lora_example_in_the_docs(tmp_path):
+    def train_twice(model, optimizer):
+        for _ in range(2):
+            model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+            optimizer.step()
+
     os.chdir(tmp_path)
-    given = {"base": llama(), "train": lambda model, ema: follow(model, range(2), ema)}
-    names = run_example("docs/integrations.md", "LoRA", **given)
+    given = {"base": llama(), "torch": torch, "train": train_twice}
+    names = run_example("docs/lora.md", "LoRA", **given)
+    assert names["ema"].step == 2
     assert all("lora_" in name for name in names["ema"].weights())
     with names["ema"].apply_to_model() as model:
         seen = logits(model)

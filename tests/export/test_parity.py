@@ -343,7 +343,7 @@ def test_a_lora_average_is_shipped_merged_as_the_manual_says(tmp_path):
     model = get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj"]))
     follow(model, range(2), ema := EMA(model, 0.5))
     ema.export("adapter")
-    run_example("docs/integrations.md", "A LoRA average merged into its base", base=llama())
+    run_example("docs/lora.md", "Merge the averaged adapter into its base", base=llama())
     merged, tokens = hf.AutoModelForCausalLM.from_pretrained("merged"), torch.arange(6)[None]
     assert type(merged.model.layers[0].self_attn.q_proj) is nn.Linear
     with ema.apply_to_model():

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from fsdp_ema import EMA, EMAError, EMAWarning, checkpoint, schedules
 from fsdp_ema.integrations.accelerate import prepare_ema
 from huggingface import TOKENS, llama, make_accelerator
-from manual import run_example
 from models import adam, whole
 from posthoc_runs import kill_all_ranks, run_until_killed
 from ranks import on_ranks, rank, run, world_size
@@ -41,10 +40,10 @@ def follow(accelerator, model, decay):
 
 
 def save_and_resume(layout, folder):
-    accelerator, model = make_accelerator(layout, gradient_accumulation_steps=4), llama()
-    given = {"accelerator": accelerator, "model": model, "optimizer": adam(model)}
-    names = run_example("docs/integrations.md", "accelerate", **given)
-    first, ema = (accelerator, names["model"], names["optimizer"]), names["ema"]
+    first = prepared(layout)
+    ema = prepare_ema(*first)
+    accelerator = first[0]
+    model = accelerator.unwrap_model(first[1])
     assert isinstance(model.lm_head.weight, DTensor) == (layout == "fsdp")
     reference = follow(accelerator, model, schedules.Rational(0.9999))
     train(*first, reference.update)
@@ -238,5 +237,5 @@ def test_what_cannot_work_is_refused_and_a_config_can_turn_it_off():
     with pytest.raises(ValueError, match="name of one folder"):
         prepare_ema(*objects, name="../ema")
     deepspeed = patch.object(Accelerator, "distributed_type", DistributedType.DEEPSPEED)
-    with deepspeed, pytest.raises(EMAError, match='the recipe "DeepSpeed"'):
+    with deepspeed, pytest.raises(EMAError, match=r"docs/deepspeed\.md"):
         prepare_ema(*objects)

@@ -99,18 +99,22 @@ def three_runs(layout, folder):
         barrier()
         accelerator, model, optimizer = start(seed=1)
         given = {"accelerator": accelerator, "unet": model, "optimizer": optimizer, "train": train}
-        given |= {"DDPMPipeline": DDPMPipeline, "UNet2DModel": UNet2DModel, "scheduler": scheduler}
-        names = run_example("docs/integrations.md", "diffusers", resume_from=resume_from, **given)
-        assert names["ema"].step == theirs.optimization_step
+        heading = "Replace `EMAModel` in your script"
+        ema = run_example("docs/diffusers.md", heading, resume_from=resume_from, **given)["ema"]
+        assert ema.step == theirs.optimization_step
+        with ema.apply_to_model():
+            pipeline = DDPMPipeline(accelerator.unwrap_model(model), scheduler)
+            images = pipeline(num_inference_steps=10, output_type="np").images
         assert_same(model, plain)  # the validation has left the live weights alone
+    ema.export("unet_ema")
     theirs.copy_to(plain.parameters())
-    return plain.state_dict(), names.get("images")
+    return plain.state_dict(), images
 
 
 @pytest.mark.parametrize(("layout", "world"), [("plain", 0), ("ddp", 2), ("fsdp", 2)])
 def test_the_recipe_resumes_their_state_and_ours_and_ends_in_a_pipeline(layout, world, tmp_path):
     expected, images = run(world, three_runs, layout, tmp_path)[0]
-    shipped = DDPMPipeline.from_pretrained(tmp_path / "pipeline")
+    shipped = DDPMPipeline(UNet2DModel.from_pretrained(tmp_path / "unet_ema"), DDPMScheduler(10))
     assert_close(shipped.unet, expected)
     torch.manual_seed(0)
     shipped_images = shipped(num_inference_steps=10, output_type="np").images

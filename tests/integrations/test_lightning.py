@@ -23,7 +23,6 @@ from lightning_runs import (
     make_trainer,
     self_supervised,
 )
-from manual import run_example
 from models import Net, loss, outputs, plain_outputs, whole
 from ranks import barrier, on_ranks, run
 from reference import assert_close, assert_same, pick
@@ -256,17 +255,11 @@ def test_an_exception_in_validation_gives_the_live_weights_back(tmp_path):
 
 
 @on_ranks(2)
-def test_the_example_in_the_docs(tmp_path):
+def test_the_export_of_a_sharded_run_is_the_model_that_was_validated(tmp_path):
     os.chdir(tmp_path)
-    module = make_module()
-    run_example(
-        "docs/integrations.md",
-        "Lightning",
-        Trainer=lambda callbacks: make_trainer(tmp_path, *callbacks, strategy="fsdp_sharded"),
-        module=module,
-        train_loader=batches(3),
-        val_loader=batches(1),
-    )
+    module, callback = make_module(), EMACallback(schedules.Power(sigma_rel=0.1))
+    make_trainer(tmp_path, callback, strategy="fsdp_sharded").fit(module, batches(3), batches(1))
+    callback.ema.export("ema.safetensors")
     exported = {k.removeprefix("net."): v for k, v in load_file("ema.safetensors").items()}
     torch.testing.assert_close(plain_outputs(exported), module.seen[-1])
 

@@ -70,7 +70,7 @@ def the_manuals_run(folder, strategy, resume_from):
 
     given = {"module": module, "train_loader": batches(3), "val_loader": batches(1)}
     names = run_example(
-        "docs/posthoc.md", "In Lightning", Trainer=trainer_class, resume_from=resume_from, **given
+        "docs/posthoc.md", "With Lightning", Trainer=trainer_class, resume_from=resume_from, **given
     )
     assert isinstance(module.net.gate.weight, DTensor) == strategy.startswith("fsdp")
     return names["found"].sigma_rel, names["found"].losses

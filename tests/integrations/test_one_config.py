@@ -119,7 +119,7 @@ class Module(pl.LightningModule):
 
 
 def write_the_manuals_file(folder, monkeypatch):
-    page = (ROOT / "docs/integrations.md").read_text()
+    page = (ROOT / "docs/lightning.md").read_text()
     (folder / "config.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     monkeypatch.chdir(folder)
 

@@ -83,7 +83,7 @@ def test_the_example_in_the_docs(tmp_path):
     os.chdir(tmp_path)
     args = arguments("run", "FULL_STATE_DICT", max_steps=2, save_strategy="no")
     given = {"model": llama(), "args": args, "train": DATA, "held_out": DATA}
-    trainer = run_example("docs/integrations.md", "transformers", **given)["trainer"]
+    trainer = run_example("docs/integrations.md", "Trainers", **given)["trainer"]
     assert isinstance(trainer.model.lm_head.weight, DTensor)
     seen = torch.tensor(trainer.predict(DATA).predictions)
     torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("final")), seen)

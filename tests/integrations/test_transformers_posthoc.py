@@ -71,7 +71,11 @@ def the_manuals_run(folder, resume_from):
         callbacks.append(GoAstray())
     with patch("transformers.trainer.DEFAULT_CALLBACKS", callbacks):
         names = run_example(
-            "docs/posthoc.md", "In a trainer", args=args, resume_from=resume_from, **given
+            "docs/posthoc.md",
+            "With the transformers trainer",
+            args=args,
+            resume_from=resume_from,
+            **given,
         )
     assert isinstance(names["trainer"].model.lm_head.weight, DTensor)
     return names["found"].sigma_rel, names["found"].losses
@@ -189,7 +193,7 @@ def test_the_command_and_a_later_process_reach_the_last_step(tmp_path):
         return (model.lm_head.weight - expected["lm_head.weight"]).norm().item()
 
     given = {"model": llama(1), "last_checkpoint": "run/checkpoint-6", "held_out_loss": distance}
-    run_example("docs/posthoc.md", "In a later process", **given)
+    run_example("docs/posthoc.md", "Search in a later process", **given)
     assert_close(AutoModelForCausalLM.from_pretrained("chosen"), expected)
 
 

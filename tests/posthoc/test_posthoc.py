@@ -76,12 +76,14 @@ def test_ema_pytorch_agrees_on_an_unsharded_model(tmp_path):
         checkpoint_dtype=torch.float32,
     )
     wanted, near = tracked(model, 0.075), tracked(model, 0.05)
-    walk(model, range(1024), ours, theirs, wanted, near)
+    halved = PostHocEMA(model, tmp_path / "half", snapshot_every=32, snapshot_dtype=torch.float16)
+    walk(model, range(1024), ours, halved, theirs, wanted, near)
     scale = distance(wanted.average, near.average)
     result = ours.synthesize(0.075).weights()
     peer = theirs.synthesize_ema_model(sigma_rel=0.075).ema_model.state_dict()
     assert distance(result, peer) < 0.005 * scale
     assert distance(result, wanted.average) <= distance(peer, wanted.average)
+    assert distance(halved.synthesize(0.075).weights(), wanted.average) < 0.001 * scale
 
 
 @pytest.mark.parametrize("options", [{}, {"update_every": 2, "start_step": 16}])

@@ -1,4 +1,7 @@
-"""The examples of the README and the manual. Migration and trainers have files of their own."""
+"""The short examples of the README and the manual.
+
+The whole scripts, and the examples for migration and for trainers, have files of their own.
+"""
 
 import os
 import re
@@ -17,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import plot_schedules
 from fsdp_ema import EMA, checkpoint, schedules
-from manual import ROOT, run_example
+from manual import ROOT, examples, run_example
 from models import (
     Net,
     adam,
@@ -38,8 +41,9 @@ from reference import Reference, assert_close, assert_same, pick, read_export
 
 GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
 SCHEDULES = "docs/schedules.md"
+DEFAULT = schedules.Rational(0.9999)
 GIVEN = {"torch": torch, "checkpoint": checkpoint}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "scripts/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def readme_run(folder, steps):
@@ -60,7 +64,7 @@ def test_the_readme_example_stops_and_resumes_on_other_ranks(tmp_path):
     run(2, readme_run, tmp_path, 130)
     (seen,) = run(3, readme_run, tmp_path, 200)[0]
     plain = Net()
-    reference = Reference(plain, schedules.Power(sigma_rel=0.1))
+    reference = Reference(plain, DEFAULT)
     follow(plain, range(1, 201), reference)
     assert_close(load_file(tmp_path / "runs/a/ema.safetensors"), reference.state())
     torch.testing.assert_close(seen, plain_outputs(reference.state()))
@@ -70,12 +74,12 @@ def test_the_readme_example_stops_and_resumes_on_other_ranks(tmp_path):
 def test_making_evaluating_and_recalibrating(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
-    optimizer, reference = adam(model), Reference(model, schedules.Rational(0.9999))
+    optimizer, reference = adam(model), Reference(model, DEFAULT)
     names = run_example(GUIDE, "Make an average", model=model, optimizer=optimizer)
     train(model, optimizer, range(3), reference.update)
     before, batches = whole(model), [batch(step + 2 * rank())[0] for step in (7, 8)]
-    given = {"torch": torch, "evaluate": outputs, "batches": batches}
-    result = run_example(GUIDE, "Evaluate", **names, **given)["result"]
+    result = run_example(GUIDE, "Evaluate the average", **names, evaluate=outputs)["result"]
+    run_example(GUIDE, "Models with BatchNorm", **names, batches=batches)
     assert_same(model, before)
     plain = Net()
     plain.load_state_dict(reference.state())
@@ -89,10 +93,10 @@ def test_making_evaluating_and_recalibrating(tmp_path):
 def test_filters_and_the_config():
     model = sharded_net()
     weights = {name for name in model.state_dict() if name.endswith(".weight")}
-    filtered = run_example(GUIDE, "What is tracked", model=model)["ema"]
+    filtered = run_example(GUIDE, "Choose which tensors are averaged", model=model)["ema"]
     assert filtered.weights().keys() == weights | {"norm.running_mean", "norm.running_var"}
-    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / GUIDE).read_text(), re.S)[1])
-    ema = run_example(GUIDE, "From a config file", model=model, config=config)["ema"]
+    config = yaml.safe_load(examples(GUIDE, "Settings from a config file", "yaml")[0])
+    ema = run_example(GUIDE, "Settings from a config file", model=model, config=config)["ema"]
     assert ema.weights().keys() == filtered.weights().keys()
     ema.update(step=1000)
     ema.update(step=1002)
@@ -100,27 +104,11 @@ def test_filters_and_the_config():
 
 
 @on_shared_ranks(2)
-def test_a_teacher_and_a_copy():
-    student, teacher, unsharded = sharded_net(), sharded_net(seed=1), Net(seed=2)
-    optimizer, reference = adam(student), Reference(student, 0.996, statistics=False)
-    given = {"student": student, "teacher": teacher, "unsharded": unsharded}
-    run_example(
-        GUIDE,
-        "Teachers and copies",
-        optimizer=optimizer,
-        train=lambda: train(student, optimizer, range(3), reference.update),
-        **given,
-    )
-    assert_close(teacher, reference.state())
-    assert_close(unsharded, reference.state())
-
-
-@on_shared_ranks(2)
 def test_a_generator_with_a_critic():
     generator, critic = sharded_net(), sharded_net(seed=1)
-    optimizer, critics, reference = adam(generator), adam(critic), Reference(generator, 0.999)
+    optimizer, critics, reference = adam(generator), adam(critic), Reference(generator, DEFAULT)
     given = {"generator": generator, "generator_optimizer": optimizer}
-    ema = run_example(GUIDE, "A generator with a critic", **given)["ema"]
+    ema = run_example(GUIDE, "A GAN", **given)["ema"]
     for step in range(2):
         train(critic, critics, range(2))
         train(generator, optimizer, [step], reference.update)
@@ -145,15 +133,60 @@ def test_two_averages_for_autoguidance_and_copying_one_back(tmp_path):
     names = run_example(GUIDE, "Two averages for autoguidance", **given)
     assert_close(load_file("guide.safetensors"), ends[0])
     assert_close(load_file("main.safetensors"), expected := main.state())
-    run_example(GUIDE, "Copy the average back into the model", model=model, ema=names["main"])
+    given = {"model": model, "ema": names["main"], "unsharded": Net(seed=2)}
+    run_example(GUIDE, "Copy the average into a module", **given)
     assert_close(model, expected)
+    assert_close(given["unsharded"], expected)
+
+
+@on_shared_ranks(2)
+def test_each_way_to_start_a_second_stage(tmp_path):
+    os.chdir(tmp_path)
+    first = sharded_net()
+    follow(first, range(5), ema := EMA(first), reference := Reference(first, DEFAULT))
+    ema.export("stage1.safetensors")
+    checkpoint.save({"model": checkpoint.ModelState(first), "ema": ema}, "runs/stage1", step=5)
+
+    names = run_example(GUIDE, "Start a second stage", model=Net(seed=1), mesh=mesh())
+    assert_close(names["model"], reference.state())
+    second = Reference(names["model"], DEFAULT)
+    train(names["model"], names["optimizer"], range(2), second.update)
+    assert_close(names["ema"].weights(), second.average)
+
+    ema = EMA(model := sharded_net(seed=2))
+    checkpoint.resume({"model": checkpoint.ModelState(model)}, "runs/stage1")
+    assert_same(ema.weights(), pick(whole(first), reference.average))
+    checkpoint.resume({"model": checkpoint.ModelState(model), "ema": ema}, "runs/stage1")
+    assert_close(ema.weights(), reference.average)
+    ema.copy_to(model), ema.reset(step=0)
+    assert_close(model, reference.state())
+    follow(model, range(2), ema, second := Reference(model, DEFAULT))
+    assert_close(ema.weights(), second.average)
+
+
+@on_shared_ranks(2)
+def test_statistics_that_differ_by_rank_are_stored_and_shipped_as_rank_0s(tmp_path):
+    ema = EMA(model := sharded_net(), 0.5)
+    model.norm.running_mean.fill_(0)
+    ema.reset()
+    model.norm.running_mean.fill_(10 + 10 * rank())
+    ema.update()
+    with ema.apply_to_model():
+        assert model.norm.running_mean[0] == 5 + 5 * rank()
+
+    exported = load_file(ema.export(tmp_path / "ema.safetensors"))
+    assert exported["norm.running_mean"][0] == 5
+    state = {"model": checkpoint.ModelState(model), "ema": ema}
+    checkpoint.load(state, checkpoint.save(state, tmp_path / "run", step=1))
+    assert model.norm.running_mean[0] == 10
+    assert ema.weights()["norm.running_mean"][0] == 5
 
 
 @on_shared_ranks(2)
 def test_plain_dcp_adds_an_average_to_a_run_and_resumes_it(tmp_path):
     os.chdir(tmp_path)
     dcp.save({"app": checkpoint.ModelState(sharded_net())}, checkpoint_id="runs/old")
-    reference = Reference(plain := Net(), schedules.Rational(0.9999))
+    reference = Reference(plain := Net(), DEFAULT)
     for step, resume_from in enumerate(["runs/old", "runs/plain"]):
         model = sharded_net(seed=1 + step)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -250,7 +283,7 @@ def test_saving_and_exporting(tmp_path):
 
     run_example("docs/export.md", "Export", **names)
     expected = reference.state()
-    run_example("docs/export.md", "In the background", **names)
+    run_example("docs/export.md", "Export in the background", **names)
     run_example("docs/export.md", "Other names or shapes", **names)
     assert "net.gate.bias" in load_file("renamed.safetensors")
     assert_close(load_file("ema.safetensors"), expected)
@@ -271,15 +304,19 @@ def test_values_of_each_rank_tags_and_preemption(tmp_path):
             signal.raise_signal(signal.SIGTERM)
 
     given = {"state": state, "done": 0, "steps": 9, "train_step": train_step}
-    run_example(CHECKPOINTS, "Preemption", **GIVEN, **given)
+    run_example(CHECKPOINTS, "Save when the job is preempted", **GIVEN, **given)
     assert checkpoint.resume(state, "runs/a") == 4 and state["loader"].restored
-    names = run_example(CHECKPOINTS, "What is kept", **GIVEN, state=state, step=5, improved=True)
+    names = run_example(
+        CHECKPOINTS, "Keep the newest and the best", **GIVEN, state=state, step=5, improved=True
+    )
     assert names["best"].name == "step-5"
 
 
 @on_shared_ranks(2)
 def test_the_shadow_takes_the_layout_of_the_model():
-    ema = run_example("docs/layouts.md", "Layouts", model=(model := Net()), mesh=mesh())["ema"]
+    ema = run_example(
+        "docs/layouts.md", "Parallelism and memory", model=(model := Net()), mesh=mesh()
+    )["ema"]
     assert ema.weights()["gate.weight"].placements == model.gate.weight.placements
 
 
@@ -293,9 +330,10 @@ def test_the_first_schedule():
 def test_full_mode(tmp_path):
     os.chdir(tmp_path)
     model = sharded_net()
-    reference = Reference(model, 0.999)
-    given = {"train": lambda update: train(model, adam(model), range(3), update, reference.update)}
-    ema = run_example("docs/layouts.md", "Modes", model=model, torch=torch, **given)["ema"]
+    optimizer, reference = adam(model), Reference(model, DEFAULT)
+    given = {"model": model, "optimizer": optimizer, "torch": torch}
+    given["train"] = lambda: train(model, optimizer, range(3), reference.update)
+    ema = run_example("docs/layouts.md", "Whole tensors for `torch.save`", **given)["ema"]
     assert_close(ema.weights(), reference.average)
     assert_close(torch.load("ema.pt")["shadow"], reference.average)
 
@@ -326,14 +364,21 @@ def test_choosing_the_length_after_training(tmp_path):
     assert os.path.exists(f"ema-{found.sigma_rel}.safetensors")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere_in_the_repository(page):
+    """`make docs` checks the site's pages, but not the links to scripts, nor GitHub's anchors."""
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_site_and_the_readme_list_every_page():
+    pages = {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
+    for listing in ("mkdocs.yml", "README.md"):
+        assert set(re.findall(r"docs/\w+\.md", (ROOT / listing).read_text())) == pages
 
 
 def test_the_files_that_the_manual_names_exist():
@@ -357,27 +402,14 @@ TEACHERS = "docs/teachers.md"
 
 
 @on_shared_ranks(2)
-def test_a_momentum_teacher():
-    ssl = nn.Sequential(OrderedDict(student=Net(), teacher=Net(1)))
-    ssl.student.predictor = nn.Linear(2, 2)
-    optimizer = adam(shard(ssl))
-    reference = Reference(ssl.student, 0.996)
-    ema = run_example(TEACHERS, "A momentum teacher", ssl=ssl, optimizer=optimizer)["ema"]
-    drift(ssl.student, 0), ema.reset(), reference.restart()
-    for parameter in ssl.student.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    optimizer.step(), reference.update()
-    assert_close(ssl.teacher, pick(reference.state(), whole(ssl.teacher)))
-    assert "predictor.weight" not in ema.weights()
-
-
-@on_shared_ranks(2)
 def test_a_consistency_target():
     model, target = sharded_net(), sharded_net(1)
     optimizer, reference = adam(model), Reference(model, 0.95, statistics=False)
     reference.average = Reference(Net(2), 0, statistics=False).average
     given = {"model": model, "target": target, "pretrained": sharded_net(2).state_dict()}
-    run_example(TEACHERS, "A consistency target", optimizer=optimizer, **given)
+    run_example(
+        TEACHERS, "A target network with other starting weights", optimizer=optimizer, **given
+    )
     train(model, optimizer, range(2), reference.update)
     assert_close(target, reference.state())
 
@@ -386,7 +418,8 @@ def test_a_consistency_target():
 def test_a_reference_with_no_second_model():
     model, plain, tokens = sharded_net(), Net(), batch(0)[0]
     given = {"batch": tokens, "objective": lambda policy, reference: (policy * reference).sum()}
-    run_example(TEACHERS, "A reference with no second model", model=model, torch=torch, **given)
+    given |= {"model": model, "optimizer": adam(model), "torch": torch}
+    run_example(TEACHERS, "A reference with no second model", **given)
     ranks_summed = 2 if FSDP_SUMS_GRADIENTS else 1
     (plain(tokens).square().sum() / 2 * ranks_summed).backward()
     assert_close({"g": model.gate.weight.grad}, {"g": plain.gate.weight.grad}, 1e-4)

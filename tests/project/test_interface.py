@@ -1,5 +1,6 @@
 """The released interface stays, and `help()` is its reference."""
 
+import ast
 import inspect
 import re
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ import pytest
 
 import fsdp_ema
 from fsdp_ema import checkpoint, cli, posthoc, schedules
+from manual import ROOT
 
 # Called by `save` and `load` alone.
 ITEM_METHODS = "capture", "plan_load", "plan_absence"
@@ -57,6 +59,23 @@ def test_each_public_call_documents_its_arguments_and_result():
         assert signature.parameters.keys() - {"self"} <= explained_arguments(name), name
         if not inspect.isclass(call) and signature.return_annotation is not None:
             assert "Returns:" in text or "Yields:" in text, name
+
+
+def test_the_reference_page_lists_every_public_name():
+    page = (ROOT / "docs/reference.md").read_text()
+    listed = set(re.findall(r"^::: (\S+)", page, re.MULTILINE))
+    package = ROOT / "fsdp_ema"
+    integrations = package.glob("integrations/[a-z]*.py")
+    packages = [package / name / "__init__.py" for name in ("", "checkpoint", "cli", "posthoc")]
+    missing = []
+    for file in (*packages, package / "schedules.py", *integrations):
+        module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        # The source is read, since torchtitan's module cannot be imported here.
+        names = ast.literal_eval(re.search(r"__all__ = (\[.*?\])", file.read_text(), re.DOTALL)[1])
+        if module not in listed:  # a module's entry has all of its names
+            missing += [f"{module}.{name}" for name in names if f"{module}.{name}" not in listed]
+    # `Schedule` is listed with the schedules, and `posthoc` by its classes.
+    assert missing == ["fsdp_ema.Schedule", "fsdp_ema.__version__", "fsdp_ema.posthoc"]
 
 
 def test_no_public_call_hides_its_result_behind_any():

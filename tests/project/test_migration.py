@@ -85,7 +85,7 @@ def test_local_shards_a_config_and_an_old_policy(tmp_path):
     copying = Reference(model, lambda i: 0.9 if i > 3 else 0)
     ramp = Reference(model, lambda i: min(i * 0.1, 0.5), statistics=False)
     given = {"model": model, "train": trainer(model, copying, ramp), "evaluate": outputs}
-    heading = "Local shards, a config and an old policy"
+    heading = "A class with a config, in an RL trainer"
     names = run_example(PAGE, heading, old_policy=old_policy, **given)
     torch.testing.assert_close(names["result"], plain_outputs(copying.state()))
     dcp.save(names["state"], checkpoint_id=tmp_path)

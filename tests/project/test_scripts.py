@@ -18,10 +18,11 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import benchmark
 import choose_length
+import compare_decays
 import finetune
 import ranks
 import windows
@@ -225,6 +226,18 @@ def test_the_chosen_average_has_the_loss_that_was_reported(tmp_path):
     report_on = torch.stack([each["labels"] for each in choose_length.split(rows, 4)[2]])
     loss = AutoModelForCausalLM.from_pretrained(out / "final")(report_on, labels=report_on).loss
     assert loss.item() == pytest.approx(float(losses["searched average"]), abs=1e-4)
+
+
+def test_the_comparison_of_decays_shows_a_slow_decay_lagging(tmp_path):
+    base, _, text = tiny_model_and_text(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(base, pad_token="0")
+    tokenizer.save_pretrained(base)
+    AutoConfig.from_pretrained(base, pad_token_id=0).save_pretrained(base)
+    text.write_text(20 * "Ge1:1 1 2 3\n1Ki8:14 5 8\n")
+    options = "--model", base, "--steps=20", "--lr=0.03", "--held-out=8"
+    printed = run(0, compare_decays.__name__, text, *options)
+    losses = {name: float(loss) for name, loss in re.findall(r"(.*): held-out loss (.*)", printed)}
+    assert losses["default"] < losses["0.99"] < losses["0.9999"]
 
 
 def tiny_model_and_text(folder):

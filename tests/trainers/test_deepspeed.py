@@ -1,5 +1,6 @@
 """The manual's recipe on real DeepSpeed, under ZeRO-1 and ZeRO-2."""
 
+import itertools
 import math
 import os
 from unittest.mock import patch
@@ -14,7 +15,7 @@ from fsdp_ema import EMA, EMAError, checkpoint, schedules
 from manual import run_example
 from models import whole
 from ranks import on_ranks, rank
-from reference import assert_close, assert_same
+from reference import assert_close, assert_same, pick
 
 
 def import_deepspeed():
@@ -48,29 +49,40 @@ def job(stage, precision="float32", seed=0):
 def compute_loss(engine, batch):
     generator = torch.Generator().manual_seed(2 * batch + rank())
     inputs = torch.randn(3, 4, generator=generator).to(engine.module[0].weight.dtype)
-    overflows = batch == 4 and engine.fp16_enabled()
-    return (engine(inputs).float() - 1).square().mean() * (math.inf if overflows else 1)
+    return (engine(inputs).float() - 1).square().mean()
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("stage", [1, 2])
 @on_ranks(2)
 def test_the_recipe_is_right_and_resumes(stage, precision, tmp_path):
-    import_deepspeed()
+    deepspeed = import_deepspeed()
+    initialize = deepspeed.initialize
     os.chdir(tmp_path)
     seen = []  # each set of weights that the model has had
+    batches = itertools.count()
 
-    def noting_weights(engine, batch):
-        weights = whole(engine.module)
+    def note_weights(model, _):
+        weights = whole(model)
         if not seen or not torch.equal(weights["2.bias"], seen[-1]["2.bias"]):
             seen.append(weights)
-        return compute_loss(engine, batch)
 
-    for resume, batches in ((False, range(8)), (True, range(8, 12))):
-        given = job(stage, precision, seed=int(resume)) | {"resume": resume, "batches": batches}
-        names = run_example(
-            "docs/integrations.md", "DeepSpeed", compute_loss=noting_weights, **given
-        )
+    def overflow_once(_, __, output):
+        return output * (math.inf if next(batches) == 4 and precision == "float16" else 1)
+
+    def initialize_this_case(model, optimizer, config):
+        """Run the script's model with this case's stage and precision, and watch its weights."""
+        model.register_forward_pre_hook(note_weights)
+        model.register_forward_hook(overflow_once)
+        # DeepSpeed steps an optimizer once for each of its groups, so give it two.
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
+        optimizer = torch.optim.AdamW(groups, lr=optimizer.defaults["lr"])
+        return initialize(model=model, optimizer=optimizer, config=config | settings)
+
+    settings = pick(job(stage, precision)["config"], ["zero_optimization", "bf16", "fp16"])
+    with patch.object(deepspeed, "initialize", initialize_this_case):
+        for _ in range(2):  # the second run resumes
+            names = run_example("docs/deepspeed.md", "DeepSpeed")
     ema, model = names["ema"], names["model"]
     seen.append(whole(model))
 
@@ -78,9 +90,9 @@ def test_the_recipe_is_right_and_resumes(stage, precision, tmp_path):
     for n, live in enumerate(seen[1:], 1):
         weight = 1 - schedules.Rational(0.9999)(n)
         expected = {k: v.lerp(live[k].double(), weight) for k, v in expected.items()}
-    assert ema.step == len(seen) - 1 == (5 if precision == "float16" else 6)
+    assert ema.step == len(seen) - 1 == (39 if precision == "float16" else 40)
     assert_close(ema.weights(), expected)
-    exported = load_file("ema.safetensors")
+    exported = load_file("runs/deepspeed/ema.safetensors")
     assert_same(exported, {k: v.to(model[0].weight.dtype) for k, v in ema.weights().items()})
     with ema.apply_to_model():
         assert_same(model, exported)

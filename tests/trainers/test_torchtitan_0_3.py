@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from fsdp_ema import cli
+from fsdp_ema import cli, schedules
 from manual import run_example
 from models import whole
 from ranks import rank, run
@@ -97,16 +97,16 @@ def leg(folder, steps, tensor_parallel=1, model_only=False, start=None):
             name.replace("._checkpoint_wrapped_module", ""): value for name, value in found.items()
         }
 
-    reference = Reference(model, 0.999, parameters)
-    reference.average = start or reference.average
+    reference = Reference(model, schedules.Rational(0.9999), parameters)
+    reference.average, reference.n = start or (reference.average, 0)
     trainer.optimizers.register_step_post_hook(lambda *_: reference.update())
-    ema = run_example("docs/integrations.md", "torchtitan 0.3", trainer=trainer)["ema"]
+    ema = run_example("docs/torchtitan.md", "torchtitan 0.3", trainer=trainer)["ema"]
     assert ema.step == steps and all(isinstance(each, DTensor) for each in ema.weights().values())
     assert_close(ema.weights(), reference.average)
     with ema.apply_to_model():
         in_their_names = trainer.checkpointer.sd_adapter.to_hf(whole(model))
     assert_same(load_file("ema/model.safetensors"), in_their_names)
-    return reference.average, whole(model)
+    return (reference.average, reference.n), whole(model)
 
 
 @pytest.mark.parametrize(("world", "tensor_parallel"), [(2, 1), (4, 2)])

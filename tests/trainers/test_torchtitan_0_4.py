@@ -143,7 +143,9 @@ def by_the_manual(folder, steps, tensor_parallel, start=None):
     config = make_config(folder, steps, tensor_parallel)
     from fsdp_ema import schedules
 
-    run_example("docs/integrations.md", "torchtitan", config=config)
+    recipe = "torchtitan_recipes.tests.models.llama3.llama3_debugmodel"
+    with patch(recipe, return_value=config):  # the same recipe, made to run on a CPU
+        assert run_example("docs/torchtitan.md", "torchtitan")["with_average"]() is config
     config.hf_assets_path = str(folder / "assets")
     config.checkpointer.interval, config.checkpointer.keep_latest_k = 2, 0
     config.checkpointer.last_save_model_only = start is not None

@@ -11,13 +11,15 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
+from fsdp_ema import schedules
 from fsdp_ema.integrations.transformers import EMATrainerMixin
 from huggingface import TOKENS, as_launched, llama
-from manual import run_example
+from manual import examples, run_example, run_script
 from models import whole
 from ranks import barrier, on_ranks, rank
 from reference import Reference, assert_close, assert_same
 
+DEFAULT = schedules.Rational(0.9999)
 TEXTS = [" ".join(map(str, row.tolist())) for row in TOKENS]
 PAIRS = [{"prompt": "1 2", "chosen": f" {text}", "rejected": " 3 3"} for text in TEXTS]
 
@@ -30,7 +32,7 @@ def tokenizer():
 
 class Follow(TrainerCallback):
     def on_train_begin(self, *_, model, **__):
-        self.reference = Reference(model, 0.99)
+        self.reference = Reference(model, DEFAULT)
 
     def on_step_end(self, *_, **__):
         self.reference.update()
@@ -61,8 +63,17 @@ def test_train_evaluate_resume_and_export(method, tmp_path):
         self.add_callback(follow),
         train(self, **options),
     )
-    names = run_example("docs/integrations.md", f"TRL's {method}Trainer", **given("run"))
-    trainer, average = names["trainer"], follow.reference.average
+    first = given("run")
+    if method == "DPO":
+        trainer = run_example("docs/trl.md", "DPO and GRPO", **first)["trainer"]
+    else:
+        first["train_dataset"] = first.pop("train")
+        first["processing_class"] = first.pop("tokenizer")
+        trainer = make_trainer(method, first)
+        trainer.train()
+        trainer.save_model("final")
+    barrier()
+    average = follow.reference.average
     assert isinstance(trainer.model.lm_head.weight, DTensor) and trainer.ema.num_updates == 4
     assert_close(trainer.ema.weights(), average)
     assert_close(AutoModelForCausalLM.from_pretrained("final"), average)
@@ -77,14 +88,20 @@ def test_train_evaluate_resume_and_export(method, tmp_path):
 
     second = given("resumed")
     data_options = {"train_dataset": data, "processing_class": second["tokenizer"]}
-    resumed = type(trainer)(
-        second["model"], args=second["args"], ema={"decay": 0.99}, **data_options
-    )
+    resumed = type(trainer)(second["model"], args=second["args"], **data_options)
     resumed.train(resume_from_checkpoint="run/checkpoint-2")
     resumed.restore_live_weights()
     assert_same(resumed.model, live)
     assert_same(resumed.ema.weights(), trainer.ema.weights())
     assert not torch.equal(live["lm_head.weight"], average["lm_head.weight"].float())
+
+
+@on_ranks(0)
+def test_the_manuals_whole_script(tmp_path):
+    os.chdir(tmp_path)
+    (script,) = examples("docs/trl.md", "TRL")
+    _, reference = run_script(script, lambda names: names["trainer"].model, DEFAULT)
+    assert_close(AutoModelForCausalLM.from_pretrained("runs/sft/final"), reference.average)
 
 
 def reward(completions, **_):
@@ -195,9 +212,9 @@ def test_the_manuals_reference_policy_and_what_it_refuses(tmp_path):
     launch(tmp_path)
     given = given_to("DPO", "run")
     names = {"train": given["train_dataset"], "tokenizer": tokenizer(), "model": "base"}
-    trainer = run_example("docs/teachers.md", "A reference policy", args=given["args"], **names)[
-        "trainer"
-    ]
+    trainer = run_example(
+        "docs/trl.md", "A reference that follows the policy", args=given["args"], **names
+    )["trainer"]
     assert (trainer.reference_ema.step, trainer.ema) == (5, None)
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] != pytest.approx(0.69315, abs=1e-4)
     with pytest.raises(ValueError, match="sync_ref_model=True"):

@@ -68,10 +68,12 @@ def test_a_peers_average_goes_on_in_a_sharded_ema(by, tmp_path):
     torch.save(peer.state_dict(), "old_ema.pt")
 
     model = shard(partly_frozen(1, by))
-    ema = run_example("docs/migration.md", "Bring your average along", model=model)["ema"]
+    ema = run_example(
+        "docs/migration.md", "Load an average that another library saved", model=model
+    )["ema"]
     follow(model, [3], ema)
     drift(plain, 3)
-    reference.update(0.9)
+    reference.update(0.999)
     assert ema.step == 5001
     assert_close(ema.weights(), {k: v for k, v in reference.average.items() if "s.1." not in k})
 
