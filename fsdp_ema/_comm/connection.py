@@ -27,7 +27,8 @@ own, and lives on, *promises to return* by setting a key in the store. Another r
 connection broken only at the start of its next call. If there is a promise, that rank opens a new
 connection and goes on. If there is none, it assumes that a rank has ended, and raises at once.
 
-Exiting. gloo must have no work left when the process ends. See `Connection.finish_or_hang_up`.
+Exiting. gloo must have no work left when the process ends, and no threads. See
+`Connection.finish_or_hang_up` and `_close_at_exit`.
 """
 
 import math
@@ -35,7 +36,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Protocol
-from weakref import WeakKeyDictionary, finalize
+from weakref import WeakKeyDictionary, finalize, ref
 
 import torch
 import torch.distributed as dist
@@ -301,7 +302,21 @@ def connection_for(training: dist.ProcessGroup, purpose: str) -> Connection:
     """Return the training group's one connection for `purpose`, which may not be open."""
     by_purpose = _connections.setdefault(training, {})
     if purpose not in by_purpose:
-        by_purpose[purpose] = Connection(training, purpose)
-        # The finalizer runs at exit, or earlier if `destroy_process_group()` frees the group.
-        finalize(training, by_purpose[purpose].finish_or_hang_up)
+        connection = by_purpose[purpose] = Connection(training, purpose)
+        # At exit, finalizers run in reverse order, so the work is finished before the closing.
+        finalize(connection, _close_at_exit, ref(connection))
+        # This finalizer runs at exit, or earlier if `destroy_process_group()` frees the group. It
+        # must not close the connection, since a background save may still be using it then.
+        finalize(training, connection.finish_or_hang_up)
     return by_purpose[purpose]
+
+
+def _close_at_exit(reference: ref[Connection]) -> None:
+    """Close a connection that is still alive at exit, which waits for gloo's threads to end.
+
+    A thread of gloo drops an exchange's tensors only after the wait for that exchange has returned.
+    For that it needs the GIL. If Python is already ending by then, the process aborts.
+    """
+    connection = reference()
+    if connection is not None:
+        connection.close(will_return=False)

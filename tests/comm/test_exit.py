@@ -1,4 +1,4 @@
-"""A rank that fails ends its process, even if the others wait for it and so never answer."""
+"""A rank ends its process cleanly, even if it fails while the others wait and so never answer."""
 
 import subprocess
 import sys
@@ -38,9 +38,53 @@ for _ in ema.stream():
 """
 
 
-def run_job(index, folder):
+# The exit handler is registered first, so it runs last, just before Python ends.
+FINISHING_JOB = """
+import atexit, sys, time
+from pathlib import Path
+
+def threads():
+    # Only these threads of gloo hold tensors.
+    tasks = Path("/proc/self/task").iterdir()
+    return {task.name for task in tasks if "gloo_runloop" in (task / "comm").read_text()}
+
+@atexit.register
+def report():
+    time.sleep(0.2)  # a thread that was joined stays listed for a moment
+    print(len(our_threads), len(our_threads & threads()))
+
+import torch, torch.distributed as dist
+from fsdp_ema import EMA
+
+rank, folder = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+training_group = dist.group.WORLD  # a job's mesh keeps this alive too
+ema = EMA(torch.nn.Linear(4, 4))
+time.sleep(0.2)  # a thread names itself once it runs
+before = threads()
+ema.health()
+our_threads = threads() - before
+dist.destroy_process_group()
+"""
+
+
+def run_job(index, folder, job=JOB):
     sys.argv[1:] = str(index), str(folder)
-    exec(JOB, {})
+    exec(job, {})
+
+
+def test_no_thread_of_our_gloo_group_is_left_when_python_ends(tmp_path):
+    """Such a thread aborts the process if it is late in dropping the last exchange's tensor."""
+    other = CONTEXT.Process(target=run_job, args=(0, tmp_path, FINISHING_JOB))
+    try:
+        other.start()
+        command = [sys.executable, "-c", FINISHING_JOB, "1", tmp_path]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    finally:
+        other.kill()
+    assert done.returncode == 0, done.stderr
+    started, left = map(int, done.stdout.splitlines()[-1].split())
+    assert started > 0 and left == 0
 
 
 def test_a_rank_that_raises_finishes_its_save_and_exits_with_its_own_traceback(tmp_path):
