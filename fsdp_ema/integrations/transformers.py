@@ -73,6 +73,17 @@ _IF_NOT_SAVED = {
 _POSTHOC_KEY = "posthoc"
 
 
+def _warn_if_reference_is_dropped(folder: str) -> None:
+    """Warn if the checkpoint `folder` has a moving reference, for a resume that keeps none."""
+    path = checkpoint.latest(Path(folder, EMA_FOLDER))
+    if path and "reference_ema" in Reader(path).top_keys():
+        warn(
+            f"{folder} has a reference that followed the policy, but this run has no "
+            "reference_ema=, so that reference is not loaded. To go on with the same objective, "
+            "resume with reference_ema= as before."
+        )
+
+
 class _TrainingHooks(TrainerCallback):
     """A callback that forwards three events of the training loop to the mixin.
 
@@ -442,6 +453,8 @@ class EMATrainerMixin:
         has_averages = self._run_of_the_model or self._posthoc_of_the_model
         if is_resume:
             load_live_weights(self._trainer.model, folder)
+            if self._reference_options is None:
+                _warn_if_reference_is_dropped(folder)
         elif has_averages and is_checkpoint(folder, self._trainer.args.output_dir):
             # Users call this method themselves, to evaluate a checkpoint.
             self._ema_rewind_to(folder)

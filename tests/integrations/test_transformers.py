@@ -134,6 +134,17 @@ def test_a_reference_that_the_checkpoint_lacks_keeps_its_weights_and_says_so(tmp
     assert_same(WithReference.ref_model, llama(seed=5))
 
 
+@pytest.mark.parametrize("ema", [True, False])
+@on_ranks(0)
+def test_a_resume_that_leaves_the_saved_reference_behind_says_so(ema, tmp_path):
+    class WithReference(EMATrainer):
+        ref_model = llama(seed=5)
+
+    start(tmp_path, 0, kind=partial(WithReference, reference_ema={"decay": 0.9}), ema=ema).train()
+    with pytest.warns(UserWarning, match="resume with reference_ema= as before"):
+        start(tmp_path, 1, kind=WithReference, ema=ema).train(resume_from_checkpoint=True)
+
+
 @on_ranks(0)
 def test_with_validation_off_it_evaluates_the_live_weights_and_still_logs_its_health(tmp_path):
     options = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
