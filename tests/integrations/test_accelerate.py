@@ -1,5 +1,6 @@
 """`prepare_ema`, in one process, under DDP and under accelerate's FSDP2 path."""
 
+import os
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_ema import EMA, EMAError, EMAWarning, checkpoint, schedules
 from fsdp_ema.integrations.accelerate import prepare_ema
 from huggingface import TOKENS, llama, make_accelerator
+from manual import run_example
 from models import adam, whole
 from posthoc_runs import kill_all_ranks, run_until_killed
 from ranks import on_ranks, rank, run, world_size
@@ -62,6 +64,30 @@ def save_and_resume(layout, folder):
     assert_same(resumed.weights(), ema.weights())
     assert resumed.step == 6
     return saved
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+@on_ranks(2)
+def test_the_manuals_post_hoc_averages_go_on_after_a_resume(layout, tmp_path):
+    os.chdir(tmp_path)
+    plain = llama()
+    reference = Reference(plain, schedules.Power(sigma_rel=0.1))
+
+    def train_and_follow(model, optimizer):
+        def follow_step():
+            plain.load_state_dict(whole(accelerator.unwrap_model(model)))
+            reference.update()
+
+        train(accelerator, model, optimizer, follow_step)
+
+    for seed, resume_from in enumerate([None, "runs/a/state-3"]):
+        accelerator, model = make_accelerator(layout, gradient_accumulation_steps=4), llama(seed)
+        given = {"accelerator": accelerator, "model": model, "optimizer": adam(model)}
+        given |= {"snapshot_every": 1, "resume_from": resume_from, "train": train_and_follow}
+        posthoc = run_example("docs/posthoc.md", "With accelerate or diffusers", **given)["posthoc"]
+        accelerator.wait_for_everyone()
+    assert posthoc.step == 6
+    assert_close(posthoc.emas[0.10].weights(), reference.average)
 
 
 def load_the_average(layout, folder):

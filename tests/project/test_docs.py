@@ -19,7 +19,7 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import plot_schedules
-from fsdp_ema import EMA, checkpoint, schedules
+from fsdp_ema import EMA, checkpoint, cli, schedules
 from manual import ROOT, examples, run_example
 from models import (
     Net,
@@ -239,7 +239,8 @@ def test_a_half_life_in_samples_holds_when_a_resume_changes_the_batch_size(batch
     )
 
 
-def test_a_window_is_evaluated_at_its_end():
+def test_a_window_is_evaluated_and_exported_at_its_end(tmp_path):
+    os.chdir(tmp_path)
     model, seen = Net().double(), []
     optimizer = adam(model)
 
@@ -254,6 +255,7 @@ def test_a_window_is_evaluated_at_its_end():
     run_example("docs/windows.md", "Windows for language models", evaluate=evaluate, **given)
     shares = torch.linspace(0, 1, 2001, dtype=torch.float64).sqrt().diff()
     assert seen == [pytest.approx((shares * torch.arange(8001, 10_001)).sum().item(), rel=1e-9)]
+    assert load_file("window-10000.safetensors")["gate.bias"][0] == seen[0]
 
 
 def test_the_schedules_are_drawn(tmp_path, monkeypatch):
@@ -349,11 +351,15 @@ def test_choosing_the_length_after_training(tmp_path):
         model=model,
         optimizer=optimizer,
         steps=32,
-        train=lambda: train(model, optimizer, range(32), reference.update),
+        snapshot_every=1,
+        train=lambda steps: train(model, optimizer, range(steps), reference.update),
     )
     exported = load_file("ema.safetensors")
     for name, average in reference.average.items():
         torch.testing.assert_close(exported[name].double(), average, rtol=0, atol=1e-4)
+
+    if rank() == 0:
+        assert cli.main(["export", "runs/a", "kept.pt", "--key", "posthoc.sigma_rel_0.1"]) == 0
 
     def distance(model):
         return (whole(model)["gate.weight"] - exported["gate.weight"]).norm().item()

@@ -65,9 +65,11 @@ def test_the_transformers_trainer(tmp_path):
     check_the_trainer(row, tmp_path / "model", save_only_model=True)
 
 
+@pytest.mark.parametrize("kind", ["sharded", "full"])
 @on_ranks(2)
-def test_the_transformers_trainer_under_fsdp2(tmp_path):
-    check_the_trainer("`EMATrainer` under FSDP2", tmp_path, fsdp="FULL_STATE_DICT")
+def test_the_transformers_trainer_under_fsdp2(kind, tmp_path):
+    row = f"`EMATrainer` under FSDP2, with {kind} state dicts"
+    check_the_trainer(row, tmp_path, fsdp=f"{kind.upper()}_STATE_DICT")
 
 
 def test_lightning(tmp_path):

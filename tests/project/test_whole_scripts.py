@@ -74,10 +74,11 @@ def run_the_teacher(folder):
 
 def test_the_teacher_is_the_average_and_is_exported_and_resumed(tmp_path):
     teacher = run(2, run_the_teacher, tmp_path)[0]
-    assert_same(load_file(tmp_path / "runs/teacher/teacher.safetensors"), teacher)
+    encoder = {name.removeprefix("encoder."): value for name, value in teacher.items()}
+    assert_same(load_file(tmp_path / "runs/teacher/encoder.safetensors"), encoder)
 
     assert run(1, run_again, tmp_path, "docs/teachers.md", "A momentum teacher") == [100]
-    assert_same(load_file(tmp_path / "runs/teacher/teacher.safetensors"), teacher)
+    assert_same(load_file(tmp_path / "runs/teacher/encoder.safetensors"), encoder)
 
 
 TRANSFORMERS = "docs/transformers.md"
@@ -170,6 +171,39 @@ def test_a_gan_under_lightning_averages_the_generator_at_its_own_steps(tmp_path)
     callback = run_example(LIGHTNING, "A GAN", **given)["callback"]
     assert callback.ema.step == 3
     assert_close(load_file("generator.safetensors"), gan.reference.average)
+
+
+class SelfSupervised(lightning.pytorch.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.student = nn.Linear(2, 3)
+        self.teacher = nn.Linear(2, 3)
+        self.predictor = nn.Linear(3, 3)
+        self.reference = Reference(self.student, 0.996)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+    def training_step(self, _):
+        inputs = torch.randn(4, 2)
+        return (self.predictor(self.student(inputs)) - self.teacher(inputs)).square().mean()
+
+    def on_train_batch_end(self, *_):
+        self.reference.update()
+        self.trained_student = whole(self.student)
+
+
+@on_ranks(0)
+def test_a_teacher_under_lightning_leaves_the_student_alone_and_is_exported(tmp_path):
+    os.chdir(tmp_path)
+    module = SelfSupervised()
+    given = {"L": lightning, "module": module, "train_loader": DataLoader(range(5))}
+    trainer = run_example(LIGHTNING, "A teacher inside the module", **given)["trainer"]
+    assert_same(module.student, module.trained_student)
+
+    path = trainer.checkpoint_callback.best_model_path
+    assert cli.main(["export", path, "teacher.safetensors", "--key", "state_dict.teacher"]) == 0
+    assert_close(load_file("teacher.safetensors"), module.reference.average)
 
 
 def run_under_accelerate(folder, name, model_name):

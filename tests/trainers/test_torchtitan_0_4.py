@@ -141,7 +141,7 @@ def test_it_has_their_averages_and_a_run_can_change_over_on_other_ranks(
 
 def by_the_manual(folder, steps, tensor_parallel, start=None):
     config = make_config(folder, steps, tensor_parallel)
-    from fsdp_ema import schedules
+    from fsdp_ema import cli, schedules
 
     recipe = "torchtitan_recipes.tests.models.llama3.llama3_debugmodel"
     with patch(recipe, return_value=config):  # the same recipe, made to run on a CPU
@@ -173,6 +173,10 @@ def by_the_manual(folder, steps, tensor_parallel, start=None):
     assert_same(exported, in_their_names)
     for name in ("config.json", "tokenizer.json"):
         assert "the assets" in (folder / "checkpoint/ema/power" / name).read_text()
+    if not config.checkpointer.last_save_model_only:
+        saved, out = folder / f"checkpoint/step-{steps}", folder / f"{rank()}.safetensors"
+        assert cli.main(["export", str(saved), str(out), "--key=ema.state.*.ema_params.power"]) == 0
+        assert_close({"w": load_file(out)["norm.weight"]}, {"w": reference.average["norm.weight"]})
     last = {"norm.weight": torch.empty(model.norm.weight.shape)}
     dcp.load(last, checkpoint_id=folder / f"checkpoint/step-{steps}")
     if config.checkpointer.last_save_model_only:
