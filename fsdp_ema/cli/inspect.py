@@ -27,7 +27,7 @@ def _describe_sizes(sizes: Sizes) -> str:
 def _describe_distance(average: AverageReport) -> str:
     """Return the average's distance from its live weights as text, or why there is no distance."""
     if not average["model_key"]:
-        return "unknown: the checkpoint lacks the live weights"
+        return "unknown: no live weights were found for it"
     if average["distance"] is None:
         return f"not finite: the average or {average['model_key']!r} holds NaN or infinity"
     text = f"{average['distance']:.4g} from {average['model_key']!r}"
@@ -66,7 +66,7 @@ def _average_lines(key: str, average: AverageReport) -> Iterator[str]:
         )
         yield "  " + listing(f"{name}={value}" for name, value in average["settings"].items())
     else:
-        yield f"average {key!r}, another trainer's"
+        yield f"average {key!r}, stored with no settings"
     yield f"  {_describe_sizes(average)}"
     yield f"  distance {_describe_distance(average)}"
     yield _command_line(average["command"])
