@@ -1,7 +1,6 @@
 """One config gives one average, in each trainer and through LightningCLI."""
 
 import inspect
-import re
 import sys
 
 import lightning.pytorch as pl
@@ -14,7 +13,7 @@ from omegaconf import OmegaConf
 from fsdp_ema import EMA, config, schedules
 from fsdp_ema.integrations.lightning import EMACallback
 from lightning_runs import batches, make_module, make_trainer
-from manual import ROOT
+from manual import examples
 from models import Net, adam, loss, whole
 from posthoc_runs import snapshot_steps
 from reference import Reference, assert_close, assert_same, pick
@@ -118,10 +117,21 @@ class Module(pl.LightningModule):
             self.live = whole(self)
 
 
-def write_the_manuals_file(folder, monkeypatch):
-    page = (ROOT / "docs/lightning.md").read_text()
-    (folder / "config.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+BARE_FILE, FILE_WITH_SETTINGS = examples("docs/lightning.md", "LightningCLI", "yaml")
+
+
+def write_the_manuals_file(folder, monkeypatch, text=FILE_WITH_SETTINGS):
+    (folder / "config.yaml").write_text(text)
     monkeypatch.chdir(folder)
+
+
+def test_lightning_cli_averages_with_no_settings(tmp_path, monkeypatch):
+    write_the_manuals_file(tmp_path, monkeypatch, BARE_FILE)
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "config.yaml"])
+    defaults = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False}
+    trainer = LightningCLI(Module, trainer_defaults=defaults, seed_everything_default=False).trainer
+    (callback,) = [each for each in trainer.callbacks if isinstance(each, EMACallback)]
+    assert (callback.ema.step, callback.ema.decay) == (6, schedules.Rational(0.9999))
 
 
 def test_lightning_cli_reads_the_manuals_file_and_the_file_that_it_saves(tmp_path, monkeypatch):

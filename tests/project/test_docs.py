@@ -37,7 +37,7 @@ from models import (
 )
 from older_torch import FSDP_SUMS_GRADIENTS
 from ranks import on_ranks, on_shared_ranks, rank, run
-from reference import Reference, assert_close, assert_same, pick, read_export
+from reference import Reference, assert_close, assert_same, read_export
 
 GUIDE, CHECKPOINTS = "docs/guide.md", "docs/checkpoints.md"
 SCHEDULES = "docs/schedules.md"
@@ -154,11 +154,8 @@ def test_each_way_to_start_a_second_stage(tmp_path):
     assert_close(names["ema"].weights(), second.average)
 
     ema = EMA(model := sharded_net(seed=2))
-    checkpoint.resume({"model": checkpoint.ModelState(model)}, "runs/stage1")
-    assert_same(ema.weights(), pick(whole(first), reference.average))
-    checkpoint.resume({"model": checkpoint.ModelState(model), "ema": ema}, "runs/stage1")
-    assert_close(ema.weights(), reference.average)
-    ema.copy_to(model), ema.reset(step=0)
+    given = {"model": model, "ema": ema, "state": {"model": checkpoint.ModelState(model)}}
+    assert run_example(GUIDE, "From the first stage's checkpoint", **given)["done"] == 0
     assert_close(model, reference.state())
     follow(model, range(2), ema, second := Reference(model, DEFAULT))
     assert_close(ema.weights(), second.average)

@@ -125,6 +125,8 @@ def test_lightning_exports_the_average_and_its_checkpoint_loads_as_that(tmp_path
     names, reference = run_script(script, lambda names: names["module"], DEFAULT)
     assert_close(load_file("runs/lightning/ema.safetensors"), reference.average, TOLERANCE)
 
+    assert cli.main(["export", "runs/lightning/last.ckpt", "ema.safetensors"]) == 0
+    assert_close(load_file("ema.safetensors"), reference.average, TOLERANCE)
     assert names["best"].best_model_path.endswith("step=96.ckpt")  # the last is the best
     averaged = run_example(LIGHTNING, "Load the average for inference", **names)["averaged"]
     assert_close(averaged, reference.average, TOLERANCE)
@@ -144,7 +146,7 @@ class GAN(lightning.pytorch.LightningModule):
         self.generator = nn.Linear(2, 3)
         self.critic = nn.Linear(3, 1)
         self.automatic_optimization = False
-        self.reference = Reference(nn.ModuleDict({"generator": self.generator}), DEFAULT)
+        self.reference = Reference(self.generator, DEFAULT)
 
     def configure_optimizers(self):
         return [torch.optim.Adam(net.parameters(), 0.1) for net in (self.generator, self.critic)]
