@@ -62,8 +62,10 @@ plugins:
         python:
           paths: [.]
           options:
-            # `save` and `load` alone call the three named methods.
-            filters: ["!^_", "!^(capture|plan_load|plan_absence)$"]
+            # Only the package itself calls the named methods.
+            filters:
+              - "!^_"
+              - "!^(capture|plan_load|plan_absence|decay_over|options_for|without_secrets)$"
             # The fields of a named tuple are arguments that no signature in the source shows.
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             heading_level: 3
