@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
 from .. import checkpoint
+from .._base.locations import Location
 from .._comm import collective
 from .._core.average.holder import average_of
 from .._core.model.scan import Scan, unwrap
@@ -49,6 +50,16 @@ def live_weights_to_save(ema: EMA) -> nn.Module | dict[str, object]:
     return {
         key: value for key, value in state.items() if key in adapter_keys or key in average.tensors
     }
+
+
+def find_saved_state(folder: str) -> tuple[Location | None, list[str]]:
+    """Return the path and the top-level keys of what we have stored in the checkpoint `folder`.
+
+    If we have stored nothing there, the path is None and there are no keys.
+    """
+    path = checkpoint.latest(Path(folder, EMA_FOLDER))
+    keys = list(Reader(path).top_keys()) if path else []
+    return path, keys
 
 
 def load_live_weights(model: nn.Module, folder: str) -> None:

@@ -23,7 +23,6 @@ from .._core.average.holder import average_of
 from .._core.hooks.trainer_steps import TrainerSteps
 from .._core.model.scan import unwrap
 from .._process.random_state import same_random_state
-from ..checkpoint._format.reader import Reader
 from ..config import parse
 from ..ema import EMA
 from ..errors import EMAError, warn
@@ -52,6 +51,7 @@ from ._transformers_files import (
     EMA_FOLDER,
     LIVE_KEY,
     export_as_it_stands,
+    find_saved_state,
     is_checkpoint,
     live_weights_to_save,
     load_live_weights,
@@ -74,9 +74,9 @@ _POSTHOC_KEY = "posthoc"
 
 
 def _warn_if_reference_is_dropped(folder: str) -> None:
-    """Warn if the checkpoint `folder` has a moving reference, for a resume that keeps none."""
-    path = checkpoint.latest(Path(folder, EMA_FOLDER))
-    if path and "reference_ema" in Reader(path).top_keys():
+    """Warn if the checkpoint `folder` has a `reference_ema`. This is for a resume without one."""
+    _, saved_keys = find_saved_state(folder)
+    if "reference_ema" in saved_keys:
         warn(
             f"{folder} has a reference that followed the policy, but this run has no "
             "reference_ema=, so that reference is not loaded. To go on with the same objective, "
@@ -397,8 +397,7 @@ class EMATrainerMixin:
             is_resume: Whether training goes on from the checkpoint. If not, a checkpoint of
                 `save_only_model` gets no warning for the averages that it lacks.
         """
-        path = checkpoint.latest(Path(folder, EMA_FOLDER))
-        saved_keys = Reader(path).top_keys() if path else []
+        path, saved_keys = find_saved_state(folder)
         saved_emas = {key: ema for key, ema in self._emas.items() if key in saved_keys}
         if path and saved_emas:
             checkpoint.load(dict(saved_emas), path, missing_ema="reset")

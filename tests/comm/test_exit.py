@@ -65,36 +65,36 @@ dist.destroy_process_group()
 """
 
 
-def run_job(index, folder, job=JOB):
+def run_job(job, index, folder):
     sys.argv[1:] = str(index), str(folder)
     exec(job, {})
 
 
+def run_to_the_exit_of_rank_1(job, world, folder):
+    """Run `job` on `world` ranks, and return rank 1's finished process."""
+    indices = [index for index in range(world) if index != 1]
+    others = [CONTEXT.Process(target=run_job, args=(job, index, folder)) for index in indices]
+    try:
+        for process in others:
+            process.start()
+        # Only a new interpreter ends as a real job does. A fork skips the exit handlers.
+        command = [sys.executable, "-c", job, "1", folder]
+        return subprocess.run(command, capture_output=True, text=True, timeout=100)
+    finally:
+        for process in others:
+            process.kill()
+
+
 def test_the_workers_of_our_gloo_group_end_before_python_does(tmp_path):
     """Such a thread aborts the process if it is late in dropping the last exchange's tensor."""
-    other = CONTEXT.Process(target=run_job, args=(0, tmp_path, FINISHING_JOB))
-    try:
-        other.start()
-        command = [sys.executable, "-c", FINISHING_JOB, "1", tmp_path]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    finally:
-        other.kill()
+    done = run_to_the_exit_of_rank_1(FINISHING_JOB, 2, tmp_path)
     assert done.returncode == 0, done.stderr
     ended_threads = int(done.stdout.splitlines()[-1])
     assert ended_threads >= 2  # a gloo group has two workers; torch 2.7 does not name them
 
 
 def test_a_rank_that_raises_finishes_its_save_and_exits_with_its_own_traceback(tmp_path):
-    others = [CONTEXT.Process(target=run_job, args=(index, tmp_path)) for index in (0, 2)]
-    try:
-        for process in others:
-            process.start()
-        # Only a new interpreter ends as a real job does. A fork skips the exit handlers.
-        command = [sys.executable, "-c", JOB, "1", tmp_path]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    finally:
-        for process in others:
-            process.kill()
+    done = run_to_the_exit_of_rank_1(JOB, 3, tmp_path)
     assert done.returncode == 1, done.stderr
     assert done.stderr.endswith("KeyError: 'the engine has failed'\n")
     assert checkpoint.latest(tmp_path) == tmp_path / "step-1"

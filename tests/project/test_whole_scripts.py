@@ -68,6 +68,7 @@ def run_the_teacher(folder):
     )
     teacher = whole(names["teacher"])
     assert_close(teacher, pick(reference.average, teacher), TOLERANCE)
+    assert "predictor.weight" not in names["ema"].weights()
     barrier()  # rank 0 has the store, so it must not leave first
     return teacher
 

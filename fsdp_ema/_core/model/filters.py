@@ -9,7 +9,6 @@ from ..._base.messages import listing
 from ..torch import module_internals, tensors
 from .scan import Entry, Scan
 
-# A glob, a list of globs, or a function of a tensor's name and the tensor.
 Filter = str | Sequence[str] | Callable[[str, Tensor], bool]
 """Picks tensors: a glob of their names, a list of globs, or a function of a name and a tensor."""
 
